@@ -1,0 +1,1 @@
+"""Speed measurements. Run them from a clone, as `python -m benchmarks.attention`."""

@@ -1,0 +1,171 @@
+"""Times packed attention on both paths, beside the peers and the floor. Needs a GPU."""
+
+import argparse
+import functools
+import json
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+import dualpath
+from benchmarks import attention_cases as cases
+from benchmarks import timing
+from benchmarks.attention_peers import PEERS, Arguments, import_peers
+from dualpath.specs.attention import MAX_HEAD_DIM
+
+PATHS = ("cute", "triton")
+_SMALL_CALL = {"q_lens": [16, 16], "heads_q": 32, "heads_kv": 8, "head_dim": 128, "causal": True}
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def on_path(path: str, given: Arguments) -> Any:
+    with dualpath.force(path):
+        return dualpath.varlen_attention(**given)
+
+
+def check(name: str, result: torch.Tensor, expected: torch.Tensor, rows: int) -> None:
+    """Every live row of every head must be within two BF16 steps of the reference, by norm."""
+    result, expected = result[:rows].float(), expected[:rows].float()
+    error = ((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+    if not error <= 2 * torch.finfo(torch.bfloat16).eps:
+        raise WrongResultError(f"{name} is wrong: a row has relative error {error:.3g}")
+
+
+def contenders(given: Arguments, peers: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """(checked functions to time, why the others were left out)."""
+    rows = int(given["cu_seqlens_q"][-1])
+
+    @functools.cache
+    def expected(sinks: bool) -> torch.Tensor:
+        return on_path("reference", given | {"out": None} | ({} if sinks else {"sinks": None}))
+
+    functions: dict[str, Any] = {path: functools.partial(on_path, path, given) for path in PATHS}
+    functions |= {name: PEERS[name].bind(module, given) for name, module in peers.items()}
+    skipped = {}
+    for name, function in functions.items():
+        if given["out"] is not None:
+            given["out"].fill_(torch.nan)
+        try:
+            sinks = given["sinks"] is not None and (name in PATHS or PEERS[name].has_sinks)
+            check(name, function(), expected(sinks), rows)
+        except Exception as error:
+            if name in PATHS and not isinstance(error, dualpath.UnsupportedError):
+                raise
+            skipped[name] = f"{type(error).__name__}: {str(error)[:200]}"
+    return {name: functions[name] for name in functions if name not in skipped}, skipped
+
+
+def measure(
+    spec: dict[str, Any], peers: dict[str, Any], ceilings: dict[str, float]
+) -> dict[str, Any]:
+    case = cases.build(spec)
+    functions, skipped = contenders(case.arguments, peers)
+    if "capacity" in spec:
+        tight = contenders(cases.build(cases.declared_tightly(spec)).arguments, {})[0]
+        functions |= {f"{path}, tight": function for path, function in tight.items()}
+    floor = max(case.flops / ceilings["flops_per_us"], case.least_bytes / ceilings["bytes_per_us"])
+    return {
+        "us": {"floor": floor, **timing.device_times(functions)},
+        "extra_bytes": {path: extra_bytes(functions[path]) for path in PATHS if path in functions},
+        "skipped": skipped,
+    }
+
+
+def extra_bytes(function: timing.Function) -> int:
+    """Peak device memory during a call, beyond what it returns."""
+    torch.cuda.reset_peak_memory_stats()
+    result = function()
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del result
+    return extra
+
+
+def host_times(peers: dict[str, Any]) -> dict[str, float]:
+    given = cases.build(_SMALL_CALL).arguments
+    times = {}
+    for name, function in contenders(given, peers)[0].items():
+        if name in PATHS:
+            with dualpath.force(name):
+                times[name] = timing.host_time(lambda: dualpath.varlen_attention(**given))
+        else:
+            times[name] = timing.host_time(function)
+    return times
+
+
+def speedups(results: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """Each peer's time over each path's, on the cases that both ran."""
+    found = {}
+    for path in PATHS:
+        for peer in PEERS:
+            times = [result["us"] for result in results.values()]
+            ratios = [us[peer] / us[path] for us in times if peer in us and path in us]
+            if ratios:
+                found[f"{path} against {peer}"] = {
+                    "geometric_mean": statistics.geometric_mean(ratios),
+                    "worst": min(ratios),
+                    "cases": len(ratios),
+                }
+    return found
+
+
+def show(report: dict[str, Any], console: Console) -> None:
+    rows = {name: result["us"] for name, result in report["cases"].items()}
+    rows["host time"] = report["host_us"]
+    columns = list(dict.fromkeys(column for times in rows.values() for column in times))
+    table = Table("case", title=f"Microseconds on {report['card']}")
+    for column in columns:
+        table.add_column(column, justify="right")
+    for name, times in rows.items():
+        table.add_row(name, *(f"{times[c]:.0f}" if c in times else "-" for c in columns))
+    console.print(table)
+    for name, speedup in report["speedups"].items():
+        console.print(
+            f"{name}: {speedup['geometric_mean']:.2f}x over {speedup['cases']} cases, "
+            f"worst {speedup['worst']:.2f}x"
+        )
+    for name, reason in report["skipped"].items():
+        console.print(f"skipped {name}: {reason}", markup=False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.attention", description=__doc__)
+    parser.add_argument("--case", action="append", choices=cases.WORKLOADS, help="default: all")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("The benchmarks need a GPU, and torch sees none.")
+
+    peers, skipped = import_peers()
+    ceilings, results = timing.ceilings(), {}
+    for name in track(
+        options.case or list(cases.WORKLOADS), "Timing", console=Console(stderr=True)
+    ):
+        if cases.WORKLOADS[name]["head_dim"] > MAX_HEAD_DIM:
+            skipped[name] = f"dualpath takes head sizes up to {MAX_HEAD_DIM}"
+            continue
+        results[name] = measure(cases.WORKLOADS[name], peers, ceilings)
+        skipped |= {f"{who} on {name}": why for who, why in results[name].pop("skipped").items()}
+    report = timing.environment() | {
+        "ceilings": ceilings,
+        "cases": results,
+        "host_us": host_times(peers),
+        "speedups": speedups(results),
+        "skipped": skipped,
+    }
+    show(report, Console())
+    if options.json:
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+        options.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Timers, the card's measured ceilings, and the record of what was used."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from dualpath.cli.info import installed_version, versions
+
+Function = Callable[[], Any]
+
+_PEER_PACKAGES = ("flash-attn-4", "flash-attn-3")
+
+
+def captured(function: Function) -> Function:
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+    return graph.replay
+
+
+def device_times(
+    functions: Mapping[str, Function], rounds: int = 3, ms: int = 100
+) -> dict[str, float]:
+    """Median microseconds of a graph replay, with L2 flushed before each.
+
+    The functions take turns, so that none gets a cooler card than the others.
+    """
+    from triton.testing import do_bench
+
+    replays = {name: captured(function) for name, function in functions.items()}
+    samples: dict[str, list[float]] = {name: [] for name in replays}
+    for _ in range(rounds):
+        for name, replay in replays.items():
+            samples[name].append(
+                1e3 * do_bench(replay, warmup=ms // 4, rep=ms, return_mode="median")
+            )
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def host_time(function: Function, calls: int = 200, rounds: int = 9) -> float:
+    """Median microseconds for an eager call to return. Too few calls to fill the launch queue."""
+    samples = []
+    for _ in range(rounds):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        samples.append((time.perf_counter() - start) / calls * 1e6)
+    torch.cuda.synchronize()
+    return statistics.median(samples)
+
+
+def ceilings() -> dict[str, float]:
+    """Bytes a copy reads and writes, and FLOPs of a large BF16 product, per microsecond."""
+    size = 8192
+    a, b = (torch.randn(size, size, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+    source = torch.randint(256, (1 << 30,), device="cuda", dtype=torch.uint8)
+    target = torch.empty_like(source)
+    times = device_times({"copy": lambda: target.copy_(source), "product": lambda: a @ b})
+    return {
+        "bytes_per_us": 2 * source.numel() / times["copy"],
+        "flops_per_us": 2 * size**3 / times["product"],
+    }
+
+
+def environment() -> dict[str, Any]:
+    return {
+        "card": torch.cuda.get_device_name(),
+        "date": time.strftime("%Y-%m-%d"),
+        "versions": versions() | {name: installed_version(name) for name in _PEER_PACKAGES},
+    }

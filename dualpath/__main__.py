@@ -1,0 +1,5 @@
+import sys
+
+from dualpath.cli import main
+
+sys.exit(main())

@@ -1,0 +1,27 @@
+"""The `dualpath` command. Exit status: 0 success, 1 a mismatch, 2 bad usage or input."""
+
+import argparse
+from collections.abc import Sequence
+
+from rich.console import Console
+
+import dualpath
+from dualpath.cli import compare, info
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="dualpath", description=dualpath.__doc__)
+    parser.add_argument("--version", action="version", version=f"dualpath {dualpath.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, command in (("info", info), ("compare", compare)):
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    options = parser.parse_args(argv)
+    try:
+        return int(options.run(options))
+    except (OSError, ValueError, dualpath.UnsupportedError) as error:
+        Console(stderr=True, markup=False, highlight=False, soft_wrap=True).print(
+            f"dualpath: {error}"
+        )
+        return 2

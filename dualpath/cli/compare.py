@@ -1,0 +1,163 @@
+"""Run seeded random calls on every path, and compare the results with each other."""
+
+import argparse
+import itertools
+import json
+import math
+import random
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from dualpath import architectures, crosscheck, dispatch, dumps, registry
+from dualpath.cli.info import default_device, versions
+from dualpath.errors import BuildError, UnsupportedError
+from dualpath.registry import Op, Outputs
+
+
+@dataclass(frozen=True)
+class Comparison:
+    op: str
+    case: str
+    arguments: dict[str, str]
+    # Path -> output -> the largest absolute error against the reference; None if not finite.
+    errors: dict[str, dict[str, float | None]]
+    skipped: dict[str, str]
+    mismatch: str | None
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--op", action="append", choices=registry.OPS, help="default: every op")
+    what.add_argument("--replay", type=Path, metavar="FILE", help="run a mismatch dump instead")
+    parser.add_argument("--cases", type=_positive, default=16, help="calls per op (default: 16)")
+    parser.add_argument("--seed", type=int, default=0, help="default: 0")
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write JSON to FILE, or standard output",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    device = default_device()
+    # With JSON on standard output, everything else moves out of its way.
+    console = Console(markup=False, highlight=False, stderr=options.json == "-")
+    if device.type == "cuda":
+        note = f"Comparing the paths on {torch.cuda.get_device_name(device)}."
+    else:
+        note = "No GPU: comparing Triton, in its interpreter, with the reference."
+    console.print(note)
+
+    total = 1 if options.replay else options.cases * len(options.op or registry.OPS)
+    progress = track(
+        _cases(options, device), "Comparing", total, console=Console(stderr=True), transient=True
+    )
+    results = [compare(*case) for case in progress]
+    if not any(result.errors for result in results):
+        reasons = dict.fromkeys(
+            f"{path}: {why}" for r in results for path, why in r.skipped.items()
+        )
+        raise UnsupportedError(
+            "no kernel could run, so nothing was compared:\n" + "\n".join(reasons)
+        )
+
+    mismatches = [result for result in results if result.mismatch]
+    console.print(_table(results))
+    for result in mismatches:
+        console.print(f"\nCase {result.case}: {result.mismatch}", soft_wrap=True)
+    console.print(f"Calls: {len(results)}. Mismatches: {len(mismatches)}.")
+    if options.json:
+        report = {"ok": not mismatches, "note": note, "device": str(device), "versions": versions()}
+        text = json.dumps(report | {"cases": [asdict(result) for result in results]}, indent=1)
+        if options.json == "-":
+            sys.stdout.write(text + "\n")
+        else:
+            Path(options.json).write_text(text + "\n")
+    return 1 if mismatches else 0
+
+
+def _cases(
+    options: argparse.Namespace, device: torch.device
+) -> Iterator[tuple[Op, str, dict[str, Any]]]:
+    if options.replay:
+        name, arguments = dumps.load(options.replay, device)
+        yield registry.find(name), options.replay.name, arguments
+        return
+    for name, index in itertools.product(options.op or registry.OPS, range(options.cases)):
+        op, case = registry.find(name), f"{options.seed}.{index}"
+        yield op, case, op.sample(random.Random(f"{name} {case}"), device)
+
+
+def compare(op: Op, case: str, arguments: dict[str, Any]) -> Comparison:
+    call = dispatch.prepare(op, **arguments)
+    arch = architectures.of(call[0].device)
+    results, skipped = {}, {}
+    for kernel in op.kernels:
+        reasons = dispatch.objections(kernel, arch, call)
+        try:
+            if not reasons:
+                results[kernel] = crosscheck.run_isolated(op, arch, call, kernel)
+        except BuildError as error:
+            reasons = (str(error),)
+        if reasons:
+            skipped[kernel.path] = reasons[0]
+
+    truth = results[op.reference]
+    tolerance = crosscheck.tolerance_for(op, arch, call, op.reference, truth)
+    mismatch = None
+    for pair in itertools.combinations(results, 2):
+        if crosscheck.differences(results[pair[0]], results[pair[1]], tolerance):
+            mismatch = crosscheck.report(
+                op, arch, call, {kernel: results[kernel] for kernel in pair}
+            )
+            mismatch += crosscheck.dump(op, call, mismatch)
+            break
+    errors = {
+        k.path: _errors(outputs, truth) for k, outputs in results.items() if k is not op.reference
+    }
+    described = {name: crosscheck.describe(value) for name, value in op.arguments(call).items()}
+    return Comparison(op.name, case, described, errors, skipped, mismatch)
+
+
+def _errors(outputs: Outputs, truth: Outputs) -> dict[str, float | None]:
+    errors = {}
+    for name, result, expected in zip(outputs._fields, outputs, truth, strict=True):
+        if result is not None and result.numel():
+            error = crosscheck.distance(result, expected).max().item()
+            errors[name] = error if math.isfinite(error) else None
+    return errors
+
+
+def _table(results: list[Comparison]) -> Table:
+    table = Table("op", "path", "calls", "largest error against the reference", "not run")
+    for op, group in itertools.groupby(results, lambda result: result.op):
+        comparisons = list(group)
+        for path in (kernel.path for kernel in registry.find(op).kernels[:-1]):
+            ran = [c.errors[path] for c in comparisons if path in c.errors]
+            worst: dict[str, float] = {}
+            for name, error in (item for errors in ran for item in errors.items()):
+                worst[name] = max(worst.get(name, 0), math.inf if error is None else error)
+            table.add_row(
+                op,
+                path,
+                str(len(ran)),
+                ", ".join(f"{name} {error:.1e}" for name, error in worst.items()),
+                "\n".join(dict.fromkeys(c.skipped[path] for c in comparisons if path in c.skipped)),
+            )
+    return table

@@ -1,0 +1,1 @@
+"""The fast path. Support rules and launchers import without CuTe DSL; kernel modules need it."""

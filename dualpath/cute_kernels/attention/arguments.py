@@ -1,0 +1,171 @@
+"""Launch arguments: their layout in a kernel, and how the host packs a call into it.
+
+Addresses stand in for tensors so that rank, length dtypes and optional inputs are run-time facts
+and one compiled kernel serves them all.
+"""
+
+from typing import Any, NamedTuple
+
+import cutlass
+import torch
+from cutlass import Float32, Int32, Int64, cute
+
+from dualpath.cute_kernels import ptx
+from dualpath.specs.attention import AttentionCall, AttentionOutputs, dense_strides, lse_strides
+
+_DTYPE_CODES = {
+    dtype: code
+    for code, dtype in enumerate(
+        (torch.int32, torch.int64, torch.float32, torch.float16, torch.bfloat16)
+    )
+}
+
+
+class Operand(NamedTuple):
+    """A (batch, token, head, ...) tensor. Address 0 means absent; strides count elements."""
+
+    address: Int64
+    batch_stride: Int64
+    token_stride: Int64
+    head_stride: Int64
+
+
+class Vector(NamedTuple):
+    """A strided 1-D tensor. Address 0 means absent."""
+
+    address: Int64
+    stride: Int64
+    dtype: Int32
+
+
+class Lengths(NamedTuple):
+    """One side's sequences."""
+
+    cu_seqlens: Vector
+    seqlens: Vector
+    rows: Int32  # of one batch entry when dense, else of the whole buffer
+
+
+class Problem(NamedTuple):
+    batch: Int32
+    dense: Int32
+    heads_q: Int32
+    heads_kv: Int32
+    head_dim: Int32
+    head_dim_v: Int32
+    rebase: Int32
+    bottom_right: Int32
+    left: Int32
+    right: Int32
+    clear_out: Int32  # write zeros to output rows that are in no sequence
+    scale: Float32
+    softcap: Float32
+
+
+class Arguments(NamedTuple):
+    q: Operand
+    k: Operand
+    v: Operand
+    out: Operand
+    lse: Operand
+    sinks: Vector
+    queries: Lengths
+    keys: Lengths
+    problem: Problem
+    workspace: Int64
+    blocks: Int32
+
+
+def pack(
+    call: AttentionCall, outputs: AttentionOutputs, workspace: torch.Tensor, blocks: int
+) -> tuple[Any, ...]:
+    """`Arguments`, as plain tuples: building named ones would double the host time."""
+    q, k, v = call.q, call.k, call.v
+    q_shape, v_shape = q.shape, v.shape
+    out, lse = outputs
+    q_address = q.data_ptr()
+    return (
+        _operand(q, q_address),
+        # An empty buffer has a null address, which no TMA descriptor takes. It is never read.
+        _operand(k, k.data_ptr() or q_address),
+        _operand(v, v.data_ptr() or q_address),
+        _operand(out, out.data_ptr()),
+        (0, 0, 0, 0) if lse is None else (lse.data_ptr(), *lse_strides(lse, call.lse_token_major)),
+        _vector(call.sinks),
+        (_vector(call.cu_seqlens_q), _vector(call.seqlens_q), q_shape[-3]),
+        (_vector(call.cu_seqlens_k), _vector(call.seqlens_k), v_shape[-3]),
+        (
+            call.batch,
+            len(q_shape) - 3,
+            q_shape[-2],
+            v_shape[-2],
+            q_shape[-1],
+            v_shape[-1],
+            int(call.rebase),
+            int(call.bottom_right),
+            call.left,
+            call.right,
+            int(call.out is None),
+            call.scale,
+            call.softcap,
+        ),
+        workspace.data_ptr(),
+        blocks,
+    )
+
+
+def _operand(tensor: torch.Tensor, address: int) -> tuple[int, ...]:
+    batch, token, head, _ = dense_strides(tensor)
+    # The support rule lets an odd stride through only where its extent is 1. TMA still checks it.
+    return address, batch & ~7, token & ~7, head & ~7
+
+
+def _vector(tensor: torch.Tensor | None) -> tuple[int, int, int]:
+    if tensor is None:
+        return 0, 0, 0
+    return tensor.data_ptr(), tensor.stride(0), _DTYPE_CODES[tensor.dtype]
+
+
+def placeholder(kind: Any = Arguments) -> Any:
+    """A value of the right types to compile against."""
+    if issubclass(kind, tuple):
+        return kind(*map(placeholder, kind.__annotations__.values()))
+    return kind(0)
+
+
+def element_address(
+    operand: Operand, entry: Int32, token: Int32, head: Int32, element_bytes: int
+) -> Int64:
+    offset = (
+        Int64(entry) * operand.batch_stride
+        + Int64(token) * operand.token_stride
+        + Int64(head) * operand.head_stride
+    )
+    return operand.address + offset * element_bytes
+
+
+def _element(vector: Vector, index: Int32, dtype: Any) -> Any:
+    address = vector.address + Int64(index) * vector.stride * (dtype.width // 8)
+    return ptx.global_array(dtype, address)[0]
+
+
+@cute.jit
+def load_integer(vector: Vector, index: Int32) -> Int64:
+    value = Int64(0)
+    if vector.dtype == _DTYPE_CODES[torch.int64]:
+        value = _element(vector, index, Int64)
+    else:
+        value = Int64(_element(vector, index, Int32))
+    return value
+
+
+@cute.jit
+def load_float(vector: Vector, index: Int32) -> Float32:
+    value = Float32(0)
+    if vector.dtype == _DTYPE_CODES[torch.float32]:
+        value = _element(vector, index, Float32)
+    elif vector.dtype == _DTYPE_CODES[torch.float16]:
+        value = Float32(_element(vector, index, cutlass.Float16))
+    else:
+        value = Float32(_element(vector, index, cutlass.BFloat16))
+    return value

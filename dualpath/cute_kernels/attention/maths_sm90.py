@@ -1,0 +1,253 @@
+"""A maths warpgroup: 64 query rows against a stream of key tiles.
+
+Each step issues this tile's QK product and the previous tile's PV product, and runs the softmax
+beneath them. The stream doesn't stop between units: the previous tile may be another unit's last.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32, cute
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+
+from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.attention.block_sm90 import WARP_ROWS, Block, Tiles
+from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS
+from dualpath.cute_kernels.attention.epilogue_sm90 import Epilogue
+from dualpath.cute_kernels.attention.mask import Mask
+from dualpath.cute_kernels.attention.scheduler import Unit
+from dualpath.cute_kernels.attention.softmax import Softmax
+from dualpath.cute_kernels.attention.tma import PANEL, swizzled
+
+_FIRST_TURN_BARRIER = 1  # barrier 0 is the block's
+
+
+def _product(dtype: Any, columns: int, a_source: Any, b_major: Any) -> cute.TiledMma:
+    shape = (WARPGROUP_ROWS, columns, 16)
+    operation = warpgroup.MmaF16BF16Op(dtype, Float32, shape, a_source, OperandMajorMode.K, b_major)
+    return cute.make_tiled_mma(operation)
+
+
+def _as_matrices(tiles: Tiles, count: int, transposed: bool = False) -> cute.Tensor:
+    """(row, column, tile), or (column, row, tile)."""
+    panel = tiles.box.elements
+    modes = [(panel // PANEL, PANEL), ((PANEL, tiles.panels), (1, panel))]
+    shape, stride = zip(*(modes[::-1] if transposed else modes), (count, tiles.panels * panel))
+    return cute.make_tensor(swizzled(tiles.base), cute.make_layout(shape, stride=stride))
+
+
+def _issue(
+    product: cute.TiledMma,
+    result: cute.Tensor,
+    a: cute.Tensor,
+    b: cute.Tensor,
+    depth: int,
+    add: Any,
+) -> None:
+    warpgroup.fence()
+    atom = cute.make_mma_atom(product.op)
+    for step in range(depth // 16):
+        atom.set(warpgroup.Field.ACCUMULATE, step > 0 or add)
+        cute.gemm(atom, result, a[None, None, step], b[None, None, step], result)
+    warpgroup.commit_group()
+
+
+@dataclass(frozen=True)
+class MathsWarpgroup:
+    block: Block
+    index: Int32
+    mask: Mask
+    softmax: Softmax
+    epilogue: Epilogue
+    qk: cute.TiledMma
+    pv: cute.TiledMma
+    queries: cute.Tensor
+    keys: cute.Tensor
+    values: cute.Tensor
+    scores: cute.Tensor
+    weights: cute.Tensor
+    output: cute.Tensor
+
+    @staticmethod
+    def create(block: Block, warp: Int32) -> "MathsWarpgroup":
+        config, problem, dtype = block.config, block.args.problem, block.q.box.dtype
+        qk = _product(dtype, config.tile_keys, warpgroup.OperandSource.SMEM, OperandMajorMode.K)
+        pv = _product(dtype, config.head_dim_v, warpgroup.OperandSource.RMEM, OperandMajorMode.MN)
+        queries = _as_matrices(block.q, config.warpgroups * config.q_slots)
+        keys = _as_matrices(block.k, config.kv_slots)
+        values = _as_matrices(block.v, config.kv_slots, transposed=True)
+        scores_shape = (WARPGROUP_ROWS, config.tile_keys)
+        return MathsWarpgroup(
+            block,
+            warp >> 2,
+            Mask(
+                problem.left, problem.right, warp * WARP_ROWS, config.packed_heads, config.tile_keys
+            ),
+            Softmax.create(problem, config.softcap, config.peak_slack),
+            Epilogue(block, warp, cute.make_rmem_tensor(2, Float32)),
+            qk,
+            pv,
+            qk.make_fragment_A(qk.get_slice(0).partition_A(queries)),
+            qk.make_fragment_B(qk.get_slice(0).partition_B(keys)),
+            pv.make_fragment_B(pv.get_slice(0).partition_B(values)),
+            cute.make_rmem_tensor(qk.partition_shape_C(scores_shape), Float32),
+            cute.make_rmem_tensor(pv.partition_shape_A(scores_shape), dtype),
+            cute.make_rmem_tensor(
+                pv.partition_shape_C((WARPGROUP_ROWS, config.head_dim_v)), Float32
+            ),
+        )
+
+    @cute.jit
+    def run(self) -> None:
+        block = self.block
+        # Positions in the rings: of units, of this warpgroup's Q tiles, and of K and V tiles.
+        item, q_item, tile = Int32(0), Int32(0), Int32(0)
+        if self.index == block.config.warpgroups - 1:
+            self._pass_turn()
+        unit = block.units.receive(item)
+        while unit.tokens > 0:
+            self.output.fill(0.0)
+            if block.has_work(unit, self.index):
+                item, q_item, tile = self._run_chain(unit, item, q_item, tile)
+            else:
+                self.softmax.reset()
+                tile = self._sit_out(unit, tile)
+            if block.has_rows(unit, self.index):
+                last = block.units.read(item)
+                self.epilogue.finish_softmax(self.softmax, last)
+                self.epilogue.store(self.output, last)
+            block.units.release(item)
+            item += 1
+            unit = block.units.receive(item)
+        self.epilogue.drain()
+
+    @cute.jit
+    def _run_chain(
+        self, unit: Unit, item: Int32, q_item: Int32, tile: Int32
+    ) -> tuple[Int32, Int32, Int32]:
+        """Runs units while they have work for this warpgroup. The last is left to be stored."""
+        block, tile_keys = self.block, self.block.config.tile_keys
+        block.q_ring(self.index).wait_full(q_item)
+        self._issue_scores(q_item, tile)
+        self._pass_turn()
+        warpgroup.wait_group(0)
+        self._weigh(unit, Int32(0), q_item, tile, first=True)
+        self._convert_weights()
+        chained, several_tiles = cutlass.Boolean(True), cutlass.Boolean(False)
+        while chained:
+            for key in cutlass.range(tile_keys, unit.keys, tile_keys, unroll=1):
+                tile += 1
+                self._step(unit, key, q_item, tile)
+            tile += 1
+            q_item += 1
+            chained, several_tiles = cutlass.Boolean(False), unit.keys > tile_keys
+            if cutlass.const_expr(block.config.q_slots > 1):
+                unit = block.units.receive(item + 1)
+                chained = block.has_work(unit, self.index)
+                if chained:
+                    self._step_into_unit(unit, item, q_item, tile, several_tiles)
+                    item += 1
+        self._issue_output(tile - 1, several_tiles)
+        warpgroup.wait_group(0)
+        block.v_ring.release(tile - 1)
+        return item, q_item, tile
+
+    def _step(self, unit: Unit, key: Int32, q_item: Int32, tile: Int32) -> None:
+        self._issue_scores(q_item, tile)
+        self._issue_output(tile - 1, key > self.block.config.tile_keys)
+        self._pass_turn()
+        warpgroup.wait_group(1)
+        self._weigh(unit, key, q_item, tile, first=False)
+        self._finish_output(tile - 1)
+        self._convert_weights()
+        if not self.block.config.late_correction:
+            self.softmax.correct(self.output)
+
+    def _step_into_unit(
+        self, unit: Unit, ending: Int32, q_item: Int32, tile: Int32, add: cutlass.Boolean
+    ) -> None:
+        """A step whose QK product starts `unit` and whose PV product ends item `ending`."""
+        block = self.block
+        block.q_ring(self.index).wait_full(q_item)
+        self._issue_scores(q_item, tile)
+        self._issue_output(tile - 1, add)
+        self._pass_turn()
+        self.epilogue.finish_softmax(self.softmax, block.units.read(ending))
+        warpgroup.wait_group(1)
+        self._weigh(unit, Int32(0), q_item, tile, first=True)
+        self._finish_output(tile - 1)
+        self._convert_weights()
+        self.epilogue.store(self.output, block.units.read(ending))
+        block.units.release(ending)
+
+    @cute.jit
+    def _sit_out(self, unit: Unit, tile: Int32) -> Int32:
+        """Keeps the rings and the turns moving during a unit with no rows for this warpgroup."""
+        block = self.block
+        for _ in cutlass.range(0, unit.keys, block.config.tile_keys, unroll=1):
+            self._take_turn()
+            self._pass_turn()
+            for ring in (block.k_ring, block.v_ring):
+                ring.wait_full(tile)
+                ring.release(tile)
+            tile += 1
+        return tile
+
+    def _issue_scores(self, q_item: Int32, tile: Int32) -> None:
+        block = self.block
+        queries = self.queries[None, None, None, block.q_tile(self.index, q_item)]
+        keys = self.keys[None, None, None, block.k_ring.slot(tile)]
+        block.k_ring.wait_full(tile)
+        self._take_turn()
+        _issue(self.qk, self.scores, queries, keys, block.config.head_dim, add=False)
+
+    def _issue_output(self, tile: Int32, add: cutlass.Boolean) -> None:
+        block = self.block
+        if block.config.late_correction:
+            self.softmax.correct(self.output)
+        values = self.values[None, None, None, block.v_ring.slot(tile)]
+        block.v_ring.wait_full(tile)
+        _issue(self.pv, self.output, self.weights, values, block.config.tile_keys, add)
+
+    def _finish_output(self, tile: Int32) -> None:
+        if self.block.config.overlap:
+            # This wait never blocks, but its loop ends a basic block. Without that, ptxas hoists
+            # the wait for the PV product above the softmax that should run beneath it.
+            self.block.v_ring.wait_full(tile)
+        warpgroup.wait_group(0)
+        self.block.v_ring.release(tile)
+
+    @cute.jit
+    def _weigh(
+        self, unit: Unit, key: Int32, q_item: Int32, tile: Int32, first: cutlass.Constexpr
+    ) -> None:
+        """Frees the inputs of a finished QK product, and turns its scores into weights."""
+        block = self.block
+        block.k_ring.release(tile)
+        if unit.keys - key <= block.config.tile_keys:
+            block.q_ring(self.index).release(q_item)
+        self.softmax.cap(self.scores)
+        self.mask.apply(self.scores, unit.diagonal - key, unit.keys - key)
+        self.softmax.update(self.scores, first)
+
+    def _convert_weights(self) -> None:
+        # Element for element, wgmma's accumulator layout is also its A operand's.
+        # Whole words, or LLVM carries the halves apart and joins them between the wgmmas.
+        words = cute.recast_tensor(self.weights, Int32)
+        for i in range(cute.size(words)):
+            words[i] = ptx.pack_pair(
+                self.scores[2 * i], self.scores[2 * i + 1], self.weights.element_type
+            )
+
+    def _take_turn(self) -> None:
+        """Warpgroups issue in rotation, so one's softmax falls under the others' products."""
+        if self.block.config.take_turns:
+            cute.arch.barrier(barrier_id=_FIRST_TURN_BARRIER + self.index, number_of_threads=256)
+
+    def _pass_turn(self) -> None:
+        if self.block.config.take_turns:
+            following = Int32(cutlass.Uint32(self.index + 1) % self.block.config.warpgroups)
+            cute.arch.barrier_arrive(
+                barrier_id=_FIRST_TURN_BARRIER + following, number_of_threads=256
+            )

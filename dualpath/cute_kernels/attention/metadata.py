@@ -1,0 +1,230 @@
+"""The setup kernel: clamps the lengths, sorts the sequences and counts the work, in one block."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.attention.arguments import Arguments, Lengths, Problem, load_integer
+from dualpath.specs import attention_metadata as layout
+
+THREADS = 512
+_WARPS = THREADS // 32
+
+Combine = Callable[[Int32, Int32], Int32]
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """Typed access to the workspace."""
+
+    words: cute.Tensor
+    batch: Int32
+
+    @staticmethod
+    def of(args: Arguments) -> "Metadata":
+        return Metadata(ptx.global_array(Int32, args.workspace, 16), args.problem.batch)
+
+    def span(self, sequence: Int32) -> cute.Tensor:
+        offset = cute.assume(layout.SPANS + layout.SPAN_WORDS * sequence, layout.SPAN_WORDS)
+        return cute.make_tensor(self.words.iterator + offset, cute.make_layout(layout.SPAN_WORDS))
+
+    def order(self) -> cute.Tensor:
+        return cute.domain_offset(layout.order_offset(self.batch), self.words)
+
+    def unit_ends(self) -> cute.Tensor:
+        return cute.domain_offset(layout.unit_ends_offset(self.batch), self.words)
+
+
+def _add(a: Int32, b: Int32) -> Int32:
+    return a + b
+
+
+def _clamp(value: Int64, limit: Int32) -> Int32:
+    return Int32(cutlass.min(cutlass.max(value, Int64(0)), Int64(limit)))
+
+
+def _warp_scan(value: Int32, combine: Combine) -> Int32:
+    for step in (1, 2, 4, 8, 16):
+        earlier = cute.arch.shuffle_sync_up(value, step, mask_and_clamp=0)
+        value = ptx.select(cute.arch.lane_idx() >= step, combine(earlier, value), value)
+    return value
+
+
+@cute.jit
+def _block_scan(
+    value: Int32, carry: Int32, combine: cutlass.Constexpr, warp_totals: cute.Tensor
+) -> tuple[Int32, Int32, Int32]:
+    """(exclusive, inclusive, total) of a scan that starts from `carry`. 0 must be neutral."""
+    lane, warp = cute.arch.lane_idx(), cute.arch.warp_idx()
+    in_warp = _warp_scan(value, combine)
+    cute.arch.sync_threads()
+    if lane == 31:
+        warp_totals[warp] = in_warp
+    cute.arch.sync_threads()
+    through_warp = combine(carry, _warp_scan(warp_totals[lane % _WARPS], combine))
+    before_warp = ptx.select(warp > 0, cute.arch.shuffle_sync(through_warp, warp - 1), carry)
+    inclusive = combine(before_warp, in_warp)
+    previous = cute.arch.shuffle_sync_up(inclusive, 1, mask_and_clamp=0)
+    exclusive = ptx.select(lane > 0, previous, before_warp)
+    return exclusive, inclusive, cute.arch.shuffle_sync(through_warp, _WARPS - 1)
+
+
+@cute.jit
+def _read_entry(side: Lengths, problem: Problem, sequence: Int32) -> tuple[Int32, Int32, Int32]:
+    """(first row of all, end of this slot, length), each clamped to the buffer."""
+    first, slot_end, length = Int64(0), Int64(0), Int64(0)
+    if sequence < problem.batch:
+        length = Int64(side.rows)
+        if side.seqlens.address != 0:
+            length = load_integer(side.seqlens, sequence)
+        if side.cu_seqlens.address != 0:
+            first = load_integer(side.cu_seqlens, 0)
+            slot_end = load_integer(side.cu_seqlens, sequence + 1)
+            if problem.rebase != 0:
+                slot_end -= first
+                first = Int64(0)
+    return _clamp(first, side.rows), _clamp(slot_end, side.rows), _clamp(length, side.rows)
+
+
+def _place(
+    side: Lengths,
+    problem: Problem,
+    sequence: Int32,
+    entry: tuple[Int32, Int32, Int32],
+    carry: Int32,
+    warp_totals: cute.Tensor,
+) -> tuple[Int32, Int32, Int32]:
+    """(start, length, new carry). Slots never overlap: a prefix is raised to its running maximum."""
+    first, slot_end, length = entry
+    has_prefix = side.cu_seqlens.address != 0
+
+    def combine(a: Int32, b: Int32) -> Int32:
+        return ptx.select(has_prefix, cutlass.max(a, b), cutlass.min(a + b, side.rows))
+
+    value = ptx.select(has_prefix, slot_end, length)
+    start, end, carry = _block_scan(value, cutlass.max(carry, first), combine, warp_totals)
+    dense = problem.dense != 0
+    return (
+        ptx.select(dense, sequence * side.rows, start),
+        ptx.select(dense, length, cutlass.min(length, end - start)),
+        carry,
+    )
+
+
+def _bucket(problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
+    keys = cutlass.min(k_length, problem.left + problem.right + 1)
+    keys = ptx.select(q_length > 0, keys, 0)
+    rows = Int64(q_length) * (problem.heads_q // problem.heads_kv)
+    memory_bound = cutlass.min(rows, Int64(keys)) <= layout.MEMORY_BOUND_EXTENT
+    # The exponent and two mantissa bits of a float are a logarithm in quarter steps.
+    size_class = (ptx.float_bits(Float32(keys + 1)) >> 21) - (127 << 2)
+    return (Int32(memory_bound) + 1) * layout.BUCKETS_PER_QUEUE - 1 - size_class
+
+
+@dataclass(frozen=True)
+class SetupKernel:
+    tile_tokens: int
+    packed_heads: int
+
+    @cute.jit
+    def launch(self, args: Arguments, stream: Any) -> None:
+        self.attention_setup(args).launch(grid=[1, 1, 1], block=[THREADS, 1, 1], stream=stream)
+
+    @cute.kernel
+    def attention_setup(self, args: Arguments) -> None:
+        # Lets the main kernel start up now. It waits for this one to end before it reads anything.
+        cute.arch.griddepcontrol_launch_dependents()
+        shared = cutlass.utils.SmemAllocator()
+        buckets = shared.allocate_tensor(Int32, cute.make_layout(layout.BUCKETS))
+        warp_totals = shared.allocate_tensor(Int32, cute.make_layout(_WARPS))
+        metadata = Metadata.of(args)
+        thread = cute.arch.thread_idx()[0]
+        if thread < layout.BUCKETS:
+            buckets[thread] = 0
+        self._write_spans(args, metadata, buckets, warp_totals)
+        memory_first = self._write_order(args.problem, metadata, buckets, warp_totals)
+        self._write_unit_ends(args.problem, metadata, memory_first, warp_totals)
+
+    @cute.jit
+    def _write_spans(
+        self, args: Arguments, metadata: Metadata, buckets: cute.Tensor, warp_totals: cute.Tensor
+    ) -> None:
+        problem, thread = args.problem, cute.arch.thread_idx()[0]
+        q_carry, k_carry, live_rows = Int32(0), Int32(0), Int32(0)
+        for base in cutlass.range(0, problem.batch, THREADS, unroll=1):
+            sequence = base + thread
+            # Both sides are read before either scan, so that their latencies overlap.
+            q_entry = _read_entry(args.queries, problem, sequence)
+            k_entry = _read_entry(args.keys, problem, sequence)
+            q_start, q_length, q_carry = _place(
+                args.queries, problem, sequence, q_entry, q_carry, warp_totals
+            )
+            k_start, k_length, k_carry = _place(
+                args.keys, problem, sequence, k_entry, k_carry, warp_totals
+            )
+            if sequence < problem.batch:
+                span = metadata.span(sequence)
+                span[layout.Q_START], span[layout.Q_LENGTH] = q_start, q_length
+                span[layout.K_START], span[layout.K_LENGTH] = k_start, k_length
+                cute.arch.atomic_add(
+                    buckets.iterator + _bucket(problem, q_length, k_length), Int32(1), scope="cta"
+                )
+                live_rows += q_length
+        live_rows = _block_scan(live_rows, Int32(0), _add, warp_totals)[2]
+        if thread == 0:
+            metadata.words[layout.LIVE_ROWS] = live_rows
+
+    @cute.jit
+    def _write_order(
+        self, problem: Problem, metadata: Metadata, buckets: cute.Tensor, warp_totals: cute.Tensor
+    ) -> Int32:
+        """Counting sort. Returns where the memory queue starts."""
+        thread = cute.arch.thread_idx()[0]
+        count = Int32(0)
+        if thread < layout.BUCKETS:
+            count = buckets[thread]
+        first = _block_scan(count, Int32(0), _add, warp_totals)[0]
+        if thread < layout.BUCKETS:
+            buckets[thread] = first
+        cute.arch.sync_threads()
+        memory_first = buckets[layout.BUCKETS_PER_QUEUE]
+        cute.arch.sync_threads()
+        order = metadata.order()
+        for sequence in cutlass.range(thread, problem.batch, THREADS, unroll=1):
+            span = metadata.span(sequence)
+            bucket = _bucket(problem, span[layout.Q_LENGTH], span[layout.K_LENGTH])
+            order[cute.arch.atomic_add(buckets.iterator + bucket, Int32(1), scope="cta")] = sequence
+        cute.arch.sync_threads()
+        return memory_first
+
+    @cute.jit
+    def _write_unit_ends(
+        self, problem: Problem, metadata: Metadata, memory_first: Int32, warp_totals: cute.Tensor
+    ) -> None:
+        thread = cute.arch.thread_idx()[0]
+        words, order, unit_ends = metadata.words, metadata.order(), metadata.unit_ends()
+        total = Int32(0)
+        # One position past the end, which is where an empty memory queue starts.
+        for base in cutlass.range(0, problem.batch + 1, THREADS, unroll=1):
+            position = base + thread
+            units = Int32(0)
+            if position < problem.batch:
+                q_length = metadata.span(order[position])[layout.Q_LENGTH]
+                units = cute.ceil_div(q_length, self.tile_tokens) * (
+                    problem.heads_q // self.packed_heads
+                )
+            first, end, total = _block_scan(units, total, _add, warp_totals)
+            if position < problem.batch:
+                unit_ends[position] = end
+            if position == memory_first:
+                words[layout.QUEUE_END + layout.COMPUTE_QUEUE] = first
+                words[layout.NEXT_UNIT + layout.MEMORY_QUEUE] = first
+        if thread == 0:
+            words[layout.NEXT_UNIT + layout.COMPUTE_QUEUE] = 0
+            words[layout.QUEUE_FIRST + layout.COMPUTE_QUEUE] = 0
+            words[layout.QUEUE_FIRST + layout.MEMORY_QUEUE] = memory_first
+            words[layout.QUEUE_END + layout.MEMORY_QUEUE] = total

@@ -1,0 +1,62 @@
+"""Writes output 0 and LSE -inf to the query rows that are in no sequence."""
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, cute
+
+from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.attention.arguments import Arguments, element_address
+from dualpath.cute_kernels.attention.metadata import Metadata
+from dualpath.specs import attention_metadata as layout
+
+
+@cute.jit
+def _is_padding(metadata: Metadata, row: Int32) -> Boolean:
+    low, high = Int32(0), metadata.batch
+    # Spare capacity is the common case, and needs no search.
+    if row >= metadata.span(high - 1)[layout.Q_START]:
+        low = high - 1
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if metadata.span(middle)[layout.Q_START] <= row:
+            low = middle
+        else:
+            high = middle
+    span = metadata.span(low)
+    return (row < span[layout.Q_START]) | (row >= span[layout.Q_START] + span[layout.Q_LENGTH])
+
+
+@cute.jit
+def _clear_out_row(args: Arguments, entry: Int32, token: Int32) -> None:
+    """Eight lanes take a head, 16 bytes each."""
+    lane = cute.arch.lane_idx()
+    for head in cutlass.range(lane // 8, args.problem.heads_q, 4, unroll=1):
+        address = element_address(args.out, entry, token, head, 2)
+        for column in cutlass.range(lane % 8 * 8, args.problem.head_dim_v, 64, unroll=1):
+            ptx.store_16_bytes(address + column * 2, [Int32(0)] * 4)
+
+
+@cute.jit
+def clear_padding(args: Arguments, metadata: Metadata) -> None:
+    """For one warp of every block. A lane looks at one row at a time."""
+    problem = args.problem
+    rows = args.queries.rows * ptx.select(problem.dense != 0, problem.batch, 1)
+    wanted = (problem.clear_out != 0) | (args.lse.address != 0)
+    if wanted & (metadata.words[layout.LIVE_ROWS] < rows):
+        for base in cutlass.range(cute.arch.block_idx()[0] * 32, rows, args.blocks * 32, unroll=1):
+            row = base + cute.arch.lane_idx()
+            padding = row < rows
+            if problem.batch > 0:
+                padding &= _is_padding(metadata, row)
+            entry = row // args.queries.rows
+            token = row - entry * args.queries.rows
+            if padding & (args.lse.address != 0):
+                for head in cutlass.range(problem.heads_q, unroll=1):
+                    address = element_address(args.lse, entry, token, head, 4)
+                    ptx.global_array(Float32, address)[0] = -Float32.inf
+            pending = Int32(cute.arch.vote_ballot_sync(padding & (problem.clear_out != 0)))
+            while pending != 0:
+                owner = Int32(cute.arch.popc(~pending & (pending - 1)))
+                _clear_out_row(
+                    args, cute.arch.shuffle_sync(entry, owner), cute.arch.shuffle_sync(token, owner)
+                )
+                pending &= pending - 1

@@ -1,0 +1,110 @@
+"""Online softmax over key tiles, for the two rows that a thread holds."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Float32, cute
+
+from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.attention.arguments import Problem
+from dualpath.cute_kernels.attention.mask import row_elements
+
+LOG2_E = math.log2(math.e)
+
+Combine = Callable[[Float32, Float32], Float32]
+
+
+def _reduce(values: Sequence[Float32], combine: Combine) -> Float32:
+    """In two chains, so that an instruction seldom waits for the one before it."""
+    chains = list(values[:2])
+    for i, value in enumerate(values[2:]):
+        chains[i % 2] = combine(chains[i % 2], value)
+    return combine(*chains)
+
+
+def _reduce_row(value: Float32, combine: Combine) -> Float32:
+    """Over the four lanes that share a row."""
+    for distance in (1, 2):
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
+    return value
+
+
+def _finite_or_zero(peak: Float32) -> Float32:
+    """A row that has seen no key has peak -inf, and -inf minus -inf would be NaN."""
+    return ptx.select(peak == -Float32.inf, Float32(0), peak)
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """Works in base 2. The weights of a row are `2 ** (logit - peak)` and sum to `total`."""
+
+    peak: cute.Tensor
+    total: cute.Tensor  # this thread's share
+    correction: cute.Tensor  # the factor that the output accumulator has yet to take
+    to_base_2: Float32
+    cap_scale: Float32 | None
+    peak_slack: float  # how far a logit may exceed the peak before the peak moves
+
+    @staticmethod
+    def create(problem: Problem, softcap: bool, peak_slack: float) -> "Softmax":
+        state = [cute.make_rmem_tensor(2, Float32) for _ in range(3)]
+        if softcap:
+            cap_scale = problem.scale * ptx.reciprocal(problem.softcap)
+            return Softmax(*state, problem.softcap * LOG2_E, cap_scale, peak_slack)
+        return Softmax(*state, problem.scale * LOG2_E, None, peak_slack)
+
+    def reset(self) -> None:
+        self.peak.fill(-Float32.inf)
+        self.total.fill(0.0)
+
+    def cap(self, scores: cute.Tensor) -> None:
+        """Comes before masking, because tanh would turn -inf into -1."""
+        if self.cap_scale is not None:
+            for i in range(cute.size(scores)):
+                scores[i] = ptx.tanh(scores[i] * self.cap_scale)
+
+    def update(self, scores: cute.Tensor, first: bool) -> None:
+        """Turns a tile of scores into weights, in place."""
+        for row in range(2):
+            elements = row_elements(scores, row)
+            largest = _reduce([scores[i] for i in elements], cute.arch.fmax)
+            peak = _reduce_row(largest, cute.arch.fmax) * self.to_base_2
+            if not first:
+                peak = ptx.select(peak > self.peak[row] + self.peak_slack, peak, self.peak[row])
+            shift = -_finite_or_zero(peak)
+            for i in elements:
+                scores[i] = ptx.exp2(ptx.fma(scores[i], self.to_base_2, shift))
+            total = _reduce([scores[i] for i in elements], operator.add)
+            if first:
+                self.correction[row] = 1.0
+            else:
+                self.correction[row] = ptx.exp2(self.peak[row] + shift)
+                total = ptx.fma(self.total[row], self.correction[row], total)
+            self.peak[row], self.total[row] = peak, total
+
+    @cute.jit
+    def correct(self, output: cute.Tensor) -> None:
+        factors = (self.correction[0], self.correction[1])
+        if cutlass.const_expr(self.peak_slack == 0):
+            scale_rows(output, factors)
+        elif cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
+            scale_rows(output, factors)
+
+    def finish(self, row: int, sink: Float32) -> tuple[Float32, Float32]:
+        """(the factor that normalises the output, LSE). Without a sink, pass -inf."""
+        total = _reduce_row(self.total[row], operator.add)
+        peak = _finite_or_zero(cute.arch.fmax(self.peak[row], sink * LOG2_E))
+        correction = ptx.exp2(self.peak[row] - peak)
+        denominator = total * correction + ptx.exp2(sink * LOG2_E - peak)
+        no_keys = total == 0.0
+        factor = ptx.select(no_keys, Float32(0), correction * ptx.reciprocal(denominator))
+        return factor, ptx.select(no_keys, sink, (peak + ptx.log2(denominator)) * math.log(2))
+
+
+def scale_rows(fragment: cute.Tensor, factors: Sequence[Float32]) -> None:
+    for row, factor in enumerate(factors):
+        for i in row_elements(fragment, row):
+            fragment[i] = fragment[i] * factor

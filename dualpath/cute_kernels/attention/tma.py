@@ -1,0 +1,90 @@
+"""TMA copies of row tiles that stop at the end of a sequence.
+
+TMA clips only at a tensor's edge, but a tile must not touch the next sequence or a gap: a NaN there
+survives a weight of 0, and a store would overwrite it. So the descriptor gets two token axes with
+the same stride. `back` has a fixed extent and its edge does the clipping; `end` slides that edge to
+any row. Row `end - REACH + back` is what a coordinate pair means.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32, cute
+from cutlass.cute.nvgpu import cpasync
+
+from dualpath.cute_kernels.attention.arguments import Operand
+
+REACH = 256  # the most rows a TMA box can have
+PANEL = 64  # columns in one 128-byte swizzle atom; a tile is a row of such panels
+
+
+class Descriptor(NamedTuple):
+    atom: cute.CopyAtom
+    coordinates: cute.Tensor
+
+
+@dataclass(frozen=True)
+class Box:
+    """A panel of `tokens` x `heads` rows, heads fastest."""
+
+    dtype: Any
+    heads: int
+    tokens: int
+
+    @property
+    def elements(self) -> int:
+        return PANEL * self.heads * self.tokens
+
+    def describe(
+        self, operation: Any, operand: Operand, shape: tuple[Int32, Int32, Int32, Int32]
+    ) -> Descriptor:
+        entries, rows, heads, columns = shape
+        address = operand.address - operand.token_stride * (REACH * self.dtype.width // 8)
+        strides = (operand.head_stride, *[operand.token_stride] * 2, operand.batch_stride)
+        tensor = cute.make_tensor(
+            cute.make_ptr(self.dtype, address, cute.AddressSpace.gmem, assumed_align=16),
+            cute.make_layout(
+                (columns, heads, REACH, rows + 1, entries),
+                stride=(1, *(cute.assume(stride, 8) for stride in strides)),
+            ),
+        )
+        shared = cute.make_composed_layout(swizzle(), 0, cute.make_layout(self._shape))
+        atom, coordinates = cpasync.make_tiled_tma_atom(operation, tensor, shared, self._shape)
+        return Descriptor(atom, coordinates)
+
+    def locate(
+        self,
+        descriptor: Descriptor,
+        shared: cute.Pointer,
+        place: tuple[Int32, Int32, Int32, Int32],
+        panel: int,
+    ) -> tuple[cute.Tensor, cute.Tensor]:
+        """(shared, global) operands of a copy at `place` = (entry, row, rows left, head)."""
+        entry, row, rows_left, head = place
+        tokens = cutlass.min(rows_left, self.tokens)
+        window = cute.domain_offset(
+            (panel * PANEL, head, REACH - tokens),
+            descriptor.coordinates[None, None, None, row + tokens, entry],
+        )
+        in_global = cute.local_tile(window, self._shape, (0, 0, 0))
+        in_shared = cute.make_tensor(swizzled(shared), cute.make_layout(self._shape))
+        return cpasync.tma_partition(
+            descriptor.atom,
+            0,
+            cute.make_layout(1),
+            cute.group_modes(in_shared, 0, 3),
+            cute.group_modes(in_global, 0, 3),
+        )
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        return PANEL, self.heads, self.tokens
+
+
+def swizzle() -> Any:
+    return cute.make_swizzle(3, 4, 3)
+
+
+def swizzled(pointer: cute.Pointer) -> cute.Pointer:
+    return cute.recast_ptr(pointer, swizzle(), pointer.dtype)

@@ -1,0 +1,45 @@
+"""A ring of shared-memory slots, handed between warps through mbarriers."""
+
+from dataclasses import dataclass
+
+from cutlass import Int32, Uint32, cute
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Holds no position: each side counts the items it has handled and passes that count."""
+
+    barriers: cute.Pointer  # `slots` "full" barriers, then `slots` "empty" ones
+    slots: int
+
+    def initialize(self, reader_warps: int) -> None:
+        for slot in range(self.slots):
+            cute.arch.mbarrier_init(self.barriers + slot, 1)
+            cute.arch.mbarrier_init(self.barriers + self.slots + slot, reader_warps)
+
+    def slot(self, item: Int32) -> Int32:
+        return Int32(Uint32(item) % self.slots)
+
+    def full_barrier(self, item: Int32) -> cute.Pointer:
+        return self.barriers + self.slot(item)
+
+    def wait_empty(self, item: Int32) -> None:
+        # A fresh barrier counts as having completed the odd phase, so the first lap doesn't wait.
+        cute.arch.mbarrier_wait(self._empty_barrier(item), self._parity(item) ^ 1)
+
+    def expect_bytes(self, item: Int32, count: int) -> None:
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(self.full_barrier(item), count)
+
+    def wait_full(self, item: Int32) -> None:
+        cute.arch.mbarrier_wait(self.full_barrier(item), self._parity(item))
+
+    def release(self, item: Int32) -> None:
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(self._empty_barrier(item))
+
+    def _empty_barrier(self, item: Int32) -> cute.Pointer:
+        return self.barriers + self.slots + self.slot(item)
+
+    def _parity(self, item: Int32) -> Int32:
+        return Int32(Uint32(item) // self.slots) & 1

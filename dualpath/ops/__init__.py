@@ -1,0 +1,1 @@
+"""One module per op family: validation, allocation, registration with torch, and tolerance."""

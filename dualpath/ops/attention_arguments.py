@@ -1,0 +1,237 @@
+"""Turns attention's public arguments into a validated call, and back. Reads no tensor's values."""
+
+import numbers
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dualpath.errors import UnsupportedError
+from dualpath.ops.tensors import overlaps_itself
+from dualpath.specs.attention import MAX_HEAD_DIM, MAX_ROWS, UNBOUNDED, AttentionCall
+
+_OPERAND_DTYPES = (torch.bfloat16, torch.float16)
+_LENGTH_DTYPES = (torch.int32, torch.int64)
+_SINK_DTYPES = (torch.float32, *_OPERAND_DTYPES)
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+_ALIGNMENTS = ("top_left", "bottom_right")
+_LSE_LAYOUTS = ("head_major", "token_major")
+_LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k")
+_NOT_SUPPORTED = ("page_table", "q_descale", "k_descale", "v_descale")
+
+Given = dict[str, Any]
+
+
+def prepare_packed(given: Given) -> AttentionCall:
+    for name in _NOT_SUPPORTED:
+        if given[name] is not None:
+            raise UnsupportedError(f"{name} was given, but paged KV and FP8 are not supported")
+    device, q_shape, v_shape = _check_operands(given, ("tokens", "heads", "head size"))
+    for name in ("max_seqlen_q", "max_seqlen_k"):
+        if given[name] is not None and not isinstance(given[name], (int, Tensor)):
+            _integer(name, given[name])
+    cu_q, cu_k, seqlens_q, seqlens_k = [given[name] for name in _LENGTHS]
+    if cu_q is None and seqlens_q is None:
+        raise ValueError("the queries have no lengths; give cu_seqlens_q, seqlens_q or both")
+    batch = _check_lengths(given, _LENGTHS, device, None)
+    if cu_k is None and seqlens_k is None:
+        cu_k, seqlens_k = cu_q, seqlens_q
+    lengths = (cu_q, cu_k, seqlens_q, seqlens_k)
+    return _call(given, lengths, batch, bool(given["rebase"]), device, q_shape, v_shape)
+
+
+def prepare_dense(given: Given) -> AttentionCall:
+    device, q_shape, v_shape = _check_operands(given, ("batch", "tokens", "heads", "head size"))
+    batch = q_shape[0]
+    if v_shape[0] != batch:
+        raise ValueError(f"k and v have batch size {v_shape[0]}; it must equal q's, {batch}")
+    _check_lengths(given, _LENGTHS[2:], device, (batch, "q's shape"))
+    seqlens_q, seqlens_k = given["seqlens_q"], given["seqlens_k"]
+    if seqlens_k is None and seqlens_q is not None:
+        if v_shape[1] != q_shape[1]:
+            raise ValueError(
+                f"seqlens_q alone applies to the keys too, but q has {q_shape[1]} rows an entry "
+                f"and k has {v_shape[1]}; give seqlens_k as well"
+            )
+        seqlens_k = seqlens_q
+    return _call(given, (None, None, seqlens_q, seqlens_k), batch, True, device, q_shape, v_shape)
+
+
+def public(call: AttentionCall) -> Given:
+    """Public arguments that give `call`, without those that are None."""
+    given = {name: getattr(call, name) for name in ("q", "k", "v", *_LENGTHS, "sinks", "out")}
+    given |= {
+        "rebase": None if call.dense else call.rebase,
+        "align": _ALIGNMENTS[call.bottom_right],
+        "window": tuple(None if side == UNBOUNDED else side for side in (call.left, call.right)),
+        "scale": call.scale,
+        "softcap": call.softcap or None,
+        "return_lse": call.return_lse,
+        "lse_layout": _LSE_LAYOUTS[call.lse_token_major],
+    }
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _call(
+    given: Given,
+    lengths: tuple[Tensor | None, ...],
+    batch: int,
+    rebase: bool,
+    device: torch.device,
+    q_shape: torch.Size,
+    v_shape: torch.Size,
+) -> AttentionCall:
+    sinks, scale, softcap, out = given["sinks"], given["scale"], given["softcap"], given["out"]
+    if sinks is not None:
+        _check_tensor("sinks", sinks, _SINK_DTYPES, device)
+        _check_shape("sinks", sinks, (q_shape[-2],), "one logit per query head")
+    if out is not None:
+        _check_out(given, device, (*q_shape[:-1], v_shape[-1]))
+    scale = q_shape[-1] ** -0.5 if scale is None else _number("scale", scale)
+    softcap = 0.0 if softcap is None else _number("softcap", softcap)
+    if softcap < 0:
+        raise ValueError(f"softcap is {softcap}; it must be positive, or None or 0 for no cap")
+    left, right = _window(given["window"])
+    return AttentionCall._make(
+        (
+            given["q"],
+            given["k"],
+            given["v"],
+            *lengths,
+            sinks,
+            batch,
+            rebase,
+            _is_second("align", given["align"], _ALIGNMENTS),
+            left,
+            0 if given["causal"] else right,
+            scale,
+            softcap,
+            bool(given["return_lse"]),
+            _is_second("lse_layout", given["lse_layout"], _LSE_LAYOUTS),
+            out,
+        )
+    )
+
+
+def _check_operands(
+    given: Given, axes: tuple[str, ...]
+) -> tuple[torch.device, torch.Size, torch.Size]:
+    q, k, v = given["q"], given["k"], given["v"]
+    _check_tensor("q", q, _OPERAND_DTYPES, None)
+    device, dtypes = q.device, (q.dtype,)
+    _check_tensor("k", k, dtypes, device)
+    _check_tensor("v", v, dtypes, device)
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    for name, shape in (("q", q_shape), ("k", k_shape), ("v", v_shape)):
+        if len(shape) != len(axes):
+            raise ValueError(f"{name} has shape {tuple(shape)}; it must be ({', '.join(axes)})")
+        if not 0 < shape[-1] <= MAX_HEAD_DIM:
+            raise ValueError(f"{name} has head size {shape[-1]}; it must be 1 to {MAX_HEAD_DIM}")
+        rows = shape[0] if len(shape) == 3 else shape[0] * shape[1]
+        if rows > MAX_ROWS:
+            raise ValueError(f"{name} has {rows} tokens; the most is {MAX_ROWS}")
+    if k_shape[-1] != q_shape[-1]:
+        raise ValueError(f"k has head size {k_shape[-1]}; it must equal q's, {q_shape[-1]}")
+    if k_shape != v_shape and k_shape[:-1] != v_shape[:-1]:
+        raise ValueError(
+            f"v has shape {tuple(v_shape)}; all but its head size must match k's {tuple(k_shape)}"
+        )
+    if k_shape[-2] == 0 or q_shape[-2] % k_shape[-2]:
+        raise ValueError(f"q has {q_shape[-2]} heads; that must be a multiple of k's {k_shape[-2]}")
+    return device, q_shape, v_shape
+
+
+def _check_lengths(
+    given: Given, names: tuple[str, ...], device: torch.device, known: tuple[int, str] | None
+) -> int:
+    """The batch size, which `known` or else the first tensor decides."""
+    for name in names:
+        tensor = given[name]
+        if tensor is None:
+            continue
+        _check_tensor(name, tensor, _LENGTH_DTYPES, device)
+        shape, extra = tensor.shape, 1 if name[0] == "c" else 0
+        if len(shape) != 1 or shape[0] < extra:
+            needed = "(B + 1,)" if extra else "(B,)"
+            raise ValueError(f"{name} has shape {tuple(shape)}; it must be {needed}")
+        if known is None:
+            known = shape[0] - extra, name
+        elif shape[0] - extra != known[0]:
+            raise ValueError(
+                f"{name} has {shape[0]} entries; it must have {known[0] + extra}, because "
+                f"{known[1]} gives {known[0]} sequences"
+            )
+    assert known is not None
+    return known[0]
+
+
+def _check_out(given: Given, device: torch.device, shape: tuple[int, ...]) -> None:
+    out = given["out"]
+    _check_tensor("out", out, (given["q"].dtype,), device)
+    _check_shape("out", out, shape, "q's, with v's head size")
+    if overlaps_itself(out):
+        raise ValueError(f"out has strides {out.stride()}; its elements must not share memory")
+    if torch.is_grad_enabled():
+        for name in ("q", "k", "v", "sinks", "out"):
+            if given[name] is not None and given[name].requires_grad:
+                raise ValueError(f"{name} requires grad, which a call with out= can't record")
+
+
+def _check_tensor(
+    name: str, value: Any, dtypes: tuple[torch.dtype, ...], device: torch.device | None
+) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+    if value.dtype not in dtypes:
+        needed = " or ".join(str(dtype) for dtype in dtypes) + (
+            ", like q" if len(dtypes) == 1 else ""
+        )
+        raise TypeError(f"{name} has dtype {value.dtype}; it must be {needed}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}; it must be on {device}, like q")
+
+
+def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], why: str) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}: {why}")
+
+
+def _window(window: Any) -> tuple[int, int]:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window is {window!r}; it must be a pair (left, right)")
+    left, right = window
+    return (
+        UNBOUNDED if left is None else _bound("window[0]", left),
+        UNBOUNDED if right is None else _bound("window[1]", right),
+    )
+
+
+def _bound(name: str, value: Any) -> int:
+    keys = _integer(name, value)
+    if keys < 0:
+        raise ValueError(f"{name} is {keys}; it must be at least 0, or None for no bound")
+    return min(keys, UNBOUNDED)
+
+
+def _integer(name: str, value: Any) -> Any:
+    if isinstance(value, (int, torch.SymInt)):
+        return value
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be an int or None")
+    return operator.index(value)
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a Python number or None")
+    number = float(value)
+    if not -_FLOAT32_MAX <= number <= _FLOAT32_MAX:
+        raise ValueError(f"{name} is {number}; it must be finite in FP32")
+    return number
+
+
+def _is_second(name: str, value: Any, choices: tuple[str, str]) -> bool:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be {choices[0]!r} or {choices[1]!r}")
+    return bool(value == choices[1])

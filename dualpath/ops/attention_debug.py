@@ -1,0 +1,76 @@
+"""What debug mode needs from attention: checks of tensor values, and the tolerance."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dualpath.specs.attention import AttentionCall, AttentionOutputs
+
+
+def isolate(call: AttentionCall) -> AttentionCall:
+    return call if call.out is None else call._replace(out=call.out.clone())
+
+
+def check_values(call: AttentionCall) -> None:
+    """Names the first length that kernels would have to clamp."""
+    _check_side(call, "q", call.cu_seqlens_q, call.seqlens_q, call.q.shape[-3])
+    _check_side(call, "k", call.cu_seqlens_k, call.seqlens_k, call.k.shape[-3])
+
+
+def _check_side(
+    call: AttentionCall, side: str, cu_seqlens: Tensor | None, seqlens: Tensor | None, rows: int
+) -> None:
+    prefix_name = "cu_seqlens_q" if cu_seqlens is call.cu_seqlens_q else "cu_seqlens_k"
+    name = "seqlens_q" if seqlens is call.seqlens_q else "seqlens_k"
+    room = [rows] * call.batch
+    if cu_seqlens is not None:
+        prefix = cu_seqlens.tolist()
+        base = prefix[0] if call.rebase else 0
+        for i, entry in enumerate(prefix):
+            if i and entry < prefix[i - 1]:
+                raise ValueError(
+                    f"{prefix_name}[{i}] is {entry}, after {prefix[i - 1]}; it must not decrease"
+                )
+            if not 0 <= entry - base <= rows:
+                raise ValueError(
+                    f"{prefix_name}[{i}] is {entry}, which is row {entry - base}; "
+                    f"{side} has {rows} rows"
+                )
+        room = [end - start for start, end in itertools.pairwise(prefix)]
+    total = 0
+    for i, length in enumerate([] if seqlens is None else seqlens.tolist()):
+        total += length
+        if length < 0:
+            raise ValueError(f"{name}[{i}] is {length}; it must not be negative")
+        if cu_seqlens is None and not call.dense and total > rows:
+            raise ValueError(
+                f"{name}[{i}] is {length}, which brings the total to {total}; {side} has {rows} rows"
+            )
+        if length > room[i]:
+            raise ValueError(f"{name}[{i}] is {length}; its slot in {side} has {room[i]} rows")
+
+
+def tolerance(
+    call: AttentionCall, outputs: AttentionOutputs, run: Callable[[AttentionCall], AttentionOutputs]
+) -> AttentionOutputs:
+    """A bound from the rounding that any right kernel does, so cancellation raises no false alarm.
+
+    Each side rounds its weights, which moves a sum by at most half a step of `sum(p * |v|)`, and
+    then rounds the output. That sum is itself an attention, over `|v|`.
+    """
+    probe = call._replace(v=call.v.abs(), out=None, return_lse=True, lse_token_major=True)
+    magnitude, lse = run(probe)
+    assert lse is not None
+    magnitude, info = magnitude.float(), torch.finfo(call.q.dtype)
+    # Logits differ too: by FP32 summation order, and more under a hardware tanh.
+    logit_error = (lse.nan_to_num(0.0, 0.0, 0.0).abs() + 8) * (2**-15 if call.softcap else 2**-18)
+    # FP16 weights underflow, by an amount that follows the row and not the element.
+    underflow = info.eps * (magnitude.nan_to_num(0.0, 0.0).amax(-1, keepdim=True) / 16 + info.tiny)
+    out_error = (
+        magnitude * (info.eps + 2 * logit_error.unsqueeze(-1))
+        + outputs.out.float().abs() * info.eps
+        + underflow
+    )
+    return AttentionOutputs(out_error, logit_error if call.lse_token_major else logit_error.mT)

@@ -1,0 +1,102 @@
+"""Attention calls for `dualpath info` and `dualpath compare`. Rows in no sequence hold NaN."""
+
+import itertools
+import math
+import random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256), (72, 72), (20, 20)]
+_HEADS = [(2, 2), (8, 2), (3, 1)]
+
+
+def typical_dense(device: torch.device) -> dict[str, Any]:
+    heads = {"q": 8, "k": 2, "v": 2}
+    return {
+        name: torch.ones((1, 16, count, 128), dtype=torch.bfloat16, device=device)
+        for name, count in heads.items()
+    }
+
+
+def typical_packed(device: torch.device) -> dict[str, Any]:
+    given = {name: tensor[0] for name, tensor in typical_dense(device).items()}
+    return given | {"seqlens_q": torch.tensor([10, 6], device=device)}
+
+
+def packed(rng: random.Random, device: torch.device) -> dict[str, Any]:
+    given: dict[str, Any] = {"rebase": rng.random() < 0.7}
+    live = []
+    for side, lengths in zip("qk", _lengths(rng, device), strict=True):
+        form = rng.choice(["lengths", "prefix", "slots"])
+        slots = [n + rng.randint(0, 9) * (form == "slots") for n in lengths]
+        base = 0 if form == "lengths" else rng.choice([0, 13])
+        prefix = list(itertools.accumulate(slots, initial=base))
+        dtype = rng.choice([torch.int32, torch.int64])
+        if form != "lengths":
+            given[f"cu_seqlens_{side}"] = torch.tensor(prefix, dtype=dtype, device=device)
+        if form != "prefix":
+            given[f"seqlens_{side}"] = torch.tensor(lengths, dtype=dtype, device=device)
+        rows = torch.zeros(prefix[-1] + rng.choice([0, 40]), dtype=torch.bool)
+        for entry, length in zip(prefix, lengths, strict=False):
+            start = entry - base * given["rebase"]
+            rows[start : start + length] = True
+        live.append(rows)
+    return _operands_and_options(rng, device, *live) | given
+
+
+def dense(rng: random.Random, device: torch.device) -> dict[str, Any]:
+    given, live = {}, []
+    padded = rng.random() < 0.5
+    for side, lengths in zip("qk", _lengths(rng, device), strict=True):
+        used = torch.tensor(lengths if padded else [max(lengths)] * len(lengths))
+        live.append(torch.arange(max(lengths)) < used[:, None])
+        if padded:
+            given[f"seqlens_{side}"] = used.to(device)
+    return _operands_and_options(rng, device, *live) | given
+
+
+def _lengths(rng: random.Random, device: torch.device) -> tuple[list[int], list[int]]:
+    # On a CPU, Triton's interpreter has to get through them.
+    longest, most = (100, 3) if device.type == "cpu" else (1500, 9)
+
+    def draw() -> int:
+        return rng.choice([rng.randint(0, 2), rng.randint(3, 70), *[rng.randint(3, longest)] * 2])
+
+    queries = [rng.randint(3, longest)] + [draw() for _ in range(rng.randrange(most))]
+    return queries, queries if rng.random() < 0.5 else [draw() for _ in queries]
+
+
+def _operands_and_options(
+    rng: random.Random, device: torch.device, live_q: Tensor, live_k: Tensor
+) -> dict[str, Any]:
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    dtype = rng.choice([torch.bfloat16, torch.float16])
+    (head_dim, head_dim_v), (heads_q, heads_kv) = rng.choice(_HEAD_DIMS), rng.choice(_HEADS)
+
+    def operand(live: Tensor, heads: int, size: int) -> Tensor:
+        values = torch.randn((*live.shape, heads + rng.randint(0, 1), size), generator=generator)
+        values[~live] = math.nan
+        return values.to(device, dtype)[..., :heads, :]
+
+    given: dict[str, Any] = {
+        "q": operand(live_q, heads_q, head_dim),
+        "k": operand(live_k, heads_kv, head_dim),
+        "v": operand(live_k, heads_kv, head_dim_v),
+        "causal": rng.random() < 0.5,
+        "align": rng.choice(["bottom_right", "top_left"]),
+        "return_lse": True,
+        "lse_layout": rng.choice(["head_major", "token_major"]),
+    }
+    if rng.random() < 0.35:
+        given["window"] = tuple(rng.choice([None, 0, rng.randint(1, 200)]) for _ in range(2))
+    if rng.random() < 0.2:
+        given["softcap"] = rng.choice([2.0, 30.0])
+    if rng.random() < 0.3:
+        given["sinks"] = (3 * torch.randn(heads_q, generator=generator)).to(device)
+    if rng.random() < 0.25:
+        given["out"] = torch.full(
+            (*live_q.shape, heads_q, head_dim_v), 7, dtype=dtype, device=device
+        )
+    return given

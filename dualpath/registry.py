@@ -1,0 +1,68 @@
+"""What the dispatcher, the cross-check and the command line need to know about an op.
+
+A *call* is an op's own named tuple of validated arguments, starting with a tensor on the device
+where it runs. *Outputs* are a named tuple of tensors, or None where one was not asked for.
+"""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dualpath.architectures import Architecture
+
+Call = Any
+Outputs = Any
+
+
+@dataclass(frozen=True)
+class Kernel:
+    path: str
+    name: str
+    # Why it can't take the call; empty if it can. Looks at no tensor's values and at no device.
+    objections: Callable[[Architecture, Call], Sequence[str]]
+    run: Callable[[Architecture, Call, Outputs], None]
+    # Why its toolchain can't be used here, or None. May import the toolchain.
+    unavailable: Callable[[], str | None] = lambda: None
+
+
+@dataclass
+class Op:
+    function: Callable[..., Any]
+    kernels: Sequence[Kernel]  # fastest first, so the reference is last
+    prepare: Callable[[dict[str, Any]], Call]  # validates all of `function`'s arguments
+    arguments: Callable[[Call], dict[str, Any]]  # the reverse
+    allocate: Callable[[Call], Outputs]
+    # The same call, writing to copies of any buffers that the caller supplied.
+    isolate: Callable[[Call], Call]
+    check_values: Callable[[Call], None]
+    # How far two right results may differ, per element. It may run the op through its last argument.
+    tolerance: Callable[[Call, Outputs, Callable[[Call], Outputs]], Outputs]
+    # Arguments for `function`: those of a small, ordinary call, and random ones.
+    typical: Callable[[torch.device], dict[str, Any]]
+    sample: Callable[[random.Random, torch.device], dict[str, Any]]
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @property
+    def reference(self) -> Kernel:
+        return self.kernels[-1]
+
+
+OPS: dict[str, Op] = {}
+
+
+def register(op: Op) -> Op:
+    OPS[op.name] = op
+    return op
+
+
+def find(op: str | Callable[..., Any]) -> Op:
+    for name, candidate in OPS.items():
+        if op == name or op is candidate.function:
+            return candidate
+    raise ValueError(f"op is {op!r}; it must be one of {', '.join(OPS)}, or that function")

@@ -1,0 +1,219 @@
+"""The setup kernel, and the look-ups in what it writes. The layout is in `specs`."""
+
+import triton
+import triton.language as tl
+
+from dualpath.specs import attention_metadata as layout
+
+NEXT_UNIT = tl.constexpr(layout.NEXT_UNIT)
+QUEUE_END = tl.constexpr(layout.QUEUE_END)
+QUEUE_FIRST = tl.constexpr(layout.QUEUE_FIRST)
+LIVE_ROWS = tl.constexpr(layout.LIVE_ROWS)
+QUEUES = tl.constexpr(layout.QUEUES)
+MEMORY_BLOCKS_IN_8 = tl.constexpr(layout.MEMORY_BLOCKS_IN_8)
+Q_START = tl.constexpr(layout.Q_START)
+Q_LENGTH = tl.constexpr(layout.Q_LENGTH)
+K_START = tl.constexpr(layout.K_START)
+K_LENGTH = tl.constexpr(layout.K_LENGTH)
+_COMPUTE_QUEUE = tl.constexpr(layout.COMPUTE_QUEUE)
+_MEMORY_QUEUE = tl.constexpr(layout.MEMORY_QUEUE)
+_BUCKETS = tl.constexpr(layout.BUCKETS)
+_BUCKETS_PER_QUEUE = tl.constexpr(layout.BUCKETS_PER_QUEUE)
+_BUCKET_SCRATCH = tl.constexpr(layout.BUCKET_SCRATCH)
+_SPANS = tl.constexpr(layout.SPANS)
+_SPAN_WORDS = tl.constexpr(layout.SPAN_WORDS)
+_MEMORY_BOUND_EXTENT = tl.constexpr(layout.MEMORY_BOUND_EXTENT)
+_SEARCH_WIDTH = tl.constexpr(128)
+
+
+@triton.jit
+def span_of(workspace: tl.tensor, sequence: tl.tensor) -> tl.tensor:
+    return workspace + _SPANS + _SPAN_WORDS * sequence
+
+
+@triton.jit
+def _order_and_unit_ends(workspace: tl.tensor, batch: tl.tensor) -> tl.tuple:
+    order = span_of(workspace, batch)
+    return order, order + batch
+
+
+@triton.jit
+def locate(
+    workspace: tl.tensor, batch: tl.tensor, unit: tl.tensor, position: tl.tensor
+) -> tl.tuple:
+    """(position, sequence, units after this one in it). Searches forward from `position`."""
+    order, unit_ends = _order_and_unit_ends(workspace, batch)
+    passed = tl.full([], _SEARCH_WIDTH, tl.int32)
+    while passed == _SEARCH_WIDTH:
+        candidates = tl.minimum(position + tl.arange(0, _SEARCH_WIDTH), batch - 1)
+        passed = tl.sum((tl.load(unit_ends + candidates) <= unit).to(tl.int32))
+        position += passed
+    return position, tl.load(order + position), tl.load(unit_ends + position) - 1 - unit
+
+
+@triton.jit
+def _maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def _load_clamped(
+    address: tl.tensor, mask: tl.tensor, base: tl.tensor, rows: tl.tensor
+) -> tl.tensor:
+    value = tl.load(address, mask, other=0).to(tl.int64) - base
+    return tl.where(mask, tl.minimum(tl.maximum(value, 0), rows), 0).to(tl.int32)
+
+
+@triton.jit
+def _place(
+    prefix: tl.tensor,
+    prefix_stride: tl.tensor,
+    lengths: tl.tensor,
+    lengths_stride: tl.tensor,
+    rows: tl.tensor,
+    rebase: tl.tensor,
+    sequence: tl.tensor,
+    live: tl.tensor,
+    carry: tl.tensor,
+    DENSE: tl.constexpr,
+) -> tl.tuple:
+    """(start, length, new carry). Slots never overlap: a prefix is raised to its running maximum."""
+    index = sequence.to(tl.int64)
+    if lengths is None:
+        length = tl.where(live, rows, 0)
+    else:
+        length = _load_clamped(lengths + index * lengths_stride, live, 0, rows)
+    if DENSE:
+        start = tl.where(live, sequence, 0) * rows
+        end = start + length
+    elif prefix is None:
+        total = carry + tl.cumsum(length.to(tl.int64))
+        start = tl.minimum(total - length, rows).to(tl.int32)
+        end = tl.minimum(total, rows).to(tl.int32)
+    else:
+        base = tl.load(prefix).to(tl.int64) * rebase
+        start = _load_clamped(prefix + index * prefix_stride, live, base, rows)
+        start = tl.maximum(tl.associative_scan(start, 0, _maximum), carry)
+        end = tl.maximum(
+            start, _load_clamped(prefix + (index + 1) * prefix_stride, live, base, rows)
+        )
+    return start, tl.minimum(length, end - start), tl.max(end)
+
+
+@triton.jit
+def _bucket(
+    q_length: tl.tensor, k_length: tl.tensor, group: tl.tensor, window: tl.tensor
+) -> tl.tensor:
+    keys = tl.where(q_length > 0, tl.minimum(k_length, window), 0)
+    memory_bound = tl.minimum(q_length.to(tl.int64) * group, keys) <= _MEMORY_BOUND_EXTENT
+    # The exponent and two mantissa bits of a float are a logarithm in quarter steps.
+    size_class = ((keys + 1).to(tl.float32).to(tl.int32, bitcast=True) >> 21) - (127 << 2)
+    return (memory_bound.to(tl.int32) + 1) * _BUCKETS_PER_QUEUE - 1 - size_class
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("cu_q_stride", "cu_k_stride", "lengths_q_stride", "lengths_k_stride"),
+        *("batch", "rows_q", "rows_k", "rebase", "window", "group", "kv_heads", "tile_rows"),
+    ],
+    do_not_specialize_on_alignment=["cu_q", "cu_k", "lengths_q", "lengths_k"],
+)
+def attention_setup(
+    workspace: tl.tensor,
+    cu_q: tl.tensor,
+    cu_k: tl.tensor,
+    lengths_q: tl.tensor,
+    lengths_k: tl.tensor,
+    cu_q_stride: tl.int64,
+    cu_k_stride: tl.int64,
+    lengths_q_stride: tl.int64,
+    lengths_k_stride: tl.int64,
+    batch: tl.int32,
+    rows_q: tl.int32,
+    rows_k: tl.int32,
+    rebase: tl.int32,
+    window: tl.int32,
+    group: tl.int32,
+    kv_heads: tl.int32,
+    tile_rows: tl.int32,
+    DENSE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program: clamps the lengths, counting-sorts the sequences and counts their units."""
+    buckets = workspace + _BUCKET_SCRATCH
+    all_buckets = tl.arange(0, _BUCKETS)
+    order, unit_ends = _order_and_unit_ends(workspace, batch)
+    zero = tl.zeros([], tl.int32)
+    tl.store(buckets + all_buckets, 0)
+    tl.debug_barrier()
+
+    q_carry, k_carry, live_rows = zero, zero, zero
+    for first in range(0, batch, BLOCK):
+        sequence = first + tl.arange(0, BLOCK)
+        live = sequence < batch
+        q_start, q_length, q_carry = _place(
+            cu_q,
+            cu_q_stride,
+            lengths_q,
+            lengths_q_stride,
+            rows_q,
+            rebase,
+            sequence,
+            live,
+            q_carry,
+            DENSE,
+        )
+        k_start, k_length, k_carry = _place(
+            cu_k,
+            cu_k_stride,
+            lengths_k,
+            lengths_k_stride,
+            rows_k,
+            rebase,
+            sequence,
+            live,
+            k_carry,
+            DENSE,
+        )
+        span = span_of(workspace, sequence)
+        tl.store(span + Q_START, q_start, live)
+        tl.store(span + Q_LENGTH, q_length, live)
+        tl.store(span + K_START, k_start, live)
+        tl.store(span + K_LENGTH, k_length, live)
+        tl.atomic_add(buckets + _bucket(q_length, k_length, group, window), 1, live, sem="relaxed")
+        live_rows += tl.sum(q_length)
+    tl.debug_barrier()
+
+    counts = tl.load(buckets + all_buckets, volatile=True)
+    memory_first = tl.sum(tl.where(all_buckets < _BUCKETS_PER_QUEUE, counts, 0))
+    tl.debug_barrier()
+    tl.store(buckets + all_buckets, tl.cumsum(counts) - counts)
+    tl.debug_barrier()
+    for first in range(0, batch, BLOCK):
+        sequence = first + tl.arange(0, BLOCK)
+        live = sequence < batch
+        span = span_of(workspace, sequence)
+        q_length, k_length = tl.load(span + Q_LENGTH, live, 0), tl.load(span + K_LENGTH, live, 0)
+        bucket = _bucket(q_length, k_length, group, window)
+        tl.store(order + tl.atomic_add(buckets + bucket, 1, live, sem="relaxed"), sequence, live)
+    tl.debug_barrier()
+
+    total, compute_units = zero, zero
+    for first in range(0, batch, BLOCK):
+        position = first + tl.arange(0, BLOCK)
+        live = position < batch
+        q_length = tl.load(
+            span_of(workspace, tl.load(order + position, live, 0)) + Q_LENGTH, live, 0
+        )
+        units = tl.cdiv(q_length.to(tl.int64) * group, tile_rows).to(tl.int32) * kv_heads
+        tl.store(unit_ends + position, total + tl.cumsum(units), live)
+        total += tl.sum(units)
+        compute_units += tl.sum(tl.where(position < memory_first, units, 0))
+
+    tl.store(workspace + NEXT_UNIT + _COMPUTE_QUEUE, 0)
+    tl.store(workspace + NEXT_UNIT + _MEMORY_QUEUE, compute_units)
+    tl.store(workspace + QUEUE_END + _COMPUTE_QUEUE, compute_units)
+    tl.store(workspace + QUEUE_END + _MEMORY_QUEUE, total)
+    tl.store(workspace + QUEUE_FIRST + _COMPUTE_QUEUE, 0)
+    tl.store(workspace + QUEUE_FIRST + _MEMORY_QUEUE, memory_first)
+    tl.store(workspace + LIVE_ROWS, live_rows)

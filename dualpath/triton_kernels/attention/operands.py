@@ -1,0 +1,83 @@
+"""Addressing of (entry, token, head, feature) tensors, as `(pointer, *strides)` tuples."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def make_operand(
+    pointer: tl.tensor,
+    entry_stride: tl.tensor,
+    token_stride: tl.tensor,
+    head_stride: tl.tensor,
+    feature_stride: tl.tensor,
+    UNIT: tl.constexpr,
+) -> tl.tuple:
+    """Strides arrive in multiples of `UNIT`, so the compiler knows their alignment but not them."""
+    feature_stride = tl.cast(feature_stride, tl.int64)
+    return pointer, entry_stride * UNIT, token_stride * UNIT, head_stride * UNIT, feature_stride
+
+
+@triton.jit
+def row_pointers(
+    operand: tl.tuple, entry: tl.tensor, token: tl.tensor, head: tl.tensor
+) -> tl.tensor:
+    offset = entry.to(tl.int64) * operand[1] + head.to(tl.int64) * operand[3]
+    return operand[0] + offset + token.to(tl.int64) * operand[2]
+
+
+@triton.jit
+def consecutive_rows(
+    operand: tl.tuple,
+    entry: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    steps: tl.tensor,
+    HUGE_STRIDES: tl.constexpr,
+) -> tl.tensor:
+    """Rows `token + steps`. Offsets within a tile take half the registers when they fit 32 bits."""
+    stride = tl.cast(operand[2], tl.int64 if HUGE_STRIDES else tl.int32)
+    return row_pointers(operand, entry, token, head) + steps * stride
+
+
+@triton.jit
+def _tile(
+    operand: tl.tuple,
+    rows: tl.tensor,
+    live: tl.tensor,
+    FIRST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tuple:
+    features = FIRST + tl.arange(0, WIDTH)
+    mask = live[:, None]
+    if FIRST + WIDTH > SIZE:
+        mask &= features[None, :] < SIZE
+    return rows[:, None] + features.to(tl.int64)[None, :] * operand[4], mask
+
+
+@triton.jit
+def load_rows(
+    operand: tl.tuple,
+    rows: tl.tensor,
+    live: tl.tensor,
+    FIRST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    """`WIDTH` features from `FIRST` on. Dead rows, and features from `SIZE` on, read as 0."""
+    pointers, mask = _tile(operand, rows, live, FIRST, WIDTH, SIZE)
+    return tl.load(pointers, mask, other=0.0)
+
+
+@triton.jit
+def store_rows(
+    operand: tl.tuple,
+    rows: tl.tensor,
+    live: tl.tensor,
+    values: tl.tensor,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    pointers, mask = _tile(operand, rows, live, 0, WIDTH, SIZE)
+    tl.store(pointers, values.to(rows.dtype.element_ty), mask)

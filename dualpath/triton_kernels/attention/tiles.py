@@ -1,0 +1,60 @@
+"""Tile choice for attention, as a plain function of architecture and head size."""
+
+from typing import NamedTuple
+
+from dualpath.architectures import AMD, AMPERE, BLACKWELL, CPU, HOPPER, Family
+
+
+class Tiles(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    resident: int  # programs that one multiprocessor holds at once
+
+    @property
+    def registers(self) -> int:
+        """The most a thread may use on NVIDIA GPUs, if `resident` programs are to fit."""
+        return min(255, 65536 // (self.resident * self.warps * 32) // 8 * 8)
+
+
+# By the larger head size, rounded up to a key.
+_HOPPER = {
+    64: Tiles(64, 64, 4, 3, 3),
+    128: Tiles(128, 128, 8, 3, 1),
+    192: Tiles(128, 64, 8, 3, 1),
+    256: Tiles(128, 64, 8, 2, 1),
+}
+_AMPERE = {
+    64: Tiles(128, 64, 4, 3, 2),
+    128: Tiles(128, 64, 8, 3, 1),
+    256: Tiles(128, 32, 8, 2, 1),
+}
+_SMALL_SHARED_MEMORY = {
+    64: Tiles(128, 64, 4, 2, 2),
+    128: Tiles(128, 64, 8, 2, 1),
+    256: Tiles(64, 32, 4, 2, 1),
+}
+_AMD = {64: Tiles(128, 64, 4, 1, 2), 128: Tiles(128, 64, 4, 1, 1), 256: Tiles(64, 32, 4, 1, 1)}
+# The interpreter pays per operation, not per element. Four programs exercise both queues.
+_INTERPRETER = {256: Tiles(64, 64, 4, 1, 4)}
+
+_TABLES = {HOPPER: _HOPPER, AMPERE: _AMPERE, BLACKWELL: _AMPERE, AMD: _AMD, CPU: _INTERPRETER}
+
+
+def feature_widths(head_dim: int, head_dim_v: int) -> tuple[int, int, int]:
+    """Powers of two that cover Q and K in one or two pieces (192 is 128 + 64), and V in one."""
+
+    def cover(size: int) -> int:
+        return max(16, 1 << (size - 1).bit_length())
+
+    half = cover(head_dim) // 2
+    if head_dim > 64 and cover(head_dim - half) < half:
+        return half, cover(head_dim - half), cover(head_dim_v)
+    return cover(head_dim), 0, cover(head_dim_v)
+
+
+def choose(family: Family, head_dim: int, head_dim_v: int) -> Tiles:
+    width, tail_width, width_v = feature_widths(head_dim, head_dim_v)
+    table = _TABLES.get(family, _SMALL_SHARED_MEMORY)
+    return table[min(size for size in table if size >= max(width + tail_width, width_v))]
