@@ -27,17 +27,18 @@ def device_times(
 ) -> dict[str, float]:
     """Median microseconds of a graph replay, with L2 flushed before each.
 
-    The functions take turns, so that none gets a cooler card than the others.
+    These kernels hit the power limit, and one that starts on a rested card gains up to 8%. So each
+    measurement follows the same pause, and each round starts with a different function.
     """
     from triton.testing import do_bench
 
-    replays = {name: captured(function) for name, function in functions.items()}
-    samples: dict[str, list[float]] = {name: [] for name in replays}
-    for _ in range(rounds):
-        for name, replay in replays.items():
-            samples[name].append(
-                1e3 * do_bench(replay, warmup=ms // 4, rep=ms, return_mode="median")
-            )
+    replays = [(name, captured(function)) for name, function in functions.items()]
+    samples: dict[str, list[float]] = {name: [] for name in functions}
+    for turn in range(rounds):
+        for name, replay in replays[turn:] + replays[:turn]:
+            time.sleep(2 * ms / 1000)
+            median = do_bench(replay, warmup=ms // 4, rep=ms, return_mode="median")
+            samples[name].append(1000 * median)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

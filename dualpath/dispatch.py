@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -155,5 +156,13 @@ def _warn_once(message: str, category: type[Warning]) -> None:
     # Reasons quote strides, which may change with every batch.
     kind = re.sub(r"\d+", "", message)
     if kind not in _warned:
-        warnings.warn(message, category, stacklevel=2)
+        warnings.warn(message, category, stacklevel=_levels_to_caller())
         _warned.add(kind)
+
+
+def _levels_to_caller() -> int:
+    """The stack level of the first frame outside this package, seen from the calling function."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("dualpath."):
+        frame, level = frame.f_back, level + 1
+    return level

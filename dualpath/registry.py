@@ -38,7 +38,7 @@ class Op:
     # The same call, writing to copies of any buffers that the caller supplied.
     isolate: Callable[[Call], Call]
     check_values: Callable[[Call], None]
-    # How far two right results may differ, per element. It may run the op through its last argument.
+    # How far two right results may differ, per element. Its last argument runs the op.
     tolerance: Callable[[Call, Outputs, Callable[[Call], Outputs]], Outputs]
     # Arguments for `function`: those of a small, ordinary call, and random ones.
     typical: Callable[[torch.device], dict[str, Any]]

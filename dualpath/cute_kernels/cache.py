@@ -4,12 +4,14 @@ An entry is an object file followed by its SHA-256. Loading a damaged object fil
 process, so the digest is checked first.
 """
 
+import contextlib
 import functools
 import hashlib
 import importlib
 import platform
+import tempfile
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -52,12 +54,27 @@ def kernel(module: str, config: Hashable, target: str) -> Callable[..., Any]:
         if key in _failed:
             raise BuildError(_failed[key])
         if key not in _loaded:
-            try:
-                _loaded[key] = _load_or_build(module, config, target)
-            except Exception as error:
-                _failed[key] = f"it failed to build: {_summary(error)}"
-                raise BuildError(_failed[key]) from error
+            with _recording_failure(key, "build"):
+                function = _load_or_build(module, config, target)
+            _loaded[key] = functools.partial(_first_launch, key, function)
         return _loaded[key]
+
+
+def _first_launch(key: Hashable, function: Callable[..., Any], *args: Any) -> None:
+    """The driver sees the code only now, so this is where one that is too old refuses it."""
+    with _recording_failure(key, "load"):
+        function(*args)
+    _loaded[key] = function
+
+
+@contextlib.contextmanager
+def _recording_failure(key: Hashable, step: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _loaded.pop(key, None)
+        _failed[key] = f"it failed to {step}: {_summary(error)}"
+        raise BuildError(_failed[key]) from error
 
 
 def compile_kernel(module: str, config: Hashable, target: str, options: str = "") -> Any:
@@ -71,34 +88,24 @@ def _load_or_build(module: str, config: Hashable, target: str) -> Any:
     identity = repr((module, config, target, _toolchain(), _source_digest()))
     name = f"dualpath_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     path = settings.cache_directory() / f"{name}.o"
-    cached = _load(path, name)
-    if cached is not None:
-        return cached
-    compiled = compile_kernel(module, config, target)
-    try:
-        with published(path) as scratch:
-            compiled.export_to_c(str(scratch), function_name=name)
-            code = scratch.read_bytes()
+    with contextlib.suppress(Exception):  # whatever is wrong with an entry, it is a miss
+        entry = path.read_bytes()
+        if hashlib.sha256(entry[:-_DIGEST_BYTES]).digest() == entry[-_DIGEST_BYTES:]:
+            return _load(path, name)
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder) / path.name
+        compile_kernel(module, config, target).export_to_c(str(built), function_name=name)
+        code = built.read_bytes()
+        with contextlib.suppress(OSError), published(path) as scratch:
             scratch.write_bytes(code + hashlib.sha256(code).digest())
-    except OSError:
-        return compiled
-    # The loaded form skips a Python wrapper, and is what every later process will run.
-    return _load(path, name) or compiled
+        return _load(built, name)
 
 
 def _load(path: Path, name: str) -> Any:
     from cutlass import cute
 
-    try:
-        entry = path.read_bytes()
-        if hashlib.sha256(entry[:-_DIGEST_BYTES]).digest() != entry[-_DIGEST_BYTES:]:
-            return None
-        library = cute.runtime.load_module(str(path), enable_tvm_ffi=True)
-        function = getattr(library, name)
-    except Exception:
-        return None
-    _libraries.append(library)
-    return function
+    _libraries.append(cute.runtime.load_module(str(path), enable_tvm_ffi=True))
+    return getattr(_libraries[-1], name)
 
 
 def _toolchain() -> tuple[str, ...]:

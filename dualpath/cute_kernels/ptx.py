@@ -11,6 +11,7 @@ _REGISTER_CLASS = {Float32: "f", Int32: "r", Int64: "l"}
 
 
 def _pure(result: Any, instruction: str, *operands: Any, in_order: bool = False) -> Any:
+    """`in_order` stops LLVM from sinking it to its use, past a wait that it is meant to hide."""
     classes = [_REGISTER_CLASS[type(operand)] for operand in operands]
     return result(
         llvm.inline_asm(
@@ -35,7 +36,6 @@ def _store(instruction: str, address: Int32 | Int64, words: Sequence[Int32]) -> 
 
 
 def exp2(x: Float32) -> Float32:
-    """Stays where it is written: LLVM would sink it to its use, past the wait it should hide."""
     return _pure(Float32, "ex2.approx.ftz.f32 $0, $1;", x, in_order=True)
 
 

@@ -68,7 +68,14 @@ def varlen_attention(
     Returns:
         `out` of shape `(Tq, Hq, Dv)`, or `(out, lse)`. A row that sees no key has output 0.
     """
-    return _attend(arguments.prepare_packed(locals()))
+    given = dict(
+        q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqlens_q=seqlens_q,
+        seqlens_k=seqlens_k, rebase=rebase, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
+        causal=causal, align=align, window=window, scale=scale, softcap=softcap, sinks=sinks,
+        return_lse=return_lse, lse_layout=lse_layout, out=out, page_table=page_table,
+        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
+    )  # fmt: skip
+    return _attend(arguments.prepare_packed(given))
 
 
 def attention(
@@ -94,7 +101,12 @@ def attention(
     `seqlens_q` and `seqlens_k` give the rows in use at the start of each batch entry. `seqlens_q`
     alone applies to the keys too. The LSE is `(B, Hq, Sq)`, or `(B, Sq, Hq)` if token-major.
     """
-    return _attend(arguments.prepare_dense(locals()))
+    given = dict(
+        q=q, k=k, v=v, seqlens_q=seqlens_q, seqlens_k=seqlens_k, causal=causal, align=align,
+        window=window, scale=scale, softcap=softcap, sinks=sinks, return_lse=return_lse,
+        lse_layout=lse_layout, out=out,
+    )  # fmt: skip
+    return _attend(arguments.prepare_dense(given))
 
 
 def _attend(call: AttentionCall) -> Any:
@@ -124,12 +136,12 @@ def _run(call: AttentionCall) -> AttentionOutputs:
 
 def _allocate(call: AttentionCall) -> AttentionOutputs:
     q, out, lse = call.q, call.out, None
+    *batch, rows, heads, _ = q.shape
     if out is None:
-        out = q.new_empty((*q.shape[:-1], call.v.shape[-1]))
+        out = q.new_empty(*batch, rows, heads, call.v.shape[-1])
     if call.return_lse:
-        *batch, rows, heads, _ = q.shape
-        shape = (*batch, rows, heads) if call.lse_token_major else (*batch, heads, rows)
-        lse = q.new_empty(shape, dtype=torch.float32)
+        shape = (rows, heads) if call.lse_token_major else (heads, rows)
+        lse = q.new_empty(*batch, *shape, dtype=torch.float32)
     return AttentionOutputs(out, lse)
 
 

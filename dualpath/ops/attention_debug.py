@@ -46,7 +46,8 @@ def _check_side(
             raise ValueError(f"{name}[{i}] is {length}; it must not be negative")
         if cu_seqlens is None and not call.dense and total > rows:
             raise ValueError(
-                f"{name}[{i}] is {length}, which brings the total to {total}; {side} has {rows} rows"
+                f"{name}[{i}] is {length}, which brings the total to {total}; "
+                f"{side} has {rows} rows"
             )
         if length > room[i]:
             raise ValueError(f"{name}[{i}] is {length}; its slot in {side} has {room[i]} rows")

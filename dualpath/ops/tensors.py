@@ -7,7 +7,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def needs_torch_dispatch(*tensors: Tensor | None) -> bool:
-    """Whether anything in torch has to see this call. Going round it saves most of the host time."""
+    """Whether anything in torch has to see this call. Going round it saves much host time."""
     if torch.compiler.is_compiling():
         return True
     for tensor in tensors:

@@ -39,7 +39,7 @@ def _patched() -> Iterator[None]:
         (interpreter, "_patch_lang", _patch_language),
         (interpreter, "_convert_float", _convert_float),
         (interpreter.InterpreterBuilder, "create_dot", _create_dot),
-        # Triton copies tensors to the host and back. The copy back would count as a write to inputs.
+        # Triton copies tensors to the host and back, which would count as a write to the inputs.
         (interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs)),
         (interpreter.GridExecutor, "_restore_args_dev", lambda *_: None),
     ]

@@ -11,7 +11,7 @@ import torch
 from cutlass import Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels import ptx
-from dualpath.specs.attention import AttentionCall, AttentionOutputs, dense_strides, lse_strides
+from dualpath.specs.attention import AttentionCall, AttentionOutputs, lse_strides
 
 _DTYPE_CODES = {
     dtype: code
@@ -115,9 +115,10 @@ def pack(
 
 
 def _operand(tensor: torch.Tensor, address: int) -> tuple[int, ...]:
-    batch, token, head, _ = dense_strides(tensor)
+    strides = tensor.stride()
+    batch = strides[0] if len(strides) == 4 else 0
     # The support rule lets an odd stride through only where its extent is 1. TMA still checks it.
-    return address, batch & ~7, token & ~7, head & ~7
+    return address, batch & ~7, strides[-3] & ~7, strides[-2] & ~7
 
 
 def _vector(tensor: torch.Tensor | None) -> tuple[int, int, int]:

@@ -97,7 +97,7 @@ class Block:
 
     @staticmethod
     def allocate(config: ForwardConfig, args: Arguments, descriptors: Descriptors) -> "Block":
-        shared = cutlass.utils.SmemAllocator()
+        shared = cutlass.memory.SmemAllocator()
         q_box, kv_box, out_box = _boxes(config)
 
         def tiles(descriptor: Descriptor, box: Box, panels: int, count: int) -> Tiles:

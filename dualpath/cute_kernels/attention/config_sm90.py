@@ -27,7 +27,6 @@ class ForwardConfig:
     kv_slots: int
     staging_panels: int  # 64-column panels of output staged for TMA; 0: store from registers
     take_turns: bool
-    peak_slack: float = 8.0
     overlap: bool = True
     late_correction: bool = True
     cache_bytes: int = 24 << 20

@@ -1,4 +1,4 @@
-"""Attention forward for Hopper: a persistent block of one loader and two or three maths warpgroups."""
+"""Attention forward for Hopper: persistent blocks of one loader and 2 or 3 maths warpgroups."""
 
 from dataclasses import dataclass
 from typing import Any

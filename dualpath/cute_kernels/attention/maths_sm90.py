@@ -33,7 +33,9 @@ def _as_matrices(tiles: Tiles, count: int, transposed: bool = False) -> cute.Ten
     """(row, column, tile), or (column, row, tile)."""
     panel = tiles.box.elements
     modes = [(panel // PANEL, PANEL), ((PANEL, tiles.panels), (1, panel))]
-    shape, stride = zip(*(modes[::-1] if transposed else modes), (count, tiles.panels * panel))
+    shape, stride = zip(
+        *(modes[::-1] if transposed else modes), (count, tiles.panels * panel), strict=True
+    )
     return cute.make_tensor(swizzled(tiles.base), cute.make_layout(shape, stride=stride))
 
 
@@ -84,7 +86,7 @@ class MathsWarpgroup:
             Mask(
                 problem.left, problem.right, warp * WARP_ROWS, config.packed_heads, config.tile_keys
             ),
-            Softmax.create(problem, config.softcap, config.peak_slack),
+            Softmax.create(problem, config.softcap),
             Epilogue(block, warp, cute.make_rmem_tensor(2, Float32)),
             qk,
             pv,

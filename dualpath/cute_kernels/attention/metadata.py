@@ -81,12 +81,12 @@ def _read_entry(side: Lengths, problem: Problem, sequence: Int32) -> tuple[Int32
         length = Int64(side.rows)
         if side.seqlens.address != 0:
             length = load_integer(side.seqlens, sequence)
-        if side.cu_seqlens.address != 0:
-            first = load_integer(side.cu_seqlens, 0)
-            slot_end = load_integer(side.cu_seqlens, sequence + 1)
-            if problem.rebase != 0:
-                slot_end -= first
-                first = Int64(0)
+    if side.cu_seqlens.address != 0:
+        first = load_integer(side.cu_seqlens, 0)
+        slot_end = load_integer(side.cu_seqlens, cutlass.min(sequence + 1, problem.batch))
+        if problem.rebase != 0:
+            slot_end -= first
+            first = Int64(0)
     return _clamp(first, side.rows), _clamp(slot_end, side.rows), _clamp(length, side.rows)
 
 
@@ -98,7 +98,7 @@ def _place(
     carry: Int32,
     warp_totals: cute.Tensor,
 ) -> tuple[Int32, Int32, Int32]:
-    """(start, length, new carry). Slots never overlap: a prefix is raised to its running maximum."""
+    """(start, length, new carry). A prefix becomes its running maximum, so slots never overlap."""
     first, slot_end, length = entry
     has_prefix = side.cu_seqlens.address != 0
 
@@ -138,7 +138,7 @@ class SetupKernel:
     def attention_setup(self, args: Arguments) -> None:
         # Lets the main kernel start up now. It waits for this one to end before it reads anything.
         cute.arch.griddepcontrol_launch_dependents()
-        shared = cutlass.utils.SmemAllocator()
+        shared = cutlass.memory.SmemAllocator()
         buckets = shared.allocate_tensor(Int32, cute.make_layout(layout.BUCKETS))
         warp_totals = shared.allocate_tensor(Int32, cute.make_layout(_WARPS))
         metadata = Metadata.of(args)

@@ -13,6 +13,9 @@ from dualpath.cute_kernels.attention.arguments import Problem
 from dualpath.cute_kernels.attention.mask import row_elements
 
 LOG2_E = math.log2(math.e)
+# A row's peak moves only when a logit exceeds it by this much, so most tiles skip the rescaling of
+# the output. Weights then reach 2^8, which FP16 and BF16 hold as precisely as they hold 1.
+_PEAK_SLACK = 8.0
 
 Combine = Callable[[Float32, Float32], Float32]
 
@@ -46,15 +49,13 @@ class Softmax:
     correction: cute.Tensor  # the factor that the output accumulator has yet to take
     to_base_2: Float32
     cap_scale: Float32 | None
-    peak_slack: float  # how far a logit may exceed the peak before the peak moves
 
     @staticmethod
-    def create(problem: Problem, softcap: bool, peak_slack: float) -> "Softmax":
-        state = [cute.make_rmem_tensor(2, Float32) for _ in range(3)]
-        if softcap:
-            cap_scale = problem.scale * ptx.reciprocal(problem.softcap)
-            return Softmax(*state, problem.softcap * LOG2_E, cap_scale, peak_slack)
-        return Softmax(*state, problem.scale * LOG2_E, None, peak_slack)
+    def create(problem: Problem, softcap: bool) -> "Softmax":
+        peak, total, correction = (cute.make_rmem_tensor(2, Float32) for _ in range(3))
+        to_base_2 = (problem.softcap if softcap else problem.scale) * LOG2_E
+        cap_scale = problem.scale * ptx.reciprocal(problem.softcap) if softcap else None
+        return Softmax(peak, total, correction, to_base_2, cap_scale)
 
     def reset(self) -> None:
         self.peak.fill(-Float32.inf)
@@ -73,7 +74,7 @@ class Softmax:
             largest = _reduce([scores[i] for i in elements], cute.arch.fmax)
             peak = _reduce_row(largest, cute.arch.fmax) * self.to_base_2
             if not first:
-                peak = ptx.select(peak > self.peak[row] + self.peak_slack, peak, self.peak[row])
+                peak = ptx.select(peak > self.peak[row] + _PEAK_SLACK, peak, self.peak[row])
             shift = -_finite_or_zero(peak)
             for i in elements:
                 scores[i] = ptx.exp2(ptx.fma(scores[i], self.to_base_2, shift))
@@ -88,10 +89,9 @@ class Softmax:
     @cute.jit
     def correct(self, output: cute.Tensor) -> None:
         factors = (self.correction[0], self.correction[1])
-        if cutlass.const_expr(self.peak_slack == 0):
-            scale_rows(output, factors)
-        elif cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
-            scale_rows(output, factors)
+        if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
+            for row in cutlass.range_constexpr(2):
+                _scale_row(output, row, factors[row])
 
     def finish(self, row: int, sink: Float32) -> tuple[Float32, Float32]:
         """(the factor that normalises the output, LSE). Without a sink, pass -inf."""
@@ -104,7 +104,6 @@ class Softmax:
         return factor, ptx.select(no_keys, sink, (peak + ptx.log2(denominator)) * math.log(2))
 
 
-def scale_rows(fragment: cute.Tensor, factors: Sequence[Float32]) -> None:
-    for row, factor in enumerate(factors):
-        for i in row_elements(fragment, row):
-            fragment[i] = fragment[i] * factor
+def _scale_row(fragment: cute.Tensor, row: int, factor: Float32) -> None:
+    for i in row_elements(fragment, row):
+        fragment[i] = fragment[i] * factor

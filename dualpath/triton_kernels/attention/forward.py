@@ -190,12 +190,14 @@ def attention_forward(
                 tl.maximum(tl.minimum(token + shift + right + 1, k_length) - first_seen, 0),
             )
             q_rows = row_pointers(q, entry, q_row + token, head)
-            queries = (load_rows(q, q_rows, live, 0, SHAPE.width, SHAPE.head_dim),)
+            front = load_rows(q, q_rows, live, 0, SHAPE.width, SHAPE.head_dim)
+            tail = front  # unused unless the head size comes in two pieces
             if SHAPE.tail_width:
                 tail = load_rows(q, q_rows, live, SHAPE.width, SHAPE.tail_width, SHAPE.head_dim)
-                queries = (queries[0], tail)
             keys = (k, v, entry, k_row, kv_head, bounds[3])
-            output, peak, total = _attend(queries, keys, seen, (scale, softcap), bounds, SHAPE)
+            output, peak, total = _attend(
+                (front, tail), keys, seen, (scale, softcap), bounds, SHAPE
+            )
             unit = tl.atomic_add(workspace + NEXT_UNIT + queue, 1, sem="relaxed")
 
             if sinks is None:

@@ -1,4 +1,4 @@
-"""Which attention calls the Triton kernel takes, and its launch. Imports no Triton until it runs."""
+"""Which attention calls the Triton kernel takes, and its launch. Imports Triton lazily."""
 
 from typing import NamedTuple
 
@@ -71,8 +71,8 @@ def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> N
         enable_fp_fusion=False,
     )
 
-    operands = [(tensor, *dense_strides(tensor)) for tensor in (q, call.k, call.v, out)]
-    unit = 1 if any(stride % 8 for operand in operands for stride in operand[1:4]) else 8
+    operands = [(tensor, dense_strides(tensor)) for tensor in (q, call.k, call.v, out)]
+    unit = 1 if any(stride % 8 for _, strides in operands for stride in strides[:3]) else 8
     rows = rows_q * (call.batch if call.dense else 1)
     units = attention_metadata.max_units(rows, call.batch, heads, group, tiles.rows)
     runtime.launch(
@@ -82,7 +82,7 @@ def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> N
         workspace,
         *(
             argument
-            for tensor, entry, token, head, feature in operands
+            for tensor, (entry, token, head, feature) in operands
             for argument in (tensor, entry // unit, token // unit, head // unit, feature)
         ),
         workspace.view(torch.float32) if lse is None else lse,  # a stand-in of the same type

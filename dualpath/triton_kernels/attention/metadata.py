@@ -77,7 +77,7 @@ def _place(
     carry: tl.tensor,
     DENSE: tl.constexpr,
 ) -> tl.tuple:
-    """(start, length, new carry). Slots never overlap: a prefix is raised to its running maximum."""
+    """(start, length, new carry). A prefix becomes its running maximum, so slots never overlap."""
     index = sequence.to(tl.int64)
     if lengths is None:
         length = tl.where(live, rows, 0)

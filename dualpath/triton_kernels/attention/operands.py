@@ -14,8 +14,13 @@ def make_operand(
     UNIT: tl.constexpr,
 ) -> tl.tuple:
     """Strides arrive in multiples of `UNIT`, so the compiler knows their alignment but not them."""
-    feature_stride = tl.cast(feature_stride, tl.int64)
-    return pointer, entry_stride * UNIT, token_stride * UNIT, head_stride * UNIT, feature_stride
+    return (
+        pointer,
+        entry_stride.to(tl.int64) * UNIT,
+        token_stride.to(tl.int64) * UNIT,
+        head_stride.to(tl.int64) * UNIT,
+        tl.cast(feature_stride, tl.int64),
+    )
 
 
 @triton.jit

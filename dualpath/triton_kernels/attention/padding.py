@@ -11,7 +11,7 @@ _ROWS = tl.constexpr(32)
 
 @triton.jit
 def _is_padding(workspace: tl.tensor, batch: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """Finds the last sequence that starts at or before each row, and looks whether it reaches it."""
+    """Finds the last sequence that starts at or before each row, and tests its length."""
     low = tl.zeros_like(row)
     remaining = batch
     while remaining > 1:

@@ -20,10 +20,10 @@ class Tiles(NamedTuple):
 
 # By the larger head size, rounded up to a key.
 _HOPPER = {
-    64: Tiles(64, 64, 4, 3, 3),
-    128: Tiles(128, 128, 8, 3, 1),
+    64: Tiles(64, 32, 4, 3, 4),
+    128: Tiles(128, 64, 8, 3, 1),
     192: Tiles(128, 64, 8, 3, 1),
-    256: Tiles(128, 64, 8, 2, 1),
+    256: Tiles(128, 32, 8, 3, 1),
 }
 _AMPERE = {
     64: Tiles(128, 64, 4, 3, 2),

@@ -1,0 +1,102 @@
+"""Bad input gets an error that names the argument, what was given and what is needed."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import dualpath
+
+
+def zeros(*shape, dtype=torch.bfloat16, **options):
+    return torch.zeros(shape, dtype=dtype, **options)
+
+
+def call(**changes):
+    given = {"q": zeros(8, 4, 16), "k": zeros(8, 2, 16), "v": zeros(8, 2, 16)}
+    return dualpath.varlen_attention(**given | {"cu_seqlens_q": torch.tensor([0, 3, 8])} | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"q": [1.0]}, TypeError, "q is a list; it must be a tensor"),
+        (
+            {"q": zeros(8, 4, 16, dtype=torch.float32)},
+            TypeError,
+            "q has dtype torch.float32.*bfloat16",
+        ),
+        (
+            {"v": zeros(8, 2, 16, dtype=torch.float16)},
+            TypeError,
+            "v has dtype torch.float16.*like q",
+        ),
+        ({"k": zeros(8, 2, 16, device="meta")}, ValueError, "k is on meta; it must be on cpu"),
+        ({"q": zeros(1, 8, 4, 16)}, ValueError, r"q has shape \(1, 8, 4, 16\).*tokens, heads"),
+        ({"k": zeros(8, 2, 32)}, ValueError, "k has head size 32.*16"),
+        ({"v": zeros(8, 2, 264)}, ValueError, "v has head size 264; it must be 1 to 256"),
+        ({"v": zeros(9, 2, 16)}, ValueError, r"v has shape \(9, 2, 16\)"),
+        ({"q": zeros(8, 3, 16)}, ValueError, "q has 3 heads.*multiple of k's 2"),
+        ({"q": zeros(1, 4, 16).expand(2**30, 4, 16)}, ValueError, "q has 1073741824 tokens"),
+        ({"cu_seqlens_q": None}, ValueError, "give cu_seqlens_q, seqlens_q or both"),
+        ({"cu_seqlens_q": [0, 8]}, TypeError, "cu_seqlens_q is a list"),
+        ({"cu_seqlens_q": zeros(3)}, TypeError, "cu_seqlens_q has dtype.*int32 or torch.int64"),
+        ({"cu_seqlens_q": zeros(0, dtype=torch.int32)}, ValueError, r"must be \(B \+ 1,\)"),
+        (
+            {"seqlens_k": torch.tensor([1, 2, 3])},
+            ValueError,
+            "seqlens_k has 3 entries; it must have 2",
+        ),
+        ({"seqlens_k": torch.tensor([[1, 2]])}, ValueError, r"seqlens_k has shape \(1, 2\)"),
+        ({"max_seqlen_q": 2.5}, TypeError, "max_seqlen_q is a float"),
+        ({"align": "bottom"}, ValueError, "align is 'bottom'.*'top_left' or 'bottom_right'"),
+        ({"lse_layout": "TH"}, ValueError, "lse_layout is 'TH'"),
+        ({"window": 5}, TypeError, "window is 5; it must be a pair"),
+        ({"window": (-1, -1)}, ValueError, r"window\[0\] is -1.*None for no bound"),
+        ({"window": (1, 0.5)}, TypeError, r"window\[1\] is a float"),
+        ({"scale": math.nan}, ValueError, "scale is nan"),
+        ({"scale": torch.tensor(1.0)}, TypeError, "scale is a Tensor"),
+        ({"softcap": -1}, ValueError, "softcap is -1"),
+        ({"sinks": zeros(2)}, ValueError, r"sinks has shape \(2,\); it must be \(4,\)"),
+        ({"sinks": torch.arange(4)}, TypeError, "sinks has dtype torch.int64"),
+        (
+            {"out": zeros(8, 4, 8)},
+            ValueError,
+            r"out has shape \(8, 4, 8\); it must be \(8, 4, 16\)",
+        ),
+        ({"out": zeros(8, 4, 16, dtype=torch.float32)}, TypeError, "out has dtype torch.float32"),
+        ({"out": zeros(1, 4, 16).expand(8, 4, 16)}, ValueError, "must not share memory"),
+        (
+            {"out": zeros(8, 4, 16), "k": zeros(8, 2, 16, requires_grad=True)},
+            ValueError,
+            "k requires grad",
+        ),
+        ({"page_table": zeros(2, 1)}, dualpath.UnsupportedError, "page_table was given"),
+        ({"v_descale": zeros(1)}, dualpath.UnsupportedError, "v_descale was given"),
+    ],
+)
+def test_packed(changes, error, message):
+    with pytest.raises(error, match=message):
+        call(**changes)
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "message"),
+    [
+        ((3, 8), {}, "batch size 3; it must equal q's, 2"),
+        ((2, 8), {"seqlens_k": torch.tensor([1])}, "seqlens_k has 1 entries; it must have 2"),
+        ((2, 9), {"seqlens_q": torch.tensor([1, 1])}, "give seqlens_k as well"),
+    ],
+)
+def test_dense(keys, options, message):
+    with pytest.raises(ValueError, match=message):
+        dualpath.attention(zeros(2, 8, 2, 16), zeros(*keys, 2, 16), zeros(*keys, 2, 16), **options)
+
+
+def test_numpy_scalars_and_lists_are_accepted():
+    v = torch.randn(8, 2, 16).bfloat16()
+    out = call(
+        v=v, window=[np.int64(0), 0], scale=np.float32(0.5), softcap=0, max_seqlen_q=np.int32(5)
+    )
+    assert torch.equal(out, v.repeat_interleave(2, 1))

@@ -1,0 +1,61 @@
+"""The kernels build for their GPUs, within those GPUs' limits, on a machine with none."""
+
+import pytest
+import torch
+
+import dualpath
+import offline
+from dualpath import architectures
+from dualpath.cute_kernels import cache
+from dualpath.cute_kernels.attention import config_sm90, launch_sm90
+from dualpath.triton_kernels.attention import tiles
+from support import TUNED_HEAD_DIMS
+
+pytestmark = pytest.mark.offline
+
+
+@pytest.mark.parametrize("dims", [*TUNED_HEAD_DIMS, (192, 192), (64, 256), (256, 64)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "group", "softcap"), [(torch.bfloat16, 1, False), (torch.float16, 8, True)], ids=str
+)
+def test_hopper_kernel_has_no_spills_or_serialised_products(tmp_path, dims, dtype, group, softcap):
+    config = config_sm90.choose(dtype, *dims, group, softcap)
+    cache.compile_kernel(
+        launch_sm90.MODULE, config, launch_sm90.TARGET, f"--keep-cubin --dump-dir {tmp_path}"
+    )
+    (cubin,) = tmp_path.glob("*.cubin")
+    assert [stack for _, stack in offline.resources(cubin)] == [0, 0]
+    code = offline.tool_output("nvdisasm", "-c", cubin)
+    assert all(instruction in code for instruction in ("HGMMA", "UTMALDG", "USETMAXREG"))
+    # When ptxas gives up on a pipeline, it fences every wgmma instead of every product.
+    assert code.count("WARPGROUP.ARRIVE") <= 6
+    # In the main loop, which comes first, the softmax lies between the waits for QK and for PV.
+    beneath_pv = code.split("gsb0, 0x1")[1].split("gsb0, 0x0")[0]
+    assert beneath_pv.count("MUFU.EX2") >= config.tile_keys // 2
+
+
+def test_every_hopper_configuration_fits_shared_memory():
+    sizes = range(8, 257, 8)
+    configs = [config_sm90.choose(torch.float16, d, dv, 1, False) for d in sizes for dv in sizes]
+    assert max(config.tile_bytes for config in configs) + 1024 <= architectures.HOPPER.shared_bytes
+
+
+def operands(dims):
+    q, k, v = (torch.ones(16, 2, size, dtype=torch.bfloat16) for size in (dims[0], *dims))
+    return {"q": q, "k": k, "v": v, "cu_seqlens_q": torch.tensor([0, 16], dtype=torch.int32)}
+
+
+@pytest.mark.parametrize("dims", TUNED_HEAD_DIMS, ids=str)
+@pytest.mark.parametrize("name", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
+def test_triton_kernel_fits_shared_memory(name, dims):
+    family = architectures.named(name).family
+    _, main = offline.triton_kernels(name, **operands(dims))
+    assert 0 < main.metadata.shared * tiles.choose(family, *dims).resident <= family.shared_bytes
+
+
+def test_interpreter_leaves_triton_able_to_compile(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    given = operands((16, 16))
+    with dualpath.force("triton"):
+        assert torch.equal(dualpath.varlen_attention(**given), given["v"])
+    assert "mma.sync" in offline.triton_kernels("sm_86", **given)[1].asm["ptx"]

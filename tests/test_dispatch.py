@@ -1,0 +1,212 @@
+"""Which path a call takes, on any architecture. None of this needs a GPU."""
+
+import dataclasses
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import dualpath
+from dualpath import architectures, registry
+from dualpath.errors import BuildError
+from support import python
+
+CUTE, TRITON = "cute_attention_sm90", "triton_attention"
+
+
+def zeros(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16)
+
+
+def arguments(size=64, **changes):
+    operands = {"q": zeros(8, 4, size), "k": zeros(8, 2, size), "v": zeros(8, 2, size)}
+    return operands | {"seqlens_q": torch.tensor([8])} | changes
+
+
+def explain(**changes):
+    return dualpath.explain(dualpath.varlen_attention, **arguments(**changes))
+
+
+def attend(**changes):
+    return dualpath.varlen_attention(**arguments(**changes))
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """Replaces the kernels with ones that only note their path."""
+    paths, op = [], registry.find("varlen_attention")
+    kernels = [dataclasses.replace(k, run=lambda *_, k=k: paths.append(k.path)) for k in op.kernels]
+    monkeypatch.setattr(op, "kernels", kernels)
+    return paths
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("sm_90", "cute"),
+        *((name, "triton") for name in ("sm_80", "sm_86", "sm_89", "sm_100", "sm_103", "sm_120")),
+        *((name, "triton") for name in ("sm_121", "sm_130", "gfx942")),
+        *((name, "reference") for name in ("sm_75", "mps", "cpu")),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::dualpath.FallbackWarning")
+def test_choice_by_architecture(pretend, ran, name, expected):
+    pretend(name)
+    assert explain().path == expected
+    assert ran == []
+    attend()
+    assert ran == [expected]
+
+
+def test_families_cover_their_minor_versions():
+    assert architectures.named("sm_121").family is architectures.named("sm_120").family
+    assert architectures.named("sm_86").family.shared_bytes == 99 * 1024
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"size": 20}, "q has head size 20; it needs a multiple of 8"),
+        ({"k": zeros(8, 2, 68)[..., :64]}, "k has stride 68 in axis 1"),
+        ({"v": zeros(8, 2, 72)[..., 1:65]}, "v starts 2 bytes past a 16-byte boundary"),
+        ({"q": zeros(8, 4, 128)[..., ::2]}, "q has stride 2 in its last axis"),
+        ({"out": zeros(8, 260)[:, :256].view(8, 4, 64)}, "out has stride 260 in axis 0"),
+        ({"scale": -1.0}, "scale is -1.0"),
+    ],
+)
+def test_one_rule_serves_explain_fallback_and_forcing(pretend, ran, changes, reason):
+    pretend("sm_90")
+    explanation = explain(**changes)
+    assert (explanation.path, explanation.kernel) == ("triton", TRITON)
+    assert any(reason in text for text in explanation.rejected[CUTE])
+    assert reason in str(explanation)
+    with pytest.warns(dualpath.FallbackWarning, match=reason):
+        attend(**changes)
+    with dualpath.force("cute"):
+        for function in (attend, explain):
+            with pytest.raises(dualpath.UnsupportedError, match=reason):
+                function(**changes)
+    assert ran == ["triton"]
+
+
+def test_fused_views_take_the_fast_path(pretend):
+    pretend("sm_90")
+    q, k, v = zeros(8, 8, 72).split([4, 2, 2], 1)
+    assert explain(q=q, k=k, v=v).path == "cute"
+    assert dualpath.explain("attention", *[zeros(2, 4, 8, 64).transpose(1, 2)] * 3).path == "cute"
+
+
+def test_explain_accounts_for_every_kernel(pretend):
+    pretend("sm_90")
+    with dualpath.force("triton"):
+        rejected = explain().rejected
+    assert rejected == dict.fromkeys(
+        (CUTE, "reference_attention"), ("can run, but triton is forced",)
+    )
+    with pytest.raises(ValueError, match="op is 'gemm'; it must be one of varlen_attention"):
+        dualpath.explain("gemm")
+
+
+def test_fallback_policy(pretend, ran, monkeypatch):
+    pretend("sm_90")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        monkeypatch.setenv("DUALPATH_ON_FALLBACK", "ignore")
+        attend(size=20)
+        assert not caught
+        monkeypatch.delenv("DUALPATH_ON_FALLBACK")
+        attend(size=20)
+        attend(size=20)
+        assert [warning.filename for warning in caught] == [__file__]
+    monkeypatch.setenv("DUALPATH_ON_FALLBACK", "error")
+    with pytest.raises(dualpath.UnsupportedError, match="head size 20"):
+        attend(size=20)
+    with dualpath.force("triton"):
+        attend(size=20)
+    pretend("cpu")
+    attend(size=20)
+    assert ran == ["triton"] * 4 + ["reference"]
+
+
+def test_a_kernel_that_fails_to_build_gives_way(pretend, ran, monkeypatch):
+    def fail(*_):
+        raise BuildError("it failed to build: no ptxas")
+
+    pretend("sm_90")
+    op = registry.find("varlen_attention")
+    op.kernels[0] = dataclasses.replace(op.kernels[0], run=fail)
+    with pytest.warns(dualpath.FallbackWarning, match="no ptxas"):
+        attend()
+    with dualpath.force("cute"), pytest.raises(dualpath.UnsupportedError, match="no ptxas"):
+        attend()
+    assert ran == ["triton"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"), [(" Triton ", "triton"), ("AUTO", "reference"), ("", "reference")]
+)
+def test_variable_ignores_case_and_spaces(monkeypatch, text, expected):
+    monkeypatch.setenv("DUALPATH_FORCE", text)
+    assert explain().path == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "choices"),
+    [
+        ("FORCE", "auto, cute, triton, reference"),
+        ("DEBUG", "1, true"),
+        ("ON_FALLBACK", "ignore, warn, error"),
+    ],
+)
+def test_misspelt_value_names_the_choices(monkeypatch, name, choices):
+    monkeypatch.setenv(f"DUALPATH_{name}", "trition")
+    with pytest.raises(
+        ValueError, match=f"DUALPATH_{name} is 'trition'; it must be one of {choices}"
+    ):
+        attend()
+
+
+def test_force_checks_its_argument():
+    with pytest.raises(ValueError, match="'fast'; it must be one of auto"):
+        dualpath.force("fast")
+    with pytest.raises(TypeError, match="None; it must be one of auto"):
+        dualpath.force(None)
+
+
+def test_overrides_nest_and_stay_in_their_thread(pretend, monkeypatch):
+    pretend("sm_90")
+    monkeypatch.setenv("DUALPATH_FORCE", "reference")
+    with dualpath.force("triton"):
+        with pytest.raises(KeyError), dualpath.force("auto"):
+            assert explain().path == "cute"
+            raise KeyError
+        assert explain().path == "triton"
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(explain).result().path == "reference"
+    assert explain().path == "reference"
+
+
+def test_import_is_light():
+    code = """
+import sys, torch, dualpath
+q = torch.zeros(1, 4, 1, 8).half()
+dualpath.attention(q, q, q)
+print([name for name in ("cutlass", "triton") if name in sys.modules], torch.cuda.is_initialized())
+"""
+    assert python("-c", code).stdout.strip() == "[] False"
+
+
+def test_broken_dsl_leaves_triton_and_info_says_why(tmp_path):
+    (tmp_path / "cutlass.py").write_text("raise OSError('libcute.so is missing')")
+    code = f"""
+import sys; sys.path.insert(0, {str(tmp_path)!r})
+import dualpath, dualpath.cli
+from dualpath import architectures, registry
+dualpath.cli.main(["info"])
+architectures.of = lambda _: architectures.named("sm_90")
+print("path:", dualpath.explain("attention", **registry.find("attention").typical("cpu")).path)
+"""
+    output = python("-c", code, COLUMNS="200").stdout
+    assert "nvidia-cutlass-dsl does not import: OSError: libcute.so is missing" in output
+    assert "path: triton" in output
