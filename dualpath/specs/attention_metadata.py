@@ -32,6 +32,8 @@ SPAN_WORDS = 4
 MEMORY_BOUND_EXTENT = 128
 # Of every 8 blocks in the grid, this many start on the memory queue.
 MEMORY_BLOCKS_IN_8 = 3
+# A long sequence's heads run in sections whose K and V take at most this much of L2.
+L2_BYTES_IN_USE = 24 << 20
 
 
 def order_offset(batch: int) -> int:

@@ -101,8 +101,7 @@ class Block:
         q_box, kv_box, out_box = _boxes(config)
 
         def tiles(descriptor: Descriptor, box: Box, panels: int, count: int) -> Tiles:
-            size = max(2 * count * panels * box.elements, 16)  # the allocator refuses 0
-            base = shared.allocate(size, byte_alignment=1024)
+            base = shared.allocate(2 * count * panels * box.elements, byte_alignment=1024)
             return Tiles(descriptor, box, panels, cute.recast_ptr(base, dtype=box.dtype))
 
         def barriers(count: int) -> cute.Pointer:

@@ -1,6 +1,5 @@
 """Tile shapes and pipeline depths of the Hopper forward kernel. Imports no DSL."""
 
-import dataclasses
 import functools
 import math
 from dataclasses import dataclass
@@ -25,12 +24,8 @@ class ForwardConfig:
     tile_keys: int
     q_slots: int  # per warpgroup. With two, a unit starts while the one before it ends.
     kv_slots: int
-    staging_panels: int  # 64-column panels of output staged for TMA; 0: store from registers
+    staging_panels: int  # 64-column panels of output that a warp stages at once
     take_turns: bool
-    overlap: bool = True
-    late_correction: bool = True
-    cache_bytes: int = 24 << 20
-    lookahead_tiles: int = 3
 
     @property
     def tile_rows(self) -> int:
@@ -64,7 +59,11 @@ def choose(
         return config(
             2, 128, q_slots=2, kv_slots=2, staging_panels=head_dim_v // 64, take_turns=True
         )
-    tile_keys = 128 if head_dim <= 192 and head_dim_v <= 128 else 80
-    wide = config(2, tile_keys, q_slots=1, kv_slots=2, staging_panels=0, take_turns=False)
-    spare_panels = (_TILE_BYTES - wide.tile_bytes) // (128 * wide.tile_rows)
-    return dataclasses.replace(wide, staging_panels=min(spare_panels, wide.panels_v))
+    # Beside the output, registers hold a tile's scores and the previous tile's weights.
+    most_keys = {64: 128, 128: 128, 192: 96, 256: 64}[head_dim_v]
+    candidates = (
+        config(2, keys, q_slots=1, kv_slots=2, staging_panels=panels, take_turns=False)
+        for keys in range(most_keys, 0, -32)
+        for panels in range(head_dim_v // 64, 0, -1)
+    )
+    return next(candidate for candidate in candidates if candidate.tile_bytes <= _TILE_BYTES)

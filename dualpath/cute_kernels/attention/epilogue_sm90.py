@@ -13,20 +13,6 @@ from dualpath.cute_kernels.attention.softmax import Softmax
 from dualpath.cute_kernels.attention.tma import PANEL
 
 
-def _transpose_quad(words: list[Int32]) -> list[Int32]:
-    """Word i of lane j becomes word j of lane i, among the four lanes that share a row."""
-    words = list(words)
-    for distance in (1, 2):
-        upper = (cute.arch.lane_idx() & distance) != 0
-        for low in (i for i in range(4) if not i & distance):
-            high = low + distance
-            sent = ptx.select(upper, words[low], words[high])
-            received = cute.arch.shuffle_sync_bfly(sent, distance)
-            words[low] = ptx.select(upper, received, words[low])
-            words[high] = ptx.select(upper, words[high], received)
-    return words
-
-
 @dataclass(frozen=True)
 class Epilogue:
     block: Block
@@ -56,10 +42,7 @@ class Epilogue:
     @cute.jit
     def store(self, output: cute.Tensor, unit: Unit) -> None:
         if self.warp * self.block.out.box.tokens < unit.tokens:
-            if cutlass.const_expr(self.block.config.staging_panels > 0):
-                self._store_through_shared(output, unit)
-            else:
-                self._store_from_registers(output, unit)
+            self._store_through_shared(output, unit)
 
     def drain(self) -> None:
         """Waits until TMA has read the staging buffer."""
@@ -102,16 +85,3 @@ class Epilogue:
                 shared, target = staging.box.locate(staging.descriptor, pointer, place, panel)
                 cute.copy(staging.descriptor.atom, shared, target)
             cute.arch.cp_async_bulk_commit_group()
-
-    @cute.jit
-    def _store_from_registers(self, output: cute.Tensor, unit: Unit) -> None:
-        """For head sizes whose tiles leave no shared memory to stage in."""
-        args = self.block.args
-        for row in cutlass.range_constexpr(2):
-            token, head = self._token_and_head(unit, row)
-            address = element_address(args.out, unit.entry, unit.q_row + token, head, 2)
-            for chunk in cutlass.range_constexpr(0, self.block.config.head_dim_v // 8, 4):
-                words = _transpose_quad([self._word(output, chunk + i, row) for i in range(4)])
-                column = 8 * (chunk + cute.arch.lane_idx() % 4)
-                if (token < unit.tokens) & (column < args.problem.head_dim_v):
-                    ptx.store_16_bytes(address + 2 * column, words)

@@ -7,6 +7,10 @@ from dualpath.cute_kernels.attention.block_sm90 import Block, Tiles
 from dualpath.cute_kernels.attention.metadata import Metadata
 from dualpath.cute_kernels.attention.scheduler import Cursor, Scheduler, Unit
 from dualpath.cute_kernels.ring import Ring
+from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
+
+# A unit claimed early can't go to a block that frees up sooner; one claimed late stalls the loads.
+_CLAIM_AHEAD_TILES = 3
 
 
 def _q_place(block: Block, unit: Unit, warpgroup: int) -> tuple[Int32, ...]:
@@ -22,7 +26,7 @@ def schedule_and_load_queries(block: Block) -> None:
         Metadata.of(block.args),
         config.tile_rows // config.packed_heads,
         config.packed_heads,
-        config.cache_bytes // (2 * (config.head_dim + config.head_dim_v)),
+        L2_BYTES_IN_USE // (2 * (config.head_dim + config.head_dim_v)),
     )
     loaded = cute.make_rmem_tensor(config.warpgroups, Int32)
     loaded.fill(0)
@@ -65,8 +69,7 @@ def load_keys(block: Block) -> None:
     unit = block.units.receive(item)
     while unit.tokens > 0:
         block.units.release(item)
-        # A unit claimed early can't go to a block that frees up sooner; one claimed late stalls.
-        early = cutlass.max(unit.keys // tile_keys - block.config.lookahead_tiles, 0) * tile_keys
+        early = cutlass.max(unit.keys // tile_keys - _CLAIM_AHEAD_TILES, 0) * tile_keys
         count = _load_rows(block.k, block.k_ring, unit, Int32(0), early, count)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(block.claim_barrier)

@@ -163,8 +163,6 @@ class MathsWarpgroup:
         self._weigh(unit, key, q_item, tile, first=False)
         self._finish_output(tile - 1)
         self._convert_weights()
-        if not self.block.config.late_correction:
-            self.softmax.correct(self.output)
 
     def _step_into_unit(
         self, unit: Unit, ending: Int32, q_item: Int32, tile: Int32, add: cutlass.Boolean
@@ -206,17 +204,15 @@ class MathsWarpgroup:
 
     def _issue_output(self, tile: Int32, add: cutlass.Boolean) -> None:
         block = self.block
-        if block.config.late_correction:
-            self.softmax.correct(self.output)
+        self.softmax.correct(self.output)
         values = self.values[None, None, None, block.v_ring.slot(tile)]
         block.v_ring.wait_full(tile)
         _issue(self.pv, self.output, self.weights, values, block.config.tile_keys, add)
 
     def _finish_output(self, tile: Int32) -> None:
-        if self.block.config.overlap:
-            # This wait never blocks, but its loop ends a basic block. Without that, ptxas hoists
-            # the wait for the PV product above the softmax that should run beneath it.
-            self.block.v_ring.wait_full(tile)
+        # This wait never blocks, but its loop ends a basic block. Without that, ptxas hoists the
+        # wait for the PV product above the softmax that should run beneath it.
+        self.block.v_ring.wait_full(tile)
         warpgroup.wait_group(0)
         self.block.v_ring.release(tile)
 

@@ -10,8 +10,6 @@ from dualpath.specs.attention import AttentionCall, AttentionOutputs, dense_stri
 from dualpath.triton_kernels import runtime
 from dualpath.triton_kernels.attention import tiles as tile_choice
 
-_CACHE_BYTES = 24 << 20  # of K and V in use at once
-
 unavailable = runtime.unavailable
 
 
@@ -102,7 +100,7 @@ def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> N
         softcap=call.softcap,
         clear_out=int(call.out is None),
         write_lse=int(lse is not None),
-        keys_in_cache=_CACHE_BYTES // (2 * (head_dim + head_dim_v)),
+        keys_in_cache=attention_metadata.L2_BYTES_IN_USE // (2 * (head_dim + head_dim_v)),
         SHAPE=Shape(
             tiles.rows,
             tiles.keys,

@@ -18,10 +18,10 @@ class Tiles(NamedTuple):
         return min(255, 65536 // (self.resident * self.warps * 32) // 8 * 8)
 
 
-# By the larger head size, rounded up to a key.
+# Keyed by the largest head size served. Only Hopper's are measured; the others are sized to fit.
 _HOPPER = {
     64: Tiles(64, 32, 4, 3, 4),
-    128: Tiles(128, 64, 8, 3, 1),
+    128: Tiles(64, 64, 4, 3, 2),
     192: Tiles(128, 64, 8, 3, 1),
     256: Tiles(128, 32, 8, 3, 1),
 }
