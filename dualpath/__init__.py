@@ -2,18 +2,38 @@
 
 from dualpath.dispatch import explain
 from dualpath.errors import CrossCheckError, FallbackWarning, UnsupportedError
+from dualpath.formats import MXFP8, BlockFP8, QuantizedTensor
 from dualpath.ops.attention import attention, varlen_attention
+from dualpath.ops.quantize import (
+    activation,
+    activation_backward,
+    dequantize,
+    fake_quantize,
+    gated_activation,
+    gated_activation_backward,
+    quantize,
+)
 from dualpath.settings import cross_check, force
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "MXFP8",
+    "BlockFP8",
     "CrossCheckError",
     "FallbackWarning",
+    "QuantizedTensor",
     "UnsupportedError",
+    "activation",
+    "activation_backward",
     "attention",
     "cross_check",
+    "dequantize",
     "explain",
+    "fake_quantize",
     "force",
+    "gated_activation",
+    "gated_activation_backward",
+    "quantize",
     "varlen_attention",
 ]

@@ -36,6 +36,11 @@ class Architecture:
     family: Family
     multiprocessors: int
 
+    @property
+    def converts_to_fp8(self) -> bool:
+        """It has NVIDIA's instruction for that, which came within a family: at 8.9."""
+        return self.name.startswith("sm_") and int(self.name[3:]) >= 89
+
 
 def named(name: str, multiprocessors: int = 1) -> Architecture:
     if name in ("sm_80", "sm_87"):

@@ -87,12 +87,13 @@ def run(op: Op, call: Call) -> Outputs:
         op.check_values(call)
     rejected: Rejections = {}
     for kernel in _candidates(op, arch, call, forced, rejected):
-        if rejected and forced == "auto" and arch.family is not architectures.CPU:
+        fallback = rejected and forced == "auto" and kernel.path != op.kernels[0].path
+        if fallback and arch.family is not architectures.CPU:
             _report_fallback(op, kernel, rejected, on_fallback)
         try:
             if checking:
                 others = [
-                    k for k in op.kernels if k is not kernel and not objections(k, arch, call)
+                    k for k in op.kernels if k.path != kernel.path and not objections(k, arch, call)
                 ]
                 return crosscheck.run(op, arch, call, kernel, others)
             outputs = op.allocate(call)

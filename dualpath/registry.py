@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from dualpath.architectures import Architecture
+from dualpath.comparison import Difference, Result
 
 Call = Any
 Outputs = Any
@@ -35,14 +36,15 @@ class Op:
     prepare: Callable[[dict[str, Any]], Call]  # validates all of `function`'s arguments
     arguments: Callable[[Call], dict[str, Any]]  # the reverse
     allocate: Callable[[Call], Outputs]
-    # The same call, writing to copies of any buffers that the caller supplied.
-    isolate: Callable[[Call], Call]
-    check_values: Callable[[Call], None]
-    # How far two right results may differ, per element. Its last argument runs the op.
-    tolerance: Callable[[Call, Outputs, Callable[[Call], Outputs]], Outputs]
+    # Where two results differ by more than two right ones could.
+    differences: Callable[[Call, Result, Result], list[Difference]]
     # Arguments for `function`: those of a small, ordinary call, and random ones.
     typical: Callable[[torch.device], dict[str, Any]]
     sample: Callable[[random.Random, torch.device], dict[str, Any]]
+    # The same call, writing to copies of any buffers that the caller supplied.
+    isolate: Callable[[Call], Call] = lambda call: call
+    # Reads tensor values on the host, and raises ValueError for one that kernels would clamp.
+    check_values: Callable[[Call], None] = lambda call: None
 
     @property
     def name(self) -> str:

@@ -27,10 +27,14 @@ class _Overrides(threading.local):
 overrides = _Overrides()
 
 
+def current_overrides() -> tuple[str | None, bool | None]:
+    return overrides.path, overrides.cross_check
+
+
 @contextlib.contextmanager
 def overridden(path: str | None, cross_check: bool | None) -> Iterator[None]:
     """None leaves a setting as it is."""
-    before = overrides.path, overrides.cross_check
+    before = current_overrides()
     if path is not None:
         overrides.path = path
     if cross_check is not None:

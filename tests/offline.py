@@ -11,7 +11,6 @@ from triton.backends.compiler import GPUTarget
 
 from dualpath import architectures, dispatch, registry
 from dualpath.triton_kernels import runtime
-from dualpath.triton_kernels.attention import launch
 
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 
@@ -41,14 +40,14 @@ def _stub_driver(name):
         yield
 
 
-def triton_kernels(name, **arguments):
-    """The compiled setup and main kernels that this packed call would launch on `name`."""
-    op = registry.find("varlen_attention")
+def triton_kernels(name, op_name="varlen_attention", /, **arguments):
+    """The compiled kernels that this call would launch on the architecture `name`."""
+    op = registry.find(op_name)
     call, compiled = dispatch.prepare(op, **arguments), []
 
     def compile_only(_, kernel, programs, /, *args, **kwargs):
         compiled.append(kernel.warmup(*args, grid=(programs,), **kwargs))
 
     with _stub_driver(name), mock.patch.object(runtime, "launch", compile_only):
-        launch.run(architectures.named(name), call, op.allocate(call))
+        op.kernels[-2].run(architectures.named(name), call, op.allocate(call))
     return compiled

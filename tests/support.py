@@ -4,10 +4,12 @@ import dataclasses
 import itertools
 import math
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import dualpath
@@ -165,3 +167,29 @@ def python(*arguments, before=(), check=True, **variables):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert not check or done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done
+
+
+def capture(function, pool=None):
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool=pool):
+        result = function()
+    return graph, result
+
+
+def sanitize(tool, family, path):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not on the PATH")
+    sanitizer = [
+        "compute-sanitizer",
+        "--tool",
+        tool,
+        "--report-api-errors",
+        "no",
+        "--error-exitcode",
+        "9",
+    ]
+    # One allocation per tensor, or an overrun would land in the allocator's own block.
+    variables = {"DUALPATH_FORCE": path, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    output = python("-m", "sanitized_calls", family, before=sanitizer, **variables).stdout
+    assert "SUMMARY: 0 " in output, output[-4000:]

@@ -1,6 +1,5 @@
 """What only a GPU can check: no host reads, graphs, streams, memory and compile counts."""
 
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,17 +7,9 @@ import torch
 
 import dualpath
 from dualpath.cute_kernels import cache
-from support import DEVICE, Batch, assert_same, ints, prefix, python
+from support import DEVICE, Batch, assert_same, capture, ints, prefix, python, sanitize
 
 pytestmark = pytest.mark.gpu
-
-
-def capture(function, pool=None):
-    function()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool):
-        result = function()
-    return graph, result
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
@@ -155,18 +146,7 @@ def test_second_process_compiles_nothing(kernel_path, tmp_path):
 
 
 def test_memcheck(kernel_path):
-    if not shutil.which("compute-sanitizer"):
-        pytest.skip("compute-sanitizer is not on the PATH")
-    sanitizer = ["compute-sanitizer", "--report-api-errors", "no", "--error-exitcode", "9"]
-    # One allocation per tensor, or an overrun would land in the allocator's own block.
-    done = python(
-        "-m",
-        "memcheck_calls",
-        before=sanitizer,
-        DUALPATH_FORCE=kernel_path,
-        PYTORCH_NO_CUDA_MEMORY_CACHING="1",
-    )
-    assert "ERROR SUMMARY: 0 errors" in done.stdout
+    sanitize("memcheck", "attention", kernel_path)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

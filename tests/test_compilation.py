@@ -5,10 +5,12 @@ import torch
 
 import dualpath
 import offline
-from dualpath import architectures
+from dualpath import MXFP8, BlockFP8, architectures, dispatch, registry
 from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.attention import config_sm90, launch_sm90
+from dualpath.cute_kernels.quantize import launch as quantize_launch
 from dualpath.triton_kernels.attention import tiles
+from quantize_support import BOTH, E5M2
 from support import TUNED_HEAD_DIMS
 
 pytestmark = pytest.mark.offline
@@ -59,3 +61,48 @@ def test_interpreter_leaves_triton_able_to_compile(monkeypatch, tmp_path):
     with dualpath.force("triton"):
         assert torch.equal(dualpath.varlen_attention(**given), given["v"])
     assert "mma.sync" in offline.triton_kernels("sm_86", **given)[1].asm["ptx"]
+
+
+MATRIX = torch.ones(128, 512, dtype=torch.bfloat16)
+QUANTIZE_CALLS = [
+    ("quantize", {"x": MATRIX, "fmt": BOTH, "with_amax": True}),
+    ("fake_quantize", {"x": MATRIX.half(), "fmt": BlockFP8((128, 128))}),
+    (
+        "activation_backward",
+        {"dy": MATRIX.float(), "x": MATRIX.float(), "kind": "gelu", "dbias": True},
+    ),
+    (
+        "gated_activation",
+        {"x": MATRIX, "kind": "situ_glu", "fmt": BlockFP8(columnwise=True), "interleave": 1},
+    ),
+    (
+        "gated_activation_backward",
+        {"dy": MATRIX[:, :256], "x": MATRIX, "kind": "swiglu", "fmt": BOTH},
+    ),
+    (
+        "gated_activation_backward",
+        {"dy": MATRIX[:, :9], "x": MATRIX[:, :18], "kind": "clamped_swiglu", "fmt": MXFP8(E5M2)},
+    ),
+]
+
+
+@pytest.mark.parametrize("vectorized", [True, False])
+@pytest.mark.parametrize(("name", "arguments"), QUANTIZE_CALLS)
+def test_hopper_quantizer_has_no_spills(tmp_path, name, arguments, vectorized):
+    config = quantize_launch.configure(
+        dispatch.prepare(registry.find(name), **arguments), vectorized
+    )
+    cache.compile_kernel(
+        quantize_launch.FUSED, config, "sm_90a", f"--keep-cubin --dump-dir {tmp_path}"
+    )
+    (cubin,) = tmp_path.glob("*.cubin")
+    assert {stack for _, stack in offline.resources(cubin)} == {0}
+    assert ("LDG.E.128" in offline.tool_output("nvdisasm", "-c", cubin)) == vectorized
+
+
+@pytest.mark.parametrize("name", ["sm_80", "sm_89", "sm_90", "sm_120", "gfx942"])
+def test_triton_quantizers_fit_shared_memory(name):
+    qt = dualpath.quantize(MATRIX, BOTH)
+    for op, arguments in [*QUANTIZE_CALLS, ("dequantize", {"qt": qt, "columnwise": True})]:
+        for kernel in offline.triton_kernels(name, op, **arguments):
+            assert kernel.metadata.shared <= architectures.named(name).family.shared_bytes

@@ -10,6 +10,7 @@ import torch
 
 import dualpath
 from dualpath import dumps, registry
+from quantize_support import assert_same_bits
 from support import DEVICE, DTYPES, HAS_GPU, Batch, assert_same, ints, plant
 
 
@@ -95,7 +96,9 @@ def test_samples_pass(name):
     for seed in range(4):
         arguments = op.sample(random.Random(seed), DEVICE)
         with dualpath.cross_check(), dualpath.force("triton" if HAS_GPU else "auto"):
-            assert not op.function(**arguments)[0].isnan().any()
+            checked = op.function(**arguments)
+            with dualpath.cross_check(False):
+                assert_same_bits(checked, op.function(**arguments))
 
 
 @pytest.mark.parametrize(

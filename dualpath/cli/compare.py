@@ -18,6 +18,7 @@ from rich.table import Table
 
 from dualpath import architectures, crosscheck, dispatch, dumps, registry
 from dualpath.cli.info import default_device, versions
+from dualpath.comparison import Result, distance
 from dualpath.errors import BuildError, UnsupportedError
 from dualpath.registry import Op, Outputs
 
@@ -28,6 +29,7 @@ class Comparison:
     case: str
     arguments: dict[str, str]
     # Path -> output -> the largest absolute error against the reference; None if not finite.
+    # For an output of bytes, the share of them that differ.
     errors: dict[str, dict[str, float | None]]
     skipped: dict[str, str]
     mismatch: str | None
@@ -70,15 +72,11 @@ def run(options: argparse.Namespace) -> int:
     )
     results = [compare(*case) for case in progress]
     if not any(result.errors for result in results):
-        reasons = dict.fromkeys(
-            f"{path}: {why}" for r in results for path, why in r.skipped.items()
-        )
-        raise UnsupportedError(
-            "no kernel could run, so nothing was compared:\n" + "\n".join(reasons)
-        )
+        raise UnsupportedError(f"nothing was compared.\n{_reasons_skipped(results)}")
 
     mismatches = [result for result in results if result.mismatch]
     console.print(_table(results))
+    console.print(_reasons_skipped(results))
     for result in mismatches:
         console.print(f"\nCase {result.case}: {result.mismatch}", soft_wrap=True)
     console.print(f"Calls: {len(results)}. Mismatches: {len(mismatches)}.")
@@ -107,30 +105,29 @@ def _cases(
 def compare(op: Op, case: str, arguments: dict[str, Any]) -> Comparison:
     call = dispatch.prepare(op, **arguments)
     arch = architectures.of(call[0].device)
-    results, skipped = {}, {}
+    results: dict[str, Result] = {}
+    skipped = {}
     for kernel in op.kernels:
+        if kernel.path in results:
+            continue
         reasons = dispatch.objections(kernel, arch, call)
         try:
             if not reasons:
-                results[kernel] = crosscheck.run_isolated(op, arch, call, kernel)
+                results[kernel.path] = crosscheck.result_of(op, arch, op.isolate(call), kernel)
         except BuildError as error:
             reasons = (str(error),)
         if reasons:
             skipped[kernel.path] = reasons[0]
+    skipped = {path: reason for path, reason in skipped.items() if path not in results}
 
-    truth = results[op.reference]
-    tolerance = crosscheck.tolerance_for(op, arch, call, op.reference, truth)
-    mismatch = None
-    for pair in itertools.combinations(results, 2):
-        if crosscheck.differences(results[pair[0]], results[pair[1]], tolerance):
-            mismatch = crosscheck.report(
-                op, arch, call, {kernel: results[kernel] for kernel in pair}
-            )
-            mismatch += crosscheck.dump(op, call, mismatch)
-            break
-    errors = {
-        k.path: _errors(outputs, truth) for k, outputs in results.items() if k is not op.reference
-    }
+    pairs = itertools.combinations(results.values(), 2)
+    mismatch = next(
+        filter(None, (crosscheck.mismatch(op, arch, call, *pair) for pair in pairs)), None
+    )
+    if mismatch:
+        mismatch += crosscheck.dump(op, call, mismatch)
+    truth = results.pop("reference").outputs
+    errors = {path: _errors(result.outputs, truth) for path, result in results.items()}
     described = {name: crosscheck.describe(value) for name, value in op.arguments(call).items()}
     return Comparison(op.name, case, described, errors, skipped, mismatch)
 
@@ -139,25 +136,31 @@ def _errors(outputs: Outputs, truth: Outputs) -> dict[str, float | None]:
     errors = {}
     for name, result, expected in zip(outputs._fields, outputs, truth, strict=True):
         if result is not None and result.numel():
-            error = crosscheck.distance(result, expected).max().item()
+            apart = distance(result, expected)
+            error = ((apart > 0).float().mean() if result.itemsize == 1 else apart.max()).item()
             errors[name] = error if math.isfinite(error) else None
     return errors
 
 
 def _table(results: list[Comparison]) -> Table:
-    table = Table("op", "path", "calls", "largest error against the reference", "not run")
+    table = Table(
+        *("op", "path", "calls", "largest error against the reference"),
+        caption="For FP8 data and E8M0 scales, the error is the share of bytes that differ.",
+    )
     for op, group in itertools.groupby(results, lambda result: result.op):
         comparisons = list(group)
-        for path in (kernel.path for kernel in registry.find(op).kernels[:-1]):
+        for path in dict.fromkeys(path for comparison in comparisons for path in comparison.errors):
             ran = [c.errors[path] for c in comparisons if path in c.errors]
             worst: dict[str, float] = {}
             for name, error in (item for errors in ran for item in errors.items()):
                 worst[name] = max(worst.get(name, 0), math.inf if error is None else error)
-            table.add_row(
-                op,
-                path,
-                str(len(ran)),
-                ", ".join(f"{name} {error:.1e}" for name, error in worst.items()),
-                "\n".join(dict.fromkeys(c.skipped[path] for c in comparisons if path in c.skipped)),
-            )
+            shown = [f"{name} {error:.1e}" for name, error in worst.items() if error]
+            table.add_row(op, path, str(len(ran)), "\n".join(shown) or "0")
     return table
+
+
+def _reasons_skipped(results: list[Comparison]) -> str:
+    lines = (
+        f"{path} did not run: {why}" for result in results for path, why in result.skipped.items()
+    )
+    return "\n".join(dict.fromkeys(lines))

@@ -49,9 +49,7 @@ def versions() -> dict[str, str | None]:
 def run(options: argparse.Namespace) -> int:
     console, device = Console(markup=False, highlight=False), default_device()
     console.print(_system_table(device))
-    table = Table(
-        "op", "kernel", "verdict", title="Kernels for a typical call (BF16, head size 128)"
-    )
+    table = Table("op", "kernel", "verdict", title="Kernels for a typical call in BF16")
     with console.status("Trying each op"):
         for op in registry.OPS.values():
             for i, (kernel, verdict) in enumerate(_verdicts(op, device).items()):

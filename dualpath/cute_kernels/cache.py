@@ -118,8 +118,8 @@ def _toolchain() -> tuple[str, ...]:
 @functools.cache
 def _source_digest() -> str:
     digest = hashlib.sha256()
-    for folder in ("cute_kernels", "specs"):
-        for source in sorted((_PACKAGE / folder).rglob("*.py")):
+    for pattern in ("cute_kernels/**/*.py", "specs/*.py", "formats.py"):
+        for source in sorted(_PACKAGE.glob(pattern)):
             digest.update(source.read_bytes())
     return digest.hexdigest()
 

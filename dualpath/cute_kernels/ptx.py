@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Float64, Int32, Int64, cute
 from cutlass._mlir.dialects import llvm
 
-_REGISTER_CLASS = {Float32: "f", Int32: "r", Int64: "l"}
+_REGISTER_CLASS = {Float32: "f", Float64: "d", Int32: "r", Int64: "l"}
+_ACCESS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 
 
 def _pure(result: Any, instruction: str, *operands: Any, in_order: bool = False) -> Any:
@@ -24,44 +25,73 @@ def _pure(result: Any, instruction: str, *operands: Any, in_order: bool = False)
     )
 
 
-def _store(instruction: str, address: Int32 | Int64, words: Sequence[Int32]) -> None:
-    registers = ", ".join(f"${i + 1}" for i in range(len(words)))
-    llvm.inline_asm(
-        None,
-        [operand.ir_value() for operand in (address, *words)],
-        f"{instruction} [$0], {{{registers}}};",
-        ",".join([_REGISTER_CLASS[type(address)], *"r" * len(words), "~{memory}"]),
-        has_side_effects=True,
-    )
+def _arithmetic(opcode: str, first: Any, *others: Any) -> Any:
+    """An instruction on FP32 or FP64 operands, in the precision of the first."""
+    real = type(first)
+    registers = ", ".join(f"${i}" for i in range(len(others) + 2))
+    return _pure(real, f"{opcode}.f{real.width} {registers};", first, *map(real, others))
 
 
-def exp2(x: Float32) -> Float32:
-    return _pure(Float32, "ex2.approx.ftz.f32 $0, $1;", x, in_order=True)
+def exp2(x: Float32, in_order: bool = True) -> Float32:
+    return _pure(Float32, "ex2.approx.ftz.f32 $0, $1;", x, in_order=in_order)
 
 
 def log2(x: Float32) -> Float32:
-    return _pure(Float32, "lg2.approx.ftz.f32 $0, $1;", x)
+    return _arithmetic("lg2.approx.ftz", x)
 
 
 def tanh(x: Float32) -> Float32:
-    return _pure(Float32, "tanh.approx.f32 $0, $1;", x)
+    return _arithmetic("tanh.approx", x)
 
 
-def reciprocal(x: Float32) -> Float32:
-    return _pure(Float32, "rcp.approx.ftz.f32 $0, $1;", x)
+def reciprocal(x: Any) -> Any:
+    return _arithmetic("rcp.approx.ftz", x)
 
 
-def fma(a: Float32, b: Float32, c: Float32) -> Float32:
-    return _pure(Float32, "fma.rn.f32 $0, $1, $2, $3;", a, b, c)
+def refined_reciprocal(x: Any) -> Any:
+    """One Newton step on `reciprocal`.
+
+    In FP32 it equals the correctly rounded `1 / x` from 2^-126 to 2^125, which a test shows value by
+    value. In FP64 it has about 40 bits.
+    """
+    estimate = reciprocal(x)
+    return fma(estimate, fma(-x, estimate, 1.0), estimate)
 
 
-def float_bits(x: Float32) -> Int32:
-    return _pure(Int32, "mov.b32 $0, $1;", x)
+def add(a: Any, b: Any) -> Any:
+    """Unlike `+`, never fused with a product."""
+    return _arithmetic("add.rn", a, b)
+
+
+def fma(a: Any, b: Any, c: Any) -> Any:
+    return _arithmetic("fma.rn", a, b, c)
+
+
+def magnitude(x: Any) -> Any:
+    return _arithmetic("abs", x)
+
+
+def copy_sign(x: Any, sign: Any) -> Any:
+    return _arithmetic("copysign", sign, x)
+
+
+def minimum_or_nan(a: Float32, b: Any) -> Float32:
+    return _arithmetic("min.NaN", a, b)
+
+
+def reinterpret(value: Any, kind: Any) -> Any:
+    return kind(llvm.bitcast(kind.mlir_type, value.ir_value()))
 
 
 def bits_from(position: Int32) -> Int32:
     """Bits `position` and up. Unlike a shift in LLVM, it is defined (as 0) from 32 on."""
     return _pure(Int32, "shl.b32 $0, 0xFFFFFFFF, $1;", position)
+
+
+def select(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """A branch-free choice, of the type of `if_true`."""
+    kind = type(if_true)
+    return kind(cutlass.select_(condition, if_true, kind(if_false)))
 
 
 def pack_pair(low: Float32, high: Float32, dtype: Any) -> Int32:
@@ -70,19 +100,72 @@ def pack_pair(low: Float32, high: Float32, dtype: Any) -> Int32:
     return _pure(Int32, f"cvt.rn.{kind}.f32 $0, $2, $1;", low, high)
 
 
+def unpack_pair(word: Int32, dtype: Any) -> list[Float32]:
+    if dtype is cutlass.BFloat16:
+        return [reinterpret(word << 16, Float32), reinterpret(word & -65536, Float32)]
+    split = "{ .reg .b16 low, high; mov.b32 {low, high}, $1;"
+    return [_pure(Float32, f"{split} cvt.f32.f16 $0, {half}; }}", word) for half in ("low", "high")]
+
+
+def pack_fp8(values: Sequence[Float32], e5m2: bool) -> Int32:
+    """Four floats, rounded to nearest even and saturated. NaN becomes 7F."""
+    convert = f"cvt.rn.satfinite.{'e5m2' if e5m2 else 'e4m3'}x2.f32"
+    steps = f"{convert} low, $2, $1; {convert} high, $4, $3; mov.b32 $0, {{low, high}};"
+    return _pure(Int32, f"{{ .reg .b16 low, high; {steps} }}", *values)
+
+
+def fp8_pair_to_halves(word: Int32, e5m2: bool) -> Int32:
+    """The two low bytes, as FP16."""
+    convert = f"cvt.rn.f16x2.{'e5m2' if e5m2 else 'e4m3'}x2"
+    return _pure(Int32, f"{{ .reg .b16 pair; cvt.u16.u32 pair, $1; {convert} $0, pair; }}", word)
+
+
+def _registers(first: int, count: int) -> str:
+    names = ", ".join(f"${first + i}" for i in range(count))
+    return names if count == 1 else f"{{{names}}}"
+
+
+def _predicated(flag: int, instruction: str) -> str:
+    return f"{{ .reg .pred p; setp.ne.b32 p, ${flag}, 0; @p {instruction} }}"
+
+
+def _effect(instruction: str, *operands: Any) -> None:
+    classes = [_REGISTER_CLASS[type(operand)] for operand in operands]
+    values = [operand.ir_value() for operand in operands]
+    llvm.inline_asm(
+        None, values, instruction, ",".join([*classes, "~{memory}"]), has_side_effects=True
+    )
+
+
+def load_if(condition: Boolean, address: Int64, size: int) -> list[Int32]:
+    """`size` bytes of global memory that no running kernel writes, or zeros."""
+    count, word = -(-size // 4), Int32.mlir_type
+    zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(count))
+    load = f"ld.global.nc.{_ACCESS[size]} {_registers(0, count)}, [${count + 1}];"
+    loaded = llvm.inline_asm(
+        word if count == 1 else llvm.StructType.get_literal([word] * count),
+        [Int32(condition).ir_value(), address.ir_value()],
+        f"{zeros} {_predicated(count, load)}",
+        ",".join([*["=&r"] * count, "r", "l"]),
+        has_side_effects=True,
+    )
+    if count == 1:
+        return [Int32(loaded)]
+    return [Int32(llvm.extractvalue(word, loaded, [i])) for i in range(count)]
+
+
+def store_if(condition: Any, address: Int64, size: int, words: Sequence[Int32]) -> None:
+    store = f"st.global.{_ACCESS[size]} [$1], {_registers(2, len(words))};"
+    _effect(_predicated(0, store), Int32(condition), address, *words)
+
+
 def store_matrices(shared_address: Int32, words: Sequence[Int32]) -> None:
     """Four 8 x 8 matrices; lane i gives the address of row i % 8 of matrix i // 8."""
-    _store("stmatrix.sync.aligned.m8n8.x4.shared.b16", shared_address, words)
-
-
-def store_16_bytes(address: Int64, words: Sequence[Int32]) -> None:
-    _store("st.global.v4.b32", address, words)
-
-
-def select(condition: Any, if_true: Any, if_false: Any) -> Any:
-    """A branch-free choice, of the type of `if_true`."""
-    kind = type(if_true)
-    return kind(cutlass.select_(condition, if_true, kind(if_false)))
+    _effect(
+        f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {_registers(1, 4)};",
+        shared_address,
+        *words,
+    )
 
 
 def global_array(dtype: Any, address: Int64, alignment: int | None = None) -> cute.Tensor:

@@ -6,14 +6,17 @@ import torch
 from torch import Tensor
 
 from dualpath import dispatch, registry, settings
+from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.attention import launch_sm90
 from dualpath.ops import attention_arguments as arguments
 from dualpath.ops import attention_debug as debug
 from dualpath.ops import attention_samples as samples
 from dualpath.ops.tensors import needs_torch_dispatch, shares_storage
+from dualpath.reference import accepts_all
 from dualpath.reference import attention as reference
 from dualpath.registry import Kernel, Op
 from dualpath.specs.attention import AttentionCall, AttentionOutputs
+from dualpath.triton_kernels import runtime
 from dualpath.triton_kernels.attention import launch as launch_triton
 
 
@@ -112,7 +115,7 @@ def attention(
 def _attend(call: AttentionCall) -> Any:
     if needs_torch_dispatch(call.q, call.k, call.v, call.sinks, call.out):
         # As arguments, the overrides are traced and guarded, and hold inside compiled code.
-        traced = (*call[:-1], settings.overrides.path, settings.overrides.cross_check)
+        traced = (*call[:-1], *settings.current_overrides())
         if call.out is None:
             out, lse = _attention(*traced)
         else:
@@ -194,16 +197,16 @@ _KERNELS = (
         "cute_attention_sm90",
         launch_sm90.objections,
         launch_sm90.run,
-        launch_sm90.unavailable,
+        cache.unavailable,
     ),
     Kernel(
         "triton",
         "triton_attention",
-        launch_triton.objections,
+        runtime.objections,
         launch_triton.run,
-        launch_triton.unavailable,
+        runtime.unavailable,
     ),
-    Kernel("reference", "reference_attention", reference.objections, reference.run),
+    Kernel("reference", "reference_attention", accepts_all, reference.run),
 )
 _PACKED, _DENSE = (
     registry.register(
@@ -215,7 +218,7 @@ _PACKED, _DENSE = (
             allocate=_allocate,
             isolate=debug.isolate,
             check_values=debug.check_values,
-            tolerance=debug.tolerance,
+            differences=debug.differences,
             typical=typical,
             sample=sample,
         )

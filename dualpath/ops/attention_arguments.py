@@ -1,20 +1,18 @@
 """Turns attention's public arguments into a validated call, and back. Reads no tensor's values."""
 
-import numbers
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dualpath.errors import UnsupportedError
+from dualpath.ops.checks import check_shape, check_tensor, integer, number
 from dualpath.ops.tensors import overlaps_itself
 from dualpath.specs.attention import MAX_HEAD_DIM, MAX_ROWS, UNBOUNDED, AttentionCall
 
 _OPERAND_DTYPES = (torch.bfloat16, torch.float16)
 _LENGTH_DTYPES = (torch.int32, torch.int64)
 _SINK_DTYPES = (torch.float32, *_OPERAND_DTYPES)
-_FLOAT32_MAX = torch.finfo(torch.float32).max
 _ALIGNMENTS = ("top_left", "bottom_right")
 _LSE_LAYOUTS = ("head_major", "token_major")
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k")
@@ -30,7 +28,7 @@ def prepare_packed(given: Given) -> AttentionCall:
     device, q_shape, v_shape = _check_operands(given, ("tokens", "heads", "head size"))
     for name in ("max_seqlen_q", "max_seqlen_k"):
         if given[name] is not None and not isinstance(given[name], (int, Tensor)):
-            _integer(name, given[name])
+            integer(name, given[name])
     cu_q, cu_k, seqlens_q, seqlens_k = [given[name] for name in _LENGTHS]
     if cu_q is None and seqlens_q is None:
         raise ValueError("the queries have no lengths; give cu_seqlens_q, seqlens_q or both")
@@ -84,12 +82,12 @@ def _call(
 ) -> AttentionCall:
     sinks, scale, softcap, out = given["sinks"], given["scale"], given["softcap"], given["out"]
     if sinks is not None:
-        _check_tensor("sinks", sinks, _SINK_DTYPES, device)
-        _check_shape("sinks", sinks, (q_shape[-2],), "one logit per query head")
+        check_tensor("sinks", sinks, _SINK_DTYPES, device, "q")
+        check_shape("sinks", sinks, (q_shape[-2],), "one logit per query head")
     if out is not None:
         _check_out(given, device, (*q_shape[:-1], v_shape[-1]))
-    scale = q_shape[-1] ** -0.5 if scale is None else _number("scale", scale)
-    softcap = 0.0 if softcap is None else _number("softcap", softcap)
+    scale = q_shape[-1] ** -0.5 if scale is None else number("scale", scale)
+    softcap = 0.0 if softcap is None else number("softcap", softcap)
     if softcap < 0:
         raise ValueError(f"softcap is {softcap}; it must be positive, or None or 0 for no cap")
     left, right = _window(given["window"])
@@ -118,10 +116,10 @@ def _check_operands(
     given: Given, axes: tuple[str, ...]
 ) -> tuple[torch.device, torch.Size, torch.Size]:
     q, k, v = given["q"], given["k"], given["v"]
-    _check_tensor("q", q, _OPERAND_DTYPES, None)
+    check_tensor("q", q, _OPERAND_DTYPES, None, "q")
     device, dtypes = q.device, (q.dtype,)
-    _check_tensor("k", k, dtypes, device)
-    _check_tensor("v", v, dtypes, device)
+    check_tensor("k", k, dtypes, device, "q")
+    check_tensor("v", v, dtypes, device, "q")
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     for name, shape in (("q", q_shape), ("k", k_shape), ("v", v_shape)):
         if len(shape) != len(axes):
@@ -150,7 +148,7 @@ def _check_lengths(
         tensor = given[name]
         if tensor is None:
             continue
-        _check_tensor(name, tensor, _LENGTH_DTYPES, device)
+        check_tensor(name, tensor, _LENGTH_DTYPES, device, "q")
         shape, extra = tensor.shape, 1 if name[0] == "c" else 0
         if len(shape) != 1 or shape[0] < extra:
             needed = "(B + 1,)" if extra else "(B,)"
@@ -168,33 +166,14 @@ def _check_lengths(
 
 def _check_out(given: Given, device: torch.device, shape: tuple[int, ...]) -> None:
     out = given["out"]
-    _check_tensor("out", out, (given["q"].dtype,), device)
-    _check_shape("out", out, shape, "q's, with v's head size")
+    check_tensor("out", out, (given["q"].dtype,), device, "q")
+    check_shape("out", out, shape, "q's, with v's head size")
     if overlaps_itself(out):
         raise ValueError(f"out has strides {out.stride()}; its elements must not share memory")
     if torch.is_grad_enabled():
         for name in ("q", "k", "v", "sinks", "out"):
             if given[name] is not None and given[name].requires_grad:
                 raise ValueError(f"{name} requires grad, which a call with out= can't record")
-
-
-def _check_tensor(
-    name: str, value: Any, dtypes: tuple[torch.dtype, ...], device: torch.device | None
-) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
-    if value.dtype not in dtypes:
-        needed = " or ".join(str(dtype) for dtype in dtypes) + (
-            ", like q" if len(dtypes) == 1 else ""
-        )
-        raise TypeError(f"{name} has dtype {value.dtype}; it must be {needed}")
-    if device is not None and value.device != device:
-        raise ValueError(f"{name} is on {value.device}; it must be on {device}, like q")
-
-
-def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], why: str) -> None:
-    if tensor.shape != shape:
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}: {why}")
 
 
 def _window(window: Any) -> tuple[int, int]:
@@ -208,27 +187,10 @@ def _window(window: Any) -> tuple[int, int]:
 
 
 def _bound(name: str, value: Any) -> int:
-    keys = _integer(name, value)
+    keys = integer(name, value)
     if keys < 0:
         raise ValueError(f"{name} is {keys}; it must be at least 0, or None for no bound")
     return min(keys, UNBOUNDED)
-
-
-def _integer(name: str, value: Any) -> Any:
-    if isinstance(value, (int, torch.SymInt)):
-        return value
-    if not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be an int or None")
-    return operator.index(value)
-
-
-def _number(name: str, value: Any) -> float:
-    if not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be a Python number or None")
-    number = float(value)
-    if not -_FLOAT32_MAX <= number <= _FLOAT32_MAX:
-        raise ValueError(f"{name} is {number}; it must be finite in FP32")
-    return number
 
 
 def _is_second(name: str, value: Any, choices: tuple[str, str]) -> bool:

@@ -1,12 +1,13 @@
 """What debug mode needs from attention: checks of tensor values, and the tolerance."""
 
 import itertools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from dualpath.specs.attention import AttentionCall, AttentionOutputs
+from dualpath import comparison
+from dualpath.comparison import Difference, Result
+from dualpath.specs.attention import AttentionCall
 
 
 def isolate(call: AttentionCall) -> AttentionCall:
@@ -53,17 +54,14 @@ def _check_side(
             raise ValueError(f"{name}[{i}] is {length}; its slot in {side} has {room[i]} rows")
 
 
-def tolerance(
-    call: AttentionCall, outputs: AttentionOutputs, run: Callable[[AttentionCall], AttentionOutputs]
-) -> AttentionOutputs:
-    """A bound from the rounding that any right kernel does, so cancellation raises no false alarm.
+def differences(call: AttentionCall, first: Result, second: Result) -> list[Difference]:
+    """Allows the rounding that any right kernel does, so cancellation raises no false alarm.
 
     Each side rounds its weights, which moves a sum by at most half a step of `sum(p * |v|)`, and
     then rounds the output. That sum is itself an attention, over `|v|`.
     """
     probe = call._replace(v=call.v.abs(), out=None, return_lse=True, lse_token_major=True)
-    magnitude, lse = run(probe)
-    assert lse is not None
+    magnitude, lse = second.rerun(probe)
     magnitude, info = magnitude.float(), torch.finfo(call.q.dtype)
     # Logits differ too: by FP32 summation order, and more under a hardware tanh.
     logit_error = (lse.nan_to_num(0.0, 0.0, 0.0).abs() + 8) * (2**-15 if call.softcap else 2**-18)
@@ -71,7 +69,11 @@ def tolerance(
     underflow = info.eps * (magnitude.nan_to_num(0.0, 0.0).amax(-1, keepdim=True) / 16 + info.tiny)
     out_error = (
         magnitude * (info.eps + 2 * logit_error.unsqueeze(-1))
-        + outputs.out.float().abs() * info.eps
+        + second.outputs.out.float().abs() * info.eps
         + underflow
     )
-    return AttentionOutputs(out_error, logit_error if call.lse_token_major else logit_error.mT)
+    lse_error = logit_error if call.lse_token_major else logit_error.mT
+    return [
+        *comparison.differences("out", first.outputs.out, second.outputs.out, out_error),
+        *comparison.differences("lse", first.outputs.lse, second.outputs.lse, lse_error),
+    ]

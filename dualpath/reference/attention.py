@@ -7,18 +7,14 @@ import torch
 from torch import Tensor
 
 from dualpath.architectures import Architecture
+from dualpath.reference import widest_dtype
 from dualpath.specs.attention import AttentionCall, AttentionOutputs
 
 _SCORES_AT_ONCE = 1 << 25
 
 
-def objections(arch: Architecture, call: AttentionCall) -> list[str]:
-    return []
-
-
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
-    # FP64 is beyond the reach of autocast and of TF32 settings. Apple GPUs don't have it.
-    compute(call, outputs, torch.float32 if arch.name == "mps" else torch.float64)
+    compute(call, outputs, widest_dtype(call.q.device))
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import importlib
 import threading
 from typing import Any
 
-from dualpath.architectures import CPU, Architecture
+from dualpath.architectures import CPU, OTHER, Architecture
 
 # The interpreter patches Triton for the whole process, which would derail a compile beside it.
 _lock = threading.RLock()
@@ -19,6 +19,13 @@ def unavailable() -> str | None:
     except Exception as error:
         return f"triton does not import: {type(error).__name__}: {error}"
     return None
+
+
+def objections(arch: Architecture, call: Any) -> list[str]:
+    """The support rule of every Triton kernel. Shapes and strides never matter."""
+    if arch.family is OTHER:
+        return [f"it needs an NVIDIA GPU from sm_80 on, or an AMD GPU, not {arch.name}"]
+    return []
 
 
 def launch(arch: Architecture, kernel: Any, programs: int, /, *args: Any, **kwargs: Any) -> Any:

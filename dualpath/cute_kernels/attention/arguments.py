@@ -127,13 +127,6 @@ def _vector(tensor: torch.Tensor | None) -> tuple[int, int, int]:
     return tensor.data_ptr(), tensor.stride(0), _DTYPE_CODES[tensor.dtype]
 
 
-def placeholder(kind: Any = Arguments) -> Any:
-    """A value of the right types to compile against."""
-    if issubclass(kind, tuple):
-        return kind(*map(placeholder, kind.__annotations__.values()))
-    return kind(0)
-
-
 def element_address(
     operand: Operand, entry: Int32, token: Int32, head: Int32, element_bytes: int
 ) -> Int64:

@@ -8,12 +8,13 @@ from cutlass import cute
 from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.attention import loaders_sm90 as loaders
-from dualpath.cute_kernels.attention.arguments import Arguments, placeholder
+from dualpath.cute_kernels.attention.arguments import Arguments
 from dualpath.cute_kernels.attention.block_sm90 import Block, Descriptors, describe
 from dualpath.cute_kernels.attention.config_sm90 import ForwardConfig
 from dualpath.cute_kernels.attention.maths_sm90 import MathsWarpgroup
 from dualpath.cute_kernels.attention.metadata import Metadata, SetupKernel
 from dualpath.cute_kernels.attention.padding import clear_padding
+from dualpath.cute_kernels.placeholders import placeholder
 
 # Maths warpgroups -> registers per (loader, maths) thread. Together they are what a block gets.
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
@@ -70,4 +71,4 @@ class ForwardKernel:
 
 def entry_point(config: ForwardConfig) -> tuple[Any, ...]:
     """The function to compile and the arguments to compile it against."""
-    return ForwardKernel(config), placeholder(), cute.runtime.make_fake_stream()
+    return ForwardKernel(config), placeholder(Arguments), cute.runtime.make_fake_stream()

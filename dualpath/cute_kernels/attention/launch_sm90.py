@@ -7,26 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualpath.architectures import HOPPER, Architecture
+from dualpath.architectures import Architecture
 from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.attention import config_sm90
+from dualpath.cute_kernels.support import TARGET, build_objections, hopper_objections
 from dualpath.specs import attention_metadata
 from dualpath.specs.attention import AttentionCall, AttentionOutputs
 
 MODULE = "dualpath.cute_kernels.attention.forward_sm90"
-TARGET = "sm_90a"
 
 # TMA takes byte strides below 2^40, and a descriptor's base lies 256 rows before the tensor.
 _MAX_STRIDE = (1 << 36) - 1
 _BAD_STRIDE_BITS = ~_MAX_STRIDE | 7
 
-unavailable = cache.unavailable
-
 
 def objections(arch: Architecture, call: AttentionCall) -> list[str]:
-    if arch.family is not HOPPER:
-        return [f"it needs a Hopper GPU (sm_90), not {arch.name}"]
-    reasons = []
+    reasons = hopper_objections(arch)
+    if reasons:
+        return reasons
     for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v), ("out", call.out)):
         if tensor is None:
             continue
@@ -39,10 +37,7 @@ def objections(arch: Architecture, call: AttentionCall) -> list[str]:
             reasons += _layout_objections(name, tensor)
     if call.scale < 1e-30 and not call.softcap:
         reasons.append(f"scale is {call.scale}; it needs a positive one")
-    if cache.failures():
-        failure = cache.failures().get((MODULE, configure(call), TARGET))
-        reasons += [failure] if failure else []
-    return reasons
+    return reasons or build_objections(MODULE, lambda: configure(call))
 
 
 def _layout_objections(name: str, tensor: Tensor) -> list[str]:

@@ -121,7 +121,7 @@ def _bucket(problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
     rows = Int64(q_length) * (problem.heads_q // problem.heads_kv)
     memory_bound = cutlass.min(rows, Int64(keys)) <= layout.MEMORY_BOUND_EXTENT
     # The exponent and two mantissa bits of a float are a logarithm in quarter steps.
-    size_class = (ptx.float_bits(Float32(keys + 1)) >> 21) - (127 << 2)
+    size_class = (ptx.reinterpret(Float32(keys + 1), Int32) >> 21) - (127 << 2)
     return (Int32(memory_bound) + 1) * layout.BUCKETS_PER_QUEUE - 1 - size_class
 
 

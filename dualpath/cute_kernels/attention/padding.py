@@ -32,7 +32,7 @@ def _clear_out_row(args: Arguments, entry: Int32, token: Int32) -> None:
     for head in cutlass.range(lane // 8, args.problem.heads_q, 4, unroll=1):
         address = element_address(args.out, entry, token, head, 2)
         for column in cutlass.range(lane % 8 * 8, args.problem.head_dim_v, 64, unroll=1):
-            ptx.store_16_bytes(address + column * 2, [Int32(0)] * 4)
+            ptx.store_if(True, address + column * 2, 16, [Int32(0)] * 4)
 
 
 @cute.jit

@@ -1,16 +1,14 @@
-"""Which attention calls the Triton kernel takes, and its launch. Imports Triton lazily."""
+"""The launch of the Triton attention kernel, which takes any call. Imports Triton lazily."""
 
 from typing import NamedTuple
 
 import torch
 
-from dualpath.architectures import AMD, CPU, OTHER, Architecture
+from dualpath.architectures import AMD, CPU, Architecture
 from dualpath.specs import attention_metadata
 from dualpath.specs.attention import AttentionCall, AttentionOutputs, dense_strides, lse_strides
 from dualpath.triton_kernels import runtime
 from dualpath.triton_kernels.attention import tiles as tile_choice
-
-unavailable = runtime.unavailable
 
 
 class Shape(NamedTuple):
@@ -27,12 +25,6 @@ class Shape(NamedTuple):
     huge_strides: bool  # a tile of K or V spans 2^31 elements
     softcap: bool
     scale_first: bool  # the maximum of unscaled scores serves only if the scale is positive
-
-
-def objections(arch: Architecture, call: AttentionCall) -> list[str]:
-    if arch.family is OTHER:
-        return [f"it needs an NVIDIA GPU from sm_80 on, or an AMD GPU, not {arch.name}"]
-    return []
 
 
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:

@@ -1,0 +1,78 @@
+"""What is fixed at compile time in the quantization kernels. Imports no DSL."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from dualpath.formats import Encoding
+from dualpath.specs.activations import Activation
+
+
+@dataclass(frozen=True)
+class FusedConfig:
+    dtype: torch.dtype
+    activation: Activation
+    backward: bool
+    encoding: Encoding | None
+    fake: bool
+    dbias: bool
+    vectorized: bool  # 16-byte loads; otherwise one element at a time, with any strides
+    # A thread holds `thread_rows` x `width` results, and `across` threads span the tile.
+    width: int
+    thread_rows: int
+    across: int
+    tile_rows: int
+    resident: int  # blocks that the compiler must leave registers for
+
+    @property
+    def tile_columns(self) -> int:
+        return self.across * self.width
+
+    @property
+    def down(self) -> int:
+        return self.tile_rows // self.thread_rows
+
+    @property
+    def threads(self) -> int:
+        return self.across * self.down
+
+    @property
+    def paired(self) -> bool:
+        """A thread computes both gradients of a gated backward, and holds two tiles."""
+        activation = self.activation
+        return self.vectorized and self.backward and activation.gated and activation.interleave != 1
+
+
+@functools.cache
+def choose(
+    dtype: torch.dtype,
+    activation: Activation,
+    backward: bool,
+    encoding: Encoding | None,
+    fake: bool,
+    dbias: bool,
+    vectorized: bool,
+) -> FusedConfig:
+    width = 16 // dtype.itemsize if vectorized else 4
+    config = functools.partial(
+        FusedConfig, dtype, activation, backward, encoding, fake, dbias, vectorized, width
+    )
+    if (
+        encoding is not None
+        and not encoding.microscaled
+        and (encoding.square or encoding.columnwise)
+    ):
+        return config(thread_rows=32 // width, across=128 // width, tile_rows=128, resident=1)
+    return config(thread_rows=4, across=32, tile_rows=32, resident=1)
+
+
+@dataclass(frozen=True)
+class DequantizeConfig:
+    dtype: torch.dtype
+    encoding: Encoding
+    columnwise: bool
+    vectorized: bool
+
+
+DEQUANTIZE_TILE = (32, 128)

@@ -1,0 +1,79 @@
+"""Activation and quantization in one pass: a block takes one tile of a band of rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Uint32, cute
+
+from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.placeholders import placeholder
+from dualpath.cute_kernels.quantize import elements
+from dualpath.cute_kernels.quantize.arguments import Arguments
+from dualpath.cute_kernels.quantize.config import FusedConfig
+from dualpath.cute_kernels.quantize.source import Source
+from dualpath.cute_kernels.quantize.tile import Shared, TileWriter
+
+_DBIAS_WARPS = 16
+
+
+@dataclass(frozen=True)
+class FusedKernel:
+    config: FusedConfig
+
+    @cute.jit
+    def __call__(self, args: Arguments, stream: CUstream) -> None:
+        self.fused_quantize(args).launch(
+            grid=[args.bands * args.tiles_across, 1, 1],
+            block=[self.config.threads, 1, 1],
+            min_blocks_per_mp=self.config.resident,
+            stream=stream,
+        )
+        if cutlass.const_expr(self.config.dbias):
+            self.sum_bands(args).launch(
+                grid=[cute.ceil_div(args.columns, 32), 1, 1],
+                block=[32, _DBIAS_WARPS, 1],
+                stream=stream,
+            )
+
+    @cute.kernel
+    def fused_quantize(self, args: Arguments) -> None:
+        self.run_tile(args, Shared.allocate(self.config), cute.arch.block_idx()[0])
+
+    def run_tile(self, args: Arguments, shared: Shared, tile: Int32) -> None:
+        config, thread = self.config, cute.arch.thread_idx()[0]
+        band = Int32(Uint32(tile) // Uint32(args.tiles_across))
+        tile_column = (tile - band * args.tiles_across) * config.tile_columns
+        x, y = thread & (config.across - 1), thread >> (config.across.bit_length() - 1)
+        first_row = band * config.tile_rows + y * config.thread_rows
+        writer = TileWriter(config, args, shared, band, thread, x, y)
+        for fragment in Source(
+            config, args, first_row, tile_column, tile_column + x * config.width
+        ).fragments():
+            writer.write(fragment)
+
+    @cute.kernel
+    def sum_bands(self, args: Arguments) -> None:
+        """Adds up the bands' column sums, in an order that depends only on the shape."""
+        lane, warp, _ = cute.arch.thread_idx()
+        column, dtype = cute.arch.block_idx()[0] * 32 + lane, self.config.dtype
+        sums = cutlass.memory.SmemAllocator().allocate_tensor(
+            Float32, cute.make_layout((32, _DBIAS_WARPS))
+        )
+        total = Float32(0)
+        if column < args.columns:
+            for band in cutlass.range(warp, args.bands, _DBIAS_WARPS, unroll=8):
+                address = args.band_sums + elements.matrix_offset(band, column, args.columns) * 4
+                total += ptx.global_array(Float32, address)[0]
+        sums[lane, warp] = total
+        cute.arch.sync_threads()
+        if (warp == 0) & (column < args.columns):
+            for other in cutlass.range_constexpr(1, _DBIAS_WARPS):
+                total += sums[lane, other]
+            element = elements.DSL_TYPES[dtype]
+            ptx.global_array(element, args.outputs.dbias)[column] = element(total)
+
+
+def entry_point(config: FusedConfig) -> tuple[Any, ...]:
+    return FusedKernel(config), placeholder(Arguments), cute.runtime.make_fake_stream()

@@ -1,0 +1,41 @@
+"""A block's scale: from its amax, and back to the factor that decodes it."""
+
+import cutlass
+from cutlass import Float32, Int32
+
+from dualpath.cute_kernels import ptx
+from dualpath.formats import Encoding
+from dualpath.specs.quantize import LARGEST_BLOCK_SCALE, SMALLEST_BLOCK_SCALE, largest_element
+
+_TWO_TO_MINUS_127 = 1 << 22  # subnormal
+
+
+def scale_bytes(encoding: Encoding) -> int:
+    return 1 if encoding.microscaled else 4
+
+
+def _power_of_two(biased_exponent: Int32) -> Float32:
+    return ptx.reinterpret(cutlass.max(biased_exponent << 23, _TWO_TO_MINUS_127), Float32)
+
+
+def from_amax(encoding: Encoding, amax: Float32) -> Int32:
+    """The bits that are stored."""
+    ideal = ptx.reinterpret(amax * (1 / largest_element(encoding)), Int32)
+    if encoding.microscaled:
+        return ptx.select(ideal > _TWO_TO_MINUS_127, cutlass.min((ideal + 0x7FFFFF) >> 23, 254), 0)
+    low, high = (
+        ptx.reinterpret(Float32(x), Int32) for x in (SMALLEST_BLOCK_SCALE, LARGEST_BLOCK_SCALE)
+    )
+    return cutlass.min(cutlass.max(ideal, low), high)
+
+
+def encoding_factor(encoding: Encoding, scale: Int32) -> Float32:
+    if encoding.microscaled:
+        return _power_of_two(254 - scale)
+    return ptx.refined_reciprocal(ptx.reinterpret(scale, Float32))
+
+
+def decoding_factor(encoding: Encoding, scale: Int32) -> Float32:
+    if encoding.microscaled:
+        return ptx.select(scale != 255, _power_of_two(scale), Float32.nan)
+    return ptx.reinterpret(scale, Float32)

@@ -1,0 +1,159 @@
+"""Loads a thread's share of a tile and applies the activation, all in registers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32
+
+from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.quantize import activations, elements
+from dualpath.cute_kernels.quantize.arguments import Arguments, Matrix
+from dualpath.cute_kernels.quantize.config import FusedConfig
+from dualpath.specs.activations import first_operand_column
+
+Row = list[Float32]
+
+_NOWHERE = 0x7FFF0000  # a column past every buffer and its padding
+
+
+class Fragment(NamedTuple):
+    """A thread's results, not yet rounded. Those outside the tensor are 0."""
+
+    rows: list[Row]
+    place: Callable[[Int32], Int32]  # the result's column for a column of the tile
+
+
+@dataclass(frozen=True)
+class Source:
+    """Inputs outside the tensor read as 0, which every activation maps to 0."""
+
+    config: FusedConfig
+    args: Arguments
+    first_row: Int32  # of this thread
+    tile_column: Int32
+    column: Int32  # this thread's first
+
+    def fragments(self) -> list[Fragment]:
+        config = self.config
+        # Every load is issued before the first result is computed.
+        inputs = [self._inputs(self.first_row + i) for i in range(config.thread_rows)]
+        results = [self._results(*operands) for operands in inputs]
+        if not config.paired:
+            return [Fragment([row[0] for row in results], lambda local: self.tile_column + local)]
+        return [
+            Fragment(
+                [row[0] for row in results], lambda local: self._gradient_column(local, False)
+            ),
+            Fragment([row[1] for row in results], lambda local: self._gradient_column(local, True)),
+        ]
+
+    def _inputs(self, row: Int32) -> list[Row]:
+        """The operands of each of this thread's results in a row: x or (a, b), then dy."""
+        config, args, column = self.config, self.args, self.column
+        gated, backward = config.activation.gated, config.backward
+        if not gated:
+            matrices = (args.x, args.dy) if backward else (args.x,)
+            return [self._run(matrix, row, column, args.columns) for matrix in matrices]
+        if not config.vectorized:
+            return self._gather_gated(row)
+        input_columns = args.columns if backward else 2 * args.columns
+        if config.activation.interleave == 1 and backward:
+            pairs = self._run(args.x, row, column, input_columns)
+            dy = self._run(args.dy, row, column >> 1, input_columns >> 1, config.width // 2)
+            return [pairs[::2], pairs[1::2], dy]
+        if config.activation.interleave == 1:
+            pairs = self._run(args.x, row, 2 * column, input_columns)
+            pairs += self._run(args.x, row, 2 * column + config.width, input_columns)
+            return [pairs[::2], pairs[1::2]]
+        first = self._first_operand(column)
+        operands = [self._run(args.x, row, first + shift, input_columns) for shift in (0, args.run)]
+        return (
+            [*operands, self._run(args.dy, row, column, input_columns >> 1)]
+            if backward
+            else operands
+        )
+
+    def _gather_gated(self, row: Int32) -> list[Row]:
+        args, operands = self.args, []
+        for i in range(self.config.width):
+            column = self.column + i
+            valid = (row < args.rows) & (column < args.columns)
+            if self.config.backward:
+                # Both gradients of a pair need the same three inputs.
+                pair, within = Int32(Uint32(column) // (2 * args.run)), self._within_run(column)
+                column = pair * args.run + within
+            first = self._first_operand(column)
+            places = [(args.x, first), (args.x, first + args.run), (args.dy, column)]
+            operands.append(
+                [
+                    elements.load_one(self._address(matrix, row, at), valid, self.config.dtype)
+                    for matrix, at in places[: 2 + self.config.backward]
+                ]
+            )
+        return [list(operand) for operand in zip(*operands, strict=True)]
+
+    def _results(self, *operands: Row) -> list[Row]:
+        """One row of each tile that this thread holds."""
+        config, activation = self.config, self.config.activation
+        if activation.function == "identity":
+            return [operands[0]]
+        # One step of FP32 is out of reach of FP32 arithmetic.
+        real = Float64 if config.dtype == torch.float32 else Float32
+        inputs = [[real(value) for value in values] for values in zip(*operands, strict=True)]
+        if not activation.gated:
+            return [[Float32(activations.plain(activation, *values)) for values in inputs]]
+        if not config.backward:
+            return [[Float32(activations.gated(activation, *values)) for values in inputs]]
+        pairs = [
+            [Float32(d) for d in activations.gated_gradients(activation, *values)]
+            for values in inputs
+        ]
+        if config.paired:
+            return [[pair[0] for pair in pairs], [pair[1] for pair in pairs]]
+        if config.vectorized:
+            return [[gradient for pair in pairs for gradient in pair]]
+        return [
+            [ptx.select(self._is_first(self.column + i), *pair) for i, pair in enumerate(pairs)]
+        ]
+
+    def _first_operand(self, column: Int32) -> Int32:
+        """Past the last pair, this is past the input."""
+        return Int32(first_operand_column(Uint32(column), Uint32(self.args.run)))
+
+    def _within_run(self, column: Int32) -> Int32:
+        return Int32(Uint32(column) % Uint32(self.args.run))
+
+    def _is_first(self, column: Int32) -> Boolean:
+        return (Uint32(column) // Uint32(self.args.run)) & 1 == 0
+
+    def _gradient_column(self, local: Int32, second: bool) -> Int32:
+        """Past the last pair, the first tile goes on into the scales' padding."""
+        column, pairs = self.tile_column + local, self.args.columns >> 1
+        inside = self._first_operand(column) + (self.args.run if second else 0)
+        return ptx.select(column < pairs, inside, _NOWHERE if second else column + pairs)
+
+    def _address(self, matrix: Matrix, row: Int32, column: Any) -> Int64:
+        step = 1 if self.config.vectorized else matrix.column_stride
+        offset = Int64(row) * matrix.row_stride + Int64(column) * step
+        return matrix.address + offset * self.config.dtype.itemsize
+
+    def _run(
+        self, matrix: Matrix, row: Int32, column: Int32, columns: Int32, count: int = 0
+    ) -> Row:
+        """`count` neighbours, by default a thread's width."""
+        dtype, count = self.config.dtype, count or self.config.width
+
+        def valid(at: Int32) -> Boolean:
+            return (row < self.args.rows) & (Uint32(at) < Uint32(columns))
+
+        if self.config.vectorized:
+            words = ptx.load_if(
+                valid(column), self._address(matrix, row, column), count * dtype.itemsize
+            )
+            return elements.widen(words, dtype)
+        return [
+            elements.load_one(self._address(matrix, row, column + i), valid(column + i), dtype)
+            for i in range(count)
+        ]

@@ -1,0 +1,292 @@
+"""The tile quantizer: takes a block's results in registers, and writes every output from there."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.quantize import elements, scales
+from dualpath.cute_kernels.quantize.arguments import Arguments
+from dualpath.cute_kernels.quantize.config import FusedConfig
+from dualpath.cute_kernels.quantize.source import Fragment, Row
+from dualpath.formats import Encoding, scale_exists, scale_offset
+
+Place = Callable[[Int32], Int32]
+Grid = list[list[Any]]  # one entry per result of a thread
+
+
+def _amax(values: Sequence[Float32]) -> Float32:
+    """Skips NaN, as fmax does."""
+    return functools.reduce(cute.arch.fmax, map(ptx.magnitude, values), Float32(0))
+
+
+def _max_over_lanes(value: Float32, lanes: int) -> Float32:
+    for step in range(lanes.bit_length() - 1):
+        value = cute.arch.fmax(value, cute.arch.shuffle_sync_bfly(value, 1 << step))
+    return value
+
+
+def _columns_of(rows: Grid) -> Grid:
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Buffers for what crosses warps. None where this configuration has no use for one."""
+
+    maxima: cute.Tensor | None  # (column, thread row)
+    column_scales: cute.Tensor | None
+    sums: cute.Tensor | None  # (column, thread row)
+    transposed: cute.Tensor | None  # (four rows of FP8, column)
+
+    @staticmethod
+    def allocate(config: FusedConfig) -> "Shared":
+        allocator, encoding = cutlass.memory.SmemAllocator(), config.encoding
+
+        def buffer(needed: bool, dtype: Any, *shape: int) -> cute.Tensor | None:
+            layout = cute.make_layout(shape)
+            return allocator.allocate_tensor(dtype, layout, byte_alignment=16) if needed else None
+
+        reduces = encoding is not None and (encoding.columnwise or encoding.square)
+        transposes = encoding is not None and encoding.columnwise and not encoding.microscaled
+        return Shared(
+            buffer(reduces, Float32, config.tile_columns, config.down),
+            buffer(reduces, Int32, config.tile_columns, 1),
+            buffer(config.dbias, Float32, config.tile_columns, config.down),
+            buffer(
+                transposes and not config.fake, Int32, config.tile_rows // 4, config.tile_columns
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class TileWriter:
+    config: FusedConfig
+    args: Arguments
+    shared: Shared
+    band: Int32
+    thread: Int32
+    x: Int32  # this thread's place in the block
+    y: Int32
+
+    def write(self, fragment: Fragment) -> None:
+        config, place = self.config, fragment.place
+        if config.dbias:
+            self._write_band_sums(fragment)
+        if config.encoding is None:
+            self._store_values(fragment.rows, place)
+            return
+        # Quantize the rounded result, so that fusing changes no byte.
+        rows = fragment.rows
+        if config.activation.function != "identity":
+            rows = [
+                elements.widen(elements.narrow(row, config.dtype), config.dtype) for row in rows
+            ]
+        self._quantize(config.encoding, rows, place)
+
+    def _quantize(self, encoding: Encoding, rows: list[Row], place: Place) -> None:
+        config = self.config
+        by_column = None
+        if encoding.columnwise or encoding.square:
+            maxima = [_amax(column) for column in _columns_of(rows)]
+            if encoding.square:
+                maxima = [_max_over_lanes(_amax(maxima), config.across)] * config.width
+            self._share(self.shared.maxima, maxima)
+        # The rows need no other warp, so they go while the column maxima travel.
+        if encoding.rowwise and not encoding.square:
+            maxima = [_amax(row) for row in rows]
+            by_row = self._row_scales(encoding, maxima, place)
+            self._store_elements(encoding, rows, [[s] * config.width for s in by_row], place, False)
+        if not config.fake:
+            self._merge_amax(maxima)
+        if encoding.columnwise or encoding.square:
+            cute.arch.sync_threads()
+            self._reduce_columns(encoding, place)
+            cute.arch.sync_threads()
+            by_column = [self._collect(self.shared.column_scales)] * config.thread_rows
+            if encoding.square and encoding.rowwise:
+                self._store_elements(encoding, rows, by_column, place, False)
+            if encoding.columnwise:
+                self._store_elements(encoding, rows, by_column, place, True)
+
+    def _row_scales(self, encoding: Encoding, maxima: list[Float32], place: Place) -> list[Int32]:
+        lanes = encoding.block // self.config.width
+        found = [scales.from_amax(encoding, _max_over_lanes(amax, lanes)) for amax in maxima]
+        # The lanes of a block all know its rows' scales. Each stores a different one.
+        lane = self.x & (lanes - 1)
+        for first in range(0, len(found), lanes):
+            group, mine = found[first : first + lanes], found[first]
+            for i, scale in enumerate(group[1:], 1):
+                mine = ptx.select(lane == i, scale, mine)
+            row = self._first_row() + first + lane
+            self._store_scale(
+                encoding, mine, row, self._first_column(place), False, lane < len(group)
+            )
+        return found
+
+    @cute.jit
+    def _reduce_columns(self, encoding: cutlass.Constexpr, place: cutlass.Constexpr) -> None:
+        """A thread finishes one column's amax, and writes that column's scale."""
+        for first in cutlass.range_constexpr(0, self.config.tile_columns, self.config.threads):
+            if first + self.thread < self.config.tile_columns:
+                self._reduce_column(encoding, first + self.thread, place)
+
+    def _reduce_column(self, encoding: Encoding, local: Int32, place: Place) -> None:
+        maxima, column_scales = self.shared.maxima, self.shared.column_scales
+        assert maxima is not None and column_scales is not None
+        if encoding.swizzle:
+            # In this order a warp's 32 scales fall into 4 sectors, not 16.
+            local = (local & -128) + (local & 3) * 32 + ((local & 127) >> 2)
+        scale = scales.from_amax(
+            encoding, _amax([maxima[local, y] for y in range(self.config.down)])
+        )
+        column_scales[local, 0] = scale
+        row, column = self.band * self.config.tile_rows, place(local)
+        writes = local == 0 if encoding.square else Boolean(True)
+        if encoding.columnwise:
+            self._store_scale(encoding, scale, row, column, True, writes)
+        if encoding.square and encoding.rowwise:
+            self._store_scale(encoding, scale, row, column, False, writes)
+
+    def _store_scale(
+        self,
+        encoding: Encoding,
+        scale: Int32,
+        row: Int32,
+        column: Int32,
+        columnwise: bool,
+        writes: Boolean,
+    ) -> None:
+        if self.config.fake:
+            return
+        args, layout = self.args, encoding.scale_layout(columnwise)
+        line, along = (column, row) if columnwise else (row, column)
+        extents = (args.columns, args.rows) if columnwise else (args.rows, args.columns)
+        block = along >> (encoding.block.bit_length() - 1)
+        if encoding.square:
+            scale = ptx.select(along < extents[1], scale, 0)  # padding; an E8M0 scale is 0 already
+        size = scales.scale_bytes(encoding)
+        address = args.outputs.columnwise_scales if columnwise else args.outputs.rowwise_scales
+        address += scale_offset(layout, Int64(line), Int64(block), *extents) * size
+        ptx.store_if(writes & scale_exists(layout, line, block, *extents), address, size, [scale])
+
+    def _store_elements(
+        self,
+        encoding: Encoding,
+        rows: list[Row],
+        block_scales: Grid,
+        place: Place,
+        columnwise: bool,
+    ) -> None:
+        def times(values: Grid, factor: Callable[[Encoding, Int32], Float32]) -> Grid:
+            # Scales repeat along one axis, and each needs its factor only once.
+            factors = {id(s): s for row in block_scales for s in row}
+            factors = {key: factor(encoding, scale) for key, scale in factors.items()}
+            return [
+                [value * factors[id(scale)] for value, scale in zip(*pair, strict=True)]
+                for pair in zip(values, block_scales, strict=True)
+            ]
+
+        scaled, outputs = times(rows, scales.encoding_factor), self.args.outputs
+        if columnwise and self.shared.transposed is not None:
+            self._store_transposed(encoding, scaled, place)
+            return
+        words = [elements.to_fp8(row, encoding.e5m2) for row in scaled]
+        if self.config.fake:
+            decoded = [elements.from_fp8(row, encoding.e5m2) for row in words]
+            self._store_values(times(decoded, scales.decoding_factor), place)
+        else:
+            self._store_rows(
+                outputs.columnwise_data if columnwise else outputs.rowwise_data, words, 1, place
+            )
+
+    def _store_values(self, rows: list[Row], place: Place) -> None:
+        dtype = self.config.dtype
+        words = [elements.narrow(row, dtype) for row in rows]
+        self._store_rows(self.args.outputs.values, words, dtype.itemsize, place)
+
+    def _store_rows(self, address: Int64, rows: Grid, element_bytes: int, place: Place) -> None:
+        args, column = self.args, self._first_column(place)
+        for i, words in enumerate(rows):
+            row = self._first_row() + i
+            room = ptx.select(row < args.rows, args.columns - column, 0)
+            target = address + elements.matrix_offset(row, column, args.columns) * element_bytes
+            elements.store_run(target, words, element_bytes, room, self.config.vectorized)
+
+    def _store_transposed(self, encoding: Encoding, scaled: Grid, place: Place) -> None:
+        """Through shared memory, so that a warp writes one column's 128 bytes at once."""
+        config, args, staged = self.config, self.args, self.shared.transposed
+        assert staged is not None
+        rotation = 32 // config.across  # spreads a warp's writes over the banks
+        for i, column in enumerate(_columns_of(scaled)):
+            for j, word in enumerate(elements.to_fp8(column, encoding.e5m2)):
+                slot = (self.y * (config.thread_rows // 4) + j + self.x * rotation) & 31
+                staged[slot, self.x * config.width + i] = word
+        cute.arch.sync_threads()
+        lane, warps = self.thread & 31, config.threads // 32
+        row = self.band * config.tile_rows + 4 * lane
+        first_column = place(Int32(0))  # a tile is one block wide, so its columns are neighbours
+        for first in range(0, config.tile_columns, warps):
+            local = first + (self.thread >> 5)
+            word = staged[
+                (lane + (local >> (config.width.bit_length() - 1)) * rotation) & 31, local
+            ]
+            column = first_column + local
+            room = ptx.select(column < args.columns, args.rows - row, 0)
+            target = args.outputs.columnwise_data + elements.matrix_offset(column, row, args.rows)
+            elements.store_run(target, [word], 1, room, config.vectorized)
+
+    @cute.jit
+    def _merge_amax(self, maxima: cutlass.Constexpr) -> None:
+        if self.args.outputs.amax != 0:
+            # Non-negative floats order as their bits do.
+            bits = ptx.reinterpret(_max_over_lanes(_amax(maxima), 32), Int32)
+            target = ptx.global_array(Int32, self.args.outputs.amax).iterator
+            # Most warps see that they can't raise it, and spare the one address an atomic.
+            if ((self.thread & 31) == 0) & (
+                bits > cute.arch.load(target, Int32, sem="relaxed", scope="gpu")
+            ):
+                cute.arch.atomic_max(target, bits, sem="relaxed", scope="gpu")
+
+    @cute.jit
+    def _write_band_sums(self, fragment: cutlass.Constexpr) -> None:
+        self._share(self.shared.sums, [_sum(column) for column in _columns_of(fragment.rows)])
+        cute.arch.sync_threads()
+        for first in cutlass.range_constexpr(0, self.config.tile_columns, self.config.threads):
+            if first + self.thread < self.config.tile_columns:
+                self._write_band_sum(first + self.thread, fragment)
+
+    def _write_band_sum(self, local: Int32, fragment: Fragment) -> None:
+        args, sums, column = self.args, self.shared.sums, fragment.place(local)
+        assert sums is not None
+        total = ptx.reinterpret(_sum([sums[local, y] for y in range(self.config.down)]), Int32)
+        target = args.band_sums + elements.matrix_offset(self.band, column, args.columns) * 4
+        ptx.store_if(column < args.columns, target, 4, [total])
+
+    def _own_columns(self, buffer: Any, y: Any) -> cute.Tensor:
+        return cute.local_tile(buffer[None, y], (self.config.width,), (self.x,))
+
+    def _share(self, buffer: Any, values: Row) -> None:
+        registers = cute.make_rmem_tensor(len(values), Float32)
+        for i, value in enumerate(values):
+            registers[i] = value
+        cute.autovec_copy(registers, self._own_columns(buffer, self.y))
+
+    def _collect(self, buffer: Any) -> list[Int32]:
+        registers = cute.make_rmem_tensor(self.config.width, Int32)
+        cute.autovec_copy(self._own_columns(buffer, 0), registers)
+        return [registers[i] for i in range(self.config.width)]
+
+    def _first_row(self) -> Int32:
+        return self.band * self.config.tile_rows + self.y * self.config.thread_rows
+
+    def _first_column(self, place: Place) -> Int32:
+        return place(self.x * self.config.width)
+
+
+def _sum(values: Sequence[Float32]) -> Float32:
+    return functools.reduce(ptx.add, values)

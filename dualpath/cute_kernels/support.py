@@ -1,0 +1,19 @@
+"""The parts of a support rule that all CuTe kernels share. Imports no DSL."""
+
+from collections.abc import Callable, Hashable
+
+from dualpath.architectures import HOPPER, Architecture
+from dualpath.cute_kernels import cache
+
+TARGET = "sm_90a"
+
+
+def hopper_objections(arch: Architecture) -> list[str]:
+    return [] if arch.family is HOPPER else [f"it needs a Hopper GPU (sm_90), not {arch.name}"]
+
+
+def build_objections(module: str, config: Callable[[], Hashable]) -> list[str]:
+    """Why this configuration failed to build earlier in the process, if it did."""
+    failures = cache.failures()
+    failure = failures.get((module, config(), TARGET)) if failures else None
+    return [failure] if failure else []

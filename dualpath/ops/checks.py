@@ -1,0 +1,47 @@
+"""Argument checks that the op families share. Each names the argument, its value and the need."""
+
+import numbers
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+
+
+def check_tensor(
+    name: str, value: Any, dtypes: tuple[torch.dtype, ...], device: torch.device | None, like: str
+) -> None:
+    """`like` names the tensor that decides the device, and the dtype if only one is allowed."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+    if value.dtype not in dtypes:
+        needed = " or ".join(str(dtype) for dtype in dtypes) + (
+            f", like {like}" if len(dtypes) == 1 else ""
+        )
+        raise TypeError(f"{name} has dtype {value.dtype}; it must be {needed}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}; it must be on {device}, like {like}")
+
+
+def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], why: str) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}: {why}")
+
+
+def integer(name: str, value: Any) -> Any:
+    if isinstance(value, (int, torch.SymInt)):
+        return value
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be an int or None")
+    return operator.index(value)
+
+
+def number(name: str, value: Any) -> float:
+    if not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a Python number")
+    converted = float(value)
+    if not -_FLOAT32_MAX <= converted <= _FLOAT32_MAX:
+        raise ValueError(f"{name} is {converted}; it must be finite in FP32")
+    return converted

@@ -1,0 +1,197 @@
+"""Quantization, alone or fused with an activation: the public functions and their registration."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dualpath import registry
+from dualpath.cute_kernels import cache
+from dualpath.cute_kernels.quantize import launch as cute
+from dualpath.formats import Format, QuantizedTensor
+from dualpath.ops import quantize_arguments as arguments
+from dualpath.ops import quantize_debug as debug
+from dualpath.ops import quantize_samples as samples
+from dualpath.ops import quantize_torch as calls
+from dualpath.reference import accepts_all
+from dualpath.reference import quantize as reference
+from dualpath.registry import Kernel, Op
+from dualpath.specs.quantize import FusedCall
+from dualpath.triton_kernels import runtime
+from dualpath.triton_kernels.quantize import launch as triton
+
+
+def quantize(
+    x: Tensor, fmt: Format, *, group_sizes: Tensor | None = None, with_amax: bool = False
+) -> QuantizedTensor:
+    """Quantizes a BF16, FP16 or FP32 tensor, in one read even for both directions.
+
+    Leading dimensions fold into rows. `with_amax` adds the largest magnitude, as `.amax`.
+    `group_sizes` is not supported; anything but None is refused.
+    """
+    result: QuantizedTensor = _fused(
+        "quantize", arguments.quantize(x, fmt, group_sizes, with_amax), x
+    )
+    return result
+
+
+def dequantize(
+    qt: QuantizedTensor, dtype: torch.dtype = torch.bfloat16, *, columnwise: bool = False
+) -> Tensor:
+    """Decodes the rowwise buffers of `qt`, or the columnwise ones, to a tensor of `qt.shape`."""
+    return _unfolded(calls.dequantize(arguments.dequantize(qt, dtype, columnwise)), qt.shape)
+
+
+def fake_quantize(x: Tensor, fmt: Format) -> Tensor:
+    """`dequantize(quantize(x, fmt), x.dtype)` in one pass. The gradient passes straight through.
+
+    It decodes the rowwise direction if the format has one, and otherwise the columnwise.
+    """
+    result: Tensor = _fused("fake_quantize", arguments.fake_quantize(x, fmt), x)
+    return result
+
+
+def activation(x: Tensor, kind: str, fmt: Format | None = None, *, with_amax: bool = False) -> Any:
+    """Applies "gelu" (tanh form), "silu", "qgelu", "relu" or "srelu".
+
+    Returns a differentiable tensor, or with `fmt` exactly what quantizing that tensor gives.
+    """
+    return _fused("activation", arguments.activation(x, kind, fmt, with_amax), x)
+
+
+def activation_backward(
+    dy: Tensor,
+    x: Tensor | None,
+    kind: str,
+    fmt: Format | None = None,
+    *,
+    dbias: bool = False,
+    with_amax: bool = False,
+) -> Any:
+    """The gradient `dx` of `activation`, quantized if `fmt` is given.
+
+    With `dbias` it returns `(dx, dbias)`: the column sums of `dx` before rounding, the same on every
+    run. For the kind "identity", `dx` is `dy` and `x` may be None.
+    """
+    return _fused(
+        "activation_backward", arguments.activation_backward(dy, x, kind, fmt, dbias, with_amax), dy
+    )
+
+
+def gated_activation(
+    x: Tensor, kind: str, fmt: Format | None = None, *, with_amax: bool = False, **params: Any
+) -> Any:
+    """`f(a) * g(b)`, where `a` is the first half of the last axis of `x` and `b` the second.
+
+    Args:
+        kind: "swiglu", "geglu", "reglu", "qgeglu", "sreglu", "glu", "clamped_swiglu" or "situ_glu".
+        fmt: Quantize the result. Without it, the result is a differentiable tensor.
+        **params: `interleave=k` if `a` and `b` alternate in runs of k. For "clamped_swiglu", `limit`
+            (7), `alpha` (1.702) and `offset` (1). For "situ_glu", `beta1` (4) and `beta2` (25).
+    """
+    return _fused(
+        "gated_activation", arguments.gated_activation(x, kind, fmt, with_amax, params), x
+    )
+
+
+def gated_activation_backward(
+    dy: Tensor,
+    x: Tensor,
+    kind: str,
+    fmt: Format | None = None,
+    *,
+    with_amax: bool = False,
+    **params: Any,
+) -> Any:
+    """The gradient of `gated_activation`, laid out like `x`, and quantized as one tensor."""
+    call = arguments.gated_activation_backward(dy, x, kind, fmt, with_amax, params)
+    return _fused("gated_activation_backward", call, x)
+
+
+def _fused(name: str, call: FusedCall, unfolded: Tensor) -> Any:
+    outputs = calls.fused(name, call)
+    shape = torch.Size((*unfolded.shape[:-1], call.columns))
+    result: Any
+    if outputs.values is not None:
+        result = _unfolded(outputs.values, shape)
+    else:
+        assert call.encoding is not None
+        result = QuantizedTensor(call.encoding.format, shape, *outputs[1:6])
+    return (result, outputs.dbias) if call.dbias else result
+
+
+def _unfolded(matrix: Tensor, shape: torch.Size) -> Tensor:
+    return matrix if len(shape) == 2 else matrix.view(shape)
+
+
+def _register(function: Callable[..., Any], kernels: tuple[Kernel, ...], **parts: Any) -> None:
+    name = function.__name__
+    prepare = getattr(arguments, name)
+    registry.register(
+        Op(
+            function,
+            kernels,
+            prepare=lambda given: prepare(**given),
+            typical=functools.partial(samples.typical, name),
+            sample=functools.partial(samples.sample, name),
+            **parts,
+        )
+    )
+
+
+_FUSED_KERNELS = (
+    Kernel(
+        "cute", "cute_quantize_sm90", cute.vector_objections, cute.run_vector, cache.unavailable
+    ),
+    Kernel(
+        "cute",
+        "cute_quantize_general_sm90",
+        cute.general_objections,
+        cute.run_general,
+        cache.unavailable,
+    ),
+    Kernel("triton", "triton_quantize", runtime.objections, triton.run_fused, runtime.unavailable),
+    Kernel("reference", "reference_quantize", accepts_all, reference.run_fused),
+)
+_DEQUANTIZE_KERNELS = (
+    Kernel(
+        "cute",
+        "cute_dequantize_sm90",
+        cute.dequantize_objections,
+        cute.run_dequantize,
+        cache.unavailable,
+    ),
+    Kernel(
+        "triton",
+        "triton_dequantize",
+        runtime.objections,
+        triton.run_dequantize,
+        runtime.unavailable,
+    ),
+    Kernel("reference", "reference_dequantize", accepts_all, reference.run_dequantize),
+)
+_FUSED: tuple[Callable[..., Any], ...] = (
+    quantize,
+    fake_quantize,
+    activation,
+    activation_backward,
+    gated_activation,
+    gated_activation_backward,
+)
+for _function in _FUSED:
+    _register(
+        _function,
+        _FUSED_KERNELS,
+        arguments=functools.partial(arguments.public, _function.__name__),
+        allocate=calls.allocate_fused,
+        differences=debug.fused_differences,
+    )
+_register(
+    dequantize,
+    _DEQUANTIZE_KERNELS,
+    arguments=arguments.public_dequantize,
+    allocate=calls.allocate_dequantized,
+    differences=debug.dequantize_differences,
+)

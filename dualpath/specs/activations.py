@@ -1,0 +1,52 @@
+"""The activations, and the constants that make both paths' arithmetic identical."""
+
+import math
+from typing import NamedTuple
+
+PLAIN_KINDS = ("gelu", "silu", "qgelu", "relu", "srelu")
+# Each gated kind, and the function that its first operand goes through.
+GATED_KINDS = {
+    "swiglu": "silu",
+    "geglu": "gelu",
+    "reglu": "relu",
+    "qgeglu": "qgelu",
+    "sreglu": "srelu",
+    "glu": "sigmoid",
+    "clamped_swiglu": "clamped",
+    "situ_glu": "situ",
+}
+PARAMETERS = {"clamped": ("limit", "alpha", "offset"), "situ": ("beta1", "beta2")}
+
+# GeLU's tanh form is x * sigmoid(x * (LINEAR + CUBIC * x * x)).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = GELU_LINEAR * 0.044715
+QGELU_ALPHA = 1.702
+LOG2_E = math.log2(math.e)
+
+# The sigmoid is 2^-SHIFT / (2^-SHIFT + 2^u), with u = -x * LOG2_E - SHIFT cut off at LIMIT. The
+# shift keeps subnormal results that 1 / (1 + exp(-x)) would lose to overflow. The limit keeps the
+# denominator where the fast reciprocal is exact, and only touches results that round to 0.
+SIGMOID_SHIFT_32, SIGMOID_LIMIT_32 = 32.0, 124.0
+SIGMOID_SHIFT_64, SIGMOID_LIMIT_64 = 100.0, 1000.0
+# Below this, tanh from a sigmoid cancels too much and z - z^3 / 3 is precise enough.
+TANH_SERIES_32, TANH_SERIES_64 = 2.0**-4, 2.0**-8
+# Taylor coefficients of 2^f, highest first. On |f| <= 1/2 they are good to 2^-32.
+EXP2_SERIES = tuple(math.log(2) ** n / math.factorial(n) for n in range(8, -1, -1))
+# Adding this to an FP64 value leaves it, rounded to an integer, in the low bits.
+ROUNDING_BIAS_64 = 1.5 * 2.0**52
+
+
+class Activation(NamedTuple):
+    function: str = "identity"
+    gated: bool = False
+    interleave: int = 0  # the two operands alternate in runs of this length; 0: two halves
+    limit: float = 7.0
+    alpha: float = 1.702
+    offset: float = 1.0
+    beta1: float = 4.0
+    beta2: float = 25.0
+
+
+def first_operand_column(column: int, run: int) -> int:
+    """Where a gated output column's first operand is in the input. The second is `run` further."""
+    return column + column // run * run

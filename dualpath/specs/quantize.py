@@ -1,0 +1,97 @@
+"""The validated calls of the quantization family. Leading dimensions are already folded."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dualpath.formats import Encoding, round_up
+from dualpath.specs.activations import Activation
+
+MAX_EXTENT = 1 << 30  # kernels keep a row or a column in 32 bits, and offsets in 64
+
+# A BlockFP8 scale and its reciprocal are both normal numbers. Only an infinite amax meets the top.
+SMALLEST_BLOCK_SCALE, LARGEST_BLOCK_SCALE = 2.0**-126, 2.0**125
+
+
+class FusedCall(NamedTuple):
+    """An activation or its backward (or neither), then quantization (or none)."""
+
+    x: Tensor
+    dy: Tensor | None  # given: the backward
+    activation: Activation
+    encoding: Encoding | None
+    fake: bool  # decode again, and write plain values. The encoding has one direction.
+    amax: bool
+    dbias: bool
+
+    @property
+    def columns(self) -> int:
+        """Of the result."""
+        halved = self.activation.gated and self.dy is None
+        return self.x.shape[1] // 2 if halved else self.x.shape[1]
+
+    @property
+    def run(self) -> int:
+        """How far a gated op's second operand lies from its first."""
+        return self.activation.interleave or self.x.shape[1] // 2
+
+    @property
+    def splits_into_blocks(self) -> bool:
+        """Whether no block of a gated backward's result mixes the two gradients."""
+        return self.encoding is None or self.run % self.encoding.block == 0
+
+    def tiles(self, tile_rows: int, tile_columns: int, paired: bool) -> tuple[int, int]:
+        """(down, across) to cover the result and its scales' padding.
+
+        A paired tile computes both gradients of a gated backward, so it counts a column once.
+        """
+        padding = 1 if self.encoding is None or self.fake else self.encoding.padding
+        columns = round_up(self.columns, padding) - (self.columns // 2 if paired else 0)
+        return -(-round_up(self.x.shape[0], padding) // tile_rows), -(-columns // tile_columns)
+
+
+class FusedOutputs(NamedTuple):
+    values: Tensor | None
+    rowwise_data: Tensor | None
+    rowwise_scales: Tensor | None
+    columnwise_data: Tensor | None
+    columnwise_scales: Tensor | None
+    amax: Tensor | None
+    dbias: Tensor | None
+
+
+class DequantizeCall(NamedTuple):
+    """One direction's buffers, dense and in the order that `formats.buffers` gives."""
+
+    data: Tensor
+    scales: Tensor
+    encoding: Encoding
+    columnwise: bool
+    dtype: torch.dtype
+
+    @property
+    def transposed(self) -> bool:
+        return self.columnwise and not self.encoding.microscaled
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        first, second = self.data.shape
+        return (second, first) if self.transposed else (first, second)
+
+
+class DequantizeOutputs(NamedTuple):
+    values: Tensor
+
+
+def largest_element(encoding: Encoding) -> float:
+    return 57344.0 if encoding.e5m2 else 448.0
+
+
+def start_reductions(call: FusedCall, outputs: FusedOutputs) -> bool:
+    """Zeroes what kernels only raise or may never reach. Returns whether there is work to launch."""
+    if outputs.amax is not None:
+        outputs.amax.zero_()
+    if outputs.dbias is not None and call.x.numel() == 0:
+        outputs.dbias.zero_()
+    return call.x.numel() > 0

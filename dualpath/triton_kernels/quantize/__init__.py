@@ -1,0 +1,1 @@
+"""Activations and quantization in Triton."""

@@ -1,0 +1,173 @@
+"""The activations on a tile, in FP32 or FP64.
+
+The CuTe path does the same operations in the same order, which is what makes the bytes equal. So
+kernels launch with FP fusion off, and every fused multiply-add is written out. `PTX` says that
+NVIDIA's instructions may be used.
+"""
+
+import triton
+import triton.language as tl
+
+from dualpath.specs import activations as constants
+
+_LOG2_E = tl.constexpr(constants.LOG2_E)
+_GELU_LINEAR = tl.constexpr(constants.GELU_LINEAR)
+_GELU_CUBIC = tl.constexpr(constants.GELU_CUBIC)
+_QGELU_ALPHA = tl.constexpr(constants.QGELU_ALPHA)
+_SHIFT_32 = tl.constexpr(constants.SIGMOID_SHIFT_32)
+_LIMIT_32 = tl.constexpr(constants.SIGMOID_LIMIT_32)
+_SHIFT_64 = tl.constexpr(constants.SIGMOID_SHIFT_64)
+_LIMIT_64 = tl.constexpr(constants.SIGMOID_LIMIT_64)
+_UNSHIFT_32 = tl.constexpr(2.0**-constants.SIGMOID_SHIFT_32)
+_UNSHIFT_64 = tl.constexpr(2.0**-constants.SIGMOID_SHIFT_64)
+_TANH_SERIES_32 = tl.constexpr(constants.TANH_SERIES_32)
+_TANH_SERIES_64 = tl.constexpr(constants.TANH_SERIES_64)
+_EXP2_SERIES = tl.constexpr(constants.EXP2_SERIES)
+_EXP2_TERMS = tl.constexpr(len(constants.EXP2_SERIES))
+_ROUNDING_BIAS = tl.constexpr(constants.ROUNDING_BIAS_64)
+
+
+@triton.jit
+def _like(x: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
+    """A bare Python float would be rounded to FP32 first."""
+    return tl.full(x.shape, VALUE, x.dtype)
+
+
+@triton.jit
+def _negative(x: tl.tensor) -> tl.tensor:
+    """Folds into the instruction that uses it, which Triton's `0 - x` does not."""
+    return x * _like(x, -1.0)
+
+
+@triton.jit
+def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Keeps NaN."""
+    return tl.where(x > _like(x, LIMIT), _like(x, LIMIT), x)
+
+
+@triton.jit
+def _at_least(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    return tl.where(x <= _like(x, LIMIT), _like(x, LIMIT), x)
+
+
+@triton.jit
+def reciprocal(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """For 2^-126 <= x <= 2^125, where in FP32 the fast form equals the division."""
+    if PTX:
+        if x.dtype == tl.float64:
+            estimate = tl.inline_asm_elementwise(
+                "rcp.approx.ftz.f64 $0, $1;", "=d,d", [x], x.dtype, True, 1
+            )
+        else:
+            estimate = tl.inline_asm_elementwise(
+                "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
+            )
+        result = tl.fma(estimate, tl.fma(_negative(x), estimate, _like(x, 1.0)), estimate)
+    elif x.dtype == tl.float64:
+        result = _like(x, 1.0) / x
+    else:
+        result = tl.div_rn(_like(x, 1.0), x)
+    return result
+
+
+@triton.jit
+def _exp2_wide(u: tl.tensor) -> tl.tensor:
+    biased = u + _like(u, _ROUNDING_BIAS)
+    fraction = u - (biased - _like(u, _ROUNDING_BIAS))
+    series = _like(u, _EXP2_SERIES[0])
+    for i in tl.static_range(1, _EXP2_TERMS):
+        series = tl.fma(series, fraction, _like(u, _EXP2_SERIES[i]))
+    return series * ((biased.to(tl.int64, bitcast=True) + 1023) << 52).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """Of `GAIN * x`."""
+    if x.dtype == tl.float64:
+        u = tl.fma(x, _like(x, -GAIN * _LOG2_E), _like(x, -_SHIFT_64))
+        power = _exp2_wide(_at_least(_at_most(u, _LIMIT_64), -_LIMIT_64))
+        unshift = _like(x, _UNSHIFT_64)
+    else:
+        u = tl.fma(x, _like(x, -GAIN * _LOG2_E), _like(x, -_SHIFT_32))
+        power = tl.exp2(_at_most(u, _LIMIT_32))
+        unshift = _like(x, _UNSHIFT_32)
+    return reciprocal(power + unshift, PTX) * unshift
+
+
+@triton.jit
+def _slope(s: tl.tensor) -> tl.tensor:
+    """A sigmoid's derivative from its value. Relative error grows as `s` nears 1."""
+    return tl.fma(_negative(s), s, s)
+
+
+@triton.jit
+def _swish(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    s = _sigmoid(x, GAIN, PTX)
+    return x * s, tl.fma(x * _slope(s), _like(x, GAIN), s)
+
+
+@triton.jit
+def _gelu(x: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
+    linear = _like(x, _GELU_LINEAR)
+    s = _sigmoid(x * tl.fma(x * x, _like(x, _GELU_CUBIC), linear), 1.0, PTX)
+    # The slope goes in first: it is 0 wherever a power of x would overflow.
+    bump = x * _slope(s)
+    return x * s, tl.fma(bump * x, x * _like(x, 3 * _GELU_CUBIC), tl.fma(bump, linear, s))
+
+
+@triton.jit
+def _sigmoid_and_slope(x: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
+    lower = _sigmoid(tl.abs(x), -1.0, PTX)
+    return tl.where(x > 0, 1 - lower, lower), _slope(lower)
+
+
+@triton.jit
+def _soft_clamp(x: tl.tensor, BOUND: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    """`BOUND * tanh(x / BOUND)`."""
+    lower = _sigmoid(tl.abs(x), -2 / BOUND, PTX)
+    far = tl.fma(lower, _like(x, -2 * BOUND), _like(x, BOUND))
+    z = x * _like(x, 1 / BOUND)
+    near = x * tl.fma(z * z, _like(x, -1 / 3), _like(x, 1.0))
+    is_near = tl.abs(z) < (_TANH_SERIES_64 if x.dtype == tl.float64 else _TANH_SERIES_32)
+    return tl.where(is_near, near, tl.where(x < 0, _negative(far), far)), _slope(lower) * 4
+
+
+@triton.jit
+def function(x: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    """(f, f'). The compiler drops the one that isn't used."""
+    if ACTIVATION.function == "gelu":
+        f, df = _gelu(x, PTX)
+    elif ACTIVATION.function == "silu":
+        f, df = _swish(x, 1.0, PTX)
+    elif ACTIVATION.function == "qgelu":
+        f, df = _swish(x, _QGELU_ALPHA, PTX)
+    elif ACTIVATION.function == "sigmoid":
+        f, df = _sigmoid_and_slope(x, PTX)
+    elif ACTIVATION.function == "clamped":
+        f, df = _swish(_at_most(x, ACTIVATION.limit), ACTIVATION.alpha, PTX)
+        df = tl.where(x <= _like(x, ACTIVATION.limit), df, 0.0)
+    elif ACTIVATION.function == "situ":
+        t, dt = _soft_clamp(x, ACTIVATION.beta1, PTX)
+        s, ds = _sigmoid_and_slope(x, PTX)
+        f, df = t * s, tl.fma(t, ds, dt * s)
+    elif ACTIVATION.function == "srelu":
+        positive = _at_least(x, 0.0)
+        f, df = positive * positive, positive * 2
+    else:
+        f, df = _at_least(x, 0.0), (x > 0).to(x.dtype)
+    return f, df
+
+
+@triton.jit
+def factor(b: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    """(g, g') of a gated op's second operand."""
+    if ACTIVATION.function == "clamped":
+        g = _at_least(_at_most(b, ACTIVATION.limit), -ACTIVATION.limit) + _like(
+            b, ACTIVATION.offset
+        )
+        dg = (tl.abs(b) <= _like(b, ACTIVATION.limit)).to(b.dtype)
+    elif ACTIVATION.function == "situ":
+        g, dg = _soft_clamp(b, ACTIVATION.beta2, PTX)
+    else:
+        g, dg = b, _like(b, 1.0)
+    return g, dg

@@ -1,0 +1,137 @@
+"""The tile quantizer: writes every output from one tile of results.
+
+`where` is (the tile's first row, its result columns, the first result column of each of its blocks,
+the result's rows, the result's columns). Results outside the tensor are 0.
+"""
+
+import triton
+import triton.language as tl
+
+from dualpath.triton_kernels.quantize import encoding
+
+
+@triton.jit
+def _store(pointer: tl.tensor, tile: tl.tensor, where: tl.tuple, TRANSPOSED: tl.constexpr) -> None:
+    first_row, column, _, rows, columns = where
+    row = first_row + tl.arange(0, tile.shape[0])
+    if TRANSPOSED:
+        offsets = column.to(tl.int64)[None, :] * rows + row[:, None]
+    else:
+        offsets = row.to(tl.int64)[:, None] * columns + column[None, :]
+    tl.store(
+        pointer + offsets,
+        tile.to(pointer.dtype.element_ty),
+        (row[:, None] < rows) & (column[None, :] < columns),
+    )
+
+
+@triton.jit
+def _store_scales(
+    pointer: tl.tensor,
+    scales: tl.tensor,
+    line: tl.tensor,
+    along: tl.tensor,
+    lines: tl.tensor,
+    depth: tl.tensor,
+    LAYOUT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    block = along // BLOCK
+    if LAYOUT == "squares":
+        scales = tl.where(along < depth, scales, 0.0)  # padding; an E8M0 scale is 0 already
+    offsets = encoding.scale_offset(LAYOUT, line.to(tl.int64), block.to(tl.int64), lines, depth)
+    tl.store(pointer + offsets, scales, encoding.scale_exists(LAYOUT, line, block, lines, depth))
+
+
+@triton.jit
+def _encode(
+    tile: tl.tensor, scales: tl.tensor, ENCODING: tl.constexpr, SHAPE: tl.constexpr
+) -> tl.tensor:
+    result = encoding.to_fp8(
+        tile * encoding.encoding_factor(scales, SHAPE.ptx), ENCODING.e5m2, SHAPE.fp8_conversion
+    )
+    if SHAPE.fake:
+        result = encoding.from_fp8(result, ENCODING.e5m2) * encoding.decoding_factor(scales)
+    return result
+
+
+@triton.jit
+def _quantize(
+    tile: tl.tensor, where: tl.tuple, outputs: tl.tuple, ENCODING: tl.constexpr, SHAPE: tl.constexpr
+) -> None:
+    values, row_data, row_scales, column_data, column_scales, amax, has_amax = outputs
+    first_row, column, block_column, rows, columns = where
+    ROWS: tl.constexpr = tile.shape[0]
+    COLUMNS: tl.constexpr = tile.shape[1]
+    BLOCK: tl.constexpr = ENCODING.block
+    magnitude = tl.abs(tile)
+    magnitude = tl.where(magnitude > 0, magnitude, 0.0)  # skips NaN
+    corner_row = first_row + tl.zeros([1, 1], tl.int32)
+
+    if ENCODING.square:
+        maxima = tl.max(tl.max(magnitude, 0, keep_dims=True), 1, keep_dims=True)
+        scales = encoding.scale_from_amax(maxima, ENCODING)
+        result = _encode(tile, scales, ENCODING, SHAPE)
+    if ENCODING.rowwise:
+        row = corner_row
+        if not ENCODING.square:
+            row += tl.arange(0, ROWS)[:, None]
+            maxima = tl.max(magnitude.reshape(ROWS, COLUMNS // BLOCK, BLOCK), 2)
+            scales = encoding.scale_from_amax(maxima, ENCODING)
+            blocks = tile.reshape(ROWS, COLUMNS // BLOCK, BLOCK)
+            result = _encode(blocks, scales[:, :, None], ENCODING, SHAPE).reshape(ROWS, COLUMNS)
+        _store(values if SHAPE.fake else row_data, result, where, False)
+        if not SHAPE.fake:
+            _store_scales(
+                row_scales,
+                scales,
+                row,
+                block_column[None, :],
+                rows,
+                columns,
+                SHAPE.row_layout,
+                BLOCK,
+            )
+    if ENCODING.columnwise:
+        line = block_column
+        if not ENCODING.square:
+            line = column
+            maxima = tl.max(magnitude, 0, keep_dims=True)
+            scales = encoding.scale_from_amax(maxima, ENCODING)
+            result = _encode(tile, scales, ENCODING, SHAPE)
+        if SHAPE.fake:
+            _store(values, result, where, False)
+        else:
+            _store(column_data, result, where, BLOCK != 32)
+            _store_scales(
+                column_scales,
+                scales,
+                line[None, :],
+                corner_row,
+                columns,
+                rows,
+                SHAPE.column_layout,
+                BLOCK,
+            )
+
+    if has_amax != 0:
+        # Non-negative floats order as their bits do. Most tiles can't raise it, and skip the atomic.
+        bits, target = tl.max(maxima).to(tl.int32, bitcast=True), amax.to(tl.pointer_type(tl.int32))
+        if bits > tl.load(target, volatile=True):
+            tl.atomic_max(target, bits, sem="relaxed")
+
+
+@triton.jit
+def write_tile(
+    tile: tl.tensor,
+    where: tl.tuple,
+    outputs: tl.tuple,
+    DTYPE: tl.constexpr,
+    ENCODING: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> None:
+    if SHAPE.quantized:
+        # Quantize the rounded result, so that fusing changes no byte.
+        _quantize(tile.to(DTYPE).to(tl.float32), where, outputs, ENCODING, SHAPE)
+    else:
+        _store(outputs[0], tile, where, False)

@@ -1,0 +1,53 @@
+"""Calls for compute-sanitizer to watch: ragged ends at the buffers' edges, and bad lengths."""
+
+import sys
+
+import torch
+
+import dualpath
+from dualpath import BlockFP8
+from quantize_support import BOTH, varied
+from support import TUNED_HEAD_DIMS, Batch, ints
+
+
+def attention():
+    for dims in [*TUNED_HEAD_DIMS, (40, 24)]:
+        batch = Batch.of([1, 130, 0, 67], [200, 3, 9, 0], dims=dims)
+        batch.run(causal=True)
+        batch.run({"seqlens_q": ints([5, 20])}, window=(3, 3))
+        for values in (
+            [0, 150, 20, 190],
+            [-(2**31), 2**31 - 1, 0],
+            [2**31 - 1, 5],
+            [100, 90, 10**6],
+        ):
+            batch.run({"cu_seqlens_q": ints(values)})
+            batch.run(
+                {"cu_seqlens_q": ints(values), "seqlens_q": ints(values[1:]), "rebase": False}
+            )
+            batch.run({"seqlens_q": ints(values)}, causal=True)
+        dense = [x.unflatten(0, (2, -1)) for x in batch.qkv]
+        dualpath.attention(
+            *dense, seqlens_q=ints([10**6, -4]), seqlens_k=ints([10**6] * 2), return_lse=True
+        )
+    Batch.of([5, 9], [0, 0]).run()
+    Batch.of([], rows=(6, 6)).run()
+
+
+def quantize():
+    for fmt in (BOTH, BlockFP8((128, 128), columnwise=True)):
+        for rows, columns in ((36, 384), (33, 13)):
+            x, dy = varied(rows, 2 * columns), varied(rows, columns)
+            dualpath.gated_activation_backward(dy, x, "swiglu", fmt, with_amax=True)
+            qt, _ = dualpath.activation_backward(dy, dy, "gelu", fmt, dbias=True)
+            dualpath.dequantize(qt, columnwise=True)
+    x, dy = varied(36, 80), varied(36, 40)
+    dualpath.gated_activation(
+        x, "swiglu", BlockFP8(columnwise=True, dtype=torch.float8_e5m2), interleave=1
+    )
+    dualpath.gated_activation_backward(dy, x, "swiglu", BOTH, interleave=1)
+    dualpath.fake_quantize(x, BlockFP8((128, 128)))
+
+
+{"attention": attention, "quantize": quantize}[sys.argv[1]]()
+torch.cuda.synchronize()
