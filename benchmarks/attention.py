@@ -2,10 +2,7 @@
 
 import argparse
 import functools
-import json
 import statistics
-import sys
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -139,11 +136,7 @@ def show(report: dict[str, Any], console: Console) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.attention", description=__doc__)
     parser.add_argument("--case", action="append", choices=cases.WORKLOADS, help="default: all")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("The benchmarks need a GPU, and torch sees none.")
-
+    options = timing.parse_arguments(parser)
     peers, skipped = import_peers()
     ceilings, results = timing.ceilings(), {}
     for name in track(
@@ -162,9 +155,7 @@ def main() -> None:
         "skipped": skipped,
     }
     show(report, Console())
-    if options.json:
-        options.json.parent.mkdir(parents=True, exist_ok=True)
-        options.json.write_text(json.dumps(report, indent=1) + "\n")
+    timing.save(report, options.json)
 
 
 if __name__ == "__main__":

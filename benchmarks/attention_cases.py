@@ -1,16 +1,14 @@
 """The named attention cases of `workloads.json`, as tensors."""
 
 import itertools
-import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-WORKLOADS: dict[str, dict[str, Any]] = json.loads(
-    Path(__file__).with_name("workloads.json").read_text()
-)["attention"]
+import benchmarks
+
+WORKLOADS: dict[str, dict[str, Any]] = benchmarks.WORKLOADS["attention"]
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,21 @@
 """Timers, the card's measured ceilings, and the record of what was used."""
 
+import argparse
+import json
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from dualpath.cli.info import installed_version, versions
+from dualpath.files import published
 
 Function = Callable[[], Any]
 
-_PEER_PACKAGES = ("flash-attn-4", "flash-attn-3")
+_PEER_PACKAGES = ("flash-attn-4", "flash-attn-3", "torchao")
 
 
 def captured(function: Function) -> Function:
@@ -74,3 +78,18 @@ def environment() -> dict[str, Any]:
         "date": time.strftime("%Y-%m-%d"),
         "versions": versions() | {name: installed_version(name) for name in _PEER_PACKAGES},
     }
+
+
+def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(2, "The benchmarks need a GPU, and torch sees none.\n")
+    return options
+
+
+def save(report: dict[str, Any], path: Path | None) -> None:
+    if path is not None:
+        rounded = json.loads(json.dumps(report), parse_float=lambda text: round(float(text), 3))
+        with published(path) as scratch:
+            scratch.write_text(json.dumps(rounded, indent=1) + "\n")

@@ -192,11 +192,12 @@ def buffers(encoding: Encoding, rows: int, columns: int, columnwise: bool) -> tu
     return data, Buffer((lines, tiles), torch.float32, column_major=True)
 
 
-# Both kernel languages compile the next two functions, so they keep to what all three share. A
-# direction has `lines` rows (or columns) of `depth` elements; `block` counts blocks along a line.
+# Both kernel languages compile the next two functions, so they keep to what all three share (Triton
+# knows no `str`, hence the quotes). A direction has `lines` rows (or columns) of `depth` elements;
+# `block` counts blocks along a line.
 
 
-def scale_offset(layout: str, line: int, block: int, lines: int, depth: int) -> int:
+def scale_offset(layout: "str", line: int, block: int, lines: int, depth: int) -> int:
     """Where a scale is, in elements. `line` and `block` must be 64-bit."""
     tiles = (depth + 127) >> 7
     if layout == "swizzled":
@@ -213,7 +214,7 @@ def scale_offset(layout: str, line: int, block: int, lines: int, depth: int) -> 
     return offset
 
 
-def scale_exists(layout: str, line: int, block: int, lines: int, depth: int) -> bool:
+def scale_exists(layout: "str", line: int, block: int, lines: int, depth: int) -> bool:
     """Whether the buffer has a place for this scale, if only as padding."""
     tiles = (depth + 127) >> 7
     if layout == "strips":

@@ -93,7 +93,7 @@ def expected_direction(x, fmt, columnwise):
     height, length = (1, 32) if mx else fmt.block
     i, j = np.indices(values.shape)
     amax = np.zeros((_up(lines, height) // height, _up(depth, length) // length), np.float32)
-    np.fmax.at(amax, (i // height, j // length), np.abs(values))
+    np.maximum.at(amax, (i // height, j // length), np.where(np.isnan(values), 0, np.abs(values)))
     ideal = amax * np.float32(1 / (448 if fmt.dtype == E4M3 else 57344))
     if mx:
         exponent = np.clip(np.ceil(np.log2(ideal.astype(np.float64))), -127, 127)

@@ -16,6 +16,7 @@ from dualpath.cute_kernels.quantize.source import Source
 from dualpath.cute_kernels.quantize.tile import Shared, TileWriter
 
 _DBIAS_WARPS = 16
+_SHARED_PERCENT = 43  # 100 KiB of shared memory; the rest is L1, which holds the loads in flight
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class FusedKernel:
             grid=[args.bands * args.tiles_across, 1, 1],
             block=[self.config.threads, 1, 1],
             min_blocks_per_mp=self.config.resident,
+            # Left out, the DSL would ask a GPU for this while it compiles.
+            preferred_smem_carveout=_SHARED_PERCENT,
             stream=stream,
         )
         if cutlass.const_expr(self.config.dbias):

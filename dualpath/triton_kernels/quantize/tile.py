@@ -64,6 +64,8 @@ def _quantize(
     ROWS: tl.constexpr = tile.shape[0]
     COLUMNS: tl.constexpr = tile.shape[1]
     BLOCK: tl.constexpr = ENCODING.block
+    ROW_LAYOUT: tl.constexpr = SHAPE.row_layout
+    COLUMN_LAYOUT: tl.constexpr = SHAPE.column_layout
     magnitude = tl.abs(tile)
     magnitude = tl.where(magnitude > 0, magnitude, 0.0)  # skips NaN
     corner_row = first_row + tl.zeros([1, 1], tl.int32)
@@ -89,7 +91,7 @@ def _quantize(
                 block_column[None, :],
                 rows,
                 columns,
-                SHAPE.row_layout,
+                ROW_LAYOUT,
                 BLOCK,
             )
     if ENCODING.columnwise:
@@ -110,7 +112,7 @@ def _quantize(
                 corner_row,
                 columns,
                 rows,
-                SHAPE.column_layout,
+                COLUMN_LAYOUT,
                 BLOCK,
             )
 

@@ -1,0 +1,153 @@
+"""Times the quantizers beside a copy of the same bytes. Needs a GPU."""
+
+import argparse
+import dataclasses
+import functools
+import multiprocessing
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+import dualpath
+from benchmarks import timing
+from benchmarks.quantize_cases import FORMATS, Case, all_cases, bytes_of
+
+GROUPS = ("headline", "activations", "formats", "other")
+
+
+def paths_of(case: Case) -> tuple[str, ...]:
+    return (
+        ("cute", "triton")
+        if case.dtype == torch.bfloat16 and case.group != "formats"
+        else ("cute",)
+    )
+
+
+def runner(case: Case, path: str) -> Callable[[], Any]:
+    function, args, options = case.bind()
+
+    def run() -> Any:
+        with dualpath.force(path):
+            return function(*args, **options)
+
+    return run
+
+
+def available(run: Callable[[], Any]) -> bool:
+    try:
+        run()
+    except dualpath.UnsupportedError:
+        return False
+    return True
+
+
+def _fill_caches(case: Case) -> None:
+    """Sizes are in no compile key, so a small call builds the kernel that a large one uses."""
+    rows, columns = (128 + extent % 128 for extent in case.shape)
+    for path in ("cute", "triton"):
+        available(runner(dataclasses.replace(case, shape=(rows, columns)), path))
+
+
+def compile_in_parallel(cases: Sequence[Case]) -> None:
+    with ProcessPoolExecutor(
+        min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")
+    ) as pool:
+        list(pool.map(_fill_caches, cases))
+
+
+def torchao_runner(case: Case) -> Callable[[], Any] | None:
+    """The same work from compiled torchao, whose scales are not swizzled. None if it is missing."""
+    try:
+        from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
+    except ImportError:
+        return None
+    fmt = FORMATS[case.format]
+    assert fmt is not None
+
+    def work(*operands: torch.Tensor) -> list[Any]:
+        y = operands[-1]
+        if case.operation != "quantize":
+            a, b = y.float().chunk(2, 1)
+            s = a.sigmoid()
+            if len(operands) == 1:
+                y = (a * s * b).to(case.dtype)
+            else:
+                dy = operands[0].float()
+                y = torch.cat([(s + a * s * (1 - s)) * dy * b, a * s * dy], 1).to(case.dtype)
+        matrices = [y, y.T.contiguous()] if fmt.columnwise else [y]
+        return [to_mx(matrix, fmt.dtype, 32, ScaleCalculationMode.RCEIL) for matrix in matrices]
+
+    tensors = [argument for argument in case.bind()[1] if isinstance(argument, torch.Tensor)]
+    return functools.partial(torch.compile(work, dynamic=False), *tensors)
+
+
+def measure(case: Case, with_torchao: bool) -> dict[str, Any]:
+    runs = {path: runner(case, path) for path in paths_of(case)}
+    with dualpath.cross_check():
+        runs = {path: run for path, run in runs.items() if available(run)}
+    function, args, options = case.bind()
+    size = bytes_of(args, function(*args, **options))
+    source, target = torch.randint(256, (2, size // 32 * 16), dtype=torch.uint8, device="cuda")
+    runs["copy"] = lambda: target.copy_(source)
+    peer = torchao_runner(case) if with_torchao else None
+    if peer is not None:
+        runs["torchao"] = peer
+    headline = case.group == "headline"
+    times = timing.device_times(runs, rounds=3 if headline else 1, ms=24 if headline else 12)
+    return dataclasses.asdict(case) | {
+        "dtype": str(case.dtype).removeprefix("torch."),
+        "bytes": size,
+        "us": times,
+    }
+
+
+def show(results: list[dict[str, Any]], card: str) -> None:
+    columns = ("cute", "triton", "torchao")
+    table = Table(
+        "operation", "format", "dtype", "shape", "copy", *columns, title=f"Microseconds on {card}"
+    )
+    table.caption = "In brackets: the copy's time over that time."
+    for result in results:
+        us = result["us"]
+        labels = (
+            result["operation"],
+            result["format"],
+            result["dtype"],
+            "x".join(map(str, result["shape"])),
+        )
+        cells = (
+            f"{us[name]:.0f} ({us['copy'] / us[name]:.2f})" if name in us else "-"
+            for name in columns
+        )
+        table.add_row(*labels, f"{us['copy']:.0f}", *cells)
+    Console().print(table)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.quantize", description=__doc__)
+    parser.add_argument("--group", action="append", choices=GROUPS, help="default: all")
+    options = timing.parse_arguments(parser)
+    cases = [case for case in all_cases() if case.group in (options.group or GROUPS)]
+    compile_in_parallel(cases)
+    results = [
+        measure(
+            case,
+            with_torchao=case.group == "headline"
+            and case.shape == cases[0].shape
+            and case.format == "both",
+        )
+        for case in track(cases, "Timing", console=Console(stderr=True))
+    ]
+    report = timing.environment() | {"cases": results}
+    show(results, report["card"])
+    timing.save(report, options.json)
+
+
+if __name__ == "__main__":
+    main()
