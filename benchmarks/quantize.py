@@ -144,9 +144,9 @@ def main() -> None:
         )
         for case in track(cases, "Timing", console=Console(stderr=True))
     ]
-    report = timing.environment() | {"cases": results}
-    show(results, report["card"])
-    timing.save(report, options.json)
+    environment = timing.environment()
+    timing.save(environment | {"cases": results}, options.json)
+    show(results, environment["card"])
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def all_cases() -> list[Case]:
         for fmt in ("both", "rowwise")
         for operation in HEADLINE
     ]
-    # One direction moves the fewest bytes for an activation's arithmetic, and both do the most work.
+    # One direction has the most arithmetic per byte, and both have the most in all.
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         cases += [
             Case("activations", operation, fmt, dtype)

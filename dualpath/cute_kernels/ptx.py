@@ -51,8 +51,8 @@ def reciprocal(x: Any) -> Any:
 def refined_reciprocal(x: Any) -> Any:
     """One Newton step on `reciprocal`.
 
-    In FP32 it equals the correctly rounded `1 / x` from 2^-126 to 2^125, which a test shows value by
-    value. In FP64 it has about 40 bits.
+    In FP32 it equals the correctly rounded `1 / x` from 2^-126 to 2^125, which a test shows value
+    by value. In FP64 it has about 40 bits.
     """
     estimate = reciprocal(x)
     return fma(estimate, fma(-x, estimate, 1.0), estimate)

@@ -72,8 +72,8 @@ def activation_backward(
 ) -> Any:
     """The gradient `dx` of `activation`, quantized if `fmt` is given.
 
-    With `dbias` it returns `(dx, dbias)`: the column sums of `dx` before rounding, the same on every
-    run. For the kind "identity", `dx` is `dy` and `x` may be None.
+    With `dbias` it returns `(dx, dbias)`: the column sums of `dx` before rounding, the same on
+    every run. For the kind "identity", `dx` is `dy` and `x` may be None.
     """
     return _fused(
         "activation_backward", arguments.activation_backward(dy, x, kind, fmt, dbias, with_amax), dy
@@ -88,8 +88,9 @@ def gated_activation(
     Args:
         kind: "swiglu", "geglu", "reglu", "qgeglu", "sreglu", "glu", "clamped_swiglu" or "situ_glu".
         fmt: Quantize the result. Without it, the result is a differentiable tensor.
-        **params: `interleave=k` if `a` and `b` alternate in runs of k. For "clamped_swiglu", `limit`
-            (7), `alpha` (1.702) and `offset` (1). For "situ_glu", `beta1` (4) and `beta2` (25).
+        **params: `interleave=k` if `a` and `b` alternate in runs of k. For "clamped_swiglu",
+            `limit` (7), `alpha` (1.702) and `offset` (1). For "situ_glu", `beta1` (4) and `beta2`
+            (25).
     """
     return _fused(
         "gated_activation", arguments.gated_activation(x, kind, fmt, with_amax, params), x

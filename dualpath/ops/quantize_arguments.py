@@ -175,8 +175,8 @@ def _gated(kind: Any, params: dict[str, Any], width: int) -> Activation:
         interleave = integer("interleave", interleave)
         if interleave < 1 or width // 2 % interleave:
             raise ValueError(
-                f"interleave is {interleave}; it must be a positive divisor of {width // 2}, half of "
-                "x's columns, or None for two halves"
+                f"interleave is {interleave}; it must be a positive divisor of {width // 2}, "
+                "half of x's columns, or None for two halves"
             )
     return Activation(function, True, int(interleave or 0), **values)
 

@@ -115,9 +115,9 @@ def _present(outputs: FusedOutputs) -> list[Tensor]:
     "dualpath::_fused",
     mutates_args=(),
     schema=(
-        "(Tensor x, Tensor? dy, str function, bool gated, int interleave, float limit, float alpha, "
-        "float offset, float beta1, float beta2, int[] encoding, bool fake, bool amax, bool dbias, "
-        "str name, str? path, bool? cross_check) -> Tensor[]"
+        "(Tensor x, Tensor? dy, str function, bool gated, int interleave, float limit, "
+        "float alpha, float offset, float beta1, float beta2, int[] encoding, bool fake, "
+        "bool amax, bool dbias, str name, str? path, bool? cross_check) -> Tensor[]"
     ),
 )
 def _fused(*traced: Any) -> list[Tensor]:

@@ -48,8 +48,8 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
                 elements.T if columnwise and encoding.microscaled else elements
             )
             stored = _by_line(scales.zero_(), encoding, columnwise)
-            lines, blocks = math.prod(stored.shape[:3]), math.prod(stored.shape[3:])
-            padding = (0, blocks - block_scales.shape[1], 0, lines - block_scales.shape[0])
+            height, width = stored.shape[:3].numel(), stored.shape[3:].numel()
+            padding = (0, width - block_scales.shape[1], 0, height - block_scales.shape[0])
             stored.copy_(pad(block_scales, padding).reshape(stored.shape))
 
 

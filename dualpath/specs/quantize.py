@@ -89,7 +89,7 @@ def largest_element(encoding: Encoding) -> float:
 
 
 def start_reductions(call: FusedCall, outputs: FusedOutputs) -> bool:
-    """Zeroes what kernels only raise or may never reach. Returns whether there is work to launch."""
+    """Zeroes what kernels only raise or may never reach. Says whether there is work to do."""
     if outputs.amax is not None:
         outputs.amax.zero_()
     if outputs.dbias is not None and call.x.numel() == 0:

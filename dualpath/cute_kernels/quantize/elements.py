@@ -25,7 +25,9 @@ def widen(words: Sequence[Int32], dtype: torch.dtype) -> list[Float32]:
 def narrow(values: Sequence[Float32], dtype: torch.dtype) -> list[Int32]:
     if dtype == torch.float32:
         return [ptx.reinterpret(value, Int32) for value in values]
-    return [ptx.pack_pair(*values[i : i + 2], DSL_TYPES[dtype]) for i in range(0, len(values), 2)]
+    return [
+        ptx.pack_pair(values[i], values[i + 1], DSL_TYPES[dtype]) for i in range(0, len(values), 2)
+    ]
 
 
 def load_one(address: Int64, valid: Boolean, dtype: torch.dtype) -> Float32:

@@ -30,7 +30,7 @@ def _first_operand(column: tl.tensor, INTERLEAVE: tl.constexpr) -> tl.tensor:
 def _gradient_columns(
     column: tl.tensor, pairs: tl.tensor, run: tl.tensor, INTERLEAVE: tl.constexpr
 ) -> tl.tuple:
-    """Where a pair's gradients go. Past the last pair, the first goes on into the scales' padding."""
+    """Where a pair's gradients go. Past the last pair, the first goes on into scale padding."""
     first, outside = _first_operand(column, INTERLEAVE), column >= pairs
     return first + tl.where(outside, pairs + column - first, 0), tl.where(
         outside, _NOWHERE - first, run

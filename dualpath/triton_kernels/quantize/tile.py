@@ -117,7 +117,7 @@ def _quantize(
             )
 
     if has_amax != 0:
-        # Non-negative floats order as their bits do. Most tiles can't raise it, and skip the atomic.
+        # Non-negative floats order as their bits do. Most tiles can't raise it and skip this.
         bits, target = tl.max(maxima).to(tl.int32, bitcast=True), amax.to(tl.pointer_type(tl.int32))
         if bits > tl.load(target, volatile=True):
             tl.atomic_max(target, bits, sem="relaxed")
