@@ -4,6 +4,7 @@ from dualpath.dispatch import explain
 from dualpath.errors import CrossCheckError, FallbackWarning, UnsupportedError
 from dualpath.formats import MXFP8, BlockFP8, QuantizedTensor
 from dualpath.ops.attention import attention, varlen_attention
+from dualpath.ops.merge import merge_attention
 from dualpath.ops.quantize import (
     activation,
     activation_backward,
@@ -34,6 +35,7 @@ __all__ = [
     "force",
     "gated_activation",
     "gated_activation_backward",
+    "merge_attention",
     "quantize",
     "varlen_attention",
 ]
