@@ -1,0 +1,1 @@
+"""Adapters for code written against flash-attn, `torch.nn.attention` or transformers."""
