@@ -1,0 +1,95 @@
+"""Recognises transformers' gated MLPs, and routes their activation through dualpath."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import activations
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+from transformers.models.phi3.modeling_phi3 import Phi3MLP
+
+from dualpath.ops.quantize import gated_activation
+
+# Our GeLU is the tanh form, so transformers' "gelu", which uses erf, is not here.
+_KINDS: dict[type, str] = {
+    nn.SiLU: "swiglu",
+    activations.SiLUActivation: "swiglu",
+    activations.GELUTanh: "geglu",
+    activations.NewGELUActivation: "geglu",
+    activations.QuickGELUActivation: "qgeglu",
+    nn.ReLU: "reglu",
+    activations.ReLUSquaredActivation: "sreglu",
+    nn.Sigmoid: "glu",
+}
+
+
+class TwoProjectionMLP(nn.Module):
+    """What a module written like `LlamaMLP` becomes."""
+
+    gate_proj: nn.Module
+    up_proj: nn.Module
+    down_proj: nn.Module
+    kind: str
+
+    def forward(self, x: Tensor) -> Any:
+        # Joining the weights instead would bypass adapters, hooks and quantized layers.
+        joined = torch.cat([self.gate_proj(x), self.up_proj(x)], -1)
+        return self.down_proj(gated_activation(joined, self.kind))
+
+
+class OneProjectionMLP(nn.Module):
+    """What a module written like `Phi3MLP` becomes."""
+
+    gate_up_proj: nn.Module
+    down_proj: nn.Module
+    kind: str
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        return self.down_proj(gated_activation(self.gate_up_proj(hidden_states), self.kind))
+
+
+def swap(module: Any) -> bool:
+    """Whether `module` uses dualpath's activation afterwards."""
+    own_gate = vars(module).get("_apply_gate")
+    if isinstance(module, (TwoProjectionMLP, OneProjectionMLP)):
+        return True
+    if isinstance(own_gate, functools.partial) and own_gate.func is gated_activation:
+        return True
+    if _same_code(module, GptOssExperts, "_apply_gate"):
+        module._apply_gate = functools.partial(
+            gated_activation, kind="clamped_swiglu", interleave=1, limit=module.limit,
+            alpha=module.alpha,
+        )  # fmt: skip
+        return True
+    kind = _KINDS.get(type(getattr(module, "act_fn", getattr(module, "activation_fn", None))))
+    if kind is None:
+        return False
+    if _same_code(module, MixtralExperts, "_apply_gate"):
+        if module.config._experts_implementation in (None, "eager"):
+            return False  # that loop never calls `_apply_gate`
+        module._apply_gate = functools.partial(gated_activation, kind=kind)
+        return True
+    for original, ours in ((LlamaMLP, TwoProjectionMLP), (Phi3MLP, OneProjectionMLP)):
+        if _same_code(module, original, "forward"):
+            # Unlike a patched `forward`, a class survives copying, pickling and replication.
+            module.__class__, module.kind = ours, kind
+            return True
+    return False
+
+
+def _same_code(module: nn.Module, original: type, method: str) -> bool:
+    """Models copy their MLP instead of inheriting it, and some add a clamp, a scale or dropout.
+
+    So neither a class nor attribute names tell what a module computes. Its bytecode does.
+    """
+    found = inspect.unwrap(getattr(type(module), method, _same_code))
+    if method in vars(module) or not inspect.isfunction(found):
+        return False
+    code, known = found.__code__, inspect.unwrap(getattr(original, method)).__code__
+    return all(
+        getattr(code, part) == getattr(known, part) for part in ("co_code", "co_names", "co_consts")
+    )
