@@ -23,15 +23,25 @@ GELU_CUBIC = GELU_LINEAR * 0.044715
 QGELU_ALPHA = 1.702
 LOG2_E = math.log2(math.e)
 
-# The sigmoid is 2^-SHIFT / (2^-SHIFT + 2^u), with u = -x * LOG2_E - SHIFT cut off at LIMIT. The
-# shift keeps subnormal results that 1 / (1 + exp(-x)) would lose to overflow. The limit keeps the
-# denominator where the fast reciprocal is exact, and only touches results that round to 0.
+# The FP32 sigmoid is 2^-SHIFT / (2^-SHIFT + 2^u), with u = -x * LOG2_E - SHIFT cut off at LIMIT.
+# The shift keeps subnormal results that 1 / (1 + exp(-x)) would lose to overflow. The limit keeps
+# the denominator where the fast reciprocal is exact, and only touches results that round to 0.
 SIGMOID_SHIFT_32, SIGMOID_LIMIT_32 = 32.0, 124.0
-SIGMOID_SHIFT_64, SIGMOID_LIMIT_64 = 100.0, 1000.0
+# In FP64 it is 1 / (1 + 2^u). At this limit on |u| it is exactly 0 or 1.
+SIGMOID_LIMIT_64 = 1023.0
 # Below this, tanh from a sigmoid cancels too much and z - z^3 / 3 is precise enough.
 TANH_SERIES_32, TANH_SERIES_64 = 2.0**-4, 2.0**-8
-# Taylor coefficients of 2^f, highest first. On |f| <= 1/2 they are good to 2^-32.
-EXP2_SERIES = tuple(math.log(2) ** n / math.factorial(n) for n in range(8, -1, -1))
+# 2^f, highest power first: a Chebyshev fit of (2^f - 1) / f, good to 2^-33 on |f| <= 1/2.
+EXP2_SERIES = (
+    1.529732412564e-05,
+    0.0001546144470288,
+    0.001333350238497,
+    0.009618056678513,
+    0.0555041088391,
+    0.2402265092229,
+    0.6931471805599,
+    1.0,
+)
 # Adding this to an FP64 value leaves it, rounded to an integer, in the low bits.
 ROUNDING_BIAS_64 = 1.5 * 2.0**52
 

@@ -15,13 +15,16 @@ from dualpath.specs.activations import GELU_CUBIC, GELU_LINEAR, LOG2_E, QGELU_AL
 Real = Any  # Float32 or Float64
 
 
-def _exp2_wide(u: Float64) -> Float64:
+def _one_plus_exp2(u: Float64) -> Float64:
+    limit = Float64(constants.SIGMOID_LIMIT_64)
+    u = ptx.select(ptx.magnitude(u) > limit, ptx.copy_sign(limit, u), u)
     biased = ptx.add(u, constants.ROUNDING_BIAS_64)
     fraction = ptx.add(u, -ptx.add(biased, -constants.ROUNDING_BIAS_64))
     series = Float64(constants.EXP2_SERIES[0])
     for coefficient in constants.EXP2_SERIES[1:]:
         series = ptx.fma(series, fraction, coefficient)
-    return series * ptx.reinterpret((ptx.reinterpret(biased, Int64) + 1023) << 52, Float64)
+    power = ptx.reinterpret((ptx.reinterpret(biased, Int64) + 1023) << 52, Float64)
+    return ptx.fma(series, power, 1.0)
 
 
 def _times(x: Real, constant: float) -> Real:
@@ -42,11 +45,9 @@ def _at_least(x: Real, limit: float) -> Real:
 def _sigmoid(x: Real, gain: float) -> Real:
     """Of `gain * x`."""
     if type(x) is Float64:
-        shift, limit = constants.SIGMOID_SHIFT_64, constants.SIGMOID_LIMIT_64
-        power = _exp2_wide(_at_least(_at_most(ptx.fma(x, -gain * LOG2_E, -shift), limit), -limit))
-    else:
-        shift, limit = constants.SIGMOID_SHIFT_32, constants.SIGMOID_LIMIT_32
-        power = ptx.exp2(_at_most(ptx.fma(x, -gain * LOG2_E, -shift), limit), in_order=False)
+        return ptx.refined_reciprocal(_one_plus_exp2(_times(x, -gain * LOG2_E)))
+    shift, limit = constants.SIGMOID_SHIFT_32, constants.SIGMOID_LIMIT_32
+    power = ptx.exp2(_at_most(ptx.fma(x, -gain * LOG2_E, -shift), limit), in_order=False)
     return _times(ptx.refined_reciprocal(ptx.add(power, 2.0**-shift)), 2.0**-shift)
 
 

@@ -16,10 +16,8 @@ _GELU_CUBIC = tl.constexpr(constants.GELU_CUBIC)
 _QGELU_ALPHA = tl.constexpr(constants.QGELU_ALPHA)
 _SHIFT_32 = tl.constexpr(constants.SIGMOID_SHIFT_32)
 _LIMIT_32 = tl.constexpr(constants.SIGMOID_LIMIT_32)
-_SHIFT_64 = tl.constexpr(constants.SIGMOID_SHIFT_64)
 _LIMIT_64 = tl.constexpr(constants.SIGMOID_LIMIT_64)
 _UNSHIFT_32 = tl.constexpr(2.0**-constants.SIGMOID_SHIFT_32)
-_UNSHIFT_64 = tl.constexpr(2.0**-constants.SIGMOID_SHIFT_64)
 _TANH_SERIES_32 = tl.constexpr(constants.TANH_SERIES_32)
 _TANH_SERIES_64 = tl.constexpr(constants.TANH_SERIES_64)
 _EXP2_SERIES = tl.constexpr(constants.EXP2_SERIES)
@@ -64,34 +62,35 @@ def reciprocal(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
             )
         result = tl.fma(estimate, tl.fma(_negative(x), estimate, _like(x, 1.0)), estimate)
     elif x.dtype == tl.float64:
-        result = _like(x, 1.0) / x
+        # As the instruction does, flush a subnormal result.
+        result = tl.where(x > _like(x, 2.0**1022), _like(x, 0.0), _like(x, 1.0) / x)
     else:
         result = tl.div_rn(_like(x, 1.0), x)
     return result
 
 
 @triton.jit
-def _exp2_wide(u: tl.tensor) -> tl.tensor:
+def _one_plus_exp2(u: tl.tensor) -> tl.tensor:
+    u = _at_least(_at_most(u, _LIMIT_64), -_LIMIT_64)
     biased = u + _like(u, _ROUNDING_BIAS)
     fraction = u - (biased - _like(u, _ROUNDING_BIAS))
     series = _like(u, _EXP2_SERIES[0])
     for i in tl.static_range(1, _EXP2_TERMS):
         series = tl.fma(series, fraction, _like(u, _EXP2_SERIES[i]))
-    return series * ((biased.to(tl.int64, bitcast=True) + 1023) << 52).to(tl.float64, bitcast=True)
+    power = ((biased.to(tl.int64, bitcast=True) + 1023) << 52).to(tl.float64, bitcast=True)
+    return tl.fma(series, power, _like(u, 1.0))
 
 
 @triton.jit
 def _sigmoid(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """Of `GAIN * x`."""
     if x.dtype == tl.float64:
-        u = tl.fma(x, _like(x, -GAIN * _LOG2_E), _like(x, -_SHIFT_64))
-        power = _exp2_wide(_at_least(_at_most(u, _LIMIT_64), -_LIMIT_64))
-        unshift = _like(x, _UNSHIFT_64)
+        result = reciprocal(_one_plus_exp2(x * _like(x, -GAIN * _LOG2_E)), PTX)
     else:
         u = tl.fma(x, _like(x, -GAIN * _LOG2_E), _like(x, -_SHIFT_32))
-        power = tl.exp2(_at_most(u, _LIMIT_32))
         unshift = _like(x, _UNSHIFT_32)
-    return reciprocal(power + unshift, PTX) * unshift
+        result = reciprocal(tl.exp2(_at_most(u, _LIMIT_32)) + unshift, PTX) * unshift
+    return result
 
 
 @triton.jit
