@@ -1,6 +1,7 @@
 """Times packed attention on both paths, beside the peers and the floor. Needs a GPU."""
 
 import argparse
+import contextlib
 import functools
 import statistics
 from typing import Any
@@ -14,7 +15,6 @@ import dualpath
 from benchmarks import attention_cases as cases
 from benchmarks import timing
 from benchmarks.attention_peers import PEERS, Arguments, import_peers
-from dualpath.specs.attention import MAX_HEAD_DIM
 
 PATHS = ("cute", "triton")
 _SMALL_CALL = {"q_lens": [16, 16], "heads_q": 32, "heads_kv": 8, "head_dim": 128, "causal": True}
@@ -29,12 +29,24 @@ def on_path(path: str, given: Arguments) -> Any:
         return dualpath.varlen_attention(**given)
 
 
+def bound(given: Arguments, peers: dict[str, Any]) -> dict[str, Any]:
+    functions: dict[str, Any] = {path: functools.partial(on_path, path, given) for path in PATHS}
+    return functions | {name: PEERS[name].bind(module, given) for name, module in peers.items()}
+
+
 def check(name: str, result: torch.Tensor, expected: torch.Tensor, rows: int) -> None:
     """Every live row of every head must be within two BF16 steps of the reference, by norm."""
     result, expected = result[:rows].float(), expected[:rows].float()
     error = ((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
     if not error <= 2 * torch.finfo(torch.bfloat16).eps:
         raise WrongResultError(f"{name} is wrong: a row has relative error {error:.3g}")
+
+
+def reason_to_skip(ours: bool, error: Exception) -> str:
+    """A peer may fail in any way, and a path of ours only by not taking the call."""
+    if ours and not isinstance(error, dualpath.UnsupportedError):
+        raise error
+    return f"{type(error).__name__}: {str(error)[:200]}"
 
 
 def contenders(given: Arguments, peers: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -45,9 +57,7 @@ def contenders(given: Arguments, peers: dict[str, Any]) -> tuple[dict[str, Any],
     def expected(sinks: bool) -> torch.Tensor:
         return on_path("reference", given | {"out": None} | ({} if sinks else {"sinks": None}))
 
-    functions: dict[str, Any] = {path: functools.partial(on_path, path, given) for path in PATHS}
-    functions |= {name: PEERS[name].bind(module, given) for name, module in peers.items()}
-    skipped = {}
+    functions, skipped = bound(given, peers), {}
     for name, function in functions.items():
         if given["out"] is not None:
             given["out"].fill_(torch.nan)
@@ -55,9 +65,7 @@ def contenders(given: Arguments, peers: dict[str, Any]) -> tuple[dict[str, Any],
             sinks = given["sinks"] is not None and (name in PATHS or PEERS[name].has_sinks)
             check(name, function(), expected(sinks), rows)
         except Exception as error:
-            if name in PATHS and not isinstance(error, dualpath.UnsupportedError):
-                raise
-            skipped[name] = f"{type(error).__name__}: {str(error)[:200]}"
+            skipped[name] = reason_to_skip(name in PATHS, error)
     return {name: functions[name] for name in functions if name not in skipped}, skipped
 
 
@@ -116,7 +124,8 @@ def speedups(results: dict[str, Any]) -> dict[str, dict[str, float]]:
 
 def show(report: dict[str, Any], console: Console) -> None:
     rows = {name: result["us"] for name, result in report["cases"].items()}
-    rows["host time"] = report["host_us"]
+    if "host_us" in report:
+        rows["host time"] = report["host_us"]
     columns = list(dict.fromkeys(column for times in rows.values() for column in times))
     table = Table("case", title=f"Microseconds on {report['card']}")
     for column in columns:
@@ -133,18 +142,21 @@ def show(report: dict[str, Any], console: Console) -> None:
         console.print(f"skipped {name}: {reason}", markup=False)
 
 
+def _first_calls(name: str) -> None:
+    for function in bound(cases.build(cases.WORKLOADS[name]).arguments, import_peers()[0]).values():
+        with contextlib.suppress(Exception):  # it is reported when it fails again
+            function()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.attention", description=__doc__)
     parser.add_argument("--case", action="append", choices=cases.WORKLOADS, help="default: all")
     options = timing.parse_arguments(parser)
-    peers, skipped = import_peers()
-    ceilings, results = timing.ceilings(), {}
-    for name in track(
-        options.case or list(cases.WORKLOADS), "Timing", console=Console(stderr=True)
-    ):
-        if cases.WORKLOADS[name]["head_dim"] > MAX_HEAD_DIM:
-            skipped[name] = f"dualpath takes head sizes up to {MAX_HEAD_DIM}"
-            continue
+    names, skipped = cases.supported(options.case)
+    timing.fill_caches(_first_calls, names)
+    peers, missing = import_peers()
+    ceilings, results, skipped = timing.ceilings(), {}, skipped | missing
+    for name in track(names, "Timing", console=Console(stderr=True)):
         results[name] = measure(cases.WORKLOADS[name], peers, ceilings)
         skipped |= {f"{who} on {name}": why for who, why in results[name].pop("skipped").items()}
     report = timing.environment() | {

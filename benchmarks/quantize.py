@@ -3,10 +3,7 @@
 import argparse
 import dataclasses
 import functools
-import multiprocessing
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,18 +44,11 @@ def available(run: Callable[[], Any]) -> bool:
     return True
 
 
-def _fill_caches(case: Case) -> None:
+def _first_calls(case: Case) -> None:
     """Sizes are in no compile key, so a small call builds the kernel that a large one uses."""
     rows, columns = (128 + extent % 128 for extent in case.shape)
     for path in ("cute", "triton"):
         available(runner(dataclasses.replace(case, shape=(rows, columns)), path))
-
-
-def compile_in_parallel(cases: Sequence[Case]) -> None:
-    with ProcessPoolExecutor(
-        min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")
-    ) as pool:
-        list(pool.map(_fill_caches, cases))
 
 
 def torchao_runner(case: Case) -> Callable[[], Any] | None:
@@ -134,7 +124,7 @@ def main() -> None:
     parser.add_argument("--group", action="append", choices=GROUPS, help="default: all")
     options = timing.parse_arguments(parser)
     cases = [case for case in all_cases() if case.group in (options.group or GROUPS)]
-    compile_in_parallel(cases)
+    timing.fill_caches(_first_calls, cases)
     results = [
         measure(
             case,

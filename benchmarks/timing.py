@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import multiprocessing
+import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,14 @@ Function = Callable[[], Any]
 _PEER_PACKAGES = ("flash-attn-4", "flash-attn-3", "torchao")
 
 
+def fill_caches(first_call: Callable[[Any], None], cases: Iterable[Any]) -> None:
+    """Compiles in parallel, into the on-disk caches. flash-attn-4's is off by default."""
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    workers = min(os.cpu_count() or 1, 16)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(first_call, cases))
+
+
 def captured(function: Function) -> Function:
     function()
     graph = torch.cuda.CUDAGraph()
@@ -27,16 +38,16 @@ def captured(function: Function) -> Function:
 
 
 def device_times(
-    functions: Mapping[str, Function], rounds: int = 3, ms: int = 100
+    functions: Mapping[str, Function], rounds: int = 3, ms: int = 100, graph: bool = True
 ) -> dict[str, float]:
-    """Median microseconds of a graph replay, with L2 flushed before each.
+    """Median microseconds of a graph replay, or of an eager call, with L2 flushed before each.
 
     These kernels hit the power limit, and one that starts on a rested card gains up to 8%. So each
     measurement follows the same pause, and each round starts with a different function.
     """
     from triton.testing import do_bench
 
-    replays = [(name, captured(function)) for name, function in functions.items()]
+    replays = [(name, captured(run) if graph else run) for name, run in functions.items()]
     samples: dict[str, list[float]] = {name: [] for name in functions}
     for turn in range(rounds):
         for name, replay in replays[turn:] + replays[:turn]:

@@ -78,6 +78,8 @@ def mismatch(op: Op, arch: Architecture, call: Call, first: Result, second: Resu
 def describe(value: Any) -> str:
     if isinstance(value, QuantizedTensor):
         return f"{value.format} of shape {list(value.shape)}"
+    if isinstance(value, tuple) and value and isinstance(value[0], Tensor):
+        return "; ".join(map(describe, value))
     if not isinstance(value, Tensor):
         return repr(value)
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}, strides {value.stride()}"

@@ -34,6 +34,16 @@ def attention():
     Batch.of([], rows=(6, 6)).run()
 
 
+def attention_backward():
+    for dims, deterministic in (((128, 128), False), ((40, 24), True), ((192, 128), False)):
+        batch = Batch.of([1, 130, 0, 67], [200, 3, 9, 0], dims=dims)
+        upstream, sinks = batch.upstream(with_lse=True), batch.q.new_ones(4)
+        batch.gradients(upstream, causal=True, sinks=sinks, deterministic=deterministic)
+        for values in ([0, 150, 20, 190], [-(2**31), 2**31 - 1, 0], [100, 90, 10**6]):
+            for name in ("cu_seqlens_q", "seqlens_q"):
+                batch.gradients(upstream, {name: ints(values)}, deterministic=deterministic)
+
+
 def quantize():
     for fmt in (BOTH, BlockFP8((128, 128), columnwise=True)):
         for rows, columns in ((36, 384), (33, 13)):
@@ -49,5 +59,5 @@ def quantize():
     dualpath.fake_quantize(x, BlockFP8((128, 128)))
 
 
-{"attention": attention, "quantize": quantize}[sys.argv[1]]()
+{f.__name__: f for f in (attention, attention_backward, quantize)}[sys.argv[1]]()
 torch.cuda.synchronize()

@@ -100,6 +100,50 @@ class Batch:
         # Our LSE is FP32, so it has to be far better than that.
         torch.testing.assert_close(result[1].double(), exact[1], atol=1e-3, rtol=1e-5)
 
+    def gradients(self, upstream, lengths=None, **options):
+        """Of q, k, v and any sinks. `upstream` is (dout, dlse), either of which may be None."""
+        return self._differentiate(lambda b, **o: b.run(lengths, **o), upstream, None, options)
+
+    def _differentiate(self, function, upstream, dtype, options):
+        def leaf(x):
+            return x.detach().to(dtype or x.dtype).requires_grad_()
+
+        leaves = [leaf(x) for x in self.qkv]
+        if options.get("sinks") is not None:
+            leaves.append(leaf(options["sinks"]))
+            options = options | {"sinks": leaves[-1]}
+        results = function(Batch(*leaves[:3], self.q_spans, self.k_spans), **options)
+        used = [
+            (y, dy.to(y.dtype)) for y, dy in zip(results, upstream, strict=True) if dy is not None
+        ]
+        outputs, cotangents = zip(*used, strict=True)
+        return torch.autograd.grad(outputs, leaves, cotangents, materialize_grads=True)
+
+    def upstream(self, with_lse=False):
+        """Random, and NaN in rows of no sequence."""
+        rows, heads = self.q.shape[:2]
+        dout = operand(self.q_spans, heads, self.v.shape[2], self.q.dtype, rows)
+        dlse = operand(self.q_spans, heads, 1, torch.float32, rows)[..., 0].T
+        return dout, dlse if with_lse else None
+
+    def verify_gradients(self, gradients, upstream, **options):
+        """As `verify`, with half a step on top: PyTorch's error can be 0 by luck."""
+        exact, plain = (
+            self._differentiate(lambda b, d=dtype, **o: b.oracle(d, **o), upstream, dtype, options)
+            for dtype in (torch.float64, self.q.dtype)
+        )
+        half_step = torch.finfo(self.q.dtype).eps / 2
+        for ours, theirs, truth in zip(gradients, plain, exact, strict=True):
+            assert ours.shape == truth.shape
+            size = max(largest_error(truth, 0 * truth), half_step)
+            assert largest_error(ours, truth) <= 2 * largest_error(theirs, truth) + half_step * size
+
+    def check_gradients(self, lengths=None, with_lse=False, deterministic=False, **options):
+        upstream = self.upstream(with_lse)
+        gradients = self.gradients(upstream, lengths, deterministic=deterministic, **options)
+        self.verify_gradients(gradients, upstream, **options)
+        return gradients
+
     def check(self, lengths=None, **options):
         result = self.run(lengths, **options)
         self.verify(result, **options)

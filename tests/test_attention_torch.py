@@ -20,7 +20,7 @@ def test_opcheck(kernel_path, with_out, return_lse):
     batch = Batch.of([20, 9])
     op = registry.find("varlen_attention")
     call = dispatch.prepare(op, *batch.qkv, **batch.prefixes, causal=True, return_lse=return_lse)
-    arguments = (*call[:-1], kernel_path, None)
+    arguments = (*call[:-1], False, kernel_path, None)
     if with_out:
         results = torch.library.opcheck(
             torch.ops.dualpath._attention_out, (batch.q.clone(), *arguments)
@@ -84,15 +84,6 @@ def test_meta_tensors():
     q = torch.empty(3, 10, 4, 32, dtype=torch.float16, device="meta")
     out, lse = dualpath.attention(q, q, q[..., :8], return_lse=True)
     assert (out.shape, lse.shape, out.is_meta) == ((3, 10, 4, 8), (3, 4, 10), True)
-
-
-def test_backward_is_refused_not_dropped(kernel_path):
-    batch = Batch.of([9])
-    expected, _ = batch.run()
-    out, _ = Batch(batch.q.requires_grad_(), batch.k, batch.v, batch.q_spans, batch.k_spans).run()
-    assert_same(out.detach(), expected)
-    with pytest.raises(NotImplementedError, match="no backward"):
-        out.sum().backward()
 
 
 def test_autograd_sees_the_write_to_out_and_no_other(kernel_path):

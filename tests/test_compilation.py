@@ -1,5 +1,7 @@
 """The kernels build for their GPUs, within those GPUs' limits, on a machine with none."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -8,6 +10,8 @@ import offline
 from dualpath import MXFP8, BlockFP8, architectures, dispatch, registry
 from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.attention import config_sm90, launch_sm90
+from dualpath.cute_kernels.attention_backward import config_sm90 as backward_config
+from dualpath.cute_kernels.attention_backward import launch_sm90 as backward_launch
 from dualpath.cute_kernels.quantize import launch as quantize_launch
 from dualpath.triton_kernels.attention import tiles
 from quantize_support import BOTH, E5M2
@@ -36,9 +40,29 @@ def test_hopper_kernel_has_no_spills_or_serialised_products(tmp_path, dims, dtyp
     assert beneath_pv.count("MUFU.EX2") >= config.tile_keys // 2
 
 
+@pytest.mark.parametrize(
+    ("dims", "plain"),
+    [*itertools.product(TUNED_HEAD_DIMS, (True, False)), ((64, 128), False), ((64, 256), True)],
+    ids=str,
+)
+def test_hopper_backward_has_no_spills_or_serialised_products(tmp_path, dims, plain):
+    variant = (1, False, False) if plain else (8, True, True)
+    config = backward_config.choose(torch.bfloat16 if plain else torch.float16, *dims, *variant)
+    cache.compile_kernel(
+        backward_launch.MODULE, config, "sm_90a", f"--keep-cubin --dump-dir {tmp_path}"
+    )
+    (cubin,) = tmp_path.glob("*.cubin")
+    assert [stack for _, stack in offline.resources(cubin)] == [0] * 4
+    code = offline.tool_output("nvdisasm", "-c", cubin)
+    assert 0 < 4 * code.count("WARPGROUP.ARRIVE") <= code.count("HGMMA")
+
+
 def test_every_hopper_configuration_fits_shared_memory():
     sizes = range(8, 257, 8)
     configs = [config_sm90.choose(torch.float16, d, dv, 1, False) for d in sizes for dv in sizes]
+    configs += [
+        backward_config.choose(torch.float16, d, dv, 1, False, False) for d in sizes for dv in sizes
+    ]
     assert max(config.tile_bytes for config in configs) + 1024 <= architectures.HOPPER.shared_bytes
 
 
@@ -53,6 +77,23 @@ def test_triton_kernel_fits_shared_memory(name, dims):
     family = architectures.named(name).family
     _, main = offline.triton_kernels(name, **operands(dims))
     assert 0 < main.metadata.shared * tiles.choose(family, *dims).resident <= family.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "dims"),
+    [
+        *itertools.product(["sm_80", "sm_89", "sm_90"], [(64, 64), (128, 128), (256, 256)]),
+        *itertools.product(["sm_100", "sm_120", "gfx942"], [(128, 128), (256, 256)]),
+        ("sm_90", (192, 128)),
+    ],
+    ids=str,
+)
+def test_triton_backward_fits_shared_memory(name, dims):
+    family, given = architectures.named(name).family, operands(dims)
+    given |= {"out": given["v"], "dout": given["v"], "lse": torch.zeros(2, 16)}
+    kernels = offline.triton_kernels(name, "varlen_attention_backward", **given)[1::2]
+    for kernel, chosen in zip(kernels, tiles.choose_backward(family, *dims), strict=True):
+        assert 0 < kernel.metadata.shared * chosen.resident <= family.shared_bytes
 
 
 def test_interpreter_leaves_triton_able_to_compile(monkeypatch, tmp_path):

@@ -168,9 +168,26 @@ def store_matrices(shared_address: Int32, words: Sequence[Int32]) -> None:
     )
 
 
+def store_shared(address: Int32, words: Sequence[Int32]) -> None:
+    _effect(
+        f"st.shared.{_ACCESS[4 * len(words)]} [$0], {_registers(1, len(words))};", address, *words
+    )
+
+
+def bulk_add(address: Int64, shared_address: Int32, size: Int32) -> None:
+    """Has TMA add `size` bytes of FP32 values to global memory."""
+    add = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32"
+    _effect(f"{add} [$0], [$1], $2;", address, shared_address, size)
+
+
+def fence_bulk_and_global() -> None:
+    """Orders TMA's accesses to global memory with ordinary ones."""
+    _effect("fence.proxy.async.global;")
+
+
 def global_array(dtype: Any, address: Int64, alignment: int | None = None) -> cute.Tensor:
     """Global memory from `address` on, to be indexed by element."""
     pointer = cute.make_ptr(
-        dtype, address, cute.AddressSpace.gmem, assumed_align=alignment or dtype.width // 8
+        dtype, address, cutlass.AddressSpace.gmem, assumed_align=alignment or dtype.width // 8
     )
     return cute.make_tensor(pointer, cute.make_layout(1 << 30))

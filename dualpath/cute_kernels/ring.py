@@ -1,8 +1,9 @@
 """A ring of shared-memory slots, handed between warps through mbarriers."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from cutlass import Int32, Uint32, cute
+from cutlass import Int32, Int64, Uint32, cute
 
 
 @dataclass(frozen=True)
@@ -12,9 +13,13 @@ class Ring:
     barriers: cute.Pointer  # `slots` "full" barriers, then `slots` "empty" ones
     slots: int
 
-    def initialize(self, reader_warps: int) -> None:
+    @staticmethod
+    def allocate(shared: Any, slots: int) -> "Ring":
+        return Ring(shared.allocate_array(Int64, 2 * slots), slots)
+
+    def initialize(self, reader_warps: int, writer_warps: int = 1) -> None:
         for slot in range(self.slots):
-            cute.arch.mbarrier_init(self.barriers + slot, 1)
+            cute.arch.mbarrier_init(self.barriers + slot, writer_warps)
             cute.arch.mbarrier_init(self.barriers + self.slots + slot, reader_warps)
 
     def slot(self, item: Int32) -> Int32:
@@ -30,6 +35,12 @@ class Ring:
     def expect_bytes(self, item: Int32, count: int) -> None:
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(self.full_barrier(item), count)
+
+    def publish(self, item: Int32) -> None:
+        """For a warp that has written its share of the slot itself."""
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(self.full_barrier(item))
 
     def wait_full(self, item: Int32) -> None:
         cute.arch.mbarrier_wait(self.full_barrier(item), self._parity(item))

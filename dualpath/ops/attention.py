@@ -9,9 +9,15 @@ from dualpath import dispatch, registry, settings
 from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.attention import launch_sm90
 from dualpath.ops import attention_arguments as arguments
+from dualpath.ops import attention_backward as backward
 from dualpath.ops import attention_debug as debug
 from dualpath.ops import attention_samples as samples
-from dualpath.ops.tensors import needs_torch_dispatch, shares_storage
+from dualpath.ops.tensors import (
+    is_intercepted,
+    needs_torch_dispatch,
+    records_gradients,
+    shares_storage,
+)
 from dualpath.reference import accepts_all
 from dualpath.reference import attention as reference
 from dualpath.registry import Kernel, Op
@@ -65,7 +71,7 @@ def varlen_attention(
         return_lse: Also return the FP32 natural log of each softmax denominator.
         lse_layout: "head_major" for `(Hq, Tq)`, or "token_major" for `(Tq, Hq)`.
         out: Where to write. Its rows that are in no sequence are left as they are.
-        deterministic: Ask for the same bits on every run. The forward pass always gives them.
+        deterministic: Gradients have the same bits on every run, as the forward pass always has.
         page_table, q_descale, k_descale, v_descale: Not supported; anything but None is refused.
 
     Returns:
@@ -78,7 +84,7 @@ def varlen_attention(
         return_lse=return_lse, lse_layout=lse_layout, out=out, page_table=page_table,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
     )  # fmt: skip
-    return _attend(arguments.prepare_packed(given))
+    return _attend(arguments.prepare_packed(given), deterministic)
 
 
 def attention(
@@ -109,21 +115,28 @@ def attention(
         window=window, scale=scale, softcap=softcap, sinks=sinks, return_lse=return_lse,
         lse_layout=lse_layout, out=out,
     )  # fmt: skip
-    return _attend(arguments.prepare_dense(given))
+    return _attend(arguments.prepare_dense(given), deterministic)
 
 
-def _attend(call: AttentionCall) -> Any:
-    if needs_torch_dispatch(call.q, call.k, call.v, call.sinks, call.out):
-        # As arguments, the overrides are traced and guarded, and hold inside compiled code.
-        traced = (*call[:-1], *settings.current_overrides())
-        if call.out is None:
-            out, lse = _attention(*traced)
-        else:
-            out, lse = call.out, _attention_out(call.out, *traced)
-    else:
+def _attend(call: AttentionCall, deterministic: bool) -> Any:
+    inputs = (call.q, call.k, call.v, call.sinks)
+    if not needs_torch_dispatch(*inputs, call.out):
         out, lse = _run(call)
         if call.out is not None:
             torch.autograd.graph.increment_version(out)
+        return (out, lse) if call.return_lse else out
+
+    # The backward pass needs the LSE.
+    with_lse = call.return_lse or records_gradients(*inputs)
+    # As arguments, the overrides are traced and guarded, and hold inside compiled code.
+    overrides = settings.current_overrides()
+    traced = (*call[:-3], with_lse, call.lse_token_major, bool(deterministic), *overrides)
+    if call.out is not None:
+        out, lse = call.out, _attention_out(call.out, *traced)
+    elif is_intercepted(*inputs):
+        out, lse = _attention(*traced)
+    else:
+        out, lse = _EagerAttention.apply(*traced)
     return (out, lse) if call.return_lse else out
 
 
@@ -139,25 +152,15 @@ def _run(call: AttentionCall) -> AttentionOutputs:
 
 def _allocate(call: AttentionCall) -> AttentionOutputs:
     q, out, lse = call.q, call.out, None
-    *batch, rows, heads, _ = q.shape
     if out is None:
-        out = q.new_empty(*batch, rows, heads, call.v.shape[-1])
+        out = q.new_empty(call.out_shape)
     if call.return_lse:
-        shape = (rows, heads) if call.lse_token_major else (heads, rows)
-        lse = q.new_empty(*batch, *shape, dtype=torch.float32)
+        lse = q.new_empty(call.lse_shape, dtype=torch.float32)
     return AttentionOutputs(out, lse)
 
 
-_SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seqlens_q, "
-    "Tensor? seqlens_k, Tensor? sinks, SymInt batch, bool rebase, bool bottom_right, SymInt left, "
-    "SymInt right, float scale, float softcap, bool return_lse, bool lse_token_major, "
-    "str? path, bool? cross_check"
-)
-
-
 def _as_torch_op(out: Tensor | None, traced: tuple[Any, ...], fake: bool) -> tuple[Tensor, Tensor]:
-    *fields, path, cross_check = traced
+    *fields, _, path, cross_check = traced
     call = AttentionCall._make((*fields, out))
     with settings.overridden(path, cross_check):
         out, lse = _allocate(call) if fake else _run(call)
@@ -165,7 +168,7 @@ def _as_torch_op(out: Tensor | None, traced: tuple[Any, ...], fake: bool) -> tup
 
 
 @torch.library.custom_op(
-    "dualpath::_attention", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor)"
+    "dualpath::_attention", mutates_args=(), schema=f"({backward.SCHEMA}) -> (Tensor, Tensor)"
 )
 def _attention(*traced: Any) -> tuple[Tensor, Tensor]:
     return _as_torch_op(None, traced, fake=False)
@@ -174,22 +177,29 @@ def _attention(*traced: Any) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op(
     "dualpath::_attention_out",
     mutates_args=("out",),
-    schema=f"(Tensor(a!) out, {_SCHEMA}) -> Tensor",
+    schema=f"(Tensor(a!) out, {backward.SCHEMA}) -> Tensor",
 )
 def _attention_out(out: Tensor, *traced: Any) -> Tensor:
     return _as_torch_op(out, traced, fake=False)[1]
 
 
-def _no_backward(*_: Any) -> None:
-    raise NotImplementedError(
-        "dualpath's attention has no backward pass; call it under torch.no_grad(), or detach q, k, "
-        "v and sinks"
-    )
+class _EagerAttention(torch.autograd.Function):
+    """`_attention` without the cost of torch's dispatcher."""
+
+    @staticmethod
+    def forward(context: Any, *traced: Any) -> tuple[Tensor, Tensor]:
+        results = _as_torch_op(None, traced, fake=False)
+        backward.save(context, traced, results)
+        return results
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        return backward.differentiate(context, *gradients)
 
 
 _attention.register_fake(lambda *traced: _as_torch_op(None, traced, fake=True))
 _attention_out.register_fake(lambda out, *traced: _as_torch_op(out, traced, fake=True)[1])
-_attention.register_autograd(_no_backward)
+_attention.register_autograd(backward.differentiate, setup_context=backward.save)
 
 _KERNELS = (
     Kernel(

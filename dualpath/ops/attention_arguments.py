@@ -9,6 +9,7 @@ from dualpath.errors import UnsupportedError
 from dualpath.ops.checks import check_shape, check_tensor, integer, number
 from dualpath.ops.tensors import overlaps_itself
 from dualpath.specs.attention import MAX_HEAD_DIM, MAX_ROWS, UNBOUNDED, AttentionCall
+from dualpath.specs.attention_backward import BackwardCall
 
 _OPERAND_DTYPES = (torch.bfloat16, torch.float16)
 _LENGTH_DTYPES = (torch.int32, torch.int64)
@@ -54,6 +55,26 @@ def prepare_dense(given: Given) -> AttentionCall:
             )
         seqlens_k = seqlens_q
     return _call(given, (None, None, seqlens_q, seqlens_k), batch, True, device, q_shape, v_shape)
+
+
+def prepare_backward(given: Given, dense: bool) -> BackwardCall:
+    unused = dict.fromkeys(("out", "max_seqlen_q", "max_seqlen_k", *_NOT_SUPPORTED))
+    forward = (prepare_dense if dense else prepare_packed)(given | unused | {"return_lse": True})
+    out_shape, lse_shape = forward.out_shape, forward.lse_shape
+    for name in ("dout", "out"):
+        check_tensor(name, given[name], (forward.q.dtype,), forward.q.device, "q")
+        check_shape(name, given[name], out_shape, "q's, with v's head size")
+    for name in ("lse",) if given["dlse"] is None else ("lse", "dlse"):
+        check_tensor(name, given[name], (torch.float32,), forward.q.device, "the forward's LSE")
+        check_shape(name, given[name], lse_shape, f"lse_layout is {given['lse_layout']!r}")
+    results = (given[name] for name in ("dout", "out", "lse", "dlse"))
+    return BackwardCall._make((*results, forward, bool(given["deterministic"])))
+
+
+def public_backward(call: BackwardCall) -> Given:
+    given = public(call.forward) | call._asdict()
+    del given["forward"], given["return_lse"]
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def public(call: AttentionCall) -> Given:

@@ -7,7 +7,12 @@ from torch import Tensor
 
 from dualpath import comparison
 from dualpath.comparison import Difference, Result
+from dualpath.reference import attention_backward as reference
+from dualpath.reference.attention import products
 from dualpath.specs.attention import AttentionCall
+from dualpath.specs.attention_backward import BackwardCall, Gradients
+
+_FP32_SUM_ERROR = 2**-20  # of a dot product, against that of its operands' magnitudes
 
 
 def isolate(call: AttentionCall) -> AttentionCall:
@@ -63,8 +68,7 @@ def differences(call: AttentionCall, first: Result, second: Result) -> list[Diff
     probe = call._replace(v=call.v.abs(), out=None, return_lse=True, lse_token_major=True)
     magnitude, lse = second.rerun(probe)
     magnitude, info = magnitude.float(), torch.finfo(call.q.dtype)
-    # Logits differ too: by FP32 summation order, and more under a hardware tanh.
-    logit_error = (lse.nan_to_num(0.0, 0.0, 0.0).abs() + 8) * (2**-15 if call.softcap else 2**-18)
+    logit_error = _logit_error(call, lse)
     # FP16 weights underflow, by an amount that follows the row and not the element.
     underflow = info.eps * (magnitude.nan_to_num(0.0, 0.0).amax(-1, keepdim=True) / 16 + info.tiny)
     out_error = (
@@ -77,3 +81,39 @@ def differences(call: AttentionCall, first: Result, second: Result) -> list[Diff
         *comparison.differences("out", first.outputs.out, second.outputs.out, out_error),
         *comparison.differences("lse", first.outputs.lse, second.outputs.lse, lse_error),
     ]
+
+
+def _logit_error(call: AttentionCall, lse: Tensor) -> Tensor:
+    """Logits differ by FP32 summation order, and more under a hardware tanh."""
+    return (lse.nan_to_num(0.0, 0.0, 0.0).abs() + 8) * (2**-15 if call.softcap else 2**-18)
+
+
+def gradient_differences(call: BackwardCall, first: Result, second: Result) -> list[Difference]:
+    """As `differences`. No kernel gives the sums of magnitudes here, so the reference does."""
+    found = []
+    for name, a, b, error in zip(
+        Gradients._fields, first.outputs, second.outputs, _sum_errors(call), strict=True
+    ):
+        if b is not None:
+            info = torch.finfo(b.dtype)
+            allowed = error.float() + (b.float().abs() + info.tiny) * info.eps
+            found += comparison.differences(name, a, b, allowed)
+    return found
+
+
+def _sum_errors(call: BackwardCall) -> list[Tensor]:
+    forward, errors = call.forward, reference.zeros(call)
+    info = torch.finfo(forward.q.dtype)
+    for terms in reference.all_terms(call):
+        chunk, dout = terms.chunk, terms.dout.abs()
+        logit_error = 2 * _logit_error(forward, terms.lse)
+        # One rounding of the weights on each side, and one of a partial sum.
+        relative = 2 * info.eps + logit_error
+        underflow = terms.visible * (info.tiny * info.eps)
+        delta = (dout * terms.out.abs()).sum(-1, keepdim=True) + terms.delta.abs()
+        cancelled = terms.weights * (products(dout, chunk.v.abs()) + delta) * _FP32_SUM_ERROR
+        dscores = (terms.dlogits.abs() * relative + cancelled + underflow) * abs(forward.scale)
+        weights = terms.weights * relative + underflow
+        reference.accumulate(errors, chunk, dscores, weights, (chunk.q.abs(), chunk.k.abs(), dout))
+        errors[3] += (terms.sink_weights * delta * logit_error).sum((0, 2))
+    return errors

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dualpath import registry, settings
+
 _HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256), (72, 72), (20, 20)]
 _HEADS = [(2, 2), (8, 2), (3, 1)]
 
@@ -55,6 +57,17 @@ def dense(rng: random.Random, device: torch.device) -> dict[str, Any]:
         if padded:
             given[f"seqlens_{side}"] = used.to(device)
     return _operands_and_options(rng, device, *live) | given
+
+
+def of_backward(forward: str, given: dict[str, Any], rng: random.Random) -> dict[str, Any]:
+    """Adds the results of the call `given`, and random gradients for them."""
+    given = {name: value for name, value in given.items() if name not in ("out", "return_lse")}
+    with settings.overridden("reference", False):
+        out, lse = registry.find(forward).function(**given, return_lse=True)
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    dout, dlse = (torch.randn(x.shape, generator=generator).to(x) for x in (out, lse))
+    given |= {"dout": dout, "out": out, "lse": lse, "deterministic": rng.random() < 0.5}
+    return given | {"dlse": dlse} if rng.random() < 0.3 else given
 
 
 def _lengths(rng: random.Random, device: torch.device) -> tuple[list[int], list[int]]:

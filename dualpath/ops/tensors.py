@@ -8,12 +8,23 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 def needs_torch_dispatch(*tensors: Tensor | None) -> bool:
     """Whether anything in torch has to see this call. Going round it saves much host time."""
+    return is_intercepted(*tensors) or records_gradients(*tensors)
+
+
+def records_gradients(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def is_intercepted(*tensors: Tensor | None) -> bool:
+    """Whether a compiler, a tensor subclass or a mode has to see this call as one op."""
     if torch.compiler.is_compiling():
         return True
     for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN or (tensor.requires_grad and torch.is_grad_enabled())
-        ):
+        if tensor is not None and type(tensor) not in _PLAIN:
             return True
     first = tensors[0]
     return bool(

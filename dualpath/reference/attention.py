@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +13,17 @@ from dualpath.reference import widest_dtype
 from dualpath.specs.attention import AttentionCall, AttentionOutputs
 
 _SCORES_AT_ONCE = 1 << 25
+
+
+class Chunk(NamedTuple):
+    """Consecutive queries of one sequence, and all its keys."""
+
+    rows: tuple[int | slice, ...]
+    key_rows: tuple[int | slice, ...]
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    diagonal: int  # of the first query
 
 
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
@@ -25,20 +38,29 @@ def compute(call: AttentionCall, outputs: AttentionOutputs, dtype: torch.dtype) 
         out.zero_()
     if lse is not None:
         lse = (lse if call.lse_token_major else lse.mT).fill_(-math.inf)
+    for chunk in chunks(call, dtype):
+        logits, visible = logits_of(call, chunk)
+        sinks = sinks_of(call, dtype).expand(logits.shape[:2])[..., None]
+        logits = torch.cat([logits.where(visible, -math.inf), sinks], -1)
+        out[chunk.rows] = weighted_sum(logits.softmax(-1)[..., :-1].where(visible, 0), chunk.v)
+        if lse is not None:
+            lse[chunk.rows] = logits.logsumexp(-1)
+
+
+def chunks(call: AttentionCall, dtype: torch.dtype) -> Iterator[Chunk]:
     q_spans = spans(call, call.cu_seqlens_q, call.seqlens_q, call.q.shape[-3])
     k_spans = spans(call, call.cu_seqlens_k, call.seqlens_k, call.k.shape[-3])
     for sequence, ((q_start, queries), (k_start, keys)) in enumerate(
         zip(q_spans, k_spans, strict=True)
     ):
         entry = (sequence,) if call.dense else ()
-        k, v = (x[entry][k_start : k_start + keys].to(dtype) for x in (call.k, call.v))
+        key_rows = (*entry, slice(k_start, k_start + keys))
+        k, v = (x.detach()[key_rows].to(dtype) for x in (call.k, call.v))
         step = max(1, _SCORES_AT_ONCE // max(1, keys * call.q.shape[-2]))
         for first in range(0, queries, step):
             rows = (*entry, slice(q_start + first, q_start + min(first + step, queries)))
             diagonal = first + (keys - queries if call.bottom_right else 0)
-            out[rows], row_lse = _attend(call, call.q[rows].to(dtype), k, v, diagonal)
-            if lse is not None:
-                lse[rows] = row_lse
+            yield Chunk(rows, key_rows, call.q.detach()[rows].to(dtype), k, v, diagonal)
 
 
 def spans(
@@ -62,22 +84,28 @@ def spans(
     return [(start, min(length, end - start)) for (start, end), length in slots]
 
 
-def _attend(
-    call: AttentionCall, q: Tensor, k: Tensor, v: Tensor, diagonal: int
-) -> tuple[Tensor, Tensor]:
-    """Output and token-major LSE of consecutive queries, the first of them on `diagonal`."""
-    (queries, heads, _), (keys, kv_heads, _) = q.shape, k.shape
-    grouped = (kv_heads, heads // kv_heads)
-    logits = torch.einsum("qhgd,khd->qhgk", q.unflatten(1, grouped), k).flatten(1, 2) * call.scale
+def logits_of(call: AttentionCall, chunk: Chunk) -> tuple[Tensor, Tensor]:
+    """(query, head, key) logits, and which of them the mask lets through."""
+    q, k = chunk.q, chunk.k
+    logits = products(q, k) * call.scale
     if call.softcap:
         logits = call.softcap * torch.tanh(logits / call.softcap)
-    diagonals = diagonal + torch.arange(queries, device=q.device)
-    offset = torch.arange(keys, device=q.device) - diagonals[:, None, None]
-    visible = (offset >= -call.left) & (offset <= call.right)
-    sinks = q.new_full((heads,), -math.inf) if call.sinks is None else call.sinks.to(q.dtype)
-    logits = torch.cat(
-        [logits.where(visible, -math.inf), sinks.expand(queries, heads)[..., None]], -1
-    )
-    weights = logits.softmax(-1)[..., :-1].where(visible, 0)
-    out = torch.einsum("qhgk,khd->qhgd", weights.unflatten(1, grouped), v).flatten(1, 2)
-    return out, logits.logsumexp(-1)
+    diagonals = chunk.diagonal + torch.arange(len(q), device=q.device)
+    offset = torch.arange(len(k), device=q.device) - diagonals[:, None, None]
+    return logits, (offset >= -call.left) & (offset <= call.right)
+
+
+def sinks_of(call: AttentionCall, dtype: torch.dtype) -> Tensor:
+    if call.sinks is None:
+        return call.q.new_full(call.q.shape[-2:-1], -math.inf, dtype=dtype)
+    return call.sinks.detach().to(dtype)
+
+
+def products(queries: Tensor, keys: Tensor) -> Tensor:
+    grouped = queries.unflatten(1, (keys.shape[1], -1))
+    return torch.einsum("qhgd,khd->qhgk", grouped, keys).flatten(1, 2)
+
+
+def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
+    grouped = weights.unflatten(1, (values.shape[1], -1))
+    return torch.einsum("qhgk,khd->qhgd", grouped, values).flatten(1, 2)

@@ -36,10 +36,24 @@ class AttentionCall(NamedTuple):
     def dense(self) -> bool:
         return self.q.ndim == 4
 
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return *self.q.shape[:-1], self.v.shape[-1]
+
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        *batch, rows, heads, _ = self.q.shape
+        return (*batch, rows, heads) if self.lse_token_major else (*batch, heads, rows)
+
 
 class AttentionOutputs(NamedTuple):
     out: Tensor
     lse: Tensor | None
+
+
+def total_rows(tensor: Tensor) -> int:
+    shape = tensor.shape
+    return shape[0] * shape[1] if len(shape) == 4 else shape[0]
 
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:

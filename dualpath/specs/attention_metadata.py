@@ -16,6 +16,7 @@ NEXT_UNIT = 0  # the claim counter
 QUEUE_END = 2  # one past the queue's last unit
 QUEUE_FIRST = 4  # where the queue starts in `order`
 LIVE_ROWS = 6  # query rows that belong to a sequence
+LIVE_KEYS = 7  # likewise, on the CuTe path
 HEADER_WORDS = 8
 
 # Sequences are counting-sorted by the keys a unit reads, four buckets to a doubling.

@@ -85,12 +85,12 @@ def pack(
     out, lse = outputs
     q_address = q.data_ptr()
     return (
-        _operand(q, q_address),
+        pack_operand(q, q_address),
         # An empty buffer has a null address, which no TMA descriptor takes. It is never read.
-        _operand(k, k.data_ptr() or q_address),
-        _operand(v, v.data_ptr() or q_address),
-        _operand(out, out.data_ptr()),
-        (0, 0, 0, 0) if lse is None else (lse.data_ptr(), *lse_strides(lse, call.lse_token_major)),
+        pack_operand(k, k.data_ptr() or q_address),
+        pack_operand(v, v.data_ptr() or q_address),
+        pack_operand(out, out.data_ptr()),
+        pack_per_row(lse, call.lse_token_major),
         _vector(call.sinks),
         (_vector(call.cu_seqlens_q), _vector(call.seqlens_q), q_shape[-3]),
         (_vector(call.cu_seqlens_k), _vector(call.seqlens_k), v_shape[-3]),
@@ -114,11 +114,17 @@ def pack(
     )
 
 
-def _operand(tensor: torch.Tensor, address: int) -> tuple[int, ...]:
+def pack_operand(tensor: torch.Tensor, address: int) -> tuple[int, ...]:
     strides = tensor.stride()
     batch = strides[0] if len(strides) == 4 else 0
     # The support rule lets an odd stride through only where its extent is 1. TMA still checks it.
     return address, batch & ~7, strides[-3] & ~7, strides[-2] & ~7
+
+
+def pack_per_row(tensor: torch.Tensor | None, token_major: bool) -> tuple[int, ...]:
+    return (
+        (0, 0, 0, 0) if tensor is None else (tensor.data_ptr(), *lse_strides(tensor, token_major))
+    )
 
 
 def _vector(tensor: torch.Tensor | None) -> tuple[int, int, int]:

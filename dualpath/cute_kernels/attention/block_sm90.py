@@ -1,10 +1,10 @@
 """What the warps of one Hopper block share: descriptors, shared memory and its rings."""
 
+import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
-import torch
 from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
@@ -12,7 +12,7 @@ from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Arguments
 from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS, ForwardConfig
 from dualpath.cute_kernels.attention.scheduler import Unit, UnitRing
-from dualpath.cute_kernels.attention.tma import Box, Descriptor
+from dualpath.cute_kernels.attention.tma import Box, Descriptor, Tiles, element_type
 from dualpath.cute_kernels.ring import Ring
 
 WARP_ROWS = 16
@@ -26,13 +26,9 @@ class Descriptors(NamedTuple):
     out: Descriptor
 
 
-def element_type(config: ForwardConfig) -> Any:
-    return {torch.float16: cutlass.Float16, torch.bfloat16: cutlass.BFloat16}[config.dtype]
-
-
 def _boxes(config: ForwardConfig) -> tuple[Box, Box, Box]:
     """Q moves by the warpgroup, K and V by the tile, and the output by the warp."""
-    dtype, heads = element_type(config), config.packed_heads
+    dtype, heads = element_type(config.dtype), config.packed_heads
     return (
         Box(dtype, heads, WARPGROUP_ROWS // heads),
         Box(dtype, 1, config.tile_keys),
@@ -56,32 +52,6 @@ def describe(config: ForwardConfig, args: Arguments) -> Descriptors:
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """An array of tiles in shared memory, and the descriptor that moves them."""
-
-    descriptor: Descriptor
-    box: Box
-    panels: int
-    base: cute.Pointer
-
-    def panel(self, tile: Int32, panel: int = 0) -> cute.Pointer:
-        offset = (tile * self.panels + panel) * self.box.elements
-        return self.base + cute.assume(offset, self.box.elements)
-
-    def load(self, ring: Ring, item: Int32, tile: Int32, place: tuple[Int32, ...]) -> None:
-        ring.wait_empty(item)
-        ring.expect_bytes(item, 2 * self.panels * self.box.elements)
-        for panel in range(self.panels):
-            shared, source = self.box.locate(self.descriptor, self.panel(tile, panel), place, panel)
-            cute.copy(self.descriptor.atom, source, shared, tma_bar_ptr=ring.full_barrier(item))
-
-    def prefetch(self, place: tuple[Int32, ...]) -> None:
-        for panel in range(self.panels):
-            source = self.box.locate(self.descriptor, self.base, place, panel)[1]
-            cute.prefetch(self.descriptor.atom, source)
-
-
-@dataclass(frozen=True)
 class Block:
     config: ForwardConfig
     args: Arguments
@@ -99,16 +69,8 @@ class Block:
     def allocate(config: ForwardConfig, args: Arguments, descriptors: Descriptors) -> "Block":
         shared = cutlass.memory.SmemAllocator()
         q_box, kv_box, out_box = _boxes(config)
-
-        def tiles(descriptor: Descriptor, box: Box, panels: int, count: int) -> Tiles:
-            base = shared.allocate(2 * count * panels * box.elements, byte_alignment=1024)
-            return Tiles(descriptor, box, panels, cute.recast_ptr(base, dtype=box.dtype))
-
-        def barriers(count: int) -> cute.Pointer:
-            return shared.allocate_array(Int64, count)
-
+        tiles = functools.partial(Tiles.allocate, shared)
         q_tiles = config.warpgroups * config.q_slots
-        records = cute.make_layout((len(Unit._fields), _UNIT_SLOTS))
         return Block(
             config,
             args,
@@ -116,14 +78,11 @@ class Block:
             tiles(descriptors.k, kv_box, config.panels, config.kv_slots),
             tiles(descriptors.v, kv_box, config.panels_v, config.kv_slots),
             tiles(descriptors.out, out_box, config.staging_panels, 4 * config.warpgroups),
-            barriers(2 * q_tiles),
-            Ring(barriers(2 * config.kv_slots), config.kv_slots),
-            Ring(barriers(2 * config.kv_slots), config.kv_slots),
-            UnitRing(
-                Ring(barriers(2 * _UNIT_SLOTS), _UNIT_SLOTS),
-                shared.allocate_tensor(Int32, records, byte_alignment=16),
-            ),
-            barriers(1),
+            shared.allocate_array(Int64, 2 * q_tiles),
+            Ring.allocate(shared, config.kv_slots),
+            Ring.allocate(shared, config.kv_slots),
+            UnitRing.allocate(shared, Unit, _UNIT_SLOTS),
+            shared.allocate_array(Int64, 1),
         )
 
     def initialize(self) -> None:

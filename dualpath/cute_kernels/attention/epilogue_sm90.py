@@ -6,6 +6,7 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.attention import wgmma
 from dualpath.cute_kernels.attention.arguments import element_address, load_float
 from dualpath.cute_kernels.attention.block_sm90 import WARP_ROWS, Block
 from dualpath.cute_kernels.attention.scheduler import Unit
@@ -61,7 +62,7 @@ class Epilogue:
         return ptx.pack_pair(output[first] * factor, output[first + 1] * factor, dtype)
 
     def _store_through_shared(self, output: cute.Tensor, unit: Unit) -> None:
-        staging, lane = self.block.out, cute.arch.lane_idx()
+        staging = self.block.out
         token = self.warp * staging.box.tokens
         place = (unit.entry, unit.q_row + token, unit.tokens - token, unit.head)
         panels = range(self.block.config.panels_v)
@@ -69,15 +70,8 @@ class Epilogue:
             batch = panels[first : first + staging.panels]
             self.drain()
             for panel in batch:
-                row_address = (
-                    Int32(staging.panel(self.warp, panel - first).toint()) + lane % 16 * 128
-                )
-                for chunk in range(0, PANEL // 8, 2):
-                    words = [
-                        self._word(output, 8 * panel + chunk + i // 2, i % 2) for i in range(4)
-                    ]
-                    swizzled_chunk = (chunk + lane // 16) ^ (lane % 8)
-                    ptx.store_matrices(row_address + 16 * swizzled_chunk, words)
+                words = [self._word(output, 8 * panel + i // 2, i % 2) for i in range(PANEL // 4)]
+                wgmma.stage_panel(staging.panel(self.warp, panel - first), words)
             cute.arch.fence_view_async_shared()
             cute.arch.sync_warp()
             for panel in batch:

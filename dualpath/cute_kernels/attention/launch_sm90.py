@@ -12,7 +12,7 @@ from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.attention import config_sm90
 from dualpath.cute_kernels.support import TARGET, build_objections, hopper_objections
 from dualpath.specs import attention_metadata
-from dualpath.specs.attention import AttentionCall, AttentionOutputs
+from dualpath.specs.attention import AttentionCall, AttentionOutputs, total_rows
 
 MODULE = "dualpath.cute_kernels.attention.forward_sm90"
 
@@ -22,6 +22,10 @@ _BAD_STRIDE_BITS = ~_MAX_STRIDE | 7
 
 
 def objections(arch: Architecture, call: AttentionCall) -> list[str]:
+    return input_objections(arch, call) or build_objections(MODULE, lambda: configure(call))
+
+
+def input_objections(arch: Architecture, call: AttentionCall) -> list[str]:
     reasons = hopper_objections(arch)
     if reasons:
         return reasons
@@ -34,13 +38,13 @@ def objections(arch: Architecture, call: AttentionCall) -> list[str]:
             or (strides[0] | strides[-3] | strides[-2] | tensor.shape[-1]) & _BAD_STRIDE_BITS
             or tensor.data_ptr() & 15
         ):
-            reasons += _layout_objections(name, tensor)
+            reasons += layout_objections(name, tensor)
     if call.scale < 1e-30 and not call.softcap:
         reasons.append(f"scale is {call.scale}; it needs a positive one")
-    return reasons or build_objections(MODULE, lambda: configure(call))
+    return reasons
 
 
-def _layout_objections(name: str, tensor: Tensor) -> list[str]:
+def layout_objections(name: str, tensor: Tensor) -> list[str]:
     (*sizes, head_dim), (*strides, feature_stride) = tensor.shape, tensor.stride()
     if head_dim % 8:
         return [f"{name} has head size {head_dim}; it needs a multiple of 8"]
@@ -71,10 +75,8 @@ def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> N
         return
     config = configure(call)
     kernel = cache.kernel(MODULE, config, TARGET)
-    shape = q.shape
-    rows = shape[0] * shape[1] if len(shape) == 4 else shape[0]
     units = attention_metadata.max_units(
-        rows, call.batch, shape[-2], config.packed_heads, config.tile_rows
+        total_rows(q), call.batch, q.shape[-2], config.packed_heads, config.tile_rows
     )
     workspace = q.new_empty(attention_metadata.workspace_words(call.batch), dtype=torch.int32)
     kernel(

@@ -3,9 +3,10 @@
 import cutlass
 from cutlass import Int32, cute
 
-from dualpath.cute_kernels.attention.block_sm90 import Block, Tiles
+from dualpath.cute_kernels.attention.block_sm90 import Block
 from dualpath.cute_kernels.attention.metadata import Metadata
-from dualpath.cute_kernels.attention.scheduler import Cursor, Scheduler, Unit
+from dualpath.cute_kernels.attention.scheduler import Cursor, Schedule, Unit, claim
+from dualpath.cute_kernels.attention.tma import Tiles
 from dualpath.cute_kernels.ring import Ring
 from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
 
@@ -21,9 +22,8 @@ def _q_place(block: Block, unit: Unit, warpgroup: int) -> tuple[Int32, ...]:
 @cute.jit
 def schedule_and_load_queries(block: Block) -> None:
     config = block.config
-    scheduler = Scheduler(
+    schedule = Schedule(
         block.args,
-        Metadata.of(block.args),
         config.tile_rows // config.packed_heads,
         config.packed_heads,
         L2_BYTES_IN_USE // (2 * (config.head_dim + config.head_dim_v)),
@@ -32,7 +32,7 @@ def schedule_and_load_queries(block: Block) -> None:
     loaded.fill(0)
     cursor, item, running = Cursor(Int32(0), Int32(0)), Int32(0), cutlass.Boolean(True)
     while running:
-        unit, cursor = scheduler.claim(cursor)
+        unit, cursor = claim(Metadata.of(block.args), cursor, Unit, schedule.describe)
         block.units.publish(item, unit)
         if cutlass.const_expr(config.q_slots == 1):
             # The only slot frees late, so bring the tile as far as L2 now.

@@ -33,6 +33,18 @@ def _elements_before(column: Int32) -> Int32:
     return 2 * (shifted >> 3) + cutlass.min(shifted & 7, 2)
 
 
+def hide_outside(scores: cute.Tensor, row: int, first_column: Int32, end_column: Int32) -> None:
+    first, end = _elements_before(first_column), _elements_before(end_column)
+    elements = row_elements(scores, row)
+    # One bit per element costs a select each; two comparisons would triple that.
+    for base in range(0, len(elements), 32):
+        from_first = ptx.bits_from(cutlass.max(first - base, 0))
+        visible = from_first & ~ptx.bits_from(cutlass.max(end - base, 0))
+        for bit, i in enumerate(elements[base : base + 32]):
+            seen = (cutlass.Uint32(visible) & cutlass.Uint32(1 << bit)) != 0
+            scores[i] = ptx.select(seen, scores[i], -Float32.inf)
+
+
 @dataclass(frozen=True)
 class Mask:
     """The mask of one warp's 16 rows."""
@@ -55,13 +67,5 @@ class Mask:
     def _hide(self, scores: cute.Tensor, first_diagonal: Int32, keys: Int32) -> None:
         for row in range(2):
             diagonal = first_diagonal + (cute.arch.lane_idx() // 4 + 8 * row) // self.packed_heads
-            first = _elements_before(diagonal - self.left)
-            end = _elements_before(cutlass.min(diagonal + self.right + 1, keys))
-            elements = row_elements(scores, row)
-            # One bit per element costs a select each; two comparisons would triple that.
-            for base in range(0, len(elements), 32):
-                from_first = ptx.bits_from(cutlass.max(first - base, 0))
-                visible = from_first & ~ptx.bits_from(cutlass.max(end - base, 0))
-                for bit, i in enumerate(elements[base : base + 32]):
-                    seen = (cutlass.Uint32(visible) & cutlass.Uint32(1 << bit)) != 0
-                    scores[i] = ptx.select(seen, scores[i], -Float32.inf)
+            end = cutlass.min(diagonal + self.right + 1, keys)
+            hide_outside(scores, row, diagonal - self.left, end)

@@ -5,54 +5,27 @@ beneath them. The stream doesn't stop between units: the previous tile may be an
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import cutlass
 from cutlass import Float32, Int32, cute
-from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+from cutlass.cute.nvgpu import warpgroup
 
-from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.attention.block_sm90 import WARP_ROWS, Block, Tiles
+from dualpath.cute_kernels.attention import wgmma
+from dualpath.cute_kernels.attention.block_sm90 import WARP_ROWS, Block
 from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS
 from dualpath.cute_kernels.attention.epilogue_sm90 import Epilogue
 from dualpath.cute_kernels.attention.mask import Mask
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.softmax import Softmax
-from dualpath.cute_kernels.attention.tma import PANEL, swizzled
+from dualpath.cute_kernels.attention.tma import PANEL, Tiles
 
 _FIRST_TURN_BARRIER = 1  # barrier 0 is the block's
 
 
-def _product(dtype: Any, columns: int, a_source: Any, b_major: Any) -> cute.TiledMma:
-    shape = (WARPGROUP_ROWS, columns, 16)
-    operation = warpgroup.MmaF16BF16Op(dtype, Float32, shape, a_source, OperandMajorMode.K, b_major)
-    return cute.make_tiled_mma(operation)
-
-
-def _as_matrices(tiles: Tiles, count: int, transposed: bool = False) -> cute.Tensor:
-    """(row, column, tile), or (column, row, tile)."""
+def _as_matrices(tiles: Tiles, transposed: bool = False) -> cute.Tensor:
     panel = tiles.box.elements
-    modes = [(panel // PANEL, PANEL), ((PANEL, tiles.panels), (1, panel))]
-    shape, stride = zip(
-        *(modes[::-1] if transposed else modes), (count, tiles.panels * panel), strict=True
-    )
-    return cute.make_tensor(swizzled(tiles.base), cute.make_layout(shape, stride=stride))
-
-
-def _issue(
-    product: cute.TiledMma,
-    result: cute.Tensor,
-    a: cute.Tensor,
-    b: cute.Tensor,
-    depth: int,
-    add: Any,
-) -> None:
-    warpgroup.fence()
-    atom = cute.make_mma_atom(product.op)
-    for step in range(depth // 16):
-        atom.set(warpgroup.Field.ACCUMULATE, step > 0 or add)
-        cute.gemm(atom, result, a[None, None, step], b[None, None, step], result)
-    warpgroup.commit_group()
+    choices = (tiles.count, tiles.panels * panel)
+    return wgmma.matrices(tiles.base, panel // PANEL, (tiles.panels, panel), choices, transposed)
 
 
 @dataclass(frozen=True)
@@ -74,12 +47,8 @@ class MathsWarpgroup:
     @staticmethod
     def create(block: Block, warp: Int32) -> "MathsWarpgroup":
         config, problem, dtype = block.config, block.args.problem, block.q.box.dtype
-        qk = _product(dtype, config.tile_keys, warpgroup.OperandSource.SMEM, OperandMajorMode.K)
-        pv = _product(dtype, config.head_dim_v, warpgroup.OperandSource.RMEM, OperandMajorMode.MN)
-        queries = _as_matrices(block.q, config.warpgroups * config.q_slots)
-        keys = _as_matrices(block.k, config.kv_slots)
-        values = _as_matrices(block.v, config.kv_slots, transposed=True)
-        scores_shape = (WARPGROUP_ROWS, config.tile_keys)
+        qk = wgmma.product(dtype, config.tile_keys)
+        pv = wgmma.product(dtype, config.head_dim_v, "registers", "columns")
         return MathsWarpgroup(
             block,
             warp >> 2,
@@ -90,14 +59,12 @@ class MathsWarpgroup:
             Epilogue(block, warp, cute.make_rmem_tensor(2, Float32)),
             qk,
             pv,
-            qk.make_fragment_A(qk.get_slice(0).partition_A(queries)),
-            qk.make_fragment_B(qk.get_slice(0).partition_B(keys)),
-            pv.make_fragment_B(pv.get_slice(0).partition_B(values)),
-            cute.make_rmem_tensor(qk.partition_shape_C(scores_shape), Float32),
-            cute.make_rmem_tensor(pv.partition_shape_A(scores_shape), dtype),
-            cute.make_rmem_tensor(
-                pv.partition_shape_C((WARPGROUP_ROWS, config.head_dim_v)), Float32
-            ),
+            wgmma.as_a(qk, _as_matrices(block.q)),
+            wgmma.as_b(qk, _as_matrices(block.k)),
+            wgmma.as_b(pv, _as_matrices(block.v, transposed=True)),
+            wgmma.accumulator(qk),
+            cute.make_rmem_tensor(pv.partition_shape_A((WARPGROUP_ROWS, config.tile_keys)), dtype),
+            wgmma.accumulator(pv),
         )
 
     @cute.jit
@@ -135,7 +102,7 @@ class MathsWarpgroup:
         self._pass_turn()
         warpgroup.wait_group(0)
         self._weigh(unit, Int32(0), q_item, tile, first=True)
-        self._convert_weights()
+        wgmma.convert(self.scores, self.weights)
         chained, several_tiles = cutlass.Boolean(True), cutlass.Boolean(False)
         while chained:
             for key in cutlass.range(tile_keys, unit.keys, tile_keys, unroll=1):
@@ -162,7 +129,7 @@ class MathsWarpgroup:
         warpgroup.wait_group(1)
         self._weigh(unit, key, q_item, tile, first=False)
         self._finish_output(tile - 1)
-        self._convert_weights()
+        wgmma.convert(self.scores, self.weights)
 
     def _step_into_unit(
         self, unit: Unit, ending: Int32, q_item: Int32, tile: Int32, add: cutlass.Boolean
@@ -177,7 +144,7 @@ class MathsWarpgroup:
         warpgroup.wait_group(1)
         self._weigh(unit, Int32(0), q_item, tile, first=True)
         self._finish_output(tile - 1)
-        self._convert_weights()
+        wgmma.convert(self.scores, self.weights)
         self.epilogue.store(self.output, block.units.read(ending))
         block.units.release(ending)
 
@@ -200,14 +167,14 @@ class MathsWarpgroup:
         keys = self.keys[None, None, None, block.k_ring.slot(tile)]
         block.k_ring.wait_full(tile)
         self._take_turn()
-        _issue(self.qk, self.scores, queries, keys, block.config.head_dim, add=False)
+        wgmma.issue(self.qk, self.scores, queries, keys, block.config.head_dim, add=False)
 
     def _issue_output(self, tile: Int32, add: cutlass.Boolean) -> None:
         block = self.block
         self.softmax.correct(self.output)
         values = self.values[None, None, None, block.v_ring.slot(tile)]
         block.v_ring.wait_full(tile)
-        _issue(self.pv, self.output, self.weights, values, block.config.tile_keys, add)
+        wgmma.issue(self.pv, self.output, self.weights, values, block.config.tile_keys, add)
 
     def _finish_output(self, tile: Int32) -> None:
         # This wait never blocks, but its loop ends a basic block. Without that, ptxas hoists the
@@ -228,15 +195,6 @@ class MathsWarpgroup:
         self.softmax.cap(self.scores)
         self.mask.apply(self.scores, unit.diagonal - key, unit.keys - key)
         self.softmax.update(self.scores, first)
-
-    def _convert_weights(self) -> None:
-        # Element for element, wgmma's accumulator layout is also its A operand's.
-        # Whole words, or LLVM carries the halves apart and joins them between the wgmmas.
-        words = cute.recast_tensor(self.weights, Int32)
-        for i in range(cute.size(words)):
-            words[i] = ptx.pack_pair(
-                self.scores[2 * i], self.scores[2 * i + 1], self.weights.element_type
-            )
 
     def _take_turn(self) -> None:
         """Warpgroups issue in rotation, so one's softmax falls under the others' products."""

@@ -154,7 +154,7 @@ class SetupKernel:
         self, args: Arguments, metadata: Metadata, buckets: cute.Tensor, warp_totals: cute.Tensor
     ) -> None:
         problem, thread = args.problem, cute.arch.thread_idx()[0]
-        q_carry, k_carry, live_rows = Int32(0), Int32(0), Int32(0)
+        q_carry, k_carry, live_rows, live_keys = Int32(0), Int32(0), Int32(0), Int32(0)
         for base in cutlass.range(0, problem.batch, THREADS, unroll=1):
             sequence = base + thread
             # Both sides are read before either scan, so that their latencies overlap.
@@ -174,9 +174,12 @@ class SetupKernel:
                     buckets.iterator + _bucket(problem, q_length, k_length), Int32(1), scope="cta"
                 )
                 live_rows += q_length
+                live_keys += k_length
         live_rows = _block_scan(live_rows, Int32(0), _add, warp_totals)[2]
+        live_keys = _block_scan(live_keys, Int32(0), _add, warp_totals)[2]
         if thread == 0:
             metadata.words[layout.LIVE_ROWS] = live_rows
+            metadata.words[layout.LIVE_KEYS] = live_keys
 
     @cute.jit
     def _write_order(

@@ -1,5 +1,7 @@
 """Writes output 0 and LSE -inf to the query rows that are in no sequence."""
 
+from dataclasses import dataclass
+
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
@@ -9,20 +11,31 @@ from dualpath.cute_kernels.attention.metadata import Metadata
 from dualpath.specs import attention_metadata as layout
 
 
+@dataclass(frozen=True)
+class Side:
+    start: int
+    length: int
+    live_rows: int
+
+
+_QUERY_SIDE = Side(layout.Q_START, layout.Q_LENGTH, layout.LIVE_ROWS)
+KEY_SIDE = Side(layout.K_START, layout.K_LENGTH, layout.LIVE_KEYS)
+
+
 @cute.jit
-def _is_padding(metadata: Metadata, row: Int32) -> Boolean:
+def is_padding(metadata: Metadata, side: cutlass.Constexpr, row: Int32) -> Boolean:
     low, high = Int32(0), metadata.batch
     # Spare capacity is the common case, and needs no search.
-    if row >= metadata.span(high - 1)[layout.Q_START]:
+    if row >= metadata.span(high - 1)[side.start]:
         low = high - 1
     while high - low > 1:
         middle = (low + high) >> 1
-        if metadata.span(middle)[layout.Q_START] <= row:
+        if metadata.span(middle)[side.start] <= row:
             low = middle
         else:
             high = middle
     span = metadata.span(low)
-    return (row < span[layout.Q_START]) | (row >= span[layout.Q_START] + span[layout.Q_LENGTH])
+    return (row < span[side.start]) | (row >= span[side.start] + span[side.length])
 
 
 @cute.jit
@@ -38,15 +51,15 @@ def _clear_out_row(args: Arguments, entry: Int32, token: Int32) -> None:
 @cute.jit
 def clear_padding(args: Arguments, metadata: Metadata) -> None:
     """For one warp of every block. A lane looks at one row at a time."""
-    problem = args.problem
+    problem, side = args.problem, _QUERY_SIDE
     rows = args.queries.rows * ptx.select(problem.dense != 0, problem.batch, 1)
     wanted = (problem.clear_out != 0) | (args.lse.address != 0)
-    if wanted & (metadata.words[layout.LIVE_ROWS] < rows):
+    if wanted & (metadata.words[side.live_rows] < rows):
         for base in cutlass.range(cute.arch.block_idx()[0] * 32, rows, args.blocks * 32, unroll=1):
             row = base + cute.arch.lane_idx()
             padding = row < rows
             if problem.batch > 0:
-                padding &= _is_padding(metadata, row)
+                padding &= is_padding(metadata, side, row)
             entry = row // args.queries.rows
             token = row - entry * args.queries.rows
             if padding & (args.lse.address != 0):

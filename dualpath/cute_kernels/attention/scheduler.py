@@ -1,7 +1,7 @@
 """Claims units from the metadata's counters, and hands them to the other warps of the block."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int32, Uint32, cute
@@ -9,6 +9,7 @@ from cutlass import Int32, Uint32, cute
 from dualpath.cute_kernels.attention.arguments import Arguments
 from dualpath.cute_kernels.attention.mask import visible_keys
 from dualpath.cute_kernels.attention.metadata import Metadata
+from dualpath.cute_kernels.placeholders import placeholder
 from dualpath.cute_kernels.ring import Ring
 from dualpath.specs import attention_metadata as layout
 
@@ -33,72 +34,82 @@ class Cursor(NamedTuple):
     position: Int32
 
 
-def _divide(a: Int32, b: Int32) -> Int32:
+def divide(a: Int32, b: Int32) -> Int32:
     return Int32(Uint32(a) // Uint32(b))
 
 
-@dataclass(frozen=True)
-class Scheduler:
-    """Every method is called by one whole warp."""
+@cute.jit
+def claim(
+    metadata: Metadata, cursor: Cursor, record: cutlass.Constexpr, describe: cutlass.Constexpr
+) -> tuple[Any, Cursor]:
+    """For one whole warp: `describe(sequence, units after this one in it)`, or a `record` of 0s."""
+    words = metadata.words
+    drained, position = cursor
+    preferred = Int32(cute.arch.block_idx()[0] % 8 < layout.MEMORY_BLOCKS_IN_8)
+    index = Int32(-1)
+    while (index < 0) & (drained < layout.QUEUES):
+        queue = preferred ^ drained
+        end, first = words[layout.QUEUE_END + queue], words[layout.QUEUE_FIRST + queue]
+        if cute.arch.lane_idx() == 0:
+            counter = words.iterator + (layout.NEXT_UNIT + queue)
+            index = cute.arch.atomic_add(counter, Int32(1), sem="relaxed", scope="gpu")
+        index = cute.arch.shuffle_sync(index, 0)
+        position = cutlass.max(position, first)
+        if index >= end:
+            index, position = Int32(-1), Int32(0)
+            drained += 1
+    unit = placeholder(record)
+    if index >= 0:
+        position, sequence, end = _locate(metadata, index, position)
+        unit = describe(sequence, end - 1 - index)
+    return unit, Cursor(drained, position)
 
+
+@cute.jit
+def _locate(metadata: Metadata, index: Int32, position: Int32) -> tuple[Int32, Int32, Int32]:
+    """(position, sequence, end of its units) for unit `index`, 32 candidates at a time."""
+    order, unit_ends = metadata.order(), metadata.unit_ends()
+    passed, sequence, end = Int32(32), Int32(0), Int32(0)
+    while passed == 32:
+        candidate = cutlass.min(position + cute.arch.lane_idx(), metadata.batch - 1)
+        sequence, end = order[candidate], unit_ends[candidate]
+        passed = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(end <= index)))
+        position += passed
+    return position, *(cute.arch.shuffle_sync(value, passed) for value in (sequence, end))
+
+
+def tile_and_pack(
+    units_after: Int32, tiles: Int32, section_packs: Int32, all_packs: Int32
+) -> tuple[Int32, Int32]:
+    """Packs of heads go in sections, and within a section the highest tile is claimed first."""
+    # Counting from the end leaves the odd-sized section first, away from the grid's tail.
+    first_pack = divide(units_after, section_packs * tiles) * section_packs
+    packs = cutlass.min(section_packs, all_packs - first_pack)
+    in_section = units_after - first_pack * tiles
+    tile = divide(in_section, packs)
+    return tile, first_pack + in_section - tile * packs
+
+
+@dataclass(frozen=True)
+class Schedule:
     args: Arguments
-    metadata: Metadata
     tile_tokens: int
     packed_heads: int
     keys_in_cache: int  # how many rows of K and V may be in use at once and stay in L2
 
-    @cute.jit
-    def claim(self, cursor: Cursor) -> tuple[Unit, Cursor]:
-        words = self.metadata.words
-        drained, position = cursor
-        preferred = Int32(cute.arch.block_idx()[0] % 8 < layout.MEMORY_BLOCKS_IN_8)
-        index = Int32(-1)
-        while (index < 0) & (drained < layout.QUEUES):
-            queue = preferred ^ drained
-            end, first = words[layout.QUEUE_END + queue], words[layout.QUEUE_FIRST + queue]
-            if cute.arch.lane_idx() == 0:
-                counter = words.iterator + (layout.NEXT_UNIT + queue)
-                index = cute.arch.atomic_add(counter, Int32(1), sem="relaxed", scope="gpu")
-            index = cute.arch.shuffle_sync(index, 0)
-            position = cutlass.max(position, first)
-            if index >= end:
-                index, position = Int32(-1), Int32(0)
-                drained += 1
-        unit = Unit(*[Int32(0)] * len(Unit._fields))
-        if index >= 0:
-            position, sequence, end = self._locate(index, position)
-            unit = self._describe(sequence, end - 1 - index)
-        return unit, Cursor(drained, position)
-
-    @cute.jit
-    def _locate(self, index: Int32, position: Int32) -> tuple[Int32, Int32, Int32]:
-        """(position, sequence, end of its units) for unit `index`, 32 candidates at a time."""
-        order, unit_ends = self.metadata.order(), self.metadata.unit_ends()
-        passed, sequence, end = Int32(32), Int32(0), Int32(0)
-        while passed == 32:
-            candidate = cutlass.min(position + cute.arch.lane_idx(), self.metadata.batch - 1)
-            sequence, end = order[candidate], unit_ends[candidate]
-            passed = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(end <= index)))
-            position += passed
-        return position, *(cute.arch.shuffle_sync(value, passed) for value in (sequence, end))
-
-    def _describe(self, sequence: Int32, units_after: Int32) -> Unit:
+    def describe(self, sequence: Int32, units_after: Int32) -> Unit:
         """Within a sequence, heads go in sections that fit L2, and a section's last rows first."""
         problem = self.args.problem
-        span = self.metadata.span(sequence).load()
+        span = Metadata.of(self.args).span(sequence).load()
         q_length, k_length = span[layout.Q_LENGTH], span[layout.K_LENGTH]
-        tiles = _divide(q_length + (self.tile_tokens - 1), self.tile_tokens)
-        group = _divide(problem.heads_q, problem.heads_kv)
-        all_packs = _divide(problem.heads_q, self.packed_heads)
+        tiles = divide(q_length + (self.tile_tokens - 1), self.tile_tokens)
+        group = divide(problem.heads_q, problem.heads_kv)
+        all_packs = divide(problem.heads_q, self.packed_heads)
 
-        # Counting from the end leaves the odd-sized section first, away from the grid's tail.
-        kv_heads = cutlass.min(_divide(self.keys_in_cache, k_length + 1), problem.heads_kv)
-        section_packs = cutlass.max(kv_heads, 1) * _divide(group, self.packed_heads)
-        first_pack = _divide(units_after, section_packs * tiles) * section_packs
-        packs = cutlass.min(section_packs, all_packs - first_pack)
-        in_section = units_after - first_pack * tiles
-        tile = _divide(in_section, packs)
-        head = (first_pack + in_section - tile * packs) * self.packed_heads
+        kv_heads = cutlass.min(divide(self.keys_in_cache, k_length + 1), problem.heads_kv)
+        section_packs = cutlass.max(kv_heads, 1) * divide(group, self.packed_heads)
+        tile, pack = tile_and_pack(units_after, tiles, section_packs, all_packs)
+        head = pack * self.packed_heads
 
         token = tile * self.tile_tokens
         tokens = cutlass.min(q_length - token, self.tile_tokens)
@@ -113,7 +124,7 @@ class Scheduler:
             q_row=span[layout.Q_START] - entry * self.args.queries.rows + token,
             head=head,
             k_row=span[layout.K_START] - entry * self.args.keys.rows + first_key,
-            kv_head=_divide(head, group),
+            kv_head=divide(head, group),
         )
 
 
@@ -122,26 +133,32 @@ class UnitRing:
     """Units in shared memory. A reader may read one again until it releases it."""
 
     ring: Ring
+    record: Any  # a named tuple of Int32, whose first two fields steer loops
     records: cute.Tensor  # (field, slot)
 
+    @staticmethod
+    def allocate(shared: Any, record: Any, slots: int) -> "UnitRing":
+        records = cute.make_layout((len(record._fields), slots))
+        ring = Ring.allocate(shared, slots)
+        return UnitRing(ring, record, shared.allocate_tensor(Int32, records, byte_alignment=16))
+
     @cute.jit
-    def publish(self, item: Int32, unit: Unit) -> None:
+    def publish(self, item: Int32, unit: Any) -> None:
         self.ring.wait_empty(item)
         with cute.arch.elect_one():
             for field in cutlass.range_constexpr(len(unit)):
                 self.records[field, self.ring.slot(item)] = unit[field]
             cute.arch.mbarrier_arrive(self.ring.full_barrier(item))
 
-    def receive(self, item: Int32) -> Unit:
+    def receive(self, item: Int32) -> Any:
         self.ring.wait_full(item)
         return self.read(item)
 
-    def read(self, item: Int32) -> Unit:
-        record = self.records[None, self.ring.slot(item)].load()
-        unit = Unit(*(record[field] for field in range(len(Unit._fields))))
-        # These two steer loops. Known to be uniform, they keep ring positions in uniform registers.
-        uniform = cute.arch.make_warp_uniform
-        return unit._replace(tokens=uniform(unit.tokens), keys=uniform(unit.keys))
+    def read(self, item: Int32) -> Any:
+        loaded = self.records[None, self.ring.slot(item)].load()
+        fields = [loaded[field] for field in range(len(self.record._fields))]
+        # Known to be uniform, loop bounds keep ring positions in uniform registers.
+        return self.record(*map(cute.arch.make_warp_uniform, fields[:2]), *fields[2:])
 
     def release(self, item: Int32) -> None:
         cute.arch.sync_warp()

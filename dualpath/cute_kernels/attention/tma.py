@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
+import torch
 from cutlass import Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.attention.arguments import Operand
+from dualpath.cute_kernels.ring import Ring
 
 REACH = 256  # the most rows a TMA box can have
 PANEL = 64  # columns in one 128-byte swizzle atom; a tile is a row of such panels
@@ -43,7 +45,7 @@ class Box:
         address = operand.address - operand.token_stride * (REACH * self.dtype.width // 8)
         strides = (operand.head_stride, *[operand.token_stride] * 2, operand.batch_stride)
         tensor = cute.make_tensor(
-            cute.make_ptr(self.dtype, address, cute.AddressSpace.gmem, assumed_align=16),
+            cute.make_ptr(self.dtype, address, cutlass.AddressSpace.gmem, assumed_align=16),
             cute.make_layout(
                 (columns, heads, REACH, rows + 1, entries),
                 stride=(1, *(cute.assume(stride, 8) for stride in strides)),
@@ -80,6 +82,50 @@ class Box:
     @property
     def _shape(self) -> tuple[int, int, int]:
         return PANEL, self.heads, self.tokens
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """An array of tiles in shared memory, and the descriptor that moves them."""
+
+    descriptor: Descriptor
+    box: Box
+    panels: int
+    count: int
+    base: cute.Pointer
+
+    @staticmethod
+    def allocate(shared: Any, descriptor: Descriptor, box: Box, panels: int, count: int) -> "Tiles":
+        base = shared.allocate(2 * count * panels * box.elements, byte_alignment=1024)
+        return Tiles(descriptor, box, panels, count, cute.recast_ptr(base, dtype=box.dtype))
+
+    @property
+    def bytes(self) -> int:
+        """Of one tile."""
+        return 2 * self.panels * self.box.elements
+
+    def panel(self, tile: Int32, panel: int = 0) -> cute.Pointer:
+        offset = (tile * self.panels + panel) * self.box.elements
+        return self.base + cute.assume(offset, self.box.elements)
+
+    def load(self, ring: Ring, item: Int32, tile: Int32, place: tuple[Int32, ...]) -> None:
+        ring.wait_empty(item)
+        ring.expect_bytes(item, self.bytes)
+        self.copy_in(ring.full_barrier(item), tile, place)
+
+    def copy_in(self, barrier: cute.Pointer, tile: Int32, place: tuple[Int32, ...]) -> None:
+        for panel in range(self.panels):
+            shared, source = self.box.locate(self.descriptor, self.panel(tile, panel), place, panel)
+            cute.copy(self.descriptor.atom, source, shared, tma_bar_ptr=barrier)
+
+    def prefetch(self, place: tuple[Int32, ...]) -> None:
+        for panel in range(self.panels):
+            source = self.box.locate(self.descriptor, self.base, place, panel)[1]
+            cute.prefetch(self.descriptor.atom, source)
+
+
+def element_type(dtype: torch.dtype) -> Any:
+    return {torch.float16: cutlass.Float16, torch.bfloat16: cutlass.BFloat16}[dtype]
 
 
 def swizzle() -> Any:

@@ -1,44 +1,89 @@
 """The launch of the Triton attention kernel, which takes any call. Imports Triton lazily."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from dualpath.architectures import AMD, CPU, Architecture
 from dualpath.specs import attention_metadata
-from dualpath.specs.attention import AttentionCall, AttentionOutputs, dense_strides, lse_strides
+from dualpath.specs.attention import (
+    AttentionCall,
+    AttentionOutputs,
+    dense_strides,
+    lse_strides,
+    total_rows,
+)
 from dualpath.triton_kernels import runtime
 from dualpath.triton_kernels.attention import tiles as tile_choice
+from dualpath.triton_kernels.attention.tiles import Tiles
 
 
 class Shape(NamedTuple):
     """Everything that is fixed at compile time."""
 
     rows: int
-    keys: int
+    columns: int
     head_dim: int
     head_dim_v: int
     width: int
     tail_width: int
     width_v: int
     stride_unit: int
-    huge_strides: bool  # a tile of K or V spans 2^31 elements
+    huge_strides: bool  # a tile of columns spans 2^31 elements
     softcap: bool
     scale_first: bool  # the maximum of unscaled scores serves only if the scale is positive
 
 
+class Work(NamedTuple):
+    """The metadata of one launch."""
+
+    workspace: Tensor
+    tiles: Tiles
+    most_units: int
+
+
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
     from dualpath.triton_kernels.attention.forward import attention_forward
-    from dualpath.triton_kernels.attention.metadata import attention_setup
 
-    q, (out, lse) = call.q, outputs
+    out, lse = outputs
     if out.numel() == 0:
         return
-    (rows_q, heads, head_dim), (rows_k, kv_heads, head_dim_v) = q.shape[-3:], call.v.shape[-3:]
-    group = heads // kv_heads
-    tiles = tile_choice.choose(arch.family, head_dim, head_dim_v)
-    workspace = q.new_empty(attention_metadata.workspace_words(call.batch), dtype=torch.int32)
+    head_dims = call.q.shape[-1], call.v.shape[-1]
+    work = schedule_queries(arch, call, tile_choice.choose(arch.family, *head_dims))
+    launch(
+        arch,
+        attention_forward,
+        call,
+        work,
+        (call.q, call.k, call.v, out),
+        work.workspace.view(torch.float32) if lse is None else lse,  # a stand-in of the same type
+        *lse_strides(lse, call.lse_token_major),
+        sinks=call.sinks,
+        sinks_stride=0 if call.sinks is None else call.sinks.stride(0),
+        clear_out=int(call.out is None),
+        write_lse=int(lse is not None),
+        in_cache=rows_in_cache(call),
+    )
 
+
+def rows_in_cache(call: AttentionCall) -> int:
+    """How many rows of K and V, or of Q and dO, may be in use at once and stay in L2."""
+    return attention_metadata.L2_BYTES_IN_USE // (2 * (call.q.shape[-1] + call.v.shape[-1]))
+
+
+def schedule_queries(arch: Architecture, call: AttentionCall, tiles: Tiles) -> Work:
+    kv_heads = call.k.shape[-2]
+    return schedule(arch, call, tiles, kv_heads, call.q.shape[-2] // kv_heads)
+
+
+def schedule(
+    arch: Architecture, call: AttentionCall, tiles: Tiles, kv_heads: int, group: int
+) -> Work:
+    from dualpath.triton_kernels.attention.metadata import attention_setup
+
+    workspace = call.q.new_empty(attention_metadata.workspace_words(call.batch), dtype=torch.int32)
     lengths = (call.cu_seqlens_q, call.cu_seqlens_k, call.seqlens_q, call.seqlens_k)
     runtime.launch(
         arch,
@@ -48,8 +93,8 @@ def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> N
         *lengths,
         *(0 if tensor is None else tensor.stride(0) for tensor in lengths),
         batch=call.batch,
-        rows_q=rows_q,
-        rows_k=rows_k,
+        rows_q=call.q.shape[-3],
+        rows_k=call.k.shape[-3],
         rebase=int(call.rebase),
         window=call.left + call.right + 1,
         group=group,
@@ -60,47 +105,56 @@ def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> N
         num_warps=8,
         enable_fp_fusion=False,
     )
-
-    operands = [(tensor, dense_strides(tensor)) for tensor in (q, call.k, call.v, out)]
-    unit = 1 if any(stride % 8 for _, strides in operands for stride in strides[:3]) else 8
-    rows = rows_q * (call.batch if call.dense else 1)
+    rows, heads = total_rows(call.q), kv_heads * group
     units = attention_metadata.max_units(rows, call.batch, heads, group, tiles.rows)
+    return Work(workspace, tiles, units)
+
+
+def launch(
+    arch: Architecture,
+    kernel: Any,
+    call: AttentionCall,
+    work: Work,
+    tensors: Sequence[Tensor],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Passes what the attention kernels have in common: `tensors` with strides, and the problem."""
+    (rows_q, heads, head_dim), (rows_k, kv_heads, head_dim_v) = call.q.shape[-3:], call.v.shape[-3:]
+    operands, tiles = [(tensor, dense_strides(tensor)) for tensor in tensors], work.tiles
+    unit = 1 if any(stride % 8 for _, strides in operands for stride in strides[:3]) else 8
     runtime.launch(
         arch,
-        attention_forward,
-        max(1, min(units, arch.multiprocessors * tiles.resident)),
-        workspace,
+        kernel,
+        max(1, min(work.most_units, arch.multiprocessors * tiles.resident)),
+        work.workspace,
         *(
             argument
             for tensor, (entry, token, head, feature) in operands
             for argument in (tensor, entry // unit, token // unit, head // unit, feature)
         ),
-        workspace.view(torch.float32) if lse is None else lse,  # a stand-in of the same type
-        *lse_strides(lse, call.lse_token_major),
-        sinks=call.sinks,
-        sinks_stride=0 if call.sinks is None else call.sinks.stride(0),
+        *args,
+        **kwargs,
         batch=call.batch,
         dense=int(call.dense),
         rows_q=rows_q,
         rows_k=rows_k,
         kv_heads=kv_heads,
-        group=group,
+        group=heads // kv_heads,
         bottom_right=int(call.bottom_right),
         left=call.left,
         right=call.right,
         scale=call.scale,
         softcap=call.softcap,
-        clear_out=int(call.out is None),
-        write_lse=int(lse is not None),
-        keys_in_cache=attention_metadata.L2_BYTES_IN_USE // (2 * (head_dim + head_dim_v)),
         SHAPE=Shape(
             tiles.rows,
-            tiles.keys,
+            tiles.columns,
             head_dim,
             head_dim_v,
             *tile_choice.feature_widths(head_dim, head_dim_v),
             stride_unit=unit,
-            huge_strides=max(call.k.stride(-3), call.v.stride(-3)) * tiles.keys >= 1 << 31,
+            huge_strides=max(strides[1] for _, strides in operands) * tiles.columns >= 1 << 31,
             softcap=call.softcap > 0,
             scale_first=call.scale < 1e-30,
         ),

@@ -4,6 +4,10 @@ import triton
 import triton.language as tl
 
 
+def stride_names(*operands: str) -> list[str]:
+    return [f"{name}_{axis}" for name in operands for axis in ("entry", "token", "head")]
+
+
 @triton.jit
 def make_operand(
     pointer: tl.tensor,
@@ -86,3 +90,31 @@ def store_rows(
 ) -> None:
     pointers, mask = _tile(operand, rows, live, 0, WIDTH, SIZE)
     tl.store(pointers, values.to(rows.dtype.element_ty), mask)
+
+
+@triton.jit
+def contiguous_operand(
+    pointer: tl.tensor, rows: tl.tensor, heads: tl.tensor, SIZE: tl.constexpr
+) -> tl.tuple:
+    token_stride = heads.to(tl.int64) * SIZE
+    return pointer, rows * token_stride, token_stride, SIZE, 1
+
+
+@triton.jit
+def load_pieces(
+    operand: tl.tuple, rows: tl.tensor, live: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tuple:
+    """Rows of Q or K, as (front, tail). The tail is unused unless the head size comes in two."""
+    front = load_rows(operand, rows, live, 0, SHAPE.width, SHAPE.head_dim)
+    tail = front
+    if SHAPE.tail_width:
+        tail = load_rows(operand, rows, live, SHAPE.width, SHAPE.tail_width, SHAPE.head_dim)
+    return front, tail
+
+
+@triton.jit
+def product_of_pieces(a: tl.tuple, b: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
+    product = tl.dot(a[0], tl.trans(b[0]))
+    if SHAPE.tail_width:
+        product = tl.dot(a[1], tl.trans(b[1]), product)
+    return product

@@ -1,4 +1,4 @@
-"""Writes output 0 and LSE -inf to the query rows that are in no sequence."""
+"""Writes 0, and an LSE of -inf, to the rows that are in no sequence."""
 
 import triton
 import triton.language as tl
@@ -34,9 +34,9 @@ def clear_padding(
     heads: tl.tensor,
     clear_out: tl.tensor,
     write_lse: tl.tensor,
-    WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
+    WIDTH: tl.constexpr = triton.next_power_of_2(SIZE)
     if ((clear_out | write_lse) != 0) & (tl.load(workspace + LIVE_ROWS) < rows):
         for first in range(tl.program_id(0) * _ROWS, rows, tl.num_programs(0) * _ROWS):
             row = first + tl.arange(0, _ROWS)

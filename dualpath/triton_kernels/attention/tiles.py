@@ -1,13 +1,15 @@
 """Tile choice for attention, as a plain function of architecture and head size."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dualpath.architectures import AMD, AMPERE, BLACKWELL, CPU, HOPPER, Family
+
+Entry = TypeVar("Entry")
 
 
 class Tiles(NamedTuple):
     rows: int
-    keys: int
+    columns: int
     warps: int
     stages: int
     resident: int  # programs that one multiprocessor holds at once
@@ -41,6 +43,30 @@ _INTERPRETER = {256: Tiles(64, 64, 4, 1, 4)}
 
 _TABLES = {HOPPER: _HOPPER, AMPERE: _AMPERE, BLACKWELL: _AMPERE, AMD: _AMD, CPU: _INTERPRETER}
 
+_HOPPER_BACKWARD = {
+    64: (Tiles(64, 64, 4, 3, 3), Tiles(64, 32, 4, 3, 3)),
+    128: (Tiles(128, 64, 8, 3, 1), Tiles(128, 64, 8, 3, 1)),
+    192: (Tiles(128, 64, 8, 2, 1), Tiles(128, 64, 8, 2, 1)),
+    256: (Tiles(128, 32, 8, 2, 1), Tiles(128, 32, 8, 2, 1)),
+}
+_AMPERE_BACKWARD = {
+    64: (Tiles(128, 32, 8, 3, 1),) * 2,
+    128: (Tiles(128, 32, 8, 2, 1),) * 2,
+    256: (Tiles(64, 32, 4, 2, 1),) * 2,
+}
+_SMALL_SHARED_MEMORY_BACKWARD = {
+    64: (Tiles(128, 32, 8, 2, 1),) * 2,
+    128: (Tiles(64, 32, 4, 2, 1),) * 2,
+    256: (Tiles(32, 16, 4, 2, 1),) * 2,
+}
+_BACKWARD_TABLES = {
+    HOPPER: _HOPPER_BACKWARD,
+    AMPERE: _AMPERE_BACKWARD,
+    BLACKWELL: _AMPERE_BACKWARD,
+    AMD: {128: (Tiles(64, 32, 4, 1, 1),) * 2, 256: (Tiles(32, 32, 4, 1, 1),) * 2},
+    CPU: {256: (_INTERPRETER[256],) * 2},
+}
+
 
 def feature_widths(head_dim: int, head_dim_v: int) -> tuple[int, int, int]:
     """Powers of two that cover Q and K in one or two pieces (192 is 128 + 64), and V in one."""
@@ -55,6 +81,15 @@ def feature_widths(head_dim: int, head_dim_v: int) -> tuple[int, int, int]:
 
 
 def choose(family: Family, head_dim: int, head_dim_v: int) -> Tiles:
+    return _look_up(_TABLES.get(family, _SMALL_SHARED_MEMORY), head_dim, head_dim_v)
+
+
+def choose_backward(family: Family, head_dim: int, head_dim_v: int) -> tuple[Tiles, Tiles]:
+    """For dQ, whose rows are queries, and for dK and dV, whose rows are keys."""
+    table = _BACKWARD_TABLES.get(family, _SMALL_SHARED_MEMORY_BACKWARD)
+    return _look_up(table, head_dim, head_dim_v)
+
+
+def _look_up(table: dict[int, Entry], head_dim: int, head_dim_v: int) -> Entry:
     width, tail_width, width_v = feature_widths(head_dim, head_dim_v)
-    table = _TABLES.get(family, _SMALL_SHARED_MEMORY)
     return table[min(size for size in table if size >= max(width + tail_width, width_v))]

@@ -1,0 +1,78 @@
+"""Warpgroup matrix products on tiles of swizzled 64-column panels."""
+
+from typing import Any
+
+from cutlass import Float32, Int32, cute
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+
+from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.attention.tma import PANEL, swizzled
+
+_ROWS = 64
+
+
+def product(dtype: Any, columns: int, a: str = "rows", b: str = "rows") -> cute.TiledMma:
+    """64 x `columns`. An operand lies in "registers", or in shared "rows" or "columns"."""
+    major = {"columns": OperandMajorMode.MN}
+    source = warpgroup.OperandSource.RMEM if a == "registers" else warpgroup.OperandSource.SMEM
+    modes = (major.get(operand, OperandMajorMode.K) for operand in (a, b))
+    operation = warpgroup.MmaF16BF16Op(dtype, Float32, (_ROWS, columns, 16), source, *modes)
+    return cute.make_tiled_mma(operation)
+
+
+def matrices(
+    base: cute.Pointer,
+    rows: int,
+    panels: tuple[int, int],
+    choices: tuple[int, int],
+    transposed: bool = False,
+) -> cute.Tensor:
+    """(row, column, choice), or (column, row, choice). The pairs are (count, stride)."""
+    modes = [(rows, PANEL), ((PANEL, panels[0]), (1, panels[1]))]
+    shape, stride = zip(*(modes[::-1] if transposed else modes), choices, strict=True)
+    return cute.make_tensor(swizzled(base), cute.make_layout(shape, stride=stride))
+
+
+def as_a(product: cute.TiledMma, matrices: cute.Tensor) -> cute.Tensor:
+    return product.make_fragment_A(product.get_slice(0).partition_A(matrices))
+
+
+def as_b(product: cute.TiledMma, matrices: cute.Tensor) -> cute.Tensor:
+    return product.make_fragment_B(product.get_slice(0).partition_B(matrices))
+
+
+def accumulator(product: cute.TiledMma) -> cute.Tensor:
+    return cute.make_rmem_tensor(product.partition_shape_C(product.op.shape_mnk[:2]), Float32)
+
+
+def issue(
+    product: cute.TiledMma,
+    result: cute.Tensor,
+    a: cute.Tensor,
+    b: cute.Tensor,
+    depth: int,
+    add: Any,
+) -> None:
+    warpgroup.fence()
+    atom = cute.make_mma_atom(product.op)
+    for step in range(depth // 16):
+        atom.set(warpgroup.Field.ACCUMULATE, step > 0 or add)
+        cute.gemm(atom, result, a[None, None, step], b[None, None, step], result)
+    warpgroup.commit_group()
+
+
+def convert(values: cute.Tensor, operand: cute.Tensor) -> None:
+    """Element for element, an accumulator's layout is also an A operand's."""
+    # Whole words, or LLVM carries the halves apart and joins them between the wgmmas.
+    words = cute.recast_tensor(operand, Int32)
+    for i in range(cute.size(words)):
+        words[i] = ptx.pack_pair(values[2 * i], values[2 * i + 1], operand.element_type)
+
+
+def stage_panel(first_row: cute.Pointer, words: list[Int32]) -> None:
+    """Writes a warp's 16 rows of a panel, given as converted pairs in accumulator order."""
+    lane = cute.arch.lane_idx()
+    row_address = Int32(first_row.toint()) + lane % 16 * 128
+    for chunk in range(0, PANEL // 8, 2):
+        swizzled_chunk = (chunk + lane // 16) ^ (lane % 8)
+        ptx.store_matrices(row_address + 16 * swizzled_chunk, words[2 * chunk : 2 * chunk + 4])

@@ -1,0 +1,1 @@
+"""Attention's backward pass. Metadata, TMA and masks come from the forward package."""

@@ -1,0 +1,69 @@
+"""Which backward calls the Hopper kernel takes, and its launch. Imports no DSL until it runs."""
+
+import torch
+from torch import Tensor
+
+from dualpath.architectures import Architecture
+from dualpath.cute_kernels import cache
+from dualpath.cute_kernels.attention import launch_sm90 as forward_launch
+from dualpath.cute_kernels.attention_backward import config_sm90
+from dualpath.cute_kernels.support import TARGET, build_objections
+from dualpath.specs import attention_backward as spec
+from dualpath.specs import attention_metadata
+from dualpath.specs.attention import total_rows
+from dualpath.specs.attention_backward import BackwardCall, Gradients
+
+MODULE = "dualpath.cute_kernels.attention_backward.backward_sm90"
+
+
+def objections(arch: Architecture, call: BackwardCall) -> list[str]:
+    return forward_launch.input_objections(arch, call.forward) or build_objections(
+        MODULE, lambda: configure(call)
+    )
+
+
+def configure(call: BackwardCall) -> config_sm90.BackwardConfig:
+    q, _, v = call.forward[:3]
+    sizes = (q.shape[-1], v.shape[-1], q.shape[-2] // v.shape[-2])
+    return config_sm90.choose(q.dtype, *sizes, call.forward.softcap > 0, call.deterministic)
+
+
+def _readable(name: str, tensor: Tensor) -> Tensor:
+    """Callers don't choose a gradient's layout: that of a sum is one element, expanded."""
+    if forward_launch.layout_objections(name, tensor):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
+
+
+def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
+    from dualpath.cute_kernels.attention_backward.arguments import pack
+
+    forward, q = call.forward, call.forward.q
+    if spec.is_empty(forward):
+        spec.write_empty(call, gradients)
+        return
+    config = configure(call)
+    kernel = cache.kernel(MODULE, config, TARGET)
+    call = call._replace(dout=_readable("dout", call.dout), out=_readable("out", call.out))
+    parts = spec.query_parts(forward, config.tile_keys, arch.multiprocessors)
+    units = attention_metadata.max_units(
+        total_rows(forward.k), forward.batch, forward.k.shape[-2] * parts, 1, config.tile_keys
+    )
+    rows = total_rows(q) * q.shape[-2]
+    scratch = (
+        q.new_empty(attention_metadata.workspace_words(forward.batch), dtype=torch.int32),
+        q.new_empty(2 * rows, dtype=torch.float32),
+        q.new_empty(rows * config.panels * config_sm90.SUM_ROW_BYTES, dtype=torch.uint8),
+        q.new_empty(
+            rows * config.panels * config.ordered // config.packed_heads, dtype=torch.int32
+        ),
+    )
+    delta = None if gradients.dsinks is None else spec.new_delta(call)
+    with spec.partial_sums(gradients, parts) as partials:
+        counts = (parts, min(units, arch.multiprocessors))
+        kernel(
+            pack(call, (gradients.dq, *partials), delta, scratch, counts),
+            torch._C._cuda_getCurrentRawStream(q.get_device()),
+        )
+    if delta is not None and gradients.dsinks is not None:
+        spec.write_sink_gradient(call, delta, gradients.dsinks)
