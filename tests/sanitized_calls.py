@@ -44,6 +44,14 @@ def attention_backward():
                 batch.gradients(upstream, {name: ints(values)}, deterministic=deterministic)
 
 
+def merge():
+    for parts, size in ((2, 64), (9, 24)):
+        outs = varied(parts * 7 * 3, size).view(parts, 7, 3, size).requires_grad_()
+        lses = torch.randn(parts, 3, 7, device=outs.device, requires_grad=True)
+        out, lse = dualpath.merge_attention(outs, lses)
+        (out.sum() + lse.sum()).backward()
+
+
 def quantize():
     for fmt in (BOTH, BlockFP8((128, 128), columnwise=True)):
         for rows, columns in ((36, 384), (33, 13)):
@@ -51,6 +59,7 @@ def quantize():
             dualpath.gated_activation_backward(dy, x, "swiglu", fmt, with_amax=True)
             qt, _ = dualpath.activation_backward(dy, dy, "gelu", fmt, dbias=True)
             dualpath.dequantize(qt, columnwise=True)
+    dualpath.quantize(varied(36, 384).float(), BlockFP8(columnwise=True))
     x, dy = varied(36, 80), varied(36, 40)
     dualpath.gated_activation(
         x, "swiglu", BlockFP8(columnwise=True, dtype=torch.float8_e5m2), interleave=1
@@ -59,5 +68,5 @@ def quantize():
     dualpath.fake_quantize(x, BlockFP8((128, 128)))
 
 
-{f.__name__: f for f in (attention, attention_backward, quantize)}[sys.argv[1]]()
+{f.__name__: f for f in (attention, attention_backward, merge, quantize)}[sys.argv[1]]()
 torch.cuda.synchronize()

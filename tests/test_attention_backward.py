@@ -98,7 +98,8 @@ def test_through_the_lse_alone_in_both_layouts(path):
 def test_unused_rows_get_zeros(path, edges, used, rows, deterministic):
     lengths = {"cu_seqlens_q": ints(edges), "seqlens_q": used and ints(used)}
     spans = list(zip(edges, used or ints(edges).diff().tolist(), strict=False))
-    batch = Batch.at(spans, spans, heads=(2, 1), rows=(rows, rows))
+    # Many heads, because the largest error of six rows is mostly chance.
+    batch = Batch.at(spans, spans, heads=(2, 1) if rows > 9 else (16, 8), rows=(rows, rows))
     gradients = batch.check_gradients(lengths, True, deterministic, causal=True)
     for gradient in gradients:
         assert not gradient[~live_rows(spans, rows)].any()

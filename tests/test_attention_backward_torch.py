@@ -165,5 +165,6 @@ def test_sizes_are_in_no_compile_key(kernel_path):
 
 
 @pytest.mark.gpu
-def test_memcheck(kernel_path):
-    sanitize("memcheck", "attention_backward", kernel_path)
+@pytest.mark.parametrize("family", ["attention_backward", "merge"])
+def test_memcheck(kernel_path, family):
+    sanitize("memcheck", family, kernel_path)

@@ -27,7 +27,6 @@ class BackwardConfig:
     q_slots: int
     dout_slots: int
     dscore_slots: int
-    cached_bytes: int = 24 << 20  # of Q, dO and dQ sums, for the heads that run at once
 
     @property
     def wide(self) -> bool:
@@ -52,7 +51,7 @@ class BackwardConfig:
 
 _TILE_BYTES = 226 * 1024
 # (K and V, Q, dO, dS), best first.
-_SLOTS = ((2, 4, 4, 3), (2, 3, 3, 3), (1, 3, 3, 3), (1, 3, 2, 3), (1, 2, 2, 3), (1, 2, 1, 3))
+_SLOTS = ((2, 4, 4, 3), (2, 3, 3, 3), (1, 3, 3, 3), (1, 2, 2, 3), (1, 2, 1, 3))
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from dualpath.cute_kernels.attention.scheduler import divide, tile_and_pack
 from dualpath.cute_kernels.attention_backward import arguments
 from dualpath.cute_kernels.attention_backward.arguments import BackwardArguments
 from dualpath.cute_kernels.attention_backward.config_sm90 import BackwardConfig
+from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
 
 
 class Unit(NamedTuple):
@@ -57,9 +58,10 @@ class Schedule:
         k_length, q_length = span[arguments.KEY_LENGTH], span[arguments.QUERY_LENGTH]
         problem = transposed.problem
 
+        # Of Q, dO and the sums of dQ.
         row_bytes = 128 * (3 * config.panels + config.panels_v) * config.packed_heads
         rows = cutlass.min(q_length, problem.left + problem.right + config.tile_keys) + 1
-        cached_heads = divide(divide(Int32(config.cached_bytes // row_bytes), rows), self.packs)
+        cached_heads = divide(divide(Int32(L2_BYTES_IN_USE // row_bytes), rows), self.packs)
         section = cutlass.min(cutlass.max(cached_heads, 1), self.args.forward.problem.heads_kv)
         key_tiles = divide(k_length + (config.tile_keys - 1), config.tile_keys)
         tiles_after, head = tile_and_pack(units_after, key_tiles, section * parts, problem.heads_q)

@@ -6,7 +6,7 @@ Sums go through `ptx.add` and `ptx.fma`, so that no compiler fuses one with a pr
 
 from typing import Any
 
-from cutlass import Float32, Float64, Int64
+from cutlass import Float32, Float64, Int32, Int64
 
 from dualpath.cute_kernels import ptx
 from dualpath.specs import activations as constants
@@ -15,16 +15,39 @@ from dualpath.specs.activations import GELU_CUBIC, GELU_LINEAR, LOG2_E, QGELU_AL
 Real = Any  # Float32 or Float64
 
 
-def _one_plus_exp2(u: Float64) -> Float64:
-    limit = Float64(constants.SIGMOID_LIMIT_64)
-    u = ptx.select(ptx.magnitude(u) > limit, ptx.copy_sign(limit, u), u)
-    biased = ptx.add(u, constants.ROUNDING_BIAS_64)
-    fraction = ptx.add(u, -ptx.add(biased, -constants.ROUNDING_BIAS_64))
-    series = Float64(constants.EXP2_SERIES[0])
+def _split_exp(x: Float64, gain: float) -> tuple[Float64, Float64]:
+    """(a power of two, f) such that `exp(gain * x)` is that power times 2^f."""
+    biased = ptx.fma(x, gain * LOG2_E, constants.ROUNDING_BIAS_64)
+    fraction = ptx.fma(x, gain * LOG2_E, -ptx.add(biased, -constants.ROUNDING_BIAS_64))
+    return ptx.reinterpret((ptx.reinterpret(biased, Int64) + 1023) << 52, Float64), fraction
+
+
+def _wide_sigmoid_and_slope(x: Float64, gain: float) -> tuple[Float64, Float64]:
+    power, fraction = _split_exp(x, -gain)
+    mantissa = Float64(constants.EXP2_SERIES[0])
     for coefficient in constants.EXP2_SERIES[1:]:
-        series = ptx.fma(series, fraction, coefficient)
-    power = ptx.reinterpret((ptx.reinterpret(biased, Int64) + 1023) << 52, Float64)
-    return ptx.fma(series, power, 1.0)
+        mantissa = ptx.fma(mantissa, fraction, coefficient)
+    s = ptx.refined_reciprocal(ptx.fma(mantissa, power, 1.0))
+    return s, mantissa * power * s * s
+
+
+def _with_sign(constant: float, sign: Float32) -> Float64:
+    bit = Int64(ptx.reinterpret(sign, Int32) & -(1 << 31)) << 32
+    return ptx.reinterpret(ptx.reinterpret(Float64(constant), Int64) | bit, Float64)
+
+
+def _wide_soft_clamp(x: Float32, bound: float) -> tuple[Float64, Float64]:
+    limit = min(constants.SIGMOID_LIMIT_64 / 2 * bound, constants.FLOAT32_MAX)
+    size = Float64(_at_most(ptx.magnitude(x), limit))
+    (power, fraction), (a, b, c) = _split_exp(size, -2 / bound), constants.EXP2_RATIO
+    p = ptx.fma(fraction, fraction, a)
+    q = fraction * ptx.fma(p, c, b)
+    upper = ptx.fma(p, 2.0, q)
+    # (1 - exp) / (1 + exp), arranged so that nothing cancels near 0.
+    numerator = ptx.fma(ptx.fma(power, -0.5, 0.5), upper, -q)
+    r = ptx.refined_reciprocal(ptx.fma(power, upper, numerator))
+    below_one = power * upper * r
+    return numerator * r * _with_sign(bound, x), below_one * ptx.add(-below_one, 2.0)
 
 
 def _times(x: Real, constant: float) -> Real:
@@ -45,7 +68,9 @@ def _at_least(x: Real, limit: float) -> Real:
 def _sigmoid(x: Real, gain: float) -> Real:
     """Of `gain * x`."""
     if type(x) is Float64:
-        return ptx.refined_reciprocal(_one_plus_exp2(_times(x, -gain * LOG2_E)))
+        limit = Float64(constants.SIGMOID_LIMIT_64 / max(abs(gain), 1e-300))
+        x = ptx.select(ptx.magnitude(x) > limit, ptx.copy_sign(limit, x), x)
+        return _wide_sigmoid_and_slope(x, gain)[0]
     shift, limit = constants.SIGMOID_SHIFT_32, constants.SIGMOID_LIMIT_32
     power = ptx.exp2(_at_most(ptx.fma(x, -gain * LOG2_E, -shift), limit), in_order=False)
     return _times(ptx.refined_reciprocal(ptx.add(power, 2.0**-shift)), 2.0**-shift)
@@ -68,24 +93,29 @@ def _gelu(x: Real) -> tuple[Real, Real]:
     return x * s, ptx.fma(bump * x, _times(x, 3 * GELU_CUBIC), ptx.fma(bump, GELU_LINEAR, s))
 
 
-def _sigmoid_and_slope(x: Real) -> tuple[Real, Real]:
+def _sigmoid_and_slope(x: Float32, real: Any) -> tuple[Real, Real]:
+    if real is Float64:
+        limit = constants.SIGMOID_LIMIT_64
+        return _wide_sigmoid_and_slope(Float64(-_at_most(-_at_most(x, limit), limit)), 1.0)
     lower = _sigmoid(ptx.magnitude(x), -1.0)
     return ptx.select(x > 0, ptx.add(-lower, 1.0), lower), _slope(lower)
 
 
-def _soft_clamp(x: Real, bound: float) -> tuple[Real, Real]:
+def _soft_clamp(x: Float32, bound: float, real: Any) -> tuple[Real, Real]:
     """`bound * tanh(x / bound)`."""
+    if real is Float64:
+        return _wide_soft_clamp(x, bound)
     lower = _sigmoid(ptx.magnitude(x), -2 / bound)
     far = ptx.copy_sign(ptx.fma(lower, -2 * bound, bound), x)
     z = _times(x, 1 / bound)
     near = x * ptx.fma(z * z, -1 / 3, 1.0)
-    threshold = constants.TANH_SERIES_64 if type(x) is Float64 else constants.TANH_SERIES_32
-    return ptx.select(ptx.magnitude(z) < threshold, near, far), _times(_slope(lower), 4.0)
+    is_near = ptx.magnitude(z) < constants.TANH_SERIES_32
+    return ptx.select(is_near, near, far), _times(_slope(lower), 4.0)
 
 
-def function(activation: Activation, x: Real) -> tuple[Real, Real]:
-    """(f, f'). The compiler drops the one that isn't used."""
-    real = type(x)
+def function(activation: Activation, given: Float32, real: Any) -> tuple[Real, Real]:
+    """(f, f') in the precision `real`. The compiler drops the one that isn't used."""
+    x = real(given)
     match activation.function:
         case "gelu":
             return _gelu(x)
@@ -94,12 +124,13 @@ def function(activation: Activation, x: Real) -> tuple[Real, Real]:
         case "qgelu":
             return _swish(x, QGELU_ALPHA)
         case "sigmoid":
-            return _sigmoid_and_slope(x)
+            return _sigmoid_and_slope(given, real)
         case "clamped":
             f, df = _swish(_at_most(x, activation.limit), activation.alpha)
             return f, ptx.select(x <= real(activation.limit), df, 0.0)
         case "situ":
-            (t, dt), (s, ds) = _soft_clamp(x, activation.beta1), _sigmoid_and_slope(x)
+            t, dt = _soft_clamp(given, activation.beta1, real)
+            s, ds = _sigmoid_and_slope(given, real)
             return t * s, ptx.fma(t, ds, dt * s)
     positive = _at_least(x, 0.0)
     if activation.function == "srelu":
@@ -107,25 +138,31 @@ def function(activation: Activation, x: Real) -> tuple[Real, Real]:
     return positive, ptx.select(x > 0, real(1), 0.0)
 
 
-def _factor(activation: Activation, b: Real) -> tuple[Real, Real]:
-    real, limit = type(b), activation.limit
+def _factor(activation: Activation, given: Float32, real: Any) -> tuple[Real, Real]:
+    b, limit = real(given), activation.limit
     if activation.function == "clamped":
         g = ptx.add(_at_least(_at_most(b, limit), -limit), activation.offset)
         return g, ptx.select(ptx.magnitude(b) <= real(limit), real(1), 0.0)
     if activation.function == "situ":
-        return _soft_clamp(b, activation.beta2)
+        return _soft_clamp(given, activation.beta2, real)
     return b, real(1)
 
 
-def plain(activation: Activation, x: Real, dy: Real | None = None) -> Real:
-    f, df = function(activation, x)
-    return f if dy is None else dy * df
+def plain(activation: Activation, real: Any, x: Float32, dy: Float32 | None = None) -> Float32:
+    f, df = function(activation, x, real)
+    return Float32(f if dy is None else real(dy) * df)
 
 
-def gated(activation: Activation, a: Real, b: Real) -> Real:
-    return function(activation, a)[0] * _factor(activation, b)[0]
+def gated(activation: Activation, real: Any, a: Float32, b: Float32) -> Float32:
+    return Float32(function(activation, a, real)[0] * _factor(activation, b, real)[0])
 
 
-def gated_gradients(activation: Activation, a: Real, b: Real, dy: Real) -> tuple[Real, Real]:
-    (f, df), (g, dg) = function(activation, a), _factor(activation, b)
-    return df * dy * g, dg * f * dy
+def gated_gradients(
+    activation: Activation, real: Any, a: Float32, b: Float32, dy: Float32
+) -> tuple[Float32, Float32]:
+    (f, df), (g, dg), upstream = (
+        function(activation, a, real),
+        _factor(activation, b, real),
+        real(dy),
+    )
+    return Float32(df * upstream * g), Float32(dg * f * upstream)

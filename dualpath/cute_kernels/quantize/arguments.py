@@ -33,3 +33,4 @@ class Arguments(NamedTuple):
     run: Int32
     bands: Int32
     tiles_across: Int32
+    wave: Int32  # blocks that run at once

@@ -24,6 +24,7 @@ class FusedConfig:
     across: int
     tile_rows: int
     resident: int  # blocks that the compiler must leave registers for
+    prefetch: bool = False
 
     @property
     def tile_columns(self) -> int:
@@ -58,13 +59,19 @@ def choose(
     config = functools.partial(
         FusedConfig, dtype, activation, backward, encoding, fake, dbias, vectorized, width
     )
-    if (
-        encoding is not None
-        and not encoding.microscaled
-        and (encoding.square or encoding.columnwise)
-    ):
-        return config(thread_rows=32 // width, across=128 // width, tile_rows=128, resident=1)
-    return config(thread_rows=4, across=32, tile_rows=32, resident=1)
+    # Most kernels do best with 1024 threads a multiprocessor, at 64 registers each.
+    across, paired = 128 // width, config(0, 0, 0, 0).paired
+    if encoding and not encoding.microscaled and (encoding.square or encoding.columnwise):
+        rows = 4 if paired or width == 8 else 8
+        return config(
+            rows,
+            across,
+            tile_rows=128,
+            resident=2 if width == 8 and not paired else 1,
+            prefetch=True,
+        )
+    rows = 2 if paired else 4
+    return config(rows, across, tile_rows=32, resident=1024 // (across * 32 // rows))
 
 
 @dataclass(frozen=True)

@@ -46,14 +46,20 @@ class FusedKernel:
 
     def run_tile(self, args: Arguments, shared: Shared, tile: Int32) -> None:
         config, thread = self.config, cute.arch.thread_idx()[0]
-        band = Int32(Uint32(tile) // Uint32(args.tiles_across))
-        tile_column = (tile - band * args.tiles_across) * config.tile_columns
         x, y = thread & (config.across - 1), thread >> (config.across.bit_length() - 1)
-        first_row = band * config.tile_rows + y * config.thread_rows
+
+        def source(tile: Int32) -> tuple[Int32, Source]:
+            band = Int32(Uint32(tile) // Uint32(args.tiles_across))
+            column = (tile - band * args.tiles_across) * config.tile_columns
+            first_row = band * config.tile_rows + y * config.thread_rows
+            return band, Source(config, args, first_row, column, column + x * config.width)
+
+        band, own = source(tile)
+        inputs = own.load()
+        if config.prefetch and config.vectorized:
+            source(tile + args.wave)[1].prefetch()
         writer = TileWriter(config, args, shared, band, thread, x, y)
-        for fragment in Source(
-            config, args, first_row, tile_column, tile_column + x * config.width
-        ).fragments():
+        for fragment in own.fragments(inputs):
             writer.write(fragment)
 
     @cute.kernel

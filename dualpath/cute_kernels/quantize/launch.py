@@ -69,14 +69,16 @@ def _layout_objections(name: str, tensor: Tensor | None) -> list[str]:
 
 
 def run_vector(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
-    _run_fused(call, outputs, configure(call, True))
+    _run_fused(arch, call, outputs, configure(call, True))
 
 
 def run_general(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
-    _run_fused(call, outputs, configure(call, False))
+    _run_fused(arch, call, outputs, configure(call, False))
 
 
-def _run_fused(call: FusedCall, outputs: FusedOutputs, config: configs.FusedConfig) -> None:
+def _run_fused(
+    arch: Architecture, call: FusedCall, outputs: FusedOutputs, config: configs.FusedConfig
+) -> None:
     x = call.x
     if not start_reductions(call, outputs):
         return
@@ -93,6 +95,7 @@ def _run_fused(call: FusedCall, outputs: FusedOutputs, config: configs.FusedConf
         call.run,
         bands,
         across,
+        arch.multiprocessors * config.resident,
     )
     kernel(arguments, torch._C._cuda_getCurrentRawStream(x.get_device()))
 

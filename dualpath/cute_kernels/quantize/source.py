@@ -1,5 +1,6 @@
 """Loads a thread's share of a tile and applies the activation, all in registers."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -34,11 +35,18 @@ class Source:
     first_row: Int32  # of this thread
     tile_column: Int32
     column: Int32  # this thread's first
+    only_to_cache: bool = False
 
-    def fragments(self) -> list[Fragment]:
+    def load(self) -> list[list[Row]]:
+        """Every load is issued before the first result is computed."""
+        return [self._inputs(self.first_row + i) for i in range(self.config.thread_rows)]
+
+    def prefetch(self) -> None:
+        """Brings the inputs as far as L2."""
+        dataclasses.replace(self, only_to_cache=True).load()
+
+    def fragments(self, inputs: list[list[Row]]) -> list[Fragment]:
         config = self.config
-        # Every load is issued before the first result is computed.
-        inputs = [self._inputs(self.first_row + i) for i in range(config.thread_rows)]
         results = [self._results(*operands) for operands in inputs]
         if not config.paired:
             return [Fragment([row[0] for row in results], lambda local: self.tile_column + local)]
@@ -101,15 +109,12 @@ class Source:
             return [operands[0]]
         # One step of FP32 is out of reach of FP32 arithmetic.
         real = Float64 if config.dtype == torch.float32 else Float32
-        inputs = [[real(value) for value in values] for values in zip(*operands, strict=True)]
+        inputs = [(activation, real, *values) for values in zip(*operands, strict=True)]
         if not activation.gated:
-            return [[Float32(activations.plain(activation, *values)) for values in inputs]]
+            return [[activations.plain(*values) for values in inputs]]
         if not config.backward:
-            return [[Float32(activations.gated(activation, *values)) for values in inputs]]
-        pairs = [
-            [Float32(d) for d in activations.gated_gradients(activation, *values)]
-            for values in inputs
-        ]
+            return [[activations.gated(*values) for values in inputs]]
+        pairs = [activations.gated_gradients(*values) for values in inputs]
         if config.paired:
             return [[pair[0] for pair in pairs], [pair[1] for pair in pairs]]
         if config.vectorized:
@@ -148,6 +153,9 @@ class Source:
         def valid(at: Int32) -> Boolean:
             return (row < self.args.rows) & (Uint32(at) < Uint32(columns))
 
+        if self.only_to_cache:
+            ptx.prefetch_if(valid(column), self._address(matrix, row, column))
+            return []
         if self.config.vectorized:
             words = ptx.load_if(
                 valid(column), self._address(matrix, row, column), count * dtype.itemsize

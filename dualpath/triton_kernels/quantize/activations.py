@@ -19,8 +19,9 @@ _LIMIT_32 = tl.constexpr(constants.SIGMOID_LIMIT_32)
 _LIMIT_64 = tl.constexpr(constants.SIGMOID_LIMIT_64)
 _UNSHIFT_32 = tl.constexpr(2.0**-constants.SIGMOID_SHIFT_32)
 _TANH_SERIES_32 = tl.constexpr(constants.TANH_SERIES_32)
-_TANH_SERIES_64 = tl.constexpr(constants.TANH_SERIES_64)
+_FLOAT32_MAX = tl.constexpr(constants.FLOAT32_MAX)
 _EXP2_SERIES = tl.constexpr(constants.EXP2_SERIES)
+_EXP2_RATIO = tl.constexpr(constants.EXP2_RATIO)
 _EXP2_TERMS = tl.constexpr(len(constants.EXP2_SERIES))
 _ROUNDING_BIAS = tl.constexpr(constants.ROUNDING_BIAS_64)
 
@@ -70,22 +71,45 @@ def reciprocal(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _one_plus_exp2(u: tl.tensor) -> tl.tensor:
-    u = _at_least(_at_most(u, _LIMIT_64), -_LIMIT_64)
-    biased = u + _like(u, _ROUNDING_BIAS)
-    fraction = u - (biased - _like(u, _ROUNDING_BIAS))
-    series = _like(u, _EXP2_SERIES[0])
+def _split_exp(x: tl.tensor, GAIN: tl.constexpr) -> tl.tuple:
+    """(a power of two, f) such that `exp(GAIN * x)` is that power times 2^f."""
+    to_base_2, bias = _like(x, GAIN * _LOG2_E), _like(x, _ROUNDING_BIAS)
+    biased = tl.fma(x, to_base_2, bias)
+    fraction = tl.fma(x, to_base_2, _negative(biased - bias))
+    return ((biased.to(tl.int64, bitcast=True) + 1023) << 52).to(tl.float64, bitcast=True), fraction
+
+
+@triton.jit
+def _wide_sigmoid_and_slope(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    LIMIT: tl.constexpr = _LIMIT_64 / max(GAIN, -GAIN, 1e-300)
+    power, fraction = _split_exp(_at_least(_at_most(x, LIMIT), -LIMIT), -GAIN)
+    mantissa = _like(x, _EXP2_SERIES[0])
     for i in tl.static_range(1, _EXP2_TERMS):
-        series = tl.fma(series, fraction, _like(u, _EXP2_SERIES[i]))
-    power = ((biased.to(tl.int64, bitcast=True) + 1023) << 52).to(tl.float64, bitcast=True)
-    return tl.fma(series, power, _like(u, 1.0))
+        mantissa = tl.fma(mantissa, fraction, _like(x, _EXP2_SERIES[i]))
+    s = reciprocal(tl.fma(mantissa, power, _like(x, 1.0)), PTX)
+    return s, mantissa * power * s * s
+
+
+@triton.jit
+def _wide_soft_clamp(x: tl.tensor, BOUND: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    size = _at_most(tl.abs(x.to(tl.float32)), min(_LIMIT_64 / 2 * BOUND, _FLOAT32_MAX))
+    power, fraction = _split_exp(size.to(tl.float64), -2 / BOUND)
+    p = tl.fma(fraction, fraction, _like(x, _EXP2_RATIO[0]))
+    q = fraction * tl.fma(p, _like(x, _EXP2_RATIO[2]), _like(x, _EXP2_RATIO[1]))
+    upper = tl.fma(p, _like(x, 2.0), q)
+    # (1 - exp) / (1 + exp), arranged so that nothing cancels near 0.
+    numerator = tl.fma(tl.fma(power, _like(x, -0.5), _like(x, 0.5)), upper, _negative(q))
+    r = reciprocal(tl.fma(power, upper, numerator), PTX)
+    below_one = power * upper * r
+    bound = tl.where(x.to(tl.int64, bitcast=True) < 0, _like(x, -BOUND), _like(x, BOUND))
+    return numerator * r * bound, below_one * (2 - below_one)
 
 
 @triton.jit
 def _sigmoid(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """Of `GAIN * x`."""
     if x.dtype == tl.float64:
-        result = reciprocal(_one_plus_exp2(x * _like(x, -GAIN * _LOG2_E)), PTX)
+        result = _wide_sigmoid_and_slope(x, GAIN, PTX)[0]
     else:
         u = tl.fma(x, _like(x, -GAIN * _LOG2_E), _like(x, -_SHIFT_32))
         unshift = _like(x, _UNSHIFT_32)
@@ -116,19 +140,27 @@ def _gelu(x: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _sigmoid_and_slope(x: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
-    lower = _sigmoid(tl.abs(x), -1.0, PTX)
-    return tl.where(x > 0, 1 - lower, lower), _slope(lower)
+    if x.dtype == tl.float64:
+        s, slope = _wide_sigmoid_and_slope(x, 1.0, PTX)
+    else:
+        lower = _sigmoid(tl.abs(x), -1.0, PTX)
+        s, slope = tl.where(x > 0, 1 - lower, lower), _slope(lower)
+    return s, slope
 
 
 @triton.jit
 def _soft_clamp(x: tl.tensor, BOUND: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     """`BOUND * tanh(x / BOUND)`."""
-    lower = _sigmoid(tl.abs(x), -2 / BOUND, PTX)
-    far = tl.fma(lower, _like(x, -2 * BOUND), _like(x, BOUND))
-    z = x * _like(x, 1 / BOUND)
-    near = x * tl.fma(z * z, _like(x, -1 / 3), _like(x, 1.0))
-    is_near = tl.abs(z) < (_TANH_SERIES_64 if x.dtype == tl.float64 else _TANH_SERIES_32)
-    return tl.where(is_near, near, tl.where(x < 0, _negative(far), far)), _slope(lower) * 4
+    if x.dtype == tl.float64:
+        clamped, slope = _wide_soft_clamp(x, BOUND, PTX)
+    else:
+        lower = _sigmoid(tl.abs(x), -2 / BOUND, PTX)
+        far = tl.fma(lower, _like(x, -2 * BOUND), _like(x, BOUND))
+        z = x * _like(x, 1 / BOUND)
+        near = x * tl.fma(z * z, _like(x, -1 / 3), _like(x, 1.0))
+        clamped = tl.where(tl.abs(z) < _TANH_SERIES_32, near, tl.where(x < 0, _negative(far), far))
+        slope = _slope(lower) * 4
+    return clamped, slope
 
 
 @triton.jit

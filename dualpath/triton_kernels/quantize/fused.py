@@ -28,13 +28,21 @@ def _first_operand(column: tl.tensor, INTERLEAVE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _gradient_columns(
-    column: tl.tensor, pairs: tl.tensor, run: tl.tensor, INTERLEAVE: tl.constexpr
+    column: tl.tensor,
+    pairs: tl.tensor,
+    run: tl.tensor,
+    INTERLEAVE: tl.constexpr,
+    NEIGHBOURS: tl.constexpr,
 ) -> tl.tuple:
     """Where a pair's gradients go. Past the last pair, the first goes on into scale padding."""
-    first, outside = _first_operand(column, INTERLEAVE), column >= pairs
-    return first + tl.where(outside, pairs + column - first, 0), tl.where(
-        outside, _NOWHERE - first, run
-    ) + first
+    first, inside = _first_operand(column, INTERLEAVE), column < pairs
+    second = tl.where(inside, first + run, _NOWHERE + column % NEIGHBOURS)
+    first = tl.where(inside, first, pairs + column)
+    # Without these hints, the stores go byte by byte.
+    return (
+        tl.max_contiguous(tl.multiple_of(first, NEIGHBOURS), NEIGHBOURS),
+        tl.max_contiguous(tl.multiple_of(second, NEIGHBOURS), NEIGHBOURS),
+    )
 
 
 @triton.jit
@@ -95,8 +103,8 @@ def fused_quantize(
         mask = (row[:, None] < rows) & (column[None, :] < pairs)
         upstream = _load(dy, row, column, mask)
         f, df, g, dg = _gated(x, row, column, run, mask, ACTIVATION, SHAPE.ptx)
-        places = _gradient_columns(column, pairs, run, ACTIVATION.interleave)
-        block_places = _gradient_columns(block_column, pairs, run, ACTIVATION.interleave)
+        places = _gradient_columns(column, pairs, run, ACTIVATION.interleave, SHAPE.run_unit)
+        block_places = _gradient_columns(block_column, pairs, run, ACTIVATION.interleave, 1)
         gradients = (df * upstream * g, dg * f * upstream)
         for i in tl.static_range(2):
             where = (first_row, places[i], block_places[i], rows, columns)

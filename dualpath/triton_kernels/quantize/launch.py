@@ -32,6 +32,7 @@ class Shape(NamedTuple):
     rows: int
     columns: int
     unit: int  # divides the columns and every row stride
+    run_unit: int  # divides the runs of gated operands too
     row_unit: int
     backward: bool
     paired: bool  # a program computes both gradients of a gated backward
@@ -87,6 +88,7 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
             tiles.rows,
             tiles.columns,
             unit,
+            _unit(unit, call.activation.interleave),
             row_unit,
             backward,
             paired,
