@@ -124,19 +124,16 @@ def main() -> None:
     names, skipped = cases.supported(options.case)
     timing.fill_caches(_first_calls, names)
     peers, missing = import_peers()
-    ceilings, results, skipped = timing.ceilings(), {}, skipped | missing
+    ceilings, skipped = timing.ceilings(), skipped | missing
+    report = timing.environment() | {"ceilings": ceilings, "skipped": skipped}
+    results, tenfold = report["cases"], report["tenfold_peak_bytes"] = {}, {}
     for name in track(names, "Timing", console=Console(stderr=True)):
         results[name] = measure(cases.WORKLOADS[name], peers, ceilings)
         skipped |= {f"{who} on {name}": why for who, why in results[name].pop("skipped").items()}
-    headline = {name: result for name, result in results.items() if name in HEADLINE}
-    report = timing.environment() | {
-        "ceilings": ceilings,
-        "cases": results,
-        "tenfold_peak_bytes": {name: tenfold_memory(name) for name in headline},
-        "speedups": forward.speedups(headline),
-        "skipped": skipped,
-    }
-    timing.save(report, options.json)
+        if name in HEADLINE:
+            tenfold[name] = tenfold_memory(name)
+        report["speedups"] = forward.speedups({case: results[case] for case in tenfold})
+        timing.save(report, options.json)  # so that a peer's crash loses nothing
     show_memory(report, Console())
     forward.show(report, Console())
 

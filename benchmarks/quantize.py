@@ -83,8 +83,7 @@ def measure(case: Case, with_torchao: bool) -> dict[str, Any]:
         runs = {path: run for path, run in runs.items() if available(run)}
     function, args, options = case.bind()
     size = bytes_of(args, function(*args, **options))
-    source, target = torch.randint(256, (2, size // 32 * 16), dtype=torch.uint8, device="cuda")
-    runs["copy"] = lambda: target.copy_(source)
+    runs |= timing.copies(size)
     peer = torchao_runner(case) if with_torchao else None
     if peer is not None:
         runs["torchao"] = peer
@@ -93,7 +92,7 @@ def measure(case: Case, with_torchao: bool) -> dict[str, Any]:
     return dataclasses.asdict(case) | {
         "dtype": str(case.dtype).removeprefix("torch."),
         "bytes": size,
-        "us": times,
+        "us": timing.with_best_copy(times),
     }
 
 
@@ -125,17 +124,11 @@ def main() -> None:
     options = timing.parse_arguments(parser)
     cases = [case for case in all_cases() if case.group in (options.group or GROUPS)]
     timing.fill_caches(_first_calls, cases)
-    results = [
-        measure(
-            case,
-            with_torchao=case.group == "headline"
-            and case.shape == cases[0].shape
-            and case.format == "both",
-        )
-        for case in track(cases, "Timing", console=Console(stderr=True))
-    ]
-    environment = timing.environment()
-    timing.save(environment | {"cases": results}, options.json)
+    environment, results = timing.environment(), []
+    for case in track(cases, "Timing", console=Console(stderr=True)):
+        with_torchao = case.group == "headline" and case.shape == cases[0].shape
+        results.append(measure(case, with_torchao and case.format == "both"))
+        timing.save(environment | {"cases": results}, options.json)  # an interruption loses nothing
     show(results, environment["card"])
 
 

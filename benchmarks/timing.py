@@ -70,15 +70,24 @@ def host_time(function: Function, calls: int = 200, rounds: int = 9) -> float:
     return statistics.median(samples)
 
 
+def copies(size: int) -> dict[str, Function]:
+    """Two ways to move `size` bytes, half of them read. In a graph, a memcpy can be the slower."""
+    source, target = torch.randn(2, size // 32 * 4, device="cuda")
+    return {"memcpy": lambda: target.copy_(source), "kernel": lambda: torch.neg(source, out=target)}
+
+
+def with_best_copy(times: dict[str, float]) -> dict[str, float]:
+    others = {name: us for name, us in times.items() if name not in ("memcpy", "kernel")}
+    return others | {"copy": min(times["memcpy"], times["kernel"])}
+
+
 def ceilings() -> dict[str, float]:
     """Bytes a copy reads and writes, and FLOPs of a large BF16 product, per microsecond."""
     size = 8192
     a, b = (torch.randn(size, size, device="cuda", dtype=torch.bfloat16) for _ in range(2))
-    source = torch.randint(256, (1 << 30,), device="cuda", dtype=torch.uint8)
-    target = torch.empty_like(source)
-    times = device_times({"copy": lambda: target.copy_(source), "product": lambda: a @ b})
+    times = with_best_copy(device_times(copies(1 << 31) | {"product": lambda: a @ b}))
     return {
-        "bytes_per_us": 2 * source.numel() / times["copy"],
+        "bytes_per_us": (1 << 31) / times["copy"],
         "flops_per_us": 2 * size**3 / times["product"],
     }
 

@@ -68,5 +68,7 @@ def quantize():
     dualpath.fake_quantize(x, BlockFP8((128, 128)))
 
 
+# torch's autograd thread can abort a process that exits straight after a backward pass.
+torch.autograd.set_multithreading_enabled(False)
 {f.__name__: f for f in (attention, attention_backward, merge, quantize)}[sys.argv[1]]()
 torch.cuda.synchronize()

@@ -24,7 +24,7 @@ class FusedConfig:
     across: int
     tile_rows: int
     resident: int  # blocks that the compiler must leave registers for
-    prefetch: bool = False
+    prefetch: bool  # once its results are computed, a block fetches the next wave's tile into L2
 
     @property
     def tile_columns(self) -> int:
@@ -59,19 +59,20 @@ def choose(
     config = functools.partial(
         FusedConfig, dtype, activation, backward, encoding, fake, dbias, vectorized, width
     )
-    # Most kernels do best with 1024 threads a multiprocessor, at 64 registers each.
-    across, paired = 128 // width, config(0, 0, 0, 0).paired
-    if encoding and not encoding.microscaled and (encoding.square or encoding.columnwise):
-        rows = 4 if paired or width == 8 else 8
-        return config(
-            rows,
-            across,
-            tile_rows=128,
-            resident=2 if width == 8 and not paired else 1,
-            prefetch=True,
-        )
-    rows = 2 if paired else 4
-    return config(rows, across, tile_rows=32, resident=1024 // (across * 32 // rows))
+    across, paired = 128 // width, config(0, 0, 0, 0, False).paired
+    tall = encoding and not encoding.microscaled and (encoding.square or encoding.columnwise)
+    # 16-bit inputs do best with 1024 threads a multiprocessor, at 64 registers each.
+    if width == 8:
+        if tall:
+            return config(4, across, tile_rows=128, resident=1 if paired else 2, prefetch=paired)
+        rows = 2 if paired else 4
+        return config(rows, across, tile_rows=32, resident=2 * rows, prefetch=False)
+    # FP64 arithmetic needs more registers, and takes so long that too few loads are in flight.
+    if tall:
+        # A wave of paired tiles is too large for L2.
+        rows = 4 if paired else 8
+        return config(rows, across, tile_rows=128, resident=1, prefetch=vectorized and not paired)
+    return config(4, across, tile_rows=32, resident=2 if paired else 4, prefetch=vectorized)
 
 
 @dataclass(frozen=True)

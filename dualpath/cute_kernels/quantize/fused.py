@@ -55,11 +55,11 @@ class FusedKernel:
             return band, Source(config, args, first_row, column, column + x * config.width)
 
         band, own = source(tile)
-        inputs = own.load()
-        if config.prefetch and config.vectorized:
+        fragments = own.fragments()
+        if config.prefetch:
             source(tile + args.wave)[1].prefetch()
         writer = TileWriter(config, args, shared, band, thread, x, y)
-        for fragment in own.fragments(inputs):
+        for fragment in fragments:
             writer.write(fragment)
 
     @cute.kernel

@@ -37,16 +37,15 @@ class Source:
     column: Int32  # this thread's first
     only_to_cache: bool = False
 
-    def load(self) -> list[list[Row]]:
-        """Every load is issued before the first result is computed."""
-        return [self._inputs(self.first_row + i) for i in range(self.config.thread_rows)]
-
     def prefetch(self) -> None:
         """Brings the inputs as far as L2."""
-        dataclasses.replace(self, only_to_cache=True).load()
+        for i in range(self.config.thread_rows):
+            dataclasses.replace(self, only_to_cache=True)._inputs(self.first_row + i)
 
-    def fragments(self, inputs: list[list[Row]]) -> list[Fragment]:
+    def fragments(self) -> list[Fragment]:
         config = self.config
+        # Every load is issued before the first result is computed.
+        inputs = [self._inputs(self.first_row + i) for i in range(config.thread_rows)]
         results = [self._results(*operands) for operands in inputs]
         if not config.paired:
             return [Fragment([row[0] for row in results], lambda local: self.tile_column + local)]

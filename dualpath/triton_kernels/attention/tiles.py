@@ -46,8 +46,8 @@ _TABLES = {HOPPER: _HOPPER, AMPERE: _AMPERE, BLACKWELL: _AMPERE, AMD: _AMD, CPU:
 _HOPPER_BACKWARD = {
     64: (Tiles(64, 32, 4, 3, 4), Tiles(64, 32, 4, 3, 3)),
     128: (Tiles(128, 64, 8, 3, 1), Tiles(64, 32, 4, 3, 2)),
-    192: (Tiles(128, 64, 8, 2, 1), Tiles(128, 64, 8, 2, 1)),
-    256: (Tiles(128, 32, 8, 2, 1), Tiles(128, 32, 8, 2, 1)),
+    192: (Tiles(128, 64, 8, 3, 1), Tiles(64, 32, 4, 3, 2)),
+    256: (Tiles(128, 32, 8, 3, 1),) * 2,
 }
 _AMPERE_BACKWARD = {
     64: (Tiles(128, 32, 8, 3, 1),) * 2,
