@@ -59,6 +59,8 @@ def assert_same_bits(first, second):
     (firsts, structure), (seconds, other) = pytree.tree_flatten(first), pytree.tree_flatten(second)
     assert structure == other
     for a, b in zip(firsts, seconds, strict=True):
+        if a is None and b is None:
+            continue
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
         if a.itemsize > 1:
             a, b = (x.masked_fill(x.isnan(), math.nan) for x in (a, b))

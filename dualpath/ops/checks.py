@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_FLOAT32_MAX = torch.finfo(torch.float32).max
+from dualpath.specs.activations import FLOAT32_MAX
 
 
 def check_tensor(
@@ -42,6 +42,6 @@ def number(name: str, value: Any) -> float:
     if not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a Python number")
     converted = float(value)
-    if not -_FLOAT32_MAX <= converted <= _FLOAT32_MAX:
+    if not -FLOAT32_MAX <= converted <= FLOAT32_MAX:
         raise ValueError(f"{name} is {converted}; it must be finite in FP32")
     return converted

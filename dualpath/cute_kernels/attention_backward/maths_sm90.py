@@ -96,6 +96,7 @@ class MathsWarpgroup:
                 self._finish_dq(self._start_dq(kv_item, end - 1), unit, kv_item, end - 1, later=0)
 
     def _step(self, unit: Unit, step: Step, kv_item: Int32, count: Int32, with_dq: bool) -> None:
+        """Issues S, dP, dV, the previous step's dQ, and dK. A wait names how many may still run."""
         block, dk, dv = self.block, self.dk, self.dv
         block.q_ring.wait_full(count)
         scores = self._issue_scores(block.k, block.q, kv_item, block.q_ring.slot(count))
