@@ -16,6 +16,7 @@ from benchmarks import timing
 from benchmarks.quantize_cases import FORMATS, Case, all_cases, bytes_of
 
 GROUPS = ("headline", "activations", "formats", "other")
+DTYPES = ("bfloat16", "float16", "float32")
 
 
 def paths_of(case: Case) -> tuple[str, ...]:
@@ -121,8 +122,10 @@ def show(results: list[dict[str, Any]], card: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quantize", description=__doc__)
     parser.add_argument("--group", action="append", choices=GROUPS, help="default: all")
+    parser.add_argument("--dtype", action="append", choices=DTYPES, help="default: all")
     options = timing.parse_arguments(parser)
-    cases = [case for case in all_cases() if case.group in (options.group or GROUPS)]
+    groups, dtypes = options.group or GROUPS, [getattr(torch, x) for x in options.dtype or DTYPES]
+    cases = [case for case in all_cases() if case.group in groups and case.dtype in dtypes]
     timing.fill_caches(_first_calls, cases)
     environment, results = timing.environment(), []
     for case in track(cases, "Timing", console=Console(stderr=True)):
