@@ -19,6 +19,8 @@ from triton.runtime.jit import JITFunction
 _stock_patch_lang = interpreter._patch_lang
 _stock_convert_float = interpreter._convert_float
 _stock_create_dot = interpreter.InterpreterBuilder.create_dot
+_scalar_numpy_dtype = functools.cache(interpreter._get_np_dtype)
+_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def interpret(kernel: Any, programs: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -42,11 +44,18 @@ def _patched() -> Iterator[None]:
         # Triton copies tensors to the host and back, which would count as a write to the inputs.
         (interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs)),
         (interpreter.GridExecutor, "_restore_args_dev", lambda *_: None),
+        # These two only save time. Outside Triton's debug mode, the overflow checks go unread.
+        (interpreter.interpreter_builder, "options", _OPTIONS),
+        (interpreter, "_get_np_dtype", _numpy_dtype),
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in replacements:
             stack.enter_context(mock.patch.object(owner, name, replacement))
         yield
+
+
+def _numpy_dtype(kind: Any) -> Any:
+    return np.dtype(np.uint64) if kind.scalar.is_ptr() else _scalar_numpy_dtype(kind.scalar)
 
 
 def _call_helper(helper: Any, *args: Any, **kwargs: Any) -> Any:
