@@ -152,10 +152,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.attention", description=__doc__)
     parser.add_argument("--case", action="append", choices=cases.WORKLOADS, help="default: all")
     options = timing.parse_arguments(parser)
-    names, skipped = cases.supported(options.case)
+    names = options.case or list(cases.WORKLOADS)
     timing.fill_caches(_first_calls, names)
-    peers, missing = import_peers()
-    ceilings, results, skipped = timing.ceilings(), {}, skipped | missing
+    peers, skipped = import_peers()
+    ceilings, results = timing.ceilings(), {}
     for name in track(names, "Timing", console=Console(stderr=True)):
         results[name] = measure(cases.WORKLOADS[name], peers, ceilings)
         skipped |= {f"{who} on {name}": why for who, why in results[name].pop("skipped").items()}

@@ -121,10 +121,10 @@ def main() -> None:
     )
     parser.add_argument("--case", action="append", choices=cases.WORKLOADS, help="default: all")
     options = timing.parse_arguments(parser)
-    names, skipped = cases.supported(options.case)
+    names = options.case or list(cases.WORKLOADS)
     timing.fill_caches(_first_calls, names)
-    peers, missing = import_peers()
-    ceilings, skipped = timing.ceilings(), skipped | missing
+    peers, skipped = import_peers()
+    ceilings = timing.ceilings()
     report = timing.environment() | {"ceilings": ceilings, "skipped": skipped}
     results, tenfold = report["cases"], report["tenfold_peak_bytes"] = {}, {}
     for name in track(names, "Timing", console=Console(stderr=True)):

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 import benchmarks
-from dualpath.specs.attention import MAX_HEAD_DIM
 
 WORKLOADS: dict[str, dict[str, Any]] = benchmarks.WORKLOADS["attention"]
 
@@ -17,13 +16,6 @@ class Case:
     arguments: dict[str, Any]  # for `varlen_attention`
     flops: int
     least_bytes: int
-
-
-def supported(names: list[str] | None) -> tuple[list[str], dict[str, str]]:
-    """(those of `names`, by default all, that dualpath runs, why it doesn't run the others)."""
-    names, reason = names or list(WORKLOADS), f"dualpath takes head sizes up to {MAX_HEAD_DIM}"
-    skipped = {name: reason for name in names if WORKLOADS[name]["head_dim"] > MAX_HEAD_DIM}
-    return [name for name in names if name not in skipped], skipped
 
 
 def build(spec: dict[str, Any]) -> Case:

@@ -35,7 +35,7 @@ def call(**changes):
         ({"k": zeros(8, 2, 16, device="meta")}, ValueError, "k is on meta; it must be on cpu"),
         ({"q": zeros(1, 8, 4, 16)}, ValueError, r"q has shape \(1, 8, 4, 16\).*tokens, heads"),
         ({"k": zeros(8, 2, 32)}, ValueError, "k has head size 32.*16"),
-        ({"v": zeros(8, 2, 264)}, ValueError, "v has head size 264; it must be 1 to 256"),
+        ({"v": zeros(8, 2, 520)}, ValueError, "v has head size 520; it must be 1 to 512"),
         ({"v": zeros(9, 2, 16)}, ValueError, r"v has shape \(9, 2, 16\)"),
         ({"q": zeros(8, 3, 16)}, ValueError, "q has 3 heads.*multiple of k's 2"),
         ({"q": zeros(1, 4, 16).expand(2**30, 4, 16)}, ValueError, "q has 1073741824 tokens"),
@@ -72,8 +72,6 @@ def call(**changes):
             ValueError,
             "k requires grad",
         ),
-        ({"page_table": zeros(2, 1)}, dualpath.UnsupportedError, "page_table was given"),
-        ({"v_descale": zeros(1)}, dualpath.UnsupportedError, "v_descale was given"),
     ],
 )
 def test_packed(changes, error, message):

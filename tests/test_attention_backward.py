@@ -148,7 +148,7 @@ def test_few_keys_share_their_queries_among_blocks(kernel_path, monkeypatch, det
     assert asked[0] > 1
 
 
-@settings(max_examples=40 if HAS_GPU else 6)
+@settings(max_examples=40 if HAS_GPU else 8)
 @given(
     lengths=st.lists(
         st.tuples(*[st.integers(0, 400 if HAS_GPU else 70)] * 2), min_size=1, max_size=3

@@ -21,12 +21,15 @@ def test_info():
 
 
 def test_compare_reports_each_paths_error(capsys):
-    assert main(["compare", "--cases", "2", "--op", "attention", "--json"]) == 0
+    assert main(["compare", "--cases", "3", "--op", "attention", "--json"]) == 0
     printed = capsys.readouterr()
     report = json.loads(printed.out)
     assert report["ok"]
-    assert [case["op"] for case in report["cases"]] == ["attention"] * 2
-    assert all(0 < case["errors"]["triton"]["out"] < 0.05 for case in report["cases"])
+    assert [case["op"] for case in report["cases"]] == ["attention"] * 3
+    # For an FP8 output, the figure is a share of bytes instead.
+    plain = [c for c in report["cases"] if "float8" not in c["arguments"].get("out_dtype", "")]
+    assert plain
+    assert all(0 < case["errors"]["triton"]["out"] < 0.05 for case in plain)
     assert ("No GPU: comparing Triton" in printed.err) != HAS_GPU
 
 

@@ -106,6 +106,23 @@ def test_triton_backward_fits_shared_memory(name, dims):
         assert 0 < kernel.metadata.shared * chosen.resident <= family.shared_bytes
 
 
+@pytest.mark.parametrize("name", ["sm_80", "sm_89", "sm_90", "sm_120", "gfx942"])
+def test_triton_serving_kernels_fit_shared_memory(name):
+    q, cache = (
+        torch.ones(shape).to(torch.float8_e4m3fn) for shape in ((1, 2, 128), (2, 16, 2, 128))
+    )
+    length, wide = torch.tensor([1]), operands((512, 512))
+    fp8 = dict.fromkeys(("q_descale", "k_descale", "v_descale", "out_scale"), torch.ones(1))
+    _, paged = offline.triton_kernels(
+        name, q=q, k=cache, v=cache, seqlens_q=length, seqlens_k=length, page_table=length[None],
+        out_dtype=q.dtype, return_amax=True, **fp8,
+    )  # fmt: skip
+    results = {"out": wide["v"], "dout": wide["v"], "lse": torch.zeros(2, 16)}
+    backward = offline.triton_kernels(name, "varlen_attention_backward", **wide, **results)
+    for kernel in (paged, *offline.triton_kernels(name, **wide), *backward):
+        assert kernel.metadata.shared <= architectures.named(name).family.shared_bytes
+
+
 def test_interpreter_leaves_triton_able_to_compile(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     given = operands((16, 16))

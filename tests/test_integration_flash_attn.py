@@ -36,10 +36,12 @@ SIGNATURES = {
     "deterministic=False num_heads_q=None sm_margin=0 return_attn_probs=False",
 }
 FUNCTIONS = [getattr(module, name) for module in (v2, v3, v4) for name in module.__all__]
+FUNCTIONS.remove(v2.flash_attn_with_kvcache)  # it has tests of its own
 HONOURED = {
     *f"q k v kv qkv cu_seqlens max_seqlen {LENGTHS} seqused_q seqused_k num_heads_q".split(),
     *("softmax_scale", "causal", "window_size", "softcap", "learnable_sink", "deterministic"),
     *("return_attn_probs", "return_lse"),
+    *("block_table", "page_table", "q_descale", "k_descale", "v_descale"),
 }
 HINTS = {"num_splits": 4, "pack_gqa": True, "min_seqlen_k": 1, "disable_scheduler_metadata": True}
 
@@ -188,8 +190,6 @@ def test_bad_input_is_named():
         v2.flash_attn_func(x, x, x, window_size=4)
     with pytest.raises(dualpath.UnsupportedError, match="None means no bound"):
         v4.flash_attn_func(x, x, x, window_size=(-1, 0))
-    with pytest.raises(dualpath.UnsupportedError, match="FP8"):
-        v3.flash_attn_func(x.to(torch.float8_e4m3fn), x, x)
 
 
 def test_every_version_traces_whole():

@@ -15,7 +15,9 @@ from torch import Tensor
 
 from dualpath.ops.attention import attention, varlen_attention
 from dualpath.ops.attention_backward import attention_backward, varlen_attention_backward
-from dualpath.specs.attention import MAX_HEAD_DIM, MAX_ROWS
+from dualpath.specs.attention import MAX_ROWS
+
+_LARGEST_HEAD_DIM = 256  # torch's own, so that larger ones raise what they always did
 
 
 def forward(q: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -163,7 +165,7 @@ def _can_serve(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor | None, cu_k: Tenso
         and q.dtype == k.dtype == v.dtype
         and q.device == k.device == v.device
         and k.shape == v.shape
-        and 0 < q.shape[-1] == k.shape[-1] <= MAX_HEAD_DIM
+        and 0 < q.shape[-1] == k.shape[-1] <= _LARGEST_HEAD_DIM
         and k.shape[-2] > 0
         and q.shape[-2] % k.shape[-2] == 0
         and max(q.shape[:-2].numel(), k.shape[:-2].numel()) <= MAX_ROWS

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from dualpath.errors import UnsupportedError
 from dualpath.ops.attention import attention, varlen_attention
+from dualpath.ops.attention_serving import DESCALES
+from dualpath.specs.attention import FP8_DTYPES
 
 Window = Sequence[int | None]
 
@@ -54,13 +56,22 @@ def attend(
     seqused_k: Tensor | None = None,
     *,
     return_lse: bool,
+    page_table: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Each side is packed if it has a prefix, and dense if it has none."""
+    """Each side is packed if it has a prefix, and dense if it has none. Keys may be paged."""
     _check_side("q", q, "cu_seqlens_q", cu_seqlens_q)
-    _check_side("k", k, "cu_seqlens_k", cu_seqlens_k)
-    _check_side("v", v, "cu_seqlens_k", cu_seqlens_k)
-    if cu_seqlens_q is None and cu_seqlens_k is None:
+    if page_table is None:
+        _check_side("k", k, "cu_seqlens_k", cu_seqlens_k)
+        _check_side("v", v, "cu_seqlens_k", cu_seqlens_k)
+    elif seqused_k is None and cu_seqlens_k is not None:
+        seqused_k = cu_seqlens_k.diff()
+    elif seqused_k is None:
+        seqused_k = page_table.new_full(page_table.shape[:1], page_table.shape[-1] * k.shape[1])
+    if q.dtype in FP8_DTYPES:
+        one = torch.ones((), device=q.device)  # what a missing descale means in flash-attn
+        options |= {name: one for name in DESCALES if options.get(name) is None}
+    if cu_seqlens_q is None and cu_seqlens_k is None and page_table is None:
         if seqused_q is not None and seqused_k is None:
             # Alone, dualpath would apply the queries' lengths to the keys too.
             seqused_k = torch.full_like(seqused_q, k.shape[1])
@@ -72,11 +83,13 @@ def attend(
     dense_q = q.shape[:2] if cu_seqlens_q is None else None
     if cu_seqlens_q is None:
         cu_seqlens_q, q = _even_prefix(q), q.flatten(0, 1)
-    if cu_seqlens_k is None:
+    if page_table is not None:
+        cu_seqlens_k = None
+    elif cu_seqlens_k is None:
         cu_seqlens_k, k, v = _even_prefix(k), k.flatten(0, 1), v.flatten(0, 1)
     result = varlen_attention(
         q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqlens_q=seqused_q,
-        seqlens_k=seqused_k, rebase=False, return_lse=return_lse, **options,
+        seqlens_k=seqused_k, rebase=False, return_lse=return_lse, page_table=page_table, **options,
     )  # fmt: skip
     out, lse = result if return_lse else (result, None)
     if dense_q is not None:
@@ -88,8 +101,6 @@ def attend(
 def _check_side(name: str, operand: Tensor, prefix_name: str, prefix: Tensor | None) -> None:
     if not isinstance(operand, Tensor):
         raise TypeError(f"{name} is a {type(operand).__name__}; it must be a tensor")
-    if operand.dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
-        raise UnsupportedError(f"{name} is {operand.dtype}, but FP8 attention is not supported")
     if operand.ndim != (4 if prefix is None else 3):
         needed = (
             f"without {prefix_name} it must be (batch, tokens, heads, head size)"

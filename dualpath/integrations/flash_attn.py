@@ -1,15 +1,17 @@
 """flash-attn 2's functions, run by dualpath.
 
 Each returns `out`, or `(out, lse, probabilities)` with `return_attn_probs`. The probabilities are
-an empty tensor, as they are in flash-attn without dropout. Dropout, ALiBi and `block_table` raise
+an empty tensor, as they are in flash-attn without dropout. Dropout and ALiBi raise
 `UnsupportedError`.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dualpath.integrations import _flash_attn_common as _common
+from dualpath.integrations import _kv_cache
 from dualpath.integrations._flash_attn_common import Window
 
 __all__ = [
@@ -19,6 +21,7 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
 ]
 
 
@@ -100,10 +103,9 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Attention over `(T, H, D)` tensors. Prefixes are absolute rows. The LSE is `(H, Tq)`."""
-    _common.refuse(block_table=block_table is not None)
     return _attend(
         (q, k, v, cu_seqlens_q, cu_seqlens_k), dropout_p, softmax_scale, causal, window_size,
-        softcap, alibi_slopes, deterministic, return_attn_probs,
+        softcap, alibi_slopes, deterministic, return_attn_probs, block_table,
     )  # fmt: skip
 
 
@@ -152,6 +154,62 @@ def flash_attn_varlen_qkvpacked_func(
     )  # fmt: skip
 
 
+@torch.no_grad()
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes `k` and `v` into the caches at `cache_seqlens`, and then attends to the caches.
+
+    Returns `out`, or `(out, lse)`. `cache_seqlens` itself is not advanced.
+    """
+    _common.refuse(
+        cache_batch_idx=cache_batch_idx is not None,
+        cache_leftpad=cache_leftpad is not None,
+        alibi_slopes=alibi_slopes is not None,
+    )
+    window = _common.bounds(window_size)
+    lengths = _kv_cache.lengths_before(q, k_cache, v_cache, cache_seqlens, block_table)
+    if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
+        raise ValueError("to add to the caches, give all of k, v and cache_seqlens")
+    if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
+        raise ValueError("for rotary embeddings, give all of rotary_cos, rotary_sin, k and v")
+    if k is not None and v is not None:
+        positions = _kv_cache.positions_after(lengths, k.shape[1])
+        if rotary_cos is not None and rotary_sin is not None:
+            rotary = rotary_cos, rotary_sin, rotary_interleaved
+            # Without a mask, flash-attn puts every query at the first new position.
+            queries = q.shape[1] if causal or window != (None, None) else 1
+            q = _kv_cache.rotated(q, _kv_cache.positions_after(lengths, queries), *rotary)
+            k = _kv_cache.rotated(k, positions, *rotary)
+        _kv_cache.append((k_cache, v_cache), (k, v), positions, block_table)
+        lengths = lengths + k.shape[1]
+    batch = len(q) if block_table is None else None  # a cache may have spare entries
+    out, lse = _common.attend(
+        q, k_cache[:batch], v_cache[:batch], seqused_k=lengths, page_table=block_table,
+        scale=softmax_scale, causal=causal, window=window, softcap=softcap,
+        return_lse=return_softmax_lse,
+    )  # fmt: skip
+    return (out, lse) if return_softmax_lse else out
+
+
 def _attend(
     tensors: tuple[Tensor, ...],
     dropout_p: float,
@@ -162,6 +220,7 @@ def _attend(
     alibi_slopes: Tensor | None,
     deterministic: bool,
     return_attn_probs: bool,
+    block_table: Tensor | None = None,
 ) -> Any:
     _common.refuse(dropout_p=dropout_p != 0, alibi_slopes=alibi_slopes is not None)
     out, lse = _common.attend(
@@ -172,5 +231,6 @@ def _attend(
         softcap=softcap,
         deterministic=deterministic,
         return_lse=return_attn_probs,
+        page_table=block_table,
     )
     return (out, lse, out.new_empty(0)) if return_attn_probs else out

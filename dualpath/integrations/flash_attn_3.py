@@ -1,7 +1,7 @@
 """flash-attn 3's functions (its `flash_attn_interface` module), run by dualpath.
 
-Each returns `out`, or `(out, lse)` with `return_attn_probs`. `qv`, the descales, `attention_chunk`
-and `sm_margin` raise `UnsupportedError`. `num_splits` and `pack_gqa` are tuning hints, which
+Each returns `out`, or `(out, lse)` with `return_attn_probs`. `qv`, `attention_chunk` and
+`sm_margin` raise `UnsupportedError`. `num_splits` and `pack_gqa` are tuning hints, which
 dualpath doesn't need.
 """
 
@@ -43,16 +43,14 @@ def flash_attn_varlen_func(
     """Attention over `(T, H, D)` tensors, or `(B, S, H, D)` on a side whose prefix is None."""
     _common.refuse(
         qv=qv is not None,
-        q_descale=q_descale is not None,
-        k_descale=k_descale is not None,
-        v_descale=v_descale is not None,
         attention_chunk=attention_chunk != 0,
         sm_margin=sm_margin != 0,
     )
     out, lse = _common.attend(
         q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, scale=softmax_scale,
         causal=causal, window=_common.bounds(window_size), softcap=softcap,
-        deterministic=deterministic, return_lse=return_attn_probs,
+        deterministic=deterministic, return_lse=return_attn_probs, q_descale=q_descale,
+        k_descale=k_descale, v_descale=v_descale,
     )  # fmt: skip
     return (out, lse) if return_attn_probs else out
 

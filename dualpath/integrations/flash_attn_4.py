@@ -57,7 +57,6 @@ def flash_attn_varlen_func(
     _common.refuse(
         qv=qv is not None,
         gather_kv_indices=gather_kv_indices is not None,
-        page_table=page_table is not None,
         score_mod=score_mod is not None,
         score_mod_bwd=score_mod_bwd is not None,
         mask_mod=mask_mod is not None,
@@ -73,7 +72,7 @@ def flash_attn_varlen_func(
     return _common.attend(
         q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, scale=softmax_scale,
         causal=causal, window=_bounds(window_size, causal), softcap=softcap, sinks=learnable_sink,
-        deterministic=deterministic, return_lse=return_lse or trains,
+        deterministic=deterministic, return_lse=return_lse or trains, page_table=page_table,
     )  # fmt: skip
 
 

@@ -21,7 +21,7 @@ from dualpath.ops.tensors import (
 from dualpath.reference import accepts_all
 from dualpath.reference import attention as reference
 from dualpath.registry import Kernel, Op
-from dualpath.specs.attention import AttentionCall, AttentionOutputs
+from dualpath.specs.attention import AttentionCall, AttentionOutputs, Serving
 from dualpath.triton_kernels import runtime
 from dualpath.triton_kernels.attention import launch as launch_triton
 
@@ -52,11 +52,14 @@ def varlen_attention(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scale: Tensor | None = None,
+    return_amax: bool = False,
 ) -> Any:
     """Attention over sequences that lie one after another along the token axis.
 
     Args:
-        q, k, v: `(Tq, Hq, D)`, `(Tk, Hkv, D)` and `(Tk, Hkv, Dv)`, in FP16 or BF16.
+        q, k, v: `(Tq, Hq, D)`, `(Tk, Hkv, D)` and `(Tk, Hkv, Dv)`, in FP16, BF16 or FP8.
         cu_seqlens_q, cu_seqlens_k: `(B + 1,)` prefix sums, int32 or int64.
         seqlens_q, seqlens_k: `(B,)` lengths. Beside a prefix, the rows used in each of its slots.
             With neither given for the keys, they lie as the queries do.
@@ -72,17 +75,24 @@ def varlen_attention(
         lse_layout: "head_major" for `(Hq, Tq)`, or "token_major" for `(Tq, Hq)`.
         out: Where to write. Its rows that are in no sequence are left as they are.
         deterministic: Gradients have the same bits on every run, as the forward pass always has.
-        page_table, q_descale, k_descale, v_descale: Not supported; anything but None is refused.
+        page_table: `(B, pages per sequence)` indices into `k` and `v`, which are then
+            `(pages, page size, Hkv, D)`. It needs `seqlens_k`.
+        q_descale, k_descale, v_descale: FP32 factors of FP8 inputs: one value, or `(B, Hkv)`.
+        out_dtype: For FP8 inputs: BF16 (the default), FP16 or FP8.
+        out_scale: One FP32 value that multiplies the output before it is rounded to FP8.
+        return_amax: For FP8 inputs, also return the output's largest magnitude before scaling.
 
     Returns:
-        `out` of shape `(Tq, Hq, Dv)`, or `(out, lse)`. A row that sees no key has output 0.
+        `out` of shape `(Tq, Hq, Dv)`, followed by the LSE and the amax if asked for. A row that
+        sees no key has output 0.
     """
     given = dict(
         q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqlens_q=seqlens_q,
         seqlens_k=seqlens_k, rebase=rebase, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
         causal=causal, align=align, window=window, scale=scale, softcap=softcap, sinks=sinks,
         return_lse=return_lse, lse_layout=lse_layout, out=out, page_table=page_table,
-        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
+        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, out_dtype=out_dtype,
+        out_scale=out_scale, return_amax=return_amax,
     )  # fmt: skip
     return _attend(arguments.prepare_packed(given), deterministic)
 
@@ -104,6 +114,12 @@ def attention(
     lse_layout: str = "head_major",
     out: Tensor | None = None,
     deterministic: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scale: Tensor | None = None,
+    return_amax: bool = False,
 ) -> Any:
     """Attention over dense `(B, S, H, D)` tensors, with the options of `varlen_attention`.
 
@@ -113,74 +129,104 @@ def attention(
     given = dict(
         q=q, k=k, v=v, seqlens_q=seqlens_q, seqlens_k=seqlens_k, causal=causal, align=align,
         window=window, scale=scale, softcap=softcap, sinks=sinks, return_lse=return_lse,
-        lse_layout=lse_layout, out=out,
+        lse_layout=lse_layout, out=out, q_descale=q_descale, k_descale=k_descale,
+        v_descale=v_descale, out_dtype=out_dtype, out_scale=out_scale, return_amax=return_amax,
     )  # fmt: skip
     return _attend(arguments.prepare_dense(given), deterministic)
 
 
 def _attend(call: AttentionCall, deterministic: bool) -> Any:
-    inputs = (call.q, call.k, call.v, call.sinks)
-    if not needs_torch_dispatch(*inputs, call.out):
-        out, lse = _run(call)
+    if needs_torch_dispatch(call.q, call.k, call.v, call.sinks, call.out):
+        out, lse, amax = _through_torch(call, deterministic)
+    else:
+        out, lse, amax = _run(call)
         if call.out is not None:
             torch.autograd.graph.increment_version(out)
-        return (out, lse) if call.return_lse else out
+    if call.serving and call.serving.return_amax:
+        return (out, lse, amax) if call.return_lse else (out, amax)
+    return (out, lse) if call.return_lse else out
 
+
+def _through_torch(call: AttentionCall, deterministic: bool) -> Any:
+    inputs = (call.q, call.k, call.v, call.sinks)
     # The backward pass needs the LSE.
     with_lse = call.return_lse or records_gradients(*inputs)
     # As arguments, the overrides are traced and guarded, and hold inside compiled code.
     overrides = settings.current_overrides()
-    traced = (*call[:-3], with_lse, call.lse_token_major, bool(deterministic), *overrides)
+    traced = (*call[:-4], with_lse, call.lse_token_major, bool(deterministic), *overrides)
     if call.out is not None:
-        out, lse = call.out, _attention_out(call.out, *traced)
-    elif is_intercepted(*inputs):
-        out, lse = _attention(*traced)
-    else:
-        out, lse = _EagerAttention.apply(*traced)
-    return (out, lse) if call.return_lse else out
+        return call.out, *_attention_out(call.out, *traced, *(call.serving or _NOT_SERVING))
+    if call.serving:
+        return _attention_serving(*traced, *call.serving)
+    return *(_attention if is_intercepted(*inputs) else _EagerAttention.apply)(*traced), None
 
 
 def _run(call: AttentionCall) -> AttentionOutputs:
     op = _DENSE if call.dense else _PACKED
     if call.out is not None and shares_storage(call.out, call.q, call.k, call.v):
         # One block could overwrite what another has yet to read.
-        out, lse = dispatch.run(op, debug.isolate(call))
-        return AttentionOutputs(call.out.copy_(out), lse)
+        out, *others = dispatch.run(op, debug.isolate(call))
+        return AttentionOutputs(call.out.copy_(out), *others)
     outputs: AttentionOutputs = dispatch.run(op, call)
     return outputs
 
 
 def _allocate(call: AttentionCall) -> AttentionOutputs:
-    q, out, lse = call.q, call.out, None
+    q, out, serving, lse, amax = call.q, call.out, call.serving, None, None
     if out is None:
-        out = q.new_empty(call.out_shape)
+        out = q.new_empty(call.out_shape, dtype=serving.out_dtype if serving else None)
     if call.return_lse:
         lse = q.new_empty(call.lse_shape, dtype=torch.float32)
-    return AttentionOutputs(out, lse)
+    if serving and serving.return_amax:
+        amax = q.new_empty((), dtype=torch.float32)
+    return AttentionOutputs(out, lse, amax)
 
 
-def _as_torch_op(out: Tensor | None, traced: tuple[Any, ...], fake: bool) -> tuple[Tensor, Tensor]:
-    *fields, _, path, cross_check = traced
-    call = AttentionCall._make((*fields, out))
+_SERVING_SCHEMA = (
+    f"{backward.SCHEMA}, Tensor? page_table, Tensor? q_descale, Tensor? k_descale, "
+    "Tensor? v_descale, Tensor? out_scale, ScalarType? out_dtype, bool return_amax"
+)
+_NOT_SERVING = (None, None, None, None, None, None, False)
+
+
+def _as_torch_op(out: Tensor | None, traced: tuple[Any, ...], fake: bool) -> tuple[Tensor, ...]:
+    """`traced` follows `_SERVING_SCHEMA`. Results that weren't asked for are empty."""
+    *fields, _, path, cross_check = traced[: -len(_NOT_SERVING)]
+    serving = Serving._make(traced[-len(_NOT_SERVING) :])
+    call = AttentionCall._make((*fields, out, None if serving.out_dtype is None else serving))
     with settings.overridden(path, cross_check):
-        out, lse = _allocate(call) if fake else _run(call)
-    return out, call.q.new_empty(0, dtype=torch.float32) if lse is None else lse
+        outputs = _allocate(call) if fake else _run(call)
+    return tuple(call.q.new_empty(0, dtype=torch.float32) if x is None else x for x in outputs)
+
+
+def _trainable(traced: tuple[Any, ...], fake: bool) -> tuple[Tensor, Tensor]:
+    out, lse, _ = _as_torch_op(None, (*traced, *_NOT_SERVING), fake)
+    return out, lse
 
 
 @torch.library.custom_op(
     "dualpath::_attention", mutates_args=(), schema=f"({backward.SCHEMA}) -> (Tensor, Tensor)"
 )
 def _attention(*traced: Any) -> tuple[Tensor, Tensor]:
+    return _trainable(traced, fake=False)
+
+
+@torch.library.custom_op(
+    "dualpath::_attention_serving",
+    mutates_args=(),
+    schema=f"({_SERVING_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+)
+def _attention_serving(*traced: Any) -> tuple[Tensor, ...]:
     return _as_torch_op(None, traced, fake=False)
 
 
 @torch.library.custom_op(
     "dualpath::_attention_out",
     mutates_args=("out",),
-    schema=f"(Tensor(a!) out, {backward.SCHEMA}) -> Tensor",
+    schema=f"(Tensor(a!) out, {_SERVING_SCHEMA}) -> (Tensor, Tensor)",
 )
-def _attention_out(out: Tensor, *traced: Any) -> Tensor:
-    return _as_torch_op(out, traced, fake=False)[1]
+def _attention_out(out: Tensor, *traced: Any) -> tuple[Tensor, ...]:
+    return _as_torch_op(out, traced, fake=False)[1:]
 
 
 class _EagerAttention(torch.autograd.Function):
@@ -188,7 +234,7 @@ class _EagerAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, *traced: Any) -> tuple[Tensor, Tensor]:
-        results = _as_torch_op(None, traced, fake=False)
+        results = _trainable(traced, fake=False)
         backward.save(context, traced, results)
         return results
 
@@ -197,8 +243,9 @@ class _EagerAttention(torch.autograd.Function):
         return backward.differentiate(context, *gradients)
 
 
-_attention.register_fake(lambda *traced: _as_torch_op(None, traced, fake=True))
-_attention_out.register_fake(lambda out, *traced: _as_torch_op(out, traced, fake=True)[1])
+_attention.register_fake(lambda *traced: _trainable(traced, fake=True))
+_attention_serving.register_fake(lambda *traced: _as_torch_op(None, traced, fake=True))
+_attention_out.register_fake(lambda out, *traced: _as_torch_op(out, traced, fake=True)[1:])
 _attention.register_autograd(backward.differentiate, setup_context=backward.save)
 
 _KERNELS = (
@@ -234,7 +281,7 @@ _PACKED, _DENSE = (
         )
     )
     for function, prepare, typical, sample in (
-        (varlen_attention, arguments.prepare_packed, samples.typical_packed, samples.packed),
-        (attention, arguments.prepare_dense, samples.typical_dense, samples.dense),
+        (varlen_attention, arguments.prepare_packed, samples.typical_packed, samples.any_packed),
+        (attention, arguments.prepare_dense, samples.typical_dense, samples.any_dense),
     )
 )

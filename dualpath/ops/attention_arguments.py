@@ -5,28 +5,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualpath.errors import UnsupportedError
+from dualpath.ops import attention_serving
 from dualpath.ops.checks import check_shape, check_tensor, integer, number
 from dualpath.ops.tensors import overlaps_itself
-from dualpath.specs.attention import MAX_HEAD_DIM, MAX_ROWS, UNBOUNDED, AttentionCall
+from dualpath.specs.attention import FP8_DTYPES, MAX_HEAD_DIM, MAX_ROWS, UNBOUNDED, AttentionCall
 from dualpath.specs.attention_backward import BackwardCall
 
-_OPERAND_DTYPES = (torch.bfloat16, torch.float16)
+_OPERAND_DTYPES = (torch.bfloat16, torch.float16, *FP8_DTYPES)
 _LENGTH_DTYPES = (torch.int32, torch.int64)
-_SINK_DTYPES = (torch.float32, *_OPERAND_DTYPES)
+_SINK_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ALIGNMENTS = ("top_left", "bottom_right")
 _LSE_LAYOUTS = ("head_major", "token_major")
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k")
-_NOT_SUPPORTED = ("page_table", "q_descale", "k_descale", "v_descale")
 
 Given = dict[str, Any]
 
 
 def prepare_packed(given: Given) -> AttentionCall:
-    for name in _NOT_SUPPORTED:
-        if given[name] is not None:
-            raise UnsupportedError(f"{name} was given, but paged KV and FP8 are not supported")
-    device, q_shape, v_shape = _check_operands(given, ("tokens", "heads", "head size"))
+    axes, paged = ("tokens", "heads", "head size"), given["page_table"] is not None
+    device, q_shape, v_shape = _check_operands(given, axes, ("pages", *axes) if paged else axes)
     for name in ("max_seqlen_q", "max_seqlen_k"):
         if given[name] is not None and not isinstance(given[name], (int, Tensor)):
             integer(name, given[name])
@@ -41,7 +38,8 @@ def prepare_packed(given: Given) -> AttentionCall:
 
 
 def prepare_dense(given: Given) -> AttentionCall:
-    device, q_shape, v_shape = _check_operands(given, ("batch", "tokens", "heads", "head size"))
+    given["page_table"], axes = None, ("batch", "tokens", "heads", "head size")
+    device, q_shape, v_shape = _check_operands(given, axes, axes)
     batch = q_shape[0]
     if v_shape[0] != batch:
         raise ValueError(f"k and v have batch size {v_shape[0]}; it must equal q's, {batch}")
@@ -58,7 +56,7 @@ def prepare_dense(given: Given) -> AttentionCall:
 
 
 def prepare_backward(given: Given, dense: bool) -> BackwardCall:
-    unused = dict.fromkeys(("out", "max_seqlen_q", "max_seqlen_k", *_NOT_SUPPORTED))
+    unused = dict.fromkeys(("out", "max_seqlen_q", "max_seqlen_k")) | attention_serving.DEFAULTS
     forward = (prepare_dense if dense else prepare_packed)(given | unused | {"return_lse": True})
     out_shape, lse_shape = forward.out_shape, forward.lse_shape
     for name in ("dout", "out"):
@@ -89,6 +87,7 @@ def public(call: AttentionCall) -> Given:
         "return_lse": call.return_lse,
         "lse_layout": _LSE_LAYOUTS[call.lse_token_major],
     }
+    given |= call.serving._asdict() if call.serving else {}
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -105,8 +104,11 @@ def _call(
     if sinks is not None:
         check_tensor("sinks", sinks, _SINK_DTYPES, device, "q")
         check_shape("sinks", sinks, (q_shape[-2],), "one logit per query head")
+    serving = attention_serving.prepare(given, batch)
     if out is not None:
-        _check_out(given, device, (*q_shape[:-1], v_shape[-1]))
+        _check_out(
+            given, serving.out_dtype if serving else given["q"].dtype, (*q_shape[:-1], v_shape[-1])
+        )
     scale = q_shape[-1] ** -0.5 if scale is None else number("scale", scale)
     softcap = 0.0 if softcap is None else number("softcap", softcap)
     if softcap < 0:
@@ -129,12 +131,13 @@ def _call(
             bool(given["return_lse"]),
             _is_second("lse_layout", given["lse_layout"], _LSE_LAYOUTS),
             out,
+            serving,
         )
     )
 
 
 def _check_operands(
-    given: Given, axes: tuple[str, ...]
+    given: Given, q_axes: tuple[str, ...], k_axes: tuple[str, ...]
 ) -> tuple[torch.device, torch.Size, torch.Size]:
     q, k, v = given["q"], given["k"], given["v"]
     check_tensor("q", q, _OPERAND_DTYPES, None, "q")
@@ -142,7 +145,11 @@ def _check_operands(
     check_tensor("k", k, dtypes, device, "q")
     check_tensor("v", v, dtypes, device, "q")
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    for name, shape in (("q", q_shape), ("k", k_shape), ("v", v_shape)):
+    for name, shape, axes in (
+        ("q", q_shape, q_axes),
+        ("k", k_shape, k_axes),
+        ("v", v_shape, k_axes),
+    ):
         if len(shape) != len(axes):
             raise ValueError(f"{name} has shape {tuple(shape)}; it must be ({', '.join(axes)})")
         if not 0 < shape[-1] <= MAX_HEAD_DIM:
@@ -185,9 +192,10 @@ def _check_lengths(
     return known[0]
 
 
-def _check_out(given: Given, device: torch.device, shape: tuple[int, ...]) -> None:
+def _check_out(given: Given, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
     out = given["out"]
-    check_tensor("out", out, (given["q"].dtype,), device, "q")
+    like = "q" if dtype == given["q"].dtype else "out_dtype"
+    check_tensor("out", out, (dtype,), given["q"].device, like)
     check_shape("out", out, shape, "q's, with v's head size")
     if overlaps_itself(out):
         raise ValueError(f"out has strides {out.stride()}; its elements must not share memory")

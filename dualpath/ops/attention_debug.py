@@ -20,9 +20,19 @@ def isolate(call: AttentionCall) -> AttentionCall:
 
 
 def check_values(call: AttentionCall) -> None:
-    """Names the first length that kernels would have to clamp."""
+    """Names the first length or page that kernels would have to clamp."""
     _check_side(call, "q", call.cu_seqlens_q, call.seqlens_q, call.q.shape[-3])
-    _check_side(call, "k", call.cu_seqlens_k, call.seqlens_k, call.k.shape[-3])
+    _check_side(call, "k", call.cu_seqlens_k, call.seqlens_k, call.key_rows)
+    if call.page_table is not None and call.seqlens_k is not None:
+        _check_pages(call.page_table, call.seqlens_k, *call.k.shape[:2])
+
+
+def _check_pages(table: Tensor, lengths: Tensor, pages: int, page_size: int) -> None:
+    used = torch.arange(table.shape[1], device=table.device) * page_size < lengths[:, None]
+    for sequence, slot in (used & ((table < 0) | (table >= pages))).nonzero()[:1].tolist():
+        raise ValueError(
+            f"page_table[{sequence}, {slot}] is {int(table[sequence, slot])}; k has {pages} pages"
+        )
 
 
 def _check_side(
@@ -45,12 +55,12 @@ def _check_side(
                     f"{side} has {rows} rows"
                 )
         room = [end - start for start, end in itertools.pairwise(prefix)]
-    total = 0
+    total, shares_rows = 0, not call.dense and (side == "q" or call.page_table is None)
     for i, length in enumerate([] if seqlens is None else seqlens.tolist()):
         total += length
         if length < 0:
             raise ValueError(f"{name}[{i}] is {length}; it must not be negative")
-        if cu_seqlens is None and not call.dense and total > rows:
+        if cu_seqlens is None and shares_rows and total > rows:
             raise ValueError(
                 f"{name}[{i}] is {length}, which brings the total to {total}; "
                 f"{side} has {rows} rows"
@@ -65,22 +75,38 @@ def differences(call: AttentionCall, first: Result, second: Result) -> list[Diff
     Each side rounds its weights, which moves a sum by at most half a step of `sum(p * |v|)`, and
     then rounds the output. That sum is itself an attention, over `|v|`.
     """
-    probe = call._replace(v=call.v.abs(), out=None, return_lse=True, lse_token_major=True)
-    magnitude, lse = second.rerun(probe)
-    magnitude, info = magnitude.float(), torch.finfo(call.q.dtype)
+    magnitude, lse, _ = second.rerun(_over_magnitudes(call))
+    magnitude, info = magnitude.float(), torch.finfo(magnitude.dtype)
     logit_error = _logit_error(call, lse)
     # FP16 weights underflow, by an amount that follows the row and not the element.
     underflow = info.eps * (magnitude.nan_to_num(0.0, 0.0).amax(-1, keepdim=True) / 16 + info.tiny)
-    out_error = (
-        magnitude * (info.eps + 2 * logit_error.unsqueeze(-1))
-        + second.outputs.out.float().abs() * info.eps
-        + underflow
+    sum_error = magnitude * (info.eps + 2 * logit_error.unsqueeze(-1)) + underflow
+    amax_error = sum_error.nan_to_num(0.0, 0.0).max() if sum_error.numel() else None
+    if call.serving and call.serving.out_scale is not None:
+        sum_error = sum_error * call.serving.out_scale.reshape(()).abs()
+    outs, step = (
+        [x.outputs.out.float() for x in (first, second)],
+        torch.finfo(first.outputs.out.dtype),
     )
+    out_error = sum_error + (outs[1].abs() + step.tiny) * step.eps
     lse_error = logit_error if call.lse_token_major else logit_error.mT
     return [
-        *comparison.differences("out", first.outputs.out, second.outputs.out, out_error),
+        *comparison.differences("out", outs[0], outs[1], out_error),
         *comparison.differences("lse", first.outputs.lse, second.outputs.lse, lse_error),
+        *comparison.differences("amax", first.outputs.amax, second.outputs.amax, amax_error),
     ]
+
+
+def _over_magnitudes(call: AttentionCall) -> AttentionCall:
+    probe, serving = call._replace(out=None, return_lse=True, lse_token_major=True), call.serving
+    if serving is None or serving.v_descale is None:
+        return probe._replace(v=call.v.abs())
+    return probe._replace(
+        v=(call.v.view(torch.uint8) & 0x7F).view(call.v.dtype),
+        serving=serving._replace(
+            v_descale=serving.v_descale.abs(), out_scale=None, out_dtype=torch.bfloat16
+        ),
+    )
 
 
 def _logit_error(call: AttentionCall, lse: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from dualpath import registry, settings
+from dualpath.specs.attention import FP8_DTYPES
 
-_HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256), (72, 72), (20, 20)]
+_HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256), (72, 72), (20, 20), (512, 512)]
 _HEADS = [(2, 2), (8, 2), (3, 1)]
 
 
@@ -57,6 +58,49 @@ def dense(rng: random.Random, device: torch.device) -> dict[str, Any]:
         if padded:
             given[f"seqlens_{side}"] = used.to(device)
     return _operands_and_options(rng, device, *live) | given
+
+
+def any_packed(rng: random.Random, device: torch.device) -> dict[str, Any]:
+    """A `packed` call, which may be paged or in FP8."""
+    given = packed(rng, device)
+    batch = len(given["seqlens_q"]) if "seqlens_q" in given else len(given["cu_seqlens_q"]) - 1
+    if rng.random() < 0.25:
+        given = _paged(rng, given, batch)
+    return _in_fp8(rng, given, batch) if rng.random() < 0.25 else given
+
+
+def any_dense(rng: random.Random, device: torch.device) -> dict[str, Any]:
+    given = dense(rng, device)
+    return _in_fp8(rng, given, len(given["q"])) if rng.random() < 0.25 else given
+
+
+def _paged(rng: random.Random, given: dict[str, Any], batch: int) -> dict[str, Any]:
+    generator, device = torch.Generator().manual_seed(rng.getrandbits(32)), given["q"].device
+    page_size, per_sequence = rng.choice([16, 64]), 2 if device.type == "cpu" else 20
+    table = torch.randperm(batch * per_sequence, generator=generator).view(batch, -1)
+    lengths = torch.randint(page_size * per_sequence + 1, (batch,), generator=generator)
+    unused = (torch.arange(page_size * per_sequence) >= lengths[:, None]).view(-1, page_size)
+    paged = {"page_table": table.to(device), "seqlens_k": lengths.to(device), "cu_seqlens_k": None}
+    for name in "kv":
+        values = torch.randn((*unused.shape, *given[name].shape[1:]), generator=generator)
+        values[unused] = math.nan
+        paged[name] = values[table.flatten().argsort()].to(given[name])
+    return given | paged
+
+
+def _in_fp8(rng: random.Random, given: dict[str, Any], batch: int) -> dict[str, Any]:
+    generator, device = torch.Generator().manual_seed(rng.getrandbits(32)), given["q"].device
+    dtype, out_dtype = rng.choice(FP8_DTYPES), rng.choice([given["q"].dtype, *FP8_DTYPES])
+    fp8 = {"out_dtype": out_dtype, "return_amax": True}
+    for name in "qkv":
+        shape = rng.choice([(), (batch, given["k"].shape[-2])])
+        fp8[name] = given[name].to(dtype)
+        fp8[f"{name}_descale"] = (0.5 + torch.rand(shape, generator=generator)).to(device)
+    if out_dtype in FP8_DTYPES:
+        fp8["out_scale"] = torch.tensor(rng.uniform(1, 200), device=device)
+    if "out" in given:
+        fp8["out"] = given["out"].to(out_dtype)
+    return given | fp8
 
 
 def of_backward(forward: str, given: dict[str, Any], rng: random.Random) -> dict[str, Any]:

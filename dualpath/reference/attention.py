@@ -14,12 +14,14 @@ from dualpath.specs.attention import AttentionCall, AttentionOutputs
 
 _SCORES_AT_ONCE = 1 << 25
 
+Index = tuple[int | slice | Tensor, ...]
+
 
 class Chunk(NamedTuple):
     """Consecutive queries of one sequence, and all its keys."""
 
-    rows: tuple[int | slice, ...]
-    key_rows: tuple[int | slice, ...]
+    rows: Index
+    key_rows: Index
     q: Tensor
     k: Tensor
     v: Tensor
@@ -33,38 +35,69 @@ def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> N
 @torch.no_grad()
 def compute(call: AttentionCall, outputs: AttentionOutputs, dtype: torch.dtype) -> None:
     """Does all arithmetic in `dtype`, and rounds to the outputs' dtypes at the end."""
-    out, lse = outputs
+    out, lse, amax = outputs
     if call.out is None:
         out.zero_()
+    if amax is not None:
+        amax.zero_()
     if lse is not None:
         lse = (lse if call.lse_token_major else lse.mT).fill_(-math.inf)
     for chunk in chunks(call, dtype):
         logits, visible = logits_of(call, chunk)
         sinks = sinks_of(call, dtype).expand(logits.shape[:2])[..., None]
         logits = torch.cat([logits.where(visible, -math.inf), sinks], -1)
-        out[chunk.rows] = weighted_sum(logits.softmax(-1)[..., :-1].where(visible, 0), chunk.v)
+        result = weighted_sum(logits.softmax(-1)[..., :-1].where(visible, 0), chunk.v)
+        if amax is not None and result.numel():
+            amax.clamp_(min=result.abs().nan_to_num(0, math.inf).max())
+        if call.serving and call.serving.out_scale is not None:
+            largest = torch.finfo(out.dtype).max
+            result = (result * call.serving.out_scale.reshape(())).clamp(-largest, largest)
+        out[chunk.rows] = result.to(out.dtype)
         if lse is not None:
             lse[chunk.rows] = logits.logsumexp(-1)
 
 
 def chunks(call: AttentionCall, dtype: torch.dtype) -> Iterator[Chunk]:
     q_spans = spans(call, call.cu_seqlens_q, call.seqlens_q, call.q.shape[-3])
-    k_spans = spans(call, call.cu_seqlens_k, call.seqlens_k, call.k.shape[-3])
+    k_spans = spans(
+        call, call.cu_seqlens_k, call.seqlens_k, call.key_rows, call.page_table is not None
+    )
     for sequence, ((q_start, queries), (k_start, keys)) in enumerate(
         zip(q_spans, k_spans, strict=True)
     ):
         entry = (sequence,) if call.dense else ()
-        key_rows = (*entry, slice(k_start, k_start + keys))
-        k, v = (x.detach()[key_rows].to(dtype) for x in (call.k, call.v))
+        key_rows: Index = (*entry, slice(k_start, k_start + keys))
+        if call.page_table is not None:
+            key_rows = _paged_rows(call.page_table[sequence], keys, call.k)
+        k, v = (_read(call, name, key_rows, sequence, dtype) for name in "kv")
         step = max(1, _SCORES_AT_ONCE // max(1, keys * call.q.shape[-2]))
         for first in range(0, queries, step):
             rows = (*entry, slice(q_start + first, q_start + min(first + step, queries)))
             diagonal = first + (keys - queries if call.bottom_right else 0)
-            yield Chunk(rows, key_rows, call.q.detach()[rows].to(dtype), k, v, diagonal)
+            yield Chunk(rows, key_rows, _read(call, "q", rows, sequence, dtype), k, v, diagonal)
+
+
+def _paged_rows(pages: Tensor, count: int, cache: Tensor) -> Index:
+    key, (available, page_size) = torch.arange(count, device=cache.device), cache.shape[:2]
+    return pages[key // page_size].clamp(0, available - 1), key % page_size
+
+
+def _read(call: AttentionCall, name: str, rows: Index, sequence: int, dtype: torch.dtype) -> Tensor:
+    """Rows of the operand `name`, times its descale."""
+    values = getattr(call, name).detach()[rows].to(dtype)
+    descale = getattr(call.serving, f"{name}_descale", None)
+    if descale is None:
+        return values
+    factors = descale if descale.numel() == 1 else descale[sequence]
+    return (values.unflatten(1, (call.k.shape[-2], -1)) * factors.reshape(-1, 1, 1)).flatten(1, 2)
 
 
 def spans(
-    call: AttentionCall, cu_seqlens: Tensor | None, seqlens: Tensor | None, rows: int
+    call: AttentionCall,
+    cu_seqlens: Tensor | None,
+    seqlens: Tensor | None,
+    rows: int,
+    paged: bool = False,
 ) -> list[tuple[int, int]]:
     """(first row, length) of each sequence, clamped so that they are disjoint and in the buffer."""
 
@@ -72,7 +105,7 @@ def spans(
         return min(max(value, 0), rows)
 
     lengths = [rows] * call.batch if seqlens is None else [clamp(n) for n in seqlens.tolist()]
-    if call.dense:
+    if call.dense or paged:
         return [(0, length) for length in lengths]
     if cu_seqlens is None:
         edges = [clamp(total) for total in itertools.accumulate(lengths, initial=0)]

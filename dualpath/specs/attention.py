@@ -2,12 +2,26 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-MAX_HEAD_DIM = 256
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+MAX_HEAD_DIM = 512
 # Kernels keep positions in 32 bits, and add a row, a length difference and a window bound.
 MAX_ROWS = 1 << 29
 UNBOUNDED = MAX_ROWS
+
+
+class Serving(NamedTuple):
+    """What a paged or FP8 call adds. Such a call has no gradients."""
+
+    page_table: Tensor | None  # with it, K and V are (pages, page size, H, D)
+    q_descale: Tensor | None  # one value, or (B, Hkv)
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+    out_scale: Tensor | None
+    out_dtype: torch.dtype
+    return_amax: bool
 
 
 class AttentionCall(NamedTuple):
@@ -31,10 +45,21 @@ class AttentionCall(NamedTuple):
     return_lse: bool
     lse_token_major: bool
     out: Tensor | None  # the caller's buffer, whose rows outside every sequence stay as they are
+    serving: Serving | None
 
     @property
     def dense(self) -> bool:
         return self.q.ndim == 4
+
+    @property
+    def page_table(self) -> Tensor | None:
+        return self.serving.page_table if self.serving else None
+
+    @property
+    def key_rows(self) -> int:
+        """What the keys' lengths are clamped to."""
+        table, (*pages, rows, _, _) = self.page_table, self.k.shape
+        return rows if table is None else table.shape[1] * rows if pages[0] else 0
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -49,6 +74,7 @@ class AttentionCall(NamedTuple):
 class AttentionOutputs(NamedTuple):
     out: Tensor
     lse: Tensor | None
+    amax: Tensor | None = None
 
 
 def total_rows(tensor: Tensor) -> int:

@@ -82,7 +82,7 @@ def pack(
     """`Arguments`, as plain tuples: building named ones would double the host time."""
     q, k, v = call.q, call.k, call.v
     q_shape, v_shape = q.shape, v.shape
-    out, lse = outputs
+    out, lse, _ = outputs
     q_address = q.data_ptr()
     return (
         pack_operand(q, q_address),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+LARGEST_HEAD_DIM = 256
 WARPGROUP_ROWS = 64
 # Of Hopper's 227 KiB per block; barriers and unit records take the rest.
 _TILE_BYTES = 226 * 1024

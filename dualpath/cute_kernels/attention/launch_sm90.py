@@ -27,6 +27,11 @@ def objections(arch: Architecture, call: AttentionCall) -> list[str]:
 
 def input_objections(arch: Architecture, call: AttentionCall) -> list[str]:
     reasons = hopper_objections(arch)
+    if call.serving:
+        reasons.append("it takes neither FP8 nor a page table")
+    head_dim = max(call.q.shape[-1], call.v.shape[-1])
+    if head_dim > config_sm90.LARGEST_HEAD_DIM:
+        reasons.append(f"head size is {head_dim}; it takes up to {config_sm90.LARGEST_HEAD_DIM}")
     if reasons:
         return reasons
     for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v), ("out", call.out)):

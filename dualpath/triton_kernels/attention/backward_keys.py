@@ -127,7 +127,7 @@ def attention_backward_keys(
                 workspace, transposed, unit, position, SHAPE.rows, True
             )
             entry, row, _, live = rows
-            q_row, head = columns
+            q_row, head, _ = columns
             kv_head, bounds = head // parts, _part_of(bounds, head % parts, parts, SHAPE)
             k_tile = operands.load_pieces(k, row_pointers(k, entry, row, kv_head), live, SHAPE)
             v_rows = row_pointers(v, entry, row, kv_head)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.attention import operands, softmax, units
+from dualpath.triton_kernels.attention import operands, serving, softmax, units
 from dualpath.triton_kernels.attention.metadata import QUEUES
 from dualpath.triton_kernels.attention.operands import (
     consecutive_rows,
@@ -28,15 +28,18 @@ def _step(
 ) -> tl.tuple:
     """Adds the key tile that starts at `first` to `state` = (unnormalised output, peak, total)."""
     output, peak, total = state
-    k, v, entry, k_row, kv_head, end = keys
+    k, v, entry, k_row, kv_head, end, pages = keys
     scale, softcap = scales
     columns = tl.arange(0, SHAPE.columns)
-    k_rows = consecutive_rows(k, entry, k_row + first, kv_head, columns, SHAPE.huge_strides)
-    v_rows = consecutive_rows(v, entry, k_row + first, kv_head, columns, SHAPE.huge_strides)
+    if not SHAPE.paged:
+        k_rows = consecutive_rows(k, entry, k_row + first, kv_head, columns, SHAPE.huge_strides)
+        v_rows = consecutive_rows(v, entry, k_row + first, kv_head, columns, SHAPE.huge_strides)
     # Rows past the end read as 0. A NaN there would survive its weight of 0.
     present = columns < (end - first if MASKED else SHAPE.columns)
+    if SHAPE.paged:
+        k_rows, v_rows = serving.paged_rows(k, v, pages, kv_head, first + columns, present)
 
-    tile = operands.load_pieces(k, k_rows, present, SHAPE)
+    tile = serving.decode_pieces(operands.load_pieces(k, k_rows, present, SHAPE), SHAPE)
     scores = operands.product_of_pieces(queries, tile, SHAPE)
     if SHAPE.softcap:
         scores, scale = softmax.tanh(scores * (scale / softcap)), softcap
@@ -45,7 +48,9 @@ def _step(
     if MASKED:
         scores = tl.where(units.visible(seen, first, SHAPE.columns), scores, float("-inf"))
     weights, correction, peak, total = softmax.update(scores, scale * softmax.LOG2_E, peak, total)
-    values = load_rows(v, v_rows, present, 0, SHAPE.width_v, SHAPE.head_dim_v)
+    values = serving.decode(
+        load_rows(v, v_rows, present, 0, SHAPE.width_v, SHAPE.head_dim_v), SHAPE
+    )
     return tl.dot(weights.to(values.dtype), values, output * correction[:, None]), peak, total
 
 
@@ -81,8 +86,17 @@ def _attend(
         *operands.stride_names("q", "k", "v", "out", "lse"),
         *("sinks_stride", "batch", "dense", "rows_q", "rows_k", "kv_heads", "group"),
         *("bottom_right", "left", "right", "clear_out", "write_lse", "in_cache"),
+        *("table_row", "table_column", "last_page", "page_bits"),
+        *(f"{x}_{axis}" for x in "qkv" for axis in ("row", "column")),
     ],
-    do_not_specialize_on_alignment=["sinks"],
+    do_not_specialize_on_alignment=[
+        "sinks",
+        "table",
+        "q_descale",
+        "k_descale",
+        "v_descale",
+        "out_scale",
+    ],
 )
 def attention_forward(
     workspace: tl.tensor,
@@ -98,6 +112,12 @@ def attention_forward(
     bottom_right: tl.int32, left: tl.int32, right: tl.int32, scale: tl.float32, softcap: tl.float32,
     clear_out: tl.int32, write_lse: tl.int32, in_cache: tl.int32,
     SHAPE: tl.constexpr,
+    table: tl.tensor = None, table_row: tl.tensor = None, table_column: tl.tensor = None,
+    last_page: tl.tensor = None, page_bits: tl.tensor = None,
+    q_descale: tl.tensor = None, q_row: tl.tensor = None, q_column: tl.tensor = None,
+    k_descale: tl.tensor = None, k_row: tl.tensor = None, k_column: tl.tensor = None,
+    v_descale: tl.tensor = None, v_row: tl.tensor = None, v_column: tl.tensor = None,
+    out_scale: tl.tensor = None, amax: tl.tensor = None,
 ) -> None:  # fmt: skip
     q = make_operand(q_data, q_entry, q_token, q_head, q_feature, SHAPE.stride_unit)
     k = make_operand(k_data, k_entry, k_token, k_head, k_feature, SHAPE.stride_unit)
@@ -115,8 +135,21 @@ def attention_forward(
             )
             entry, row, head, live = rows
             queries = operands.load_pieces(q, row_pointers(q, entry, row, head), live, SHAPE)
-            keys = (k, v, entry, columns[0], columns[1], bounds[3])
-            output, peak, total = _attend(queries, keys, seen, (scale, softcap), bounds, SHAPE)
+            first_key, kv_head, sequence = columns
+            pages, unit_scale = (0, 0, 0, 0), scale
+            if SHAPE.paged:
+                pages = (
+                    table + sequence.to(tl.int64) * table_row,
+                    table_column,
+                    last_page,
+                    page_bits,
+                )
+            if SHAPE.exponent_bits:
+                queries = serving.decode_pieces(queries, SHAPE)
+                unit_scale *= serving.descale(q_descale, q_row, q_column, sequence, kv_head)
+                unit_scale *= serving.descale(k_descale, k_row, k_column, sequence, kv_head)
+            keys = (k, v, entry, first_key, kv_head, bounds[3], pages)
+            output, peak, total = _attend(queries, keys, seen, (unit_scale, softcap), bounds, SHAPE)
             unit = units.claim(counter)
 
             if sinks is None:
@@ -125,9 +158,15 @@ def attention_forward(
                 sink = tl.load(sinks + head.to(tl.int64) * sinks_stride).to(tl.float32)
             factor, row_lse = softmax.finish(peak, total, sink)
             out_rows = row_pointers(out, entry, row, head)
-            store_rows(
-                out, out_rows, live, output * factor[:, None], SHAPE.width_v, SHAPE.head_dim_v
-            )
+            if SHAPE.exponent_bits:
+                v_factor = serving.descale(v_descale, v_row, v_column, sequence, kv_head)
+                factor = tl.where(total == 0, 0.0, factor * v_factor)
+            result = output * factor[:, None]
+            if amax is not None:
+                serving.raise_amax(amax, result, live)
+            if SHAPE.out_exponent_bits:
+                result = serving.encode(result, out_scale, SHAPE)
+            store_rows(out, out_rows, live, result, SHAPE.width_v, SHAPE.head_dim_v)
             if write_lse != 0:
                 tl.store(row_pointers(lse, entry, row, head), row_lse, live)
 

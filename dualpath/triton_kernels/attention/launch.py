@@ -19,6 +19,8 @@ from dualpath.triton_kernels import runtime
 from dualpath.triton_kernels.attention import tiles as tile_choice
 from dualpath.triton_kernels.attention.tiles import Tiles
 
+_EXPONENT_BITS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
+
 
 class Shape(NamedTuple):
     """Everything that is fixed at compile time."""
@@ -34,6 +36,10 @@ class Shape(NamedTuple):
     huge_strides: bool  # a tile of columns spans 2^31 elements
     softcap: bool
     scale_first: bool  # the maximum of unscaled scores serves only if the scale is positive
+    paged: bool
+    exponent_bits: int  # of FP8 inputs; 0: they have 16 bits
+    out_exponent_bits: int
+    fp8_conversion: bool
 
 
 class Work(NamedTuple):
@@ -47,7 +53,9 @@ class Work(NamedTuple):
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
     from dualpath.triton_kernels.attention.forward import attention_forward
 
-    out, lse = outputs
+    out, lse, amax = outputs
+    if amax is not None:
+        amax.zero_()
     if out.numel() == 0:
         return
     head_dims = call.q.shape[-1], call.v.shape[-1]
@@ -65,7 +73,24 @@ def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> N
         clear_out=int(call.out is None),
         write_lse=int(lse is not None),
         in_cache=rows_in_cache(call),
+        amax=amax,
+        **_serving_arguments(call),
     )
+
+
+def _serving_arguments(call: AttentionCall) -> dict[str, Any]:
+    if call.serving is None:
+        return {}
+    table, arguments = call.page_table, dict[str, Any](out_scale=call.serving.out_scale)
+    if table is not None:
+        arguments |= dict(table=table, table_row=table.stride(0), table_column=table.stride(1))
+        arguments |= dict(last_page=len(call.k) - 1, page_bits=call.k.shape[1].bit_length() - 1)
+    for name in "qkv":
+        descale = getattr(call.serving, f"{name}_descale")
+        if descale is not None:
+            row, column = (0, 0) if descale.numel() == 1 else descale.stride()
+            arguments |= {f"{name}_descale": descale, f"{name}_row": row, f"{name}_column": column}
+    return arguments
 
 
 def rows_in_cache(call: AttentionCall) -> int:
@@ -94,13 +119,14 @@ def schedule(
         *(0 if tensor is None else tensor.stride(0) for tensor in lengths),
         batch=call.batch,
         rows_q=call.q.shape[-3],
-        rows_k=call.k.shape[-3],
+        rows_k=call.key_rows,
         rebase=int(call.rebase),
         window=call.left + call.right + 1,
         group=group,
         kv_heads=kv_heads,
         tile_rows=tiles.rows,
         DENSE=call.dense,
+        PAGED=call.page_table is not None,
         BLOCK=16 if arch.family is CPU else 512,  # the interpreter scans element by element
         num_warps=8,
         enable_fp_fusion=False,
@@ -122,8 +148,11 @@ def launch(
 ) -> None:
     """Passes what the attention kernels have in common: `tensors` with strides, and the problem."""
     (rows_q, heads, head_dim), (rows_k, kv_heads, head_dim_v) = call.q.shape[-3:], call.v.shape[-3:]
-    operands, tiles = [(tensor, dense_strides(tensor)) for tensor in tensors], work.tiles
-    unit = 1 if any(stride % 8 for _, strides in operands for stride in strides[:3]) else 8
+    operands = [(x.view(torch.uint8) if x.itemsize == 1 else x, dense_strides(x)) for x in tensors]
+    tiles, unit = work.tiles, 16 // call.q.itemsize
+    if any(stride % unit for _, strides in operands for stride in strides[:3]):
+        unit = 1
+    exponent_bits = _EXPONENT_BITS.get(call.q.dtype, 0)
     runtime.launch(
         arch,
         kernel,
@@ -156,7 +185,11 @@ def launch(
             stride_unit=unit,
             huge_strides=max(strides[1] for _, strides in operands) * tiles.columns >= 1 << 31,
             softcap=call.softcap > 0,
-            scale_first=call.scale < 1e-30,
+            scale_first=call.scale < 1e-30 or exponent_bits > 0,  # a descale may have any sign
+            paged=call.page_table is not None,
+            exponent_bits=exponent_bits,
+            out_exponent_bits=_EXPONENT_BITS.get(tensors[-1].dtype, 0),
+            fp8_conversion=arch.converts_to_fp8,
         ),
         num_warps=tiles.warps,
         num_stages=tiles.stages,

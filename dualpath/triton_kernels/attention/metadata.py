@@ -137,6 +137,7 @@ def attention_setup(
     kv_heads: tl.int32,
     tile_rows: tl.int32,
     DENSE: tl.constexpr,
+    PAGED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """One program: clamps the lengths, counting-sorts the sequences and counts their units."""
@@ -173,7 +174,7 @@ def attention_setup(
             sequence,
             live,
             k_carry,
-            DENSE,
+            DENSE or PAGED,
         )
         span = span_of(workspace, sequence)
         tl.store(span + Q_START, q_start, live)

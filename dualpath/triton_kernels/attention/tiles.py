@@ -20,26 +20,34 @@ class Tiles(NamedTuple):
         return min(255, 65536 // (self.resident * self.warps * 32) // 8 * 8)
 
 
-# Keyed by the largest head size served. Only Hopper's are measured; the others are sized to fit.
+# Keyed by the largest head size served. Hopper's are measured up to 256; the rest are sized to fit.
 _HOPPER = {
     64: Tiles(64, 32, 4, 3, 4),
     128: Tiles(64, 64, 4, 3, 2),
     192: Tiles(128, 64, 8, 3, 1),
     256: Tiles(128, 32, 8, 3, 1),
+    512: Tiles(32, 32, 8, 2, 1),
 }
 _AMPERE = {
     64: Tiles(128, 64, 4, 3, 2),
     128: Tiles(128, 64, 8, 3, 1),
     256: Tiles(128, 32, 8, 2, 1),
+    512: Tiles(32, 32, 8, 2, 1),
 }
 _SMALL_SHARED_MEMORY = {
     64: Tiles(128, 64, 4, 2, 2),
     128: Tiles(128, 64, 8, 2, 1),
     256: Tiles(64, 32, 4, 2, 1),
+    512: Tiles(32, 16, 8, 2, 1),
 }
-_AMD = {64: Tiles(128, 64, 4, 1, 2), 128: Tiles(128, 64, 4, 1, 1), 256: Tiles(64, 32, 4, 1, 1)}
+_AMD = {
+    64: Tiles(128, 64, 4, 1, 2),
+    128: Tiles(128, 64, 4, 1, 1),
+    256: Tiles(64, 32, 4, 1, 1),
+    512: Tiles(32, 16, 4, 1, 1),
+}
 # The interpreter pays per operation, not per element. Four programs exercise both queues.
-_INTERPRETER = {256: Tiles(64, 64, 4, 1, 4)}
+_INTERPRETER = {512: Tiles(64, 64, 4, 1, 4)}
 
 _TABLES = {HOPPER: _HOPPER, AMPERE: _AMPERE, BLACKWELL: _AMPERE, AMD: _AMD, CPU: _INTERPRETER}
 
@@ -48,23 +56,30 @@ _HOPPER_BACKWARD = {
     128: (Tiles(128, 64, 8, 3, 1), Tiles(64, 32, 4, 3, 2)),
     192: (Tiles(128, 64, 8, 3, 1), Tiles(64, 32, 4, 3, 2)),
     256: (Tiles(128, 32, 8, 3, 1),) * 2,
+    512: (Tiles(32, 32, 8, 2, 1),) * 2,
 }
 _AMPERE_BACKWARD = {
     64: (Tiles(128, 32, 8, 3, 1),) * 2,
     128: (Tiles(128, 32, 8, 2, 1),) * 2,
     256: (Tiles(64, 32, 4, 2, 1),) * 2,
+    512: (Tiles(32, 16, 8, 2, 1),) * 2,
 }
 _SMALL_SHARED_MEMORY_BACKWARD = {
     64: (Tiles(128, 32, 8, 2, 1),) * 2,
     128: (Tiles(64, 32, 4, 2, 1),) * 2,
     256: (Tiles(32, 16, 4, 2, 1),) * 2,
+    512: (Tiles(16, 16, 4, 1, 1),) * 2,
 }
 _BACKWARD_TABLES = {
     HOPPER: _HOPPER_BACKWARD,
     AMPERE: _AMPERE_BACKWARD,
     BLACKWELL: _AMPERE_BACKWARD,
-    AMD: {128: (Tiles(64, 32, 4, 1, 1),) * 2, 256: (Tiles(32, 32, 4, 1, 1),) * 2},
-    CPU: {256: (_INTERPRETER[256],) * 2},
+    AMD: {
+        128: (Tiles(64, 32, 4, 1, 1),) * 2,
+        256: (Tiles(32, 32, 4, 1, 1),) * 2,
+        512: (Tiles(16, 16, 4, 1, 1),) * 2,
+    },
+    CPU: {512: (_INTERPRETER[512],) * 2},
 }
 
 

@@ -58,9 +58,9 @@ def describe(
 ) -> tl.tuple:
     """(position, rows, columns, seen, bounds).
 
-    `rows` is (entry, row, head, live) and `columns` (first row, KV head). A row sees `seen[1]`
-    columns from `seen[0]` on. `bounds` is (begin, clear begin, clear end, end): some row sees each
-    column from begin to end, and all see the clear ones.
+    `rows` is (entry, row, head, live) and `columns` (first row, KV head, sequence). A row sees
+    `seen[1]` columns from `seen[0]` on. `bounds` is (begin, clear begin, clear end, end): some row
+    sees each column from begin to end, and all see the clear ones.
     """
     batch, dense, rows_q, rows_k, kv_heads, group, bottom_right, left, right, in_cache = problem
     position, sequence, units_after = locate(workspace, batch, unit, position)
@@ -89,7 +89,13 @@ def describe(
     )
     first_seen = token + shift - left
     seen = first_seen, tl.maximum(tl.minimum(token + shift + right + 1, k_length) - first_seen, 0)
-    return position, (entry, q_row + token, head, token < q_length), (k_row, kv_head), seen, bounds
+    return (
+        position,
+        (entry, q_row + token, head, token < q_length),
+        (k_row, kv_head, sequence),
+        seen,
+        bounds,
+    )
 
 
 @triton.jit
