@@ -17,7 +17,7 @@ def test_opcheck(kernel_path):
     call = dispatch.prepare(
         registry.find("varlen_attention"), *qkv, **batch.prefixes, sinks=sinks, return_lse=True
     )
-    forward = (*call[:-2], True, kernel_path, None)
+    forward = (*call[:-3], True, kernel_path, None)
     assert set(torch.library.opcheck(torch.ops.dualpath._attention, forward).values()) == {
         "SUCCESS"
     }

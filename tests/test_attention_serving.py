@@ -13,12 +13,6 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 LENGTHS = [1, 40, 3, 2], [150, 64, 0, 17]
 
 
-@pytest.fixture(params=["triton", "reference"])
-def path(request, allocations):
-    with dualpath.force(request.param):
-        yield request.param
-
-
 def paged(batch, page_size):
     """(k, v, arguments). Pages are shuffled; spare ones, tails and spare entries are poison."""
     lengths = [length for _, length in batch.k_spans]

@@ -20,7 +20,7 @@ def test_opcheck(kernel_path, with_out, return_lse):
     batch = Batch.of([20, 9])
     op = registry.find("varlen_attention")
     call = dispatch.prepare(op, *batch.qkv, **batch.prefixes, causal=True, return_lse=return_lse)
-    arguments = (*call[:-2], False, kernel_path, None)
+    arguments = (*call[:-2], kernel_path, None)
     if with_out:
         results = torch.library.opcheck(
             torch.ops.dualpath._attention_out, (batch.q.clone(), *arguments, *[None] * 6, False)

@@ -74,7 +74,8 @@ def varlen_attention(
         return_lse: Also return the FP32 natural log of each softmax denominator.
         lse_layout: "head_major" for `(Hq, Tq)`, or "token_major" for `(Tq, Hq)`.
         out: Where to write. Its rows that are in no sequence are left as they are.
-        deterministic: Gradients have the same bits on every run, as the forward pass always has.
+        deterministic: A sequence's result has the same bits whatever else is in the batch, and
+            gradients have the same bits on every run, as the forward pass always has.
         page_table: `(B, pages per sequence)` indices into `k` and `v`, which are then
             `(pages, page size, Hkv, D)`. It needs `seqlens_k`.
         q_descale, k_descale, v_descale: FP32 factors of FP8 inputs: one value, or `(B, Hkv)`.
@@ -90,11 +91,11 @@ def varlen_attention(
         q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqlens_q=seqlens_q,
         seqlens_k=seqlens_k, rebase=rebase, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
         causal=causal, align=align, window=window, scale=scale, softcap=softcap, sinks=sinks,
-        return_lse=return_lse, lse_layout=lse_layout, out=out, page_table=page_table,
-        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, out_dtype=out_dtype,
-        out_scale=out_scale, return_amax=return_amax,
+        return_lse=return_lse, lse_layout=lse_layout, out=out, deterministic=deterministic,
+        page_table=page_table, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
+        out_dtype=out_dtype, out_scale=out_scale, return_amax=return_amax,
     )  # fmt: skip
-    return _attend(arguments.prepare_packed(given), deterministic)
+    return _attend(arguments.prepare_packed(given))
 
 
 def attention(
@@ -129,15 +130,16 @@ def attention(
     given = dict(
         q=q, k=k, v=v, seqlens_q=seqlens_q, seqlens_k=seqlens_k, causal=causal, align=align,
         window=window, scale=scale, softcap=softcap, sinks=sinks, return_lse=return_lse,
-        lse_layout=lse_layout, out=out, q_descale=q_descale, k_descale=k_descale,
-        v_descale=v_descale, out_dtype=out_dtype, out_scale=out_scale, return_amax=return_amax,
+        lse_layout=lse_layout, out=out, deterministic=deterministic, q_descale=q_descale,
+        k_descale=k_descale, v_descale=v_descale, out_dtype=out_dtype, out_scale=out_scale,
+        return_amax=return_amax,
     )  # fmt: skip
-    return _attend(arguments.prepare_dense(given), deterministic)
+    return _attend(arguments.prepare_dense(given))
 
 
-def _attend(call: AttentionCall, deterministic: bool) -> Any:
+def _attend(call: AttentionCall) -> Any:
     if needs_torch_dispatch(call.q, call.k, call.v, call.sinks, call.out):
-        out, lse, amax = _through_torch(call, deterministic)
+        out, lse, amax = _through_torch(call)
     else:
         out, lse, amax = _run(call)
         if call.out is not None:
@@ -147,13 +149,13 @@ def _attend(call: AttentionCall, deterministic: bool) -> Any:
     return (out, lse) if call.return_lse else out
 
 
-def _through_torch(call: AttentionCall, deterministic: bool) -> Any:
+def _through_torch(call: AttentionCall) -> Any:
     inputs = (call.q, call.k, call.v, call.sinks)
     # The backward pass needs the LSE.
     with_lse = call.return_lse or records_gradients(*inputs)
     # As arguments, the overrides are traced and guarded, and hold inside compiled code.
     overrides = settings.current_overrides()
-    traced = (*call[:-4], with_lse, call.lse_token_major, bool(deterministic), *overrides)
+    traced = (*call[:-5], with_lse, call.lse_token_major, call.deterministic, *overrides)
     if call.out is not None:
         return call.out, *_attention_out(call.out, *traced, *(call.serving or _NOT_SERVING))
     if call.serving:
@@ -191,7 +193,7 @@ _NOT_SERVING = (None, None, None, None, None, None, False)
 
 def _as_torch_op(out: Tensor | None, traced: tuple[Any, ...], fake: bool) -> tuple[Tensor, ...]:
     """`traced` follows `_SERVING_SCHEMA`. Results that weren't asked for are empty."""
-    *fields, _, path, cross_check = traced[: -len(_NOT_SERVING)]
+    *fields, path, cross_check = traced[: -len(_NOT_SERVING)]
     serving = Serving._make(traced[-len(_NOT_SERVING) :])
     call = AttentionCall._make((*fields, out, None if serving.out_dtype is None else serving))
     with settings.overridden(path, cross_check):

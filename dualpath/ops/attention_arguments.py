@@ -66,7 +66,7 @@ def prepare_backward(given: Given, dense: bool) -> BackwardCall:
         check_tensor(name, given[name], (torch.float32,), forward.q.device, "the forward's LSE")
         check_shape(name, given[name], lse_shape, f"lse_layout is {given['lse_layout']!r}")
     results = (given[name] for name in ("dout", "out", "lse", "dlse"))
-    return BackwardCall._make((*results, forward, bool(given["deterministic"])))
+    return BackwardCall._make((*results, forward, forward.deterministic))
 
 
 def public_backward(call: BackwardCall) -> Given:
@@ -86,6 +86,7 @@ def public(call: AttentionCall) -> Given:
         "softcap": call.softcap or None,
         "return_lse": call.return_lse,
         "lse_layout": _LSE_LAYOUTS[call.lse_token_major],
+        "deterministic": call.deterministic,
     }
     given |= call.serving._asdict() if call.serving else {}
     return {name: value for name, value in given.items() if value is not None}
@@ -130,6 +131,7 @@ def _call(
             softcap,
             bool(given["return_lse"]),
             _is_second("lse_layout", given["lse_layout"], _LSE_LAYOUTS),
+            bool(given["deterministic"]),
             out,
             serving,
         )

@@ -113,16 +113,16 @@ def differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[A
 
 
 def _untraced(traced: tuple[Any, ...]) -> tuple[BackwardCall, tuple[Any, Any]]:
-    dout, out, lse, dlse, *fields, deterministic, path, cross_check = traced
+    dout, out, lse, dlse, *fields, path, cross_check = traced
     forward = AttentionCall._make((*fields, None, None))
-    return BackwardCall(dout, out, lse, dlse, forward, deterministic), (path, cross_check)
+    return BackwardCall(dout, out, lse, dlse, forward, forward.deterministic), (path, cross_check)
 
 
 def _gradients(call: BackwardCall, overrides: tuple[Any, Any]) -> Gradients:
     forward = call.forward
     if not needs_torch_dispatch(*call[:4], *forward[:3], forward.sinks):
         return _run(call, overrides)
-    dq, dk, dv, dsinks = _backward(*call[:4], *forward[:-2], call.deterministic, *overrides)
+    dq, dk, dv, dsinks = _backward(*call[:4], *forward[:-2], *overrides)
     return Gradients(dq, dk, dv, None if forward.sinks is None else dsinks)
 
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dualpath.specs.attention_metadata import SHORTEST_PIECE
+
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 MAX_HEAD_DIM = 512
 # Kernels keep positions in 32 bits, and add a row, a length difference and a window bound.
@@ -16,7 +18,7 @@ class Serving(NamedTuple):
     """What a paged or FP8 call adds. Such a call has no gradients."""
 
     page_table: Tensor | None  # with it, K and V are (pages, page size, H, D)
-    q_descale: Tensor | None  # one value, or (B, Hkv)
+    q_descale: Tensor | None  # FP32: one value, or (B, Hkv). uint8: MXFP8 scales
     k_descale: Tensor | None
     v_descale: Tensor | None
     out_scale: Tensor | None
@@ -44,6 +46,7 @@ class AttentionCall(NamedTuple):
     softcap: float  # 0: none
     return_lse: bool
     lse_token_major: bool
+    deterministic: bool  # a sequence's result must not depend on the rest of the batch
     out: Tensor | None  # the caller's buffer, whose rows outside every sequence stay as they are
     serving: Serving | None
 
@@ -54,6 +57,25 @@ class AttentionCall(NamedTuple):
     @property
     def page_table(self) -> Tensor | None:
         return self.serving.page_table if self.serving else None
+
+    @property
+    def microscaled(self) -> bool:
+        """Whether the operands are MXFP8."""
+        descale = self.serving.q_descale if self.serving else None
+        return descale is not None and descale.dtype == torch.uint8
+
+    @property
+    def may_split(self) -> bool:
+        """False only if shapes alone show that no sequence is split, so no slots are needed.
+
+        In self-attention, a sequence whose queries fit one tile has too few keys.
+        """
+        rows = self.key_rows
+        return rows >= 2 * SHORTEST_PIECE and not (
+            self.cu_seqlens_k is self.cu_seqlens_q
+            and self.seqlens_k is self.seqlens_q
+            and self.q.shape[-3] == rows
+        )
 
     @property
     def key_rows(self) -> int:
