@@ -11,10 +11,9 @@ from torch.utils import _pytree as pytree
 import dualpath
 from benchmarks import WORKLOADS
 from dualpath import MXFP8, BlockFP8
-from dualpath.formats import Format
 from dualpath.specs.activations import GATED_KINDS, PLAIN_KINDS
 
-FORMATS: dict[str, Format | None] = {
+FORMATS: dict[str, MXFP8 | BlockFP8 | None] = {
     "both": MXFP8(columnwise=True, swizzle=True),
     "rowwise": MXFP8(swizzle=True),
     "columnwise": MXFP8(rowwise=False, columnwise=True, swizzle=True),

@@ -2,7 +2,7 @@
 
 from dualpath.dispatch import explain
 from dualpath.errors import CrossCheckError, FallbackWarning, UnsupportedError
-from dualpath.formats import MXFP8, BlockFP8, QuantizedTensor
+from dualpath.formats import MXFP8, NVFP4, BlockFP8, QuantizedTensor
 from dualpath.ops.attention import attention, varlen_attention
 from dualpath.ops.merge import merge_attention
 from dualpath.ops.quantize import (
@@ -20,6 +20,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "MXFP8",
+    "NVFP4",
     "BlockFP8",
     "CrossCheckError",
     "FallbackWarning",

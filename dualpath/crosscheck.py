@@ -38,7 +38,7 @@ def result_of(op: Op, arch: Architecture, call: Call, kernel: Kernel) -> Result:
     outputs = op.allocate(call)
     for output in outputs:
         if output is not None and not any(output is argument for argument in call):
-            output.fill_(255 if output.dtype == torch.uint8 else math.nan)
+            output.fill_(math.nan if output.is_floating_point() else 255)
     kernel.run(arch, call, outputs)
 
     def rerun(variant: Call) -> Outputs:

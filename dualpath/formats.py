@@ -3,6 +3,7 @@
 Saved files name these classes by module and name, so they can't move.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 _FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
-_SAVED_VERSION = 1
+_SAVED_VERSION = 2
 
 
 class _Saved:
@@ -34,6 +35,10 @@ class _Saved:
 def _check_format(dtype: torch.dtype, **flags: bool) -> None:
     if dtype not in _FP8_DTYPES:
         raise TypeError(f"dtype is {dtype}; it must be {_FP8_DTYPES[0]} or {_FP8_DTYPES[1]}")
+    _check_flags(**flags)
+
+
+def _check_flags(**flags: bool) -> None:
     for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} is {flag!r}; it must be True or False")
@@ -77,9 +82,43 @@ class BlockFP8(_Saved):
         _check_format(self.dtype, rowwise=self.rowwise, columnwise=self.columnwise)
 
 
-Format = MXFP8 | BlockFP8
+@dataclass(frozen=True)
+class NVFP4(_Saved):
+    """E2M1 elements with one E4M3 scale per 16, and one FP32 amax per direction.
+
+    An element decodes as `element * ((scale * amax) * (1 / 2688))`. A byte holds two, the even one
+    in its low half. The columnwise buffers are the rowwise buffers of the transpose.
+
+    Attributes:
+        swizzle: Scales are in the order that block-scaled GEMMs read.
+        block_2d: The 16 blocks of a 16 x 16 square share a scale, which is stored for each.
+        hadamard: The columnwise direction holds a Hadamard transform of each run of 16 rows.
+        stochastic: Elements round up or down at random, so that their mean is right.
+    """
+
+    rowwise: bool = True
+    columnwise: bool = False
+    swizzle: bool = False
+    block_2d: bool = False
+    hadamard: bool = False
+    stochastic: bool = False
+
+    def __post_init__(self) -> None:
+        _check_flags(
+            rowwise=self.rowwise,
+            columnwise=self.columnwise,
+            swizzle=self.swizzle,
+            block_2d=self.block_2d,
+            hadamard=self.hadamard,
+            stochastic=self.stochastic,
+        )
+        if self.hadamard and not self.columnwise:
+            raise ValueError("hadamard transforms the columnwise direction; set columnwise too")
+
+
+Format = MXFP8 | BlockFP8 | NVFP4
 BUFFERS = ("rowwise_data", "rowwise_scales", "columnwise_data", "columnwise_scales")
-_TENSORS = (*BUFFERS, "amax")
+_TENSORS = (*BUFFERS, "amax", "rowwise_amax", "columnwise_amax", "group_sizes")
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +126,10 @@ class QuantizedTensor(_Saved):
     """The buffers of a quantized tensor, whose leading dimensions are folded into the rows.
 
     A direction that the format doesn't have is None, and so is `amax` unless it was asked for.
+    Only NVFP4 has `rowwise_amax` and `columnwise_amax`, which it needs to decode.
+
+    A grouped result has `group_sizes`, as int32 `(G,)`, and each amax is `(G,)` instead of `()`.
+    `buffers` and `group_views` give its layout.
     """
 
     format: Format
@@ -96,6 +139,33 @@ class QuantizedTensor(_Saved):
     columnwise_data: Tensor | None = None
     columnwise_scales: Tensor | None = None
     amax: Tensor | None = None
+    rowwise_amax: Tensor | None = None
+    columnwise_amax: Tensor | None = None
+    group_sizes: Tensor | None = None
+
+    def split(self) -> list["QuantizedTensor"]:
+        """Each group as if it had been quantized alone. It reads `group_sizes` on the host.
+
+        A buffer is a view if the group's share already has that layout, and otherwise a copy.
+        """
+        if self.group_sizes is None:
+            raise ValueError("this QuantizedTensor has no groups; quantize with group_sizes")
+        encoding, columns = Encoding.of(self.format), self.shape[-1]
+        parts = []
+        for index, group in enumerate(place_groups(encoding, self.group_sizes.tolist())):
+            tensors = {
+                name: amax[index]
+                for name in ("amax", "rowwise_amax", "columnwise_amax")
+                if (amax := getattr(self, name)) is not None
+            }
+            for columnwise, names in ((False, BUFFERS[:2]), (True, BUFFERS[2:])):
+                data, scales = (getattr(self, name) for name in names)
+                if data is not None:
+                    views = group_views(encoding, group, columns, columnwise, data, scales)
+                    alone = buffers(encoding, group.rows, columns, columnwise)
+                    tensors |= dict(zip(names, map(laid_out, views, alone), strict=True))
+            parts.append(QuantizedTensor(self.format, torch.Size((group.rows, columns)), **tensors))
+        return parts
 
 
 def _flatten_with_keys(qt: QuantizedTensor) -> tuple[list[tuple[Any, Any]], Any]:
@@ -120,7 +190,7 @@ def _unflatten(tensors: Any, context: Any) -> QuantizedTensor:
 pytree.register_pytree_node(
     QuantizedTensor, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys
 )
-torch.serialization.add_safe_globals([MXFP8, BlockFP8, QuantizedTensor])
+torch.serialization.add_safe_globals([MXFP8, BlockFP8, NVFP4, QuantizedTensor])
 
 
 class Encoding(NamedTuple):
@@ -132,9 +202,14 @@ class Encoding(NamedTuple):
     rowwise: bool
     columnwise: bool
     swizzle: bool
+    hadamard: bool = False
+    stochastic: bool = False
 
     @staticmethod
     def of(fmt: Format) -> "Encoding":
+        if isinstance(fmt, NVFP4):
+            options = (fmt.rowwise, fmt.columnwise, fmt.swizzle, fmt.hadamard, fmt.stochastic)
+            return Encoding(16, fmt.block_2d, False, *options)
         common = (fmt.dtype == torch.float8_e5m2, fmt.rowwise, fmt.columnwise)
         if isinstance(fmt, MXFP8):
             return Encoding(32, False, *common, fmt.swizzle)
@@ -142,6 +217,9 @@ class Encoding(NamedTuple):
 
     @property
     def format(self) -> Format:
+        if self.fp4:
+            options = (self.swizzle, self.square, self.hadamard, self.stochastic)
+            return NVFP4(self.rowwise, self.columnwise, *options)
         if self.microscaled:
             return MXFP8(self.dtype, self.rowwise, self.columnwise, self.swizzle)
         return BlockFP8((128 if self.square else 1, 128), self.rowwise, self.columnwise, self.dtype)
@@ -156,19 +234,30 @@ class Encoding(NamedTuple):
         return self.block == 32
 
     @property
+    def fp4(self) -> bool:
+        return self.block == 16
+
+    @property
     def padding(self) -> int:
         """Scale buffers cover both extents rounded up to at most this."""
-        return 128 if self.microscaled else 512 if self.square else 1
+        return 128 if self.block < 128 else 512 if self.square else 1
+
+    @property
+    def packing(self) -> int:
+        """Elements in 32 bytes. The lines of a group's transposed data are padded to that."""
+        return 64 if self.fp4 else 32
 
     def scale_layout(self, columnwise: bool) -> str:
         """The `layout` of `scale_offset`."""
+        if self.fp4:
+            return "fp4_swizzled" if self.swizzle else "fp4_rows"
         if not self.microscaled:
             return "squares" if self.square else "strips"
         return "swizzled" if self.swizzle else "columns" if columnwise else "rows"
 
 
 class Buffer(NamedTuple):
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     dtype: torch.dtype
     column_major: bool = False
 
@@ -177,9 +266,16 @@ def round_up(value: int, multiple: int) -> int:
     return (value + (multiple - 1)) // multiple * multiple
 
 
-def buffers(encoding: Encoding, rows: int, columns: int, columnwise: bool) -> tuple[Buffer, Buffer]:
-    """(data, scales) of one direction."""
+def buffers(
+    encoding: Encoding, rows: int, columns: int, columnwise: bool, groups: int | None = None
+) -> tuple[Buffer, Buffer]:
+    """(data, scales) of one direction, with room for any sizes of that many groups."""
+    if groups is not None:
+        return _grouped_buffers(encoding, rows, columns, columnwise, groups)
     lines, depth = (columns, rows) if columnwise else (rows, columns)
+    if encoding.fp4:
+        scales = Buffer((round_up(lines, 128), round_up(depth, 64) // 16), torch.uint8)
+        return Buffer((lines, (depth + 1) // 2), torch.uint8), scales
     tiles = round_up(depth, 128) // 128
     if encoding.microscaled:
         shape = (
@@ -192,6 +288,97 @@ def buffers(encoding: Encoding, rows: int, columns: int, columnwise: bool) -> tu
     return data, Buffer((lines, tiles), torch.float32, column_major=True)
 
 
+def laid_out(tensor: Tensor, buffer: Buffer) -> Tensor:
+    """`tensor`, dense and in the buffer's order, with zeros for any padding that it lacks."""
+    if tensor.shape != buffer.shape:
+        tensor = torch.nn.functional.pad(tensor, (0, buffer.shape[-1] - tensor.shape[-1]))
+    return tensor.T.contiguous().T if buffer.column_major else tensor.contiguous()
+
+
+class Group(NamedTuple):
+    """Where a group lies, in three ways of counting rows. Groups follow each other in each.
+
+    All three are the same if every size is a multiple of 128.
+    """
+
+    first: int
+    rows: int
+    padded_first: int  # every group rounded up to `BAND` rows
+    padded_rows: int
+    packed_first: int  # every group rounded up to `Encoding.packing` rows
+    packed_rows: int
+
+
+BAND = 128
+
+
+def place_groups(encoding: Encoding, sizes: Sequence[int]) -> Iterator[Group]:
+    first = padded_first = packed_first = 0
+    for rows in sizes:
+        padded, packed = round_up(rows, BAND), round_up(rows, encoding.packing)
+        yield Group(first, rows, padded_first, padded, packed_first, packed)
+        first, padded_first, packed_first = (
+            first + rows,
+            padded_first + padded,
+            packed_first + packed,
+        )
+
+
+def group_capacity(encoding: Encoding, rows: int, groups: int) -> tuple[int, int]:
+    """(padded rows, packed rows) that no sizes can exceed."""
+    padded = round_up(rows + (BAND - 1) * groups, max(BAND, encoding.padding))
+    return padded, round_up(rows + (encoding.packing - 1) * groups, encoding.packing)
+
+
+def _grouped_buffers(
+    encoding: Encoding, rows: int, columns: int, columnwise: bool, groups: int
+) -> tuple[Buffer, Buffer]:
+    padded, packed = group_capacity(encoding, rows, groups)
+    data, tall_scales = buffers(encoding, rows, columns, columnwise)
+    scales = buffers(encoding, padded, columns, columnwise)[1]
+    if not columnwise or encoding.microscaled:
+        return data, tall_scales if scales.column_major else scales
+    if not encoding.fp4:
+        return Buffer((columns * packed,), data.dtype), scales
+    return (
+        Buffer((columns * (packed // 2),), torch.uint8),
+        Buffer((round_up(columns, 128) * (packed // 16),), torch.uint8),
+    )
+
+
+def group_views(
+    encoding: Encoding, group: Group, columns: int, columnwise: bool, data: Tensor, scales: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One group's share of a direction's buffers.
+
+    Data that is not transposed, and rowwise 1 x 128 scales, are those of one tall tensor. Other
+    scales start at the group's padded row. Transposed data, and NVFP4's scales for it, are flat:
+    one matrix after another, each as long as its group's packed rows.
+    """
+
+    def padded(axis: int, rows_per_entry: int) -> Tensor:
+        first, count = group.padded_first // rows_per_entry, group.padded_rows // rows_per_entry
+        return scales.narrow(axis, first, count)
+
+    def packed(flat: Tensor, lines: int, rows_per_entry: int) -> Tensor:
+        first, count = group.packed_first // rows_per_entry, group.packed_rows // rows_per_entry
+        return flat.narrow(0, lines * first, lines * count).view(lines, count)
+
+    if columnwise and encoding.fp4:
+        elements = packed(data, columns, 2)[:, : (group.rows + 1) // 2]
+        return elements, packed(scales, round_up(columns, 128), 16)
+    if columnwise and not encoding.microscaled:
+        return packed(data, columns, 1)[:, : group.rows], padded(1, 128)
+    elements = data.narrow(0, group.first, group.rows)
+    if columnwise:
+        return elements, padded(0, 32)
+    if encoding.block < 128:
+        return elements, padded(0, 1)
+    if encoding.square:
+        return elements, padded(0, 128)
+    return elements, scales.narrow(0, group.first, group.rows)
+
+
 # Both kernel languages compile the next two functions, so they keep to what all three share (Triton
 # knows no `str`, hence the quotes). A direction has `lines` rows (or columns) of `depth` elements;
 # `block` counts blocks along a line.
@@ -200,10 +387,12 @@ def buffers(encoding: Encoding, rows: int, columns: int, columnwise: bool) -> tu
 def scale_offset(layout: "str", line: int, block: int, lines: int, depth: int) -> int:
     """Where a scale is, in elements. `line` and `block` must be 64-bit."""
     tiles = (depth + 127) >> 7
-    if layout == "swizzled":
+    if layout == "fp4_rows" or layout == "fp4_swizzled":
+        tiles = (depth + 63) >> 6
+    if layout == "swizzled" or layout == "fp4_swizzled":
         tile = (line >> 7) * tiles + (block >> 2)
         offset = tile * 512 + (line & 31) * 16 + ((line >> 5) & 3) * 4 + (block & 3)
-    elif layout == "rows":
+    elif layout == "rows" or layout == "fp4_rows":
         offset = line * (tiles * 4) + block
     elif layout == "columns":
         offset = block * ((lines + 127) & -128) + line
@@ -217,6 +406,8 @@ def scale_offset(layout: "str", line: int, block: int, lines: int, depth: int) -
 def scale_exists(layout: "str", line: int, block: int, lines: int, depth: int) -> bool:
     """Whether the buffer has a place for this scale, if only as padding."""
     tiles = (depth + 127) >> 7
+    if layout == "fp4_rows" or layout == "fp4_swizzled":
+        tiles = (depth + 63) >> 6
     if layout == "strips":
         exists = (line < lines) & (block < tiles)
     elif layout == "squares":
