@@ -14,6 +14,7 @@ from dualpath.ops.quantize import (
     gated_activation_backward,
     quantize,
 )
+from dualpath.ops.quantize_sequences import quantize_sequences
 from dualpath.settings import cross_check, force
 
 __version__ = "0.1.0"
@@ -38,5 +39,6 @@ __all__ = [
     "gated_activation_backward",
     "merge_attention",
     "quantize",
+    "quantize_sequences",
     "varlen_attention",
 ]

@@ -107,6 +107,12 @@ def unpack_pair(word: Int32, dtype: Any) -> list[Float32]:
     return [_pure(Float32, f"{split} cvt.f32.f16 $0, {half}; }}", word) for half in ("low", "high")]
 
 
+def larger_magnitudes(a: Int32, b: Int32, dtype: Any) -> Int32:
+    """Of two pairs of 16-bit floats. Skips NaN, and leaves the signs arbitrary."""
+    kind = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
+    return _pure(Int32, f"max.xorsign.abs.{kind} $0, $1, $2;", a, b)
+
+
 def pack_fp8(values: Sequence[Float32], e5m2: bool) -> Int32:
     """Four floats, rounded to nearest even and saturated. NaN becomes 7F."""
     convert = f"cvt.rn.satfinite.{'e5m2' if e5m2 else 'e4m3'}x2.f32"

@@ -78,7 +78,8 @@ def varlen_attention(
             gradients have the same bits on every run, as the forward pass always has.
         page_table: `(B, pages per sequence)` indices into `k` and `v`, which are then
             `(pages, page size, Hkv, D)`. It needs `seqlens_k`.
-        q_descale, k_descale, v_descale: FP32 factors of FP8 inputs: one value, or `(B, Hkv)`.
+        q_descale, k_descale, v_descale: FP32 factors of FP8 inputs: one value, or `(B, Hkv)`. Or
+            the bytes that `quantize_sequences` makes, which select MXFP8.
         out_dtype: For FP8 inputs: BF16 (the default), FP16 or FP8.
         out_scale: One FP32 value that multiplies the output before it is rounded to FP8.
         return_amax: For FP8 inputs, also return the output's largest magnitude before scaling.

@@ -30,7 +30,7 @@ def prepare_packed(given: Given) -> AttentionCall:
     cu_q, cu_k, seqlens_q, seqlens_k = [given[name] for name in _LENGTHS]
     if cu_q is None and seqlens_q is None:
         raise ValueError("the queries have no lengths; give cu_seqlens_q, seqlens_q or both")
-    batch = _check_lengths(given, _LENGTHS, device, None)
+    batch = check_lengths(given, _LENGTHS, device, None, "q")
     if cu_k is None and seqlens_k is None:
         cu_k, seqlens_k = cu_q, seqlens_q
     lengths = (cu_q, cu_k, seqlens_q, seqlens_k)
@@ -43,7 +43,7 @@ def prepare_dense(given: Given) -> AttentionCall:
     batch = q_shape[0]
     if v_shape[0] != batch:
         raise ValueError(f"k and v have batch size {v_shape[0]}; it must equal q's, {batch}")
-    _check_lengths(given, _LENGTHS[2:], device, (batch, "q's shape"))
+    check_lengths(given, _LENGTHS[2:], device, (batch, "q's shape"), "q")
     seqlens_q, seqlens_k = given["seqlens_q"], given["seqlens_k"]
     if seqlens_k is None and seqlens_q is not None:
         if v_shape[1] != q_shape[1]:
@@ -170,15 +170,19 @@ def _check_operands(
     return device, q_shape, v_shape
 
 
-def _check_lengths(
-    given: Given, names: tuple[str, ...], device: torch.device, known: tuple[int, str] | None
+def check_lengths(
+    given: Given,
+    names: tuple[str, ...],
+    device: torch.device,
+    known: tuple[int, str] | None,
+    like: str,
 ) -> int:
     """The batch size, which `known` or else the first tensor decides."""
     for name in names:
         tensor = given[name]
         if tensor is None:
             continue
-        check_tensor(name, tensor, _LENGTH_DTYPES, device, "q")
+        check_tensor(name, tensor, _LENGTH_DTYPES, device, like)
         shape, extra = tensor.shape, 1 if name[0] == "c" else 0
         if len(shape) != 1 or shape[0] < extra:
             needed = "(B + 1,)" if extra else "(B,)"

@@ -11,6 +11,7 @@ from dualpath.reference import attention_backward as reference
 from dualpath.reference.attention import products
 from dualpath.specs.attention import AttentionCall
 from dualpath.specs.attention_backward import BackwardCall, Gradients
+from dualpath.specs.sequence_scales import SequencesCall
 
 _FP32_SUM_ERROR = 2**-20  # of a dot product, against that of its operands' magnitudes
 
@@ -21,8 +22,13 @@ def isolate(call: AttentionCall) -> AttentionCall:
 
 def check_values(call: AttentionCall) -> None:
     """Names the first length or page that kernels would have to clamp."""
-    _check_side(call, "q", call.cu_seqlens_q, call.seqlens_q, call.q.shape[-3])
-    _check_side(call, "k", call.cu_seqlens_k, call.seqlens_k, call.key_rows)
+    of_q = ("cu_seqlens_q", call.cu_seqlens_q), ("seqlens_q", call.seqlens_q)
+    of_k = ("cu_seqlens_k", call.cu_seqlens_k), ("seqlens_k", call.seqlens_k)
+    prefix, lengths = (q if q[1] is k[1] else k for q, k in zip(of_q, of_k, strict=True))
+    check_side(call, "q", *of_q, call.q.shape[-3], not call.dense)
+    check_side(
+        call, "k", prefix, lengths, call.key_rows, not call.dense and call.page_table is None
+    )
     if call.page_table is not None and call.seqlens_k is not None:
         _check_pages(call.page_table, call.seqlens_k, *call.k.shape[:2])
 
@@ -35,11 +41,16 @@ def _check_pages(table: Tensor, lengths: Tensor, pages: int, page_size: int) -> 
         )
 
 
-def _check_side(
-    call: AttentionCall, side: str, cu_seqlens: Tensor | None, seqlens: Tensor | None, rows: int
+def check_side(
+    call: AttentionCall | SequencesCall,
+    side: str,
+    named_prefix: tuple[str, Tensor | None],
+    named_lengths: tuple[str, Tensor | None],
+    rows: int,
+    shares_rows: bool,
 ) -> None:
-    prefix_name = "cu_seqlens_q" if cu_seqlens is call.cu_seqlens_q else "cu_seqlens_k"
-    name = "seqlens_q" if seqlens is call.seqlens_q else "seqlens_k"
+    """Without `shares_rows`, each sequence has `rows` rows of its own."""
+    (prefix_name, cu_seqlens), (name, seqlens) = named_prefix, named_lengths
     room = [rows] * call.batch
     if cu_seqlens is not None:
         prefix = cu_seqlens.tolist()
@@ -55,7 +66,7 @@ def _check_side(
                     f"{side} has {rows} rows"
                 )
         room = [end - start for start, end in itertools.pairwise(prefix)]
-    total, shares_rows = 0, not call.dense and (side == "q" or call.page_table is None)
+    total = 0
     for i, length in enumerate([] if seqlens is None else seqlens.tolist()):
         total += length
         if length < 0:

@@ -61,8 +61,10 @@ def dense(rng: random.Random, device: torch.device) -> dict[str, Any]:
 
 
 def any_packed(rng: random.Random, device: torch.device) -> dict[str, Any]:
-    """A `packed` call, which may be paged or in FP8."""
+    """A `packed` call, which may be paged, in FP8 or in MXFP8."""
     given = packed(rng, device)
+    if rng.random() < 0.2:
+        return _in_mxfp8(rng, given)
     batch = len(given["seqlens_q"]) if "seqlens_q" in given else len(given["cu_seqlens_q"]) - 1
     if rng.random() < 0.25:
         given = _paged(rng, given, batch)
@@ -71,7 +73,44 @@ def any_packed(rng: random.Random, device: torch.device) -> dict[str, Any]:
 
 def any_dense(rng: random.Random, device: torch.device) -> dict[str, Any]:
     given = dense(rng, device)
+    if rng.random() < 0.2:
+        return _in_mxfp8(rng, given)
     return _in_fp8(rng, given, len(given["q"])) if rng.random() < 0.25 else given
+
+
+def typical_sequences(device: torch.device) -> dict[str, Any]:
+    return _operand_of(typical_packed(device), "q")
+
+
+def sequences(rng: random.Random, device: torch.device) -> dict[str, Any]:
+    """A call of `quantize_sequences`."""
+    given = _operand_of(rng.choice([packed, packed, dense])(rng, device), rng.choice("qkv"))
+    return given | {"x": _uneven(rng, given["x"], 8), "dtype": rng.choice(FP8_DTYPES)}
+
+
+def _operand_of(given: dict[str, Any], name: str) -> dict[str, Any]:
+    side = "q" if name == "q" else "k"
+    lengths = {form: given.get(f"{form}_{side}") for form in ("cu_seqlens", "seqlens")}
+    return {"x": given[name], "operand": name, "rebase": given.get("rebase", True), **lengths}
+
+
+def _uneven(rng: random.Random, x: Tensor, most: int) -> Tensor:
+    """Scales each token and each feature by a power of two, in place, so that blocks differ."""
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    for shape in (x.shape[-1:], (*x.shape[:-1], 1)):
+        x *= (2.0 ** torch.randint(-most, 2, shape, generator=generator)).to(x)
+    return x
+
+
+def _in_mxfp8(rng: random.Random, given: dict[str, Any]) -> dict[str, Any]:
+    fp8, dtype = _outputs_of_fp8(rng, given), rng.choice(FP8_DTYPES)
+    for name in "qkv":
+        _uneven(rng, given[name], 3)
+        with settings.overridden("reference", False):
+            fp8[name], fp8[f"{name}_descale"] = registry.find("quantize_sequences").function(
+                **_operand_of(given, name), dtype=dtype
+            )
+    return given | fp8
 
 
 def _paged(rng: random.Random, given: dict[str, Any], batch: int) -> dict[str, Any]:
@@ -90,17 +129,22 @@ def _paged(rng: random.Random, given: dict[str, Any], batch: int) -> dict[str, A
 
 def _in_fp8(rng: random.Random, given: dict[str, Any], batch: int) -> dict[str, Any]:
     generator, device = torch.Generator().manual_seed(rng.getrandbits(32)), given["q"].device
-    dtype, out_dtype = rng.choice(FP8_DTYPES), rng.choice([given["q"].dtype, *FP8_DTYPES])
-    fp8 = {"out_dtype": out_dtype, "return_amax": True}
+    fp8, dtype = _outputs_of_fp8(rng, given), rng.choice(FP8_DTYPES)
     for name in "qkv":
         shape = rng.choice([(), (batch, given["k"].shape[-2])])
         fp8[name] = given[name].to(dtype)
         fp8[f"{name}_descale"] = (0.5 + torch.rand(shape, generator=generator)).to(device)
-    if out_dtype in FP8_DTYPES:
-        fp8["out_scale"] = torch.tensor(rng.uniform(1, 200), device=device)
-    if "out" in given:
-        fp8["out"] = given["out"].to(out_dtype)
     return given | fp8
+
+
+def _outputs_of_fp8(rng: random.Random, given: dict[str, Any]) -> dict[str, Any]:
+    out_dtype = rng.choice([given["q"].dtype, *FP8_DTYPES])
+    options = {"out_dtype": out_dtype, "return_amax": True}
+    if out_dtype in FP8_DTYPES:
+        options["out_scale"] = torch.tensor(rng.uniform(1, 200), device=given["q"].device)
+    if "out" in given:
+        options["out"] = given["out"].to(out_dtype)
+    return options
 
 
 def of_backward(forward: str, given: dict[str, Any], rng: random.Random) -> dict[str, Any]:

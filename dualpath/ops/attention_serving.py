@@ -8,11 +8,13 @@ from torch import Tensor
 from dualpath.ops.checks import check_tensor
 from dualpath.ops.tensors import records_gradients
 from dualpath.specs.attention import FP8_DTYPES, MAX_ROWS, Serving
+from dualpath.specs.sequence_scales import scales_shape
 
 DESCALES = ("q_descale", "k_descale", "v_descale")
 DEFAULTS: dict[str, Any] = dict.fromkeys(Serving._fields) | {"return_amax": False}
 
 _SMALLEST_PAGE = 16
+_SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 _OUT_DTYPES = (torch.bfloat16, torch.float16, *FP8_DTYPES)
 
 
@@ -42,24 +44,29 @@ def prepare(given: dict[str, Any], batch: int) -> Serving | None:
                 f"{name} requires grad, but {'FP8' if page_table is None else 'paged'} attention "
                 "has no gradients; detach it, or call under torch.no_grad()"
             )
-    tensors = [given[name] for name in Serving._fields[:-2]]
-    return Serving._make((*tensors, out_dtype, bool(given["return_amax"])))
+    descales = [given[name] for name in DESCALES]
+    if q.dtype in FP8_DTYPES:
+        descales = [x.view(torch.uint8) if x.dtype == _SCALE_DTYPES[1] else x for x in descales]
+    results = (given["out_scale"], out_dtype, bool(given["return_amax"]))
+    return Serving._make((page_table, *descales, *results))
 
 
 def _check_fp8(given: dict[str, Any], batch: int) -> torch.dtype:
     """Returns the output's dtype."""
     q, out, out_dtype, out_scale = (given[x] for x in ("q", "out", "out_dtype", "out_scale"))
-    per_head = (batch, given["k"].shape[-2])
     for name in DESCALES:
         descale = given[name]
         if descale is None:
             raise ValueError(f"{name} is missing; {q.dtype} inputs need all three descales")
-        check_tensor(name, descale, (torch.float32,), q.device, "q")
-        if descale.numel() != 1 and descale.shape != per_head:
-            raise ValueError(
-                f"{name} has shape {tuple(descale.shape)}; it must be one value, or {per_head}: "
-                "one per sequence and KV head"
+        check_tensor(name, descale, (torch.float32, *_SCALE_DTYPES), q.device, "q")
+        if (descale.dtype == torch.float32) != (given["q_descale"].dtype == torch.float32):
+            raise TypeError(
+                f"{name} has dtype {descale.dtype}, and q_descale {given['q_descale'].dtype}; all "
+                "three must be FP32 descales, or all three MXFP8 scales"
             )
+    check = _check_descale if given["q_descale"].dtype == torch.float32 else _check_scales
+    for name in DESCALES:
+        check(given, name, batch)
     if out_dtype is None:
         out_dtype = out.dtype if isinstance(out, Tensor) else torch.bfloat16
     if out_dtype not in _OUT_DTYPES:
@@ -76,6 +83,29 @@ def _check_fp8(given: dict[str, Any], batch: int) -> torch.dtype:
         if out_scale.numel() != 1:
             raise ValueError(f"out_scale has shape {tuple(out_scale.shape)}; it must be one value")
     return out_dtype
+
+
+def _check_descale(given: dict[str, Any], name: str, batch: int) -> None:
+    descale, per_head = given[name], (batch, given["k"].shape[-2])
+    if descale.numel() != 1 and descale.shape != per_head:
+        raise ValueError(
+            f"{name} has shape {tuple(descale.shape)}; it must be one value, or {per_head}: "
+            "one per sequence and KV head"
+        )
+
+
+def _check_scales(given: dict[str, Any], name: str, batch: int) -> None:
+    if given["page_table"] is not None:
+        raise ValueError(
+            "page_table was given with MXFP8 scales, whose layout has no paged form; use FP32 "
+            "descales with pages"
+        )
+    shape, (heads, tiles, size) = given[name].shape, scales_shape(given[name[0]], batch)
+    if len(shape) != 3 or shape[0] != heads or shape[1] < tiles or shape[2] != size:
+        raise ValueError(
+            f"{name} has shape {tuple(shape)}; as {name[0]}'s MXFP8 scales it must be ({heads}, at "
+            f"least {tiles}, {size}): heads, tokens // 128 + sequences, 512 per 128 features"
+        )
 
 
 def _check_pages(given: dict[str, Any], batch: int) -> None:

@@ -1,6 +1,5 @@
 """Attention, one sequence at a time. Unlike the kernels, it reads the lengths on the host."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +8,8 @@ import torch
 from torch import Tensor
 
 from dualpath.architectures import Architecture
-from dualpath.reference import widest_dtype
+from dualpath.reference import sequence_scales, widest_dtype
+from dualpath.reference.spans import spans
 from dualpath.specs.attention import AttentionCall, AttentionOutputs
 
 _SCORES_AT_ONCE = 1 << 25
@@ -62,6 +62,7 @@ def chunks(call: AttentionCall, dtype: torch.dtype) -> Iterator[Chunk]:
     k_spans = spans(
         call, call.cu_seqlens_k, call.seqlens_k, call.key_rows, call.page_table is not None
     )
+    q_tile = k_tile = 0
     for sequence, ((q_start, queries), (k_start, keys)) in enumerate(
         zip(q_spans, k_spans, strict=True)
     ):
@@ -69,12 +70,15 @@ def chunks(call: AttentionCall, dtype: torch.dtype) -> Iterator[Chunk]:
         key_rows: Index = (*entry, slice(k_start, k_start + keys))
         if call.page_table is not None:
             key_rows = _paged_rows(call.page_table[sequence], keys, call.k)
-        k, v = (_read(call, name, key_rows, sequence, dtype) for name in "kv")
+        q = _read(call, "q", (*entry, slice(q_start, q_start + queries)), sequence, q_tile, dtype)
+        k, v = (_read(call, name, key_rows, sequence, k_tile, dtype) for name in "kv")
+        q_tile += sequence_scales.tiles_of(queries)
+        k_tile += sequence_scales.tiles_of(keys)
         step = max(1, _SCORES_AT_ONCE // max(1, keys * call.q.shape[-2]))
         for first in range(0, queries, step):
             rows = (*entry, slice(q_start + first, q_start + min(first + step, queries)))
             diagonal = first + (keys - queries if call.bottom_right else 0)
-            yield Chunk(rows, key_rows, _read(call, "q", rows, sequence, dtype), k, v, diagonal)
+            yield Chunk(rows, key_rows, q[first : first + step], k, v, diagonal)
 
 
 def _paged_rows(pages: Tensor, count: int, cache: Tensor) -> Index:
@@ -82,39 +86,19 @@ def _paged_rows(pages: Tensor, count: int, cache: Tensor) -> Index:
     return pages[key // page_size].clamp(0, available - 1), key % page_size
 
 
-def _read(call: AttentionCall, name: str, rows: Index, sequence: int, dtype: torch.dtype) -> Tensor:
-    """Rows of the operand `name`, times its descale."""
-    values = getattr(call, name).detach()[rows].to(dtype)
+def _read(
+    call: AttentionCall, name: str, rows: Index, sequence: int, tile: int, dtype: torch.dtype
+) -> Tensor:
+    """One sequence of the operand `name`, times its descale, or its scales from `tile` on."""
+    values = getattr(call, name).detach()[rows]
     descale = getattr(call.serving, f"{name}_descale", None)
     if descale is None:
-        return values
+        return values.to(dtype)
+    if call.microscaled:
+        return sequence_scales.decode(values, descale, tile, name == "v").to(dtype)
+    values = values.to(dtype)
     factors = descale if descale.numel() == 1 else descale[sequence]
     return (values.unflatten(1, (call.k.shape[-2], -1)) * factors.reshape(-1, 1, 1)).flatten(1, 2)
-
-
-def spans(
-    call: AttentionCall,
-    cu_seqlens: Tensor | None,
-    seqlens: Tensor | None,
-    rows: int,
-    paged: bool = False,
-) -> list[tuple[int, int]]:
-    """(first row, length) of each sequence, clamped so that they are disjoint and in the buffer."""
-
-    def clamp(value: int) -> int:
-        return min(max(value, 0), rows)
-
-    lengths = [rows] * call.batch if seqlens is None else [clamp(n) for n in seqlens.tolist()]
-    if call.dense or paged:
-        return [(0, length) for length in lengths]
-    if cu_seqlens is None:
-        edges = [clamp(total) for total in itertools.accumulate(lengths, initial=0)]
-    else:
-        prefix = cu_seqlens.long()
-        prefix = prefix - prefix[0] if call.rebase else prefix
-        edges = list(itertools.accumulate(map(clamp, prefix.tolist()), max))
-    slots = zip(itertools.pairwise(edges), lengths, strict=True)
-    return [(start, min(length, end - start)) for (start, end), length in slots]
 
 
 def logits_of(call: AttentionCall, chunk: Chunk) -> tuple[Tensor, Tensor]:

@@ -3,8 +3,15 @@
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.attention import operands, serving, softmax, units
-from dualpath.triton_kernels.attention.metadata import QUEUES
+from dualpath.triton_kernels.attention import (
+    metadata,
+    microscaling,
+    operands,
+    pieces,
+    serving,
+    softmax,
+    units,
+)
 from dualpath.triton_kernels.attention.operands import (
     consecutive_rows,
     load_rows,
@@ -28,7 +35,7 @@ def _step(
 ) -> tl.tuple:
     """Adds the key tile that starts at `first` to `state` = (unnormalised output, peak, total)."""
     output, peak, total = state
-    k, v, entry, k_row, kv_head, end, pages = keys
+    k, v, entry, k_row, kv_head, end, pages, block_scales = keys
     scale, softcap = scales
     columns = tl.arange(0, SHAPE.columns)
     if not SHAPE.paged:
@@ -39,7 +46,11 @@ def _step(
     if SHAPE.paged:
         k_rows, v_rows = serving.paged_rows(k, v, pages, kv_head, first + columns, present)
 
-    tile = serving.decode_pieces(operands.load_pieces(k, k_rows, present, SHAPE), SHAPE)
+    tile = operands.load_pieces(k, k_rows, present, SHAPE)
+    if SHAPE.microscaled:
+        tile = microscaling.decode_pieces(tile, block_scales[0], first + columns, present, SHAPE)
+    else:
+        tile = serving.decode_pieces(tile, SHAPE)
     scores = operands.product_of_pieces(queries, tile, SHAPE)
     if SHAPE.softcap:
         scores, scale = softmax.tanh(scores * (scale / softcap)), softcap
@@ -48,9 +59,11 @@ def _step(
     if MASKED:
         scores = tl.where(units.visible(seen, first, SHAPE.columns), scores, float("-inf"))
     weights, correction, peak, total = softmax.update(scores, scale * softmax.LOG2_E, peak, total)
-    values = serving.decode(
-        load_rows(v, v_rows, present, 0, SHAPE.width_v, SHAPE.head_dim_v), SHAPE
-    )
+    values = load_rows(v, v_rows, present, 0, SHAPE.width_v, SHAPE.head_dim_v)
+    if SHAPE.microscaled:
+        values = microscaling.decode_values(values, block_scales[1], first, end, SHAPE)
+    else:
+        values = serving.decode(values, SHAPE)
     return tl.dot(weights.to(values.dtype), values, output * correction[:, None]), peak, total
 
 
@@ -81,11 +94,43 @@ def _attend(
     return state
 
 
+@triton.jit
+def _write(
+    state: tl.tuple,
+    rows: tl.tuple,
+    results: tl.tuple,
+    v_factor: tl.tensor,
+    sinks: tl.tensor,
+    out_scale: tl.tensor,
+    amax: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    output, peak, total = state
+    entry, row, head, live = rows
+    out, lse, write_lse, sinks_stride = results
+    if sinks is None:
+        sink = tl.zeros_like(total) - float("inf")
+    else:
+        sink = tl.load(sinks + head.to(tl.int64) * sinks_stride).to(tl.float32)
+    factor, row_lse = softmax.finish(peak, total, sink)
+    if SHAPE.descaled:
+        factor = tl.where(total == 0, 0.0, factor * v_factor)
+    result = output * factor[:, None]
+    if amax is not None:
+        serving.raise_amax(amax, result, live)
+    if SHAPE.out_exponent_bits:
+        result = serving.encode(result, out_scale, SHAPE)
+    out_rows = row_pointers(out, entry, row, head)
+    store_rows(out, out_rows, live, result, SHAPE.width_v, SHAPE.head_dim_v)
+    if write_lse != 0:
+        tl.store(row_pointers(lse, entry, row, head), row_lse, live)
+
+
 @triton.jit(
     do_not_specialize=[
         *operands.stride_names("q", "k", "v", "out", "lse"),
         *("sinks_stride", "batch", "dense", "rows_q", "rows_k", "kv_heads", "group"),
-        *("bottom_right", "left", "right", "clear_out", "write_lse", "in_cache"),
+        *("bottom_right", "left", "right", "clear_out", "write_lse", "in_cache", "slots"),
         *("table_row", "table_column", "last_page", "page_bits"),
         *(f"{x}_{axis}" for x in "qkv" for axis in ("row", "column")),
     ],
@@ -111,12 +156,16 @@ def attention_forward(
     kv_heads: tl.int32, group: tl.int32,
     bottom_right: tl.int32, left: tl.int32, right: tl.int32, scale: tl.float32, softcap: tl.float32,
     clear_out: tl.int32, write_lse: tl.int32, in_cache: tl.int32,
+    partials: tl.tensor, slots: tl.int32,
     SHAPE: tl.constexpr,
     table: tl.tensor = None, table_row: tl.tensor = None, table_column: tl.tensor = None,
     last_page: tl.tensor = None, page_bits: tl.tensor = None,
     q_descale: tl.tensor = None, q_row: tl.tensor = None, q_column: tl.tensor = None,
+    q_byte: tl.tensor = None,
     k_descale: tl.tensor = None, k_row: tl.tensor = None, k_column: tl.tensor = None,
+    k_byte: tl.tensor = None,
     v_descale: tl.tensor = None, v_row: tl.tensor = None, v_column: tl.tensor = None,
+    v_byte: tl.tensor = None,
     out_scale: tl.tensor = None, amax: tl.tensor = None,
 ) -> None:  # fmt: skip
     q = make_operand(q_data, q_entry, q_token, q_head, q_feature, SHAPE.stride_unit)
@@ -125,50 +174,58 @@ def attention_forward(
     out = make_operand(out_data, out_entry, out_token, out_head, out_feature, SHAPE.stride_unit)
     lse = (lse_data, lse_entry, lse_token, lse_head)
     problem = (batch, dense, rows_q, rows_k, kv_heads, group, bottom_right, left, right, in_cache)
+    results = (out, lse, write_lse, sinks_stride)
+    ring = (partials, metadata.ring_counters(workspace, batch), slots)
+    if SHAPE.exponent_bits:
+        of_q, of_k = (q_descale, q_row, q_column, q_byte), (k_descale, k_row, k_column, k_byte)
+        of_v = (v_descale, v_row, v_column, v_byte)
+    MERGED_ROWS: tl.constexpr = SHAPE.rows // pieces.MERGED_AT_ONCE
 
-    for turn in range(QUEUES):
+    for turn in range(metadata.QUEUES):
         counter, queue_end, position = units.open_queue(workspace, turn)
         unit = units.claim(counter)
         while unit < queue_end:
-            position, rows, columns, seen, bounds = units.describe(
-                workspace, problem, unit, position, SHAPE.rows, False
+            position, rows, columns, seen, bounds, piece = units.describe_piece(
+                workspace, problem, unit, position, SHAPE.rows
             )
             entry, row, head, live = rows
             queries = operands.load_pieces(q, row_pointers(q, entry, row, head), live, SHAPE)
             first_key, kv_head, sequence = columns
-            pages, unit_scale = (0, 0, 0, 0), scale
+            span = metadata.span_of(workspace, sequence)
+            pages, block_scales, unit_scale, v_factor = (0, 0, 0, 0), (0, 0), scale, 1.0
             if SHAPE.paged:
-                pages = (
-                    table + sequence.to(tl.int64) * table_row,
-                    table_column,
-                    last_page,
-                    page_bits,
-                )
-            if SHAPE.exponent_bits:
+                own_table = table + sequence.to(tl.int64) * table_row
+                pages = (own_table, table_column, last_page, page_bits)
+            if SHAPE.descaled:
                 queries = serving.decode_pieces(queries, SHAPE)
-                unit_scale *= serving.descale(q_descale, q_row, q_column, sequence, kv_head)
-                unit_scale *= serving.descale(k_descale, k_row, k_column, sequence, kv_head)
-            keys = (k, v, entry, first_key, kv_head, bounds[3], pages)
-            output, peak, total = _attend(queries, keys, seen, (unit_scale, softcap), bounds, SHAPE)
+                unit_scale *= serving.descale(of_q, sequence, kv_head)
+                unit_scale *= serving.descale(of_k, sequence, kv_head)
+                v_factor = serving.descale(of_v, sequence, kv_head)
+            if SHAPE.microscaled:
+                token = row + entry * rows_q - tl.load(span + metadata.Q_START)
+                q_scales = microscaling.scales_of(of_q, head, tl.load(span + metadata.Q_SCALE_TILE))
+                queries = microscaling.decode_pieces(queries, q_scales, token, live, SHAPE)
+                k_tile = tl.load(span + metadata.K_SCALE_TILE)
+                block_scales = (
+                    microscaling.scales_of(of_k, kv_head, k_tile),
+                    microscaling.scales_of(of_v, kv_head, k_tile),
+                )
+                # Key tiles start where V's blocks do.
+                bounds = (bounds[0] & -microscaling.BLOCK, bounds[1], bounds[2], bounds[3])
+            bounds = pieces.own_bounds(bounds, piece, SHAPE.columns)
+            keys = (k, v, entry, first_key, kv_head, bounds[3], pages, block_scales)
+            state = _attend(queries, keys, seen, (unit_scale, softcap), bounds, SHAPE)
             unit = units.claim(counter)
 
-            if sinks is None:
-                sink = tl.zeros_like(total) - float("inf")
-            else:
-                sink = tl.load(sinks + head.to(tl.int64) * sinks_stride).to(tl.float32)
-            factor, row_lse = softmax.finish(peak, total, sink)
-            out_rows = row_pointers(out, entry, row, head)
-            if SHAPE.exponent_bits:
-                v_factor = serving.descale(v_descale, v_row, v_column, sequence, kv_head)
-                factor = tl.where(total == 0, 0.0, factor * v_factor)
-            result = output * factor[:, None]
-            if amax is not None:
-                serving.raise_amax(amax, result, live)
-            if SHAPE.out_exponent_bits:
-                result = serving.encode(result, out_scale, SHAPE)
-            store_rows(out, out_rows, live, result, SHAPE.width_v, SHAPE.head_dim_v)
-            if write_lse != 0:
-                tl.store(row_pointers(lse, entry, row, head), row_lse, live)
+            if piece[2] == 1:
+                _write(state, rows, results, v_factor, sinks, out_scale, amax, SHAPE)
+            elif pieces.hand_in(ring, piece, state, live, SHAPE):
+                for first in range(0, tl.load(span + metadata.Q_LENGTH) * group, MERGED_ROWS):
+                    pair = first + tl.arange(0, MERGED_ROWS)
+                    some = units.rows_of_first_tile(workspace, problem, columns, pair)
+                    merged = pieces.merge(ring, piece, pair, some[3], SHAPE)
+                    _write(merged, some, results, v_factor, sinks, out_scale, amax, SHAPE)
+                pieces.free_slots(ring, piece)
 
     all_rows, heads = rows_q * tl.where(dense != 0, batch, 1), kv_heads * group
     clear_padding(

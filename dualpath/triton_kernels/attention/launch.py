@@ -38,6 +38,8 @@ class Shape(NamedTuple):
     scale_first: bool  # the maximum of unscaled scores serves only if the scale is positive
     paged: bool
     exponent_bits: int  # of FP8 inputs; 0: they have 16 bits
+    descaled: bool  # FP8 inputs have FP32 descales
+    microscaled: bool  # or MXFP8 scales
     out_exponent_bits: int
     fp8_conversion: bool
 
@@ -59,20 +61,28 @@ def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> N
     if out.numel() == 0:
         return
     head_dims = call.q.shape[-1], call.v.shape[-1]
-    work = schedule_queries(arch, call, tile_choice.choose(arch.family, *head_dims))
+    tiles = tile_choice.choose(arch.family, *head_dims)
+    slots = attention_metadata.piece_slots(_blocks(arch, tiles)) if call.may_split else 0
+    work = schedule_queries(arch, call, tiles, slots)
+    stand_in = partials = work.workspace.view(torch.float32)
+    if slots:
+        width = tile_choice.feature_widths(*head_dims)[2]
+        partials = stand_in.new_empty(slots * tiles.rows * (width + 2))
     launch(
         arch,
         attention_forward,
         call,
         work,
         (call.q, call.k, call.v, out),
-        work.workspace.view(torch.float32) if lse is None else lse,  # a stand-in of the same type
+        stand_in if lse is None else lse,
         *lse_strides(lse, call.lse_token_major),
         sinks=call.sinks,
         sinks_stride=0 if call.sinks is None else call.sinks.stride(0),
         clear_out=int(call.out is None),
         write_lse=int(lse is not None),
         in_cache=rows_in_cache(call),
+        partials=partials,
+        slots=slots,
         amax=amax,
         **_serving_arguments(call),
     )
@@ -88,8 +98,10 @@ def _serving_arguments(call: AttentionCall) -> dict[str, Any]:
     for name in "qkv":
         descale = getattr(call.serving, f"{name}_descale")
         if descale is not None:
-            row, column = (0, 0) if descale.numel() == 1 else descale.stride()
-            arguments |= {f"{name}_descale": descale, f"{name}_row": row, f"{name}_column": column}
+            strides = () if descale.numel() == 1 else descale.stride()
+            for axis, stride in zip(("row", "column", "byte"), (*strides, 0, 0, 0), strict=False):
+                arguments[f"{name}_{axis}"] = stride
+            arguments[f"{name}_descale"] = descale
     return arguments
 
 
@@ -98,17 +110,22 @@ def rows_in_cache(call: AttentionCall) -> int:
     return attention_metadata.L2_BYTES_IN_USE // (2 * (call.q.shape[-1] + call.v.shape[-1]))
 
 
-def schedule_queries(arch: Architecture, call: AttentionCall, tiles: Tiles) -> Work:
+def _blocks(arch: Architecture, tiles: Tiles) -> int:
+    return arch.multiprocessors * tiles.resident
+
+
+def schedule_queries(arch: Architecture, call: AttentionCall, tiles: Tiles, slots: int = 0) -> Work:
     kv_heads = call.k.shape[-2]
-    return schedule(arch, call, tiles, kv_heads, call.q.shape[-2] // kv_heads)
+    return schedule(arch, call, tiles, kv_heads, call.q.shape[-2] // kv_heads, slots)
 
 
 def schedule(
-    arch: Architecture, call: AttentionCall, tiles: Tiles, kv_heads: int, group: int
+    arch: Architecture, call: AttentionCall, tiles: Tiles, kv_heads: int, group: int, slots: int = 0
 ) -> Work:
     from dualpath.triton_kernels.attention.metadata import attention_setup
 
-    workspace = call.q.new_empty(attention_metadata.workspace_words(call.batch), dtype=torch.int32)
+    words = attention_metadata.workspace_words(call.batch) + 2 * slots
+    workspace = call.q.new_empty(words, dtype=torch.int32)
     lengths = (call.cu_seqlens_q, call.cu_seqlens_k, call.seqlens_q, call.seqlens_k)
     runtime.launch(
         arch,
@@ -121,19 +138,30 @@ def schedule(
         rows_q=call.q.shape[-3],
         rows_k=call.key_rows,
         rebase=int(call.rebase),
-        window=call.left + call.right + 1,
+        bottom_right=int(call.bottom_right),
+        left=call.left,
+        right=call.right,
         group=group,
         kv_heads=kv_heads,
         tile_rows=tiles.rows,
+        slots=slots,
+        blocks=_blocks(arch, tiles),
+        shortest_piece=(
+            attention_metadata.SHORTEST_DETERMINISTIC_PIECE
+            if call.deterministic
+            else attention_metadata.SHORTEST_PIECE
+        ),
+        deterministic=int(call.deterministic),
         DENSE=call.dense,
         PAGED=call.page_table is not None,
+        MICROSCALED=call.microscaled,
         BLOCK=16 if arch.family is CPU else 512,  # the interpreter scans element by element
         num_warps=8,
         enable_fp_fusion=False,
     )
     rows, heads = total_rows(call.q), kv_heads * group
     units = attention_metadata.max_units(rows, call.batch, heads, group, tiles.rows)
-    return Work(workspace, tiles, units)
+    return Work(workspace, tiles, units * (attention_metadata.MOST_SPLITS if slots else 1))
 
 
 def launch(
@@ -152,11 +180,12 @@ def launch(
     tiles, unit = work.tiles, 16 // call.q.itemsize
     if any(stride % unit for _, strides in operands for stride in strides[:3]):
         unit = 1
-    exponent_bits = _EXPONENT_BITS.get(call.q.dtype, 0)
+    exponent_bits, microscaled = _EXPONENT_BITS.get(call.q.dtype, 0), call.microscaled
+    descaled = exponent_bits > 0 and not microscaled
     runtime.launch(
         arch,
         kernel,
-        max(1, min(work.most_units, arch.multiprocessors * tiles.resident)),
+        max(1, min(work.most_units, _blocks(arch, tiles))),
         work.workspace,
         *(
             argument
@@ -185,9 +214,11 @@ def launch(
             stride_unit=unit,
             huge_strides=max(strides[1] for _, strides in operands) * tiles.columns >= 1 << 31,
             softcap=call.softcap > 0,
-            scale_first=call.scale < 1e-30 or exponent_bits > 0,  # a descale may have any sign
+            scale_first=call.scale < 1e-30 or descaled,  # a descale may have any sign
             paged=call.page_table is not None,
             exponent_bits=exponent_bits,
+            descaled=descaled,
+            microscaled=microscaled,
             out_exponent_bits=_EXPONENT_BITS.get(tensors[-1].dtype, 0),
             fp8_conversion=arch.converts_to_fp8,
         ),

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from dualpath.specs import attention_metadata as layout
+from dualpath.specs.sequence_scales import TILE
 
 NEXT_UNIT = tl.constexpr(layout.NEXT_UNIT)
 QUEUE_END = tl.constexpr(layout.QUEUE_END)
@@ -15,6 +16,10 @@ Q_START = tl.constexpr(layout.Q_START)
 Q_LENGTH = tl.constexpr(layout.Q_LENGTH)
 K_START = tl.constexpr(layout.K_START)
 K_LENGTH = tl.constexpr(layout.K_LENGTH)
+SPLITS = tl.constexpr(layout.SPLITS)
+FIRST_PIECE = tl.constexpr(layout.FIRST_PIECE)
+Q_SCALE_TILE = tl.constexpr(layout.Q_SCALE_TILE)
+K_SCALE_TILE = tl.constexpr(layout.K_SCALE_TILE)
 _COMPUTE_QUEUE = tl.constexpr(layout.COMPUTE_QUEUE)
 _MEMORY_QUEUE = tl.constexpr(layout.MEMORY_QUEUE)
 _BUCKETS = tl.constexpr(layout.BUCKETS)
@@ -23,6 +28,8 @@ _BUCKET_SCRATCH = tl.constexpr(layout.BUCKET_SCRATCH)
 _SPANS = tl.constexpr(layout.SPANS)
 _SPAN_WORDS = tl.constexpr(layout.SPAN_WORDS)
 _MEMORY_BOUND_EXTENT = tl.constexpr(layout.MEMORY_BOUND_EXTENT)
+_MOST_SPLITS = tl.constexpr(layout.MOST_SPLITS)
+_SCALE_TILE = tl.constexpr(TILE)
 _SEARCH_WIDTH = tl.constexpr(128)
 
 
@@ -35,6 +42,12 @@ def span_of(workspace: tl.tensor, sequence: tl.tensor) -> tl.tensor:
 def _order_and_unit_ends(workspace: tl.tensor, batch: tl.tensor) -> tl.tuple:
     order = span_of(workspace, batch)
     return order, order + batch
+
+
+@triton.jit
+def ring_counters(workspace: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    """Two words per slot, after the shared layout."""
+    return _order_and_unit_ends(workspace, batch)[1] + batch
 
 
 @triton.jit
@@ -65,7 +78,7 @@ def _load_clamped(
 
 
 @triton.jit
-def _place(
+def place(
     prefix: tl.tensor,
     prefix_stride: tl.tensor,
     lengths: tl.tensor,
@@ -77,7 +90,7 @@ def _place(
     carry: tl.tensor,
     DENSE: tl.constexpr,
 ) -> tl.tuple:
-    """(start, length, new carry). A prefix becomes its running maximum, so slots never overlap."""
+    """(start, length, end of the slot). A prefix becomes its running maximum, so none overlap."""
     index = sequence.to(tl.int64)
     if lengths is None:
         length = tl.where(live, rows, 0)
@@ -85,7 +98,7 @@ def _place(
         length = _load_clamped(lengths + index * lengths_stride, live, 0, rows)
     if DENSE:
         start = tl.where(live, sequence, 0) * rows
-        end = start + length
+        end = start + rows
     elif prefix is None:
         total = carry + tl.cumsum(length.to(tl.int64))
         start = tl.minimum(total - length, rows).to(tl.int32)
@@ -97,7 +110,7 @@ def _place(
         end = tl.maximum(
             start, _load_clamped(prefix + (index + 1) * prefix_stride, live, base, rows)
         )
-    return start, tl.minimum(length, end - start), tl.max(end)
+    return start, tl.minimum(length, end - start), end
 
 
 @triton.jit
@@ -111,10 +124,30 @@ def _bucket(
     return (memory_bound.to(tl.int32) + 1) * _BUCKETS_PER_QUEUE - 1 - size_class
 
 
+@triton.jit
+def _units_and_keys(q_length: tl.tensor, k_length: tl.tensor, problem: tl.tuple) -> tl.tuple:
+    """A sequence's units before any split, and the keys that any of its queries sees."""
+    group, kv_heads, tile_rows, bottom_right, left, right = problem
+    units = tl.cdiv(q_length.to(tl.int64) * group, tile_rows).to(tl.int32) * kv_heads
+    shift = bottom_right * (k_length - q_length)
+    end = tl.minimum(q_length + shift + right, k_length)
+    return units, tl.maximum(end - tl.maximum(shift - left, 0), 0)
+
+
+@triton.jit
+def _store_first_tiles(
+    words: tl.tensor, length: tl.tensor, live: tl.tensor, carry: tl.tensor
+) -> tl.tensor:
+    tiles = tl.cdiv(length, _SCALE_TILE)
+    tl.store(words, carry + tl.cumsum(tiles) - tiles, live)
+    return carry + tl.sum(tiles)
+
+
 @triton.jit(
     do_not_specialize=[
         *("cu_q_stride", "cu_k_stride", "lengths_q_stride", "lengths_k_stride"),
-        *("batch", "rows_q", "rows_k", "rebase", "window", "group", "kv_heads", "tile_rows"),
+        *("batch", "rows_q", "rows_k", "rebase", "bottom_right", "left", "right"),
+        *("group", "kv_heads", "tile_rows", "slots", "blocks", "shortest_piece", "deterministic"),
     ],
     do_not_specialize_on_alignment=["cu_q", "cu_k", "lengths_q", "lengths_k"],
 )
@@ -132,27 +165,42 @@ def attention_setup(
     rows_q: tl.int32,
     rows_k: tl.int32,
     rebase: tl.int32,
-    window: tl.int32,
+    bottom_right: tl.int32,
+    left: tl.int32,
+    right: tl.int32,
     group: tl.int32,
     kv_heads: tl.int32,
     tile_rows: tl.int32,
+    slots: tl.int32,
+    blocks: tl.int32,
+    shortest_piece: tl.int32,
+    deterministic: tl.int32,
     DENSE: tl.constexpr,
     PAGED: tl.constexpr,
+    MICROSCALED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program: clamps the lengths, counting-sorts the sequences and counts their units."""
+    """One program: clamps the lengths, counting-sorts the sequences and counts their units.
+
+    With no `slots`, it splits nothing.
+    """
+    problem, window = (group, kv_heads, tile_rows, bottom_right, left, right), left + right + 1
     buckets = workspace + _BUCKET_SCRATCH
     all_buckets = tl.arange(0, _BUCKETS)
     order, unit_ends = _order_and_unit_ends(workspace, batch)
     zero = tl.zeros([], tl.int32)
     tl.store(buckets + all_buckets, 0)
+    for first in range(0, 2 * slots, BLOCK):
+        counter = first + tl.arange(0, BLOCK)
+        tl.store(ring_counters(workspace, batch) + counter, 0, counter < 2 * slots)
     tl.debug_barrier()
 
-    q_carry, k_carry, live_rows = zero, zero, zero
+    q_carry, k_carry, live_rows, q_tiles, k_tiles = zero, zero, zero, zero, zero
+    work = zero.to(tl.int64)
     for first in range(0, batch, BLOCK):
         sequence = first + tl.arange(0, BLOCK)
         live = sequence < batch
-        q_start, q_length, q_carry = _place(
+        q_start, q_length, q_end = place(
             cu_q,
             cu_q_stride,
             lengths_q,
@@ -164,7 +212,7 @@ def attention_setup(
             q_carry,
             DENSE,
         )
-        k_start, k_length, k_carry = _place(
+        k_start, k_length, k_end = place(
             cu_k,
             cu_k_stride,
             lengths_k,
@@ -182,7 +230,13 @@ def attention_setup(
         tl.store(span + K_START, k_start, live)
         tl.store(span + K_LENGTH, k_length, live)
         tl.atomic_add(buckets + _bucket(q_length, k_length, group, window), 1, live, sem="relaxed")
+        q_carry, k_carry = tl.max(q_end), tl.max(k_end)
         live_rows += tl.sum(q_length)
+        units, keys = _units_and_keys(q_length, k_length, problem)
+        work += tl.sum(units.to(tl.int64) * keys)
+        if MICROSCALED:
+            q_tiles = _store_first_tiles(span + Q_SCALE_TILE, q_length, live, q_tiles)
+            k_tiles = _store_first_tiles(span + K_SCALE_TILE, k_length, live, k_tiles)
     tl.debug_barrier()
 
     counts = tl.load(buckets + all_buckets, volatile=True)
@@ -199,14 +253,25 @@ def attention_setup(
         tl.store(order + tl.atomic_add(buckets + bucket, 1, live, sem="relaxed"), sequence, live)
     tl.debug_barrier()
 
-    total, compute_units = zero, zero
+    total, compute_units, all_pieces = zero, zero, zero
     for first in range(0, batch, BLOCK):
         position = first + tl.arange(0, BLOCK)
         live = position < batch
-        q_length = tl.load(
-            span_of(workspace, tl.load(order + position, live, 0)) + Q_LENGTH, live, 0
-        )
-        units = tl.cdiv(q_length.to(tl.int64) * group, tile_rows).to(tl.int32) * kv_heads
+        span = span_of(workspace, tl.load(order + position, live, 0))
+        q_length, k_length = tl.load(span + Q_LENGTH, live, 0), tl.load(span + K_LENGTH, live, 0)
+        units, keys = _units_and_keys(q_length, k_length, problem)
+        splits, first_piece = tl.full([BLOCK], 1, tl.int32), tl.zeros([BLOCK], tl.int32)
+        if slots > 0:
+            share = tl.where(deterministic != 0, units.to(tl.int64) * keys, work) // blocks
+            piece_keys = tl.maximum(tl.minimum(share, keys).to(tl.int32), shortest_piece)
+            wanted = tl.minimum(tl.maximum(keys // piece_keys, 1), _MOST_SPLITS)
+            splits = tl.where((position >= memory_first) & (units == kv_heads), wanted, 1)
+            units *= splits
+            pieces = tl.where(splits > 1, units, 0)
+            first_piece = all_pieces + tl.cumsum(pieces) - pieces
+            all_pieces += tl.sum(pieces)
+        tl.store(span + SPLITS, splits, live)
+        tl.store(span + FIRST_PIECE, first_piece, live)
         tl.store(unit_ends + position, total + tl.cumsum(units), live)
         total += tl.sum(units)
         compute_units += tl.sum(tl.where(position < memory_first, units, 0))

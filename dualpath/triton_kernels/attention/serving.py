@@ -42,13 +42,8 @@ def decode_pieces(pieces: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def descale(
-    values: tl.tensor,
-    sequence_stride: tl.tensor,
-    head_stride: tl.tensor,
-    sequence: tl.tensor,
-    kv_head: tl.tensor,
-) -> tl.tensor:
+def descale(tensor: tl.tuple, sequence: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    values, sequence_stride, head_stride, _ = tensor
     offset = sequence.to(tl.int64) * sequence_stride + kv_head.to(tl.int64) * head_stride
     return tl.load(values + offset)
 

@@ -34,6 +34,14 @@ def update(scores: tl.tensor, to_base_2: tl.tensor, peak: tl.tensor, total: tl.t
 
 
 @triton.jit
+def align(peaks: tl.tensor, peak: tl.tensor) -> tl.tuple:
+    """(factors for results whose peaks are the rows of `peaks`, that for earlier output, peak)."""
+    new_peak = tl.maximum(peak, tl.max(peaks, 0))
+    shift = _finite_or_zero(new_peak)
+    return tl.exp2(peaks - shift[None, :]), tl.exp2(peak - shift), new_peak
+
+
+@triton.jit
 def finish(peak: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tl.tuple:
     """(the factor that normalises the output, LSE). Without a sink, pass -inf."""
     shift = _finite_or_zero(tl.maximum(peak, sink * LOG2_E))

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from dualpath.triton_kernels.attention.metadata import (
+    FIRST_PIECE,
     K_LENGTH,
     K_START,
     MEMORY_BLOCKS_IN_8,
@@ -16,6 +17,7 @@ from dualpath.triton_kernels.attention.metadata import (
     Q_START,
     QUEUE_END,
     QUEUE_FIRST,
+    SPLITS,
     locate,
     span_of,
 )
@@ -56,14 +58,60 @@ def describe(
     ROWS: tl.constexpr,
     FIRST_ROWS_FIRST: tl.constexpr,
 ) -> tl.tuple:
-    """(position, rows, columns, seen, bounds).
+    """(position, rows, columns, seen, bounds) of a unit in a launch that splits nothing."""
+    position, sequence, units_after = locate(workspace, problem[0], unit, position)
+    rows, columns, seen, bounds = _describe(
+        workspace, problem, sequence, units_after, ROWS, FIRST_ROWS_FIRST
+    )
+    return position, rows, columns, seen, bounds
+
+
+@triton.jit
+def describe_piece(
+    workspace: tl.tensor,
+    problem: tl.tuple,
+    unit: tl.tensor,
+    position: tl.tensor,
+    ROWS: tl.constexpr,
+) -> tl.tuple:
+    """As `describe`, followed by the `piece` of `pieces`. The bounds are the whole unit's."""
+    position, sequence, after = locate(workspace, problem[0], unit, position)
+    span, kv_heads = span_of(workspace, sequence), problem[4]
+    splits, first_piece = tl.load(span + SPLITS), tl.load(span + FIRST_PIECE)
+    units_after = after // splits
+    rows, columns, seen, bounds = _describe(workspace, problem, sequence, units_after, ROWS, False)
+    first_piece += (kv_heads - 1 - units_after) * splits
+    piece = (first_piece, (units_after + 1) * splits - 1 - after, splits)
+    return position, rows, columns, seen, bounds, piece
+
+
+@triton.jit
+def rows_of_first_tile(
+    workspace: tl.tensor, problem: tl.tuple, columns: tl.tuple, pair: tl.tensor
+) -> tl.tuple:
+    """The `rows` at the places `pair` in a sequence's first tile."""
+    _, kv_head, sequence = columns
+    span, entry, group = span_of(workspace, sequence), problem[1] * sequence, problem[5]
+    q_row, token = tl.load(span + Q_START) - entry * problem[2], pair // group
+    return entry, q_row + token, kv_head * group + pair % group, token < tl.load(span + Q_LENGTH)
+
+
+@triton.jit
+def _describe(
+    workspace: tl.tensor,
+    problem: tl.tuple,
+    sequence: tl.tensor,
+    units_after: tl.tensor,
+    ROWS: tl.constexpr,
+    FIRST_ROWS_FIRST: tl.constexpr,
+) -> tl.tuple:
+    """(rows, columns, seen, bounds).
 
     `rows` is (entry, row, head, live) and `columns` (first row, KV head, sequence). A row sees
     `seen[1]` columns from `seen[0]` on. `bounds` is (begin, clear begin, clear end, end): some row
     sees each column from begin to end, and all see the clear ones.
     """
-    batch, dense, rows_q, rows_k, kv_heads, group, bottom_right, left, right, in_cache = problem
-    position, sequence, units_after = locate(workspace, batch, unit, position)
+    _, dense, rows_q, rows_k, kv_heads, group, bottom_right, left, right, in_cache = problem
     span = span_of(workspace, sequence)
     entry = dense * sequence
     q_row, q_length = tl.load(span + Q_START) - entry * rows_q, tl.load(span + Q_LENGTH)
@@ -89,13 +137,7 @@ def describe(
     )
     first_seen = token + shift - left
     seen = first_seen, tl.maximum(tl.minimum(token + shift + right + 1, k_length) - first_seen, 0)
-    return (
-        position,
-        (entry, q_row + token, head, token < q_length),
-        (k_row, kv_head, sequence),
-        seen,
-        bounds,
-    )
+    return (entry, q_row + token, head, token < q_length), (k_row, kv_head, sequence), seen, bounds
 
 
 @triton.jit
