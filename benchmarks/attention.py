@@ -17,6 +17,7 @@ from benchmarks import timing
 from benchmarks.attention_peers import PEERS, Arguments, import_peers
 
 PATHS = ("cute", "triton")
+_TWO_BF16_STEPS = 2 * torch.finfo(torch.bfloat16).eps
 _SMALL_CALL = {"q_lens": [16, 16], "heads_q": 32, "heads_kv": 8, "head_dim": 128, "causal": True}
 
 
@@ -34,11 +35,17 @@ def bound(given: Arguments, peers: dict[str, Any]) -> dict[str, Any]:
     return functions | {name: PEERS[name].bind(module, given) for name, module in peers.items()}
 
 
-def check(name: str, result: torch.Tensor, expected: torch.Tensor, rows: int) -> None:
-    """Every live row of every head must be within two BF16 steps of the reference, by norm."""
+def check(
+    name: str,
+    result: torch.Tensor,
+    expected: torch.Tensor,
+    rows: int,
+    tolerance: float = _TWO_BF16_STEPS,
+) -> None:
+    """Every live row of every head must be that near the reference, by norm."""
     result, expected = result[:rows].float(), expected[:rows].float()
     error = ((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
-    if not error <= 2 * torch.finfo(torch.bfloat16).eps:
+    if not error <= tolerance:
         raise WrongResultError(f"{name} is wrong: a row has relative error {error:.3g}")
 
 

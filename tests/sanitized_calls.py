@@ -7,6 +7,7 @@ import torch
 import dualpath
 from dualpath import BlockFP8
 from quantize_support import BOTH, varied
+from serving_support import FP8, KINDS, PLAIN
 from support import TUNED_HEAD_DIMS, Batch, ints
 
 
@@ -32,6 +33,23 @@ def attention():
         )
     Batch.of([5, 9], [0, 0]).run()
     Batch.of([], rows=(6, 6)).run()
+
+
+def serving():
+    for flavour in (PLAIN, *KINDS, FP8._replace(page_size=16)):
+        case = flavour.case([1, 130, 2, 3], [4200, 131, 0, 1100])
+        case.run(causal=True, deterministic=True)
+        case.run(window=(1050, 0))
+        for name in ("seqlens_q", "seqlens_k", "page_table", "cu_seqlens_k"):
+            if name in case.given:
+                case.given[name][1::2] = 2**31 - 1
+                case.given[name][2] = -(2**31)
+                case.run()
+    for size in (64, 136):
+        x = Batch.of([130, 67], dims=(size, size)).q
+        for values in ([0, 150, 20, 197], [-(2**31), 2**31 - 1, 0], [140, 90, 10**6]):
+            dualpath.quantize_sequences(x, "q", seqlens=ints(values))
+            dualpath.quantize_sequences(x, "v", cu_seqlens=ints(values), rebase=False)
 
 
 def attention_backward():
@@ -70,5 +88,5 @@ def quantize():
 
 # torch's autograd thread can abort a process that exits straight after a backward pass.
 torch.autograd.set_multithreading_enabled(False)
-{f.__name__: f for f in (attention, attention_backward, merge, quantize)}[sys.argv[1]]()
+{f.__name__: f for f in (attention, serving, attention_backward, merge, quantize)}[sys.argv[1]]()
 torch.cuda.synchronize()

@@ -1,55 +1,22 @@
-"""Paged KV, FP8 and head size 512, on the paths that take them."""
-
-import math
+"""Paged KV, FP8 and head size 512, beyond what `test_attention_flavours` asks of all three."""
 
 import pytest
 import torch
 
 import dualpath
+from dualpath import architectures, crosscheck, dispatch, registry
 from dualpath.integrations import flash_attn, flash_attn_3, flash_attn_4
-from support import DEVICE, HAS_GPU, Batch, assert_same, capture, ints, plant
+from serving_support import E4M3, E5M2, in_fp8, paged, rounded_weights_bounds, verify_fp8
+from support import DEVICE, HAS_GPU, Batch, assert_same, ints, plant
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 LENGTHS = [1, 40, 3, 2], [150, 64, 0, 17]
-
-
-def paged(batch, page_size):
-    """(k, v, arguments). Pages are shuffled; spare ones, tails and spare entries are poison."""
-    lengths = [length for _, length in batch.k_spans]
-    per_sequence = max(lengths) // page_size + 2
-    table = torch.randperm(len(lengths) * per_sequence).view(len(lengths), -1).to(DEVICE)
-    caches = []
-    for x in batch.qkv[1:]:
-        cache = torch.full((table.numel() * page_size, *x.shape[1:]), math.nan, device=DEVICE)
-        for pages, (start, length) in zip(table, batch.k_spans, strict=True):
-            rows = (pages[:, None] * page_size + torch.arange(page_size, device=DEVICE)).flatten()
-            cache[rows[:length]] = x[start : start + length].float()
-        caches.append(cache.unflatten(0, (-1, page_size)).to(x.dtype))
-    spare = torch.arange(per_sequence, device=DEVICE) * page_size >= ints(lengths)[:, None]
-    arguments = {"page_table": table.masked_fill(spare, -1).int(), "seqlens_k": ints(lengths)}
-    return *caches, arguments | {"cu_seqlens_q": batch.prefixes["cu_seqlens_q"]}
+ONE = torch.ones(1, device=DEVICE)
+UNSCALED = dict.fromkeys(("q_descale", "k_descale", "v_descale"), ONE)
 
 
 def run_paged(batch, page_size=16, **options):
     k, v, arguments = paged(batch, page_size)
     return dualpath.varlen_attention(batch.q, k, v, **arguments, return_lse=True, **options)
-
-
-def in_fp8(batch, dtype=E4M3, per_head=True):
-    """(the batch in FP8, its descales, the values it stands for). Those are exact in BF16."""
-    codes, values, descales, kv_heads = [], [], {}, batch.k.shape[1]
-    for name, x, spans in zip("qkv", batch.qkv, (batch.q_spans, *[batch.k_spans] * 2), strict=True):
-        descale = 2.0 ** torch.randint(-2, 1, (len(spans), kv_heads) if per_head else (1, 1))
-        descales[f"{name}_descale"] = descale = descale.to(DEVICE)
-        codes.append(x.to(dtype))
-        values.append(codes[-1].bfloat16())
-        for factors, (start, length) in zip(
-            descale.expand(len(spans), kv_heads), spans, strict=True
-        ):
-            by_head = factors.repeat_interleave(x.shape[1] // kv_heads)
-            values[-1][start : start + length] *= by_head[:, None]
-    spans = batch.q_spans, batch.k_spans
-    return Batch(*codes, *spans), descales, Batch(*values, *spans)
 
 
 @pytest.mark.parametrize("page_size", [16, 64, 256])
@@ -59,7 +26,11 @@ def in_fp8(batch, dtype=E4M3, per_head=True):
 def test_pages_change_no_bit(path, page_size, options):
     batch = Batch.of(*LENGTHS)
     options = options | {"sinks": torch.randn(4, device=DEVICE)}
-    assert_same(run_paged(batch, page_size, **options), batch.check(**options))
+    result = run_paged(batch, page_size, **options)
+    if path == "cute" and "window" in options:
+        batch.verify(result, **options)  # its key tiles start elsewhere when they are paged
+    else:
+        assert_same(result, batch.check(**options))
 
 
 def test_bad_pages_and_lengths_are_clamped_and_named(path):
@@ -86,7 +57,7 @@ def test_fp8_is_attention_on_the_dequantized_inputs(path, dtype, per_head, dims)
     fp8, descales, values = in_fp8(batch, dtype, per_head)
     options = {"causal": True, "softcap": 5.0, "sinks": torch.randn(4, device=DEVICE)}
     result = fp8.run(**descales, **options)
-    values.verify(result, **options)
+    verify_fp8(path, values, result, **options)
     assert_same(run_paged(fp8, **descales, **options), result)
 
 
@@ -95,7 +66,8 @@ def test_descales_of_any_sign(path):
     flipped = {name: -descale for name, descale in descales.items()} | {
         "k_descale": descales["k_descale"]
     }
-    Batch(-values.q, values.k, -values.v, fp8.q_spans, fp8.k_spans).verify(fp8.run(**flipped))
+    negated = Batch(-values.q, values.k, -values.v, fp8.q_spans, fp8.k_spans)
+    verify_fp8(path, negated, fp8.run(**flipped))
 
 
 @pytest.mark.parametrize("out_dtype", [E4M3, E5M2], ids=str)
@@ -106,24 +78,41 @@ def test_fp8_output_saturates_and_amax_comes_before_scaling(path, out_dtype):
     out, _, amax = fp8.run(**descales, out_dtype=out_dtype, out_scale=scale, return_amax=True)
     assert out.dtype == out_dtype
     expected = (exact * scale).clamp(-info.max, info.max)
-    torch.testing.assert_close(out.double(), expected, rtol=info.eps / 2, atol=info.max * 2**-10)
-    torch.testing.assert_close(amax.double(), exact.abs().max(), rtol=2**-10, atol=0)
+    error = rounded_weights_bounds(values)[1][0] * (path == "cute")  # before the output's rounding
+    allowed = error * scale * (1 + info.eps) + expected.abs() * info.eps / 2 + info.max * 2**-10
+    assert ((out.double() - expected).abs() <= allowed).all()
+    assert out.float().abs().max() == info.max
+    torch.testing.assert_close(
+        amax.item(), exact.abs().max().item(), rtol=2**-10, atol=error.max().item()
+    )
 
 
 @pytest.mark.parametrize("dims", [(512, 512), (320, 264)], ids=str)
 def test_head_sizes_up_to_512_train(path, dims):
     batch = Batch.of([70, 9], heads=(2, 1), dims=dims)
     batch.check(causal=True)
-    batch.check_gradients(causal=True)
+    if path == "cute":
+        with pytest.raises(
+            dualpath.UnsupportedError, match=f"backward.*\n.*head size is {dims[0]}"
+        ):
+            batch.check_gradients(causal=True)
+    else:
+        batch.check_gradients(causal=True)
 
 
-def test_the_cute_kernel_says_why_it_declines(pretend):
+def test_above_head_size_256_triton_serves_the_backward(pretend):
     pretend("sm_90")
-    (fp8, descales, _), wide = in_fp8(Batch.of([9])), Batch.of([9], dims=(512, 512))
-    for batch, options, reason in ((fp8, descales, "FP8"), (wide, {}, "head size is 512")):
-        explanation = dualpath.explain("varlen_attention", *batch.qkv, **batch.prefixes, **options)
-        assert explanation.path == "triton"
-        assert reason in explanation.rejected["cute_attention_sm90"][0]
+    batch, lse = Batch.of([9], dims=(512, 512)), torch.zeros(4, 9, device=DEVICE)
+    arguments = (batch.q, *batch.qkv, batch.q, lse)
+    assert (
+        dualpath.explain("varlen_attention_backward", *arguments, **batch.prefixes).path == "triton"
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::dualpath.FallbackWarning")
+def test_head_size_512_trains_with_no_path_forced():
+    Batch.of([300, 9, 0, 70], heads=(2, 1), dims=(512, 512)).check_gradients(causal=True)
 
 
 @pytest.mark.parametrize("name", ["out", "amax"])
@@ -143,6 +132,47 @@ def test_cross_check_covers_fp8_results(monkeypatch, name):
             run_paged(fp8, **descales, **options)
 
 
+def hard_for_fp8(kind):
+    batch = Batch.of([64], [64 if kind == "aligned" else 3000], heads=(1, 1), dims=(128, 128))
+    if kind == "aligned":
+        batch.k.copy_(batch.q)
+    if kind == "one heavy key":  # the others' weights underflow, and only they have a value
+        batch.q.fill_(1)
+        batch.k.mul_(0.01)[0] = 1.25
+        batch.v.abs_()[0] = 0
+    return Batch(*(x.to(E4M3) for x in batch.qkv), batch.q_spans, batch.k_spans)
+
+
+HARD_KINDS = pytest.mark.parametrize("kind", ["random", "aligned", "one heavy key"])
+
+
+@pytest.mark.gpu
+@HARD_KINDS
+def test_fp8_raises_no_false_alarm(kernel_path, kind):
+    with dualpath.cross_check():
+        out, _ = hard_for_fp8(kind).run(**UNSCALED)
+    assert out.isfinite().all()
+
+
+@HARD_KINDS
+def test_debug_mode_allows_weights_in_fp8_to_the_cute_kernel_alone(kind):
+    fp8, op = hard_for_fp8(kind), registry.find("varlen_attention")
+    call = dispatch.prepare(op, *fp8.qkv, **fp8.prefixes, **UNSCALED)
+    truth = crosscheck.result_of(op, architectures.of(DEVICE), call, op.reference)
+    q, k, v = (x[:, 0].float() for x in fp8.qkv)
+    logits = q @ k.T * call.scale
+    weights = (logits - logits.amax(1, keepdim=True)).exp() * 270
+    out = (weights.to(E4M3).float() @ v / weights.sum(1, keepdim=True))[:, None].bfloat16()
+
+    def differs(path, out):
+        result = truth._replace(path=path, outputs=truth.outputs._replace(out=out))
+        return bool(op.differences(call, result, truth))
+
+    assert not differs("cute", out)
+    assert differs("cute", out + 0.25)
+    assert differs("triton", out) or kind == "random"  # there the roundings cancel
+
+
 @pytest.mark.parametrize("with_out", [False, True])
 def test_it_traces_whole(with_out):
     fp8, descales, _ = in_fp8(Batch.of(*LENGTHS))
@@ -157,31 +187,21 @@ def test_it_traces_whole(with_out):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_a_replay_follows_new_pages_lengths_and_descales():
-    fp8, descales, values = in_fp8(Batch.of([3] * 300, [200] * 300))
-    k, v, arguments = paged(fp8, 16)
+@pytest.mark.parametrize("queries", [4, 256])  # which are split, and which aren't
+@pytest.mark.parametrize("mean", [0, 1])
+def test_fp8_is_as_accurate_at_128k_keys_as_at_4k(kernel_path, queries, mean):
+    def relative_error(keys):
+        batch = Batch.of([queries], [keys], heads=(4, 1), dims=(128, 128))
+        fp8 = Batch(
+            *(x.to(E4M3) for x in (*batch.qkv[:2], batch.v + mean)), batch.q_spans, batch.k_spans
+        )
+        out, _ = fp8.run(**UNSCALED)
+        exact, _ = fp8.oracle()
+        return (out - exact).norm() / exact.norm()
 
-    def run():
-        with dualpath.force("triton"):
-            return dualpath.varlen_attention(fp8.q, k, v, **arguments, **descales, return_lse=True)
-
-    graph, result = capture(run)
-    graph.replay()
-    values.verify(result)
-    arguments["page_table"].copy_(arguments["page_table"].roll(1, 0))
-    arguments["seqlens_k"] -= 77
-    descales["k_descale"] *= 3
-    graph.replay()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        eager = run()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert_same(result, eager)
-
-
-ONE = torch.ones(1, device=DEVICE)
+    short = relative_error(4096)
+    assert short <= (2**-4 / 3**0.5 if kernel_path == "cute" else 2**-8)
+    assert relative_error(131_072) <= 1.5 * short
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,8 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Writes `k` and `v` into the caches at `cache_seqlens`, and then attends to the caches.
 
-    Returns `out`, or `(out, lse)`. `cache_seqlens` itself is not advanced.
+    Returns `out`, or `(out, lse)`. `cache_seqlens` itself is not advanced. As in flash-attn, with
+    `num_splits` above 0 a sequence's result doesn't depend on the rest of the batch.
     """
     _common.refuse(
         cache_batch_idx=cache_batch_idx is not None,
@@ -205,7 +206,7 @@ def flash_attn_with_kvcache(
     out, lse = _common.attend(
         q, k_cache[:batch], v_cache[:batch], seqused_k=lengths, page_table=block_table,
         scale=softmax_scale, causal=causal, window=window, softcap=softcap,
-        return_lse=return_softmax_lse,
+        return_lse=return_softmax_lse, deterministic=num_splits > 0,
     )  # fmt: skip
     return (out, lse) if return_softmax_lse else out
 

@@ -1,6 +1,8 @@
 """What debug mode needs from attention: checks of tensor values, and the tolerance."""
 
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,13 @@ from dualpath.specs.attention_backward import BackwardCall, Gradients
 from dualpath.specs.sequence_scales import SequencesCall
 
 _FP32_SUM_ERROR = 2**-20  # of a dot product, against that of its operands' magnitudes
+# Where the CuTe kernel multiplies in FP8, it rounds weights to E4M3 with a row's largest at 256 or
+# more, and tensor cores cut each product to this share of the sum.
+_FP8_SUM_STEP = 2**-13
+_FP8_WEIGHT_ERROR = 2**-4 + 128 * _FP8_SUM_STEP
+_FP8_UNDERFLOW = 2**-10 / 256
+
+Rerun = Callable[[AttentionCall], Any]
 
 
 def isolate(call: AttentionCall) -> AttentionCall:
@@ -84,14 +93,23 @@ def differences(call: AttentionCall, first: Result, second: Result) -> list[Diff
     """Allows the rounding that any right kernel does, so cancellation raises no false alarm.
 
     Each side rounds its weights, which moves a sum by at most half a step of `sum(p * |v|)`, and
-    then rounds the output. That sum is itself an attention, over `|v|`.
+    then rounds the output. That sum is itself an attention, over `|v|`. The wider bounds for
+    products in FP8 apply only if one of the two results has them.
     """
-    magnitude, lse, _ = second.rerun(_over_magnitudes(call))
+    fp8_products = _multiplies_in_fp8(call, first) or _multiplies_in_fp8(call, second)
+    rerun = first.rerun if _multiplies_in_fp8(call, second) else second.rerun
+    probe = _over_magnitudes(call)
+    magnitude, lse, _ = rerun(probe)
     magnitude, info = magnitude.float(), torch.finfo(magnitude.dtype)
     logit_error = _logit_error(call, lse)
     # FP16 weights underflow, by an amount that follows the row and not the element.
     underflow = info.eps * (magnitude.nan_to_num(0.0, 0.0).amax(-1, keepdim=True) / 16 + info.tiny)
-    sum_error = magnitude * (info.eps + 2 * logit_error.unsqueeze(-1)) + underflow
+    weight_error = info.eps
+    if fp8_products:
+        logit_error = logit_error + _fp8_logit_error(probe, rerun)
+        underflow = underflow + _fp8_underflow(probe, lse, rerun)
+        weight_error += _FP8_WEIGHT_ERROR
+    sum_error = magnitude * (weight_error + 2 * logit_error.unsqueeze(-1)) + underflow
     amax_error = sum_error.nan_to_num(0.0, 0.0).max() if sum_error.numel() else None
     if call.serving and call.serving.out_scale is not None:
         sum_error = sum_error * call.serving.out_scale.reshape(()).abs()
@@ -113,11 +131,52 @@ def _over_magnitudes(call: AttentionCall) -> AttentionCall:
     if serving is None or serving.v_descale is None:
         return probe._replace(v=call.v.abs())
     return probe._replace(
-        v=(call.v.view(torch.uint8) & 0x7F).view(call.v.dtype),
+        v=_fp8_magnitudes(call.v),
         serving=serving._replace(
             v_descale=serving.v_descale.abs(), out_scale=None, out_dtype=torch.bfloat16
         ),
     )
+
+
+def _fp8_magnitudes(codes: Tensor) -> Tensor:
+    return (codes.view(torch.uint8) & 0x7F).view(codes.dtype)
+
+
+def _multiplies_in_fp8(call: AttentionCall, result: Result) -> bool:
+    return result.path == "cute" and call.q.itemsize == 1 and not call.microscaled
+
+
+def _fp8_logit_error(probe: AttentionCall, rerun: Rerun) -> Tensor:
+    """Hopper cuts each of D products to 13 bits of the sum so far.
+
+    At worst they share a sign. Then the sum is on average half its final value, a step is on
+    average less than 2^-13 of that, and many products lose nothing: D / 8 steps cover it. An LSE
+    over magnitudes is at least the largest `scale * |q| . |k|`.
+    """
+    serving = probe.serving
+    assert serving and serving.q_descale is not None and serving.k_descale is not None
+    largest = probe._replace(
+        q=_fp8_magnitudes(probe.q),
+        k=_fp8_magnitudes(probe.k),
+        scale=abs(probe.scale),
+        softcap=0.0,
+        sinks=None,
+        serving=serving._replace(
+            q_descale=serving.q_descale.abs(), k_descale=serving.k_descale.abs()
+        ),
+    )
+    lse: Tensor = rerun(largest).lse
+    return lse.nan_to_num(0.0, 0.0, 0.0) * (probe.q.shape[-1] / 8 * _FP8_SUM_STEP)
+
+
+def _fp8_underflow(probe: AttentionCall, lse: Tensor, rerun: Rerun) -> Tensor:
+    """Every weight may lose a fixed share of the row's largest, which is at most their norm."""
+    mean, log_count, _ = rerun(probe._replace(scale=0.0, sinks=None))
+    sinks = None if probe.sinks is None else 2 * probe.sinks.float()
+    doubled = probe._replace(scale=2 * probe.scale, softcap=2 * probe.softcap, sinks=sinks)
+    log_norm = rerun(doubled).lse / 2 - lse
+    lost: Tensor = (log_count + log_norm).exp().nan_to_num(0.0) * _FP8_UNDERFLOW
+    return lost.unsqueeze(-1).mul(mean)
 
 
 def _logit_error(call: AttentionCall, lse: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dualpath.specs.attention_metadata import SHORTEST_PIECE
+from dualpath.specs import attention_metadata
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 MAX_HEAD_DIM = 512
@@ -71,7 +71,7 @@ class AttentionCall(NamedTuple):
         In self-attention, a sequence whose queries fit one tile has too few keys.
         """
         rows = self.key_rows
-        return rows >= 2 * SHORTEST_PIECE and not (
+        return rows >= 2 * attention_metadata.SHORTEST_PIECE and not (
             self.cu_seqlens_k is self.cu_seqlens_q
             and self.seqlens_k is self.seqlens_q
             and self.q.shape[-3] == rows

@@ -66,6 +66,7 @@ def _patch_language(_: Any) -> Any:
     """Patches once for the kernel and all its helpers, in a scope that the launch restores."""
     scope = _stock_patch_lang(_SeesLanguage)
     scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+    scope.set_attr(tl.condition, "__bool__", lambda self: bool(self.condition))
     return scope
 
 

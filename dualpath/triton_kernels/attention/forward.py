@@ -179,12 +179,13 @@ def attention_forward(
     if SHAPE.exponent_bits:
         of_q, of_k = (q_descale, q_row, q_column, q_byte), (k_descale, k_row, k_column, k_byte)
         of_v = (v_descale, v_row, v_column, v_byte)
-    MERGED_ROWS: tl.constexpr = SHAPE.rows // pieces.MERGED_AT_ONCE
+    MERGED_ROWS: tl.constexpr = SHAPE.rows // pieces.MERGE_STEPS
 
-    for turn in range(metadata.QUEUES):
+    # Addresses hoisted out of these two loops would take registers from the loops over keys.
+    for turn in tl.range(metadata.QUEUES, disable_licm=True):
         counter, queue_end, position = units.open_queue(workspace, turn)
         unit = units.claim(counter)
-        while unit < queue_end:
+        while tl.condition(unit < queue_end, disable_licm=True):
             position, rows, columns, seen, bounds, piece = units.describe_piece(
                 workspace, problem, unit, position, SHAPE.rows
             )

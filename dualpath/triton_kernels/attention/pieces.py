@@ -15,9 +15,10 @@ from dualpath.specs import attention_metadata as layout
 from dualpath.triton_kernels.attention import softmax
 
 _MOST_SPLITS = tl.constexpr(layout.MOST_SPLITS)
-# A merge loads this many pieces at once, over as many times fewer rows than a tile has. A decode
-# step has few rows, so it then waits for memory far less often.
-MERGED_AT_ONCE = tl.constexpr(8)
+# A merge takes a tile's rows in steps, and loads several pieces at once. A decode has few rows, so
+# it then waits for memory far less often.
+MERGE_STEPS = tl.constexpr(16)
+_MERGED_AT_ONCE = tl.constexpr(8)
 
 
 @triton.jit
@@ -77,8 +78,8 @@ def merge(
     first, _, splits = piece
     output = tl.zeros([ROWS, WIDTH], tl.float32)
     peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
-    for start in range(0, splits, MERGED_AT_ONCE):
-        place = start + tl.arange(0, MERGED_AT_ONCE)[:, None]
+    for start in range(0, splits, _MERGED_AT_ONCE):
+        place = start + tl.arange(0, _MERGED_AT_ONCE)[:, None]
         present = (place < splits) & live[None, :]
         outputs, peaks, totals = _slot(ring, first + place, SHAPE)
         elements = (outputs + row[None, :] * WIDTH)[:, :, None] + tl.arange(0, WIDTH)
