@@ -126,6 +126,26 @@ def fp8_pair_to_halves(word: Int32, e5m2: bool) -> Int32:
     return _pure(Int32, f"{{ .reg .b16 pair; cvt.u16.u32 pair, $1; {convert} $0, pair; }}", word)
 
 
+def fp8_to_bfloat_pairs(word: Int32, e5m2: bool) -> list[Int32]:
+    """Four bytes as BF16, exactly, by way of FP16 and FP32: Hopper has no direct conversion."""
+    pairs = []
+    for half in ("low", "high"):
+        split = "{ .reg .b16 low, high; mov.b32 {low, high}, $1;"
+        convert = f"cvt.rn.f16x2.{'e5m2' if e5m2 else 'e4m3'}x2 $0, {half};"
+        floats = unpack_pair(_pure(Int32, f"{split} {convert} }}", word), cutlass.Float16)
+        pairs.append(pick_bytes(*(reinterpret(x, Int32) for x in floats), 0x7632))
+    return pairs
+
+
+def pick_bytes(low: Int32, high: Int32, nibbles: Any) -> Int32:
+    return _pure(Int32, "prmt.b32 $0, $1, $2, $3;", low, high, Int32(nibbles))
+
+
+def on_bfloat_pairs(opcode: str, *words: Any) -> Int32:
+    registers = ", ".join(f"${i}" for i in range(len(words) + 1))
+    return _pure(Int32, f"{opcode}.bf16x2 {registers};", *map(Int32, words))
+
+
 def _registers(first: int, count: int) -> str:
     names = ", ".join(f"${first + i}" for i in range(count))
     return names if count == 1 else f"{{{names}}}"
@@ -143,21 +163,52 @@ def _effect(instruction: str, *operands: Any) -> None:
     )
 
 
-def load_if(condition: Boolean, address: Int64, size: int) -> list[Int32]:
-    """`size` bytes of global memory that no running kernel writes, or zeros."""
-    count, word = -(-size // 4), Int32.mlir_type
-    zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(count))
-    load = f"ld.global.nc.{_ACCESS[size]} {_registers(0, count)}, [${count + 1}];"
+def _read(count: int, instruction: str, *operands: Any) -> list[Int32]:
+    word = Int32.mlir_type
     loaded = llvm.inline_asm(
         word if count == 1 else llvm.StructType.get_literal([word] * count),
-        [Int32(condition).ir_value(), address.ir_value()],
-        f"{zeros} {_predicated(count, load)}",
-        ",".join([*["=&r"] * count, "r", "l"]),
+        [operand.ir_value() for operand in operands],
+        instruction,
+        ",".join([*["=&r"] * count, *(_REGISTER_CLASS[type(operand)] for operand in operands)]),
         has_side_effects=True,
     )
     if count == 1:
         return [Int32(loaded)]
     return [Int32(llvm.extractvalue(word, loaded, [i])) for i in range(count)]
+
+
+def load_if(condition: Boolean, address: Int64, size: int, fresh: bool = False) -> list[Int32]:
+    """`size` bytes of global memory, or zeros. Unless `fresh`, no running kernel may write them."""
+    count = -(-size // 4)
+    zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(count))
+    access = f"{'cg' if fresh else 'nc'}.{_ACCESS[size]}"
+    load = f"ld.global.{access} {_registers(0, count)}, [${count + 1}];"
+    return _read(count, f"{zeros} {_predicated(count, load)}", Int32(condition), address)
+
+
+def load_acquire(address: Int64) -> Int32:
+    return _read(1, "ld.acquire.gpu.global.b32 $0, [$1];", address)[0]
+
+
+def store_release(address: Int64, value: Int32) -> None:
+    _effect("st.release.gpu.global.b32 [$0], $1;", address, value)
+
+
+def count_up(address: Int64, last: Int32) -> Int32:
+    """Returns a counter and increments it. After `last` it starts again at 0."""
+    return _read(1, "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;", address, last)[0]
+
+
+def read_shared(address: Int32, size: int) -> list[Int32]:
+    count = -(-size // 4)
+    return _read(count, f"ld.shared.{_ACCESS[size]} {_registers(0, count)}, [${count}];", address)
+
+
+def read_matrices(shared_address: Int32, transposed: bool) -> list[Int32]:
+    """The reverse of `store_matrices`."""
+    shape = f"m8n8.x4{'.trans' if transposed else ''}"
+    load = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_registers(0, 4)}, [$4];"
+    return _read(4, load, shared_address)
 
 
 def prefetch_if(condition: Boolean, address: Int64) -> None:
@@ -182,6 +233,10 @@ def store_shared(address: Int32, words: Sequence[Int32]) -> None:
     _effect(
         f"st.shared.{_ACCESS[4 * len(words)]} [$0], {_registers(1, len(words))};", address, *words
     )
+
+
+def store_shared_half(address: Int32, word: Int32) -> None:
+    _effect("st.shared.u16 [$0], $1;", address, word)
 
 
 def bulk_add(address: Int64, shared_address: Int32, size: Int32) -> None:

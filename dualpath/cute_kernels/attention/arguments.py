@@ -43,7 +43,7 @@ class Lengths(NamedTuple):
 
     cu_seqlens: Vector
     seqlens: Vector
-    rows: Int32  # of one batch entry when dense, else of the whole buffer
+    rows: Int32  # of one batch entry when dense or paged, else of the whole buffer
 
 
 class Problem(NamedTuple):
@@ -76,6 +76,69 @@ class Arguments(NamedTuple):
     blocks: Int32
 
 
+class PageTable(NamedTuple):
+    first_row: Vector
+    row_bytes: Int64
+    pages: Int32
+    page_bits: Int32  # log2 of the page size
+
+
+class Descale(NamedTuple):
+    """FP32 by (sequence, KV head), or MXFP8 scales by (head, tile). Strides count bytes."""
+
+    address: Int64
+    outer_stride: Int64
+    inner_stride: Int64
+
+
+class Scaling(NamedTuple):
+    q: Descale
+    k: Descale
+    v: Descale
+    out_scale: Int64
+    amax: Int64  # 0: not wanted
+
+
+class Splitting(NamedTuple):
+    slots: Int32  # 0: no sequence is split
+    address: Int64
+    deterministic: Int32
+
+
+class Serving(NamedTuple):
+    """What only the forward kernel takes."""
+
+    table: PageTable
+    scaling: Scaling
+    splitting: Splitting
+
+
+_NO_TABLE, _NO_SCALING = ((0, 0, 0), 0, 0, 0), (*[(0, 0, 0)] * 3, 0, 0)
+
+
+def pack_serving(
+    call: AttentionCall, amax: torch.Tensor | None, slots: int, slots_address: int
+) -> tuple[Any, ...]:
+    serving, splitting = call.serving, (slots, slots_address, int(call.deterministic))
+    if serving is None:
+        return _NO_TABLE, _NO_SCALING, splitting
+    table, (pages, page_size, *_) = serving.page_table, call.k.shape
+    paging = _NO_TABLE
+    if table is not None:
+        first_row = (table.data_ptr(), table.stride(1), _DTYPE_CODES[table.dtype])
+        paging = (first_row, table.stride(0) * table.itemsize, pages, page_size.bit_length() - 1)
+    descales = map(_descale, (serving.q_descale, serving.k_descale, serving.v_descale))
+    addresses = (0 if x is None else x.data_ptr() for x in (serving.out_scale, amax))
+    return paging, (*descales, *addresses), splitting
+
+
+def _descale(tensor: torch.Tensor | None) -> tuple[int, int, int]:
+    if tensor is None:
+        return 0, 0, 0
+    outer, inner = (0, 0) if tensor.numel() == 1 else tensor.stride()[:2]
+    return tensor.data_ptr(), outer * tensor.itemsize, inner * tensor.itemsize
+
+
 def pack(
     call: AttentionCall, outputs: AttentionOutputs, workspace: torch.Tensor, blocks: int
 ) -> tuple[Any, ...]:
@@ -93,7 +156,11 @@ def pack(
         pack_per_row(lse, call.lse_token_major),
         _vector(call.sinks),
         (_vector(call.cu_seqlens_q), _vector(call.seqlens_q), q_shape[-3]),
-        (_vector(call.cu_seqlens_k), _vector(call.seqlens_k), v_shape[-3]),
+        (
+            _vector(call.cu_seqlens_k),
+            _vector(call.seqlens_k),
+            call.key_rows if call.serving else v_shape[-3],
+        ),
         (
             call.batch,
             len(q_shape) - 3,
@@ -118,7 +185,8 @@ def pack_operand(tensor: torch.Tensor, address: int) -> tuple[int, ...]:
     strides = tensor.stride()
     batch = strides[0] if len(strides) == 4 else 0
     # The support rule lets an odd stride through only where its extent is 1. TMA still checks it.
-    return address, batch & ~7, strides[-3] & ~7, strides[-2] & ~7
+    whole = -16 // tensor.itemsize
+    return address, batch & whole, strides[-3] & whole, strides[-2] & whole
 
 
 def pack_per_row(tensor: torch.Tensor | None, token_major: bool) -> tuple[int, ...]:
@@ -142,6 +210,12 @@ def element_address(
         + Int64(head) * operand.head_stride
     )
     return operand.address + offset * element_bytes
+
+
+def descale_address(descale: Descale, outer: Int32, inner: Int32) -> Int64:
+    return (
+        descale.address + Int64(outer) * descale.outer_stride + Int64(inner) * descale.inner_stride
+    )
 
 
 def _element(vector: Vector, index: Int32, dtype: Any) -> Any:

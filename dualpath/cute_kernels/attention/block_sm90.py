@@ -1,21 +1,30 @@
 """What the warps of one Hopper block share: descriptors, shared memory and its rings."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.attention.arguments import Arguments
+from dualpath.cute_kernels.attention.arguments import Arguments, Serving
 from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS, ForwardConfig
 from dualpath.cute_kernels.attention.scheduler import Unit, UnitRing
-from dualpath.cute_kernels.attention.tma import Box, Descriptor, Tiles, element_type
+from dualpath.cute_kernels.attention.tma import (
+    PANEL,
+    ROW_BYTES,
+    Box,
+    Descriptor,
+    Tiles,
+    element_type,
+)
 from dualpath.cute_kernels.ring import Ring
 
 WARP_ROWS = 16
+CONVERTER_WARPS = 4
 _UNIT_SLOTS = 8
 
 
@@ -27,20 +36,22 @@ class Descriptors(NamedTuple):
 
 
 def _boxes(config: ForwardConfig) -> tuple[Box, Box, Box]:
-    """Q moves by the warpgroup, K and V by the tile, and the output by the warp."""
+    """Q moves by the warpgroup, K and V by the tile or page, and the output by the warp."""
     dtype, heads = element_type(config.dtype), config.packed_heads
     return (
         Box(dtype, heads, WARPGROUP_ROWS // heads),
-        Box(dtype, 1, config.tile_keys),
-        Box(dtype, heads, WARP_ROWS // heads),
+        Box(dtype, 1, config.page_rows or config.tile_keys),
+        Box(element_type(config.out_dtype), heads, WARP_ROWS // heads),
     )
 
 
-def describe(config: ForwardConfig, args: Arguments) -> Descriptors:
-    problem = args.problem
+def describe(config: ForwardConfig, args: Arguments, serving: Serving) -> Descriptors:
+    problem, table = args.problem, serving.table
     entries = ptx.select(problem.dense != 0, problem.batch, 1)
     queries = (entries, args.queries.rows, problem.heads_q)
     keys = (entries, args.keys.rows, problem.heads_kv)
+    if config.page_rows:
+        keys = (cutlass.max(table.pages, 1), Int32(1) << table.page_bits, problem.heads_kv)
     load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
     q_box, kv_box, out_box = _boxes(config)
     return Descriptors(
@@ -52,58 +63,137 @@ def describe(config: ForwardConfig, args: Arguments) -> Descriptors:
 
 
 @dataclass(frozen=True)
+class Stream:
+    """Key or value tiles. TMA fills the `raw` ones; unless converted, they are the `ready` ones."""
+
+    raw: Tiles
+    raw_ring: Ring
+    ready: Tiles
+    ring: Ring
+    converted: bool
+
+    @staticmethod
+    def of(shared: Any, config: ForwardConfig, raw: Tiles, ready: Tiles | None) -> "Stream":
+        raw_ring = Ring.allocate(shared, raw.count)
+        if ready is None:
+            return Stream(raw, raw_ring, raw, raw_ring, False)
+        return Stream(raw, raw_ring, ready, Ring.allocate(shared, config.kv_slots), True)
+
+    def initialize(self, maths_warps: int) -> None:
+        self.ring.initialize(maths_warps, CONVERTER_WARPS if self.converted else 1)
+        if self.converted:
+            self.raw_ring.initialize(CONVERTER_WARPS)
+
+    def begin_conversion(self, tile: Int32) -> None:
+        self.raw_ring.wait_full(tile)
+        self.ring.wait_empty(tile)
+
+    def end_conversion(self, tile: Int32) -> None:
+        cute.arch.fence_view_async_shared()
+        self.ring.publish(tile)
+        self.raw_ring.release(tile)
+
+
+def _converted_tiles(shared: Any, config: ForwardConfig) -> tuple[Tiles | None, Tiles | None]:
+    """K and V as the tensor cores need them, where that is not as they arrive."""
+    if config.microscaled:
+        box = Box(cutlass.BFloat16, 1, config.tile_keys)
+        k, v = (
+            Tiles.allocate(shared, None, box, panels, config.kv_slots)
+            for panels in (2 * config.panels, config.head_dim_v // PANEL)
+        )
+        return k, v
+    if config.fp8:
+        # One matrix with a row per feature, in which the slots' keys lie side by side.
+        box = Box(element_type(config.dtype), 1, config.head_dim_v)
+        panels = config.kv_slots * config.tile_keys // ROW_BYTES
+        return None, Tiles.allocate(shared, None, box, panels, 1)
+    return None, None
+
+
+@dataclass(frozen=True)
 class Block:
     config: ForwardConfig
     args: Arguments
+    serving: Serving
     q: Tiles  # slot s of warpgroup w is tile w * q_slots + s
-    k: Tiles
-    v: Tiles
     out: Tiles  # one tile per maths warp
+    scratch: Int32  # the address of the FP8 carry, or of the sharers' exchange
+    k: Stream
+    v: Stream
     q_barriers: cute.Pointer
-    k_ring: Ring
-    v_ring: Ring
     units: UnitRing
     claim_barrier: cute.Pointer  # completes once per unit, when the next one should be claimed
 
     @staticmethod
-    def allocate(config: ForwardConfig, args: Arguments, descriptors: Descriptors) -> "Block":
+    def allocate(
+        config: ForwardConfig, args: Arguments, serving: Serving, descriptors: Descriptors
+    ) -> "Block":
         shared = cutlass.memory.SmemAllocator()
         q_box, kv_box, out_box = _boxes(config)
         tiles = functools.partial(Tiles.allocate, shared)
-        q_tiles = config.warpgroups * config.q_slots
+        q_tiles, stack = config.warpgroups * config.q_slots, config.tile_keys // kv_box.tokens
+        ready = _converted_tiles(shared, config)
+        k_slots, v_slots = (config.kv_slots if x is None else config.raw_slots for x in ready)
+        k = tiles(descriptors.k, kv_box, config.sharers * config.panels, k_slots, stack)
+        v = tiles(descriptors.v, kv_box, config.sharers * config.panels_v, v_slots, stack)
+        scratch_bytes = config.carry_bytes + config.exchange_bytes
         return Block(
             config,
             args,
-            tiles(descriptors.q, q_box, config.panels, q_tiles),
-            tiles(descriptors.k, kv_box, config.panels, config.kv_slots),
-            tiles(descriptors.v, kv_box, config.panels_v, config.kv_slots),
+            serving,
+            # MXFP8 queries are decoded where they land, to twice their size.
+            tiles(descriptors.q, q_box, config.panels, q_tiles, 1 + config.microscaled),
             tiles(descriptors.out, out_box, config.staging_panels, 4 * config.warpgroups),
-            shared.allocate_array(Int64, 2 * q_tiles),
-            Ring.allocate(shared, config.kv_slots),
-            Ring.allocate(shared, config.kv_slots),
+            Int32(shared.allocate(scratch_bytes, 16).toint() if scratch_bytes else 0),
+            Stream.of(shared, config, k, ready[0]),
+            Stream.of(shared, config, v, ready[1]),
+            shared.allocate_array(Int64, 2 * q_tiles * (1 + config.microscaled)),
             UnitRing.allocate(shared, Unit, _UNIT_SLOTS),
             shared.allocate_array(Int64, 1),
         )
 
     def initialize(self) -> None:
         """For one thread, before a block-wide barrier."""
-        maths_warps = 4 * self.config.warpgroups
-        for warpgroup in range(self.config.warpgroups):
-            self.q_ring(warpgroup).initialize(4)
-        self.k_ring.initialize(maths_warps)
-        self.v_ring.initialize(maths_warps)
-        self.units.ring.initialize(maths_warps + 2)  # the K and V loaders read units too
+        config, maths_warps = self.config, 4 * self.config.warpgroups
+        for warpgroup in range(config.warpgroups):
+            self.q_ring(warpgroup).initialize(4, 2 if config.microscaled else 1)
+            if config.microscaled:
+                self.raw_q_ring(warpgroup).initialize(1)
+        self.k.initialize(maths_warps)
+        self.v.initialize(maths_warps)
+        # The K and V loaders and any converter read units too.
+        self.units.ring.initialize(maths_warps + 2 + CONVERTER_WARPS * self.v.converted)
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
+
+    @property
+    def ready_q(self) -> Tiles:
+        if not self.config.microscaled:
+            return self.q
+        box = dataclasses.replace(self.q.box, dtype=cutlass.BFloat16)
+        base = cute.recast_ptr(self.q.base, dtype=box.dtype)
+        return Tiles(None, box, 2 * self.q.panels, self.q.count, base)
 
     def q_ring(self, warpgroup: Int32) -> Ring:
         return Ring(self.q_barriers + 2 * self.config.q_slots * warpgroup, self.config.q_slots)
 
+    def raw_q_ring(self, warpgroup: Int32) -> Ring:
+        """Says when TMA has filled a slot. Only `q_ring` says when one is empty."""
+        return self.q_ring(warpgroup + self.config.warpgroups * self.config.microscaled)
+
     def q_tile(self, warpgroup: Int32, item: Int32) -> Int32:
         return warpgroup * self.config.q_slots + self.q_ring(warpgroup).slot(item)
 
+    def first_token(self, warpgroup: Int32) -> Int32:
+        return 0 if self.config.sharers > 1 else warpgroup * self.q.box.tokens
+
+    def share(self, warpgroup: Int32) -> Int32:
+        """Which part of the features the warpgroup has."""
+        return warpgroup if self.config.sharers > 1 else 0
+
     def has_rows(self, unit: Unit, warpgroup: Int32) -> cutlass.Boolean:
-        return unit.tokens > warpgroup * self.q.box.tokens
+        return unit.tokens > self.first_token(warpgroup)
 
     def has_work(self, unit: Unit, warpgroup: Int32) -> cutlass.Boolean:
         """Only then does the warpgroup get a Q tile."""

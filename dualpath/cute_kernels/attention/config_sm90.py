@@ -1,15 +1,20 @@
 """Tile shapes and pipeline depths of the Hopper forward kernel. Imports no DSL."""
 
+import dataclasses
 import functools
 import math
 from dataclasses import dataclass
 
 import torch
 
-LARGEST_HEAD_DIM = 256
+from dualpath.formats import round_up
+
+LARGEST_HEAD_DIM = 256  # of one warpgroup
 WARPGROUP_ROWS = 64
+SCALE_BLOCK = 32
 # Of Hopper's 227 KiB per block; barriers and unit records take the rest.
 _TILE_BYTES = 226 * 1024
+_ROW_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -17,54 +22,135 @@ class ForwardConfig:
     """Everything that is fixed at compile time."""
 
     dtype: torch.dtype
-    head_dim: int  # a multiple of 32; TMA pads the true size with zeros
-    head_dim_v: int  # a multiple of 64
+    out_dtype: torch.dtype
+    microscaled: bool
     packed_heads: int  # query heads of one KV head that share a tile
     softcap: bool
-    warpgroups: int
+    head_dim: int  # of one warpgroup, and a multiple of 32; TMA pads the true size with zeros
+    head_dim_v: int  # a multiple of 64
     tile_keys: int
-    q_slots: int  # per warpgroup. With two, a unit starts while the one before it ends.
-    kv_slots: int
-    staging_panels: int  # 64-column panels of output that a warp stages at once
-    take_turns: bool
+    warpgroups: int = 2
+    sharers: int = 1  # warpgroups that have the same rows, and divide the features among them
+    q_slots: int = 1  # per warpgroup. With two, a unit starts while the one before it ends.
+    kv_slots: int = 2
+    raw_slots: int = 0  # for 8-bit tiles that wait to be converted
+    staging_panels: int = 1  # of output, that a warp stages at once
+    take_turns: bool = False
+    page_rows: int = 0  # the most keys that one copy takes from a page; 0: not paged
+    carry_keys: int = 0  # how many an FP8 accumulator sums before it is emptied
+
+    @property
+    def fp8(self) -> bool:
+        """The products are in FP8."""
+        return self.dtype.itemsize == 1 and not self.microscaled
 
     @property
     def tile_rows(self) -> int:
-        return WARPGROUP_ROWS * self.warpgroups
+        return WARPGROUP_ROWS * self.warpgroups // self.sharers
 
     @property
     def panels(self) -> int:
-        return -(-self.head_dim // 64)
+        """Of a warpgroup's Q or K, as they are loaded."""
+        return _panels(self.head_dim, self.dtype)
 
     @property
     def panels_v(self) -> int:
-        return self.head_dim_v // 64
+        return _panels(self.head_dim_v, self.dtype)
+
+    @property
+    def panels_out(self) -> int:
+        return _panels(self.head_dim_v, self.out_dtype)
+
+    @property
+    def key_alignment(self) -> int:
+        return SCALE_BLOCK if self.microscaled else self.page_rows or 1
+
+    @property
+    def carry_bytes(self) -> int:
+        return 2 * self.tile_rows * self.head_dim_v if self.fp8 else 0
+
+    @property
+    def exchange_bytes(self) -> int:
+        return 4 * WARPGROUP_ROWS * self.tile_keys * self.sharers if self.sharers > 1 else 0
 
     @property
     def tile_bytes(self) -> int:
-        query_side = self.tile_rows * (self.q_slots * self.panels + self.staging_panels)
-        return 128 * (query_side + self.kv_slots * self.tile_keys * (self.panels + self.panels_v))
+        panels, raw_panels = self.panels, self.panels_v
+        v_bytes = self.head_dim_v * (1 if self.fp8 else 2)
+        if self.microscaled:
+            panels, raw_panels = 2 * panels, raw_panels + panels
+        per_row = _ROW_BYTES * (self.q_slots * panels + self.staging_panels)
+        per_key = self.sharers * self.kv_slots * (_ROW_BYTES * panels + v_bytes)
+        per_key += self.raw_slots * _ROW_BYTES * raw_panels
+        tiles = self.warpgroups * WARPGROUP_ROWS * per_row + self.tile_keys * per_key
+        return tiles + self.carry_bytes + self.exchange_bytes
+
+    @property
+    def piece_warps(self) -> int:
+        """A piece has the rows of one warpgroup."""
+        return 4 * self.sharers
+
+    @property
+    def piece_words(self) -> int:
+        """Of a slot: each warp's two counters, and each thread's output, peaks and totals."""
+        return self.piece_warps * (2 + 32 * (self.head_dim_v // 2 + 4))
+
+
+def _panels(columns: int, dtype: torch.dtype) -> int:
+    return -(-columns * dtype.itemsize // _ROW_BYTES)
 
 
 @functools.cache
 def choose(
-    dtype: torch.dtype, head_dim: int, head_dim_v: int, group: int, softcap: bool
+    dtype: torch.dtype,
+    head_dim: int,
+    head_dim_v: int,
+    group: int,
+    softcap: bool,
+    out_dtype: torch.dtype | None = None,
+    microscaled: bool = False,
+    page_size: int = 0,
 ) -> ForwardConfig:
-    head_dim, head_dim_v = -(-head_dim // 32) * 32, -(-head_dim_v // 64) * 64
-    config = functools.partial(
-        ForwardConfig, dtype, head_dim, head_dim_v, math.gcd(group, 16), softcap
+    sizes = (round_up(head_dim, 32), round_up(head_dim_v, 64))
+    config = ForwardConfig(
+        dtype, out_dtype or dtype, microscaled, math.gcd(group, 16), softcap, *sizes, tile_keys=128
     )
-    if max(head_dim, head_dim_v) <= 64:
-        return config(3, 96, q_slots=3, kv_slots=5, staging_panels=1, take_turns=True)
-    if max(head_dim, head_dim_v) <= 128:
-        return config(
-            2, 128, q_slots=2, kv_slots=2, staging_panels=head_dim_v // 64, take_turns=True
-        )
-    # Beside the output, registers hold a tile's scores and the previous tile's weights.
-    most_keys = {64: 128, 128: 128, 192: 96, 256: 64}[head_dim_v]
+    config = _for_8_bits(config) if dtype.itemsize == 1 else _for_16_bits(config)
+    page_rows = math.gcd(page_size, config.tile_keys) if page_size else 0
     candidates = (
-        config(2, keys, q_slots=1, kv_slots=2, staging_panels=panels, take_turns=False)
-        for keys in range(most_keys, 0, -32)
-        for panels in range(head_dim_v // 64, 0, -1)
+        dataclasses.replace(config, page_rows=page_rows, staging_panels=panels)
+        for panels in range(config.panels_out, 0, -1)
     )
     return next(candidate for candidate in candidates if candidate.tile_bytes <= _TILE_BYTES)
+
+
+def _for_16_bits(config: ForwardConfig) -> ForwardConfig:
+    largest, vary = max(config.head_dim, config.head_dim_v), dataclasses.replace
+    if largest <= 64:
+        return vary(config, tile_keys=96, warpgroups=3, q_slots=3, kv_slots=5, take_turns=True)
+    if largest <= 128:
+        return vary(config, q_slots=2, take_turns=True)
+    if largest > LARGEST_HEAD_DIM:
+        half, half_v = (round_up(size, 128) // 2 for size in (config.head_dim, config.head_dim_v))
+        return vary(config, head_dim=half, head_dim_v=half_v, tile_keys=32, sharers=2)
+    # Beside the output, registers hold a tile's scores and the previous tile's weights.
+    most_keys = {64: 128, 128: 128, 192: 96, 256: 64}[config.head_dim_v]
+    candidates = (vary(config, tile_keys=keys) for keys in range(most_keys, 0, -32))
+    return next(candidate for candidate in candidates if candidate.tile_bytes <= _TILE_BYTES)
+
+
+def _for_8_bits(config: ForwardConfig) -> ForwardConfig:
+    # The converter's threads divide a tile in powers of two.
+    config = dataclasses.replace(config, head_dim_v=1 << (config.head_dim_v - 1).bit_length())
+    small = max(config.head_dim, config.head_dim_v) <= 128
+    if config.microscaled:
+        keys = 128 if small else 64
+        return dataclasses.replace(config, tile_keys=keys, raw_slots=1, take_turns=small)
+    return dataclasses.replace(
+        config,
+        tile_keys=128 if config.head_dim_v <= 128 else 64,
+        q_slots=2 if small else 1,
+        raw_slots=2,
+        take_turns=small,
+        carry_keys=512,
+    )

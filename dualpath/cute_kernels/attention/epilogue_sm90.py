@@ -1,23 +1,32 @@
 """Normalises and stores a warp's 16 rows. Warps don't wait for each other here."""
 
+import functools
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention import wgmma
 from dualpath.cute_kernels.attention.arguments import element_address, load_float
-from dualpath.cute_kernels.attention.block_sm90 import WARP_ROWS, Block
+from dualpath.cute_kernels.attention.block_sm90 import Block
+from dualpath.cute_kernels.attention.mask import row_elements
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.softmax import Softmax
-from dualpath.cute_kernels.attention.tma import PANEL
+from dualpath.cute_kernels.attention.tma import PANEL, ROW_BYTES, chunk_offset
+
+
+def _largest_magnitude(output: cute.Tensor, row: int) -> Float32:
+    """Skips NaN."""
+    magnitudes = (ptx.magnitude(output[i]) for i in row_elements(output, row))
+    return functools.reduce(cute.arch.fmax, magnitudes)
 
 
 @dataclass(frozen=True)
 class Epilogue:
     block: Block
     warp: Int32  # among the maths warps
+    first_row: Int32  # within the unit
     factors: cute.Tensor
 
     @cute.jit
@@ -32,7 +41,9 @@ class Epilogue:
         lse = cute.make_rmem_tensor(2, Float32)
         for row in cutlass.range_constexpr(2):
             self.factors[row], lse[row] = softmax.finish(row, sinks[row])
-        if args.lse.address != 0:
+            if cutlass.const_expr(self.block.config.fp8):
+                self.factors[row] *= ptx.reinterpret(unit.value_descale, Float32)
+        if (args.lse.address != 0) & (self.block.share(self.warp >> 2) == 0):
             # The four lanes of a row agree, so two of them take one row each.
             row = cute.arch.lane_idx() % 4
             token, head = self._token_and_head(unit, row)
@@ -42,7 +53,8 @@ class Epilogue:
 
     @cute.jit
     def store(self, output: cute.Tensor, unit: Unit) -> None:
-        if self.warp * self.block.out.box.tokens < unit.tokens:
+        if self.first_row < unit.tokens * self.block.config.packed_heads:
+            self._scale(output, unit)
             self._store_through_shared(output, unit)
 
     def drain(self) -> None:
@@ -50,9 +62,33 @@ class Epilogue:
         cute.arch.cp_async_bulk_wait_group(0, read=True)
         cute.arch.sync_warp()
 
+    def is_live(self, unit: Unit, row: int) -> Boolean:
+        return self._token_and_head(unit, row)[0] < unit.tokens
+
+    def _scale(self, output: cute.Tensor, unit: Unit) -> None:
+        config, scaling = self.block.config, self.block.serving.scaling
+        if config.dtype.itemsize == 1:
+            self._raise_amax(output, unit, scaling.amax)
+        if config.out_dtype.itemsize == 1:
+            for row in range(2):
+                self.factors[row] *= ptx.global_array(Float32, scaling.out_scale)[0]
+
+    @cute.jit
+    def _raise_amax(self, output: cute.Tensor, unit: Unit, amax: Int64) -> None:
+        if amax != 0:
+            largest = Float32(0)
+            for row in cutlass.range_constexpr(2):
+                in_row = _largest_magnitude(output, row) * ptx.magnitude(self.factors[row])
+                largest = cute.arch.fmax(largest, ptx.select(self.is_live(unit, row), in_row, 0.0))
+            # Non-negative floats order as their bits do.
+            bits = cute.arch.warp_redux_sync(ptx.reinterpret(largest, Int32), "max")
+            if cute.arch.lane_idx() == 0:
+                word = ptx.global_array(Int32, amax).iterator
+                cute.arch.atomic_max(word, bits, sem="relaxed", scope="gpu")
+
     def _token_and_head(self, unit: Unit, row: int | Int32) -> tuple[Int32, Int32]:
         packed_heads = self.block.config.packed_heads
-        in_unit = cutlass.Uint32(self.warp * WARP_ROWS + cute.arch.lane_idx() // 4 + 8 * row)
+        in_unit = cutlass.Uint32(self.first_row + cute.arch.lane_idx() // 4 + 8 * row)
         return Int32(in_unit // packed_heads), unit.head + Int32(in_unit % packed_heads)
 
     def _word(self, output: cute.Tensor, chunk: int, row: int) -> Int32:
@@ -61,21 +97,35 @@ class Epilogue:
         dtype = self.block.out.box.dtype
         return ptx.pack_pair(output[first] * factor, output[first + 1] * factor, dtype)
 
+    def _stage(self, output: cute.Tensor, panel: int, pointer: cute.Pointer) -> None:
+        dtype, lane = self.block.out.box.dtype, cute.arch.lane_idx()
+        if dtype.width == 16:
+            words = [self._word(output, 8 * panel + i // 2, i % 2) for i in range(PANEL // 4)]
+            wgmma.stage_panel(pointer, words)
+            return
+        first = Int32(pointer.toint()) + chunk_offset(lane // 4, 0) + lane % 4 * 2
+        for chunk in range(cute.size(output) // 4)[16 * panel : 16 * panel + 16]:
+            values = [output[4 * chunk + i] * self.factors[i // 2] for i in range(4)]
+            word = ptx.pack_fp8(values, dtype is cutlass.Float8E5M2)
+            address = first ^ (chunk % 16 * 8)
+            ptx.store_shared_half(address, word)
+            ptx.store_shared_half(address + 8 * ROW_BYTES, word >> 16)
+
     def _store_through_shared(self, output: cute.Tensor, unit: Unit) -> None:
-        staging = self.block.out
-        token = self.warp * staging.box.tokens
+        staging, config = self.block.out, self.block.config
+        token = Int32(cutlass.Uint32(self.first_row) // config.packed_heads)
         place = (unit.entry, unit.q_row + token, unit.tokens - token, unit.head)
-        panels = range(self.block.config.panels_v)
+        panels = range(config.panels_out)
+        offset = self.block.share(self.warp >> 2) * config.panels_out
         for first in panels[:: staging.panels]:
             batch = panels[first : first + staging.panels]
             self.drain()
             for panel in batch:
-                words = [self._word(output, 8 * panel + i // 2, i % 2) for i in range(PANEL // 4)]
-                wgmma.stage_panel(staging.panel(self.warp, panel - first), words)
+                self._stage(output, panel, staging.panel(self.warp, panel - first))
             cute.arch.fence_view_async_shared()
             cute.arch.sync_warp()
             for panel in batch:
                 pointer = staging.panel(self.warp, panel - first)
-                shared, target = staging.box.locate(staging.descriptor, pointer, place, panel)
-                cute.copy(staging.descriptor.atom, shared, target)
+                operands = staging.box.locate(staging.descriptor, pointer, place, offset + panel)
+                cute.copy(staging.descriptor.atom, *operands)
             cute.arch.cp_async_bulk_commit_group()

@@ -1,33 +1,49 @@
 """The loader warpgroup. Q, K and V have a warp each, so that none waits behind another's slot."""
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Int32, Int64, cute
 
-from dualpath.cute_kernels.attention.block_sm90 import Block
+from dualpath.cute_kernels.attention.arguments import PageTable, load_integer
+from dualpath.cute_kernels.attention.block_sm90 import Block, Stream
 from dualpath.cute_kernels.attention.metadata import Metadata
 from dualpath.cute_kernels.attention.scheduler import Cursor, Schedule, Unit, claim
-from dualpath.cute_kernels.attention.tma import Tiles
-from dualpath.cute_kernels.ring import Ring
 from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
 
 # A unit claimed early can't go to a block that frees up sooner; one claimed late stalls the loads.
 _CLAIM_AHEAD_TILES = 3
 
 
-def _q_place(block: Block, unit: Unit, warpgroup: int) -> tuple[Int32, ...]:
-    token = warpgroup * block.q.box.tokens
-    return unit.entry, unit.q_row + token, unit.tokens - token, unit.head
+def _q_source(block: Block, unit: Unit, warpgroup: int) -> tuple[tuple[Int32, ...], int]:
+    """(place, first panel)."""
+    token = block.first_token(warpgroup)
+    place = (unit.entry, unit.q_row + token, unit.tokens - token, unit.head)
+    return place, block.share(warpgroup) * block.q.panels
+
+
+def _load_queries(block: Block, unit: Unit, warpgroup: int, count: Int32) -> None:
+    ring, (place, panel) = block.raw_q_ring(warpgroup), _q_source(block, unit, warpgroup)
+    block.q_ring(warpgroup).wait_empty(count)
+    ring.expect_bytes(count, block.q.bytes)
+    block.q.copy_in(ring.full_barrier(count), block.q_tile(warpgroup, count), place, 0, panel)
+
+
+def _schedule(block: Block) -> Schedule:
+    config = block.config
+    key_bytes = config.dtype.itemsize * config.sharers * (config.head_dim + config.head_dim_v)
+    return Schedule(
+        block.args,
+        config.tile_rows // config.packed_heads,
+        config.packed_heads,
+        L2_BYTES_IN_USE // key_bytes,
+        config.tile_keys,
+        config.key_alignment,
+        block.serving.scaling if config.fp8 else None,
+    )
 
 
 @cute.jit
 def schedule_and_load_queries(block: Block) -> None:
-    config = block.config
-    schedule = Schedule(
-        block.args,
-        config.tile_rows // config.packed_heads,
-        config.packed_heads,
-        L2_BYTES_IN_USE // (2 * (config.head_dim + config.head_dim_v)),
-    )
+    config, schedule = block.config, _schedule(block)
     loaded = cute.make_rmem_tensor(config.warpgroups, Int32)
     loaded.fill(0)
     cursor, item, running = Cursor(Int32(0), Int32(0)), Int32(0), cutlass.Boolean(True)
@@ -38,13 +54,11 @@ def schedule_and_load_queries(block: Block) -> None:
             # The only slot frees late, so bring the tile as far as L2 now.
             for warpgroup in cutlass.range_constexpr(config.warpgroups):
                 if block.has_work(unit, warpgroup):
-                    block.q.prefetch(_q_place(block, unit, warpgroup))
+                    block.q.prefetch(*_q_source(block, unit, warpgroup))
         for warpgroup in cutlass.range_constexpr(config.warpgroups):
             if block.has_work(unit, warpgroup):
-                count = loaded[warpgroup]
-                tile, place = block.q_tile(warpgroup, count), _q_place(block, unit, warpgroup)
-                block.q.load(block.q_ring(warpgroup), count, tile, place)
-                loaded[warpgroup] = count + 1
+                _load_queries(block, unit, warpgroup, loaded[warpgroup])
+                loaded[warpgroup] += 1
         running = unit.tokens > 0
         if running:
             cute.arch.mbarrier_wait(block.claim_barrier, item & 1)
@@ -52,12 +66,39 @@ def schedule_and_load_queries(block: Block) -> None:
 
 
 @cute.jit
+def _page_of(table: PageTable, unit: Unit, key: Int32) -> Int32:
+    page = Int64(0)
+    if key < unit.keys:
+        address = table.first_row.address + Int64(unit.sequence) * table.row_bytes
+        row = table.first_row._replace(address=address)
+        page = load_integer(row, (unit.k_row + key) >> table.page_bits)
+    return Int32(cutlass.min(cutlass.max(page, Int64(0)), Int64(table.pages - 1)))
+
+
+def _load_pages(block: Block, stream: Stream, unit: Unit, first: Int32, count: Int32) -> None:
+    """A box past the last key is clipped to nothing, which fills it with zeros."""
+    tiles, ring, table = stream.raw, stream.raw_ring, block.serving.table
+    pages = _page_of(table, unit, first + cute.arch.lane_idx() % tiles.stack * tiles.box.tokens)
+    ring.wait_empty(count)
+    ring.expect_bytes(count, tiles.stack * tiles.bytes)
+    for level in range(tiles.stack):
+        key = first + level * tiles.box.tokens
+        row = (unit.k_row + key) & ((Int32(1) << table.page_bits) - 1)
+        page = cute.arch.shuffle_sync(pages, level)
+        place = (page, row, cutlass.max(unit.keys - key, 0), unit.kv_head)
+        tiles.copy_in(ring.full_barrier(count), ring.slot(count), place, level)
+
+
+@cute.jit
 def _load_rows(
-    tiles: Tiles, ring: Ring, unit: Unit, first: Int32, end: Int32, count: Int32
+    block: Block, stream: Stream, unit: Unit, first: Int32, end: Int32, count: Int32
 ) -> Int32:
-    for key in cutlass.range(first, end, tiles.box.tokens, unroll=1):
-        place = (unit.entry, unit.k_row + key, unit.keys - key, unit.kv_head)
-        tiles.load(ring, count, ring.slot(count), place)
+    for key in cutlass.range(first, end, block.config.tile_keys, unroll=1):
+        if cutlass.const_expr(block.config.page_rows > 0):
+            _load_pages(block, stream, unit, key, count)
+        else:
+            place = (unit.entry, unit.k_row + key, unit.keys - key, unit.kv_head)
+            stream.raw.load(stream.raw_ring, count, stream.raw_ring.slot(count), place)
         count += 1
     return count
 
@@ -70,10 +111,10 @@ def load_keys(block: Block) -> None:
     while unit.tokens > 0:
         block.units.release(item)
         early = cutlass.max(unit.keys // tile_keys - _CLAIM_AHEAD_TILES, 0) * tile_keys
-        count = _load_rows(block.k, block.k_ring, unit, Int32(0), early, count)
+        count = _load_rows(block, block.k, unit, Int32(0), early, count)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(block.claim_barrier)
-        count = _load_rows(block.k, block.k_ring, unit, early, unit.keys, count)
+        count = _load_rows(block, block.k, unit, early, unit.keys, count)
         item += 1
         unit = block.units.receive(item)
 
@@ -84,6 +125,6 @@ def load_values(block: Block) -> None:
     unit = block.units.receive(item)
     while unit.tokens > 0:
         block.units.release(item)
-        count = _load_rows(block.v, block.v_ring, unit, Int32(0), unit.keys, count)
+        count = _load_rows(block, block.v, unit, Int32(0), unit.keys, count)
         item += 1
         unit = block.units.receive(item)

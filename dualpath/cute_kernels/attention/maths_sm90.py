@@ -10,22 +10,37 @@ import cutlass
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
+from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention import wgmma
 from dualpath.cute_kernels.attention.block_sm90 import WARP_ROWS, Block
+from dualpath.cute_kernels.attention.carry import Carry
 from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS
 from dualpath.cute_kernels.attention.epilogue_sm90 import Epilogue
 from dualpath.cute_kernels.attention.mask import Mask
+from dualpath.cute_kernels.attention.pieces import Pieces
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.softmax import Softmax
-from dualpath.cute_kernels.attention.tma import PANEL, Tiles
+from dualpath.cute_kernels.attention.tma import ROW_BYTES, Tiles
 
-_FIRST_TURN_BARRIER = 1  # barrier 0 is the block's
+# Barrier 0 is the block's.
+_FIRST_TURN_BARRIER, _FIRST_EXCHANGE_BARRIER = 1, 4
 
 
-def _as_matrices(tiles: Tiles, transposed: bool = False) -> cute.Tensor:
+def _as_matrices(tiles: Tiles, sharers: int = 1, transposed: bool = False) -> cute.Tensor:
+    """Each sharer's panels of a tile are a matrix of their own."""
+    panels, panel = tiles.panels // sharers, tiles.stack * tiles.box.elements
+    choices = (tiles.count * sharers, panels * panel)
+    rows = tiles.panel_bytes // ROW_BYTES
+    return wgmma.matrices(tiles.base, rows, (panels, panel), choices, transposed)
+
+
+def _value_matrices(block: Block) -> cute.Tensor:
+    config, tiles = block.config, block.v.ready
+    if not config.fp8:
+        return _as_matrices(tiles, config.sharers, transposed=True)
     panel = tiles.box.elements
-    choices = (tiles.count, tiles.panels * panel)
-    return wgmma.matrices(tiles.base, panel // PANEL, (tiles.panels, panel), choices, transposed)
+    slots = ((ROW_BYTES // config.tile_keys, tiles.panels), (config.tile_keys, panel))
+    return wgmma.matrices(tiles.base, config.head_dim_v, (1, panel), slots)
 
 
 @dataclass(frozen=True)
@@ -43,28 +58,38 @@ class MathsWarpgroup:
     scores: cute.Tensor
     weights: cute.Tensor
     output: cute.Tensor
+    carry: Carry | None
 
     @staticmethod
     def create(block: Block, warp: Int32) -> "MathsWarpgroup":
-        config, problem, dtype = block.config, block.args.problem, block.q.box.dtype
+        config, problem, dtype = block.config, block.args.problem, block.k.ready.box.dtype
         qk = wgmma.product(dtype, config.tile_keys)
-        pv = wgmma.product(dtype, config.head_dim_v, "registers", "columns")
+        pv = wgmma.product(
+            dtype, config.head_dim_v, "registers", "rows" if config.fp8 else "columns"
+        )
+        first_row = (warp & 3 if config.sharers > 1 else warp) * WARP_ROWS
+        carry = None
+        if config.fp8:
+            address = block.scratch + 16 * (32 * warp + cute.arch.lane_idx())
+            factors = cute.make_rmem_tensor(2, Float32)
+            carry = Carry(address, 16 * 128 * config.warpgroups, config.carry_keys, factors)
         return MathsWarpgroup(
             block,
             warp >> 2,
-            Mask(
-                problem.left, problem.right, warp * WARP_ROWS, config.packed_heads, config.tile_keys
-            ),
-            Softmax.create(problem, config.softcap),
-            Epilogue(block, warp, cute.make_rmem_tensor(2, Float32)),
+            Mask(problem.left, problem.right, first_row, config.packed_heads, config.tile_keys),
+            Softmax.create(problem, config.softcap, config.fp8),
+            Epilogue(block, warp, first_row, cute.make_rmem_tensor(2, Float32)),
             qk,
             pv,
-            wgmma.as_a(qk, _as_matrices(block.q)),
-            wgmma.as_b(qk, _as_matrices(block.k)),
-            wgmma.as_b(pv, _as_matrices(block.v, transposed=True)),
+            wgmma.as_a(qk, _as_matrices(block.ready_q)),
+            wgmma.as_b(qk, _as_matrices(block.k.ready, config.sharers)),
+            wgmma.as_b(pv, _value_matrices(block)),
             wgmma.accumulator(qk),
-            cute.make_rmem_tensor(pv.partition_shape_A((WARPGROUP_ROWS, config.tile_keys)), dtype),
+            cute.make_rmem_tensor(
+                pv.partition_shape_A((WARPGROUP_ROWS, config.tile_keys)), pv.op.a_dtype
+            ),
             wgmma.accumulator(pv),
+            carry,
         )
 
     @cute.jit
@@ -83,13 +108,24 @@ class MathsWarpgroup:
                 self.softmax.reset()
                 tile = self._sit_out(unit, tile)
             if block.has_rows(unit, self.index):
-                last = block.units.read(item)
-                self.epilogue.finish_softmax(self.softmax, last)
-                self.epilogue.store(self.output, last)
+                self._finish(block.units.read(item))
             block.units.release(item)
             item += 1
             unit = block.units.receive(item)
         self.epilogue.drain()
+
+    @cute.jit
+    def _finish(self, unit: Unit) -> None:
+        block, epilogue = self.block, self.epilogue
+        self._complete_output(unit)
+        whole = unit.splits == 1
+        if not whole:
+            splitting, warps = block.serving.splitting, block.config.piece_warps
+            pieces = Pieces(splitting, warps, epilogue.warp, self.softmax, self.output)
+            whole = pieces.join(unit, epilogue.is_live(unit, 0))
+        if whole:
+            epilogue.finish_softmax(self.softmax, unit)
+            epilogue.store(self.output, unit)
 
     @cute.jit
     def _run_chain(
@@ -113,13 +149,13 @@ class MathsWarpgroup:
             chained, several_tiles = cutlass.Boolean(False), unit.keys > tile_keys
             if cutlass.const_expr(block.config.q_slots > 1):
                 unit = block.units.receive(item + 1)
-                chained = block.has_work(unit, self.index)
+                chained = block.has_work(unit, self.index) & (block.units.read(item).splits == 1)
                 if chained:
                     self._step_into_unit(unit, item, q_item, tile, several_tiles)
                     item += 1
         self._issue_output(tile - 1, several_tiles)
         warpgroup.wait_group(0)
-        block.v_ring.release(tile - 1)
+        block.v.ring.release(tile - 1)
         return item, q_item, tile
 
     def _step(self, unit: Unit, key: Int32, q_item: Int32, tile: Int32) -> None:
@@ -130,6 +166,8 @@ class MathsWarpgroup:
         self._weigh(unit, key, q_item, tile, first=False)
         self._finish_output(tile - 1)
         wgmma.convert(self.scores, self.weights)
+        if self.carry is not None:
+            self.carry.collect(self.output, key)
 
     def _step_into_unit(
         self, unit: Unit, ending: Int32, q_item: Int32, tile: Int32, add: cutlass.Boolean
@@ -145,8 +183,14 @@ class MathsWarpgroup:
         self._weigh(unit, Int32(0), q_item, tile, first=True)
         self._finish_output(tile - 1)
         wgmma.convert(self.scores, self.weights)
-        self.epilogue.store(self.output, block.units.read(ending))
+        ended = block.units.read(ending)
+        self._complete_output(ended)
+        self.epilogue.store(self.output, ended)
         block.units.release(ending)
+
+    def _complete_output(self, unit: Unit) -> None:
+        if self.carry is not None:
+            self.carry.give_back(self.output, unit.keys)
 
     @cute.jit
     def _sit_out(self, unit: Unit, tile: Int32) -> Int32:
@@ -155,7 +199,7 @@ class MathsWarpgroup:
         for _ in cutlass.range(0, unit.keys, block.config.tile_keys, unroll=1):
             self._take_turn()
             self._pass_turn()
-            for ring in (block.k_ring, block.v_ring):
+            for ring in (block.k.ring, block.v.ring):
                 ring.wait_full(tile)
                 ring.release(tile)
             tile += 1
@@ -164,24 +208,30 @@ class MathsWarpgroup:
     def _issue_scores(self, q_item: Int32, tile: Int32) -> None:
         block = self.block
         queries = self.queries[None, None, None, block.q_tile(self.index, q_item)]
-        keys = self.keys[None, None, None, block.k_ring.slot(tile)]
-        block.k_ring.wait_full(tile)
+        keys = self.keys[None, None, None, self._matrix(tile)]
+        block.k.ring.wait_full(tile)
         self._take_turn()
         wgmma.issue(self.qk, self.scores, queries, keys, block.config.head_dim, add=False)
 
     def _issue_output(self, tile: Int32, add: cutlass.Boolean) -> None:
         block = self.block
         self.softmax.correct(self.output)
-        values = self.values[None, None, None, block.v_ring.slot(tile)]
-        block.v_ring.wait_full(tile)
+        if self.carry is not None:
+            self.carry.follow(self.softmax.correction)
+        values = self.values[None, None, None, self._matrix(tile)]
+        block.v.ring.wait_full(tile)
         wgmma.issue(self.pv, self.output, self.weights, values, block.config.tile_keys, add)
+
+    def _matrix(self, tile: Int32) -> Int32:
+        block = self.block
+        return block.k.ring.slot(tile) * block.config.sharers + block.share(self.index)
 
     def _finish_output(self, tile: Int32) -> None:
         # This wait never blocks, but its loop ends a basic block. Without that, ptxas hoists the
         # wait for the PV product above the softmax that should run beneath it.
-        self.block.v_ring.wait_full(tile)
+        self.block.v.ring.wait_full(tile)
         warpgroup.wait_group(0)
-        self.block.v_ring.release(tile)
+        self.block.v.ring.release(tile)
 
     @cute.jit
     def _weigh(
@@ -189,12 +239,34 @@ class MathsWarpgroup:
     ) -> None:
         """Frees the inputs of a finished QK product, and turns its scores into weights."""
         block = self.block
-        block.k_ring.release(tile)
+        block.k.ring.release(tile)
         if unit.keys - key <= block.config.tile_keys:
             block.q_ring(self.index).release(q_item)
-        self.softmax.cap(self.scores)
+        if cutlass.const_expr(block.config.sharers > 1):
+            self._add_other_share(tile)
+        to_base_2 = self.softmax.prepare(self.scores, ptx.reinterpret(unit.logit_descale, Float32))
         self.mask.apply(self.scores, unit.diagonal - key, unit.keys - key)
-        self.softmax.update(self.scores, first)
+        self.softmax.update(self.scores, to_base_2, first)
+
+    def _add_other_share(self, tile: Int32) -> None:
+        """Swaps partial scores with the other warpgroup's warp of the same rows.
+
+        Each writes to the buffer that it read last time, so one barrier a tile is enough.
+        """
+        block, scores, warp = self.block, self.scores, self.epilogue.warp & 3
+        first = block.scratch + 16 * (32 * warp + cute.arch.lane_idx())
+        ours, theirs = (
+            first + ((tile + self.index + other) & 1) * (block.config.exchange_bytes // 2)
+            for other in range(2)
+        )
+        vectors = range(0, cute.size(scores), 4)
+        for i in vectors:
+            words = [ptx.reinterpret(scores[i + j], Int32) for j in range(4)]
+            ptx.store_shared(ours + 4 * 128 * i, words)
+        cute.arch.barrier(barrier_id=_FIRST_EXCHANGE_BARRIER + warp, number_of_threads=64)
+        for i in vectors:
+            for j, word in enumerate(ptx.read_shared(theirs + 4 * 128 * i, 16)):
+                scores[i + j] += ptx.reinterpret(word, Float32)
 
     def _take_turn(self) -> None:
         """Warpgroups issue in rotation, so one's softmax falls under the others' products."""

@@ -8,11 +8,22 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.attention.arguments import Arguments, Lengths, Problem, load_integer
+from dualpath.cute_kernels.attention.arguments import (
+    Arguments,
+    Lengths,
+    Problem,
+    Serving,
+    Splitting,
+    load_integer,
+)
+from dualpath.cute_kernels.attention.mask import visible_keys
 from dualpath.specs import attention_metadata as layout
 
 THREADS = 512
 _WARPS = THREADS // 32
+# Work is summed in steps of this many keys, and saturates, to stay within 32 bits.
+_WORK_KEYS, _MOST_WORK = 64, 1 << 29
+SCALE_TILE_ROWS = 128
 
 Combine = Callable[[Int32, Int32], Int32]
 
@@ -41,6 +52,10 @@ class Metadata:
 
 def _add(a: Int32, b: Int32) -> Int32:
     return a + b
+
+
+def _add_work(a: Int32, b: Int32) -> Int32:
+    return cutlass.min(a + b, _MOST_WORK)
 
 
 def _clamp(value: Int64, limit: Int32) -> Int32:
@@ -115,6 +130,11 @@ def _place(
     )
 
 
+def _keys_seen(problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
+    diagonal = problem.bottom_right * (k_length - q_length)
+    return visible_keys(problem, diagonal, q_length, k_length)[1]
+
+
 def _bucket(problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
     keys = cutlass.min(k_length, problem.left + problem.right + 1)
     keys = ptx.select(q_length > 0, keys, 0)
@@ -125,17 +145,38 @@ def _bucket(problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
     return (Int32(memory_bound) + 1) * layout.BUCKETS_PER_QUEUE - 1 - size_class
 
 
+@cute.jit
+def _write_scale_tiles(
+    metadata: Metadata, length: cutlass.Constexpr, tile: cutlass.Constexpr, warp_totals: cute.Tensor
+) -> None:
+    """MXFP8 scales pad each sequence to whole tiles."""
+    total = Int32(0)
+    for base in cutlass.range(0, metadata.batch, THREADS, unroll=1):
+        sequence, tiles = base + cute.arch.thread_idx()[0], Int32(0)
+        if sequence < metadata.batch:
+            tiles = cute.ceil_div(metadata.span(sequence)[length], SCALE_TILE_ROWS)
+        first, _, total = _block_scan(tiles, total, _add, warp_totals)
+        if sequence < metadata.batch:
+            metadata.span(sequence)[tile] = first
+
+
 @dataclass(frozen=True)
 class SetupKernel:
     tile_tokens: int
     packed_heads: int
+    split_tokens: int = 0  # a sequence with more queries is never split
+    counter_words: int = 0  # of a slot for pieces
+    paged: bool = False
+    microscaled: bool = False
 
     @cute.jit
-    def launch(self, args: Arguments, stream: Any) -> None:
-        self.attention_setup(args).launch(grid=[1, 1, 1], block=[THREADS, 1, 1], stream=stream)
+    def launch(self, args: Arguments, stream: Any, serving: Serving | None = None) -> None:
+        self.attention_setup(args, serving).launch(
+            grid=[1, 1, 1], block=[THREADS, 1, 1], stream=stream
+        )
 
     @cute.kernel
-    def attention_setup(self, args: Arguments) -> None:
+    def attention_setup(self, args: Arguments, serving: Serving | None) -> None:
         # Lets the main kernel start up now. It waits for this one to end before it reads anything.
         cute.arch.griddepcontrol_launch_dependents()
         shared = cutlass.memory.SmemAllocator()
@@ -145,15 +186,24 @@ class SetupKernel:
         thread = cute.arch.thread_idx()[0]
         if thread < layout.BUCKETS:
             buckets[thread] = 0
-        self._write_spans(args, metadata, buckets, warp_totals)
+        work = self._write_spans(args, metadata, buckets, warp_totals)
+        if cutlass.const_expr(self.microscaled):
+            _write_scale_tiles(metadata, layout.Q_LENGTH, layout.Q_SCALE_TILE, warp_totals)
+            _write_scale_tiles(metadata, layout.K_LENGTH, layout.K_SCALE_TILE, warp_totals)
         memory_first = self._write_order(args.problem, metadata, buckets, warp_totals)
+        if cutlass.const_expr(serving is not None):
+            if (thread == 0) & (serving.scaling.amax != 0):
+                ptx.global_array(Float32, serving.scaling.amax)[0] = 0.0
+            if serving.splitting.slots > 0:
+                self._write_splits(args, serving.splitting, work, memory_first, warp_totals)
         self._write_unit_ends(args.problem, metadata, memory_first, warp_totals)
 
     @cute.jit
     def _write_spans(
         self, args: Arguments, metadata: Metadata, buckets: cute.Tensor, warp_totals: cute.Tensor
-    ) -> None:
-        problem, thread = args.problem, cute.arch.thread_idx()[0]
+    ) -> Int32:
+        """Returns the work of this thread's sequences."""
+        problem, thread, work = args.problem, cute.arch.thread_idx()[0], Int32(0)
         q_carry, k_carry, live_rows, live_keys = Int32(0), Int32(0), Int32(0), Int32(0)
         for base in cutlass.range(0, problem.batch, THREADS, unroll=1):
             sequence = base + thread
@@ -163,23 +213,35 @@ class SetupKernel:
             q_start, q_length, q_carry = _place(
                 args.queries, problem, sequence, q_entry, q_carry, warp_totals
             )
-            k_start, k_length, k_carry = _place(
-                args.keys, problem, sequence, k_entry, k_carry, warp_totals
-            )
+            k_start, k_length = Int32(0), k_entry[2]
+            if cutlass.const_expr(not self.paged):
+                k_start, k_length, k_carry = _place(
+                    args.keys, problem, sequence, k_entry, k_carry, warp_totals
+                )
             if sequence < problem.batch:
                 span = metadata.span(sequence)
                 span[layout.Q_START], span[layout.Q_LENGTH] = q_start, q_length
                 span[layout.K_START], span[layout.K_LENGTH] = k_start, k_length
+                span[layout.SPLITS] = 1
                 cute.arch.atomic_add(
                     buckets.iterator + _bucket(problem, q_length, k_length), Int32(1), scope="cta"
                 )
                 live_rows += q_length
                 live_keys += k_length
+                work = _add_work(work, self._work(problem, q_length, k_length))
         live_rows = _block_scan(live_rows, Int32(0), _add, warp_totals)[2]
         live_keys = _block_scan(live_keys, Int32(0), _add, warp_totals)[2]
         if thread == 0:
             metadata.words[layout.LIVE_ROWS] = live_rows
             metadata.words[layout.LIVE_KEYS] = live_keys
+        return work
+
+    def _units(self, problem: Problem, q_length: Int32) -> Int32:
+        return cute.ceil_div(q_length, self.tile_tokens) * (problem.heads_q // self.packed_heads)
+
+    def _work(self, problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
+        steps = cute.ceil_div(_keys_seen(problem, q_length, k_length), _WORK_KEYS)
+        return _clamp(Int64(self._units(problem, q_length)) * Int64(steps), _MOST_WORK)
 
     @cute.jit
     def _write_order(
@@ -205,6 +267,38 @@ class SetupKernel:
         return memory_first
 
     @cute.jit
+    def _write_splits(
+        self,
+        args: Arguments,
+        splitting: Splitting,
+        work: Int32,
+        memory_first: Int32,
+        warp_totals: cute.Tensor,
+    ) -> None:
+        problem, metadata, thread = args.problem, Metadata.of(args), cute.arch.thread_idx()[0]
+        for word in cutlass.range(thread, splitting.slots * self.counter_words, THREADS, unroll=1):
+            ptx.global_array(Int32, splitting.address)[word] = 0
+        all_work, total = _block_scan(work, Int32(0), _add_work, warp_totals)[2], Int32(0)
+        alone = splitting.deterministic != 0
+        shortest = ptx.select(
+            alone, Int32(layout.SHORTEST_DETERMINISTIC_PIECE), layout.SHORTEST_PIECE
+        )
+        for base in cutlass.range(memory_first, problem.batch, THREADS, unroll=1):
+            position, pieces = base + thread, Int32(0)
+            span = metadata.span(metadata.order()[cutlass.min(position, problem.batch - 1)])
+            q_length, k_length = span[layout.Q_LENGTH], span[layout.K_LENGTH]
+            counted = ptx.select(alone, self._work(problem, q_length, k_length), all_work)
+            share = _clamp(Int64(counted) * _WORK_KEYS // Int64(args.blocks), _MOST_WORK)
+            splits = _keys_seen(problem, q_length, k_length) // cutlass.max(share, shortest)
+            splits = cutlass.min(splits, layout.MOST_SPLITS)
+            if (position < problem.batch) & (q_length <= self.split_tokens) & (splits > 1):
+                pieces = splits * self._units(problem, q_length)
+            first, _, total = _block_scan(pieces, total, _add, warp_totals)
+            if pieces > 0:
+                span[layout.SPLITS], span[layout.FIRST_PIECE] = splits, first
+        cute.arch.sync_threads()
+
+    @cute.jit
     def _write_unit_ends(
         self, problem: Problem, metadata: Metadata, memory_first: Int32, warp_totals: cute.Tensor
     ) -> None:
@@ -216,10 +310,8 @@ class SetupKernel:
             position = base + thread
             units = Int32(0)
             if position < problem.batch:
-                q_length = metadata.span(order[position])[layout.Q_LENGTH]
-                units = cute.ceil_div(q_length, self.tile_tokens) * (
-                    problem.heads_q // self.packed_heads
-                )
+                span = metadata.span(order[position])
+                units = self._units(problem, span[layout.Q_LENGTH]) * span[layout.SPLITS]
             first, end, total = _block_scan(units, total, _add, warp_totals)
             if position < problem.batch:
                 unit_ends[position] = end

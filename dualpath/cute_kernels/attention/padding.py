@@ -39,17 +39,17 @@ def is_padding(metadata: Metadata, side: cutlass.Constexpr, row: Int32) -> Boole
 
 
 @cute.jit
-def _clear_out_row(args: Arguments, entry: Int32, token: Int32) -> None:
+def _clear_out_row(args: Arguments, entry: Int32, token: Int32, size: cutlass.Constexpr) -> None:
     """Eight lanes take a head, 16 bytes each."""
     lane = cute.arch.lane_idx()
     for head in cutlass.range(lane // 8, args.problem.heads_q, 4, unroll=1):
-        address = element_address(args.out, entry, token, head, 2)
-        for column in cutlass.range(lane % 8 * 8, args.problem.head_dim_v, 64, unroll=1):
-            ptx.store_if(True, address + column * 2, 16, [Int32(0)] * 4)
+        address = element_address(args.out, entry, token, head, size)
+        for byte in cutlass.range(lane % 8 * 16, args.problem.head_dim_v * size, 128, unroll=1):
+            ptx.store_if(True, address + byte, 16, [Int32(0)] * 4)
 
 
 @cute.jit
-def clear_padding(args: Arguments, metadata: Metadata) -> None:
+def clear_padding(args: Arguments, metadata: Metadata, element_bytes: cutlass.Constexpr) -> None:
     """For one warp of every block. A lane looks at one row at a time."""
     problem, side = args.problem, _QUERY_SIDE
     rows = args.queries.rows * ptx.select(problem.dense != 0, problem.batch, 1)
@@ -69,7 +69,6 @@ def clear_padding(args: Arguments, metadata: Metadata) -> None:
             pending = Int32(cute.arch.vote_ballot_sync(padding & (problem.clear_out != 0)))
             while pending != 0:
                 owner = Int32(cute.arch.popc(~pending & (pending - 1)))
-                _clear_out_row(
-                    args, cute.arch.shuffle_sync(entry, owner), cute.arch.shuffle_sync(token, owner)
-                )
+                place = cute.arch.shuffle_sync(entry, owner), cute.arch.shuffle_sync(token, owner)
+                _clear_out_row(args, *place, element_bytes)
                 pending &= pending - 1

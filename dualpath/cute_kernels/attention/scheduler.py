@@ -4,18 +4,19 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int32, Uint32, cute
+from cutlass import Float32, Int32, Uint32, cute
 
-from dualpath.cute_kernels.attention.arguments import Arguments
+from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.attention.arguments import Arguments, Scaling, descale_address
 from dualpath.cute_kernels.attention.mask import visible_keys
-from dualpath.cute_kernels.attention.metadata import Metadata
+from dualpath.cute_kernels.attention.metadata import SCALE_TILE_ROWS, Metadata
 from dualpath.cute_kernels.placeholders import placeholder
 from dualpath.cute_kernels.ring import Ring
 from dualpath.specs import attention_metadata as layout
 
 
 class Unit(NamedTuple):
-    """One tile of queries and all the keys it sees. Rows count from the start of `entry`."""
+    """One tile of queries and the keys it sees, or a piece of them. Rows count within `entry`."""
 
     tokens: Int32  # 0: there is no more work
     keys: Int32
@@ -25,6 +26,14 @@ class Unit(NamedTuple):
     head: Int32  # the first of the packed heads
     k_row: Int32
     kv_head: Int32
+    sequence: Int32
+    splits: Int32
+    piece: Int32
+    first_piece: Int32
+    logit_descale: Int32  # the bits of two floats, for FP8
+    value_descale: Int32
+    q_scale_row: Int32  # `q_row` and `k_row` among the padded rows of MXFP8 scales
+    k_scale_row: Int32
 
 
 class Cursor(NamedTuple):
@@ -96,6 +105,9 @@ class Schedule:
     tile_tokens: int
     packed_heads: int
     keys_in_cache: int  # how many rows of K and V may be in use at once and stay in L2
+    tile_keys: int
+    key_alignment: int  # a unit's first key is a multiple of this within its sequence
+    descales: Scaling | None  # if they are per tensor or head
 
     def describe(self, sequence: Int32, units_after: Int32) -> Unit:
         """Within a sequence, heads go in sections that fit L2, and a section's last rows first."""
@@ -108,13 +120,21 @@ class Schedule:
 
         kv_heads = cutlass.min(divide(self.keys_in_cache, k_length + 1), problem.heads_kv)
         section_packs = cutlass.max(kv_heads, 1) * divide(group, self.packed_heads)
-        tile, pack = tile_and_pack(units_after, tiles, section_packs, all_packs)
+        splits = span[layout.SPLITS]
+        whole_units_after = divide(units_after, splits)
+        part = (whole_units_after + 1) * splits - 1 - units_after
+        piece = span[layout.FIRST_PIECE] + all_packs * splits - 1 - units_after
+        tile, pack = tile_and_pack(whole_units_after, tiles, section_packs, all_packs)
         head = pack * self.packed_heads
+        kv_head = divide(head, group)
 
         token = tile * self.tile_tokens
         tokens = cutlass.min(q_length - token, self.tile_tokens)
         diagonal = token + problem.bottom_right * (k_length - q_length)
-        first_key, keys = visible_keys(problem, diagonal, tokens, k_length)
+        first_key, keys = self._part(
+            *visible_keys(problem, diagonal, tokens, k_length), part, splits
+        )
+        logit_descale, value_descale = self._descales(sequence, kv_head, keys)
         entry = problem.dense * sequence
         return Unit(
             tokens=tokens,
@@ -124,8 +144,33 @@ class Schedule:
             q_row=span[layout.Q_START] - entry * self.args.queries.rows + token,
             head=head,
             k_row=span[layout.K_START] - entry * self.args.keys.rows + first_key,
-            kv_head=divide(head, group),
+            kv_head=kv_head,
+            sequence=sequence,
+            splits=splits,
+            piece=piece,
+            first_piece=piece - part,
+            logit_descale=logit_descale,
+            value_descale=value_descale,
+            q_scale_row=span[layout.Q_SCALE_TILE] * SCALE_TILE_ROWS + token,
+            k_scale_row=span[layout.K_SCALE_TILE] * SCALE_TILE_ROWS + first_key,
         )
+
+    def _part(self, first: Int32, keys: Int32, part: Int32, parts: Int32) -> tuple[Int32, Int32]:
+        """(first, count) of an even share of the key tiles."""
+        lead = ptx.select(keys > 0, first & (self.key_alignment - 1), 0)
+        tiles = divide(lead + keys + (self.tile_keys - 1), self.tile_keys)
+        begin, end = (divide(tiles * i, parts) * self.tile_keys for i in (part, part + 1))
+        return first - lead + begin, cutlass.min(end, lead + keys) - begin
+
+    def _descales(self, sequence: Int32, kv_head: Int32, keys: Int32) -> tuple[Int32, Int32]:
+        """Those of a sequence without keys may be NaN, and are not read."""
+        if self.descales is None:
+            return Int32(0), Int32(0)
+        q, k, v = (
+            ptx.load_if(keys > 0, descale_address(descale, sequence, kv_head), 4)[0]
+            for descale in self.descales[:3]
+        )
+        return ptx.reinterpret(ptx.reinterpret(q, Float32) * ptx.reinterpret(k, Float32), Int32), v
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ LOG2_E = math.log2(math.e)
 # A row's peak moves only when a logit exceeds it by this much, so most tiles skip the rescaling of
 # the output. Weights then reach 2^8, which FP16 and BF16 hold as precisely as they hold 1.
 _PEAK_SLACK = 8.0
+# Weights that become E4M3 use the top of its range: a row's largest is 2^8 to 2^8.75, below 448.
+_FP8_HEADROOM, _FP8_PEAK_SLACK = 8.0, 0.75
 
 Combine = Callable[[Float32, Float32], Float32]
 
@@ -49,35 +51,46 @@ class Softmax:
     correction: cute.Tensor  # the factor that the output accumulator has yet to take
     to_base_2: Float32
     cap_scale: Float32 | None
+    fp8: bool
 
     @staticmethod
-    def create(problem: Problem, softcap: bool) -> "Softmax":
+    def create(problem: Problem, softcap: bool, fp8: bool) -> "Softmax":
         peak, total, correction = (cute.make_rmem_tensor(2, Float32) for _ in range(3))
         to_base_2 = (problem.softcap if softcap else problem.scale) * LOG2_E
         cap_scale = problem.scale * ptx.reciprocal(problem.softcap) if softcap else None
-        return Softmax(peak, total, correction, to_base_2, cap_scale)
+        return Softmax(peak, total, correction, to_base_2, cap_scale, fp8)
 
     def reset(self) -> None:
         self.peak.fill(-Float32.inf)
         self.total.fill(0.0)
 
-    def cap(self, scores: cute.Tensor) -> None:
-        """Comes before masking, because tanh would turn -inf into -1."""
-        if self.cap_scale is not None:
-            for i in range(cute.size(scores)):
-                scores[i] = ptx.tanh(scores[i] * self.cap_scale)
+    def prepare(self, scores: cute.Tensor, descale: Float32) -> Float32:
+        """Returns the positive factor that then makes the scores logits in base 2.
 
-    def update(self, scores: cute.Tensor, first: bool) -> None:
+        Comes before masking, because tanh would turn -inf into -1. Only FP8 has a `descale`.
+        """
+        if self.cap_scale is not None:
+            factor = self.cap_scale * descale if self.fp8 else self.cap_scale
+            for i in range(cute.size(scores)):
+                scores[i] = ptx.tanh(scores[i] * factor)
+        elif self.fp8:
+            return _positive_factor(scores, self.to_base_2 * descale)
+        return self.to_base_2
+
+    def update(self, scores: cute.Tensor, to_base_2: Float32, first: bool) -> None:
         """Turns a tile of scores into weights, in place."""
+        slack = _FP8_PEAK_SLACK if self.fp8 else _PEAK_SLACK
         for row in range(2):
             elements = row_elements(scores, row)
             largest = _reduce([scores[i] for i in elements], cute.arch.fmax)
-            peak = _reduce_row(largest, cute.arch.fmax) * self.to_base_2
+            peak = _reduce_row(largest, cute.arch.fmax) * to_base_2
+            if self.fp8:
+                peak -= _FP8_HEADROOM
             if not first:
-                peak = ptx.select(peak > self.peak[row] + _PEAK_SLACK, peak, self.peak[row])
+                peak = ptx.select(peak > self.peak[row] + slack, peak, self.peak[row])
             shift = -_finite_or_zero(peak)
             for i in elements:
-                scores[i] = ptx.exp2(ptx.fma(scores[i], self.to_base_2, shift))
+                scores[i] = ptx.exp2(ptx.fma(scores[i], to_base_2, shift))
             total = _reduce([scores[i] for i in elements], operator.add)
             if first:
                 self.correction[row] = 1.0
@@ -93,6 +106,13 @@ class Softmax:
             for row in cutlass.range_constexpr(2):
                 _scale_row(output, row, factors[row])
 
+    def absorb(self, row: int, peak: Float32, total: Float32) -> tuple[Float32, Float32]:
+        """Joins the state over other keys. Returns the factors for this output and for theirs."""
+        joint = cute.arch.fmax(self.peak[row], peak)
+        ours, theirs = (ptx.exp2(x - _finite_or_zero(joint)) for x in (self.peak[row], peak))
+        self.peak[row], self.total[row] = joint, self.total[row] * ours + total * theirs
+        return ours, theirs
+
     def finish(self, row: int, sink: Float32) -> tuple[Float32, Float32]:
         """(the factor that normalises the output, LSE). Without a sink, pass -inf."""
         total = _reduce_row(self.total[row], operator.add)
@@ -102,6 +122,16 @@ class Softmax:
         no_keys = total == 0.0
         factor = ptx.select(no_keys, Float32(0), correction * ptx.reciprocal(denominator))
         return factor, ptx.select(no_keys, sink, (peak + ptx.log2(denominator)) * math.log(2))
+
+
+@cute.jit
+def _positive_factor(scores: cute.Tensor, factor: Float32) -> Float32:
+    """The largest score is the largest logit only under a positive factor."""
+    if factor < 1e-30:
+        for row in cutlass.range_constexpr(2):
+            _scale_row(scores, row, factor)
+        factor = Float32(1)
+    return factor
 
 
 def _scale_row(fragment: cute.Tensor, row: int, factor: Float32) -> None:

@@ -18,7 +18,8 @@ from dualpath.cute_kernels.attention.arguments import Operand
 from dualpath.cute_kernels.ring import Ring
 
 REACH = 256  # the most rows a TMA box can have
-PANEL = 64  # columns in one 128-byte swizzle atom; a tile is a row of such panels
+ROW_BYTES = 128  # of one swizzle atom; a tile is a row of such panels
+PANEL = 64  # 16-bit columns in a panel
 
 
 class Descriptor(NamedTuple):
@@ -35,8 +36,16 @@ class Box:
     tokens: int
 
     @property
+    def columns(self) -> int:
+        return panel_columns(self.dtype)
+
+    @property
     def elements(self) -> int:
-        return PANEL * self.heads * self.tokens
+        return self.columns * self.heads * self.tokens
+
+    @property
+    def bytes(self) -> int:
+        return ROW_BYTES * self.heads * self.tokens
 
     def describe(
         self, operation: Any, operand: Operand, shape: tuple[Int32, Int32, Int32, Int32]
@@ -48,7 +57,7 @@ class Box:
             cute.make_ptr(self.dtype, address, cutlass.AddressSpace.gmem, assumed_align=16),
             cute.make_layout(
                 (columns, heads, REACH, rows + 1, entries),
-                stride=(1, *(cute.assume(stride, 8) for stride in strides)),
+                stride=(1, *(cute.assume(stride, self.columns // 8) for stride in strides)),
             ),
         )
         shared = cute.make_composed_layout(swizzle(), 0, cute.make_layout(self._shape))
@@ -60,13 +69,13 @@ class Box:
         descriptor: Descriptor,
         shared: cute.Pointer,
         place: tuple[Int32, Int32, Int32, Int32],
-        panel: int,
+        panel: int | Int32,
     ) -> tuple[cute.Tensor, cute.Tensor]:
         """(shared, global) operands of a copy at `place` = (entry, row, rows left, head)."""
         entry, row, rows_left, head = place
         tokens = cutlass.min(rows_left, self.tokens)
         window = cute.domain_offset(
-            (panel * PANEL, head, REACH - tokens),
+            (panel * self.columns, head, REACH - tokens),
             descriptor.coordinates[None, None, None, row + tokens, entry],
         )
         in_global = cute.local_tile(window, self._shape, (0, 0, 0))
@@ -81,51 +90,83 @@ class Box:
 
     @property
     def _shape(self) -> tuple[int, int, int]:
-        return PANEL, self.heads, self.tokens
+        return self.columns, self.heads, self.tokens
 
 
 @dataclass(frozen=True)
 class Tiles:
     """An array of tiles in shared memory, and the descriptor that moves them."""
 
-    descriptor: Descriptor
+    descriptor: Any  # None for tiles that the block writes itself
     box: Box
     panels: int
     count: int
     base: cute.Pointer
+    stack: int = 1  # a panel has room for this many boxes, one below the other
 
     @staticmethod
-    def allocate(shared: Any, descriptor: Descriptor, box: Box, panels: int, count: int) -> "Tiles":
-        base = shared.allocate(2 * count * panels * box.elements, byte_alignment=1024)
-        return Tiles(descriptor, box, panels, count, cute.recast_ptr(base, dtype=box.dtype))
+    def allocate(
+        shared: Any, descriptor: Any, box: Box, panels: int, count: int, stack: int = 1
+    ) -> "Tiles":
+        base = shared.allocate(count * panels * stack * box.bytes, byte_alignment=1024)
+        return Tiles(descriptor, box, panels, count, cute.recast_ptr(base, dtype=box.dtype), stack)
 
     @property
     def bytes(self) -> int:
-        """Of one tile."""
-        return 2 * self.panels * self.box.elements
+        """Of one box in each panel."""
+        return self.panels * self.box.bytes
 
-    def panel(self, tile: Int32, panel: int = 0) -> cute.Pointer:
-        offset = (tile * self.panels + panel) * self.box.elements
+    @property
+    def panel_bytes(self) -> int:
+        return self.stack * self.box.bytes
+
+    def panel(self, tile: Int32, panel: int = 0, level: int = 0) -> cute.Pointer:
+        offset = ((tile * self.panels + panel) * self.stack + level) * self.box.elements
         return self.base + cute.assume(offset, self.box.elements)
+
+    def address(self, tile: Int32) -> Int32:
+        return Int32(self.base.toint()) + tile * (self.panels * self.panel_bytes)
 
     def load(self, ring: Ring, item: Int32, tile: Int32, place: tuple[Int32, ...]) -> None:
         ring.wait_empty(item)
         ring.expect_bytes(item, self.bytes)
         self.copy_in(ring.full_barrier(item), tile, place)
 
-    def copy_in(self, barrier: cute.Pointer, tile: Int32, place: tuple[Int32, ...]) -> None:
+    def copy_in(
+        self,
+        barrier: cute.Pointer,
+        tile: Int32,
+        place: tuple[Int32, ...],
+        level: int = 0,
+        first_panel: int = 0,
+    ) -> None:
         for panel in range(self.panels):
-            shared, source = self.box.locate(self.descriptor, self.panel(tile, panel), place, panel)
+            pointer = self.panel(tile, panel, level)
+            shared, source = self.box.locate(self.descriptor, pointer, place, first_panel + panel)
             cute.copy(self.descriptor.atom, source, shared, tma_bar_ptr=barrier)
 
-    def prefetch(self, place: tuple[Int32, ...]) -> None:
-        for panel in range(self.panels):
+    def prefetch(self, place: tuple[Int32, ...], first_panel: int = 0) -> None:
+        for panel in range(first_panel, first_panel + self.panels):
             source = self.box.locate(self.descriptor, self.base, place, panel)[1]
             cute.prefetch(self.descriptor.atom, source)
 
 
 def element_type(dtype: torch.dtype) -> Any:
-    return {torch.float16: cutlass.Float16, torch.bfloat16: cutlass.BFloat16}[dtype]
+    return {
+        torch.float16: cutlass.Float16,
+        torch.bfloat16: cutlass.BFloat16,
+        torch.float8_e4m3fn: cutlass.Float8E4M3FN,
+        torch.float8_e5m2: cutlass.Float8E5M2,
+    }[dtype]
+
+
+def panel_columns(dtype: Any) -> int:
+    return int(8 * ROW_BYTES // dtype.width)
+
+
+def chunk_offset(row: Any, chunk: Any) -> Any:
+    """Where 16-byte `chunk` of `row` lies in a swizzled panel."""
+    return row * ROW_BYTES + ((chunk ^ (row & 7)) << 4)
 
 
 def swizzle() -> Any:

@@ -1,22 +1,29 @@
-"""Warpgroup matrix products on tiles of swizzled 64-column panels."""
+"""Warpgroup matrix products on tiles of swizzled 128-byte panels."""
 
 from typing import Any
 
-from cutlass import Float32, Int32, cute
+from cutlass import Float8E4M3FN, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.attention.tma import PANEL, swizzled
+from dualpath.cute_kernels.attention.tma import PANEL, panel_columns, swizzled
 
 _ROWS = 64
 
 
 def product(dtype: Any, columns: int, a: str = "rows", b: str = "rows") -> cute.TiledMma:
-    """64 x `columns`. An operand lies in "registers", or in shared "rows" or "columns"."""
+    """64 x `columns`. An operand lies in "registers", or in shared "rows" or "columns".
+
+    FP8 operands can't lie in "columns", and in registers they are E4M3.
+    """
     major = {"columns": OperandMajorMode.MN}
     source = warpgroup.OperandSource.RMEM if a == "registers" else warpgroup.OperandSource.SMEM
     modes = (major.get(operand, OperandMajorMode.K) for operand in (a, b))
-    operation = warpgroup.MmaF16BF16Op(dtype, Float32, (_ROWS, columns, 16), source, *modes)
+    if dtype.width == 8:
+        a_dtype = Float8E4M3FN if a == "registers" else dtype
+        operation = warpgroup.MmaF8Op(a_dtype, dtype, Float32, (_ROWS, columns, 32), source, *modes)
+    else:
+        operation = warpgroup.MmaF16BF16Op(dtype, Float32, (_ROWS, columns, 16), source, *modes)
     return cute.make_tiled_mma(operation)
 
 
@@ -24,11 +31,12 @@ def matrices(
     base: cute.Pointer,
     rows: int,
     panels: tuple[int, int],
-    choices: tuple[int, int],
+    choices: tuple[Any, Any],
     transposed: bool = False,
 ) -> cute.Tensor:
     """(row, column, choice), or (column, row, choice). The pairs are (count, stride)."""
-    modes = [(rows, PANEL), ((PANEL, panels[0]), (1, panels[1]))]
+    width = panel_columns(base.dtype)
+    modes = [(rows, width), ((width, panels[0]), (1, panels[1]))]
     shape, stride = zip(*(modes[::-1] if transposed else modes), choices, strict=True)
     return cute.make_tensor(swizzled(base), cute.make_layout(shape, stride=stride))
 
@@ -55,18 +63,26 @@ def issue(
 ) -> None:
     warpgroup.fence()
     atom = cute.make_mma_atom(product.op)
-    for step in range(depth // 16):
+    for step in range(depth // product.op.shape_mnk[2]):
         atom.set(warpgroup.Field.ACCUMULATE, step > 0 or add)
         cute.gemm(atom, result, a[None, None, step], b[None, None, step], result)
     warpgroup.commit_group()
 
 
 def convert(values: cute.Tensor, operand: cute.Tensor) -> None:
-    """Element for element, an accumulator's layout is also an A operand's."""
+    """Element for element, an accumulator's layout is also a 16-bit A operand's.
+
+    In FP8, place `4 * t + i` of every 16 gets column `2 * t + i % 2 + 8 * (i // 2)`, and B's rows
+    must be in that order too.
+    """
     # Whole words, or LLVM carries the halves apart and joins them between the wgmmas.
     words = cute.recast_tensor(operand, Int32)
     for i in range(cute.size(words)):
-        words[i] = ptx.pack_pair(values[2 * i], values[2 * i + 1], operand.element_type)
+        if operand.element_type.width == 8:
+            first = i // 2 * 8 + i % 2 * 2
+            words[i] = ptx.pack_fp8([values[first + step] for step in (0, 1, 4, 5)], e5m2=False)
+        else:
+            words[i] = ptx.pack_pair(values[2 * i], values[2 * i + 1], operand.element_type)
 
 
 def stage_panel(first_row: cute.Pointer, words: list[Int32]) -> None:

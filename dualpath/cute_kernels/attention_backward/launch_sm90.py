@@ -6,6 +6,7 @@ from torch import Tensor
 from dualpath.architectures import Architecture
 from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.attention import launch_sm90 as forward_launch
+from dualpath.cute_kernels.attention.config_sm90 import LARGEST_HEAD_DIM
 from dualpath.cute_kernels.attention_backward import config_sm90
 from dualpath.cute_kernels.support import TARGET, build_objections
 from dualpath.specs import attention_backward as spec
@@ -17,9 +18,9 @@ MODULE = "dualpath.cute_kernels.attention_backward.backward_sm90"
 
 
 def objections(arch: Architecture, call: BackwardCall) -> list[str]:
-    return forward_launch.input_objections(arch, call.forward) or build_objections(
-        MODULE, lambda: configure(call)
-    )
+    return forward_launch.input_objections(
+        arch, call.forward, LARGEST_HEAD_DIM
+    ) or build_objections(MODULE, lambda: configure(call))
 
 
 def configure(call: BackwardCall) -> config_sm90.BackwardConfig:

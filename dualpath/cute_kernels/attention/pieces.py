@@ -1,0 +1,95 @@
+"""Joins the pieces of a split unit, through the ring of slots in `specs.attention_metadata`.
+
+Each warp does so by itself. A slot has a turn and an arrival count for each warp, and room for each
+thread's registers. All the counters come first.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.attention.arguments import Splitting
+from dualpath.cute_kernels.attention.scheduler import Unit, divide
+from dualpath.cute_kernels.attention.softmax import Softmax
+
+COUNTERS = 2
+_TURN, _ARRIVALS = range(COUNTERS)
+_VECTOR_STRIDE = 32 * 16
+_REGISTERS = 160  # for the output and what is being loaded
+
+
+@dataclass(frozen=True)
+class Pieces:
+    splitting: Splitting
+    warps: int
+    warp: Int32
+    softmax: Softmax
+    output: cute.Tensor
+
+    @cute.jit
+    def join(self, unit: Unit, live: Boolean) -> Boolean:
+        """Hands in this piece. The last to do so gets True, and the whole unit's state.
+
+        Only threads with a `live` row move data.
+        """
+        lane = cute.arch.lane_idx()
+        awaited = ptx.select(lane == 0, unit.first_piece, unit.piece)
+        while ptx.load_acquire(self._counter(awaited, _TURN)) != self._lap(awaited):
+            pass
+        cute.arch.sync_warp()
+        self._store(unit.piece, live)
+        cute.arch.sync_warp()
+        earlier = Int32(0)
+        if lane == 0:
+            earlier = ptx.count_up(self._counter(unit.first_piece, _ARRIVALS), unit.splits - 1)
+        last = cute.arch.shuffle_sync(earlier, 0) == unit.splits - 1
+        if last:
+            cute.arch.sync_warp()
+            self.softmax.reset()
+            self.output.fill(0.0)
+            for part in cutlass.range(unit.splits, unroll=1):
+                self._absorb(unit.first_piece + part, live)
+            cute.arch.sync_warp()
+            if lane < unit.splits:
+                piece = unit.first_piece + lane
+                ptx.store_release(self._counter(piece, _TURN), self._lap(piece) + 1)
+        return last
+
+    def _lap(self, piece: Int32) -> Int32:
+        return divide(piece, self.splitting.slots)
+
+    def _share(self, piece: Int32) -> Int32:
+        return (piece - self._lap(piece) * self.splitting.slots) * self.warps + self.warp
+
+    def _counter(self, piece: Int32, which: int) -> Int64:
+        return self.splitting.address + Int64(4 * (COUNTERS * self._share(piece) + which))
+
+    def _vectors(self, piece: Int32) -> Int64:
+        counter_bytes = 4 * COUNTERS * self.warps * self.splitting.slots
+        offset = self._share(piece) * ((cute.size(self.output) // 4 + 1) * _VECTOR_STRIDE)
+        return self.splitting.address + Int64(counter_bytes + offset + 16 * cute.arch.lane_idx())
+
+    def _store(self, piece: Int32, live: Boolean) -> None:
+        address, state = self._vectors(piece), (self.softmax.peak, self.softmax.total, self.output)
+        words = [ptx.reinterpret(x[i], Int32) for x in state for i in range(cute.size(x))]
+        for vector in range(len(words) // 4):
+            place = address + vector * _VECTOR_STRIDE
+            ptx.store_if(live, place, 16, words[4 * vector : 4 * vector + 4])
+
+    def _absorb(self, piece: Int32, live: Boolean) -> None:
+        address, size = self._vectors(piece), cute.size(self.output)
+
+        def load(vector: int) -> list[Float32]:
+            words = ptx.load_if(live, address + vector * _VECTOR_STRIDE, 16, fresh=True)
+            return [ptx.reinterpret(word, Float32) for word in words]
+
+        state, factors = load(0), None
+        for first in range(0, size, _REGISTERS - size):
+            elements = range(first, min(first + _REGISTERS - size, size))
+            values = [value for i in elements[::4] for value in load(1 + i // 4)]
+            factors = factors or [self.softmax.absorb(row, *state[row::2]) for row in range(2)]
+            for i, value in zip(elements, values, strict=True):
+                ours, theirs = factors[i // 2 % 2]
+                self.output[i] = ptx.fma(value, theirs, self.output[i] * ours)
