@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,7 @@ class ForwardConfig:
     warpgroups: int = 2
     sharers: int = 1  # warpgroups that have the same rows, and divide the features among them
     q_slots: int = 1  # per warpgroup. With two, a unit starts while the one before it ends.
+    held_features: int = 0  # of Q, kept in registers to spare shared memory's bandwidth
     kv_slots: int = 2
     raw_slots: int = 0  # for 8-bit tiles that wait to be converted
     staging_panels: int = 1  # of output, that a warp stages at once
@@ -135,7 +137,11 @@ def _for_16_bits(config: ForwardConfig) -> ForwardConfig:
         return vary(config, head_dim=half, head_dim_v=half_v, tile_keys=32, sharers=2)
     # Beside the output, registers hold a tile's scores and the previous tile's weights.
     most_keys = {64: 128, 128: 128, 192: 96, 256: 64}[config.head_dim_v]
-    candidates = (vary(config, tile_keys=keys) for keys in range(most_keys, 0, -32))
+    return _most_keys(config, range(most_keys, 0, -32))
+
+
+def _most_keys(config: ForwardConfig, choices: Iterable[int]) -> ForwardConfig:
+    candidates = (dataclasses.replace(config, tile_keys=keys) for keys in choices)
     return next(candidate for candidate in candidates if candidate.tile_bytes <= _TILE_BYTES)
 
 
@@ -144,8 +150,8 @@ def _for_8_bits(config: ForwardConfig) -> ForwardConfig:
     config = dataclasses.replace(config, head_dim_v=1 << (config.head_dim_v - 1).bit_length())
     small = max(config.head_dim, config.head_dim_v) <= 128
     if config.microscaled:
-        keys = 128 if small else 64
-        return dataclasses.replace(config, tile_keys=keys, raw_slots=1, take_turns=small)
+        config = dataclasses.replace(config, raw_slots=1, take_turns=small)
+        return _most_keys(config, (128,) if small else (64, 32))
     return dataclasses.replace(
         config,
         tile_keys=128 if config.head_dim_v <= 128 else 64,

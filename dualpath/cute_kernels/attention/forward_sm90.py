@@ -27,7 +27,7 @@ from dualpath.cute_kernels.placeholders import placeholder
 def _registers(config: ForwardConfig) -> tuple[int, int, int]:
     """Per (loader, converter, maths) thread. Together they are what a block gets."""
     if config.raw_slots:
-        return (32, 64, 208) if config.microscaled else (40, 40, 216)
+        return (32, 64, 208) if config.microscaled else (32, 48, 216)
     return (40, 0, 232) if config.warpgroups == 2 else (32, 0, 160)
 
 

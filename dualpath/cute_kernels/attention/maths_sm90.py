@@ -14,13 +14,12 @@ from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention import wgmma
 from dualpath.cute_kernels.attention.block_sm90 import WARP_ROWS, Block
 from dualpath.cute_kernels.attention.carry import Carry
-from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS
 from dualpath.cute_kernels.attention.epilogue_sm90 import Epilogue
 from dualpath.cute_kernels.attention.mask import Mask
 from dualpath.cute_kernels.attention.pieces import Pieces
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.softmax import Softmax
-from dualpath.cute_kernels.attention.tma import ROW_BYTES, Tiles
+from dualpath.cute_kernels.attention.tma import ROW_BYTES, Tiles, chunk_offset
 
 # Barrier 0 is the block's.
 _FIRST_TURN_BARRIER, _FIRST_EXCHANGE_BARRIER = 1, 4
@@ -59,16 +58,20 @@ class MathsWarpgroup:
     weights: cute.Tensor
     output: cute.Tensor
     carry: Carry | None
+    held: tuple[cute.TiledMma, cute.Tensor] | None
 
     @staticmethod
     def create(block: Block, warp: Int32) -> "MathsWarpgroup":
         config, problem, dtype = block.config, block.args.problem, block.k.ready.box.dtype
         qk = wgmma.product(dtype, config.tile_keys)
-        pv = wgmma.product(
-            dtype, config.head_dim_v, "registers", "rows" if config.fp8 else "columns"
-        )
+        # ptxas refuses an instruction with more operands than a thread has registers at launch.
+        columns = min(config.head_dim_v, 128 if config.raw_slots else 256)
+        pv = wgmma.product(dtype, columns, "registers", "rows" if config.fp8 else "columns")
         first_row = (warp & 3 if config.sharers > 1 else warp) * WARP_ROWS
-        carry = None
+        carry, held = None, None
+        if config.held_features:
+            from_registers = wgmma.product(dtype, config.tile_keys, "registers")
+            held = from_registers, wgmma.register_operand(from_registers, config.held_features)
         if config.fp8:
             address = block.scratch + 16 * (32 * warp + cute.arch.lane_idx())
             factors = cute.make_rmem_tensor(2, Float32)
@@ -85,11 +88,10 @@ class MathsWarpgroup:
             wgmma.as_b(qk, _as_matrices(block.k.ready, config.sharers)),
             wgmma.as_b(pv, _value_matrices(block)),
             wgmma.accumulator(qk),
-            cute.make_rmem_tensor(
-                pv.partition_shape_A((WARPGROUP_ROWS, config.tile_keys)), pv.op.a_dtype
-            ),
-            wgmma.accumulator(pv),
+            wgmma.register_operand(pv, config.tile_keys),
+            wgmma.accumulator(pv, config.head_dim_v),
             carry,
+            held,
         )
 
     @cute.jit
@@ -133,7 +135,7 @@ class MathsWarpgroup:
     ) -> tuple[Int32, Int32, Int32]:
         """Runs units while they have work for this warpgroup. The last is left to be stored."""
         block, tile_keys = self.block, self.block.config.tile_keys
-        block.q_ring(self.index).wait_full(q_item)
+        self._receive_queries(q_item)
         self._issue_scores(q_item, tile)
         self._pass_turn()
         warpgroup.wait_group(0)
@@ -174,7 +176,7 @@ class MathsWarpgroup:
     ) -> None:
         """A step whose QK product starts `unit` and whose PV product ends item `ending`."""
         block = self.block
-        block.q_ring(self.index).wait_full(q_item)
+        self._receive_queries(q_item)
         self._issue_scores(q_item, tile)
         self._issue_output(tile - 1, add)
         self._pass_turn()
@@ -205,13 +207,25 @@ class MathsWarpgroup:
             tile += 1
         return tile
 
+    def _receive_queries(self, q_item: Int32) -> None:
+        block, lane = self.block, cute.arch.lane_idx()
+        block.q_ring(self.index).wait_full(q_item)
+        if self.held is not None:
+            tiles, words = block.ready_q, cute.recast_tensor(self.held[1], Int32)
+            row = (self.epilogue.warp & 3) * WARP_ROWS + lane % 16
+            first = tiles.address(block.q_tile(self.index, q_item)) + chunk_offset(row, lane // 16)
+            for step in range(cute.size(words) // 4):
+                address = (first ^ (step % 4 << 5)) + step // 4 * tiles.panel_bytes
+                for i, word in enumerate(ptx.read_matrices(address, transposed=False), 4 * step):
+                    words[i] = word
+
     def _issue_scores(self, q_item: Int32, tile: Int32) -> None:
         block = self.block
         queries = self.queries[None, None, None, block.q_tile(self.index, q_item)]
         keys = self.keys[None, None, None, self._matrix(tile)]
         block.k.ring.wait_full(tile)
         self._take_turn()
-        wgmma.issue(self.qk, self.scores, queries, keys, block.config.head_dim, add=False)
+        wgmma.issue(self.qk, self.scores, queries, keys, block.config.head_dim, False, self.held)
 
     def _issue_output(self, tile: Int32, add: cutlass.Boolean) -> None:
         block = self.block

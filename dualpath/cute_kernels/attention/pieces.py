@@ -5,6 +5,7 @@ thread's registers. All the counters come first.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
@@ -13,11 +14,11 @@ from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Splitting
 from dualpath.cute_kernels.attention.scheduler import Unit, divide
 from dualpath.cute_kernels.attention.softmax import Softmax
+from dualpath.specs.attention_metadata import MOST_SPLITS
 
 COUNTERS = 2
 _TURN, _ARRIVALS = range(COUNTERS)
 _VECTOR_STRIDE = 32 * 16
-_REGISTERS = 160  # for the output and what is being loaded
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,9 @@ class Pieces:
         last = cute.arch.shuffle_sync(earlier, 0) == unit.splits - 1
         if last:
             cute.arch.sync_warp()
-            self.softmax.reset()
-            self.output.fill(0.0)
-            for part in cutlass.range(unit.splits, unroll=1):
-                self._absorb(unit.first_piece + part, live)
+            self._start_from_peaks(unit, live)
+            for part in cutlass.range(ptx.select(live, unit.splits, 0), unroll=1):
+                self._absorb(unit.first_piece + part)
             cute.arch.sync_warp()
             if lane < unit.splits:
                 piece = unit.first_piece + lane
@@ -78,18 +78,24 @@ class Pieces:
             place = address + vector * _VECTOR_STRIDE
             ptx.store_if(live, place, 16, words[4 * vector : 4 * vector + 4])
 
-    def _absorb(self, piece: Int32, live: Boolean) -> None:
-        address, size = self._vectors(piece), cute.size(self.output)
+    def _load(self, address: Int64, wanted: Any = True) -> list[Float32]:
+        return [ptx.reinterpret(x, Float32) for x in ptx.load_if(wanted, address, 16, fresh=True)]
 
-        def load(vector: int) -> list[Float32]:
-            words = ptx.load_if(live, address + vector * _VECTOR_STRIDE, 16, fresh=True)
-            return [ptx.reinterpret(word, Float32) for word in words]
+    def _start_from_peaks(self, unit: Unit, live: Boolean) -> None:
+        """The four lanes of a row each look at a quarter of the pieces."""
+        peaks = [Float32(-Float32.inf)] * 2
+        for first in range(0, MOST_SPLITS, 4):
+            part = cutlass.min(first + cute.arch.lane_idx() % 4, unit.splits - 1)
+            state = self._load(self._vectors(unit.first_piece + part), live)
+            peaks = [cute.arch.fmax(peaks[row], state[row]) for row in range(2)]
+        self.softmax.restart(peaks)
+        self.output.fill(0.0)
 
-        state, factors = load(0), None
-        for first in range(0, size, _REGISTERS - size):
-            elements = range(first, min(first + _REGISTERS - size, size))
-            values = [value for i in elements[::4] for value in load(1 + i // 4)]
-            factors = factors or [self.softmax.absorb(row, *state[row::2]) for row in range(2)]
-            for i, value in zip(elements, values, strict=True):
-                ours, theirs = factors[i // 2 % 2]
-                self.output[i] = ptx.fma(value, theirs, self.output[i] * ours)
+    def _absorb(self, piece: Int32) -> None:
+        address = self._vectors(piece)
+        state = self._load(address)
+        factors = [self.softmax.absorb(row, *state[row::2]) for row in range(2)]
+        for vector in range(cute.size(self.output) // 4):
+            values = self._load(address + (1 + vector) * _VECTOR_STRIDE)
+            for i, value in enumerate(values, 4 * vector):
+                self.output[i] = ptx.fma(value, factors[i // 2 % 2], self.output[i])

@@ -106,12 +106,16 @@ class Softmax:
             for row in cutlass.range_constexpr(2):
                 _scale_row(output, row, factors[row])
 
-    def absorb(self, row: int, peak: Float32, total: Float32) -> tuple[Float32, Float32]:
-        """Joins the state over other keys. Returns the factors for this output and for theirs."""
-        joint = cute.arch.fmax(self.peak[row], peak)
-        ours, theirs = (ptx.exp2(x - _finite_or_zero(joint)) for x in (self.peak[row], peak))
-        self.peak[row], self.total[row] = joint, self.total[row] * ours + total * theirs
-        return ours, theirs
+    def restart(self, peaks: Sequence[Float32]) -> None:
+        """Prepares to `absorb` states. Among a row's lanes, `peaks` must hold their largest."""
+        for row in range(2):
+            self.peak[row], self.total[row] = _reduce_row(peaks[row], cute.arch.fmax), 0.0
+
+    def absorb(self, row: int, peak: Float32, total: Float32) -> Float32:
+        """Adds the state over some of the keys. Returns the factor for its output."""
+        factor = ptx.exp2(peak - _finite_or_zero(self.peak[row]))
+        self.total[row] = ptx.fma(total, factor, self.total[row])
+        return factor
 
     def finish(self, row: int, sink: Float32) -> tuple[Float32, Float32]:
         """(the factor that normalises the output, LSE). Without a sink, pass -inf."""

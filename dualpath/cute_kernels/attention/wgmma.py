@@ -49,8 +49,13 @@ def as_b(product: cute.TiledMma, matrices: cute.Tensor) -> cute.Tensor:
     return product.make_fragment_B(product.get_slice(0).partition_B(matrices))
 
 
-def accumulator(product: cute.TiledMma) -> cute.Tensor:
-    return cute.make_rmem_tensor(product.partition_shape_C(product.op.shape_mnk[:2]), Float32)
+def accumulator(product: cute.TiledMma, columns: int | None = None) -> cute.Tensor:
+    shape = _ROWS, columns or product.op.shape_mnk[1]
+    return cute.make_rmem_tensor(product.partition_shape_C(shape), Float32)
+
+
+def register_operand(product: cute.TiledMma, depth: int) -> cute.Tensor:
+    return cute.make_rmem_tensor(product.partition_shape_A((_ROWS, depth)), product.op.a_dtype)
 
 
 def issue(
@@ -60,12 +65,15 @@ def issue(
     b: cute.Tensor,
     depth: int,
     add: Any,
+    held: tuple[cute.TiledMma, cute.Tensor] | None = None,
 ) -> None:
+    """`held` is (a product from registers, its A), which replaces the start of `a`."""
     warpgroup.fence()
-    atom = cute.make_mma_atom(product.op)
     for step in range(depth // product.op.shape_mnk[2]):
+        chosen, source = held if held and step < cute.size(held[1], mode=[2]) else (product, a)
+        atom = cute.make_mma_atom(chosen.op)
         atom.set(warpgroup.Field.ACCUMULATE, step > 0 or add)
-        cute.gemm(atom, result, a[None, None, step], b[None, None, step], result)
+        cute.gemm(atom, result, source[None, None, step], b[None, None, step], result)
     warpgroup.commit_group()
 
 
