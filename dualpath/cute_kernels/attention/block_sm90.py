@@ -25,6 +25,7 @@ from dualpath.cute_kernels.ring import Ring
 
 WARP_ROWS = 16
 CONVERTER_WARPS = 4
+TRANSPOSED_KEYS = ROW_BYTES // 2
 _UNIT_SLOTS = 8
 
 
@@ -66,6 +67,7 @@ def describe(config: ForwardConfig, args: Arguments, serving: Serving) -> Descri
 class Stream:
     """Key or value tiles. TMA fills the `raw` ones; unless converted, they are the `ready` ones."""
 
+    live_panels: int
     raw: Tiles
     raw_ring: Ring
     ready: Tiles
@@ -73,11 +75,14 @@ class Stream:
     converted: bool
 
     @staticmethod
-    def of(shared: Any, config: ForwardConfig, raw: Tiles, ready: Tiles | None) -> "Stream":
+    def of(
+        shared: Any, config: ForwardConfig, live_panels: int, raw: Tiles, ready: Tiles | None
+    ) -> "Stream":
         raw_ring = Ring.allocate(shared, raw.count)
         if ready is None:
-            return Stream(raw, raw_ring, raw, raw_ring, False)
-        return Stream(raw, raw_ring, ready, Ring.allocate(shared, config.kv_slots), True)
+            return Stream(live_panels, raw, raw_ring, raw, raw_ring, False)
+        ring = Ring.allocate(shared, config.kv_slots)
+        return Stream(live_panels, raw, raw_ring, ready, ring, True)
 
     def initialize(self, maths_warps: int) -> None:
         self.ring.initialize(maths_warps, CONVERTER_WARPS if self.converted else 1)
@@ -104,10 +109,10 @@ def _converted_tiles(shared: Any, config: ForwardConfig) -> tuple[Tiles | None, 
         )
         return k, v
     if config.fp8:
-        # One matrix with a row per feature, in which the slots' keys lie side by side.
-        box = Box(element_type(config.dtype), 1, config.head_dim_v)
-        panels = config.kv_slots * config.tile_keys // ROW_BYTES
-        return None, Tiles.allocate(shared, None, box, panels, 1)
+        # A row per feature, in panels of half the usual width.
+        box = Box(element_type(config.dtype), 1, config.head_dim_v // 2)
+        panels = config.tile_keys // TRANSPOSED_KEYS
+        return None, Tiles.allocate(shared, None, box, panels, config.kv_slots)
     return None, None
 
 
@@ -146,8 +151,8 @@ class Block:
             tiles(descriptors.q, q_box, config.panels, q_tiles, 1 + config.microscaled),
             tiles(descriptors.out, out_box, config.staging_panels, 4 * config.warpgroups),
             Int32(shared.allocate(scratch_bytes, 16).toint() if scratch_bytes else 0),
-            Stream.of(shared, config, k, ready[0]),
-            Stream.of(shared, config, v, ready[1]),
+            Stream.of(shared, config, config.live_panels[0], k, ready[0]),
+            Stream.of(shared, config, config.live_panels[1], v, ready[1]),
             shared.allocate_array(Int64, 2 * q_tiles * (1 + config.microscaled)),
             UnitRing.allocate(shared, Unit, _UNIT_SLOTS),
             shared.allocate_array(Int64, 1),
@@ -166,6 +171,17 @@ class Block:
         self.units.ring.initialize(maths_warps + 2 + CONVERTER_WARPS * self.v.converted)
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
+
+    @cute.jit
+    def clear_unloaded_panels(self) -> None:
+        """For all threads, before a block-wide barrier. QK sums over these panels too."""
+        if cutlass.const_expr(self.k.live_panels < self.k.raw.panels):
+            first, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
+            for tiles in (self.q, self.k.raw):
+                end = tiles.address(tiles.count)
+                for address in cutlass.range(tiles.address(0) + 16 * first, end, 16 * threads):
+                    ptx.store_shared(address, [Int32(0)] * 4)
+            cute.arch.fence_view_async_shared()
 
     @property
     def ready_q(self) -> Tiles:

@@ -8,14 +8,9 @@ BF16, and the exact remainder stays. That takes half the room of an FP32 sum, an
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import BFloat16, Int32, cute
 
 from dualpath.cute_kernels import ptx
-
-
-def _values(word: Int32) -> tuple[Float32, Float32]:
-    """The second keeps the first's bits as its low ones. The remainder makes up for them."""
-    return ptx.reinterpret(word << 16, Float32), ptx.reinterpret(word, Float32)
 
 
 @dataclass(frozen=True)
@@ -46,7 +41,9 @@ class Carry:
     def _add_to(self, output: cute.Tensor) -> None:
         for vector in range(cute.size(output) // 8):
             for i, word in enumerate(ptx.read_shared(self.address + vector * self.stride, 16)):
-                for element, value in enumerate(_values(word), 8 * vector + 2 * i):
+                for element, value in enumerate(
+                    ptx.unpack_pair(word, BFloat16), 8 * vector + 2 * i
+                ):
                     output[element] = ptx.fma(value, self.factors[i % 2], output[element])
 
     def _take_from(self, output: cute.Tensor) -> None:
@@ -54,8 +51,7 @@ class Carry:
         for vector in range(cute.size(output) // 8):
             words = []
             for first in range(8 * vector, 8 * vector + 8, 2):
-                low, high = (ptx.reinterpret(output[first + i], Int32) for i in range(2))
-                words.append(ptx.pick_bytes(low, high, 0x7632))
-                for element, value in enumerate(_values(words[-1]), first):
+                words.append(ptx.pack_pair(output[first], output[first + 1], BFloat16))
+                for element, value in enumerate(ptx.unpack_pair(words[-1], BFloat16), first):
                     output[element] -= value
             ptx.store_shared(self.address + vector * self.stride, words)

@@ -29,6 +29,7 @@ class ForwardConfig:
     softcap: bool
     head_dim: int  # of one warpgroup, and a multiple of 32; TMA pads the true size with zeros
     head_dim_v: int  # a multiple of 64
+    live_panels: tuple[int, int]  # of a whole key and value: those that hold any feature
     tile_keys: int
     warpgroups: int = 2
     sharers: int = 1  # warpgroups that have the same rows, and divide the features among them
@@ -38,6 +39,8 @@ class ForwardConfig:
     raw_slots: int = 0  # for 8-bit tiles that wait to be converted
     staging_panels: int = 1  # of output, that a warp stages at once
     take_turns: bool = False
+    early_wait: bool = False  # for PV, before the exponentials, which then hide the conversions
+    ahead: int = 2
     page_rows: int = 0  # the most keys that one copy takes from a page; 0: not paged
     carry_keys: int = 0  # how many an FP8 accumulator sums before it is emptied
 
@@ -114,9 +117,9 @@ def choose(
     page_size: int = 0,
 ) -> ForwardConfig:
     sizes = (round_up(head_dim, 32), round_up(head_dim_v, 64))
-    config = ForwardConfig(
-        dtype, out_dtype or dtype, microscaled, math.gcd(group, 16), softcap, *sizes, tile_keys=128
-    )
+    kind = (dtype, out_dtype or dtype, microscaled, math.gcd(group, 16), softcap)
+    live_panels = _panels(head_dim, dtype), _panels(head_dim_v, dtype)
+    config = ForwardConfig(*kind, *sizes, live_panels, tile_keys=128)
     config = _for_8_bits(config) if dtype.itemsize == 1 else _for_16_bits(config)
     page_rows = math.gcd(page_size, config.tile_keys) if page_size else 0
     candidates = (
@@ -134,7 +137,8 @@ def _for_16_bits(config: ForwardConfig) -> ForwardConfig:
         return vary(config, q_slots=2, take_turns=True)
     if largest > LARGEST_HEAD_DIM:
         half, half_v = (round_up(size, 128) // 2 for size in (config.head_dim, config.head_dim_v))
-        return vary(config, head_dim=half, head_dim_v=half_v, tile_keys=32, sharers=2)
+        config = vary(config, head_dim=half, head_dim_v=half_v, held_features=min(half, 192))
+        return vary(config, tile_keys=32, sharers=2)
     # Beside the output, registers hold a tile's scores and the previous tile's weights.
     most_keys = {64: 128, 128: 128, 192: 96, 256: 64}[config.head_dim_v]
     return _most_keys(config, range(most_keys, 0, -32))
@@ -150,13 +154,14 @@ def _for_8_bits(config: ForwardConfig) -> ForwardConfig:
     config = dataclasses.replace(config, head_dim_v=1 << (config.head_dim_v - 1).bit_length())
     small = max(config.head_dim, config.head_dim_v) <= 128
     if config.microscaled:
-        config = dataclasses.replace(config, raw_slots=1, take_turns=small)
+        config = dataclasses.replace(config, raw_slots=1, take_turns=small, held_features=64)
         return _most_keys(config, (128,) if small else (64, 32))
     return dataclasses.replace(
         config,
-        tile_keys=128 if config.head_dim_v <= 128 else 64,
+        tile_keys=192 if small else 128 if config.head_dim_v <= 128 else 64,
+        early_wait=True,
         q_slots=2 if small else 1,
         raw_slots=2,
         take_turns=small,
-        carry_keys=512,
+        carry_keys=768,
     )

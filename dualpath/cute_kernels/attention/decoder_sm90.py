@@ -1,7 +1,5 @@
 """The converter warpgroup of an MXFP8 call: it decodes Q, K and V to BF16 in shared memory."""
 
-import collections
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import cutlass
@@ -12,6 +10,7 @@ from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Descale, descale_address
 from dualpath.cute_kernels.attention.block_sm90 import Block
 from dualpath.cute_kernels.attention.config_sm90 import SCALE_BLOCK, WARPGROUP_ROWS
+from dualpath.cute_kernels.attention.lookahead import loaded_ahead
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.tma import ROW_BYTES, chunk_offset
 
@@ -30,16 +29,6 @@ def _scale_pair(exponents: Int32) -> Int32:
     """Two E8M0 bytes, each in a half of the word, as BF16."""
     scales = ptx.on_bfloat_pairs("max", exponents << 7, _LEAST_SCALES)
     return ptx.on_bfloat_pairs("fma.rn", scales, 0, scales)  # turns FF's infinity into NaN
-
-
-def _ahead(
-    steps: Sequence[int], load: Callable[[int], list[Int32]], distance: int
-) -> Iterator[tuple[int, list[Int32]]]:
-    """Loads early, because ptxas moves no load above a store that might overlap it."""
-    loaded = collections.deque(map(load, steps[:distance]))
-    for i, step in enumerate(steps):
-        loaded.extend(map(load, steps[i + distance : i + distance + 1]))
-        yield step, loaded.popleft()
 
 
 @dataclass(frozen=True)
@@ -132,7 +121,9 @@ class Decoder:
             for i in range(blocks)
         ]
         chunks = range(2 * blocks)[::-1]
-        for chunk, words in _ahead(chunks, lambda i: ptx.read_shared(source ^ (i << 4), 16), 2):
+        for chunk, words in loaded_ahead(
+            chunks, lambda i: ptx.read_shared(source ^ (i << 4), 16), self.block.config.ahead
+        ):
             for half in range(2):
                 place = (target ^ ((2 * chunk + half) % 8 << 4)) + chunk // 4 * panel_bytes
                 decoded = self._decode(words[2 * half : 2 * half + 2], [factors[chunk // 2]] * 4)
@@ -165,7 +156,9 @@ class Decoder:
             return (address ^ (rows % 8 << 4)) + rows * ROW_BYTES
 
         v.begin_conversion(tile)
-        for key, words in _ahead(range(keys), lambda i: ptx.read_shared(below(source, i), 8), 3):
+        for key, words in loaded_ahead(
+            range(keys), lambda i: ptx.read_shared(below(source, i), 8), 2 * self.block.config.ahead
+        ):
             ptx.store_shared(below(target, key), self._decode(words, factors))
         v.end_conversion(tile)
 

@@ -68,6 +68,7 @@ class ForwardKernel:
         elif warp == 1:
             for descriptor in descriptors:
                 cpasync.prefetch_descriptor(descriptor.atom)
+        block.clear_unloaded_panels()
         cute.arch.sync_threads()
 
         loader_registers, converter_registers, maths_registers = _registers(config)

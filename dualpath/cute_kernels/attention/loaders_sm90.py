@@ -1,9 +1,11 @@
 """The loader warpgroup. Q, K and V have a warp each, so that none waits behind another's slot."""
 
+from collections.abc import Iterable, Iterator
+
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from dualpath.cute_kernels.attention.arguments import PageTable, load_integer
+from dualpath.cute_kernels.attention.arguments import load_integer
 from dualpath.cute_kernels.attention.block_sm90 import Block, Stream
 from dualpath.cute_kernels.attention.metadata import Metadata
 from dualpath.cute_kernels.attention.scheduler import Cursor, Schedule, Unit, claim
@@ -12,19 +14,21 @@ from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
 # A unit claimed early can't go to a block that frees up sooner; one claimed late stalls the loads.
 _CLAIM_AHEAD_TILES = 3
 
+Place = tuple[Int32, ...]
 
-def _q_source(block: Block, unit: Unit, warpgroup: int) -> tuple[tuple[Int32, ...], int]:
-    """(place, first panel)."""
-    token = block.first_token(warpgroup)
+
+def _q_source(block: Block, unit: Unit, warpgroup: int) -> tuple[Place, range]:
+    """(place, panels)."""
+    token, first = block.first_token(warpgroup), block.share(warpgroup) * block.q.panels
     place = (unit.entry, unit.q_row + token, unit.tokens - token, unit.head)
-    return place, block.share(warpgroup) * block.q.panels
+    return place, range(block.k.live_panels)[first : first + block.q.panels]
 
 
 def _load_queries(block: Block, unit: Unit, warpgroup: int, count: Int32) -> None:
-    ring, (place, panel) = block.raw_q_ring(warpgroup), _q_source(block, unit, warpgroup)
+    ring, (place, panels) = block.raw_q_ring(warpgroup), _q_source(block, unit, warpgroup)
     block.q_ring(warpgroup).wait_empty(count)
-    ring.expect_bytes(count, block.q.bytes)
-    block.q.copy_in(ring.full_barrier(count), block.q_tile(warpgroup, count), place, 0, panel)
+    ring.expect_bytes(count, len(panels) * block.q.box.bytes)
+    block.q.copy_in(ring.full_barrier(count), block.q_tile(warpgroup, count), place, 0, panels)
 
 
 def _schedule(block: Block) -> Schedule:
@@ -65,28 +69,35 @@ def schedule_and_load_queries(block: Block) -> None:
         item += 1
 
 
-@cute.jit
-def _page_of(table: PageTable, unit: Unit, key: Int32) -> Int32:
-    page = Int64(0)
-    if key < unit.keys:
-        address = table.first_row.address + Int64(unit.sequence) * table.row_bytes
-        row = table.first_row._replace(address=address)
-        page = load_integer(row, (unit.k_row + key) >> table.page_bits)
-    return Int32(cutlass.min(cutlass.max(page, Int64(0)), Int64(table.pages - 1)))
+def _paged_places(block: Block, unit: Unit, first: Int32, boxes: int) -> Iterator[Place]:
+    """Boxes past the last key repeat the last live one. The mask hides them."""
+    table, rows = block.serving.table, block.config.page_rows
+    last = (unit.keys - 1) & -rows
+    address = table.first_row.address + Int64(unit.sequence) * table.row_bytes
+    key = cutlass.min(first + cute.arch.lane_idx() % boxes * rows, last)
+    entry = load_integer(
+        table.first_row._replace(address=address), (unit.k_row + key) >> table.page_bits
+    )
+    pages = Int32(cutlass.min(cutlass.max(entry, Int64(0)), Int64(table.pages - 1)))
 
-
-def _load_pages(block: Block, stream: Stream, unit: Unit, first: Int32, count: Int32) -> None:
-    """A box past the last key is clipped to nothing, which fills it with zeros."""
-    tiles, ring, table = stream.raw, stream.raw_ring, block.serving.table
-    pages = _page_of(table, unit, first + cute.arch.lane_idx() % tiles.stack * tiles.box.tokens)
-    ring.wait_empty(count)
-    ring.expect_bytes(count, tiles.stack * tiles.bytes)
-    for level in range(tiles.stack):
-        key = first + level * tiles.box.tokens
+    def place(box: int) -> Place:
+        key = cutlass.min(first + box * rows, last)
         row = (unit.k_row + key) & ((Int32(1) << table.page_bits) - 1)
-        page = cute.arch.shuffle_sync(pages, level)
-        place = (page, row, cutlass.max(unit.keys - key, 0), unit.kv_head)
-        tiles.copy_in(ring.full_barrier(count), ring.slot(count), place, level)
+        return cute.arch.shuffle_sync(pages, box), row, unit.keys - key, unit.kv_head
+
+    return map(place, range(boxes))
+
+
+def _load_tile(block: Block, stream: Stream, unit: Unit, key: Int32, count: Int32) -> None:
+    tiles, ring = stream.raw, stream.raw_ring
+    places: Iterable[Place] = [(unit.entry, unit.k_row + key, unit.keys - key, unit.kv_head)]
+    if block.config.page_rows:
+        places = _paged_places(block, unit, key, tiles.stack)
+    ring.wait_empty(count)
+    ring.expect_bytes(count, stream.live_panels * tiles.panel_bytes)
+    for level, place in enumerate(places):
+        panels = range(stream.live_panels)
+        tiles.copy_in(ring.full_barrier(count), ring.slot(count), place, level, panels)
 
 
 @cute.jit
@@ -94,11 +105,7 @@ def _load_rows(
     block: Block, stream: Stream, unit: Unit, first: Int32, end: Int32, count: Int32
 ) -> Int32:
     for key in cutlass.range(first, end, block.config.tile_keys, unroll=1):
-        if cutlass.const_expr(block.config.page_rows > 0):
-            _load_pages(block, stream, unit, key, count)
-        else:
-            place = (unit.entry, unit.k_row + key, unit.keys - key, unit.kv_head)
-            stream.raw.load(stream.raw_ring, count, stream.raw_ring.slot(count), place)
+        _load_tile(block, stream, unit, key, count)
         count += 1
     return count
 

@@ -12,7 +12,7 @@ from cutlass.cute.nvgpu import warpgroup
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention import wgmma
-from dualpath.cute_kernels.attention.block_sm90 import WARP_ROWS, Block
+from dualpath.cute_kernels.attention.block_sm90 import TRANSPOSED_KEYS, WARP_ROWS, Block
 from dualpath.cute_kernels.attention.carry import Carry
 from dualpath.cute_kernels.attention.epilogue_sm90 import Epilogue
 from dualpath.cute_kernels.attention.mask import Mask
@@ -38,8 +38,8 @@ def _value_matrices(block: Block) -> cute.Tensor:
     if not config.fp8:
         return _as_matrices(tiles, config.sharers, transposed=True)
     panel = tiles.box.elements
-    slots = ((ROW_BYTES // config.tile_keys, tiles.panels), (config.tile_keys, panel))
-    return wgmma.matrices(tiles.base, config.head_dim_v, (1, panel), slots)
+    panels, slots = (tiles.panels, panel), (tiles.count, tiles.panels * panel)
+    return wgmma.matrices(tiles.base, config.head_dim_v, panels, slots, row_bytes=TRANSPOSED_KEYS)
 
 
 @dataclass(frozen=True)
@@ -138,9 +138,7 @@ class MathsWarpgroup:
         self._receive_queries(q_item)
         self._issue_scores(q_item, tile)
         self._pass_turn()
-        warpgroup.wait_group(0)
-        self._weigh(unit, Int32(0), q_item, tile, first=True)
-        wgmma.convert(self.scores, self.weights)
+        self._weigh(unit, Int32(0), q_item, tile, first=True, over_output=False)
         chained, several_tiles = cutlass.Boolean(True), cutlass.Boolean(False)
         while chained:
             for key in cutlass.range(tile_keys, unit.keys, tile_keys, unroll=1):
@@ -164,10 +162,7 @@ class MathsWarpgroup:
         self._issue_scores(q_item, tile)
         self._issue_output(tile - 1, key > self.block.config.tile_keys)
         self._pass_turn()
-        warpgroup.wait_group(1)
         self._weigh(unit, key, q_item, tile, first=False)
-        self._finish_output(tile - 1)
-        wgmma.convert(self.scores, self.weights)
         if self.carry is not None:
             self.carry.collect(self.output, key)
 
@@ -181,10 +176,7 @@ class MathsWarpgroup:
         self._issue_output(tile - 1, add)
         self._pass_turn()
         self.epilogue.finish_softmax(self.softmax, block.units.read(ending))
-        warpgroup.wait_group(1)
         self._weigh(unit, Int32(0), q_item, tile, first=True)
-        self._finish_output(tile - 1)
-        wgmma.convert(self.scores, self.weights)
         ended = block.units.read(ending)
         self._complete_output(ended)
         self.epilogue.store(self.output, ended)
@@ -247,20 +239,36 @@ class MathsWarpgroup:
         warpgroup.wait_group(0)
         self.block.v.ring.release(tile)
 
-    @cute.jit
     def _weigh(
-        self, unit: Unit, key: Int32, q_item: Int32, tile: Int32, first: cutlass.Constexpr
+        self,
+        unit: Unit,
+        key: Int32,
+        q_item: Int32,
+        tile: Int32,
+        first: bool,
+        over_output: bool = True,
     ) -> None:
-        """Frees the inputs of a finished QK product, and turns its scores into weights."""
-        block = self.block
-        block.k.ring.release(tile)
-        if unit.keys - key <= block.config.tile_keys:
-            block.q_ring(self.index).release(q_item)
-        if cutlass.const_expr(block.config.sharers > 1):
+        """Waits for a QK product and makes its weights, `over_output` while a PV product runs."""
+        config, softmax, scores = self.block.config, self.softmax, self.scores
+        warpgroup.wait_group(int(over_output))
+        self._free_inputs(unit.keys - key, q_item, tile)
+        if config.sharers > 1:
             self._add_other_share(tile)
-        to_base_2 = self.softmax.prepare(self.scores, ptx.reinterpret(unit.logit_descale, Float32))
-        self.mask.apply(self.scores, unit.diagonal - key, unit.keys - key)
-        self.softmax.update(self.scores, to_base_2, first)
+        to_base_2 = softmax.prepare(scores, ptx.reinterpret(unit.logit_descale, Float32))
+        self.mask.apply(scores, unit.diagonal - key, unit.keys - key)
+        peaks = softmax.find_peaks(scores, to_base_2, first)
+        if over_output and config.early_wait:
+            self._finish_output(tile - 1)
+        softmax.update(scores, to_base_2, peaks, first)
+        if over_output and not config.early_wait:
+            self._finish_output(tile - 1)
+        wgmma.convert(scores, self.weights)
+
+    @cute.jit
+    def _free_inputs(self, keys_left: Int32, q_item: Int32, tile: Int32) -> None:
+        self.block.k.ring.release(tile)
+        if keys_left <= self.block.config.tile_keys:
+            self.block.q_ring(self.index).release(q_item)
 
     def _add_other_share(self, tile: Int32) -> None:
         """Swaps partial scores with the other warpgroup's warp of the same rows.

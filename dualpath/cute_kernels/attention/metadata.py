@@ -140,9 +140,13 @@ def _bucket(problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
     keys = ptx.select(q_length > 0, keys, 0)
     rows = Int64(q_length) * (problem.heads_q // problem.heads_kv)
     memory_bound = cutlass.min(rows, Int64(keys)) <= layout.MEMORY_BOUND_EXTENT
+    return _bucket_of(Int32(memory_bound), keys)
+
+
+def _bucket_of(queue: Int32, keys: Int32) -> Int32:
     # The exponent and two mantissa bits of a float are a logarithm in quarter steps.
     size_class = (ptx.reinterpret(Float32(keys + 1), Int32) >> 21) - (127 << 2)
-    return (Int32(memory_bound) + 1) * layout.BUCKETS_PER_QUEUE - 1 - size_class
+    return (queue + 1) * layout.BUCKETS_PER_QUEUE - 1 - size_class
 
 
 @cute.jit
@@ -194,8 +198,11 @@ class SetupKernel:
         if cutlass.const_expr(serving is not None):
             if (thread == 0) & (serving.scaling.amax != 0):
                 ptx.global_array(Float32, serving.scaling.amax)[0] = 0.0
-            if serving.splitting.slots > 0:
-                self._write_splits(args, serving.splitting, work, memory_first, warp_totals)
+            # The sort has left each bucket's end. Later sequences are too short to split.
+            shortest = Int32(2 * layout.SHORTEST_PIECE - self.split_tokens)
+            long = memory_first, buckets[_bucket_of(Int32(layout.MEMORY_QUEUE), shortest)]
+            if (serving.splitting.slots > 0) & (long[0] < long[1]):
+                self._write_splits(args, serving.splitting, work, long, warp_totals)
         self._write_unit_ends(args.problem, metadata, memory_first, warp_totals)
 
     @cute.jit
@@ -272,7 +279,7 @@ class SetupKernel:
         args: Arguments,
         splitting: Splitting,
         work: Int32,
-        memory_first: Int32,
+        positions: tuple[Int32, Int32],
         warp_totals: cute.Tensor,
     ) -> None:
         problem, metadata, thread = args.problem, Metadata.of(args), cute.arch.thread_idx()[0]
@@ -283,7 +290,7 @@ class SetupKernel:
         shortest = ptx.select(
             alone, Int32(layout.SHORTEST_DETERMINISTIC_PIECE), layout.SHORTEST_PIECE
         )
-        for base in cutlass.range(memory_first, problem.batch, THREADS, unroll=1):
+        for base in cutlass.range(positions[0], positions[1], THREADS, unroll=1):
             position, pieces = base + thread, Int32(0)
             span = metadata.span(metadata.order()[cutlass.min(position, problem.batch - 1)])
             q_length, k_length = span[layout.Q_LENGTH], span[layout.K_LENGTH]
@@ -291,7 +298,7 @@ class SetupKernel:
             share = _clamp(Int64(counted) * _WORK_KEYS // Int64(args.blocks), _MOST_WORK)
             splits = _keys_seen(problem, q_length, k_length) // cutlass.max(share, shortest)
             splits = cutlass.min(splits, layout.MOST_SPLITS)
-            if (position < problem.batch) & (q_length <= self.split_tokens) & (splits > 1):
+            if (position < positions[1]) & (q_length <= self.split_tokens) & (splits > 1):
                 pieces = splits * self._units(problem, q_length)
             first, _, total = _block_scan(pieces, total, _add, warp_totals)
             if pieces > 0:

@@ -48,6 +48,14 @@ def divide(a: Int32, b: Int32) -> Int32:
 
 
 @cute.jit
+def _quick_divide(a: Int32, b: Int32) -> Int32:
+    """For a divisor that is mostly 1."""
+    if b > 1:
+        a = divide(a, b)
+    return a
+
+
+@cute.jit
 def claim(
     metadata: Metadata, cursor: Cursor, record: cutlass.Constexpr, describe: cutlass.Constexpr
 ) -> tuple[Any, Cursor]:
@@ -121,7 +129,7 @@ class Schedule:
         kv_heads = cutlass.min(divide(self.keys_in_cache, k_length + 1), problem.heads_kv)
         section_packs = cutlass.max(kv_heads, 1) * divide(group, self.packed_heads)
         splits = span[layout.SPLITS]
-        whole_units_after = divide(units_after, splits)
+        whole_units_after = _quick_divide(units_after, splits)
         part = (whole_units_after + 1) * splits - 1 - units_after
         piece = span[layout.FIRST_PIECE] + all_packs * splits - 1 - units_after
         tile, pack = tile_and_pack(whole_units_after, tiles, section_packs, all_packs)
@@ -159,7 +167,7 @@ class Schedule:
         """(first, count) of an even share of the key tiles."""
         lead = ptx.select(keys > 0, first & (self.key_alignment - 1), 0)
         tiles = divide(lead + keys + (self.tile_keys - 1), self.tile_keys)
-        begin, end = (divide(tiles * i, parts) * self.tile_keys for i in (part, part + 1))
+        begin, end = (_quick_divide(tiles * i, parts) * self.tile_keys for i in (part, part + 1))
         return first - lead + begin, cutlass.min(end, lead + keys) - begin
 
     def _descales(self, sequence: Int32, kv_head: Int32, keys: Int32) -> tuple[Int32, Int32]:

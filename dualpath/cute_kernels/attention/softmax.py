@@ -77,18 +77,24 @@ class Softmax:
             return _positive_factor(scores, self.to_base_2 * descale)
         return self.to_base_2
 
-    def update(self, scores: cute.Tensor, to_base_2: Float32, first: bool) -> None:
-        """Turns a tile of scores into weights, in place."""
-        slack = _FP8_PEAK_SLACK if self.fp8 else _PEAK_SLACK
+    def find_peaks(self, scores: cute.Tensor, to_base_2: Float32, first: bool) -> list[Float32]:
+        peaks, slack = [], _FP8_PEAK_SLACK if self.fp8 else _PEAK_SLACK
         for row in range(2):
-            elements = row_elements(scores, row)
-            largest = _reduce([scores[i] for i in elements], cute.arch.fmax)
+            largest = _reduce([scores[i] for i in row_elements(scores, row)], cute.arch.fmax)
             peak = _reduce_row(largest, cute.arch.fmax) * to_base_2
             if self.fp8:
                 peak -= _FP8_HEADROOM
             if not first:
                 peak = ptx.select(peak > self.peak[row] + slack, peak, self.peak[row])
-            shift = -_finite_or_zero(peak)
+            peaks.append(peak)
+        return peaks
+
+    def update(
+        self, scores: cute.Tensor, to_base_2: Float32, peaks: Sequence[Float32], first: bool
+    ) -> None:
+        """Turns a tile of scores into weights, in place."""
+        for row, peak in enumerate(peaks):
+            elements, shift = row_elements(scores, row), -_finite_or_zero(peak)
             for i in elements:
                 scores[i] = ptx.exp2(ptx.fma(scores[i], to_base_2, shift))
             total = _reduce([scores[i] for i in elements], operator.add)

@@ -4,6 +4,9 @@ TMA clips only at a tensor's edge, but a tile must not touch the next sequence o
 survives a weight of 0, and a store would overwrite it. So the descriptor gets two token axes with
 the same stride. `back` has a fixed extent and its edge does the clipping; `end` slides that edge to
 any row. Row `end - REACH + back` is what a coordinate pair means.
+
+That puts the descriptor's base before the tensor. A load of a box that is wholly out of bounds reads
+near the base, where nothing may be mapped, so every box that is loaded must hold a live element.
 """
 
 from dataclasses import dataclass
@@ -138,15 +141,16 @@ class Tiles:
         tile: Int32,
         place: tuple[Int32, ...],
         level: int = 0,
-        first_panel: int = 0,
+        panels: range | None = None,
     ) -> None:
-        for panel in range(self.panels):
-            pointer = self.panel(tile, panel, level)
-            shared, source = self.box.locate(self.descriptor, pointer, place, first_panel + panel)
+        """`panels` are the source's, and fill the tile from its start."""
+        for index, panel in enumerate(range(self.panels) if panels is None else panels):
+            pointer = self.panel(tile, index, level)
+            shared, source = self.box.locate(self.descriptor, pointer, place, panel)
             cute.copy(self.descriptor.atom, source, shared, tma_bar_ptr=barrier)
 
-    def prefetch(self, place: tuple[Int32, ...], first_panel: int = 0) -> None:
-        for panel in range(first_panel, first_panel + self.panels):
+    def prefetch(self, place: tuple[Int32, ...], panels: range | None = None) -> None:
+        for panel in range(self.panels) if panels is None else panels:
             source = self.box.locate(self.descriptor, self.base, place, panel)[1]
             cute.prefetch(self.descriptor.atom, source)
 
@@ -169,9 +173,9 @@ def chunk_offset(row: Any, chunk: Any) -> Any:
     return row * ROW_BYTES + ((chunk ^ (row & 7)) << 4)
 
 
-def swizzle() -> Any:
-    return cute.make_swizzle(3, 4, 3)
+def swizzle(row_bytes: int = ROW_BYTES) -> Any:
+    return cute.make_swizzle(row_bytes.bit_length() - 5, 4, 3)
 
 
-def swizzled(pointer: cute.Pointer) -> cute.Pointer:
-    return cute.recast_ptr(pointer, swizzle(), pointer.dtype)
+def swizzled(pointer: cute.Pointer, row_bytes: int = ROW_BYTES) -> cute.Pointer:
+    return cute.recast_ptr(pointer, swizzle(row_bytes), pointer.dtype)

@@ -1,14 +1,16 @@
 """The converter warpgroup of an FP8 call: wgmma needs V's keys contiguous, so it transposes V."""
 
+import itertools
+
 import cutlass
 from cutlass import Int32, cute
 
 from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.attention.block_sm90 import Block
+from dualpath.cute_kernels.attention.block_sm90 import CONVERTER_WARPS, TRANSPOSED_KEYS, Block
+from dualpath.cute_kernels.attention.lookahead import loaded_ahead
 from dualpath.cute_kernels.attention.tma import ROW_BYTES, chunk_offset
 
 _EVEN_BYTES, _ODD_BYTES = 0x6420, 0x7531
-_BATCH = 4  # squares in registers at once
 
 
 def _transpose(block: Block, warp: Int32, tile: Int32) -> None:
@@ -17,26 +19,26 @@ def _transpose(block: Block, warp: Int32, tile: Int32) -> None:
     `ldmatrix` transposes pairs of bytes, so a thread gets two features, and parts them.
     """
     config, v, lane = block.config, block.v, cute.arch.lane_idx()
-    bands = config.tile_keys // 32
-    squares = config.head_dim_v // 16 * bands // 4
-    key, first_square = warp % bands * 32, warp // bands * squares
-    source = v.raw.address(v.raw_ring.slot(tile)) + first_square // 8 * v.raw.panel_bytes
-    source += chunk_offset(key + lane, first_square % 8)
+    chunks = config.head_dim_v // 16 // CONVERTER_WARPS
+    first_chunk = warp * chunks
+    source = v.raw.address(v.raw_ring.slot(tile)) + (first_chunk >> 3) * v.raw.panel_bytes
+    source += chunk_offset(lane, first_chunk & 7)
 
     # The upper features put their odd one first, so that a matrix's rows fall in distinct banks.
-    feature = 16 * first_square + lane % 8 * 2 + ((lane >> 2 ^ lane >> 3) & 1)
+    feature = 16 * first_chunk + lane % 8 * 2 + ((lane >> 2 ^ lane >> 3) & 1)
     first_pick = ptx.select(lane < 16, Int32(_EVEN_BYTES), _ODD_BYTES)
     picks = (first_pick, first_pick ^ _EVEN_BYTES ^ _ODD_BYTES)
-    column = v.ring.slot(tile) * config.tile_keys + key
-    target = v.ready.address(0) + column // ROW_BYTES * v.ready.panel_bytes
-    target += chunk_offset(feature, column % ROW_BYTES // 16 + lane // 16)
+    target = v.ready.address(v.ring.slot(tile)) + feature * TRANSPOSED_KEYS
+    target += (lane >> 4 ^ lane & 3) << 4
 
-    for first in range(0, squares, _BATCH):
-        batch = range(first, min(first + _BATCH, squares))
-        loaded = [ptx.read_matrices(source ^ (square << 4), transposed=True) for square in batch]
-        for square, words in zip(batch, loaded, strict=True):
-            parted = [ptx.pick_bytes(*words[i : i + 2], pick) for i in (0, 2) for pick in picks]
-            ptx.store_matrices(target + square * 16 * ROW_BYTES, parted)
+    def load(band: int, chunk: int) -> list[Int32]:
+        return ptx.read_matrices((source ^ chunk << 4) + band * 32 * ROW_BYTES, transposed=True)
+
+    squares = list(itertools.product(range(config.tile_keys // 32), range(chunks)))
+    for (band, chunk), words in loaded_ahead(squares, lambda square: load(*square), 4):
+        parted = [ptx.pick_bytes(*words[i : i + 2], pick) for i in (0, 2) for pick in picks]
+        offset = band // 2 * v.ready.panel_bytes + chunk * 16 * TRANSPOSED_KEYS
+        ptx.store_matrices((target ^ band % 2 << 5) + offset, parted)
 
 
 @cute.jit

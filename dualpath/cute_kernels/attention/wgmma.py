@@ -1,4 +1,4 @@
-"""Warpgroup matrix products on tiles of swizzled 128-byte panels."""
+"""Warpgroup matrix products on tiles of swizzled panels."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from cutlass import Float8E4M3FN, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.attention.tma import PANEL, panel_columns, swizzled
+from dualpath.cute_kernels.attention.tma import PANEL, ROW_BYTES, swizzled
 
 _ROWS = 64
 
@@ -31,14 +31,15 @@ def matrices(
     base: cute.Pointer,
     rows: int,
     panels: tuple[int, int],
-    choices: tuple[Any, Any],
+    choices: tuple[int, int],
     transposed: bool = False,
+    row_bytes: int = ROW_BYTES,
 ) -> cute.Tensor:
     """(row, column, choice), or (column, row, choice). The pairs are (count, stride)."""
-    width = panel_columns(base.dtype)
+    width = row_bytes * 8 // base.dtype.width
     modes = [(rows, width), ((width, panels[0]), (1, panels[1]))]
     shape, stride = zip(*(modes[::-1] if transposed else modes), choices, strict=True)
-    return cute.make_tensor(swizzled(base), cute.make_layout(shape, stride=stride))
+    return cute.make_tensor(swizzled(base, row_bytes), cute.make_layout(shape, stride=stride))
 
 
 def as_a(product: cute.TiledMma, matrices: cute.Tensor) -> cute.Tensor:
