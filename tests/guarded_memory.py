@@ -1,4 +1,4 @@
-"""Tensors next to unmapped addresses, where a stray access faults. The sanitizer doesn't see TMA's."""
+"""Tensors next to unmapped addresses, where even TMA's stray reads fault."""
 
 import types
 

@@ -132,8 +132,8 @@ def fp8_to_bfloat_pairs(word: Int32, e5m2: bool) -> list[Int32]:
     for half in ("low", "high"):
         split = "{ .reg .b16 low, high; mov.b32 {low, high}, $1;"
         convert = f"cvt.rn.f16x2.{'e5m2' if e5m2 else 'e4m3'}x2 $0, {half};"
-        floats = unpack_pair(_pure(Int32, f"{split} {convert} }}", word), cutlass.Float16)
-        pairs.append(pick_bytes(*(reinterpret(x, Int32) for x in floats), 0x7632))
+        low, high = unpack_pair(_pure(Int32, f"{split} {convert} }}", word), cutlass.Float16)
+        pairs.append(pick_bytes(reinterpret(low, Int32), reinterpret(high, Int32), 0x7632))
     return pairs
 
 

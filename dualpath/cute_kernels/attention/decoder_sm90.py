@@ -146,7 +146,9 @@ class Decoder:
 
     def _decode_values(self, tile: Int32, scales: list[Int32]) -> None:
         v, (first, keys, column) = self.block.v, self._value_place()
-        factors = [_scale_pair(ptx.pick_bytes(*scales[i : i + 2], 0x5410)) for i in (0, 2, 4, 6)]
+        factors = [
+            _scale_pair(ptx.pick_bytes(scales[i], scales[i + 1], 0x5410)) for i in (0, 2, 4, 6)
+        ]
         source = v.raw.address(v.raw_ring.slot(tile)) + (column >> 4) * v.raw.panel_bytes
         source += chunk_offset(first, column >> 1 & 7) + column % 2 * 8
         target = v.ready.address(v.ring.slot(tile)) + (column >> 3) * v.ready.panel_bytes

@@ -12,7 +12,6 @@ from dualpath.cute_kernels.attention.arguments import (
     Arguments,
     Lengths,
     Problem,
-    Serving,
     Splitting,
     load_integer,
 )
@@ -174,13 +173,14 @@ class SetupKernel:
     microscaled: bool = False
 
     @cute.jit
-    def launch(self, args: Arguments, stream: Any, serving: Serving | None = None) -> None:
+    def launch(self, args: Arguments, stream: Any, serving: Any = None) -> None:
+        """`serving` is the forward kernel's `Serving`."""
         self.attention_setup(args, serving).launch(
             grid=[1, 1, 1], block=[THREADS, 1, 1], stream=stream
         )
 
     @cute.kernel
-    def attention_setup(self, args: Arguments, serving: Serving | None) -> None:
+    def attention_setup(self, args: Arguments, serving: Any) -> None:
         # Lets the main kernel start up now. It waits for this one to end before it reads anything.
         cute.arch.griddepcontrol_launch_dependents()
         shared = cutlass.memory.SmemAllocator()

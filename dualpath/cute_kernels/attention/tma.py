@@ -5,8 +5,8 @@ survives a weight of 0, and a store would overwrite it. So the descriptor gets t
 the same stride. `back` has a fixed extent and its edge does the clipping; `end` slides that edge to
 any row. Row `end - REACH + back` is what a coordinate pair means.
 
-That puts the descriptor's base before the tensor. A load of a box that is wholly out of bounds reads
-near the base, where nothing may be mapped, so every box that is loaded must hold a live element.
+That puts the descriptor's base before the tensor. A load of a box that is wholly out of bounds
+reads near the base, where nothing may be mapped. So every loaded box must hold a live element.
 """
 
 from dataclasses import dataclass

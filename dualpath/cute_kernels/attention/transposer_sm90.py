@@ -36,7 +36,7 @@ def _transpose(block: Block, warp: Int32, tile: Int32) -> None:
 
     squares = list(itertools.product(range(config.tile_keys // 32), range(chunks)))
     for (band, chunk), words in loaded_ahead(squares, lambda square: load(*square), 4):
-        parted = [ptx.pick_bytes(*words[i : i + 2], pick) for i in (0, 2) for pick in picks]
+        parted = [ptx.pick_bytes(words[i], words[i + 1], pick) for i in (0, 2) for pick in picks]
         offset = band // 2 * v.ready.panel_bytes + chunk * 16 * TRANSPOSED_KEYS
         ptx.store_matrices((target ^ band % 2 << 5) + offset, parted)
 
