@@ -15,28 +15,35 @@ from dualpath.triton_kernels.quantize import encoding
 @triton.jit
 def _encode(tile: tl.tensor, ENCODING: tl.constexpr, SHAPE: tl.constexpr) -> tl.tuple:
     """(elements, scales). The scales are (token, block) or, along tokens, (block, feature)."""
+    ROWS: tl.constexpr = SHAPE.rows
     WIDTH: tl.constexpr = SHAPE.width
     AXIS: tl.constexpr = 1 if SHAPE.along_tokens else 2
     if SHAPE.along_tokens:
-        blocks = tile.reshape(TILE // BLOCK, BLOCK, WIDTH).to(tl.float32)
+        blocks = tile.reshape(ROWS // BLOCK, BLOCK, WIDTH).to(tl.float32)
     else:
-        blocks = tile.reshape(TILE, WIDTH // BLOCK, BLOCK).to(tl.float32)
+        blocks = tile.reshape(ROWS, WIDTH // BLOCK, BLOCK).to(tl.float32)
     magnitude = tl.abs(blocks)
     amax = tl.max(tl.where(magnitude > 0, magnitude, 0.0), AXIS)  # skips NaN
     scales = encoding.scale_from_amax(amax, ENCODING)
     scaled = blocks * tl.expand_dims(encoding.encoding_factor(scales, False), AXIS)
     elements = encoding.to_fp8(scaled, ENCODING.e5m2, SHAPE.fp8_conversion)
-    return elements.reshape(TILE, WIDTH), scales
+    return elements.reshape(ROWS, WIDTH), scales
 
 
 @triton.jit
-def _store_scales(atom: tl.tensor, scales: tl.tensor, SHAPE: tl.constexpr) -> None:
+def _store_scales(
+    atom: tl.tensor, scales: tl.tensor, first: tl.tensor, SHAPE: tl.constexpr
+) -> None:
+    """Of the band's rows from `first` on."""
+    ROWS: tl.constexpr = SHAPE.rows
     WIDTH: tl.constexpr = SHAPE.width
     if SHAPE.along_tokens:
-        offsets = line_offset(tl.arange(0, WIDTH))[None, :] + tl.arange(0, TILE // BLOCK)[:, None]
+        block = first // 32 + tl.arange(0, ROWS // BLOCK)
+        offsets = line_offset(tl.arange(0, WIDTH))[None, :] + block[:, None]
         rest = 4 * (WIDTH // 32)
     else:
-        offsets = line_offset(tl.arange(0, TILE))[:, None] + tl.arange(0, WIDTH // BLOCK)[None, :]
+        line = first + tl.arange(0, ROWS)
+        offsets = line_offset(line)[:, None] + tl.arange(0, WIDTH // BLOCK)[None, :]
         rest = WIDTH // BLOCK
     tl.store(atom + offsets, scales)
     if WIDTH < TILE:
@@ -56,20 +63,22 @@ def _quantize_unit(
     x, data, scales, rows, heads, tiles = tensors
     first_row, written, used, scale_tile = band
     SIZE: tl.constexpr = SHAPE.size
-    row, feature = tl.arange(0, TILE), panel * TILE + tl.arange(0, SHAPE.width)
+    feature = panel * TILE + tl.arange(0, SHAPE.width)
     entry = first_row // rows if SHAPE.dense else first_row * 0
-    source = row_pointers(x, entry, first_row - entry * rows + row, head)
-    tile = tl.load(
-        source[:, None] + feature.to(tl.int64)[None, :] * x[4],
-        (row[:, None] < used) & (feature[None, :] < SIZE),
-        other=0.0,
-    )
-    elements, found = _encode(tile, ENCODING, SHAPE)
-    target = data + ((first_row + row).to(tl.int64) * heads + head) * SIZE
-    mask = (row[:, None] < written) & (feature[None, :] < SIZE)
-    tl.store(target[:, None] + feature[None, :], elements, mask)
-    if used > 0:
-        _store_scales(_atom(scales, tiles, head, scale_tile, panel, SIZE), found, SHAPE)
+    for first in range(0, TILE, SHAPE.rows):
+        row = first + tl.arange(0, SHAPE.rows)
+        source = row_pointers(x, entry, first_row - entry * rows + row, head)
+        tile = tl.load(
+            source[:, None] + feature.to(tl.int64)[None, :] * x[4],
+            (row[:, None] < used) & (feature[None, :] < SIZE),
+            other=0.0,
+        )
+        elements, found = _encode(tile, ENCODING, SHAPE)
+        target = data + ((first_row + row).to(tl.int64) * heads + head) * SIZE
+        mask = (row[:, None] < written) & (feature[None, :] < SIZE)
+        tl.store(target[:, None] + feature[None, :], elements, mask)
+        if used > 0:
+            _store_scales(_atom(scales, tiles, head, scale_tile, panel, SIZE), found, first, SHAPE)
 
 
 @triton.jit

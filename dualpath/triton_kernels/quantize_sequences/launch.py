@@ -10,15 +10,17 @@ from dualpath.specs.attention import dense_strides, total_rows
 from dualpath.specs.sequence_scales import SequencesCall, SequencesOutputs
 from dualpath.triton_kernels import runtime
 
-_WARPS = 8
-_RESIDENT = 2
+_ROWS = 32
+_WARPS = 4
+_RESIDENT = 8
 
 
 class Shape(NamedTuple):
     """Everything that is fixed at compile time."""
 
     size: int
-    width: int  # features in a unit
+    rows: int  # of a unit, at a time
+    width: int
     stride_unit: int
     scanned: int
     dense: bool
@@ -51,6 +53,7 @@ def run(arch: Architecture, call: SequencesCall, outputs: SequencesOutputs) -> N
         ENCODING=call.encoding,
         SHAPE=Shape(
             size,
+            2 * _ROWS if arch.family is CPU else _ROWS,
             64 if size <= 64 else spec.TILE,
             unit,
             scanned,
