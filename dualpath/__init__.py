@@ -8,6 +8,7 @@ from dualpath.ops.merge import merge_attention
 from dualpath.ops.quantize import (
     activation,
     activation_backward,
+    amax,
     dequantize,
     fake_quantize,
     gated_activation,
@@ -29,6 +30,7 @@ __all__ = [
     "UnsupportedError",
     "activation",
     "activation_backward",
+    "amax",
     "attention",
     "cross_check",
     "dequantize",

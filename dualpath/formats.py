@@ -117,6 +117,7 @@ class NVFP4(_Saved):
 
 
 Format = MXFP8 | BlockFP8 | NVFP4
+FORMATS = (MXFP8, BlockFP8, NVFP4)
 BUFFERS = ("rowwise_data", "rowwise_scales", "columnwise_data", "columnwise_scales")
 _TENSORS = (*BUFFERS, "amax", "rowwise_amax", "columnwise_amax", "group_sizes")
 
@@ -190,7 +191,7 @@ def _unflatten(tensors: Any, context: Any) -> QuantizedTensor:
 pytree.register_pytree_node(
     QuantizedTensor, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys
 )
-torch.serialization.add_safe_globals([MXFP8, BlockFP8, NVFP4, QuantizedTensor])
+torch.serialization.add_safe_globals([*FORMATS, QuantizedTensor])
 
 
 class Encoding(NamedTuple):
@@ -236,6 +237,11 @@ class Encoding(NamedTuple):
     @property
     def fp4(self) -> bool:
         return self.block == 16
+
+    @property
+    def amax_only(self) -> "Encoding":
+        """With no direction, and nothing else that the amax doesn't depend on."""
+        return Encoding(self.block, False, False, False, False, False, self.hadamard)
 
     @property
     def padding(self) -> int:

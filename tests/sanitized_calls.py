@@ -5,8 +5,8 @@ import sys
 import torch
 
 import dualpath
-from dualpath import BlockFP8
-from quantize_support import BOTH, varied
+from dualpath import NVFP4, BlockFP8
+from quantize_support import BOTH, GRADIENT, WEIGHT, varied
 from serving_support import FP8, KINDS, PLAIN
 from support import TUNED_HEAD_DIMS, Batch, ints
 
@@ -86,7 +86,19 @@ def quantize():
     dualpath.fake_quantize(x, BlockFP8((128, 128)))
 
 
+def nvfp4():
+    for fmt, shape in ((GRADIENT, (144, 272)), (WEIGHT, (37, 45))):
+        qt = dualpath.quantize(varied(*shape), fmt)
+        dualpath.dequantize(qt, columnwise=True)
+    dualpath.fake_quantize(varied(37, 48), NVFP4())
+    for fmt in (GRADIENT, BOTH, BlockFP8(columnwise=True)):
+        for sizes in ([130, 0, 17, 1], [-5, 2**31 - 1, 7], [299, 1], []):
+            qt = dualpath.quantize(varied(300, 144), fmt, group_sizes=ints(sizes))
+            dualpath.dequantize(qt, columnwise=True)
+
+
 # torch's autograd thread can abort a process that exits straight after a backward pass.
 torch.autograd.set_multithreading_enabled(False)
-{f.__name__: f for f in (attention, serving, attention_backward, merge, quantize)}[sys.argv[1]]()
+FAMILIES = (attention, serving, attention_backward, merge, nvfp4, quantize)
+{f.__name__: f for f in FAMILIES}[sys.argv[1]]()
 torch.cuda.synchronize()

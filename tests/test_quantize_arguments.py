@@ -7,14 +7,16 @@ import pytest
 import torch
 
 import dualpath
-from dualpath import MXFP8, BlockFP8, registry
+from dualpath import MXFP8, NVFP4, BlockFP8, registry
 
 X = torch.zeros(4, 64, dtype=torch.bfloat16)
+SIZES, AMAX = torch.tensor([1, 2, 1]), torch.ones(())
+HADAMARD = NVFP4(columnwise=True, hadamard=True)
 VECTOR, GENERAL = "cute_quantize_sm90", "cute_quantize_general_sm90"
 
 
-def damaged(**changes):
-    return dataclasses.replace(dualpath.quantize(X, MXFP8()), **changes)
+def damaged(fmt=None, **changes):
+    return dataclasses.replace(dualpath.quantize(X, fmt or MXFP8()), **changes)
 
 
 @pytest.mark.parametrize(
@@ -36,8 +38,8 @@ def damaged(**changes):
         ),
         (
             lambda: dualpath.quantize(X, MXFP8(), group_sizes=X),
-            dualpath.UnsupportedError,
-            "group_sizes",
+            TypeError,
+            "group_sizes has dtype torch.bfloat16",
         ),
         (
             lambda: dualpath.activation(X, "swiglu"),
@@ -83,6 +85,62 @@ def damaged(**changes):
             ValueError,
             r"dy has shape.*\(4, 32\)",
         ),
+        (lambda: NVFP4(rowwise=False), ValueError, "no direction"),
+        (lambda: NVFP4(stochastic=1), TypeError, "stochastic is 1"),
+        (lambda: NVFP4(hadamard=True), ValueError, "set columnwise"),
+        (lambda: dualpath.quantize(X.half(), HADAMARD), TypeError, "hadamard needs torch.bfloat16"),
+        (lambda: dualpath.quantize(X, NVFP4(), with_amax=True), ValueError, "rowwise_amax"),
+        (
+            lambda: dualpath.activation(X, "relu", NVFP4(), with_amax=True),
+            ValueError,
+            "rowwise_amax",
+        ),
+        (lambda: dualpath.quantize(X, MXFP8(), amax=AMAX), ValueError, "only NVFP4"),
+        (lambda: dualpath.amax(X, MXFP8()), ValueError, "only NVFP4"),
+        (lambda: dualpath.quantize(X, NVFP4(), amax=1.0), TypeError, "amax is a float"),
+        (lambda: dualpath.quantize(X, HADAMARD, amax=AMAX), ValueError, r"must be \(2,\)"),
+        (
+            lambda: dualpath.quantize(X, NVFP4(), amax=AMAX, group_sizes=SIZES),
+            ValueError,
+            r"must be \(2, 3\)",
+        ),
+        (lambda: dualpath.quantize(X, NVFP4(), rng_state=SIZES), ValueError, "stochastically"),
+        (
+            lambda: dualpath.quantize(X, NVFP4(stochastic=True), rng_state=SIZES),
+            ValueError,
+            "a seed and an offset",
+        ),
+        (
+            lambda: dualpath.quantize(X, NVFP4(), group_sizes=[4]),
+            TypeError,
+            "group_sizes is a list",
+        ),
+        (
+            lambda: dualpath.quantize(X, NVFP4(), group_sizes=SIZES[None]),
+            ValueError,
+            "one dimension",
+        ),
+        (
+            lambda: dualpath.quantize(X, NVFP4(), group_sizes=SIZES.to("meta")),
+            ValueError,
+            "group_sizes is on meta",
+        ),
+        (
+            lambda: dualpath.quantize(X, NVFP4(), group_sizes=SIZES[:1].expand(2**23)),
+            ValueError,
+            "too many",
+        ),
+        (lambda: damaged().split(), ValueError, "no groups"),
+        (
+            lambda: dualpath.dequantize(damaged(NVFP4(), rowwise_amax=None)),
+            TypeError,
+            "qt.rowwise_amax is a NoneType",
+        ),
+        (
+            lambda: dualpath.dequantize(damaged(group_sizes=SIZES)),
+            ValueError,
+            "qt.rowwise_scales has shape",
+        ),
         (lambda: dualpath.dequantize(X), TypeError, "qt is a Tensor"),
         (lambda: dualpath.dequantize(damaged(), torch.int8), TypeError, "dtype is torch.int8"),
         (lambda: dualpath.dequantize(damaged(), columnwise=True), ValueError, "no columnwise data"),
@@ -110,6 +168,7 @@ def test_bad_input(call, error, message):
         ("quantize", (X[:, 1:33], MXFP8()), "starts 2 bytes past"),
         ("quantize", (X.view(-1)[:204].view(3, 68)[:, :64], MXFP8()), "row stride 68"),
         ("quantize", (X[:3], BlockFP8(columnwise=True)), "3 rows"),
+        ("quantize", (X[:, :56], NVFP4()), "56 columns; it needs a multiple of 16"),
         (
             "gated_activation_backward",
             (X[:, :24], X[:, :48], "swiglu", MXFP8()),

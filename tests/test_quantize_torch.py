@@ -57,6 +57,7 @@ def test_opcheck_of_dequantize(kernel_path):
         [int(field) for field in call.encoding],
         False,
         torch.float16,
+        *call[5:],
         kernel_path,
         None,
     )

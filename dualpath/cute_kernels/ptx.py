@@ -63,6 +63,24 @@ def add(a: Any, b: Any) -> Any:
     return _arithmetic("add.rn", a, b)
 
 
+def subtract(a: Any, b: Any) -> Any:
+    return _arithmetic("sub.rn", a, b)
+
+
+def divide(a: Any, b: Any) -> Any:
+    return _arithmetic("div.rn", a, b)
+
+
+def multiply_toward_zero(a: Any, b: Any) -> Any:
+    return _arithmetic("mul.rz", a, b)
+
+
+def multiply_wide(a: Int32, b: int) -> tuple[Int32, Int32]:
+    """The low and the high word of an unsigned product."""
+    product = _pure(Int64, f"mul.wide.u32 $0, $1, {b};", a)
+    return Int32(product), Int32(product >> 32)
+
+
 def fma(a: Any, b: Any, c: Any) -> Any:
     return _arithmetic("fma.rn", a, b, c)
 
@@ -118,6 +136,18 @@ def pack_fp8(values: Sequence[Float32], e5m2: bool) -> Int32:
     convert = f"cvt.rn.satfinite.{'e5m2' if e5m2 else 'e4m3'}x2.f32"
     steps = f"{convert} low, $2, $1; {convert} high, $4, $3; mov.b32 $0, {{low, high}};"
     return _pure(Int32, f"{{ .reg .b16 low, high; {steps} }}", *values)
+
+
+def to_e4m3(value: Float32) -> Int32:
+    """As `pack_fp8`, for one."""
+    convert = "cvt.rn.satfinite.e4m3x2.f32 pair, 0f00000000, $1;"
+    return _pure(Int32, f"{{ .reg .b16 pair; {convert} cvt.u32.u16 $0, pair; }}", value)
+
+
+def truncate_to_halves(low: Float32, high: Float32, limit: Int32) -> Int32:
+    """Two FP16 values, no larger in magnitude than the two in `limit`. NaN becomes the limit."""
+    steps = "cvt.rz.f16x2.f32 pair, $2, $1; min.xorsign.abs.f16x2 $0, pair, $3;"
+    return _pure(Int32, f"{{ .reg .b32 pair; {steps} }}", low, high, limit)
 
 
 def fp8_pair_to_halves(word: Int32, e5m2: bool) -> Int32:
@@ -209,6 +239,32 @@ def read_matrices(shared_address: Int32, transposed: bool) -> list[Int32]:
     shape = f"m8n8.x4{'.trans' if transposed else ''}"
     load = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_registers(0, 4)}, [$4];"
     return _read(4, load, shared_address)
+
+
+def copy_to_shared_if(condition: Boolean, shared_address: Int32, address: Int64) -> None:
+    """Starts a copy of 16 bytes, or of zeros."""
+    copy = "cp.async.cg.shared.global [$1], [$2], 16, p;"
+    _effect(
+        f"{{ .reg .pred p; setp.eq.b32 p, $0, 0; {copy} }}",
+        Int32(condition),
+        shared_address,
+        address,
+    )
+
+
+def wait_for_copies() -> None:
+    _effect("cp.async.wait_all;")
+
+
+def load_cached(address: Int64, size: int) -> list[Int32]:
+    """Through L1, yet never moved ahead of a wait for the kernel that wrote it."""
+    count = -(-size // 4)
+    return _read(count, f"ld.global.{_ACCESS[size]} {_registers(0, count)}, [${count}];", address)
+
+
+def reread_shared(address: Int32) -> Int32:
+    """A word that ptxas would otherwise keep in a register from an earlier read."""
+    return _read(1, "ld.volatile.shared.b32 $0, [$1];", address)[0]
 
 
 def prefetch_if(condition: Boolean, address: Int64) -> None:

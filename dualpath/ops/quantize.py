@@ -10,7 +10,7 @@ from torch import Tensor
 from dualpath import registry
 from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.quantize import launch as cute
-from dualpath.formats import Format, QuantizedTensor
+from dualpath.formats import NVFP4, Encoding, Format, QuantizedTensor
 from dualpath.ops import quantize_arguments as arguments
 from dualpath.ops import quantize_debug as debug
 from dualpath.ops import quantize_samples as samples
@@ -18,23 +18,46 @@ from dualpath.ops import quantize_torch as calls
 from dualpath.reference import accepts_all
 from dualpath.reference import quantize as reference
 from dualpath.registry import Kernel, Op
-from dualpath.specs.quantize import FusedCall
+from dualpath.specs.quantize import FusedCall, FusedOutputs
 from dualpath.triton_kernels import runtime
 from dualpath.triton_kernels.quantize import launch as triton
 
 
 def quantize(
-    x: Tensor, fmt: Format, *, group_sizes: Tensor | None = None, with_amax: bool = False
+    x: Tensor,
+    fmt: Format,
+    *,
+    group_sizes: Tensor | None = None,
+    with_amax: bool = False,
+    amax: Tensor | None = None,
+    rng_state: Tensor | None = None,
 ) -> QuantizedTensor:
-    """Quantizes a BF16, FP16 or FP32 tensor, in one read even for both directions.
+    """Quantizes a BF16, FP16 or FP32 tensor, in one pass even for both directions.
 
-    Leading dimensions fold into rows. `with_amax` adds the largest magnitude, as `.amax`.
-    `group_sizes` is not supported; anything but None is refused.
+    Leading dimensions fold into rows. NVFP4 first needs a pass to find the amax.
+
+    Args:
+        group_sizes: `(G,)` row counts on the device. Each group is quantized as if alone, and rows
+            past the last are never read. `.split()` gives the groups of the result.
+        with_amax: For FP8 formats, add the largest magnitude as `.amax`.
+        amax: For NVFP4, use this instead of finding it. `dualpath.amax` gives its shape; without
+            `hadamard`, the first axis may be left out.
+        rng_state: For stochastic rounding, an int64 `(seed, offset)` on the device. By default it
+            is drawn from torch's generator.
     """
-    result: QuantizedTensor = _fused(
-        "quantize", arguments.quantize(x, fmt, group_sizes, with_amax), x
-    )
+    call = arguments.quantize(x, fmt, group_sizes, with_amax, amax, rng_state)
+    result: QuantizedTensor = _fused("quantize", call, x)
     return result
+
+
+def amax(x: Tensor, fmt: NVFP4, *, group_sizes: Tensor | None = None) -> Tensor:
+    """What `quantize` would find, so that ranks can reduce it and pass it in.
+
+    It is FP32, `(2,)` or `(2, G)`: rowwise, then columnwise. They differ only with `hadamard`.
+    """
+    found = calls.fused("amax", arguments.amax(x, fmt, group_sizes)).amax
+    assert found is not None
+    return found
 
 
 def dequantize(
@@ -44,12 +67,14 @@ def dequantize(
     return _unfolded(calls.dequantize(arguments.dequantize(qt, dtype, columnwise)), qt.shape)
 
 
-def fake_quantize(x: Tensor, fmt: Format) -> Tensor:
+def fake_quantize(
+    x: Tensor, fmt: Format, *, amax: Tensor | None = None, rng_state: Tensor | None = None
+) -> Tensor:
     """`dequantize(quantize(x, fmt), x.dtype)` in one pass. The gradient passes straight through.
 
     It decodes the rowwise direction if the format has one, and otherwise the columnwise.
     """
-    result: Tensor = _fused("fake_quantize", arguments.fake_quantize(x, fmt), x)
+    result: Tensor = _fused("fake_quantize", arguments.fake_quantize(x, fmt, amax, rng_state), x)
     return result
 
 
@@ -58,7 +83,7 @@ def activation(x: Tensor, kind: str, fmt: Format | None = None, *, with_amax: bo
 
     Returns a differentiable tensor, or with `fmt` exactly what quantizing that tensor gives.
     """
-    return _fused("activation", arguments.activation(x, kind, fmt, with_amax), x)
+    return _fused("activation", arguments.activation(x, kind, fmt, with_amax), x, fmt)
 
 
 def activation_backward(
@@ -76,7 +101,10 @@ def activation_backward(
     every run. For the kind "identity", `dx` is `dy` and `x` may be None.
     """
     return _fused(
-        "activation_backward", arguments.activation_backward(dy, x, kind, fmt, dbias, with_amax), dy
+        "activation_backward",
+        arguments.activation_backward(dy, x, kind, fmt, dbias, with_amax),
+        dy,
+        fmt,
     )
 
 
@@ -93,7 +121,7 @@ def gated_activation(
             (25).
     """
     return _fused(
-        "gated_activation", arguments.gated_activation(x, kind, fmt, with_amax, params), x
+        "gated_activation", arguments.gated_activation(x, kind, fmt, with_amax, params), x, fmt
     )
 
 
@@ -108,19 +136,36 @@ def gated_activation_backward(
 ) -> Any:
     """The gradient of `gated_activation`, laid out like `x`, and quantized as one tensor."""
     call = arguments.gated_activation_backward(dy, x, kind, fmt, with_amax, params)
-    return _fused("gated_activation_backward", call, x)
+    return _fused("gated_activation_backward", call, x, fmt)
 
 
-def _fused(name: str, call: FusedCall, unfolded: Tensor) -> Any:
+def _fused(name: str, call: FusedCall, unfolded: Tensor, fmt: Format | None = None) -> Any:
+    """`fmt` is an activation's format. NVFP4 can't be fused with it, and comes after."""
+    if isinstance(fmt, NVFP4) and torch.is_grad_enabled():
+        with torch.no_grad():
+            return _fused(name, call, unfolded, fmt)
     outputs = calls.fused(name, call)
     shape = torch.Size((*unfolded.shape[:-1], call.columns))
     result: Any
     if outputs.values is not None:
         result = _unfolded(outputs.values, shape)
+        if isinstance(fmt, NVFP4):
+            result = quantize(result, fmt)
     else:
         assert call.encoding is not None
-        result = QuantizedTensor(call.encoding.format, shape, *outputs[1:6])
+        result = _quantized(call.encoding, shape, outputs)
     return (result, outputs.dbias) if call.dbias else result
+
+
+def _quantized(encoding: Encoding, shape: torch.Size, outputs: FusedOutputs) -> QuantizedTensor:
+    amax, rowwise, columnwise = outputs.amax, None, None
+    if encoding.fp4 and amax is not None:
+        rowwise = amax[0] if encoding.rowwise else None
+        columnwise = amax[1] if encoding.columnwise else None
+        amax = None
+    return QuantizedTensor(
+        encoding.format, shape, *outputs[1:5], amax, rowwise, columnwise, outputs.group_sizes
+    )
 
 
 def _unfolded(matrix: Tensor, shape: torch.Size) -> Tensor:
@@ -135,6 +180,7 @@ def _register(function: Callable[..., Any], kernels: tuple[Kernel, ...], **parts
             function,
             kernels,
             prepare=lambda given: prepare(**given),
+            check_values=debug.check_values,
             typical=functools.partial(samples.typical, name),
             sample=functools.partial(samples.sample, name),
             **parts,
@@ -175,6 +221,7 @@ _DEQUANTIZE_KERNELS = (
 )
 _FUSED: tuple[Callable[..., Any], ...] = (
     quantize,
+    amax,
     fake_quantize,
     activation,
     activation_backward,

@@ -7,28 +7,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualpath.errors import UnsupportedError
-from dualpath.formats import MXFP8, BlockFP8, Encoding, QuantizedTensor, buffers
+from dualpath.formats import (
+    BAND,
+    FORMATS,
+    NVFP4,
+    Encoding,
+    Format,
+    QuantizedTensor,
+    buffers,
+    laid_out,
+)
 from dualpath.ops.checks import check_shape, check_tensor, integer, number
 from dualpath.specs.activations import GATED_KINDS, PARAMETERS, PLAIN_KINDS, Activation
 from dualpath.specs.quantize import MAX_EXTENT, DequantizeCall, FusedCall
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_STORED_DTYPES = (torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
 _IDENTITY = Activation()
 # Kernels multiply by 2 * log2(e) / beta and by 2 * beta, in FP32.
 _BETA_RANGE = (2.0**-100, 2.0**100)
 
 
-def quantize(x: Any, fmt: Any, group_sizes: Any, with_amax: Any) -> FusedCall:
+def quantize(
+    x: Any, fmt: Any, group_sizes: Any, with_amax: Any, amax: Any, rng_state: Any
+) -> FusedCall:
+    call = _call(_matrix("x", x), None, _IDENTITY, _encoding(fmt), with_amax)
     if group_sizes is not None:
-        raise UnsupportedError("group_sizes was given, but grouped quantization is not supported")
-    return _call(_matrix("x", x), None, _IDENTITY, _encoding(fmt), with_amax)
+        _check_group_sizes("group_sizes", group_sizes, call.x.shape[0], call.x.device, "x")
+        call = call._replace(group_sizes=group_sizes)
+    if amax is not None:
+        call = call._replace(given_amax=_given_amax(amax, call, fmt))
+    if rng_state is not None:
+        if not Encoding.of(fmt).stochastic:
+            raise ValueError(f"rng_state was given, but {fmt} does not round stochastically")
+        check_tensor("rng_state", rng_state, (torch.int64,), call.x.device, "x")
+        check_shape("rng_state", rng_state, (2,), "a seed and an offset")
+        call = call._replace(rng_state=rng_state.contiguous())
+    return call
 
 
-def fake_quantize(x: Any, fmt: Any) -> FusedCall:
-    encoding = _encoding(fmt)
-    encoding = encoding._replace(columnwise=not encoding.rowwise, swizzle=False)
-    return FusedCall(_matrix("x", x), None, _IDENTITY, encoding, True, False, False)
+def amax(x: Any, fmt: Any, group_sizes: Any) -> FusedCall:
+    call, encoding = quantize(x, fmt, group_sizes, False, None, None), _encoding(fmt)
+    if not encoding.fp4:
+        raise ValueError(f"fmt is {fmt}; only NVFP4 takes an amax. For this format use with_amax")
+    return call._replace(encoding=encoding.amax_only)
+
+
+def fake_quantize(x: Any, fmt: Any, amax: Any, rng_state: Any) -> FusedCall:
+    call, encoding = quantize(x, fmt, None, False, amax, rng_state), _encoding(fmt)
+    columnwise = not encoding.rowwise
+    encoding = encoding._replace(
+        columnwise=columnwise, swizzle=False, hadamard=columnwise and encoding.hadamard
+    )
+    return call._replace(encoding=encoding, fake=True)
 
 
 def activation(x: Any, kind: Any, fmt: Any, with_amax: Any) -> FusedCall:
@@ -75,22 +106,35 @@ def dequantize(qt: Any, dtype: Any, columnwise: Any) -> DequantizeCall:
         raise ValueError(f"qt has no {direction} data; pass columnwise={not columnwise}")
     rows = math.prod(qt.shape[:-1])
     _check_extents("qt", rows, qt.shape[-1])
-    expected, dense = buffers(encoding, rows, qt.shape[-1], bool(columnwise)), []
+    check_tensor(f"qt.{direction}_data", data, _STORED_DTYPES, None, "")
+    sizes, groups, amax = qt.group_sizes, None, None
+    if sizes is not None:
+        _check_group_sizes("qt.group_sizes", sizes, rows, data.device, "its data")
+        groups = sizes.shape[0]
+    if encoding.fp4:
+        name, amax = f"qt.{direction}_amax", getattr(qt, f"{direction}_amax")
+        check_tensor(name, amax, (torch.float32,), data.device, "a quantized one")
+        check_shape(name, amax, () if groups is None else (groups,), "one value for each group")
+        amax = amax.detach().contiguous()
+    expected, dense = buffers(encoding, rows, qt.shape[-1], bool(columnwise), groups), []
     for part, tensor, buffer in zip(("data", "scales"), (data, scales), expected, strict=True):
         name = f"qt.{direction}_{part}"
-        check_tensor(
-            name, tensor, (buffer.dtype,), getattr(data, "device", None), "a quantized one"
-        )
+        check_tensor(name, tensor, (buffer.dtype,), data.device, "a quantized one")
         check_shape(name, tensor, buffer.shape, f"the format's, for shape {tuple(qt.shape)}")
-        dense.append(tensor.T.contiguous().T if buffer.column_major else tensor.contiguous())
-    return DequantizeCall(dense[0].detach(), dense[1].detach(), encoding, bool(columnwise), dtype)
+        dense.append(laid_out(tensor, buffer).detach())
+    return DequantizeCall(
+        dense[0], dense[1], encoding, bool(columnwise), dtype, rows, qt.shape[-1], amax, sizes
+    )
 
 
 def public(name: str, call: FusedCall) -> dict[str, Any]:
     """Arguments of the function called `name` that give `call`."""
     function, given = call.activation.function, dict[str, Any](x=call.x)
     if call.encoding is not None:
-        given["fmt"] = call.encoding.format
+        both = call.encoding._replace(rowwise=True, columnwise=True)
+        given["fmt"] = (both if name == "amax" else call.encoding).format
+    tensors = dict(group_sizes=call.group_sizes, amax=call.given_amax, rng_state=call.rng_state)
+    given |= {key: tensor for key, tensor in tensors.items() if tensor is not None}
     if name.endswith("backward"):
         given["dy"] = call.x if call.dy is None else call.dy
     if call.activation.gated:
@@ -105,8 +149,14 @@ def public(name: str, call: FusedCall) -> dict[str, Any]:
 
 
 def public_dequantize(call: DequantizeCall) -> dict[str, Any]:
-    tensors = (None, None, call.data, call.scales) if call.columnwise else (call.data, call.scales)
-    qt = QuantizedTensor(call.encoding.format, torch.Size(call.shape), *tensors)
+    direction = "columnwise" if call.columnwise else "rowwise"
+    parts = {"data": call.data, "scales": call.scales, "amax": call.amax}
+    qt = QuantizedTensor(
+        call.encoding.format,
+        torch.Size(call.shape),
+        group_sizes=call.group_sizes,
+        **{f"{direction}_{part}": tensor for part, tensor in parts.items()},
+    )
     return {"qt": qt, "dtype": call.dtype, "columnwise": call.columnwise}
 
 
@@ -118,9 +168,38 @@ def _call(
     with_amax: Any,
     dbias: bool = False,
 ) -> FusedCall:
-    if with_amax and encoding is None:
-        raise ValueError("with_amax needs a format, because the amax is part of a QuantizedTensor")
+    if with_amax and (encoding is None or encoding.fp4):
+        raise ValueError(
+            "with_amax needs a format, MXFP8 or BlockFP8. NVFP4 always has .rowwise_amax or "
+            ".columnwise_amax"
+        )
+    if encoding is not None and encoding.hadamard and x.dtype != torch.bfloat16:
+        raise TypeError(f"the input has dtype {x.dtype}; hadamard needs {torch.bfloat16}")
     return FusedCall(x, dy, function, encoding, False, bool(with_amax), dbias)
+
+
+def _check_group_sizes(name: str, sizes: Any, rows: int, device: torch.device, like: str) -> None:
+    check_tensor(name, sizes, (torch.int32, torch.int64), device, like)
+    if sizes.ndim != 1:
+        raise ValueError(f"{name} has shape {tuple(sizes.shape)}; it must have one dimension")
+    if rows + BAND * sizes.shape[0] > MAX_EXTENT:
+        raise ValueError(
+            f"{rows} rows in {sizes.shape[0]} groups are too many; with {BAND} rows of padding for "
+            f"each group, the most is {MAX_EXTENT}"
+        )
+
+
+def _given_amax(amax: Any, call: FusedCall, fmt: Format) -> Tensor:
+    if not call.fp4:
+        raise ValueError(f"amax was given, but {fmt} does not depend on one; only NVFP4 does")
+    check_tensor("amax", amax, (torch.float32,), call.x.device, "the amax of x")
+    shape = () if call.groups is None else (call.groups,)
+    if amax.ndim == len(shape) and not Encoding.of(fmt).hadamard:
+        check_shape("amax", amax, shape, "one value for each group")
+    else:
+        check_shape("amax", amax, (2, *shape), "rowwise and columnwise, as dualpath.amax returns")
+    expanded: Tensor = amax.detach().expand(2, *shape)
+    return expanded
 
 
 def _matrix(name: str, tensor: Any) -> Tensor:
@@ -145,13 +224,14 @@ def _gradient(dy: Any, x: Tensor, columns: int) -> Tensor:
 
 
 def _encoding(fmt: Any) -> Encoding:
-    if not isinstance(fmt, (MXFP8, BlockFP8)):
+    if not isinstance(fmt, FORMATS):
         raise TypeError(f"fmt is {fmt!r}; it must be a format, such as MXFP8() or BlockFP8()")
     return Encoding.of(fmt)
 
 
 def _optional(fmt: Any) -> Encoding | None:
-    return None if fmt is None else _encoding(fmt)
+    """NVFP4 needs the whole result's amax first, so it is a second call, to `quantize`."""
+    return None if fmt is None or isinstance(fmt, NVFP4) else _encoding(fmt)
 
 
 def _check_kind(kind: Any, kinds: Collection[str]) -> None:

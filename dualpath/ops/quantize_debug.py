@@ -1,4 +1,4 @@
-"""When two quantization results agree.
+"""Debug mode's checks of values, and when two quantization results agree.
 
 Two kernels must write the same bytes. The reference's activation may round the other way, which
 can change a byte, so against it a kernel is judged in two steps: its plain result must be within a
@@ -11,6 +11,22 @@ from torch import Tensor
 from dualpath.comparison import Difference, Result, differences
 from dualpath.specs.activations import Activation
 from dualpath.specs.quantize import DequantizeCall, FusedCall, FusedOutputs
+
+
+def check_values(call: FusedCall | DequantizeCall) -> None:
+    fused = isinstance(call, FusedCall)
+    if call.group_sizes is not None:
+        name, sizes = "group_sizes" if fused else "qt.group_sizes", call.group_sizes.tolist()
+        rows = call.x.shape[0] if isinstance(call, FusedCall) else call.rows
+        for index, size in enumerate(sizes):
+            if size < 0:
+                raise ValueError(f"{name}[{index}] is {size}; it must not be negative")
+        if sum(sizes) > rows:
+            raise ValueError(f"{name} sums to {sum(sizes)}; there are only {rows} rows")
+    if isinstance(call, FusedCall) and call.given_amax is not None:
+        wrong = call.given_amax[~(call.given_amax >= 0)]
+        if len(wrong):
+            raise ValueError(f"amax holds {wrong[0].item()}; it must not be negative or NaN")
 
 
 def dequantize_differences(call: DequantizeCall, first: Result, second: Result) -> list[Difference]:
@@ -39,8 +55,9 @@ def fused_differences(call: FusedCall, first: Result, second: Result) -> list[Di
             a = first.rerun(requantize._replace(x=values_b))
         else:
             b = second.rerun(requantize._replace(x=values_a))
-    for name in FusedOutputs._fields[:-1]:
-        found += differences(name, getattr(a, name), getattr(b, name))
+    for name in FusedOutputs._fields:
+        if name != "dbias":
+            found += differences(name, getattr(a, name), getattr(b, name))
     return found
 
 

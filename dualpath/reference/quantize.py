@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dualpath.architectures import Architecture
-from dualpath.formats import Encoding, round_up
-from dualpath.reference import activations, widest_dtype
+from dualpath.formats import Encoding, group_views, place_groups, round_up
+from dualpath.reference import activations, nvfp4, widest_dtype
 from dualpath.specs.quantize import (
     LARGEST_BLOCK_SCALE,
     SMALLEST_BLOCK_SCALE,
@@ -24,41 +24,99 @@ _NAN_BYTE = 0x7F
 
 @torch.no_grad()
 def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
+    if call.group_sizes is not None:
+        _run_groups(call, outputs)
+        return
     wide = widest_dtype(call.x.device)
     exact = activations.apply(
         call.activation, call.x.to(wide), None if call.dy is None else call.dy.to(wide)
     )
     if outputs.dbias is not None:
         outputs.dbias.copy_(exact.sum(0))
-    values, encoding = exact.to(call.x.dtype).float(), call.encoding
-    if outputs.amax is not None:
-        outputs.amax.copy_(pad(_magnitude(values).flatten(), (0, 1)).max())
-    if outputs.values is not None:
-        if encoding is not None:
-            lines = values.T if encoding.columnwise else values
-            lines = _decode(*_encode(lines, encoding), encoding)
-            values = lines.T if encoding.columnwise else lines
+    _write(exact.to(call.x.dtype).float(), call, outputs, 0)
+
+
+def _write(values: Tensor, call: FusedCall, outputs: FusedOutputs, group: int) -> None:
+    encoding, by_direction = call.encoding, [values, values.T]
+    if encoding is None:
+        assert outputs.values is not None
         outputs.values.copy_(values)
         return
-    assert encoding is not None
+    if encoding.hadamard:
+        by_direction[1] = nvfp4.hadamard(values.T).to(call.x.dtype).float()
+    if outputs.amax is not None:
+        found = torch.stack([pad(_magnitude(x).flatten(), (0, 1)).max() for x in by_direction])
+        found = found if call.given_amax is None else call.given_amax
+        outputs.amax.copy_(found if encoding.fp4 else found[0])
     for columnwise, data, scales in ((False, *outputs[1:3]), (True, *outputs[3:5])):
-        if data is not None and scales is not None:
-            elements, block_scales = _encode(values.T if columnwise else values, encoding)
-            data.view(torch.uint8).copy_(
-                elements.T if columnwise and encoding.microscaled else elements
-            )
-            stored = _by_line(scales.zero_(), encoding, columnwise)
-            height, width = stored.shape[:3].numel(), stored.shape[3:].numel()
-            padding = (0, width - block_scales.shape[1], 0, height - block_scales.shape[0])
-            stored.copy_(pad(block_scales, padding).reshape(stored.shape))
+        if not (encoding.columnwise if columnwise else encoding.rowwise):
+            continue
+        lines, amax = by_direction[columnwise], found[int(columnwise)] if encoding.fp4 else None
+        if amax is None:
+            elements, block_scales = _encode(lines, encoding)
+        else:
+            noise, blocks = None, -(-lines.shape[1] // encoding.block)
+            if call.rng_state is not None:
+                noise = nvfp4.random_bytes(call.rng_state, group, columnwise, len(lines), blocks)
+            elements, block_scales = nvfp4.encode(lines, encoding, amax, noise)
+        if outputs.values is not None:
+            lines = _decode(elements, block_scales, encoding, amax, lines.shape[1])
+            outputs.values.copy_(lines.T if columnwise else lines)
+            continue
+        assert data is not None and scales is not None
+        data.view(torch.uint8).copy_(
+            elements.T if columnwise and encoding.microscaled else elements
+        )
+        stored = _by_line(scales.zero_(), encoding, columnwise)
+        height, width = stored.shape[:3].numel(), stored.shape[3:].numel()
+        padding = (0, width - block_scales.shape[1], 0, height - block_scales.shape[0])
+        stored.copy_(pad(block_scales, padding).reshape(stored.shape))
+
+
+def _clamped(group_sizes: Tensor, rows: int) -> Tensor:
+    ends = group_sizes.clamp(0, rows).cumsum(0).clamp(max=rows)
+    return pad(ends, (1, 0)).diff()
+
+
+def _run_groups(call: FusedCall, outputs: FusedOutputs) -> None:
+    encoding, (rows, columns) = call.encoding, call.x.shape
+    assert encoding and call.group_sizes is not None and outputs.group_sizes is not None
+    for output in outputs:
+        if output is not None:
+            output.zero_()
+    outputs.group_sizes.copy_(_clamped(call.group_sizes, rows))
+    for index, group in enumerate(place_groups(encoding, outputs.group_sizes.tolist())):
+        views: list[Tensor | None] = []
+        for columnwise, data, scales in ((False, *outputs[1:3]), (True, *outputs[3:5])):
+            if data is None or scales is None:
+                views += None, None
+            else:
+                views += group_views(encoding, group, columns, columnwise, data, scales)
+        amax, given = (x if x is None else x[..., index] for x in (outputs.amax, call.given_amax))
+        values = call.x.narrow(0, group.first, group.rows).float()
+        own = FusedOutputs._make((None, *views, amax, None, None))
+        _write(values, call._replace(given_amax=given), own, index)
 
 
 def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: DequantizeOutputs) -> None:
+    encoding, columnwise, (rows, columns) = call.encoding, call.columnwise, call.shape
+    if call.group_sizes is not None:
+        outputs.values.zero_()
+        sizes = _clamped(call.group_sizes, rows).tolist()
+        for index, group in enumerate(place_groups(encoding, sizes)):
+            views = group_views(encoding, group, columns, columnwise, call.data, call.scales)
+            amax = None if call.amax is None else call.amax[index]
+            alone = DequantizeCall(
+                *views, encoding, columnwise, call.dtype, group.rows, columns, amax
+            )
+            values = outputs.values.narrow(0, group.first, group.rows)
+            run_dequantize(arch, alone, DequantizeOutputs(values))
+        return
     elements = call.data.view(torch.uint8)
-    elements = elements.T if call.columnwise and not call.transposed else elements
-    scales = _by_line(call.scales, call.encoding, call.columnwise).flatten(3).flatten(0, 2)
-    lines = _decode(elements, scales, call.encoding)
-    outputs.values.copy_(lines.T if call.columnwise else lines)
+    elements = elements.T if columnwise and encoding.microscaled else elements
+    scales = _by_line(call.scales, encoding, columnwise).flatten(3).flatten(0, 2)
+    lines = _decode(elements, scales, encoding, call.amax, rows if columnwise else columns)
+    outputs.values.copy_(lines.T if columnwise else lines)
 
 
 def _by_line(scales: Tensor, encoding: Encoding, columnwise: bool) -> Tensor:
@@ -104,7 +162,11 @@ def _encode(values: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
     return elements.masked_fill(scaled.isnan(), _NAN_BYTE), scales
 
 
-def _decode(elements: Tensor, scales: Tensor, encoding: Encoding) -> Tensor:
+def _decode(
+    elements: Tensor, scales: Tensor, encoding: Encoding, amax: Tensor | None, depth: int
+) -> Tensor:
+    if amax is not None:
+        return nvfp4.decode(elements, scales, amax, depth)
     if encoding.microscaled:
         scales = _power_of_two(scales).masked_fill(scales == 255, math.nan)
     return elements.view(encoding.dtype).float() * _per_element(scales, encoding, elements.shape)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dualpath.formats import Encoding, round_up
+from dualpath.formats import Encoding, group_capacity, round_up
 from dualpath.specs.activations import Activation
 
 MAX_EXTENT = 1 << 30  # kernels keep a row or a column in 32 bits, and offsets in 64
@@ -24,6 +24,24 @@ class FusedCall(NamedTuple):
     fake: bool  # decode again, and write plain values. The encoding has one direction.
     amax: bool
     dbias: bool
+    # Only without an activation. The last two are NVFP4's, whose encoding may have no direction:
+    # then the amax is the only result.
+    group_sizes: Tensor | None = None
+    given_amax: Tensor | None = None  # (2,) or (2, G), with any strides
+    rng_state: Tensor | None = None  # int64 (seed, offset)
+
+    @property
+    def fp4(self) -> bool:
+        return self.encoding is not None and self.encoding.fp4
+
+    @property
+    def groups(self) -> int | None:
+        return None if self.group_sizes is None else self.group_sizes.shape[0]
+
+    @property
+    def has_work(self) -> bool:
+        """Groups have room for padding even if there are no rows."""
+        return self.x.shape[1] > 0 and bool(self.x.shape[0] or self.groups)
 
     @property
     def columns(self) -> int:
@@ -48,7 +66,10 @@ class FusedCall(NamedTuple):
         """
         padding = 1 if self.encoding is None or self.fake else self.encoding.padding
         columns = round_up(self.columns, padding) - (self.columns // 2 if paired else 0)
-        return -(-round_up(self.x.shape[0], padding) // tile_rows), -(-columns // tile_columns)
+        rows = round_up(self.x.shape[0], padding)
+        if self.encoding is not None and self.group_sizes is not None:
+            rows = group_capacity(self.encoding, self.x.shape[0], len(self.group_sizes))[0]
+        return -(-rows // tile_rows), -(-columns // tile_columns)
 
 
 class FusedOutputs(NamedTuple):
@@ -57,8 +78,9 @@ class FusedOutputs(NamedTuple):
     rowwise_scales: Tensor | None
     columnwise_data: Tensor | None
     columnwise_scales: Tensor | None
-    amax: Tensor | None
+    amax: Tensor | None  # (), or (G,). NVFP4 has a first axis: rowwise, then columnwise.
     dbias: Tensor | None
+    group_sizes: Tensor | None  # clamped
 
 
 class DequantizeCall(NamedTuple):
@@ -69,6 +91,10 @@ class DequantizeCall(NamedTuple):
     encoding: Encoding
     columnwise: bool
     dtype: torch.dtype
+    rows: int
+    columns: int
+    amax: Tensor | None = None  # NVFP4's
+    group_sizes: Tensor | None = None
 
     @property
     def transposed(self) -> bool:
@@ -76,8 +102,7 @@ class DequantizeCall(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        first, second = self.data.shape
-        return (second, first) if self.transposed else (first, second)
+        return self.rows, self.columns
 
 
 class DequantizeOutputs(NamedTuple):
@@ -91,7 +116,10 @@ def largest_element(encoding: Encoding) -> float:
 def start_reductions(call: FusedCall, outputs: FusedOutputs) -> bool:
     """Zeroes what kernels only raise or may never reach. Says whether there is work to do."""
     if outputs.amax is not None:
-        outputs.amax.zero_()
+        if call.given_amax is None:
+            outputs.amax.zero_()
+        else:
+            outputs.amax.copy_(call.given_amax)
     if outputs.dbias is not None and call.x.numel() == 0:
         outputs.dbias.zero_()
-    return call.x.numel() > 0
+    return call.has_work

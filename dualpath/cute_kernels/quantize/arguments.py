@@ -1,4 +1,4 @@
-"""Launch arguments of the fused kernel. The host passes plain tuples in this order."""
+"""Launch arguments of the quantization kernels. The host passes plain tuples in this order."""
 
 from typing import NamedTuple
 
@@ -23,6 +23,19 @@ class Outputs(NamedTuple):
     dbias: Int64
 
 
+class Grouping(NamedTuple):
+    """All 0 for an ungrouped call."""
+
+    sizes: Int64
+    stride: Int64  # in bytes
+    size_bytes: Int32
+    count: Int32
+    clamped_sizes: Int64  # an output, or 0
+    table: Int64
+    padded_capacity: Int32
+    packed_capacity: Int32
+
+
 class Arguments(NamedTuple):
     x: Matrix
     dy: Matrix
@@ -34,3 +47,16 @@ class Arguments(NamedTuple):
     bands: Int32
     tiles_across: Int32
     wave: Int32  # blocks that run at once
+    grouping: Grouping
+
+
+class NVFP4Arguments(NamedTuple):
+    x: Matrix
+    outputs: Outputs
+    given_amax: Matrix  # (2, groups), or at address 0
+    rng_state: Int64
+    rows: Int32
+    columns: Int32
+    padded_rows: Int32
+    groups: Int32  # 1 for an ungrouped call
+    grouping: Grouping

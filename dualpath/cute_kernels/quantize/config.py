@@ -25,6 +25,7 @@ class FusedConfig:
     tile_rows: int
     resident: int  # blocks that the compiler must leave registers for
     prefetch: bool  # once its results are computed, a block fetches the next wave's tile into L2
+    grouped: bool = False
 
     @property
     def tile_columns(self) -> int:
@@ -54,10 +55,20 @@ def choose(
     fake: bool,
     dbias: bool,
     vectorized: bool,
+    grouped: bool = False,
 ) -> FusedConfig:
     width = 16 // dtype.itemsize if vectorized else 4
     config = functools.partial(
-        FusedConfig, dtype, activation, backward, encoding, fake, dbias, vectorized, width
+        FusedConfig,
+        dtype,
+        activation,
+        backward,
+        encoding,
+        fake,
+        dbias,
+        vectorized,
+        width,
+        grouped=grouped,
     )
     across, paired = 128 // width, config(0, 0, 0, 0, False).paired
     tall = encoding and not encoding.microscaled and (encoding.square or encoding.columnwise)
@@ -76,11 +87,40 @@ def choose(
 
 
 @dataclass(frozen=True)
+class NVFP4Config:
+    dtype: torch.dtype
+    encoding: Encoding  # without a direction, only the amax is found
+    fake: bool
+    grouped: bool
+    vectorized: bool  # 16-byte loads, and rows of whole blocks; otherwise any strides and width
+    whole_columns: bool  # a line of the transposed data is a whole number of blocks
+    resident: int
+
+
+NVFP4_TILE = (64, 128)  # in both passes. Each of four warps loads 16 rows.
+
+
+@functools.cache
+def choose_nvfp4(
+    dtype: torch.dtype,
+    encoding: Encoding,
+    fake: bool,
+    grouped: bool,
+    vectorized: bool,
+    whole_columns: bool,
+) -> NVFP4Config:
+    options = (dtype, encoding, fake, grouped, vectorized, whole_columns)
+    resident = 6 if dtype == torch.float32 or encoding.hadamard or not vectorized else 8
+    return NVFP4Config(*options, resident)
+
+
+@dataclass(frozen=True)
 class DequantizeConfig:
     dtype: torch.dtype
     encoding: Encoding
     columnwise: bool
     vectorized: bool
+    grouped: bool
 
 
 DEQUANTIZE_TILE = (32, 128)

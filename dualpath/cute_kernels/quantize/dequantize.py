@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.placeholders import placeholder
-from dualpath.cute_kernels.quantize import elements, scales
+from dualpath.cute_kernels.quantize import e2m1, elements, groups, scales
+from dualpath.cute_kernels.quantize.arguments import Grouping
 from dualpath.cute_kernels.quantize.config import DEQUANTIZE_TILE, DequantizeConfig
 from dualpath.formats import scale_offset
+from dualpath.specs.groups import Entry, scale_place
 
 _TILE_ROWS, _TILE_COLUMNS = DEQUANTIZE_TILE
 
@@ -18,11 +21,13 @@ _TILE_ROWS, _TILE_COLUMNS = DEQUANTIZE_TILE
 class Arguments(NamedTuple):
     data: Int64
     scales: Int64
+    amax: Int64
     values: Int64
     rows: Int32
     columns: Int32
     bands: Int32
     tiles_across: Int32
+    grouping: Grouping
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,10 @@ class DequantizeKernel:
 
     @cute.jit
     def __call__(self, args: Arguments, stream: CUstream) -> None:
+        if cutlass.const_expr(self.config.grouped):
+            groups.TableWriter(self.config.encoding.packing).launch(
+                args.grouping, args.rows, stream
+            )
         self.dequantize(args).launch(
             grid=[args.bands * args.tiles_across, 1, 1],
             block=[_TILE_COLUMNS // 4, _TILE_ROWS // 4, 1],
@@ -45,59 +54,70 @@ class DequantizeKernel:
         self._decode_square(args, band * _TILE_ROWS + 4 * y, column)
 
     def _decode_square(self, args: Arguments, row: Int32, column: Int32) -> None:
-        config = self.config
+        config, group = self.config, groups.whole_tensor(args.rows)
+        if config.grouped:
+            group = groups.find(args.grouping, row)
+            row -= group.padded_first
         if config.columnwise and not config.encoding.microscaled:
-            columns = [
-                self._load(args.data, column + i, row, args.columns, args.rows) for i in range(4)
-            ]
+            data = args.data + self._bytes(Int64(group.packed_first)) * args.columns
+            extents = (args.columns, group.live_rows, group.packed_rows)
+            columns = [self._load(data, column + i, row, *extents) for i in range(4)]
             square = [list(values) for values in zip(*columns, strict=True)]
         else:
-            square = [
-                self._load(args.data, row + i, column, args.rows, args.columns) for i in range(4)
-            ]
-        if config.columnwise:
-            factors = [
-                self._factor(args, column + i, row, args.columns, args.rows) for i in range(4)
-            ]
-        else:
-            factors = [
-                self._factor(args, row + i, column, args.rows, args.columns) for i in range(4)
-            ]
+            data = args.data + Int64(group.first) * self._bytes(args.columns)
+            extents = (group.live_rows, args.columns, args.columns)
+            square = [self._load(data, row + i, column, *extents) for i in range(4)]
+        amax = None
+        if config.encoding.fp4:
+            address = args.amax + Int64(group.group) * 4
+            amax = ptx.reinterpret(ptx.load_if(group.live_rows > 0, address, 4)[0], Float32)
+        places = [(row, column + i) if config.columnwise else (row + i, column) for i in range(4)]
+        factors = [self._factor(args, group, amax, *place) for place in places]
         size = config.dtype.itemsize
         for i, values in enumerate(square):
             decoded = [
                 value * factors[j if config.columnwise else i] for j, value in enumerate(values)
             ]
-            room = ptx.select(row + i < args.rows, args.columns - column, 0)
-            target = args.values + elements.matrix_offset(row + i, column, args.columns) * size
-            elements.store_run(
-                target, elements.narrow(decoded, config.dtype), size, room, config.vectorized
-            )
+            room = ptx.select(row + i < group.rows, args.columns - column, 0)
+            offset = elements.matrix_offset(group.first + row + i, column, args.columns)
+            words = elements.narrow(decoded, config.dtype)
+            elements.store_run(args.values + offset * size, words, size, room, config.vectorized)
+
+    def _bytes(self, count: Any) -> Any:
+        return (count + 1) >> 1 if self.config.encoding.fp4 else count
 
     def _load(
-        self, data: Int64, line: Int32, first: Int32, lines: Int32, depth: Int32
+        self, data: Int64, line: Int32, first: Int32, lines: Int32, depth: Int32, pitch: Int32
     ) -> list[Float32]:
-        address = data + elements.matrix_offset(line, first, depth)
+        encoding, size = self.config.encoding, self._bytes(4)
+        address = data + elements.matrix_offset(line, self._bytes(first), self._bytes(pitch))
         if self.config.vectorized:
-            word = ptx.load_if((line < lines) & (first < depth), address, 4)[0]
+            word = ptx.load_if((line < lines) & (first < depth), address, size)[0]
         else:
             word = Int32(0)
-            for i in range(4):
-                word |= ptx.load_if((line < lines) & (first + i < depth), address + i, 1)[0] << (
-                    8 * i
-                )
-        return elements.from_fp8([word], self.config.encoding.e5m2)
+            for i in range(size):
+                valid = (line < lines) & (first + i * 4 // size < depth)
+                word |= ptx.load_if(valid, address + i, 1)[0] << (8 * i)
+        return e2m1.decode(word, 4) if encoding.fp4 else elements.from_fp8([word], encoding.e5m2)
 
     def _factor(
-        self, args: Arguments, line: Int32, first: Int32, lines: Int32, depth: Int32
+        self, args: Arguments, group: Entry, amax: Float32 | None, row: Int32, column: Int32
     ) -> Float32:
-        encoding = self.config.encoding
-        layout, size = encoding.scale_layout(self.config.columnwise), scales.scale_bytes(encoding)
+        encoding, columnwise = self.config.encoding, self.config.columnwise
+        layout, size = encoding.scale_layout(columnwise), scales.scale_bytes(encoding)
+        start, rows = 0, args.rows
+        if self.config.grouped:
+            whole = (args.rows, args.grouping.padded_capacity, Int64(args.columns))
+            start, rows, _ = scale_place(layout, columnwise, group, *whole)
+        line, first = (column, row) if columnwise else (row, column)
+        extents = (args.columns, rows) if columnwise else (rows, args.columns)
         block = first >> (encoding.block.bit_length() - 1)
-        address = args.scales + scale_offset(layout, Int64(line), Int64(block), lines, depth) * size
-        return scales.decoding_factor(
-            encoding, ptx.load_if((line < lines) & (first < depth), address, size)[0]
-        )
+        offset = start + scale_offset(layout, Int64(line), Int64(block), *extents)
+        valid = (row < group.live_rows) & (column < args.columns)
+        scale = ptx.load_if(valid, args.scales + offset * size, size)[0]
+        if amax is not None:
+            return e2m1.decoding_factor(scale, amax)
+        return scales.decoding_factor(encoding, scale)
 
 
 def entry_point(config: DequantizeConfig) -> tuple[Any, ...]:

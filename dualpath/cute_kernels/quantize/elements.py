@@ -8,6 +8,7 @@ import torch
 from cutlass import Boolean, Float32, Int32, Int64
 
 from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.quantize.arguments import Matrix
 
 DSL_TYPES = {
     torch.float32: Float32,
@@ -32,6 +33,10 @@ def narrow(values: Sequence[Float32], dtype: torch.dtype) -> list[Int32]:
 
 def load_one(address: Int64, valid: Boolean, dtype: torch.dtype) -> Float32:
     return widen(ptx.load_if(valid, address, dtype.itemsize), dtype)[0]
+
+
+def from_row(matrix: Matrix, row: Any, dtype: torch.dtype) -> Matrix:
+    return matrix._replace(address=matrix.address + Int64(row) * matrix.row_stride * dtype.itemsize)
 
 
 def store_run(

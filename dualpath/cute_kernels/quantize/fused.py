@@ -5,18 +5,27 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Uint32, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.placeholders import placeholder
-from dualpath.cute_kernels.quantize import elements
+from dualpath.cute_kernels.quantize import elements, groups
 from dualpath.cute_kernels.quantize.arguments import Arguments
 from dualpath.cute_kernels.quantize.config import FusedConfig
 from dualpath.cute_kernels.quantize.source import Source
 from dualpath.cute_kernels.quantize.tile import Shared, TileWriter
+from dualpath.specs.groups import Entry
 
 _DBIAS_WARPS = 16
 _SHARED_PERCENT = 43  # 100 KiB of shared memory; the rest is L1, which holds the loads in flight
+
+
+@cute.jit
+def _either(condition: Boolean, first: cutlass.Constexpr, second: cutlass.Constexpr) -> None:
+    if condition:
+        first()
+    else:
+        second()
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,8 @@ class FusedKernel:
 
     @cute.jit
     def __call__(self, args: Arguments, stream: CUstream) -> None:
+        if cutlass.const_expr(self.config.grouped):
+            self._place_groups(args, stream)
         self.fused_quantize(args).launch(
             grid=[args.bands * args.tiles_across, 1, 1],
             block=[self.config.threads, 1, 1],
@@ -32,6 +43,7 @@ class FusedKernel:
             # Left out, the DSL would ask a GPU for this while it compiles.
             preferred_smem_carveout=_SHARED_PERCENT,
             stream=stream,
+            use_pdl=self.config.grouped,
         )
         if cutlass.const_expr(self.config.dbias):
             self.sum_bands(args).launch(
@@ -39,6 +51,10 @@ class FusedKernel:
                 block=[32, _DBIAS_WARPS, 1],
                 stream=stream,
             )
+
+    def _place_groups(self, args: Arguments, stream: CUstream) -> None:
+        assert self.config.encoding is not None
+        groups.TableWriter(self.config.encoding.packing).launch(args.grouping, args.rows, stream)
 
     @cute.kernel
     def fused_quantize(self, args: Arguments) -> None:
@@ -48,19 +64,38 @@ class FusedKernel:
         config, thread = self.config, cute.arch.thread_idx()[0]
         x, y = thread & (config.across - 1), thread >> (config.across.bit_length() - 1)
 
-        def source(tile: Int32) -> tuple[Int32, Source]:
+        def source(tile: Int32) -> tuple[Int32, Entry, Source]:
             band = Int32(Uint32(tile) // Uint32(args.tiles_across))
             column = (tile - band * args.tiles_across) * config.tile_columns
+            group, inputs = groups.whole_tensor(args.rows), args
+            if config.grouped:
+                # A tile to prefetch may be past the last.
+                group = groups.find(
+                    args.grouping, cutlass.min(band, args.bands - 1) * config.tile_rows
+                )
+                band -= group.padded_first >> (config.tile_rows.bit_length() - 1)
+                matrix = elements.from_row(args.x, group.first, config.dtype)
+                inputs = args._replace(x=matrix, rows=group.live_rows)
             first_row = band * config.tile_rows + y * config.thread_rows
-            return band, Source(config, args, first_row, column, column + x * config.width)
+            return band, group, Source(config, inputs, first_row, column, column + x * config.width)
 
-        band, own = source(tile)
-        fragments = own.fragments()
-        if config.prefetch:
-            source(tile + args.wave)[1].prefetch()
-        writer = TileWriter(config, args, shared, band, thread, x, y)
-        for fragment in fragments:
-            writer.write(fragment)
+        if config.grouped:
+            cute.arch.griddepcontrol_wait()
+        band, group, own = source(tile)
+        writer = TileWriter(config, args, shared, group, band, thread, x, y)
+
+        def quantize() -> None:
+            fragments = own.fragments()
+            if config.prefetch:
+                source(tile + args.wave)[2].prefetch()
+            for fragment in fragments:
+                writer.write(fragment)
+
+        if config.grouped:
+            live = band * config.tile_rows < group.live_rows
+            _either(live, quantize, lambda: writer.write_zeros(lambda at: own.tile_column + at))
+        else:
+            quantize()
 
     @cute.kernel
     def sum_bands(self, args: Arguments) -> None:

@@ -11,7 +11,7 @@ _TWO_TO_MINUS_127 = 1 << 22  # subnormal
 
 
 def scale_bytes(encoding: Encoding) -> int:
-    return 1 if encoding.microscaled else 4
+    return 4 if encoding.block == 128 else 1
 
 
 def _power_of_two(biased_exponent: Int32) -> Float32:

@@ -14,6 +14,7 @@ from dualpath.cute_kernels.quantize.arguments import Arguments
 from dualpath.cute_kernels.quantize.config import FusedConfig
 from dualpath.cute_kernels.quantize.source import Fragment, Row
 from dualpath.formats import Encoding, scale_exists, scale_offset
+from dualpath.specs.groups import Entry, scale_place
 
 Place = Callable[[Int32], Int32]
 Grid = list[list[Any]]  # one entry per result of a thread
@@ -68,7 +69,8 @@ class TileWriter:
     config: FusedConfig
     args: Arguments
     shared: Shared
-    band: Int32
+    group: Entry
+    band: Int32  # within the group
     thread: Int32
     x: Int32  # this thread's place in the block
     y: Int32
@@ -87,6 +89,25 @@ class TileWriter:
                 elements.widen(elements.narrow(row, config.dtype), config.dtype) for row in rows
             ]
         self._quantize(config.encoding, rows, place)
+
+    def write_zeros(self, place: Place) -> None:
+        """A tile that lies past its group's rows. Here even a BlockFP8 scale is 0."""
+        config, encoding, outputs = self.config, self.config.encoding, self.args.outputs
+        assert encoding is not None
+        zero, row, blocks = Int32(0), self.band * config.tile_rows, 128 // encoding.block
+        rows = [[zero] * (config.width // 4)] * config.thread_rows
+        if encoding.rowwise:
+            self._store_rows(outputs.rowwise_data, rows, 1, place)
+            line, column = self.thread // blocks, place(self.thread % blocks * encoding.block)
+            writes = line < (1 if encoding.square else config.tile_rows)
+            self._store_scale(encoding, zero, row + line, column, False, writes)
+        if encoding.columnwise:
+            if encoding.microscaled:
+                self._store_rows(outputs.columnwise_data, rows, 1, place)
+            else:
+                self._store_columns(lambda _: zero, place)
+            writes = self.thread < (1 if encoding.square else config.tile_columns)
+            self._store_scale(encoding, zero, row, place(self.thread), True, writes)
 
     def _quantize(self, encoding: Encoding, rows: list[Row], place: Place) -> None:
         config = self.config
@@ -165,13 +186,18 @@ class TileWriter:
             return
         args, layout = self.args, encoding.scale_layout(columnwise)
         line, along = (column, row) if columnwise else (row, column)
-        extents = (args.columns, args.rows) if columnwise else (args.rows, args.columns)
+        start, pitch, rows = 0, args.rows, args.rows
+        if self.config.grouped:
+            whole = (args.rows, args.grouping.padded_capacity, Int64(args.columns))
+            start, pitch, rows = scale_place(layout, columnwise, self.group, *whole)
+        extents = (args.columns, rows) if columnwise else (rows, args.columns)
+        strides = (args.columns, pitch) if columnwise else (pitch, args.columns)
         block = along >> (encoding.block.bit_length() - 1)
         if encoding.square:
             scale = ptx.select(along < extents[1], scale, 0)  # padding; an E8M0 scale is 0 already
         size = scales.scale_bytes(encoding)
         address = args.outputs.columnwise_scales if columnwise else args.outputs.rowwise_scales
-        address += scale_offset(layout, Int64(line), Int64(block), *extents) * size
+        address += (start + scale_offset(layout, Int64(line), Int64(block), *strides)) * size
         ptx.store_if(writes & scale_exists(layout, line, block, *extents), address, size, [scale])
 
     def _store_elements(
@@ -213,13 +239,14 @@ class TileWriter:
         args, column = self.args, self._first_column(place)
         for i, words in enumerate(rows):
             row = self._first_row() + i
-            room = ptx.select(row < args.rows, args.columns - column, 0)
-            target = address + elements.matrix_offset(row, column, args.columns) * element_bytes
+            room = ptx.select(row < self.group.rows, args.columns - column, 0)
+            offset = elements.matrix_offset(self.group.first + row, column, args.columns)
+            target = address + offset * element_bytes
             elements.store_run(target, words, element_bytes, room, self.config.vectorized)
 
     def _store_transposed(self, encoding: Encoding, scaled: Grid, place: Place) -> None:
         """Through shared memory, so that a warp writes one column's 128 bytes at once."""
-        config, args, staged = self.config, self.args, self.shared.transposed
+        config, staged = self.config, self.shared.transposed
         assert staged is not None
         rotation = 32 // config.across  # spreads a warp's writes over the banks
         for i, column in enumerate(_columns_of(scaled)):
@@ -227,17 +254,24 @@ class TileWriter:
                 slot = (self.y * (config.thread_rows // 4) + j + self.x * rotation) & 31
                 staged[slot, self.x * config.width + i] = word
         cute.arch.sync_threads()
+        lane, shift = self.thread & 31, config.width.bit_length() - 1
+        self._store_columns(
+            lambda local: staged[(lane + (local >> shift) * rotation) & 31, local], place
+        )
+
+    def _store_columns(self, word_of: Callable[[Int32], Int32], place: Place) -> None:
+        """`word_of` gives this lane's four rows of a column of the tile."""
+        config, args = self.config, self.args
         lane, warps = self.thread & 31, config.threads // 32
         row = self.band * config.tile_rows + 4 * lane
         first_column = place(Int32(0))  # a tile is one block wide, so its columns are neighbours
+        data = args.outputs.columnwise_data + Int64(self.group.packed_first) * args.columns
+        depth = self.group.packed_rows
         for first in range(0, config.tile_columns, warps):
             local = first + (self.thread >> 5)
-            word = staged[
-                (lane + (local >> (config.width.bit_length() - 1)) * rotation) & 31, local
-            ]
-            column = first_column + local
-            room = ptx.select(column < args.columns, args.rows - row, 0)
-            target = args.outputs.columnwise_data + elements.matrix_offset(column, row, args.rows)
+            word, column = word_of(local), first_column + local
+            room = ptx.select(column < args.columns, depth - row, 0)
+            target = data + elements.matrix_offset(column, row, depth)
             elements.store_run(target, [word], 1, room, config.vectorized)
 
     @cute.jit
@@ -245,7 +279,7 @@ class TileWriter:
         if self.args.outputs.amax != 0:
             # Non-negative floats order as their bits do.
             bits = ptx.reinterpret(_max_over_lanes(_amax(maxima), 32), Int32)
-            target = ptx.global_array(Int32, self.args.outputs.amax).iterator
+            target = ptx.global_array(Int32, self.args.outputs.amax).iterator + self.group.group
             # Most warps see that they can't raise it, and spare the one address an atomic.
             if ((self.thread & 31) == 0) & (
                 bits > cute.arch.load(target, Int32, sem="relaxed", scope="gpu")

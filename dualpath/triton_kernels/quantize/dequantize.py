@@ -3,16 +3,19 @@
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.quantize import encoding
+from dualpath.triton_kernels.quantize import encoding, groups
 
 LINES, DEPTH = tl.constexpr(64), tl.constexpr(128)
 
 
-@triton.jit(do_not_specialize=["line_units", "depth_units"])
+@triton.jit(do_not_specialize=["line_units", "depth_units", "capacity"])
 def dequantize(
     data: tl.tensor,
     scales: tl.tensor,
     values: tl.tensor,
+    amax: tl.tensor,
+    table: tl.tensor,
+    capacity: tl.int32,
     line_units: tl.int32,
     depth_units: tl.int32,
     LINE_UNIT: tl.constexpr,
@@ -22,21 +25,51 @@ def dequantize(
     ENCODING: tl.constexpr,
 ) -> None:
     BLOCK: tl.constexpr = ENCODING.block
+    PER_BYTE: tl.constexpr = 2 if BLOCK == 16 else 1
     lines, depth = line_units * LINE_UNIT, depth_units * DEPTH_UNIT
-    tiles = tl.cdiv(depth, DEPTH)
-    line = (tl.program_id(0) // tiles * LINES + tl.arange(0, LINES)).to(tl.int64)[:, None]
-    first = (tl.program_id(0) % tiles * DEPTH).to(tl.int64)
-    along = first + tl.arange(0, DEPTH)[None, :]
-    block = first // BLOCK + tl.arange(0, DEPTH // BLOCK)[None, :]
+    tiles = tl.cdiv(capacity if table is not None and COLUMNWISE else depth, DEPTH)
+    first_line, first = tl.program_id(0) // tiles * LINES, tl.program_id(0) % tiles * DEPTH
+    line_bytes = (depth + 1) // 2 if PER_BYTE == 2 and DEPTH_UNIT == 1 else depth // PER_BYTE
+    live_lines, live_depth, scale_lines, scale_depth = lines, depth, lines, depth
+    if table is not None:
+        entry = groups.find(table, first if COLUMNWISE else first_line)
+        first_row, rows, padded_first, _, packed_first, packed_rows, live, group = entry
+        columns = (lines if COLUMNWISE else depth).to(tl.int64)
+        start, scale_rows, _ = groups.scale_place(
+            LAYOUT, COLUMNWISE, entry, lines, capacity, columns
+        )
+        scales, values = scales + start, values + first_row * columns
+        if COLUMNWISE:
+            first, depth, live_depth, scale_depth = first - padded_first, rows, live, scale_rows
+            line_bytes = packed_rows // PER_BYTE
+            data += (first_row if BLOCK == 32 else packed_first // PER_BYTE) * columns
+        else:
+            first_line, lines, live_lines = first_line - padded_first, rows, live
+            scale_lines = scale_rows
+            data += first_row.to(tl.int64) * line_bytes
+    line = (first_line + tl.arange(0, LINES)).to(tl.int64)[:, None]
+    along = first.to(tl.int64) + tl.arange(0, DEPTH)[None, :]
+    block = first.to(tl.int64) // BLOCK + tl.arange(0, DEPTH // BLOCK)[None, :]
 
-    mask = (line < lines) & (along < depth)
     by_line, across_lines = line * depth + along, along * lines + line
-    codes = tl.load(data + (across_lines if COLUMNWISE and BLOCK == 32 else by_line), mask)
-    scale = tl.load(scales + encoding.scale_offset(LAYOUT, line, block, lines, depth), line < lines)
-    blocks = encoding.from_fp8(codes, ENCODING.e5m2).reshape(LINES, DEPTH // BLOCK, BLOCK)
-    decoded = (blocks * encoding.decoding_factor(scale)[:, :, None]).reshape(LINES, DEPTH)
+    scales += encoding.scale_offset(LAYOUT, line, block, scale_lines, scale_depth)
+    scale = tl.load(scales, (line < live_lines) & (block * BLOCK < live_depth), other=0)
+    if BLOCK == 16:
+        byte = first // 2 + tl.arange(0, DEPTH // 2)[None, :]
+        mask = (line < live_lines) & (byte < line_bytes)
+        pairs = tl.load(data + line * line_bytes + byte, mask, other=0).to(tl.int32)
+        elements = tl.join(encoding.from_fp4(pairs), encoding.from_fp4(pairs >> 4))
+        if table is not None:
+            factors = encoding.fp4_factor(scale, tl.load(amax + group, live > 0, other=0.0))
+        else:
+            factors = encoding.fp4_factor(scale, tl.load(amax))
+    else:
+        offsets = across_lines if COLUMNWISE and BLOCK == 32 else line * line_bytes + along
+        codes = tl.load(data + offsets, (line < live_lines) & (along < live_depth), other=0)
+        elements, factors = encoding.from_fp8(codes, ENCODING.e5m2), encoding.decoding_factor(scale)
+    decoded = elements.reshape(LINES, DEPTH // BLOCK, BLOCK) * factors[:, :, None]
     tl.store(
         values + (across_lines if COLUMNWISE else by_line),
-        decoded.to(values.dtype.element_ty),
-        mask,
+        decoded.reshape(LINES, DEPTH).to(values.dtype.element_ty),
+        (line < lines) & (along < depth),
     )

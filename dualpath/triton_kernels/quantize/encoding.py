@@ -1,9 +1,10 @@
-"""FP8 elements and block scales, to and from FP32. Elements are plain bytes on every target."""
+"""Elements and block scales, to and from FP32. Elements are plain bytes on every target."""
 
 import triton
 import triton.language as tl
 
 from dualpath import formats
+from dualpath.specs import nvfp4
 from dualpath.specs import quantize as spec
 from dualpath.triton_kernels.quantize.activations import reciprocal
 
@@ -13,6 +14,7 @@ scale_exists = triton.jit(formats.scale_exists)
 _TWO_TO_MINUS_127 = tl.constexpr(1 << 22)  # subnormal
 _SMALLEST_BLOCK_SCALE = tl.constexpr(spec.SMALLEST_BLOCK_SCALE)
 _LARGEST_BLOCK_SCALE = tl.constexpr(spec.LARGEST_BLOCK_SCALE)
+_LARGEST_FP4_PRODUCT = tl.constexpr(nvfp4.LARGEST_PRODUCT)
 _CONVERT = (
     "{{ .reg .b16 low, high; cvt.rn.satfinite.{0}x2.f32 low, $2, $1; "
     "cvt.rn.satfinite.{0}x2.f32 high, $4, $3; mov.b32 $0, {{low, high}}; }}"
@@ -98,3 +100,15 @@ def decoding_factor(scale: tl.tensor) -> tl.tensor:
         exponent = scale.to(tl.int32)
         scale = tl.where(exponent == 255, float("nan"), _power_of_two(exponent))
     return scale
+
+
+@triton.jit
+def from_fp4(codes: tl.tensor) -> tl.tensor:
+    """By way of FP16, in which a code's bits are its value over 2^14."""
+    half = ((codes & 7) << 9) | ((codes & 8) << 12)
+    return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
+
+
+@triton.jit
+def fp4_factor(scale: tl.tensor, amax: tl.tensor) -> tl.tensor:
+    return from_fp8(scale, False) * amax * (1 / _LARGEST_FP4_PRODUCT)

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from dualpath.specs import activations as spec
+from dualpath.triton_kernels.quantize import groups
 from dualpath.triton_kernels.quantize.activations import factor, function
-from dualpath.triton_kernels.quantize.tile import write_tile
+from dualpath.triton_kernels.quantize.tile import write_tile, write_zeros
 
 _first_operand_column = triton.jit(spec.first_operand_column)
 _NOWHERE = tl.constexpr(0x7FFF0000)  # a column past every buffer and its padding
@@ -70,6 +71,7 @@ def _gated(
         "pair_units",
         "tiles_across",
         "has_amax",
+        "capacity",
     ]
 )
 def fused_quantize(
@@ -77,7 +79,7 @@ def fused_quantize(
     dy_data: tl.tensor, dy_row: tl.int64, dy_column: tl.tensor,
     values: tl.tensor, row_data: tl.tensor, row_scales: tl.tensor,
     column_data: tl.tensor, column_scales: tl.tensor, amax: tl.tensor, has_amax: tl.int32,
-    band_sums: tl.tensor,
+    band_sums: tl.tensor, table: tl.tensor, capacity: tl.int32,
     row_units: tl.int32, column_units: tl.int32, pair_units: tl.int32, tiles_across: tl.int32,
     ACTIVATION: tl.constexpr, ENCODING: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -86,7 +88,6 @@ def fused_quantize(
     BLOCK: tl.constexpr = ENCODING.block
     x = (x_data, x_row.to(tl.int64) * SHAPE.unit, tl.cast(x_column, tl.int64))
     dy = (dy_data, dy_row.to(tl.int64) * SHAPE.unit, tl.cast(dy_column, tl.int64))
-    outputs = (values, row_data, row_scales, column_data, column_scales, amax, has_amax)
     rows, columns = row_units * SHAPE.row_unit, column_units * SHAPE.unit
     run = ACTIVATION.interleave if ACTIVATION.interleave else pair_units * SHAPE.unit
 
@@ -94,9 +95,21 @@ def fused_quantize(
         tl.program_id(0) // tiles_across,
         tl.program_id(0) % tiles_across * SHAPE.columns,
     )
-    first_row = band * SHAPE.rows
+    first_row, live_rows, grouping = band * SHAPE.rows, rows, ()
+    if table is not None:
+        entry = groups.find(table, first_row)
+        grouping = (entry, rows, capacity)  # type: ignore[assignment]
+        first, rows, padded_first, _, _, _, live_rows, group = entry
+        first_row -= padded_first
+        x, amax = (x_data + first * x[1], x[1], x[2]), amax + group
+    outputs = (values, row_data, row_scales, column_data, column_scales, amax, has_amax, grouping)
     row, column = first_row + tl.arange(0, SHAPE.rows), first_column + tl.arange(0, SHAPE.columns)
     block_column = first_column + BLOCK * tl.arange(0, SHAPE.columns // BLOCK)
+
+    if table is not None:  # noqa: SIM102
+        if first_row >= live_rows:
+            write_zeros((first_row, column, block_column, rows, columns), outputs, ENCODING, SHAPE)
+            return
 
     if SHAPE.paired:
         pairs = pair_units * SHAPE.unit

@@ -1,13 +1,14 @@
 """Launches of the Triton quantization kernels, which take any call. Imports Triton lazily."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dualpath.architectures import CPU, Architecture
 from dualpath.formats import MXFP8, Encoding
+from dualpath.specs.groups import Table, allocate_table
 from dualpath.specs.quantize import (
     DequantizeCall,
     DequantizeOutputs,
@@ -18,12 +19,19 @@ from dualpath.specs.quantize import (
 from dualpath.triton_kernels import runtime
 
 _DBIAS_COLUMNS = 32
+_TABLE_PROGRAMS = 64
 
 
 class Tiles(NamedTuple):
     rows: int
     columns: int
     warps: int
+    registers: int | None = None  # a limit for each thread, which only NVIDIA's backend takes
+
+    def options(self, arch: Architecture) -> dict[str, Any]:
+        limited = self.registers is not None and arch.name.startswith("sm_")
+        limit = {"maxnreg": self.registers} if limited else {}
+        return {"num_warps": self.warps, "enable_fp_fusion": False, **limit}
 
 
 class Shape(NamedTuple):
@@ -44,6 +52,24 @@ class Shape(NamedTuple):
     fp8_conversion: bool
 
 
+class NVFP4Shape(NamedTuple):
+    rows: int
+    columns: int
+    unit: int
+    whole_columns: bool  # a line of the transposed data is a whole number of blocks
+    fake: bool
+    layout: str
+    ptx: bool
+    fp8_conversion: bool
+
+
+def choose_nvfp4_tiles(arch: Architecture, encoding: Encoding) -> tuple[Tiles, Tiles]:
+    """For the amax, then for quantizing."""
+    if arch.family is CPU:
+        return Tiles(128, 256, 4), Tiles(128, 256, 4)
+    return Tiles(64, 256, 8), Tiles(64, 128, 8) if encoding.columnwise else Tiles(32, 256, 4)
+
+
 def choose_tiles(arch: Architecture, call: FusedCall) -> Tiles:
     encoding = call.encoding
     if encoding and not encoding.microscaled and (encoding.square or encoding.columnwise):
@@ -56,7 +82,15 @@ def choose_tiles(arch: Architecture, call: FusedCall) -> Tiles:
 def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
     from dualpath.triton_kernels.quantize.fused import fused_quantize, sum_bands
 
+    table = None
+    if call.encoding is not None and call.group_sizes is not None:
+        table = _place_groups(
+            arch, call.encoding, call.x.shape[0], call.group_sizes, outputs.group_sizes
+        )
     if not start_reductions(call, outputs):
+        return
+    if call.fp4:
+        _run_nvfp4(arch, call, outputs, table)
         return
     x, dy = call.x, call.x if call.dy is None else call.dy
     encoding = call.encoding or Encoding.of(MXFP8())  # unused without one
@@ -75,9 +109,11 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
         *(x, x.stride(0) // unit, x.stride(1)),
         *(dy, dy.stride(0) // unit, dy.stride(1)),
         # Triton can't put None in a tuple, so x stands in for what isn't written.
-        *(x if output is None else _as_bytes(output) for output in outputs[:-1]),
+        *(x if output is None else _as_bytes(output) for output in outputs[:6]),
         has_amax=int(call.amax),
         band_sums=band_sums,
+        table=table and table.entries,
+        capacity=table.padded_rows if table else 0,
         row_units=x.shape[0] // row_unit,
         column_units=call.columns // unit,
         pair_units=pairs // unit,
@@ -99,13 +135,70 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
             ptx=arch.name.startswith("sm_"),
             fp8_conversion=arch.converts_to_fp8,
         ),
-        num_warps=tiles.warps,
-        enable_fp_fusion=False,
+        **tiles.options(arch),
     )
     if band_sums is not None:
         programs = -(-call.columns // _DBIAS_COLUMNS)
         arguments = (band_sums, outputs.dbias, bands, call.columns, _DBIAS_COLUMNS)
         runtime.launch(arch, sum_bands, programs, *arguments, enable_fp_fusion=False)
+
+
+def _place_groups(
+    arch: Architecture, encoding: Encoding, rows: int, sizes: Tensor, clamped: Tensor | None
+) -> Table:
+    from dualpath.triton_kernels.quantize.groups import place_groups
+
+    table = allocate_table(encoding, rows, sizes)
+    runtime.launch(
+        arch,
+        place_groups,
+        2 if arch.family is CPU else _TABLE_PROGRAMS,
+        *(sizes, sizes.stride(0), clamped, table.entries, len(sizes), rows, *table[1:]),
+        PACKING=encoding.packing,
+        num_warps=8,
+        enable_fp_fusion=False,
+    )
+    return table
+
+
+def _run_nvfp4(
+    arch: Architecture, call: FusedCall, outputs: FusedOutputs, table: Table | None
+) -> None:
+    from dualpath.triton_kernels.quantize import nvfp4
+
+    x, encoding = call.x, call.encoding
+    assert encoding is not None
+    unit = _unit(x.shape[1], x.stride(0))
+
+    def launch(kernel: Any, tiles: Tiles, options: Encoding, *others: Tensor | None) -> None:
+        bands, across = call.tiles(tiles.rows, tiles.columns, False)
+        whole = options.columnwise and (table is not None or x.shape[0] % 16 == 0)
+        runtime.launch(
+            arch,
+            kernel,
+            bands * across,
+            *(x, x.stride(0) // unit, x.stride(1), outputs.amax, table and table.entries),
+            *(x.shape[0], x.shape[1] // unit, across),
+            1 if call.groups is None else call.groups,
+            *others,
+            ENCODING=options,
+            SHAPE=NVFP4Shape(
+                *tiles[:2],
+                unit,
+                whole,
+                call.fake and kernel is nvfp4.quantize,
+                options.scale_layout(False),
+                ptx=arch.name.startswith("sm_"),
+                fp8_conversion=arch.converts_to_fp8,
+            ),
+            **tiles.options(arch),
+        )
+
+    amax_tiles, tiles = choose_nvfp4_tiles(arch, encoding)
+    if call.given_amax is None:
+        launch(nvfp4.find_amax, amax_tiles, encoding.amax_only)
+    if encoding.rowwise or encoding.columnwise:
+        launch(nvfp4.quantize, tiles, encoding, call.rng_state, *outputs[:5])
 
 
 def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: DequantizeOutputs) -> None:
@@ -116,13 +209,20 @@ def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: Dequantize
     lines, depth = call.shape[::-1] if call.columnwise else call.shape
     # Rows of the result need no alignment of their count.
     line_unit = _unit(lines) if call.columnwise else 1
+    table, covered = None, (lines, depth)
+    if call.group_sizes is not None:
+        table = _place_groups(arch, call.encoding, call.rows, call.group_sizes, None)
+        covered = (lines, table.padded_rows) if call.columnwise else (table.padded_rows, depth)
     runtime.launch(
         arch,
         dequantize,
-        -(-lines // LINES.value) * -(-depth // DEPTH.value),
+        -(-covered[0] // LINES.value) * -(-covered[1] // DEPTH.value),
         _as_bytes(call.data),
         call.scales,
         outputs.values,
+        call.amax,
+        table and table.entries,
+        table.padded_rows if table else 0,
         lines // line_unit,
         depth // _unit(depth),
         LINE_UNIT=line_unit,

@@ -1,0 +1,155 @@
+"""NVFP4's arithmetic. Hopper has no instruction for E2M1, so it goes by way of FP16.
+
+Times 2^-14, E2M1's subnormals are FP16's. Then bits 9 to 11 of a half are the code rounded down,
+and the bits below are how far it is to the next. Adding to those rounds, two elements at a time.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+import torch
+from cutlass import Float32, Int32, Int64, cute
+
+from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.quantize import elements
+from dualpath.specs import nvfp4 as spec
+from dualpath.specs.activations import FLOAT32_MAX
+
+_TO_HALF = 2.0**-14
+_LARGEST_CODES = 0x0E000E00
+_HALF_STEPS = 0x01000100
+
+
+def _signed(word: int) -> int:
+    word &= 0xFFFFFFFF
+    return word - (word >> 31 << 32)
+
+
+class Gain(NamedTuple):
+    """What follows from a tensor's amax."""
+
+    amax: Float32
+    to_scale: Float32
+    to_step: Float32
+    lift: Float32  # brings every step into the range of `refined_reciprocal`
+
+    @staticmethod
+    def of(amax: Float32) -> "Gain":
+        gain = cute.arch.fmin(ptx.divide(Float32(spec.LARGEST_PRODUCT), amax), FLOAT32_MAX)
+        gain = ptx.select((amax > 0) & (amax <= FLOAT32_MAX), gain, 1.0)
+        to_step = ptx.divide(Float32(1), gain)
+        return Gain(amax, gain * (1 / 6), to_step, ptx.select(to_step < 1, Float32(2.0**32), 1.0))
+
+    def scale(self, block_amax: Float32) -> Int32:
+        return ptx.to_e4m3(block_amax * self.to_scale)
+
+    def encoding_factor(self, scale: Int32) -> Float32:
+        step = _scale_value(scale) * self.to_step
+        # A step of 0 gives NaN, which the minimum skips.
+        return cute.arch.fmin(ptx.refined_reciprocal(step * self.lift) * self.lift, FLOAT32_MAX)
+
+
+def _scale_value(scale: Int32) -> Float32:
+    return ptx.unpack_pair(ptx.fp8_pair_to_halves(scale, False), cutlass.Float16)[0]
+
+
+def decoding_factor(scale: Int32, amax: Float32) -> Float32:
+    return _scale_value(scale) * amax * (1 / spec.LARGEST_PRODUCT)
+
+
+def _with_ties_broken(value: Float32) -> Float32:
+    """Times 2^-14, and a little less if it is a tie that must round down: where bit 22 is 0."""
+    bits = ptx.reinterpret(value, Int32)
+    raised = ptx.reinterpret(bits | ((bits >> 22) & 1), Float32)
+    return ptx.multiply_toward_zero(raised, _TO_HALF * (1 - 2.0**-24))
+
+
+def encode(
+    values: Sequence[Float32], factor: Float32, noise: Sequence[Int32] | None
+) -> list[Int32]:
+    """A word of codes for every eight values. `noise` has a random word for every four."""
+    scaled = [value * factor for value in values]
+    small = [_with_ties_broken(x) if noise is None else x * _TO_HALF for x in scaled]
+
+    def rounded(first: int) -> Int32:
+        halves = ptx.truncate_to_halves(small[first], small[first + 2], Int32(_LARGEST_CODES))
+        if noise is None:
+            return halves + _HALF_STEPS
+        selector = 0x4341 if first % 2 else 0x4240
+        return halves + 2 * ptx.pick_bytes(noise[first // 4], Int32(0), selector)
+
+    def merged(low: Int32, high: Int32) -> Int32:
+        return (low & 0x0F0F0F0F) | (high & ~0x0F0F0F0F)
+
+    words = []
+    for first in range(0, len(values), 8):
+        # A top byte is the sign, three zeros, the code, and one bit of no use.
+        even, odd = (ptx.pick_bytes(rounded(i), rounded(i + 4), 0x7531) for i in (first, first + 1))
+        signs = merged(even >> 4, odd)
+        words.append((signs & ~0x77777777) | ((merged(even, odd << 4) >> 1) & 0x77777777))
+    return words
+
+
+def decode(word: Int32, count: int = 8) -> list[Float32]:
+    """In FP32, a code's bits are its value over 2^126."""
+    bits = (((word << (28 - 4 * i)) >> 6) & _signed(0x81C00000) for i in range(count))
+    return [ptx.reinterpret(value, Float32) * 2.0**126 for value in bits]
+
+
+def largest(values: Sequence[Float32]) -> Float32:
+    return functools.reduce(cute.arch.fmax, map(ptx.magnitude, values))
+
+
+def largest_of_each(words: Sequence[Int32], dtype: torch.dtype) -> list[Float32]:
+    """For each place in a word, the value of largest magnitude. Skips NaN."""
+    if dtype == torch.float32:
+        return [largest([Float32(0), *elements.widen(words, dtype)])]
+    kind = elements.DSL_TYPES[dtype]
+    both = functools.reduce(lambda a, b: ptx.larger_magnitudes(a, b, kind), words, Int32(0))
+    return elements.widen([both], dtype)
+
+
+def hadamard(run: Sequence[Float32], stages: int = 4) -> list[Float32]:
+    factors = [-0.25 if spec.HADAMARD_SIGNS >> i & 1 else 0.25 for i in range(16)]
+    sums = []
+    for i in range(0, 16, 2):
+        first = run[i] * factors[i]  # exact, so fusing the sums changes nothing
+        sums += [ptx.fma(run[i + 1], sign * factors[i + 1], first) for sign in (1, -1)]
+    for distance in (2, 4, 8)[: stages - 1]:
+        sums = [
+            ptx.subtract(sums[i - distance], x) if i & distance else ptx.add(x, sums[i + distance])
+            for i, x in enumerate(sums)
+        ]
+    return sums
+
+
+def hadamard_amax(run: Sequence[Float32]) -> Float32:
+    """Unrounded. Of the last stage's `a + b` and `a - b`, the larger is `|a| + |b|`."""
+    sums = [ptx.magnitude(x) for x in hadamard(run, stages=3)]
+    return largest([ptx.add(sums[i], sums[i + 8]) for i in range(8)])
+
+
+class Random(NamedTuple):
+    """Philox's key, and the half of its counter that a whole group shares."""
+
+    seed: Sequence[Int32]
+    offset: Sequence[Int32]
+
+    @staticmethod
+    def load(state: Int64, group: Any) -> "Random":
+        seed, offset = (ptx.global_array(Int64, state)[i] for i in range(2))
+        # Knowing them to be uniform keeps the 20 round keys out of each thread's registers.
+        return Random._make(
+            [cute.arch.make_warp_uniform(Int32(value >> shift)) for shift in (0, 32)]
+            for value in (seed, offset + group)
+        )
+
+    def words(self, line: Int32, block: Int32, columnwise: bool) -> list[Int32]:
+        a, b, c, d = *self.offset, line, 2 * block + int(columnwise)
+        for step in range(spec.PHILOX_ROUNDS):
+            keys = [self.seed[i] + _signed(step * spec.PHILOX_KEY_STEPS[i]) for i in range(2)]
+            first, second = map(ptx.multiply_wide, (a, c), spec.PHILOX_MULTIPLIERS)
+            a, b, c, d = second[1] ^ b ^ keys[0], second[0], first[1] ^ d ^ keys[1], first[0]
+        return [a, b, c, d]

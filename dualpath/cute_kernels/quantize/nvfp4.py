@@ -1,0 +1,130 @@
+"""NVFP4's three kernels: a setup, a pass that finds the amax, and a pass that quantizes.
+
+Each starts before the one ahead of it has ended, and waits only when it needs that one's results.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, Uint32, cute
+
+from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.placeholders import placeholder
+from dualpath.cute_kernels.quantize import e2m1, elements, groups
+from dualpath.cute_kernels.quantize.arguments import NVFP4Arguments
+from dualpath.cute_kernels.quantize.config import NVFP4_TILE, NVFP4Config
+from dualpath.cute_kernels.quantize.nvfp4_tile import Place, Tile
+
+_ROWS, _COLUMNS = NVFP4_TILE
+_WARPS = _ROWS // 16
+
+
+@dataclass(frozen=True)
+class NVFP4Kernel:
+    config: NVFP4Config
+
+    @cute.jit
+    def __call__(self, args: NVFP4Arguments, stream: CUstream) -> None:
+        config = self.config
+        self.nvfp4_setup(args).launch(
+            grid=[groups.BLOCKS if config.grouped else 1, 1, 1],
+            block=[groups.THREADS, 1, 1],
+            stream=stream,
+        )
+        across = cute.ceil_div(args.columns, _COLUMNS)
+        tiles = args.padded_rows // _ROWS * across
+        if (args.given_amax.address == 0) & (tiles > 0):
+            self.nvfp4_amax(args, across).launch(
+                grid=[tiles, 1, 1], block=[32 * _WARPS, 1, 1], stream=stream, use_pdl=True
+            )
+        if cutlass.const_expr(config.encoding.rowwise or config.encoding.columnwise):  # noqa: SIM102
+            if tiles > 0:
+                self.nvfp4_quantize(args, across).launch(
+                    grid=[tiles, 1, 1],
+                    block=[32 * _WARPS, 1, 1],
+                    min_blocks_per_mp=config.resident,
+                    preferred_smem_carveout=100,
+                    stream=stream,
+                    use_pdl=True,
+                )
+
+    @cute.kernel
+    def nvfp4_setup(self, args: NVFP4Arguments) -> None:
+        """Starts each amax at 0, or at what was given."""
+        cute.arch.griddepcontrol_launch_dependents()
+        if cutlass.const_expr(self.config.grouped):
+            groups.TableWriter(self.config.encoding.packing).write(args.grouping, args.rows)
+        thread = cute.arch.block_idx()[0] * groups.THREADS + cute.arch.thread_idx()[0]
+        threads, given = cute.arch.grid_dim()[0] * groups.THREADS, args.given_amax
+        for group in cutlass.range(thread, args.groups, threads, unroll=1):
+            for direction in cutlass.range_constexpr(2):
+                offset = direction * given.row_stride + Int64(group) * given.column_stride
+                value = ptx.load_if(given.address != 0, given.address + offset * 4, 4)
+                target = args.outputs.amax + Int64(direction * args.groups + group) * 4
+                ptx.store_if(True, target, 4, value)
+
+    @cute.kernel
+    def nvfp4_amax(self, args: NVFP4Arguments, tiles_across: Int32) -> None:
+        """It starts at the end, so that what it leaves in L2 is what the next pass reads first."""
+        config, thread = self.config, cute.arch.thread_idx()[0]
+        maxima = cutlass.memory.SmemAllocator().allocate_tensor(
+            Int32, cute.make_layout((_WARPS, 2))
+        )
+        if cutlass.const_expr(config.grouped):
+            cute.arch.griddepcontrol_wait()
+        # From here on the table is whole, for the next kernel too.
+        cute.arch.griddepcontrol_launch_dependents()
+        tile = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
+        place = self._place(args, tile, tiles_across)
+        if place.row < place.group.live_rows:
+            found = self._thread_maxima(place, thread)
+            for direction in cutlass.range_constexpr(2):
+                maxima[thread >> 5, direction] = found[direction]
+            cute.arch.sync_threads()
+            if thread < 2:
+                bits = maxima[0, thread]
+                for warp in cutlass.range_constexpr(1, _WARPS):
+                    bits = cutlass.max(bits, maxima[warp, thread])
+                target = ptx.global_array(Int32, args.outputs.amax).iterator
+                target += thread * args.groups + place.group.group
+                cute.arch.griddepcontrol_wait()
+                cute.arch.atomic_max(target, bits, sem="relaxed", scope="gpu")
+
+    def _thread_maxima(self, place: Place, thread: Int32) -> list[Int32]:
+        """The bits of a warp's two amaxes. Non-negative floats order as their bits do."""
+        config, dtype = self.config, self.config.dtype
+        row, column = 16 * (thread >> 5), 4 * (thread & 31)
+        rows = [place.load(row + i, column, 4) for i in range(16)]
+        plain = e2m1.largest(e2m1.largest_of_each([word for row in rows for word in row], dtype))
+        found = [plain]
+        if config.encoding.hadamard:
+            runs = zip(*(elements.widen(words, dtype) for words in rows), strict=True)
+            exact = e2m1.largest([Float32(0), *map(e2m1.hadamard_amax, runs)])
+            rounded = elements.widen(elements.narrow([exact, exact], dtype), dtype)[0]
+            found.append(ptx.select(place.has_run(row), rounded, plain))
+        bits = [cute.arch.warp_redux_sync(ptx.reinterpret(x, Int32), "max") for x in found]
+        return [bits[0], bits[-1]]
+
+    @cute.kernel
+    def nvfp4_quantize(self, args: NVFP4Arguments, tiles_across: Int32) -> None:
+        config = self.config
+        if cutlass.const_expr(config.grouped):  # noqa: SIM102
+            if args.given_amax.address != 0:  # then the kernel ahead is the table's writer
+                cute.arch.griddepcontrol_wait()
+        place = self._place(args, cute.arch.block_idx()[0], tiles_across)
+        Tile.allocate(config, args, place).run()
+
+    def _place(self, args: NVFP4Arguments, tile: Int32, across: Int32) -> Place:
+        band = Int32(Uint32(tile) // Uint32(across))
+        row, column = band * _ROWS, (tile - band * across) * _COLUMNS
+        group = groups.whole_tensor(args.rows)
+        if self.config.grouped:
+            group = groups.find(args.grouping, row)
+        x = elements.from_row(args.x, group.first, self.config.dtype)
+        return Place(self.config, x, group, args.columns, row - group.padded_first, column)
+
+
+def entry_point(config: NVFP4Config) -> tuple[Any, ...]:
+    return NVFP4Kernel(config), placeholder(NVFP4Arguments), cute.runtime.make_fake_stream()

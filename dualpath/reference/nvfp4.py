@@ -1,0 +1,83 @@
+"""NVFP4's arithmetic, on FP32 rows."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dualpath.formats import Encoding, round_up
+from dualpath.specs import nvfp4 as spec
+from dualpath.specs.activations import FLOAT32_MAX
+
+_GRID = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_WORD = 0xFFFFFFFF
+
+
+def hadamard(lines: Tensor, inverse: bool = False) -> Tensor:
+    """Transforms each whole run of 16, in the kernels' order of sums. A shorter one stays."""
+    count, whole = lines.shape[0], lines.shape[1] // 16
+    negated = (spec.HADAMARD_SIGNS >> torch.arange(16, device=lines.device)) & 1
+    factors = 0.25 - 0.5 * negated.float()
+    runs = lines[:, : 16 * whole].reshape(count, whole, 16)
+    runs = runs if inverse else runs * factors
+    for distance in (1, 2, 4, 8):
+        a, b = runs.reshape(count, whole, 8 // distance, 2, distance).unbind(3)
+        runs = torch.stack([a + b, a - b], 3).flatten(2)
+    runs = runs * factors if inverse else runs
+    return torch.cat([runs.flatten(1), lines[:, 16 * whole :]], 1)
+
+
+def random_bytes(state: Tensor, group: int, columnwise: bool, lines: int, blocks: int) -> Tensor:
+    """(lines, blocks, 16) values from 0 to 255."""
+    seed, offset = state[0], state[1] + group
+    line, block = (torch.arange(count, device=state.device) for count in (lines, blocks))
+    a, b, c, d = torch.broadcast_tensors(
+        offset & _WORD, offset >> 32 & _WORD, line[:, None], 2 * block + columnwise
+    )
+    for step in range(spec.PHILOX_ROUNDS):
+        first, second = a * spec.PHILOX_MULTIPLIERS[0], c * spec.PHILOX_MULTIPLIERS[1]
+        keys = [(seed >> 32 * i) + step * spec.PHILOX_KEY_STEPS[i] for i in range(2)]
+        words = (second >> 32 ^ b ^ keys[0], second, first >> 32 ^ d ^ keys[1], first)
+        a, b, c, d = (word & _WORD for word in words)
+    shifts = torch.arange(0, 32, 8, device=state.device)
+    return (torch.stack([a, b, c, d], 2)[..., None] >> shifts & 0xFF).flatten(2)
+
+
+def encode(
+    values: Tensor, encoding: Encoding, amax: Tensor, noise: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """(element bytes, one scale byte per block of each line)."""
+    (lines, depth), height = values.shape, 16 if encoding.square else 1
+    blocks, tall = round_up(depth, 16) // 16, round_up(lines, height)
+    padded = pad(values, (0, 16 * blocks - depth, 0, tall - lines))
+    magnitudes = padded.abs().nan_to_num(0.0, math.inf)
+    maxima = magnitudes.reshape(tall // height, height, blocks, 16).amax((1, 3))
+    # With a Python number on top, torch would multiply by a reciprocal.
+    gain = (torch.full_like(amax, spec.LARGEST_PRODUCT) / amax).clamp(max=FLOAT32_MAX)
+    gain = gain.where((amax > 0) & (amax < math.inf), 1.0)
+    scales = (maxima * (gain * (1 / 6))).clamp(max=448).to(torch.float8_e4m3fn)
+    scales = scales.view(torch.uint8).repeat_interleave(height, 0)[:lines]
+    factors = (1 / (scales.view(torch.float8_e4m3fn).float() * (1 / gain))).clamp(max=FLOAT32_MAX)
+    scaled = padded[:lines].reshape(lines, blocks, 16) * factors[..., None]
+    codes = _codes(scaled.masked_fill(scaled.isnan(), 6), noise).flatten(1)
+    return (codes[:, ::2] | codes[:, 1::2] << 4)[:, : (depth + 1) // 2], scales
+
+
+def _codes(scaled: Tensor, noise: Tensor | None) -> Tensor:
+    magnitude, codes = scaled.abs(), scaled.signbit().to(torch.uint8) << 3
+    for code, (low, high) in enumerate(zip(_GRID, _GRID[1:], strict=False)):  # noqa: RUF007
+        if noise is not None:
+            codes += magnitude >= high - noise * ((high - low) / 256)
+        else:
+            middle = (low + high) / 2
+            codes += magnitude >= middle if code % 2 else magnitude > middle
+    return codes
+
+
+def decode(elements: Tensor, scales: Tensor, amax: Tensor, depth: int) -> Tensor:
+    codes = torch.stack([elements & 15, elements >> 4], 2).flatten(1)[:, :depth].int()
+    # As FP32, these bits are the value over 2^126.
+    values = ((codes & 7) << 22 | (codes & 8) << 28).view(torch.float32) * 2.0**126
+    factors = scales.view(torch.float8_e4m3fn).float() * amax * (1 / spec.LARGEST_PRODUCT)
+    return values * factors[: len(values)].repeat_interleave(16, 1)[:, :depth]

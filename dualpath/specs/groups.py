@@ -1,0 +1,68 @@
+"""The table through which a quantization kernel finds its group.
+
+A setup kernel writes one entry for each band of 128 padded rows. The rows past the last group are
+one more group. It has nothing to read, and takes all the room that is left, so that the kernels
+zero it as they do any padding.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dualpath.formats import BAND, Encoding, group_capacity
+
+
+class Entry(NamedTuple):
+    """A `formats.Group`, and two more int32."""
+
+    first: Any
+    rows: Any
+    padded_first: Any
+    padded_rows: Any
+    packed_first: Any
+    packed_rows: Any
+    live_rows: Any  # how many to read: `rows`, or 0 past the last group
+    group: Any
+
+
+class Table(NamedTuple):
+    entries: Tensor
+    padded_rows: int
+    packed_rows: int
+
+
+def allocate_table(encoding: Encoding, rows: int, group_sizes: Tensor) -> Table:
+    padded, packed = group_capacity(encoding, rows, len(group_sizes))
+    entries = group_sizes.new_empty(padded // BAND, len(Entry._fields), dtype=torch.int32)
+    return Table(entries, padded, packed)
+
+
+def scale_place(
+    layout: "str", columnwise: "bool", entry: "Any", rows: int, capacity: int, columns: int
+) -> "tuple[int, int, int]":
+    """Where a group's scales start, then the rows to tell `scale_offset` and `scale_exists`.
+
+    Both kernel languages compile this. `rows` and `capacity` are the whole tensor's, and
+    `columns` must be 64-bit.
+    """
+    first, own_rows, padded_first, padded_rows, packed_first, packed_rows, _, _ = entry
+    tiles = (columns + 127) >> 7
+    if layout == "fp4_rows" or layout == "fp4_swizzled":
+        if columnwise:
+            place = (tiles * 8 * packed_first, packed_rows, packed_rows)
+        else:
+            place = (((columns + 63) >> 6) * 4 * padded_first, padded_rows, padded_rows)
+    elif layout == "strips":
+        if columnwise:
+            place = (columns * (padded_first >> 7), padded_rows, padded_rows)
+        else:
+            place = (first, rows, own_rows)
+    elif layout == "squares":
+        if columnwise:
+            place = (padded_first >> 7, capacity, padded_rows)
+        else:
+            place = (((tiles + 3) & -4) * (padded_first >> 7), padded_rows, padded_rows)
+    else:
+        place = (tiles * 4 * padded_first, padded_rows, padded_rows)
+    return place
