@@ -221,7 +221,7 @@ def test_long_sequence_whose_heads_go_in_sections(kernel_path, allocations):
 
 
 def test_work_is_ordered_longest_first_in_two_queues(kernel_path, allocations):
-    q_lengths, k_lengths = [1, 70, 0, 70, 1, 70], [200, 150, 300, 600, 500, 300]
+    q_lengths, k_lengths = [1, 70, 0, 70, 1, 70], [20, 130, 90, 300, 250, 190]
     Batch.of(q_lengths, k_lengths, heads=(2, 1)).run()
     words = allocations[0].tolist()
     assert len(words) == layout.workspace_words(6)

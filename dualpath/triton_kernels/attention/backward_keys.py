@@ -119,10 +119,10 @@ def attention_backward_keys(
     dv = operands.contiguous_operand(dv_data, rows_k, heads, SHAPE.head_dim_v)
     transposed = (batch, dense, rows_k, rows_q, heads, 1, bottom_right, right, left, in_cache)
 
-    for turn in range(QUEUES):
+    for turn in tl.range(QUEUES, disable_licm=True):
         counter, queue_end, position = units.open_queue(workspace, turn)
         unit = units.claim(counter)
-        while unit < queue_end:
+        while tl.condition(unit < queue_end, disable_licm=True):
             position, rows, columns, seen, bounds = units.describe(
                 workspace, transposed, unit, position, SHAPE.rows, True
             )

@@ -81,10 +81,10 @@ def attention_backward_queries(
     dq = operands.contiguous_operand(dq_data, rows_q, heads, SHAPE.head_dim)
     problem = (batch, dense, rows_q, rows_k, kv_heads, group, bottom_right, left, right, in_cache)
 
-    for turn in range(QUEUES):
+    for turn in tl.range(QUEUES, disable_licm=True):
         counter, queue_end, position = units.open_queue(workspace, turn)
         unit = units.claim(counter)
-        while unit < queue_end:
+        while tl.condition(unit < queue_end, disable_licm=True):
             position, rows, columns, seen, bounds = units.describe(
                 workspace, problem, unit, position, SHAPE.rows, False
             )

@@ -38,13 +38,17 @@ def _step(
     k, v, entry, k_row, kv_head, end, pages, block_scales = keys
     scale, softcap = scales
     columns = tl.arange(0, SHAPE.columns)
-    if not SHAPE.paged:
-        k_rows = consecutive_rows(k, entry, k_row + first, kv_head, columns, SHAPE.huge_strides)
-        v_rows = consecutive_rows(v, entry, k_row + first, kv_head, columns, SHAPE.huge_strides)
     # Rows past the end read as 0. A NaN there would survive its weight of 0.
     present = columns < (end - first if MASKED else SHAPE.columns)
-    if SHAPE.paged:
-        k_rows, v_rows = serving.paged_rows(k, v, pages, kv_head, first + columns, present)
+    if SHAPE.paged and not SHAPE.page_per_tile:
+        page, row = serving.find_key(pages, first + columns, present)
+        k_rows, v_rows = row_pointers(k, page, row, kv_head), row_pointers(v, page, row, kv_head)
+    else:
+        row = k_row + first
+        if SHAPE.paged:
+            entry, row = serving.find_key(pages, first, first < end)
+        k_rows = consecutive_rows(k, entry, row, kv_head, columns, SHAPE.huge_strides)
+        v_rows = consecutive_rows(v, entry, row, kv_head, columns, SHAPE.huge_strides)
 
     tile = operands.load_pieces(k, k_rows, present, SHAPE)
     if SHAPE.microscaled:

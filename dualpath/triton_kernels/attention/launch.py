@@ -9,12 +9,14 @@ from torch import Tensor
 from dualpath.architectures import AMD, CPU, Architecture
 from dualpath.specs import attention_metadata
 from dualpath.specs.attention import (
+    UNBOUNDED,
     AttentionCall,
     AttentionOutputs,
     dense_strides,
     lse_strides,
     total_rows,
 )
+from dualpath.specs.sequence_scales import ATOM_BYTES, TILE
 from dualpath.triton_kernels import runtime
 from dualpath.triton_kernels.attention import tiles as tile_choice
 from dualpath.triton_kernels.attention.tiles import Tiles
@@ -37,6 +39,7 @@ class Shape(NamedTuple):
     softcap: bool
     scale_first: bool  # the maximum of unscaled scores serves only if the scale is positive
     paged: bool
+    page_per_tile: bool  # no tile of columns crosses from one page to the next
     exponent_bits: int  # of FP8 inputs; 0: they have 16 bits
     descaled: bool  # FP8 inputs have FP32 descales
     microscaled: bool  # or MXFP8 scales
@@ -53,20 +56,33 @@ class Work(NamedTuple):
 
 
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
+    if outputs.amax is not None:
+        outputs.amax.zero_()
+    if outputs.out.numel() == 0:
+        return
+    size = call.v.shape[-1]
+    tiles = tile_choice.choose(arch.family, call.q.shape[-1], size)
+    if size <= tiles.values:
+        _run(arch, call, outputs, tiles)
+        return
+    for first in range(0, size, tiles.values):
+        features, serving = slice(first, first + tiles.values), call.serving
+        if call.microscaled and serving and serving.v_descale is not None:
+            scales = serving.v_descale[..., first // TILE * ATOM_BYTES :]
+            serving = serving._replace(v_descale=scales)
+        part = call._replace(v=call.v[..., features], serving=serving)
+        _run(arch, part, outputs._replace(out=outputs.out[..., features]), tiles)
+
+
+def _run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs, tiles: Tiles) -> None:
     from dualpath.triton_kernels.attention.forward import attention_forward
 
     out, lse, amax = outputs
-    if amax is not None:
-        amax.zero_()
-    if out.numel() == 0:
-        return
-    head_dims = call.q.shape[-1], call.v.shape[-1]
-    tiles = tile_choice.choose(arch.family, *head_dims)
     slots = attention_metadata.piece_slots(_blocks(arch, tiles)) if call.may_split else 0
     work = schedule_queries(arch, call, tiles, slots)
     stand_in = partials = work.workspace.view(torch.float32)
     if slots:
-        width = tile_choice.feature_widths(*head_dims)[2]
+        width = tile_choice.feature_widths(call.q.shape[-1], call.v.shape[-1])[2]
         partials = stand_in.new_empty(slots * tiles.rows * (width + 2))
     launch(
         arch,
@@ -181,6 +197,7 @@ def launch(
     if any(stride % unit for _, strides in operands for stride in strides[:3]):
         unit = 1
     exponent_bits, microscaled = _EXPONENT_BITS.get(call.q.dtype, 0), call.microscaled
+    paged = call.page_table is not None
     descaled = exponent_bits > 0 and not microscaled
     runtime.launch(
         arch,
@@ -215,7 +232,8 @@ def launch(
             huge_strides=max(strides[1] for _, strides in operands) * tiles.columns >= 1 << 31,
             softcap=call.softcap > 0,
             scale_first=call.scale < 1e-30 or descaled,  # a descale may have any sign
-            paged=call.page_table is not None,
+            paged=paged,
+            page_per_tile=paged and rows_k >= tiles.columns and call.left == UNBOUNDED,
             exponent_bits=exponent_bits,
             descaled=descaled,
             microscaled=microscaled,

@@ -3,24 +3,18 @@
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.attention.operands import row_pointers
 from dualpath.triton_kernels.quantize import encoding
 
 
 @triton.jit
-def paged_rows(
-    k: tl.tuple,
-    v: tl.tuple,
-    pages: tl.tuple,
-    kv_head: tl.tensor,
-    key: tl.tensor,
-    present: tl.tensor,
-) -> tl.tuple:
-    """`pages` is (the sequence's row of the table, its stride, the last page, log2 of a page)."""
+def find_key(pages: tl.tuple, key: tl.tensor, present: tl.tensor) -> tl.tuple:
+    """(page, row in it).
+
+    `pages` is (the sequence's row of the table, its stride, the last page, log2 of a page).
+    """
     table, stride, last_page, page_bits = pages
     page = tl.load(table + (key >> page_bits).to(tl.int64) * stride, present, other=0)
-    page, token = tl.minimum(tl.maximum(page, 0), last_page), key & ((1 << page_bits) - 1)
-    return row_pointers(k, page, token, kv_head), row_pointers(v, page, token, kv_head)
+    return tl.minimum(tl.maximum(page, 0), last_page), key & ((1 << page_bits) - 1)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     resident: int  # programs that one multiprocessor holds at once
+    values: int = 512  # the most features of V in one launch; more take a second launch
 
     @property
     def registers(self) -> int:
@@ -20,13 +21,14 @@ class Tiles(NamedTuple):
         return min(255, 65536 // (self.resident * self.warps * 32) // 8 * 8)
 
 
-# Keyed by the largest head size served. Hopper's are measured up to 256; the rest are sized to fit.
+# Keyed by the largest head size served. Hopper's are measured; the rest are sized to fit.
 _HOPPER = {
     64: Tiles(64, 32, 4, 3, 4),
     128: Tiles(64, 64, 4, 3, 2),
     192: Tiles(128, 64, 8, 3, 1),
     256: Tiles(128, 32, 8, 3, 1),
-    512: Tiles(32, 32, 8, 2, 1),
+    # Computing the logits twice costs far less than a tile too short for wgmma.
+    512: Tiles(128, 32, 8, 2, 1, values=256),
 }
 _AMPERE = {
     64: Tiles(128, 64, 4, 3, 2),
@@ -47,7 +49,7 @@ _AMD = {
     512: Tiles(32, 16, 4, 1, 1),
 }
 # The interpreter pays per operation, not per element. Four programs exercise both queues.
-_INTERPRETER = {512: Tiles(64, 64, 4, 1, 4)}
+_INTERPRETER = {512: Tiles(64, 64, 4, 1, 4, values=256)}
 
 _TABLES = {HOPPER: _HOPPER, AMPERE: _AMPERE, BLACKWELL: _AMPERE, AMD: _AMD, CPU: _INTERPRETER}
 
