@@ -4,6 +4,7 @@ from dualpath.dispatch import explain
 from dualpath.errors import CrossCheckError, FallbackWarning, UnsupportedError
 from dualpath.formats import MXFP8, NVFP4, BlockFP8, QuantizedTensor
 from dualpath.ops.attention import attention, varlen_attention
+from dualpath.ops.grouped_gemm import grouped_gemm
 from dualpath.ops.merge import merge_attention
 from dualpath.ops.quantize import (
     activation,
@@ -39,6 +40,7 @@ __all__ = [
     "force",
     "gated_activation",
     "gated_activation_backward",
+    "grouped_gemm",
     "merge_attention",
     "quantize",
     "quantize_sequences",

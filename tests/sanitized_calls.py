@@ -5,7 +5,8 @@ import sys
 import torch
 
 import dualpath
-from dualpath import NVFP4, BlockFP8
+from dualpath import MXFP8, NVFP4, BlockFP8
+from gemm_support import Problem
 from quantize_support import BOTH, GRADIENT, WEIGHT, varied
 from serving_support import FP8, KINDS, PLAIN
 from support import TUNED_HEAD_DIMS, Batch, ints
@@ -62,6 +63,18 @@ def attention_backward():
                 batch.gradients(upstream, {name: ints(values)}, deterministic=deterministic)
 
 
+def grouped_gemm():
+    for weights in ("columns", MXFP8(), NVFP4(), BlockFP8((128, 128))):
+        for sizes in ([5, 0, 17], [130, 0, 300]):
+            problem = Problem.of(sizes, 160, 136, weights, tail=0)
+            for offsets in ([-(2**31), 2**31 - 1, 0], [20, 3, 21], problem.offsets.tolist()):
+                if weights == "columns":
+                    problem.b.requires_grad_()
+                    problem.run(ints(offsets)).sum().backward()
+                else:
+                    problem.run(ints(offsets))
+
+
 def merge():
     for parts, size in ((2, 64), (9, 24)):
         outs = varied(parts * 7 * 3, size).view(parts, 7, 3, size).requires_grad_()
@@ -99,6 +112,6 @@ def nvfp4():
 
 # torch's autograd thread can abort a process that exits straight after a backward pass.
 torch.autograd.set_multithreading_enabled(False)
-FAMILIES = (attention, serving, attention_backward, merge, nvfp4, quantize)
+FAMILIES = (attention, serving, attention_backward, grouped_gemm, merge, nvfp4, quantize)
 {f.__name__: f for f in FAMILIES}[sys.argv[1]]()
 torch.cuda.synchronize()

@@ -106,6 +106,15 @@ def bits_from(position: Int32) -> Int32:
     return _pure(Int32, "shl.b32 $0, 0xFFFFFFFF, $1;", position)
 
 
+def pick_bits(mask: int, where_set: Int32, elsewhere: Int32) -> Int32:
+    return _pure(Int32, f"lop3.b32 $0, $1, $2, {mask}, 0xE4;", where_set, elsewhere)
+
+
+def lane_here() -> Int32:
+    """The lane, read anew, so that what follows from it isn't kept in registers through a loop."""
+    return _pure(Int32, "mov.u32 $0, %laneid;", in_order=True)
+
+
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     """A branch-free choice, of the type of `if_true`."""
     kind = type(if_true)
@@ -123,6 +132,11 @@ def unpack_pair(word: Int32, dtype: Any) -> list[Float32]:
         return [reinterpret(word << 16, Float32), reinterpret(word & -65536, Float32)]
     split = "{ .reg .b16 low, high; mov.b32 {low, high}, $1;"
     return [_pure(Float32, f"{split} cvt.f32.f16 $0, {half}; }}", word) for half in ("low", "high")]
+
+
+def multiply_pairs(a: Int32, b: Int32, dtype: Any) -> Int32:
+    kind = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
+    return _pure(Int32, f"mul.rn.{kind} $0, $1, $2;", a, b)
 
 
 def larger_magnitudes(a: Int32, b: Int32, dtype: Any) -> Int32:
@@ -285,6 +299,11 @@ def store_matrices(shared_address: Int32, words: Sequence[Int32]) -> None:
     )
 
 
+def store_matrices_transposed(shared_address: Int32, words: Sequence[Int32]) -> None:
+    store = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {_registers(1, 4)};"
+    _effect(store, shared_address, *words)
+
+
 def store_shared(address: Int32, words: Sequence[Int32]) -> None:
     _effect(
         f"st.shared.{_ACCESS[4 * len(words)]} [$0], {_registers(1, len(words))};", address, *words
@@ -299,6 +318,30 @@ def bulk_add(address: Int64, shared_address: Int32, size: Int32) -> None:
     """Has TMA add `size` bytes of FP32 values to global memory."""
     add = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32"
     _effect(f"{add} [$0], [$1], $2;", address, shared_address, size)
+
+
+def copy_word(shared_address: Int32, address: Int64, size: Int32) -> None:
+    """Asynchronously. Only the first `size` of its four bytes are read; the rest become 0."""
+    _effect("cp.async.ca.shared.global [$0], [$1], 4, $2;", shared_address, address, size)
+
+
+def _in_block(rank: Int32, shared_address: Int32) -> Int32:
+    return _pure(Int32, "mapa.shared::cluster.u32 $0, $1, $2;", shared_address, rank)
+
+
+def arrive_in_cluster_if(condition: Any, rank: Int32, barrier: Int32) -> None:
+    """Arrives at the barrier that the block of `rank` has at this shared address."""
+    arrive = _predicated(0, "mbarrier.arrive.shared::cluster.b64 _, [$1];")
+    _effect(arrive, Int32(condition), _in_block(rank, barrier))
+
+
+def send_in_cluster(rank: Int32, target: Int32, barrier: Int32, words: Sequence[Int32]) -> None:
+    """Writes to the shared memory of the block of `rank`, and counts as one arrival there."""
+    target, barrier = _in_block(rank, target), _in_block(rank, barrier)
+    _effect(f"mbarrier.arrive.expect_tx.shared::cluster.b64 _, [$0], {4 * len(words)};", barrier)
+    store = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];"
+    for i, word in enumerate(words):
+        _effect(store, target + 4 * i, word, barrier)
 
 
 def fence_bulk_and_global() -> None:

@@ -30,7 +30,7 @@ class Ring:
 
     def wait_empty(self, item: Int32) -> None:
         # A fresh barrier counts as having completed the odd phase, so the first lap doesn't wait.
-        cute.arch.mbarrier_wait(self._empty_barrier(item), self._parity(item) ^ 1)
+        cute.arch.mbarrier_wait(self.empty_barrier(item), self._parity(item) ^ 1)
 
     def expect_bytes(self, item: Int32, count: int) -> None:
         with cute.arch.elect_one():
@@ -47,9 +47,9 @@ class Ring:
 
     def release(self, item: Int32) -> None:
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(self._empty_barrier(item))
+            cute.arch.mbarrier_arrive(self.empty_barrier(item))
 
-    def _empty_barrier(self, item: Int32) -> cute.Pointer:
+    def empty_barrier(self, item: Int32) -> cute.Pointer:
         return self.barriers + self.slots + self.slot(item)
 
     def _parity(self, item: Int32) -> Int32:

@@ -1,0 +1,1 @@
+"""Grouped GEMM in CuTe DSL."""

@@ -1,0 +1,226 @@
+"""The grouped GEMM and its weight gradient. A program computes one tile.
+
+Strides and extents count in `SHAPE.unit` elements, so that the compiler knows what is aligned. A
+unit above 1 also promises that each operand is contiguous along the axis its order names.
+"""
+
+import triton
+import triton.language as tl
+
+from dualpath.specs.grouped_gemm import NVFP4_RANGE
+from dualpath.triton_kernels.grouped_gemm import groups as placing
+from dualpath.triton_kernels.quantize import encoding
+
+_PER_AMAX = tl.constexpr(2**8 / NVFP4_RANGE)
+_FP4_BITS = tl.constexpr(0x81C00000 - 2**32)
+
+
+@triton.jit
+def _along(
+    index: tl.tensor, stride: tl.int64, UNIT: tl.constexpr, DENSE: tl.constexpr
+) -> tl.tensor:
+    return index if DENSE and UNIT > 1 else index.to(tl.int64) * stride * UNIT
+
+
+@triton.jit
+def _from_fp4(shifted: tl.tensor) -> tl.tensor:
+    """2^-126 of a code's value. Its magnitude is in bits 22 to 24, and its sign in those above."""
+    return (shifted & _FP4_BITS).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _from_fp8(codes: tl.tensor, E5M2: tl.constexpr) -> tl.tensor:
+    """FP8 tensors are passed as bytes where the GPU has no such type."""
+    return encoding.from_fp8(codes, E5M2) if codes.dtype == tl.uint8 else codes.to(tl.float32)
+
+
+@triton.jit
+def _load_scales(
+    scales: tl.tensor,
+    line: tl.tensor,
+    step: tl.int32,
+    lines: tl.int32,
+    depth: tl.int32,
+    SHAPE: tl.constexpr,
+) -> tl.tensor:
+    """Of the weights, as (line, block). Past the last block they are 0."""
+    BLOCKS: tl.constexpr = SHAPE.depth // SHAPE.block
+    LAYOUT: tl.constexpr = SHAPE.scale_layout
+    block = step * BLOCKS + tl.arange(0, BLOCKS)[None, :]
+    place = encoding.scale_offset(LAYOUT, line[:, None], block.to(tl.int64), lines, depth)
+    return tl.load(scales + place, block * SHAPE.block < depth, 0)
+
+
+@triton.jit
+def _decoded(data: tl.tensor, scales: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """MXFP8 weights in FP32, or 2^-8 of NVFP4 ones without their tensor scale."""
+    FEATURES: tl.constexpr = SHAPE.features
+    DEPTH: tl.constexpr = SHAPE.depth
+    BLOCK: tl.constexpr = SHAPE.block
+    if BLOCK == 16:
+        codes = data.to(tl.int8, bitcast=True).to(tl.int32)
+        values = tl.interleave(_from_fp4(codes << 28 >> 6), _from_fp4(codes << 18))
+        factor = encoding.from_fp8(scales, False) * 2.0**118
+    else:
+        values, factor = _from_fp8(data, SHAPE.b_e5m2), encoding.decoding_factor(scales)
+    blocks = values.reshape(FEATURES, DEPTH // BLOCK, BLOCK) * factor[:, :, None]
+    return blocks.reshape(FEATURES, DEPTH)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("a_row", "a_step", "weight_group", "weight_row", "weight_step", "offset_stride"),
+        *("groups", "rows", "feature_units", "depth_units", "scale_lines", "amax_stride"),
+    ]
+)
+def grouped_gemm(
+    out: tl.tensor,
+    a: tl.tensor,
+    a_row: tl.int64,
+    a_step: tl.int64,
+    weights: tl.tensor,
+    weight_group: tl.int64,
+    weight_row: tl.int64,
+    weight_step: tl.int64,
+    offsets: tl.tensor,
+    offset_stride: tl.int64,
+    groups: tl.int32,
+    rows: tl.int32,
+    feature_units: tl.int32,
+    depth_units: tl.int32,
+    a_scales: tl.tensor,
+    weight_scales: tl.tensor,
+    scale_lines: tl.int32,
+    amax: tl.tensor,
+    amax_stride: tl.int64,
+    SHAPE: tl.constexpr,
+) -> None:
+    ROWS: tl.constexpr = SHAPE.rows
+    FEATURES: tl.constexpr = SHAPE.features
+    DEPTH: tl.constexpr = SHAPE.depth
+    UNIT: tl.constexpr = SHAPE.unit
+    BLOCK: tl.constexpr = SHAPE.block
+    CHUNK: tl.constexpr = SHAPE.chunk
+    BY_COLUMN: tl.constexpr = SHAPE.by_column
+    PACKED: tl.constexpr = 2 if BLOCK == 16 else 1
+    DECODED: tl.constexpr = BLOCK == 16 or BLOCK == 32
+    features, depth = feature_units * UNIT, depth_units * (UNIT if UNIT == 1 else UNIT * PACKED)
+    across = tl.cdiv(features, FEATURES)
+    group, start, end, first_tile = placing.locate_tile(
+        offsets, offset_stride, groups, rows, tl.program_id(0) // across, ROWS, CHUNK
+    )
+    if start == end:
+        return
+    lower, right = placing.in_bands(
+        tl.program_id(0) - first_tile * across, tl.cdiv(end - start, ROWS), across
+    )
+    row = start + lower * ROWS + tl.arange(0, ROWS)
+    feature = right * FEATURES + tl.arange(0, FEATURES)
+    # The rows after the last group take no steps, and so become 0.
+    steps = tl.where(group < groups, tl.cdiv(depth, DEPTH), 0)
+    group = tl.minimum(group, groups - 1).to(tl.int64)
+
+    # What lies outside the tile repeats something inside, which spares the loop a mask.
+    a_rows, weight_rows = tl.minimum(row, end - 1), feature % features
+    weight_rows = tl.max_contiguous(tl.multiple_of(weight_rows, UNIT), UNIT)
+    k, packed_k = tl.arange(0, DEPTH), tl.arange(0, DEPTH // PACKED)
+    a += _along(a_rows, a_row, UNIT, False)[:, None] + _along(k, a_step, UNIT, True)[None, :]
+    weights += (
+        group * weight_group * UNIT + _along(weight_rows, weight_row, UNIT, BY_COLUMN)[:, None]
+    )
+    weights += _along(packed_k, weight_step, UNIT, not BY_COLUMN)[None, :]
+    line = group * scale_lines + weight_rows
+    if SHAPE.one_scale:
+        line = group * scale_lines + right * FEATURES + tl.arange(0, 1)
+    if BLOCK:
+        # Triton doesn't pipeline loads this small, so scales are fetched a step early by hand.
+        scales = _load_scales(weight_scales, line, 0, groups * scale_lines, depth, SHAPE)
+    if BLOCK == 128:
+        a_scales += a_rows[:, None]
+        row_scales = tl.load(a_scales)
+
+    # Decoded weights are in registers, where tensor cores take only their left operand from.
+    sums = tl.zeros((FEATURES, ROWS) if DECODED else (ROWS, FEATURES), tl.float32)
+    for step in range(steps):
+        left = depth - step * DEPTH
+        x = tl.load(a, (k < left)[None, :], 0.0)
+        bytes_left = (depth + 1) // 2 if UNIT == 1 else depth_units * UNIT
+        bytes_left = left if PACKED == 1 else bytes_left - step * (DEPTH // 2)
+        w = tl.load(weights, (packed_k < bytes_left)[None, :], 0.0)
+        if BLOCK:
+            current = scales
+            scales = _load_scales(weight_scales, line, step + 1, groups * scale_lines, depth, SHAPE)
+        if DECODED:
+            sums = tl.dot(_decoded(w, current, SHAPE).to(x.dtype), x.T, sums)
+        elif BLOCK == 128:
+            if x.dtype == tl.uint8:
+                x = encoding.from_fp8(x, SHAPE.a_e5m2).to(tl.float16)
+                w = encoding.from_fp8(w, SHAPE.b_e5m2).to(tl.float16)
+            factor = row_scales
+            a_scales += tl.where(step + 1 < steps, rows, 0)
+            row_scales = tl.load(a_scales)
+            if SHAPE.one_scale:
+                sums += tl.dot(x, w.T) * (factor * current)
+            else:
+                sums += tl.dot(x, w.T) * current.T * factor
+        else:
+            sums = tl.dot(x, w.T, sums)
+        a += _along(tl.full([], DEPTH, tl.int32), a_step, UNIT, True)
+        weights += _along(tl.full([], DEPTH // PACKED, tl.int32), weight_step, UNIT, not BY_COLUMN)
+
+    if BLOCK == 16:
+        sums *= tl.load(amax + group * amax_stride, steps > 0, 0.0) * _PER_AMAX
+    result = sums.to(out.dtype.element_ty)
+    if DECODED:
+        result = result.T
+    target = out + row.to(tl.int64)[:, None] * features + feature[None, :]
+    tl.store(target, result, (row < end)[:, None] & (feature < features)[None, :])
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("left_row", "left_step", "right_row", "right_step", "offset_stride"),
+        *("rows", "height_units", "width_units"),
+    ]
+)
+def weight_gradient(
+    out: tl.tensor,
+    left: tl.tensor,
+    left_row: tl.int64,
+    left_step: tl.int64,
+    right: tl.tensor,
+    right_row: tl.int64,
+    right_step: tl.int64,
+    offsets: tl.tensor,
+    offset_stride: tl.int64,
+    rows: tl.int32,
+    height_units: tl.int32,
+    width_units: tl.int32,
+    SHAPE: tl.constexpr,
+) -> None:
+    HEIGHT: tl.constexpr = SHAPE.rows
+    WIDTH: tl.constexpr = SHAPE.features
+    DEPTH: tl.constexpr = SHAPE.depth
+    UNIT: tl.constexpr = SHAPE.unit
+    CHUNK: tl.constexpr = SHAPE.chunk
+    height, width = height_units * UNIT, width_units * UNIT
+    down, across = tl.cdiv(height, HEIGHT), tl.cdiv(width, WIDTH)
+    group = tl.program_id(0) // (down * across)
+    lower, further = placing.in_bands(tl.program_id(0) % (down * across), down, across)
+    start, end = placing.rows_of(offsets, offset_stride, group, rows, CHUNK)
+    i, j = lower * HEIGHT + tl.arange(0, HEIGHT), further * WIDTH + tl.arange(0, WIDTH)
+    row = start + tl.arange(0, DEPTH)
+    left += _along(row, left_row, UNIT, False)[:, None] + _along(i, left_step, UNIT, True)[None, :]
+    right += _along(row, right_row, UNIT, False)[:, None]
+    right += _along(j, right_step, UNIT, True)[None, :]
+
+    sums = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for step in range(tl.cdiv(end - start, DEPTH)):
+        own = (row < end - step * DEPTH)[:, None]
+        x = tl.load(left, own & (i < height)[None, :], 0.0)
+        y = tl.load(right, own & (j < width)[None, :], 0.0)
+        sums = tl.dot(x.T, y, sums)
+        left += left_row * (DEPTH * UNIT)
+        right += right_row * (DEPTH * UNIT)
+    target = out + (group.to(tl.int64) * height + i)[:, None] * width + j[None, :]
+    tl.store(target, sums.to(out.dtype.element_ty), (i < height)[:, None] & (j < width)[None, :])

@@ -1,0 +1,127 @@
+"""Launches of the Triton grouped GEMM kernels, which take any call. Imports Triton lazily."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dualpath.architectures import CPU, Architecture
+from dualpath.specs.grouped_gemm import (
+    BLOCKS,
+    GemmCall,
+    GemmOutputs,
+    Storage,
+    WeightGradientCall,
+    has_products,
+)
+from dualpath.triton_kernels import runtime
+from dualpath.triton_kernels.grouped_gemm import tiles as tile_choice
+from dualpath.triton_kernels.grouped_gemm.tiles import Tiles
+
+
+class Shape(NamedTuple):
+    """Everything that is fixed at compile time."""
+
+    rows: int
+    features: int
+    depth: int
+    unit: int
+    chunk: int
+    by_column: bool = False  # the weights are contiguous along N
+    block: int = 0  # elements that share a scale
+    scale_layout: str = ""
+    one_scale: bool = False  # a tile of weights lies in one BlockFP8 square
+    a_e5m2: bool = False
+    b_e5m2: bool = False
+
+
+def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
+    from dualpath.triton_kernels.grouped_gemm.kernels import grouped_gemm
+
+    if not has_products(call, outputs):
+        return
+    (groups, rows, features, depth), storage = call.extents, call.storage
+    a, weights = call.a, call.weights
+    tiles = tile_choice.choose(arch.family, storage, call.narrow)
+    unit = _unit(a, weights.mT if call.by_column else weights, features, weights.shape[2])
+    if storage.weights == "nvfp4" and depth % 2:
+        unit = 1
+    if arch.converts_to_fp8 and storage.weights not in ("plain", "nvfp4"):
+        weights = _as_fp8(weights, storage.b_e5m2)
+        a = _as_fp8(a, storage.a_e5m2) if storage.block_fp8 else a
+    # Every group may end in a partial tile, and so may the rows after them.
+    most_down = min(groups + 1, rows) + rows // tiles.rows
+    runtime.launch(
+        arch,
+        grouped_gemm,
+        most_down * -(-features // tiles.features),
+        outputs.out,
+        *(a, *_strides(a, unit), weights, *_strides(weights, unit)),
+        *(call.offsets, call.offsets.stride(0), groups, rows, features // unit),
+        depth if unit == 1 else weights.shape[2] // unit,
+        *(call.a_scales, call.weight_scales, call.scale_lines, call.amax),
+        call.amax.stride(0) if call.amax is not None and call.amax.ndim else 0,
+        SHAPE=Shape(
+            *tiles[:3],
+            unit,
+            _chunk(arch),
+            call.by_column and unit > 1,
+            BLOCKS.get(storage.weights, 0),
+            _scale_layout(storage),
+            storage.block_fp8 and not call.scale_per_feature,
+            storage.a_e5m2,
+            storage.b_e5m2,
+        ),
+        **_options(tiles),
+    )
+
+
+def run_weight_gradient(arch: Architecture, call: WeightGradientCall, outputs: GemmOutputs) -> None:
+    from dualpath.triton_kernels.grouped_gemm.kernels import weight_gradient
+
+    if not has_products(call, outputs):
+        return
+    (left, right, offsets), (groups, height, width) = call, outputs.out.shape
+    tiles, unit = (
+        tile_choice.choose(arch.family, Storage(), False),
+        _unit(left, right, height, width),
+    )
+    runtime.launch(
+        arch,
+        weight_gradient,
+        groups * -(-height // tiles.rows) * -(-width // tiles.features),
+        outputs.out,
+        *(left, *_strides(left, unit), right, *_strides(right, unit)),
+        *(offsets, offsets.stride(0), len(left), height // unit, width // unit),
+        SHAPE=Shape(*tiles[:3], unit, _chunk(arch)),
+        **_options(tiles),
+    )
+
+
+def _unit(first: Tensor, second: Tensor, *extents: int) -> int:
+    """Elements in 16 bytes of `second`, if all that counts elements is a multiple; else 1."""
+    unit = 16 // second.itemsize
+    (*outer, inner), (*second_outer, second_inner) = first.stride(), second.stride()
+    aligned = inner == second_inner == 1 and math.gcd(*outer, *second_outer, *extents) % unit == 0
+    return unit if aligned else 1
+
+
+def _strides(tensor: Tensor, unit: int) -> list[int]:
+    return [stride // unit for stride in tensor.stride()]
+
+
+def _as_fp8(codes: Tensor, e5m2: bool) -> Tensor:
+    return codes.view(torch.float8_e5m2 if e5m2 else torch.float8_e4m3fn)
+
+
+def _scale_layout(storage: Storage) -> str:
+    return "" if storage.weights == "plain" else storage.encoding.scale_layout(False)
+
+
+def _chunk(arch: Architecture) -> int:
+    return 8 if arch.family is CPU else 256  # the interpreter scans element by element
+
+
+def _options(tiles: Tiles) -> dict[str, Any]:
+    return dict(num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=True)

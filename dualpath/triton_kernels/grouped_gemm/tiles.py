@@ -1,0 +1,27 @@
+"""Tile sizes of the Triton grouped GEMM. Only Hopper's were timed."""
+
+from typing import NamedTuple
+
+from dualpath.architectures import CPU, HOPPER, Family
+from dualpath.specs.grouped_gemm import Storage
+
+
+class Tiles(NamedTuple):
+    rows: int
+    features: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def choose(family: Family, storage: Storage, narrow: bool) -> Tiles:
+    if family is CPU:  # the interpreter pays per operation, not per element
+        return Tiles(64, 128, 128, 4, 1)
+    stages = 4 if family is HOPPER else 3 if family.shared_bytes > 96 * 1024 else 2
+    if storage.block_fp8:
+        return Tiles(64, 128, 128, 4, stages) if narrow else Tiles(128, 128, 128, 8, stages)
+    if storage.decoded:
+        return Tiles(16, 64, 128, 4, min(stages, 3)) if narrow else Tiles(128, 128, 64, 8, stages)
+    if narrow:
+        return Tiles(16, 64, 128, 4, stages)
+    return Tiles(128, 256, 64, 8, 4) if family is HOPPER else Tiles(128, 128, 32, 4, stages)
