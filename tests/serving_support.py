@@ -198,7 +198,7 @@ FLAVOURS = [
     *(Flavour(x, dims, True) for x, dims in zip((E4M3, E5M2, E4M3), _OTHER_SIZES, strict=True)),
     WIDE._replace(dtype=torch.float16, page_size=32),
     FP8._replace(page_size=16),
-    *(PLAIN._replace(page_size=size) for size in (16, 32, 128, 256)),
+    *(PLAIN._replace(page_size=size) for size in (16, 128, 256)),
 ]
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dualpath.architectures import AMD, CPU, Architecture
+from dualpath.architectures import AMD, CPU, HOPPER, Architecture
 from dualpath.specs import attention_metadata
 from dualpath.specs.attention import (
     UNBOUNDED,
@@ -198,6 +198,9 @@ def launch(
         unit = 1
     exponent_bits, microscaled = _EXPONENT_BITS.get(call.q.dtype, 0), call.microscaled
     paged = call.page_table is not None
+    page_per_tile = paged and rows_k >= tiles.columns and call.left == UNBOUNDED
+    # Triton shares a loop's stages between the look-up of a page and the loads from it.
+    stages = 2 * tiles.stages - 1 if page_per_tile and arch.family is HOPPER else tiles.stages
     descaled = exponent_bits > 0 and not microscaled
     runtime.launch(
         arch,
@@ -233,7 +236,7 @@ def launch(
             softcap=call.softcap > 0,
             scale_first=call.scale < 1e-30 or descaled,  # a descale may have any sign
             paged=paged,
-            page_per_tile=paged and rows_k >= tiles.columns and call.left == UNBOUNDED,
+            page_per_tile=page_per_tile,
             exponent_bits=exponent_bits,
             descaled=descaled,
             microscaled=microscaled,
@@ -241,7 +244,7 @@ def launch(
             fp8_conversion=arch.converts_to_fp8,
         ),
         num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        num_stages=stages,
         enable_fp_fusion=True,
         **({} if arch.family is AMD else {"maxnreg": tiles.registers}),
     )

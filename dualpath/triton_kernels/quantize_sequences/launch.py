@@ -11,8 +11,7 @@ from dualpath.specs.sequence_scales import SequencesCall, SequencesOutputs
 from dualpath.triton_kernels import runtime
 
 _ROWS = 32
-_WARPS = 4
-_RESIDENT = 8
+_RESIDENT_WARPS = 32
 
 
 class Shape(NamedTuple):
@@ -36,11 +35,12 @@ def run(arch: Architecture, call: SequencesCall, outputs: SequencesOutputs) -> N
     x, lengths = call.x, (call.cu_seqlens, call.seqlens)
     (*strides, feature_stride), (rows, heads, size) = dense_strides(x), x.shape[-3:]
     unit = 1 if any(stride % 8 for stride in strides) else 8
-    scanned = 16 if arch.family is CPU else 32 * _WARPS  # the interpreter scans element by element
+    warps = 2 if call.along_tokens else 4  # there, the maxima cross warps
+    scanned = 16 if arch.family is CPU else 32 * warps  # the interpreter scans element by element
     runtime.launch(
         arch,
         quantize_sequences,
-        spec.quantizer_grid(call, scanned, arch.multiprocessors * _RESIDENT),
+        spec.quantizer_grid(call, scanned, arch.multiprocessors * _RESIDENT_WARPS // warps),
         *(x, *(stride // unit for stride in strides), feature_stride),
         *(outputs.data.view(torch.uint8), outputs.scales),
         *lengths,
@@ -61,6 +61,6 @@ def run(arch: Architecture, call: SequencesCall, outputs: SequencesOutputs) -> N
             call.along_tokens,
             arch.converts_to_fp8,
         ),
-        num_warps=_WARPS,
+        num_warps=warps,
         enable_fp_fusion=False,
     )
