@@ -53,7 +53,7 @@ def _write(values: Tensor, call: FusedCall, outputs: FusedOutputs, group: int) -
             continue
         lines, amax = by_direction[columnwise], found[int(columnwise)] if encoding.fp4 else None
         if amax is None:
-            elements, block_scales = _encode(lines, encoding)
+            elements, block_scales = encode(lines, encoding)
         else:
             noise, blocks = None, -(-lines.shape[1] // encoding.block)
             if call.rng_state is not None:
@@ -142,7 +142,7 @@ def _power_of_two(biased_exponent: Tensor) -> Tensor:
     return (biased_exponent.int() << 23).clamp(min=1 << 22).view(torch.float32)
 
 
-def _encode(values: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
+def encode(values: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
     """(element bytes, one scale per block) of FP32 rows."""
     height, length = 128 if encoding.square else 1, encoding.block
     rows, columns = round_up(values.shape[0], height), round_up(values.shape[1], length)

@@ -19,7 +19,7 @@ def run(arch: Architecture, call: SequencesCall, outputs: SequencesOutputs) -> N
         rows = slice(start, start + length)
         if source[rows].numel():
             lines = _lines(source[rows].float(), call.along_tokens)
-            elements, by_line = quantize._encode(lines.flatten(0, 1), call.encoding)
+            elements, by_line = quantize.encode(lines.flatten(0, 1), call.encoding)
             _lines(target[rows], call.along_tokens).copy_(elements.reshape(lines.shape))
             stored = _by_line(scales, tile, length, call.along_tokens)
             by_line = by_line.unflatten(0, lines.shape[:2])
