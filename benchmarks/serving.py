@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from torch import Tensor
 
 import dualpath
@@ -202,7 +203,7 @@ def _takes(path: str, given: Arguments) -> bool:
 def show(group: str, results: dict[str, Any], console: Console) -> None:
     baseline = GROUPS[group].baseline
     title = f"{group}: microseconds" + f" (speed against {baseline})" * bool(baseline)
-    table = Table("", *results, title=title)
+    table = Table(Column(no_wrap=True), *results, title=title, box=box.SIMPLE, padding=(0, 1, 0, 0))
     for name in dict.fromkeys(name for result in results.values() for name in result["us"]):
         table.add_row(name, *(_cell(result, name) for result in results.values()))
     console.print(table)
@@ -230,7 +231,7 @@ def _first_calls(job: tuple[str, str, str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
     parser.add_argument("--group", action="append", choices=GROUPS, help="default: all")
-    parser.add_argument("--ms", type=int, default=25, help="of each measurement (default: 25)")
+    parser.add_argument("--ms", type=int, default=20, help="of each measurement (default: 20)")
     options = timing.parse_arguments(parser)
     groups, console = options.group or list(GROUPS), Console()
     jobs = [

@@ -33,6 +33,22 @@ def test_pages_change_no_bit(path, page_size, options):
         assert_same(result, batch.check(**options))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("page_stride", [2**28, 2**31 + 2**12])
+def test_pages_past_2_to_the_31_elements(kernel_path, page_stride):
+    batch, pages = Batch.of([3], [30], heads=(8, 2), dims=(128, 128)), 2**31 // page_stride + 2
+    storage = batch.k.new_empty((pages - 1) * page_stride + 2 * 16 * 256)
+    k, v = storage.as_strided((2, pages, 16, 2, 128), (16 * 256, page_stride, 256, 128, 1))
+    for cache, x in ((k, batch.k), (v, batch.v)):
+        cache[-1], cache[0, :14] = x[:16], x[16:]
+    lengths = {
+        "seqlens_q": ints([3]),
+        "seqlens_k": ints([30]),
+        "page_table": ints([[pages - 1, 0]]),
+    }
+    assert_same(dualpath.varlen_attention(batch.q, k, v, **lengths), batch.run()[0])
+
+
 def test_bad_pages_and_lengths_are_clamped_and_named(path):
     q, (k, v) = Batch.of([2]).q, torch.randn(2, 3, 16, 2, 64, device=DEVICE).bfloat16()
 
