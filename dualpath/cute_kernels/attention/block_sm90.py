@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from cutlass.cute.nvgpu import cpasync
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Arguments, Serving
 from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS, ForwardConfig
+from dualpath.cute_kernels.attention.lookahead import loaded_ahead
 from dualpath.cute_kernels.attention.scheduler import Unit, UnitRing
 from dualpath.cute_kernels.attention.tma import (
     PANEL,
@@ -89,14 +91,25 @@ class Stream:
         if self.converted:
             self.raw_ring.initialize(CONVERTER_WARPS)
 
-    def begin_conversion(self, tile: Int32) -> None:
-        self.raw_ring.wait_full(tile)
-        self.ring.wait_empty(tile)
+    def convert(
+        self, tile: Int32, steps: Sequence[Any], load: Callable[[Any], list[Int32]], ahead: int
+    ) -> Iterator[tuple[Any, list[Int32]]]:
+        """Yields what each step loads from the raw tile, for the caller to write to the ready one."""
 
-    def end_conversion(self, tile: Int32) -> None:
+        def load_and_release(step: Any) -> list[Int32]:
+            words = load(step)
+            if step == steps[-1]:
+                cute.arch.sync_warp()
+                self.raw_ring.release(tile)
+            return words
+
+        self.raw_ring.wait_full(tile)
+        for step, words in loaded_ahead(steps, load_and_release, ahead):
+            if step == steps[0]:
+                self.ring.wait_empty(tile)
+            yield step, words
         cute.arch.fence_view_async_shared()
         self.ring.publish(tile)
-        self.raw_ring.release(tile)
 
 
 def _converted_tiles(shared: Any, config: ForwardConfig) -> tuple[Tiles | None, Tiles | None]:
@@ -168,7 +181,9 @@ class Block:
         self.k.initialize(maths_warps)
         self.v.initialize(maths_warps)
         # The K and V loaders and any converter read units too.
-        self.units.ring.initialize(maths_warps + 2 + CONVERTER_WARPS * self.v.converted)
+        self.units.ring.initialize(
+            maths_warps + 2 + CONVERTER_WARPS * self.v.converted * config.converters
+        )
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
 

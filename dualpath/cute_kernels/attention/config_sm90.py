@@ -40,7 +40,10 @@ class ForwardConfig:
     staging_panels: int = 1  # of output, that a warp stages at once
     take_turns: bool = False
     early_wait: bool = False  # for PV, before the exponentials, which then hide the conversions
-    ahead: int = 2
+    ahead: int = 4
+    pace: int = 0
+    turn: str = "issue"
+    converters: int = 1
     page_rows: int = 0  # the most keys that one copy takes from a page; 0: not paged
     carry_keys: int = 0  # how many an FP8 accumulator sums before it is emptied
 

@@ -26,8 +26,10 @@ from dualpath.cute_kernels.placeholders import placeholder
 
 def _registers(config: ForwardConfig) -> tuple[int, int, int]:
     """Per (loader, converter, maths) thread. Together they are what a block gets."""
+    if config.converters == 2:
+        return 24, 48, 192
     if config.raw_slots:
-        return (32, 64, 208) if config.microscaled else (32, 48, 216)
+        return (24, 72, 208) if config.microscaled else (32, 48, 216)
     return (40, 0, 232) if config.warpgroups == 2 else (32, 0, 160)
 
 
@@ -49,7 +51,11 @@ class ForwardKernel:
         ).launch(args, stream, serving)
         self.attention_forward(args, serving, descriptors).launch(
             grid=[args.blocks, 1, 1],
-            block=[128 * (1 + bool(config.raw_slots) + config.warpgroups), 1, 1],
+            block=[
+                128 * (1 + bool(config.raw_slots) * config.converters + config.warpgroups),
+                1,
+                1,
+            ],
             min_blocks_per_mp=1,
             stream=stream,
             use_pdl=True,
@@ -72,7 +78,7 @@ class ForwardKernel:
         cute.arch.sync_threads()
 
         loader_registers, converter_registers, maths_registers = _registers(config)
-        first_maths_warp = 8 if config.raw_slots else 4
+        first_maths_warp = 4 + 4 * config.converters if config.raw_slots else 4
         if warp < 4:
             cute.arch.setmaxregister_decrease(loader_registers)
             # Waits for the setup kernel. The others touch no global memory before they get a unit.
@@ -86,9 +92,16 @@ class ForwardKernel:
             else:
                 clear_padding(args, Metadata.of(args), config.out_dtype.itemsize)
         elif warp < first_maths_warp:
-            if cutlass.const_expr(config.microscaled):
+            if cutlass.const_expr(config.converters == 2):
+                if warp < 8:
+                    cute.arch.setmaxregister_decrease(32)
+                    Decoder(block, cute.arch.thread_idx()[0] & 127, True, False).run()
+                else:
+                    cute.arch.setmaxregister_decrease(40)
+                    Decoder(block, cute.arch.thread_idx()[0] & 127, False, True).run()
+            elif cutlass.const_expr(config.microscaled):
                 cute.arch.setmaxregister_decrease(converter_registers)
-                Decoder(block, cute.arch.thread_idx()[0] & 127).run()
+                Decoder(block, cute.arch.thread_idx()[0] & 127, True, True).run()
             elif cutlass.const_expr(config.fp8):
                 cute.arch.setmaxregister_decrease(converter_registers)
                 transpose_values(block, warp & 3)

@@ -42,6 +42,7 @@ def _schedule(block: Block) -> Schedule:
         config.tile_keys,
         config.key_alignment,
         block.serving.scaling if config.fp8 else None,
+        config.microscaled,
     )
 
 

@@ -137,7 +137,7 @@ class MathsWarpgroup:
         block, tile_keys = self.block, self.block.config.tile_keys
         self._receive_queries(q_item)
         self._issue_scores(q_item, tile)
-        self._pass_turn()
+        self._pass_turn("issue")
         self._weigh(unit, Int32(0), q_item, tile, first=True, over_output=False)
         chained, several_tiles = cutlass.Boolean(True), cutlass.Boolean(False)
         while chained:
@@ -161,7 +161,7 @@ class MathsWarpgroup:
     def _step(self, unit: Unit, key: Int32, q_item: Int32, tile: Int32) -> None:
         self._issue_scores(q_item, tile)
         self._issue_output(tile - 1, key > self.block.config.tile_keys)
-        self._pass_turn()
+        self._pass_turn("issue")
         self._weigh(unit, key, q_item, tile, first=False)
         if self.carry is not None:
             self.carry.collect(self.output, key)
@@ -174,7 +174,7 @@ class MathsWarpgroup:
         self._receive_queries(q_item)
         self._issue_scores(q_item, tile)
         self._issue_output(tile - 1, add)
-        self._pass_turn()
+        self._pass_turn("issue")
         self.epilogue.finish_softmax(self.softmax, block.units.read(ending))
         self._weigh(unit, Int32(0), q_item, tile, first=True)
         ended = block.units.read(ending)
@@ -252,6 +252,7 @@ class MathsWarpgroup:
         config, softmax, scores = self.block.config, self.softmax, self.scores
         warpgroup.wait_group(int(over_output))
         self._free_inputs(unit.keys - key, q_item, tile)
+        self._pass_turn("scores")
         if config.sharers > 1:
             self._add_other_share(tile)
         to_base_2 = softmax.prepare(scores, ptx.reinterpret(unit.logit_descale, Float32))
@@ -259,7 +260,8 @@ class MathsWarpgroup:
         peaks = softmax.find_peaks(scores, to_base_2, first)
         if over_output and config.early_wait:
             self._finish_output(tile - 1)
-        softmax.update(scores, to_base_2, peaks, first)
+        self._pass_turn("peaks")
+        softmax.update(scores, to_base_2, peaks, first, config.pace)
         if over_output and not config.early_wait:
             self._finish_output(tile - 1)
         wgmma.convert(scores, self.weights)
@@ -295,8 +297,8 @@ class MathsWarpgroup:
         if self.block.config.take_turns:
             cute.arch.barrier(barrier_id=_FIRST_TURN_BARRIER + self.index, number_of_threads=256)
 
-    def _pass_turn(self) -> None:
-        if self.block.config.take_turns:
+    def _pass_turn(self, where: str | None = None) -> None:
+        if self.block.config.take_turns and where in (None, self.block.config.turn):
             following = Int32(cutlass.Uint32(self.index + 1) % self.block.config.warpgroups)
             cute.arch.barrier_arrive(
                 barrier_id=_FIRST_TURN_BARRIER + following, number_of_threads=256

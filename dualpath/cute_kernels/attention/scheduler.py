@@ -48,14 +48,6 @@ def divide(a: Int32, b: Int32) -> Int32:
 
 
 @cute.jit
-def _quick_divide(a: Int32, b: Int32) -> Int32:
-    """For a divisor that is mostly 1."""
-    if b > 1:
-        a = divide(a, b)
-    return a
-
-
-@cute.jit
 def claim(
     metadata: Metadata, cursor: Cursor, record: cutlass.Constexpr, describe: cutlass.Constexpr
 ) -> tuple[Any, Cursor]:
@@ -116,11 +108,23 @@ class Schedule:
     tile_keys: int
     key_alignment: int  # a unit's first key is a multiple of this within its sequence
     descales: Scaling | None  # if they are per tensor or head
+    microscaled: bool
 
+    @cute.jit
     def describe(self, sequence: Int32, units_after: Int32) -> Unit:
+        # With short sequences this warp sets the pace, so splitting stays off its usual path.
+        span = Metadata.of(self.args).span(sequence).load()
+        splits, whole_units_after = span[layout.SPLITS], units_after
+        if splits > 1:
+            whole_units_after = divide(units_after, splits)
+        unit = self._whole_unit(sequence, span, whole_units_after)
+        if splits > 1:
+            unit = self._piece(unit, units_after, units_after - whole_units_after * splits)
+        return unit
+
+    def _whole_unit(self, sequence: Int32, span: Any, units_after: Int32) -> Unit:
         """Within a sequence, heads go in sections that fit L2, and a section's last rows first."""
         problem = self.args.problem
-        span = Metadata.of(self.args).span(sequence).load()
         q_length, k_length = span[layout.Q_LENGTH], span[layout.K_LENGTH]
         tiles = divide(q_length + (self.tile_tokens - 1), self.tile_tokens)
         group = divide(problem.heads_q, problem.heads_kv)
@@ -128,20 +132,16 @@ class Schedule:
 
         kv_heads = cutlass.min(divide(self.keys_in_cache, k_length + 1), problem.heads_kv)
         section_packs = cutlass.max(kv_heads, 1) * divide(group, self.packed_heads)
-        splits = span[layout.SPLITS]
-        whole_units_after = _quick_divide(units_after, splits)
-        part = (whole_units_after + 1) * splits - 1 - units_after
-        piece = span[layout.FIRST_PIECE] + all_packs * splits - 1 - units_after
-        tile, pack = tile_and_pack(whole_units_after, tiles, section_packs, all_packs)
+        tile, pack = tile_and_pack(units_after, tiles, section_packs, all_packs)
         head = pack * self.packed_heads
         kv_head = divide(head, group)
 
         token = tile * self.tile_tokens
         tokens = cutlass.min(q_length - token, self.tile_tokens)
         diagonal = token + problem.bottom_right * (k_length - q_length)
-        first_key, keys = self._part(
-            *visible_keys(problem, diagonal, tokens, k_length), part, splits
-        )
+        first_key, keys = visible_keys(problem, diagonal, tokens, k_length)
+        lead = ptx.select(keys > 0, first_key & (self.key_alignment - 1), 0)
+        first_key, keys = first_key - lead, keys + lead
         logit_descale, value_descale = self._descales(sequence, kv_head, keys)
         entry = problem.dense * sequence
         return Unit(
@@ -154,21 +154,32 @@ class Schedule:
             k_row=span[layout.K_START] - entry * self.args.keys.rows + first_key,
             kv_head=kv_head,
             sequence=sequence,
-            splits=splits,
-            piece=piece,
-            first_piece=piece - part,
+            splits=span[layout.SPLITS],
+            piece=span[layout.FIRST_PIECE],
+            first_piece=span[layout.FIRST_PIECE],
             logit_descale=logit_descale,
             value_descale=value_descale,
-            q_scale_row=span[layout.Q_SCALE_TILE] * SCALE_TILE_ROWS + token,
-            k_scale_row=span[layout.K_SCALE_TILE] * SCALE_TILE_ROWS + first_key,
+            q_scale_row=self._scale_row(span[layout.Q_SCALE_TILE], token),
+            k_scale_row=self._scale_row(span[layout.K_SCALE_TILE], first_key),
         )
 
-    def _part(self, first: Int32, keys: Int32, part: Int32, parts: Int32) -> tuple[Int32, Int32]:
-        """(first, count) of an even share of the key tiles."""
-        lead = ptx.select(keys > 0, first & (self.key_alignment - 1), 0)
-        tiles = divide(lead + keys + (self.tile_keys - 1), self.tile_keys)
-        begin, end = (_quick_divide(tiles * i, parts) * self.tile_keys for i in (part, part + 1))
-        return first - lead + begin, cutlass.min(end, lead + keys) - begin
+    def _piece(self, whole: Unit, pieces_after: Int32, parts_after: Int32) -> Unit:
+        """An even share of the key tiles. `pieces_after` counts through the sequence."""
+        part, tiles = whole.splits - 1 - parts_after, cute.ceil_div(whole.keys, self.tile_keys)
+        begin, end = (divide(tiles * i, whole.splits) * self.tile_keys for i in (part, part + 1))
+        pieces = divide(self.args.problem.heads_q, self.packed_heads) * whole.splits
+        piece = whole.piece + pieces - 1 - pieces_after
+        return whole._replace(
+            keys=cutlass.min(end, whole.keys) - begin,
+            diagonal=whole.diagonal - begin,
+            k_row=whole.k_row + begin,
+            piece=piece,
+            first_piece=piece - part,
+            k_scale_row=whole.k_scale_row + begin * self.microscaled,
+        )
+
+    def _scale_row(self, tile: Int32, row: Int32) -> Int32:
+        return tile * SCALE_TILE_ROWS + row if self.microscaled else Int32(0)
 
     def _descales(self, sequence: Int32, kv_head: Int32, keys: Int32) -> tuple[Int32, Int32]:
         """Those of a sequence without keys may be NaN, and are not read."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Float32, cute
+from cutlass import Float32, Int32, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Problem
@@ -16,8 +16,8 @@ LOG2_E = math.log2(math.e)
 # A row's peak moves only when a logit exceeds it by this much, so most tiles skip the rescaling of
 # the output. Weights then reach 2^8, which FP16 and BF16 hold as precisely as they hold 1.
 _PEAK_SLACK = 8.0
-# Weights that become E4M3 use the top of its range: a row's largest is 2^8 to 2^8.75, below 448.
-_FP8_HEADROOM, _FP8_PEAK_SLACK = 8.0, 0.75
+# Weights that become E4M3 use the top of its range: a row's largest is 2^7 to 2^8.75, below 448.
+_FP8_HEADROOM, _FP8_PEAK_SLACK = 7.0, 1.75
 
 Combine = Callable[[Float32, Float32], Float32]
 
@@ -35,6 +35,12 @@ def _reduce_row(value: Float32, combine: Combine) -> Float32:
     for distance in (1, 2):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
     return value
+
+
+def _after(weight: Float32, value: Float32) -> Float32:
+    """`value`, but not before `weight` is known. Takes on its sign bit, which is never set."""
+    bits = ptx.reinterpret(value, Int32) | ptx.reinterpret(weight, Int32) & Int32(-(1 << 31))
+    return ptx.reinterpret(bits, Float32)
 
 
 def _finite_or_zero(peak: Float32) -> Float32:
@@ -90,13 +96,23 @@ class Softmax:
         return peaks
 
     def update(
-        self, scores: cute.Tensor, to_base_2: Float32, peaks: Sequence[Float32], first: bool
+        self,
+        scores: cute.Tensor,
+        to_base_2: Float32,
+        peaks: Sequence[Float32],
+        first: bool,
+        pace: int,
     ) -> None:
         """Turns a tile of scores into weights, in place."""
+        done: list[Float32] = []
         for row, peak in enumerate(peaks):
             elements, shift = row_elements(scores, row), -_finite_or_zero(peak)
+            paced = shift
             for i in elements:
-                scores[i] = ptx.exp2(ptx.fma(scores[i], to_base_2, shift))
+                if pace and len(done) >= 2 * pace and len(done) % pace == 0:
+                    paced = _after(done[-pace - 1], shift)
+                scores[i] = ptx.exp2(ptx.fma(scores[i], to_base_2, paced))
+                done.append(scores[i])
             total = _reduce([scores[i] for i in elements], operator.add)
             if first:
                 self.correction[row] = 1.0

@@ -7,7 +7,6 @@ from cutlass import Int32, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.block_sm90 import CONVERTER_WARPS, TRANSPOSED_KEYS, Block
-from dualpath.cute_kernels.attention.lookahead import loaded_ahead
 from dualpath.cute_kernels.attention.tma import ROW_BYTES, chunk_offset
 
 _EVEN_BYTES, _ODD_BYTES = 0x6420, 0x7531
@@ -35,7 +34,7 @@ def _transpose(block: Block, warp: Int32, tile: Int32) -> None:
         return ptx.read_matrices((source ^ chunk << 4) + band * 32 * ROW_BYTES, transposed=True)
 
     squares = list(itertools.product(range(config.tile_keys // 32), range(chunks)))
-    for (band, chunk), words in loaded_ahead(squares, lambda square: load(*square), 4):
+    for (band, chunk), words in v.convert(tile, squares, lambda square: load(*square), 4):
         parted = [ptx.pick_bytes(words[i], words[i + 1], pick) for i in (0, 2) for pick in picks]
         offset = band // 2 * v.ready.panel_bytes + chunk * 16 * TRANSPOSED_KEYS
         ptx.store_matrices((target ^ band % 2 << 5) + offset, parted)
@@ -48,9 +47,7 @@ def transpose_values(block: Block, warp: Int32) -> None:
     while unit.tokens > 0:
         block.units.release(item)
         for _ in cutlass.range(0, unit.keys, block.config.tile_keys, unroll=1):
-            block.v.begin_conversion(tile)
             _transpose(block, warp, tile)
-            block.v.end_conversion(tile)
             tile += 1
         item += 1
         unit = block.units.receive(item)
