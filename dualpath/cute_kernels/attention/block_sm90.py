@@ -92,24 +92,33 @@ class Stream:
             self.raw_ring.initialize(CONVERTER_WARPS)
 
     def convert(
-        self, tile: Int32, steps: Sequence[Any], load: Callable[[Any], list[Int32]], ahead: int
+        self,
+        tile: Int32,
+        steps: Sequence[Any],
+        load: Callable[[Any], list[Int32]],
+        ahead: int,
+        early: bool = False,
     ) -> Iterator[tuple[Any, list[Int32]]]:
-        """Yields what each step loads from the raw tile, for the caller to write to the ready one."""
+        """Yields what each step loads from the raw tile, for the caller to write out converted."""
 
-        def load_and_release(step: Any) -> list[Int32]:
+        def load2(step):
             words = load(step)
-            if step == steps[-1]:
+            if early and step == steps[-1]:
+                cute.arch.fence_view_async_shared()
                 cute.arch.sync_warp()
                 self.raw_ring.release(tile)
             return words
 
         self.raw_ring.wait_full(tile)
-        for step, words in loaded_ahead(steps, load_and_release, ahead):
+        for step, words in loaded_ahead(steps, load2, ahead):
             if step == steps[0]:
                 self.ring.wait_empty(tile)
             yield step, words
+        # The fence comes before the release too, or TMA can overtake loads that are under way.
         cute.arch.fence_view_async_shared()
         self.ring.publish(tile)
+        if not early:
+            self.raw_ring.release(tile)
 
 
 def _converted_tiles(shared: Any, config: ForwardConfig) -> tuple[Tiles | None, Tiles | None]:
@@ -152,7 +161,7 @@ class Block:
         tiles = functools.partial(Tiles.allocate, shared)
         q_tiles, stack = config.warpgroups * config.q_slots, config.tile_keys // kv_box.tokens
         ready = _converted_tiles(shared, config)
-        k_slots, v_slots = (config.kv_slots if x is None else config.raw_slots for x in ready)
+        k_slots, v_slots = (slots or config.kv_slots for slots in config.raw_slots)
         k = tiles(descriptors.k, kv_box, config.sharers * config.panels, k_slots, stack)
         v = tiles(descriptors.v, kv_box, config.sharers * config.panels_v, v_slots, stack)
         scratch_bytes = config.carry_bytes + config.exchange_bytes
@@ -181,9 +190,7 @@ class Block:
         self.k.initialize(maths_warps)
         self.v.initialize(maths_warps)
         # The K and V loaders and any converter read units too.
-        self.units.ring.initialize(
-            maths_warps + 2 + CONVERTER_WARPS * self.v.converted * config.converters
-        )
+        self.units.ring.initialize(maths_warps + 2 + CONVERTER_WARPS * config.converters)
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
 

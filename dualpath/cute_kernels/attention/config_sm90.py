@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -36,14 +35,10 @@ class ForwardConfig:
     q_slots: int = 1  # per warpgroup. With two, a unit starts while the one before it ends.
     held_features: int = 0  # of Q, kept in registers to spare shared memory's bandwidth
     kv_slots: int = 2
-    raw_slots: int = 0  # for 8-bit tiles that wait to be converted
+    raw_slots: tuple[int, int] = (0, 0)  # for 8-bit K and V tiles that wait to be converted
     staging_panels: int = 1  # of output, that a warp stages at once
     take_turns: bool = False
-    early_wait: bool = False  # for PV, before the exponentials, which then hide the conversions
-    ahead: int = 4
-    pace: int = 0
-    turn: str = "issue"
-    converters: int = 1
+    trick: str = ""
     page_rows: int = 0  # the most keys that one copy takes from a page; 0: not paged
     carry_keys: int = 0  # how many an FP8 accumulator sums before it is emptied
 
@@ -51,6 +46,11 @@ class ForwardConfig:
     def fp8(self) -> bool:
         """The products are in FP8."""
         return self.dtype.itemsize == 1 and not self.microscaled
+
+    @property
+    def converters(self) -> int:
+        """Warpgroups that convert tiles: one for each stream with raw slots."""
+        return sum(map(bool, self.raw_slots))
 
     @property
     def tile_rows(self) -> int:
@@ -83,13 +83,13 @@ class ForwardConfig:
 
     @property
     def tile_bytes(self) -> int:
-        panels, raw_panels = self.panels, self.panels_v
+        panels = self.panels * (1 + self.microscaled)
         v_bytes = self.head_dim_v * (1 if self.fp8 else 2)
-        if self.microscaled:
-            panels, raw_panels = 2 * panels, raw_panels + panels
         per_row = _ROW_BYTES * (self.q_slots * panels + self.staging_panels)
         per_key = self.sharers * self.kv_slots * (_ROW_BYTES * panels + v_bytes)
-        per_key += self.raw_slots * _ROW_BYTES * raw_panels
+        per_key += _ROW_BYTES * (
+            self.raw_slots[0] * self.panels + self.raw_slots[1] * self.panels_v
+        )
         tiles = self.warpgroups * WARPGROUP_ROWS * per_row + self.tile_keys * per_key
         return tiles + self.carry_bytes + self.exchange_bytes
 
@@ -144,11 +144,7 @@ def _for_16_bits(config: ForwardConfig) -> ForwardConfig:
         return vary(config, tile_keys=32, sharers=2)
     # Beside the output, registers hold a tile's scores and the previous tile's weights.
     most_keys = {64: 128, 128: 128, 192: 96, 256: 64}[config.head_dim_v]
-    return _most_keys(config, range(most_keys, 0, -32))
-
-
-def _most_keys(config: ForwardConfig, choices: Iterable[int]) -> ForwardConfig:
-    candidates = (dataclasses.replace(config, tile_keys=keys) for keys in choices)
+    candidates = (vary(config, tile_keys=keys) for keys in range(most_keys, 0, -32))
     return next(candidate for candidate in candidates if candidate.tile_bytes <= _TILE_BYTES)
 
 
@@ -157,14 +153,13 @@ def _for_8_bits(config: ForwardConfig) -> ForwardConfig:
     config = dataclasses.replace(config, head_dim_v=1 << (config.head_dim_v - 1).bit_length())
     small = max(config.head_dim, config.head_dim_v) <= 128
     if config.microscaled:
-        config = dataclasses.replace(config, raw_slots=1, take_turns=small, held_features=64)
-        return _most_keys(config, (128,) if small else (64, 32))
+        keys = 128 if small else 64 if config.head_dim_v <= 128 else 32
+        return dataclasses.replace(config, tile_keys=keys, raw_slots=(1, 1), take_turns=small)
     return dataclasses.replace(
         config,
         tile_keys=192 if small else 128 if config.head_dim_v <= 128 else 64,
-        early_wait=True,
         q_slots=2 if small else 1,
-        raw_slots=2,
+        raw_slots=(0, 2),
         take_turns=small,
         carry_keys=768,
     )

@@ -1,8 +1,12 @@
-"""The converter warpgroup of an MXFP8 call: it decodes Q, K and V to BF16 in shared memory."""
+"""The converter warpgroups of an MXFP8 call, which decode to BF16 in shared memory.
+
+One takes Q and K, a panel's row to a thread. The other takes V, 8 features over keys of one scale
+block to a thread. Rows past the end hold zeros, and borrow the last live row's scales. Scales are
+fetched a tile ahead.
+"""
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import cutlass
 import torch
@@ -11,7 +15,7 @@ from cutlass import Int32, Int64, Uint32, cute
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Descale, descale_address
 from dualpath.cute_kernels.attention.block_sm90 import Block
-from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS
+from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS, ForwardConfig
 from dualpath.cute_kernels.attention.lookahead import loaded_ahead
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.tma import ROW_BYTES, chunk_offset
@@ -41,146 +45,132 @@ def _read_chunk(row_address: Int32, chunk: int) -> list[Int32]:
     return ptx.read_shared(row_address ^ chunk << 4, 16)
 
 
-def _row_factors(scales: Int32) -> list[Int32]:
-    return [_scale_pair(scales, Int32(0), 0x4040 + 0x0101 * block) for block in range(4)]
+def _thread(count: Int32) -> Int32:
+    """Seems to depend on a loop's `count`, or ptxas would hoist every address and then spill them."""
+    return (cute.arch.thread_idx()[0] + (count >> 31)) & (_THREADS - 1)
 
 
-@dataclass(frozen=True)
-class Decoder:
-    """A thread takes a panel's row of Q or K, and 8 features of V over keys of one scale block.
+def _decode(config: ForwardConfig, words: list[Int32], factors: list[Int32]) -> list[Int32]:
+    e5m2 = config.dtype == torch.float8_e5m2
+    pairs = [pair for word in words for pair in ptx.fp8_to_bfloat_pairs(word, e5m2)]
+    return [ptx.on_bfloat_pairs("mul.rn", *x) for x in zip(pairs, factors, strict=True)]
 
-    Rows past the end hold zeros, and borrow the last live row's scales.
-    """
 
-    block: Block
-    thread: Int32
-    keys: bool
-    values: bool
+def _chunks(config: ForwardConfig) -> range:
+    """Of a raw row. They go from the end, so that it can be decoded in place."""
+    return range(min(config.head_dim, ROW_BYTES) // 16)[::-1]
 
-    @cute.jit
-    def run(self) -> None:
-        block = self.block
-        item, q_item, tile = Int32(0), Int32(0), Int32(0)
-        unit = block.units.receive(item)
-        while unit.tokens > 0:
-            block.units.release(item)
-            if unit.keys > 0:
-                q_item, tile = self._run_unit(unit, q_item, tile)
-            item += 1
-            unit = block.units.receive(item)
 
-    @cute.jit
-    def _run_unit(self, unit: Unit, q_item: Int32, tile: Int32) -> tuple[Int32, Int32]:
-        """K runs a tile ahead of V, as it is used. Scales are fetched a step ahead."""
-        block, tile_keys = self.block, self.block.config.tile_keys
-        warpgroup = cute.arch.make_warp_uniform(self.thread // WARPGROUP_ROWS)
-        k_scales, v_scales = self._key_scales(unit, Int32(0)), [Int32(0)] * 8
-        for key in cutlass.range(0, unit.keys + tile_keys, tile_keys, unroll=1):
-            k_factors = _row_factors(k_scales)
-            v_factors = [_scale_pair(v_scales[i], v_scales[i + 1], 0x5410) for i in (0, 2, 4, 6)]
-            if cutlass.const_expr(self.keys):
-                k_scales = self._key_scales(unit, key + tile_keys)
-            if cutlass.const_expr(self.values):
-                v_scales = self._value_scales(unit, key)
-            if cutlass.const_expr(self.keys):
-                if key < unit.keys:
-                    self._decode_keys(tile, k_factors)
-                if (key == 0) & block.has_rows(unit, warpgroup):
-                    self._decode_queries(unit, warpgroup, q_item)
-                    q_item += 1
-            if cutlass.const_expr(self.values):
-                if key > 0:
-                    self._decode_values(tile - 1, v_factors)
+def _write_row(
+    config: ForwardConfig,
+    loaded: Iterable[tuple[int, list[Int32]]],
+    target: Int32,
+    panel_bytes: int,
+    scales: Int32,
+) -> None:
+    for chunk, words in loaded:
+        factors = [_scale_pair(scales, Int32(0), 0x4040 + 0x0101 * (chunk // 2))] * 4
+        for half in range(2):
+            place = (target ^ (2 * chunk + half) % 8 << 4) + chunk // 4 * panel_bytes
+            ptx.store_shared(place, _decode(config, words[2 * half : 2 * half + 2], factors))
+
+
+def _decode_queries(block: Block, unit: Unit, warpgroup: Int32, item: Int32) -> None:
+    config, q, row = block.config, block.q, _thread(item) % WARPGROUP_ROWS
+    token = cutlass.min(block.first_token(warpgroup) + row // q.box.heads, unit.tokens - 1)
+    place = (block.serving.scaling.q, unit.head + row % q.box.heads, unit.q_scale_row + token)
+    scales = [_row_scales(*place, panel) for panel in range(q.panels)]
+    block.raw_q_ring(warpgroup).wait_full(item)
+    first = q.address(block.q_tile(warpgroup, item)) + chunk_offset(row, 0)
+    for panel in range(q.panels):
+        address = first + panel * q.panel_bytes
+        loaded = loaded_ahead(_chunks(config), functools.partial(_read_chunk, address), 1)
+        _write_row(config, loaded, address, q.box.bytes, scales[panel])
+    cute.arch.fence_view_async_shared()
+    block.q_ring(warpgroup).publish(item)
+
+
+def _key_place(config: ForwardConfig, count: Int32) -> tuple[Int32, Int32]:
+    """(row, panel). In a small tile, several threads do the same work."""
+    return _thread(count) % config.tile_keys, _thread(count) // config.tile_keys % config.panels
+
+
+def _key_scales(block: Block, unit: Unit, first: Int32) -> Int32:
+    row, panel = _key_place(block.config, first)
+    scale_row = unit.k_scale_row + cutlass.min(first + row, unit.keys - 1)
+    return _row_scales(block.serving.scaling.k, unit.kv_head, scale_row, panel)
+
+
+def _decode_key_tile(block: Block, tile: Int32, scales: Int32) -> None:
+    config, k, (row, panel) = block.config, block.k, _key_place(block.config, tile)
+    offset = chunk_offset(row, 0)
+    source = k.raw.address(k.raw_ring.slot(tile)) + panel * k.raw.panel_bytes + offset
+    target = k.ready.address(k.ring.slot(tile)) + 2 * panel * k.ready.panel_bytes + offset
+    loaded = k.convert(
+        tile, _chunks(config), functools.partial(_read_chunk, source), 2, "k" in config.trick
+    )
+    _write_row(config, loaded, target, k.ready.panel_bytes, scales)
+
+
+@cute.jit
+def decode_keys(block: Block, unit: Unit, counts: tuple[Int32, Int32]) -> tuple[Int32, Int32]:
+    """Q lands late, when the unit before has done with it, so the first key tile goes first."""
+    q_item, tile = counts
+    tile_keys = block.config.tile_keys
+    warpgroup = cute.arch.make_warp_uniform(_thread(tile) // WARPGROUP_ROWS)
+    if unit.keys > 0:
+        scales = _key_scales(block, unit, Int32(0))
+        for key in cutlass.range(0, unit.keys, tile_keys, unroll=1):
+            following = _key_scales(block, unit, key + tile_keys)
+            _decode_key_tile(block, tile, scales)
+            scales = following
             tile += 1
-        return q_item, tile - 1
+            if (key == 0) & block.has_rows(unit, warpgroup):
+                _decode_queries(block, unit, warpgroup, q_item)
+                q_item += 1
+    return q_item, tile
 
-    def _decode_queries(self, unit: Unit, warpgroup: Int32, item: Int32) -> None:
-        block, row = self.block, self.thread % WARPGROUP_ROWS
-        q, heads, chunks = block.q, block.config.packed_heads, self._chunks()
-        token = cutlass.min(block.first_token(warpgroup) + row // heads, unit.tokens - 1)
-        place = (block.serving.scaling.q, unit.head + row % heads, unit.q_scale_row + token)
-        scales = [_row_scales(*place, panel) for panel in range(q.panels)]
-        block.raw_q_ring(warpgroup).wait_full(item)
-        first = q.address(block.q_tile(warpgroup, item)) + chunk_offset(row, 0)
-        for panel in range(q.panels):
-            address = first + panel * q.panel_bytes
-            loaded = loaded_ahead(chunks, functools.partial(_read_chunk, address), 2)
-            self._write_row(loaded, address, q.box.bytes, _row_factors(scales[panel]))
-        cute.arch.fence_view_async_shared()
-        block.q_ring(warpgroup).publish(item)
 
-    def _chunks(self) -> range:
-        """Of a raw row. They go from the end, so that it can be decoded in place."""
-        return range(min(self.block.config.head_dim, ROW_BYTES) // 16)[::-1]
+def _value_place(config: ForwardConfig, count: Int32) -> tuple[Int32, int, Int32]:
+    """(first key, keys, which 8 features)."""
+    columns = config.head_dim_v // 8
+    keys = config.tile_keys * columns // _THREADS
+    return _thread(count) // columns * keys, keys, _thread(count) % columns
 
-    def _key_place(self) -> tuple[Int32, Int32]:
-        """(row, panel). In a small tile, several threads do the same work."""
-        config = self.block.config
-        return self.thread % config.tile_keys, self.thread // config.tile_keys % config.panels
 
-    def _key_scales(self, unit: Unit, first: Int32) -> Int32:
-        row, panel = self._key_place()
-        scale_row = unit.k_scale_row + cutlass.min(first + row, unit.keys - 1)
-        return _row_scales(self.block.serving.scaling.k, unit.kv_head, scale_row, panel)
+def _value_scales(block: Block, unit: Unit, first: Int32) -> list[Int32]:
+    key, _, column = _value_place(block.config, first)
+    row = unit.k_scale_row + cutlass.min(first + key, unit.keys - 1)
+    address = _scale_address(block.serving.scaling.v, unit.kv_head, row, column >> 4, 8 * column)
+    address += Int64(row >> 5 & 3)
+    return [ptx.load_if(True, address + 16 * feature, 1)[0] for feature in range(8)]
 
-    def _decode_keys(self, tile: Int32, factors: list[Int32]) -> None:
-        k, (row, panel) = self.block.k, self._key_place()
-        offset = chunk_offset(row, 0)
-        source = k.raw.address(k.raw_ring.slot(tile)) + panel * k.raw.panel_bytes + offset
-        target = k.ready.address(k.ring.slot(tile)) + 2 * panel * k.ready.panel_bytes + offset
-        loaded = k.convert(
-            tile, self._chunks(), functools.partial(_read_chunk, source), self.block.config.ahead
-        )
-        self._write_row(loaded, target, k.ready.panel_bytes, factors)
 
-    def _write_row(
-        self,
-        loaded: Iterable[tuple[int, list[Int32]]],
-        target: Int32,
-        panel_bytes: int,
-        factors: list[Int32],
-    ) -> None:
-        for chunk, words in loaded:
-            for half in range(2):
-                place = (target ^ ((2 * chunk + half) % 8 << 4)) + chunk // 4 * panel_bytes
-                decoded = self._decode(words[2 * half : 2 * half + 2], [factors[chunk // 2]] * 4)
-                ptx.store_shared(place, decoded)
+def _decode_value_tile(block: Block, tile: Int32, factors: list[Int32]) -> None:
+    v, (first, keys, column) = block.v, _value_place(block.config, tile)
+    source = v.raw.address(v.raw_ring.slot(tile)) + (column >> 4) * v.raw.panel_bytes
+    source += chunk_offset(first, column >> 1 & 7) + column % 2 * 8
+    target = v.ready.address(v.ring.slot(tile)) + (column >> 3) * v.ready.panel_bytes
+    target += chunk_offset(first, column & 7)
 
-    def _value_place(self) -> tuple[Int32, int, Int32]:
-        """(first key, keys, which 8 features)."""
-        config = self.block.config
-        columns = config.head_dim_v // 8
-        keys = config.tile_keys * columns // _THREADS
-        return self.thread // columns * keys, keys, self.thread % columns
+    def below(address: Int32, rows: int) -> Int32:
+        return (address ^ rows % 8 << 4) + rows * ROW_BYTES
 
-    def _value_scales(self, unit: Unit, first: Int32) -> list[Int32]:
-        key, _, column = self._value_place()
-        row = unit.k_scale_row + cutlass.min(first + key, unit.keys - 1)
-        scales = self.block.serving.scaling.v
-        address = _scale_address(scales, unit.kv_head, row, column >> 4, 8 * column)
-        address += Int64(row >> 5 & 3)
-        return [ptx.load_if(True, address + 16 * feature, 1)[0] for feature in range(8)]
+    def load(key: int) -> list[Int32]:
+        return ptx.read_shared(below(source, key), 8)
 
-    def _decode_values(self, tile: Int32, factors: list[Int32]) -> None:
-        v, (first, keys, column) = self.block.v, self._value_place()
-        source = v.raw.address(v.raw_ring.slot(tile)) + (column >> 4) * v.raw.panel_bytes
-        source += chunk_offset(first, column >> 1 & 7) + column % 2 * 8
-        target = v.ready.address(v.ring.slot(tile)) + (column >> 3) * v.ready.panel_bytes
-        target += chunk_offset(first, column & 7)
+    for key, words in v.convert(tile, range(keys), load, 3, "v" in block.config.trick):
+        ptx.store_shared(below(target, key), _decode(block.config, words, factors))
 
-        def below(address: Int32, rows: int) -> Int32:
-            return (address ^ (rows % 8 << 4)) + rows * ROW_BYTES
 
-        def load(key: int) -> list[Int32]:
-            return ptx.read_shared(below(source, key), 8)
-
-        for key, words in v.convert(tile, range(keys), load, 2 * self.block.config.ahead):
-            ptx.store_shared(below(target, key), self._decode(words, factors))
-
-    def _decode(self, words: list[Int32], factors: list[Int32]) -> list[Int32]:
-        if self.block.config.carry_keys == 2:
-            pairs = [(ptx.pick_bytes(w, w, n) << 4) & Int32(0x87F087F0 - (1 << 32)) for w in words for n in (0x9180, 0xB3A2)]
-            return [ptx.on_bfloat_pairs("mul.rn", p, f + 0x3C003C00) for p, f in zip(pairs, factors, strict=True)]
-        e5m2 = self.block.config.dtype == torch.float8_e5m2
-        pairs = [pair for word in words for pair in ptx.fp8_to_bfloat_pairs(word, e5m2)]
-        return [ptx.on_bfloat_pairs("mul.rn", *x) for x in zip(pairs, factors, strict=True)]
+@cute.jit
+def decode_values(block: Block, unit: Unit, tile: Int32) -> Int32:
+    tile_keys = block.config.tile_keys
+    if unit.keys > 0:
+        scales = _value_scales(block, unit, Int32(0))
+        for key in cutlass.range(0, unit.keys, tile_keys, unroll=1):
+            factors = [_scale_pair(scales[i], scales[i + 1], 0x5410) for i in (0, 2, 4, 6)]
+            scales = _value_scales(block, unit, key + tile_keys)
+            _decode_value_tile(block, tile, factors)
+            tile += 1
+    return tile

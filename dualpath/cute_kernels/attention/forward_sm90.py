@@ -1,21 +1,22 @@
 """Attention forward for Hopper: persistent blocks of one loader and 2 or 3 maths warpgroups.
 
-8-bit operands add a converter warpgroup between them.
+8-bit operands add converter warpgroups between them.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import cute
+from cutlass import Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.attention import loaders_sm90 as loaders
 from dualpath.cute_kernels.attention.arguments import Arguments, Serving
 from dualpath.cute_kernels.attention.block_sm90 import Block, Descriptors, describe
 from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS, ForwardConfig
-from dualpath.cute_kernels.attention.decoder_sm90 import Decoder
+from dualpath.cute_kernels.attention.decoder_sm90 import decode_keys, decode_values
 from dualpath.cute_kernels.attention.maths_sm90 import MathsWarpgroup
 from dualpath.cute_kernels.attention.metadata import Metadata, SetupKernel
 from dualpath.cute_kernels.attention.padding import clear_padding
@@ -23,14 +24,14 @@ from dualpath.cute_kernels.attention.pieces import COUNTERS
 from dualpath.cute_kernels.attention.transposer_sm90 import transpose_values
 from dualpath.cute_kernels.placeholders import placeholder
 
-
-def _registers(config: ForwardConfig) -> tuple[int, int, int]:
-    """Per (loader, converter, maths) thread. Together they are what a block gets."""
-    if config.converters == 2:
-        return 24, 48, 192
-    if config.raw_slots:
-        return (24, 72, 208) if config.microscaled else (32, 48, 216)
-    return (40, 0, 232) if config.warpgroups == 2 else (32, 0, 160)
+# (converter, maths) warpgroups -> registers per thread of (the loaders, each converter, the maths).
+# Together they are what a block gets.
+_REGISTERS = {
+    (0, 2): (40, 232),
+    (0, 3): (32, 160),
+    (1, 2): (32, 48, 216),
+    (2, 2): (24, 32, 40, 192),
+}
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,7 @@ class ForwardKernel:
         ).launch(args, stream, serving)
         self.attention_forward(args, serving, descriptors).launch(
             grid=[args.blocks, 1, 1],
-            block=[
-                128 * (1 + bool(config.raw_slots) * config.converters + config.warpgroups),
-                1,
-                1,
-            ],
+            block=[128 * (1 + config.converters + config.warpgroups), 1, 1],
             min_blocks_per_mp=1,
             stream=stream,
             use_pdl=True,
@@ -77,37 +74,44 @@ class ForwardKernel:
         block.clear_unloaded_panels()
         cute.arch.sync_threads()
 
-        loader_registers, converter_registers, maths_registers = _registers(config)
-        first_maths_warp = 4 + 4 * config.converters if config.raw_slots else 4
+        registers = _REGISTERS[config.converters, config.warpgroups]
+        first_maths_warp = 4 * (1 + config.converters)
         if warp < 4:
-            cute.arch.setmaxregister_decrease(loader_registers)
-            # Waits for the setup kernel. The others touch no global memory before they get a unit.
-            cute.arch.griddepcontrol_wait()
-            if warp == 0:
-                loaders.schedule_and_load_queries(block)
-            elif warp == 1:
-                loaders.load_keys(block)
-            elif warp == 2:
-                loaders.load_values(block)
-            else:
-                clear_padding(args, Metadata.of(args), config.out_dtype.itemsize)
+            cute.arch.setmaxregister_decrease(registers[0])
+            _load(block, warp)
         elif warp < first_maths_warp:
-            if cutlass.const_expr(config.converters == 2):
-                if warp < 8:
-                    cute.arch.setmaxregister_decrease(32)
-                    Decoder(block, cute.arch.thread_idx()[0] & 127, True, False).run()
-                else:
-                    cute.arch.setmaxregister_decrease(40)
-                    Decoder(block, cute.arch.thread_idx()[0] & 127, False, True).run()
-            elif cutlass.const_expr(config.microscaled):
-                cute.arch.setmaxregister_decrease(converter_registers)
-                Decoder(block, cute.arch.thread_idx()[0] & 127, True, True).run()
-            elif cutlass.const_expr(config.fp8):
-                cute.arch.setmaxregister_decrease(converter_registers)
-                transpose_values(block, warp & 3)
+            _convert(block, warp, registers)
         else:
-            cute.arch.setmaxregister_increase(maths_registers)
+            cute.arch.setmaxregister_increase(registers[-1])
             MathsWarpgroup.create(block, warp - first_maths_warp).run()
+
+
+@cute.jit
+def _load(block: Block, warp: Int32) -> None:
+    # Waits for the setup kernel. Other warps touch no global memory before they get a unit.
+    cute.arch.griddepcontrol_wait()
+    if warp == 0:
+        loaders.schedule_and_load_queries(block)
+    elif warp == 1:
+        block.units.for_each(partial(loaders.load_keys, block), Int32(0))
+    elif warp == 2:
+        block.units.for_each(partial(loaders.load_values, block), Int32(0))
+    else:
+        clear_padding(block.args, Metadata.of(block.args), block.config.out_dtype.itemsize)
+
+
+@cute.jit
+def _convert(block: Block, warp: Int32, registers: cutlass.Constexpr) -> None:
+    if cutlass.const_expr(block.config.fp8):
+        cute.arch.setmaxregister_decrease(registers[1])
+        block.units.for_each(partial(transpose_values, block), Int32(0))
+    elif cutlass.const_expr(block.config.microscaled):
+        if warp < 8:
+            cute.arch.setmaxregister_decrease(registers[1])
+            block.units.for_each(partial(decode_keys, block), (Int32(0), Int32(0)))
+        else:
+            cute.arch.setmaxregister_decrease(registers[2])
+            block.units.for_each(partial(decode_values, block), Int32(0))
 
 
 def entry_point(config: ForwardConfig) -> tuple[Any, ...]:

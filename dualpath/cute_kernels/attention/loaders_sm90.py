@@ -112,27 +112,14 @@ def _load_rows(
 
 
 @cute.jit
-def load_keys(block: Block) -> None:
+def load_keys(block: Block, unit: Unit, count: Int32) -> Int32:
     tile_keys = block.config.tile_keys
-    item, count = Int32(0), Int32(0)
-    unit = block.units.receive(item)
-    while unit.tokens > 0:
-        block.units.release(item)
-        early = cutlass.max(unit.keys // tile_keys - _CLAIM_AHEAD_TILES, 0) * tile_keys
-        count = _load_rows(block, block.k, unit, Int32(0), early, count)
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(block.claim_barrier)
-        count = _load_rows(block, block.k, unit, early, unit.keys, count)
-        item += 1
-        unit = block.units.receive(item)
+    early = cutlass.max(unit.keys // tile_keys - _CLAIM_AHEAD_TILES, 0) * tile_keys
+    count = _load_rows(block, block.k, unit, Int32(0), early, count)
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive(block.claim_barrier)
+    return _load_rows(block, block.k, unit, early, unit.keys, count)
 
 
-@cute.jit
-def load_values(block: Block) -> None:
-    item, count = Int32(0), Int32(0)
-    unit = block.units.receive(item)
-    while unit.tokens > 0:
-        block.units.release(item)
-        count = _load_rows(block, block.v, unit, Int32(0), unit.keys, count)
-        item += 1
-        unit = block.units.receive(item)
+def load_values(block: Block, unit: Unit, count: Int32) -> Int32:
+    return _load_rows(block, block.v, unit, Int32(0), unit.keys, count)

@@ -42,6 +42,11 @@ def _value_matrices(block: Block) -> cute.Tensor:
     return wgmma.matrices(tiles.base, config.head_dim_v, panels, slots, row_bytes=TRANSPOSED_KEYS)
 
 
+def _is_whole(unit: Unit) -> cutlass.Boolean:
+    # Unless this is known to be uniform, ring positions leave the uniform registers.
+    return cute.arch.make_warp_uniform(unit.splits) == 1
+
+
 @dataclass(frozen=True)
 class MathsWarpgroup:
     block: Block
@@ -65,7 +70,7 @@ class MathsWarpgroup:
         config, problem, dtype = block.config, block.args.problem, block.k.ready.box.dtype
         qk = wgmma.product(dtype, config.tile_keys)
         # ptxas refuses an instruction with more operands than a thread has registers at launch.
-        columns = min(config.head_dim_v, 128 if config.raw_slots else 256)
+        columns = min(config.head_dim_v, 128 if config.converters else 256)
         pv = wgmma.product(dtype, columns, "registers", "rows" if config.fp8 else "columns")
         first_row = (warp & 3 if config.sharers > 1 else warp) * WARP_ROWS
         carry, held = None, None
@@ -120,7 +125,7 @@ class MathsWarpgroup:
     def _finish(self, unit: Unit) -> None:
         block, epilogue = self.block, self.epilogue
         self._complete_output(unit)
-        whole = unit.splits == 1
+        whole = _is_whole(unit)
         if not whole:
             splitting, warps = block.serving.splitting, block.config.piece_warps
             pieces = Pieces(splitting, warps, epilogue.warp, self.softmax, self.output)
@@ -137,7 +142,7 @@ class MathsWarpgroup:
         block, tile_keys = self.block, self.block.config.tile_keys
         self._receive_queries(q_item)
         self._issue_scores(q_item, tile)
-        self._pass_turn("issue")
+        self._issued()
         self._weigh(unit, Int32(0), q_item, tile, first=True, over_output=False)
         chained, several_tiles = cutlass.Boolean(True), cutlass.Boolean(False)
         while chained:
@@ -149,7 +154,7 @@ class MathsWarpgroup:
             chained, several_tiles = cutlass.Boolean(False), unit.keys > tile_keys
             if cutlass.const_expr(block.config.q_slots > 1):
                 unit = block.units.receive(item + 1)
-                chained = block.has_work(unit, self.index) & (block.units.read(item).splits == 1)
+                chained = block.has_work(unit, self.index) & _is_whole(block.units.read(item))
                 if chained:
                     self._step_into_unit(unit, item, q_item, tile, several_tiles)
                     item += 1
@@ -161,7 +166,7 @@ class MathsWarpgroup:
     def _step(self, unit: Unit, key: Int32, q_item: Int32, tile: Int32) -> None:
         self._issue_scores(q_item, tile)
         self._issue_output(tile - 1, key > self.block.config.tile_keys)
-        self._pass_turn("issue")
+        self._issued()
         self._weigh(unit, key, q_item, tile, first=False)
         if self.carry is not None:
             self.carry.collect(self.output, key)
@@ -174,7 +179,7 @@ class MathsWarpgroup:
         self._receive_queries(q_item)
         self._issue_scores(q_item, tile)
         self._issue_output(tile - 1, add)
-        self._pass_turn("issue")
+        self._issued()
         self.epilogue.finish_softmax(self.softmax, block.units.read(ending))
         self._weigh(unit, Int32(0), q_item, tile, first=True)
         ended = block.units.read(ending)
@@ -252,17 +257,18 @@ class MathsWarpgroup:
         config, softmax, scores = self.block.config, self.softmax, self.scores
         warpgroup.wait_group(int(over_output))
         self._free_inputs(unit.keys - key, q_item, tile)
-        self._pass_turn("scores")
+        if config.fp8:
+            self._pass_turn()
         if config.sharers > 1:
             self._add_other_share(tile)
         to_base_2 = softmax.prepare(scores, ptx.reinterpret(unit.logit_descale, Float32))
         self.mask.apply(scores, unit.diagonal - key, unit.keys - key)
         peaks = softmax.find_peaks(scores, to_base_2, first)
-        if over_output and config.early_wait:
+        # An FP8 product is over by now, and the conversions can then fall among the exponentials.
+        if over_output and config.fp8:
             self._finish_output(tile - 1)
-        self._pass_turn("peaks")
-        softmax.update(scores, to_base_2, peaks, first, config.pace)
-        if over_output and not config.early_wait:
+        softmax.update(scores, to_base_2, peaks, first)
+        if over_output and not config.fp8:
             self._finish_output(tile - 1)
         wgmma.convert(scores, self.weights)
 
@@ -297,8 +303,13 @@ class MathsWarpgroup:
         if self.block.config.take_turns:
             cute.arch.barrier(barrier_id=_FIRST_TURN_BARRIER + self.index, number_of_threads=256)
 
-    def _pass_turn(self, where: str | None = None) -> None:
-        if self.block.config.take_turns and where in (None, self.block.config.turn):
+    def _issued(self) -> None:
+        """In FP8 the exponentials are the limit. Passing later keeps two warpgroups' apart."""
+        if not self.block.config.fp8:
+            self._pass_turn()
+
+    def _pass_turn(self) -> None:
+        if self.block.config.take_turns:
             following = Int32(cutlass.Uint32(self.index + 1) % self.block.config.warpgroups)
             cute.arch.barrier_arrive(
                 barrier_id=_FIRST_TURN_BARRIER + following, number_of_threads=256

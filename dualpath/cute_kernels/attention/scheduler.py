@@ -214,6 +214,17 @@ class UnitRing:
                 self.records[field, self.ring.slot(item)] = unit[field]
             cute.arch.mbarrier_arrive(self.ring.full_barrier(item))
 
+    @cute.jit
+    def for_each(self, handle: cutlass.Constexpr, counts: Any) -> None:
+        """Runs `counts = handle(unit, counts)` on every unit, for a warp that reads each once."""
+        item = Int32(0)
+        unit = self.receive(item)
+        while unit[0] > 0:
+            self.release(item)
+            counts = handle(unit, counts)
+            item += 1
+            unit = self.receive(item)
+
     def receive(self, item: Int32) -> Any:
         self.ring.wait_full(item)
         return self.read(item)

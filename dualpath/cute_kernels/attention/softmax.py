@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Problem
@@ -35,12 +35,6 @@ def _reduce_row(value: Float32, combine: Combine) -> Float32:
     for distance in (1, 2):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
     return value
-
-
-def _after(weight: Float32, value: Float32) -> Float32:
-    """`value`, but not before `weight` is known. Takes on its sign bit, which is never set."""
-    bits = ptx.reinterpret(value, Int32) | ptx.reinterpret(weight, Int32) & Int32(-(1 << 31))
-    return ptx.reinterpret(bits, Float32)
 
 
 def _finite_or_zero(peak: Float32) -> Float32:
@@ -96,23 +90,13 @@ class Softmax:
         return peaks
 
     def update(
-        self,
-        scores: cute.Tensor,
-        to_base_2: Float32,
-        peaks: Sequence[Float32],
-        first: bool,
-        pace: int,
+        self, scores: cute.Tensor, to_base_2: Float32, peaks: Sequence[Float32], first: bool
     ) -> None:
         """Turns a tile of scores into weights, in place."""
-        done: list[Float32] = []
         for row, peak in enumerate(peaks):
             elements, shift = row_elements(scores, row), -_finite_or_zero(peak)
-            paced = shift
             for i in elements:
-                if pace and len(done) >= 2 * pace and len(done) % pace == 0:
-                    paced = _after(done[-pace - 1], shift)
-                scores[i] = ptx.exp2(ptx.fma(scores[i], to_base_2, paced))
-                done.append(scores[i])
+                scores[i] = ptx.exp2(ptx.fma(scores[i], to_base_2, shift))
             total = _reduce([scores[i] for i in elements], operator.add)
             if first:
                 self.correction[row] = 1.0

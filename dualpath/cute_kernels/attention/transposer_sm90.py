@@ -7,6 +7,7 @@ from cutlass import Int32, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.block_sm90 import CONVERTER_WARPS, TRANSPOSED_KEYS, Block
+from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.tma import ROW_BYTES, chunk_offset
 
 _EVEN_BYTES, _ODD_BYTES = 0x6420, 0x7531
@@ -41,13 +42,9 @@ def _transpose(block: Block, warp: Int32, tile: Int32) -> None:
 
 
 @cute.jit
-def transpose_values(block: Block, warp: Int32) -> None:
-    item, tile = Int32(0), Int32(0)
-    unit = block.units.receive(item)
-    while unit.tokens > 0:
-        block.units.release(item)
-        for _ in cutlass.range(0, unit.keys, block.config.tile_keys, unroll=1):
-            _transpose(block, warp, tile)
-            tile += 1
-        item += 1
-        unit = block.units.receive(item)
+def transpose_values(block: Block, unit: Unit, tile: Int32) -> Int32:
+    warp = cute.arch.make_warp_uniform(cute.arch.warp_idx()) & 3
+    for _ in cutlass.range(0, unit.keys, block.config.tile_keys, unroll=1):
+        _transpose(block, warp, tile)
+        tile += 1
+    return tile
