@@ -285,6 +285,10 @@ def prefetch_if(condition: Boolean, address: Int64) -> None:
     _effect(_predicated(0, "prefetch.global.L2 [$1];"), Int32(condition), address)
 
 
+def prefetch_near(address: Int64) -> None:
+    _effect("prefetch.global.L1 [$0];", address)
+
+
 def store_if(condition: Any, address: Int64, size: int, words: Sequence[Int32]) -> None:
     store = f"st.global.{_ACCESS[size]} [$1], {_registers(2, len(words))};"
     _effect(_predicated(0, store), Int32(condition), address, *words)

@@ -12,12 +12,15 @@ from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Arguments, Serving
-from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS, ForwardConfig
+from dualpath.cute_kernels.attention.config_sm90 import (
+    TRANSPOSED_KEYS,
+    WARPGROUP_ROWS,
+    ForwardConfig,
+)
 from dualpath.cute_kernels.attention.lookahead import loaded_ahead
 from dualpath.cute_kernels.attention.scheduler import Unit, UnitRing
 from dualpath.cute_kernels.attention.tma import (
     PANEL,
-    ROW_BYTES,
     Box,
     Descriptor,
     Tiles,
@@ -26,8 +29,6 @@ from dualpath.cute_kernels.attention.tma import (
 from dualpath.cute_kernels.ring import Ring
 
 WARP_ROWS = 16
-CONVERTER_WARPS = 4
-TRANSPOSED_KEYS = ROW_BYTES // 2
 _UNIT_SLOTS = 8
 
 
@@ -86,39 +87,29 @@ class Stream:
         ring = Ring.allocate(shared, config.kv_slots)
         return Stream(live_panels, raw, raw_ring, ready, ring, True)
 
-    def initialize(self, maths_warps: int) -> None:
-        self.ring.initialize(maths_warps, CONVERTER_WARPS if self.converted else 1)
+    def initialize(self, maths_warps: int, converter_warps: int) -> None:
+        self.ring.initialize(maths_warps, converter_warps if self.converted else 1)
         if self.converted:
-            self.raw_ring.initialize(CONVERTER_WARPS)
+            self.raw_ring.initialize(converter_warps)
 
     def convert(
-        self,
-        tile: Int32,
-        steps: Sequence[Any],
-        load: Callable[[Any], list[Int32]],
-        ahead: int,
-        early: bool = False,
+        self, tile: Int32, steps: Sequence[Any], load: Callable[[Any], list[Int32]], ahead: int
     ) -> Iterator[tuple[Any, list[Int32]]]:
         """Yields what each step loads from the raw tile, for the caller to write out converted."""
-
-        def load2(step):
-            words = load(step)
-            if early and step == steps[-1]:
-                cute.arch.fence_view_async_shared()
-                cute.arch.sync_warp()
-                self.raw_ring.release(tile)
-            return words
-
         self.raw_ring.wait_full(tile)
-        for step, words in loaded_ahead(steps, load2, ahead):
-            if step == steps[0]:
+        loaded, last = loaded_ahead(steps, load, ahead), min(ahead, len(steps))
+        for index in range(len(steps) - last):
+            step = next(loaded)
+            if index == 0:
                 self.ring.wait_empty(tile)
-            yield step, words
-        # The fence comes before the release too, or TMA can overtake loads that are under way.
+            yield step
+        rest = list(loaded)
+        self.raw_ring.release_after(tile, [words[0] for _, words in rest])
+        if last == len(steps):
+            self.ring.wait_empty(tile)
+        yield from rest
         cute.arch.fence_view_async_shared()
         self.ring.publish(tile)
-        if not early:
-            self.raw_ring.release(tile)
 
 
 def _converted_tiles(shared: Any, config: ForwardConfig) -> tuple[Tiles | None, Tiles | None]:
@@ -133,7 +124,7 @@ def _converted_tiles(shared: Any, config: ForwardConfig) -> tuple[Tiles | None, 
     if config.fp8:
         # A row per feature, in panels of half the usual width.
         box = Box(element_type(config.dtype), 1, config.head_dim_v // 2)
-        panels = config.tile_keys // TRANSPOSED_KEYS
+        panels = -(-config.tile_keys // TRANSPOSED_KEYS)
         return None, Tiles.allocate(shared, None, box, panels, config.kv_slots)
     return None, None
 
@@ -183,14 +174,15 @@ class Block:
     def initialize(self) -> None:
         """For one thread, before a block-wide barrier."""
         config, maths_warps = self.config, 4 * self.config.warpgroups
+        converter_warps = 1 if config.fp8 else 4
         for warpgroup in range(config.warpgroups):
             self.q_ring(warpgroup).initialize(4, 2 if config.microscaled else 1)
             if config.microscaled:
                 self.raw_q_ring(warpgroup).initialize(1)
-        self.k.initialize(maths_warps)
-        self.v.initialize(maths_warps)
-        # The K and V loaders and any converter read units too.
-        self.units.ring.initialize(maths_warps + 2 + CONVERTER_WARPS * config.converters)
+        self.k.initialize(maths_warps, converter_warps)
+        self.v.initialize(maths_warps, converter_warps)
+        # Two loader warps and any decoders read units too.
+        self.units.ring.initialize(maths_warps + 2 + 4 * config.decoders)
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
 

@@ -12,12 +12,14 @@ from cutlass import BFloat16, Int32, cute
 
 from dualpath.cute_kernels import ptx
 
+# Between two moves; a multiple of every key tile. Values of one sign then lose under 1%.
+_KEYS = 768
+
 
 @dataclass(frozen=True)
 class Carry:
     address: Int32  # of this thread's first vector
     stride: int
-    keys: int  # between two moves
     factors: cute.Tensor  # the corrections since the last move, by row
 
     def follow(self, correction: cute.Tensor) -> None:
@@ -27,15 +29,15 @@ class Carry:
     @cute.jit
     def collect(self, output: cute.Tensor, keys_done: Int32) -> None:
         """After each tile but a unit's last."""
-        if cutlass.Uint32(keys_done) % self.keys == 0:
-            if keys_done > self.keys:
+        if cutlass.Uint32(keys_done) % _KEYS == 0:
+            if keys_done > _KEYS:
                 self._add_to(output)
             self._take_from(output)
 
     @cute.jit
     def give_back(self, output: cute.Tensor, keys: Int32) -> None:
         """After a unit's last tile."""
-        if keys > self.keys:
+        if keys > _KEYS:
             self._add_to(output)
 
     def _add_to(self, output: cute.Tensor) -> None:

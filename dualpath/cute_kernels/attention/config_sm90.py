@@ -12,6 +12,7 @@ from dualpath.formats import round_up
 LARGEST_HEAD_DIM = 256  # of one warpgroup
 WARPGROUP_ROWS = 64
 SCALE_BLOCK = 32
+TRANSPOSED_KEYS = 64  # in a panel of transposed FP8 values
 # Of Hopper's 227 KiB per block; barriers and unit records take the rest.
 _TILE_BYTES = 226 * 1024
 _ROW_BYTES = 128
@@ -38,9 +39,7 @@ class ForwardConfig:
     raw_slots: tuple[int, int] = (0, 0)  # for 8-bit K and V tiles that wait to be converted
     staging_panels: int = 1  # of output, that a warp stages at once
     take_turns: bool = False
-    trick: str = ""
     page_rows: int = 0  # the most keys that one copy takes from a page; 0: not paged
-    carry_keys: int = 0  # how many an FP8 accumulator sums before it is emptied
 
     @property
     def fp8(self) -> bool:
@@ -48,9 +47,9 @@ class ForwardConfig:
         return self.dtype.itemsize == 1 and not self.microscaled
 
     @property
-    def converters(self) -> int:
-        """Warpgroups that convert tiles: one for each stream with raw slots."""
-        return sum(map(bool, self.raw_slots))
+    def decoders(self) -> int:
+        """Warpgroups that decode tiles."""
+        return 2 * self.microscaled
 
     @property
     def tile_rows(self) -> int:
@@ -84,13 +83,13 @@ class ForwardConfig:
     @property
     def tile_bytes(self) -> int:
         panels = self.panels * (1 + self.microscaled)
-        v_bytes = self.head_dim_v * (1 if self.fp8 else 2)
-        per_row = _ROW_BYTES * (self.q_slots * panels + self.staging_panels)
-        per_key = self.sharers * self.kv_slots * (_ROW_BYTES * panels + v_bytes)
-        per_key += _ROW_BYTES * (
+        v_row_bytes = round_up(self.tile_keys, TRANSPOSED_KEYS) if self.fp8 else 2 * self.tile_keys
+        slot = self.tile_keys * panels * _ROW_BYTES + self.head_dim_v * v_row_bytes
+        rows = self.warpgroups * WARPGROUP_ROWS * (self.q_slots * panels + self.staging_panels)
+        rows += self.tile_keys * (
             self.raw_slots[0] * self.panels + self.raw_slots[1] * self.panels_v
         )
-        tiles = self.warpgroups * WARPGROUP_ROWS * per_row + self.tile_keys * per_key
+        tiles = rows * _ROW_BYTES + self.sharers * self.kv_slots * slot
         return tiles + self.carry_bytes + self.exchange_bytes
 
     @property
@@ -149,17 +148,13 @@ def _for_16_bits(config: ForwardConfig) -> ForwardConfig:
 
 
 def _for_8_bits(config: ForwardConfig) -> ForwardConfig:
-    # The converter's threads divide a tile in powers of two.
-    config = dataclasses.replace(config, head_dim_v=1 << (config.head_dim_v - 1).bit_length())
-    small = max(config.head_dim, config.head_dim_v) <= 128
+    # A decoder's threads divide a tile in powers of two.
+    head_dim_v = 1 << (config.head_dim_v - 1).bit_length()
+    small, narrow = max(config.head_dim, head_dim_v) <= 128, head_dim_v <= 128
+    vary = functools.partial(dataclasses.replace, config, head_dim_v=head_dim_v, take_turns=small)
     if config.microscaled:
-        keys = 128 if small else 64 if config.head_dim_v <= 128 else 32
-        return dataclasses.replace(config, tile_keys=keys, raw_slots=(1, 1), take_turns=small)
-    return dataclasses.replace(
-        config,
-        tile_keys=192 if small else 128 if config.head_dim_v <= 128 else 64,
-        q_slots=2 if small else 1,
-        raw_slots=(0, 2),
-        take_turns=small,
-        carry_keys=768,
-    )
+        return vary(tile_keys=128 if small else 64 if narrow else 32, raw_slots=(1, 1))
+    if small:
+        # The softmax outlasts FP8 products, and a third warpgroup fills its stalls.
+        return vary(tile_keys=96, warpgroups=3, q_slots=2, raw_slots=(0, 3))
+    return vary(tile_keys=128 if narrow else 64, raw_slots=(0, 2))

@@ -1,8 +1,7 @@
-"""The converter warpgroups of an MXFP8 call, which decode to BF16 in shared memory.
+"""The two warpgroups that decode MXFP8 to BF16 in shared memory.
 
 One takes Q and K, a panel's row to a thread. The other takes V, 8 features over keys of one scale
-block to a thread. Rows past the end hold zeros, and borrow the last live row's scales. Scales are
-fetched a tile ahead.
+block to a thread. Rows past the end hold zeros, and borrow the last live row's scales.
 """
 
 import functools
@@ -16,7 +15,7 @@ from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Descale, descale_address
 from dualpath.cute_kernels.attention.block_sm90 import Block
 from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS, ForwardConfig
-from dualpath.cute_kernels.attention.lookahead import loaded_ahead
+from dualpath.cute_kernels.attention.lookahead import loaded_ahead, unhoisted
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.tma import ROW_BYTES, chunk_offset
 
@@ -46,8 +45,7 @@ def _read_chunk(row_address: Int32, chunk: int) -> list[Int32]:
 
 
 def _thread(count: Int32) -> Int32:
-    """Seems to depend on a loop's `count`, or ptxas would hoist every address and then spill them."""
-    return (cute.arch.thread_idx()[0] + (count >> 31)) & (_THREADS - 1)
+    return unhoisted(cute.arch.thread_idx()[0], count) & (_THREADS - 1)
 
 
 def _decode(config: ForwardConfig, words: list[Int32], factors: list[Int32]) -> list[Int32]:
@@ -106,9 +104,7 @@ def _decode_key_tile(block: Block, tile: Int32, scales: Int32) -> None:
     offset = chunk_offset(row, 0)
     source = k.raw.address(k.raw_ring.slot(tile)) + panel * k.raw.panel_bytes + offset
     target = k.ready.address(k.ring.slot(tile)) + 2 * panel * k.ready.panel_bytes + offset
-    loaded = k.convert(
-        tile, _chunks(config), functools.partial(_read_chunk, source), 2, "k" in config.trick
-    )
+    loaded = k.convert(tile, _chunks(config), functools.partial(_read_chunk, source), 2)
     _write_row(config, loaded, target, k.ready.panel_bytes, scales)
 
 
@@ -118,16 +114,12 @@ def decode_keys(block: Block, unit: Unit, counts: tuple[Int32, Int32]) -> tuple[
     q_item, tile = counts
     tile_keys = block.config.tile_keys
     warpgroup = cute.arch.make_warp_uniform(_thread(tile) // WARPGROUP_ROWS)
-    if unit.keys > 0:
-        scales = _key_scales(block, unit, Int32(0))
-        for key in cutlass.range(0, unit.keys, tile_keys, unroll=1):
-            following = _key_scales(block, unit, key + tile_keys)
-            _decode_key_tile(block, tile, scales)
-            scales = following
-            tile += 1
-            if (key == 0) & block.has_rows(unit, warpgroup):
-                _decode_queries(block, unit, warpgroup, q_item)
-                q_item += 1
+    for key in cutlass.range(0, unit.keys, tile_keys, unroll=1):
+        _decode_key_tile(block, tile, _key_scales(block, unit, key))
+        tile += 1
+        if (key == 0) & block.has_rows(unit, warpgroup):
+            _decode_queries(block, unit, warpgroup, q_item)
+            q_item += 1
     return q_item, tile
 
 
@@ -146,7 +138,7 @@ def _value_scales(block: Block, unit: Unit, first: Int32) -> list[Int32]:
     return [ptx.load_if(True, address + 16 * feature, 1)[0] for feature in range(8)]
 
 
-def _decode_value_tile(block: Block, tile: Int32, factors: list[Int32]) -> None:
+def _decode_value_tile(block: Block, tile: Int32, scales: list[Int32]) -> None:
     v, (first, keys, column) = block.v, _value_place(block.config, tile)
     source = v.raw.address(v.raw_ring.slot(tile)) + (column >> 4) * v.raw.panel_bytes
     source += chunk_offset(first, column >> 1 & 7) + column % 2 * 8
@@ -159,18 +151,14 @@ def _decode_value_tile(block: Block, tile: Int32, factors: list[Int32]) -> None:
     def load(key: int) -> list[Int32]:
         return ptx.read_shared(below(source, key), 8)
 
-    for key, words in v.convert(tile, range(keys), load, 3, "v" in block.config.trick):
+    for key, words in v.convert(tile, range(keys), load, 4):
+        factors = [_scale_pair(scales[i], scales[i + 1], 0x5410) for i in (0, 2, 4, 6)]
         ptx.store_shared(below(target, key), _decode(block.config, words, factors))
 
 
 @cute.jit
 def decode_values(block: Block, unit: Unit, tile: Int32) -> Int32:
-    tile_keys = block.config.tile_keys
-    if unit.keys > 0:
-        scales = _value_scales(block, unit, Int32(0))
-        for key in cutlass.range(0, unit.keys, tile_keys, unroll=1):
-            factors = [_scale_pair(scales[i], scales[i + 1], 0x5410) for i in (0, 2, 4, 6)]
-            scales = _value_scales(block, unit, key + tile_keys)
-            _decode_value_tile(block, tile, factors)
-            tile += 1
+    for key in cutlass.range(0, unit.keys, block.config.tile_keys, unroll=1):
+        _decode_value_tile(block, tile, _value_scales(block, unit, key))
+        tile += 1
     return tile

@@ -1,6 +1,6 @@
 """Attention forward for Hopper: persistent blocks of one loader and 2 or 3 maths warpgroups.
 
-8-bit operands add converter warpgroups between them.
+MXFP8 adds two decoder warpgroups between them.
 """
 
 from dataclasses import dataclass
@@ -24,12 +24,11 @@ from dualpath.cute_kernels.attention.pieces import COUNTERS
 from dualpath.cute_kernels.attention.transposer_sm90 import transpose_values
 from dualpath.cute_kernels.placeholders import placeholder
 
-# (converter, maths) warpgroups -> registers per thread of (the loaders, each converter, the maths).
+# (decoder, maths) warpgroups -> registers per thread of (the loaders, each decoder, the maths).
 # Together they are what a block gets.
 _REGISTERS = {
     (0, 2): (40, 232),
     (0, 3): (32, 160),
-    (1, 2): (32, 48, 216),
     (2, 2): (24, 32, 40, 192),
 }
 
@@ -52,7 +51,7 @@ class ForwardKernel:
         ).launch(args, stream, serving)
         self.attention_forward(args, serving, descriptors).launch(
             grid=[args.blocks, 1, 1],
-            block=[128 * (1 + config.converters + config.warpgroups), 1, 1],
+            block=[128 * (1 + config.decoders + config.warpgroups), 1, 1],
             min_blocks_per_mp=1,
             stream=stream,
             use_pdl=True,
@@ -74,13 +73,13 @@ class ForwardKernel:
         block.clear_unloaded_panels()
         cute.arch.sync_threads()
 
-        registers = _REGISTERS[config.converters, config.warpgroups]
-        first_maths_warp = 4 * (1 + config.converters)
+        registers = _REGISTERS[config.decoders, config.warpgroups]
+        first_maths_warp = 4 * (1 + config.decoders)
         if warp < 4:
             cute.arch.setmaxregister_decrease(registers[0])
             _load(block, warp)
         elif warp < first_maths_warp:
-            _convert(block, warp, registers)
+            _decode(block, warp, registers)
         else:
             cute.arch.setmaxregister_increase(registers[-1])
             MathsWarpgroup.create(block, warp - first_maths_warp).run()
@@ -95,17 +94,18 @@ def _load(block: Block, warp: Int32) -> None:
     elif warp == 1:
         block.units.for_each(partial(loaders.load_keys, block), Int32(0))
     elif warp == 2:
-        block.units.for_each(partial(loaders.load_values, block), Int32(0))
+        block.units.for_each(partial(_value_job(block.config), block), Int32(0))
     else:
         clear_padding(block.args, Metadata.of(block.args), block.config.out_dtype.itemsize)
 
 
+def _value_job(config: ForwardConfig) -> Any:
+    return transpose_values if config.fp8 else loaders.load_values
+
+
 @cute.jit
-def _convert(block: Block, warp: Int32, registers: cutlass.Constexpr) -> None:
-    if cutlass.const_expr(block.config.fp8):
-        cute.arch.setmaxregister_decrease(registers[1])
-        block.units.for_each(partial(transpose_values, block), Int32(0))
-    elif cutlass.const_expr(block.config.microscaled):
+def _decode(block: Block, warp: Int32, registers: cutlass.Constexpr) -> None:
+    if cutlass.const_expr(block.config.microscaled):
         if warp < 8:
             cute.arch.setmaxregister_decrease(registers[1])
             block.units.for_each(partial(decode_keys, block), (Int32(0), Int32(0)))

@@ -107,6 +107,8 @@ def _load_rows(
 ) -> Int32:
     for key in cutlass.range(first, end, block.config.tile_keys, unroll=1):
         _load_tile(block, stream, unit, key, count)
+        if cutlass.const_expr(block.config.fp8):  # V's warp is busy transposing
+            _load_tile(block, block.v, unit, key, count)
         count += 1
     return count
 

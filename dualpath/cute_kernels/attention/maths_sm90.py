@@ -12,8 +12,9 @@ from cutlass.cute.nvgpu import warpgroup
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention import wgmma
-from dualpath.cute_kernels.attention.block_sm90 import TRANSPOSED_KEYS, WARP_ROWS, Block
+from dualpath.cute_kernels.attention.block_sm90 import WARP_ROWS, Block
 from dualpath.cute_kernels.attention.carry import Carry
+from dualpath.cute_kernels.attention.config_sm90 import TRANSPOSED_KEYS
 from dualpath.cute_kernels.attention.epilogue_sm90 import Epilogue
 from dualpath.cute_kernels.attention.mask import Mask
 from dualpath.cute_kernels.attention.pieces import Pieces
@@ -42,11 +43,6 @@ def _value_matrices(block: Block) -> cute.Tensor:
     return wgmma.matrices(tiles.base, config.head_dim_v, panels, slots, row_bytes=TRANSPOSED_KEYS)
 
 
-def _is_whole(unit: Unit) -> cutlass.Boolean:
-    # Unless this is known to be uniform, ring positions leave the uniform registers.
-    return cute.arch.make_warp_uniform(unit.splits) == 1
-
-
 @dataclass(frozen=True)
 class MathsWarpgroup:
     block: Block
@@ -70,7 +66,7 @@ class MathsWarpgroup:
         config, problem, dtype = block.config, block.args.problem, block.k.ready.box.dtype
         qk = wgmma.product(dtype, config.tile_keys)
         # ptxas refuses an instruction with more operands than a thread has registers at launch.
-        columns = min(config.head_dim_v, 128 if config.converters else 256)
+        columns = min(config.head_dim_v, 128 if config.decoders else 256)
         pv = wgmma.product(dtype, columns, "registers", "rows" if config.fp8 else "columns")
         first_row = (warp & 3 if config.sharers > 1 else warp) * WARP_ROWS
         carry, held = None, None
@@ -80,7 +76,7 @@ class MathsWarpgroup:
         if config.fp8:
             address = block.scratch + 16 * (32 * warp + cute.arch.lane_idx())
             factors = cute.make_rmem_tensor(2, Float32)
-            carry = Carry(address, 16 * 128 * config.warpgroups, config.carry_keys, factors)
+            carry = Carry(address, 16 * 128 * config.warpgroups, factors)
         return MathsWarpgroup(
             block,
             warp >> 2,
@@ -125,7 +121,7 @@ class MathsWarpgroup:
     def _finish(self, unit: Unit) -> None:
         block, epilogue = self.block, self.epilogue
         self._complete_output(unit)
-        whole = _is_whole(unit)
+        whole = unit.splits == 1
         if not whole:
             splitting, warps = block.serving.splitting, block.config.piece_warps
             pieces = Pieces(splitting, warps, epilogue.warp, self.softmax, self.output)
@@ -142,7 +138,7 @@ class MathsWarpgroup:
         block, tile_keys = self.block, self.block.config.tile_keys
         self._receive_queries(q_item)
         self._issue_scores(q_item, tile)
-        self._issued()
+        self._pass_turn()
         self._weigh(unit, Int32(0), q_item, tile, first=True, over_output=False)
         chained, several_tiles = cutlass.Boolean(True), cutlass.Boolean(False)
         while chained:
@@ -154,7 +150,7 @@ class MathsWarpgroup:
             chained, several_tiles = cutlass.Boolean(False), unit.keys > tile_keys
             if cutlass.const_expr(block.config.q_slots > 1):
                 unit = block.units.receive(item + 1)
-                chained = block.has_work(unit, self.index) & _is_whole(block.units.read(item))
+                chained = block.has_work(unit, self.index) & (block.units.read(item).splits == 1)
                 if chained:
                     self._step_into_unit(unit, item, q_item, tile, several_tiles)
                     item += 1
@@ -166,7 +162,7 @@ class MathsWarpgroup:
     def _step(self, unit: Unit, key: Int32, q_item: Int32, tile: Int32) -> None:
         self._issue_scores(q_item, tile)
         self._issue_output(tile - 1, key > self.block.config.tile_keys)
-        self._issued()
+        self._pass_turn()
         self._weigh(unit, key, q_item, tile, first=False)
         if self.carry is not None:
             self.carry.collect(self.output, key)
@@ -179,7 +175,7 @@ class MathsWarpgroup:
         self._receive_queries(q_item)
         self._issue_scores(q_item, tile)
         self._issue_output(tile - 1, add)
-        self._issued()
+        self._pass_turn()
         self.epilogue.finish_softmax(self.softmax, block.units.read(ending))
         self._weigh(unit, Int32(0), q_item, tile, first=True)
         ended = block.units.read(ending)
@@ -257,8 +253,6 @@ class MathsWarpgroup:
         config, softmax, scores = self.block.config, self.softmax, self.scores
         warpgroup.wait_group(int(over_output))
         self._free_inputs(unit.keys - key, q_item, tile)
-        if config.fp8:
-            self._pass_turn()
         if config.sharers > 1:
             self._add_other_share(tile)
         to_base_2 = softmax.prepare(scores, ptx.reinterpret(unit.logit_descale, Float32))
@@ -302,11 +296,6 @@ class MathsWarpgroup:
         """Warpgroups issue in rotation, so one's softmax falls under the others' products."""
         if self.block.config.take_turns:
             cute.arch.barrier(barrier_id=_FIRST_TURN_BARRIER + self.index, number_of_threads=256)
-
-    def _issued(self) -> None:
-        """In FP8 the exponentials are the limit. Passing later keeps two warpgroups' apart."""
-        if not self.block.config.fp8:
-            self._pass_turn()
 
     def _pass_turn(self) -> None:
         if self.block.config.take_turns:

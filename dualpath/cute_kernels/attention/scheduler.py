@@ -58,10 +58,10 @@ def claim(
     index = Int32(-1)
     while (index < 0) & (drained < layout.QUEUES):
         queue = preferred ^ drained
-        end, first = words[layout.QUEUE_END + queue], words[layout.QUEUE_FIRST + queue]
         if cute.arch.lane_idx() == 0:
             counter = words.iterator + (layout.NEXT_UNIT + queue)
             index = cute.arch.atomic_add(counter, Int32(1), sem="relaxed", scope="gpu")
+        end, first = words[layout.QUEUE_END + queue], words[layout.QUEUE_FIRST + queue]
         index = cute.arch.shuffle_sync(index, 0)
         position = cutlass.max(position, first)
         if index >= end:
@@ -82,6 +82,8 @@ def _locate(metadata: Metadata, index: Int32, position: Int32) -> tuple[Int32, I
     while passed == 32:
         candidate = cutlass.min(position + cute.arch.lane_idx(), metadata.batch - 1)
         sequence, end = order[candidate], unit_ends[candidate]
+        # The next few claims will be among these. With short sequences, claims set the pace.
+        ptx.prefetch_near(metadata.span(sequence).iterator.toint())
         passed = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(end <= index)))
         position += passed
     return position, *(cute.arch.shuffle_sync(value, passed) for value in (sequence, end))
@@ -112,7 +114,6 @@ class Schedule:
 
     @cute.jit
     def describe(self, sequence: Int32, units_after: Int32) -> Unit:
-        # With short sequences this warp sets the pace, so splitting stays off its usual path.
         span = Metadata.of(self.args).span(sequence).load()
         splits, whole_units_after = span[layout.SPLITS], units_after
         if splits > 1:
