@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from guarded_memory import guarded
 
 from serving_support import FLAVOURS, KINDS, MXFP8, flavours
 from support import assert_same, capture, sanitize
@@ -93,6 +94,15 @@ def test_no_synchronisation(kernel_path, flavour):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     case.verify(kernel_path, result)
+
+
+@flavours(FLAVOURS)
+@pytest.mark.parametrize("at_end", [False, True])
+def test_nothing_is_read_beside_the_tensors(kernel_path, flavour, at_end):
+    case = flavour.case(QUERIES, KEYS)
+    expected = case.run(causal=True)
+    case.given |= {name: guarded(case.given[name], at_end) for name in "qkv"}
+    assert_same(case.run(causal=True), expected)
 
 
 @pytest.mark.gpu

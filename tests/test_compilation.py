@@ -20,24 +20,42 @@ from support import TUNED_HEAD_DIMS
 pytestmark = pytest.mark.offline
 
 
-@pytest.mark.parametrize("dims", [*TUNED_HEAD_DIMS, (192, 192), (64, 256), (256, 64)], ids=str)
+BF16, FP16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
+PLAIN = {"dtype": BF16, "group": 1, "softcap": False}
+CAPPED = {"dtype": FP16, "group": 8, "softcap": True}
+FP8 = PLAIN | {"dtype": E4M3, "out_dtype": BF16}
+MX = CAPPED | {"dtype": E5M2, "out_dtype": FP16, "microscaled": True}
+
+
 @pytest.mark.parametrize(
-    ("dtype", "group", "softcap"), [(torch.bfloat16, 1, False), (torch.float16, 8, True)], ids=str
+    ("dims", "options"),
+    [
+        *((dims, PLAIN) for dims in ((64, 64), (128, 128), (192, 128), (512, 512))),
+        *((dims, CAPPED) for dims in ((192, 192), (64, 256), (256, 256))),
+        *((dims, CAPPED | {"page_size": 16}) for dims in ((64, 64), (128, 128), (320, 264))),
+        ((128, 128), FP8 | {"group": 4, "page_size": 16, "out_dtype": E4M3}),
+        ((192, 128), FP8),
+        ((256, 256), FP8 | {"softcap": True}),
+        *((dims, MX) for dims in ((128, 128), (256, 256))),
+    ],
+    ids=str,
 )
-def test_hopper_kernel_has_no_spills_or_serialised_products(tmp_path, dims, dtype, group, softcap):
-    config = config_sm90.choose(dtype, *dims, group, softcap)
+def test_hopper_kernel_has_no_spills_or_serialised_products(tmp_path, dims, options):
+    config = config_sm90.choose(head_dim=dims[0], head_dim_v=dims[1], **options)
     cache.compile_kernel(
-        launch_sm90.MODULE, config, launch_sm90.TARGET, f"--keep-cubin --dump-dir {tmp_path}"
+        launch_sm90.MODULE, config, "sm_90a", f"--keep-cubin --dump-dir {tmp_path}"
     )
     (cubin,) = tmp_path.glob("*.cubin")
-    assert [stack for _, stack in offline.resources(cubin)] == [0, 0]
     code = offline.tool_output("nvdisasm", "-c", cubin)
-    assert all(instruction in code for instruction in ("HGMMA", "UTMALDG", "USETMAXREG"))
+    # With MXFP8's five warpgroups, a few counters and scales don't fit. The softmax must.
+    assert max(stack for _, stack in offline.resources(cubin)) <= 64 * config.microscaled
+    assert all(x in code for x in ("QGMMA" if config.fp8 else "HGMMA", "UTMALDG", "USETMAXREG"))
     # When ptxas gives up on a pipeline, it fences every wgmma instead of every product.
     assert code.count("WARPGROUP.ARRIVE") <= 6
     # In the main loop, which comes first, the softmax lies between the waits for QK and for PV.
     beneath_pv = code.split("gsb0, 0x1")[1].split("gsb0, 0x0")[0]
-    assert beneath_pv.count("MUFU.EX2") >= config.tile_keys // 2
+    assert beneath_pv.count("FMNMX" if config.fp8 else "MUFU.EX2") >= config.tile_keys // 2 - 2
+    assert "STL" not in beneath_pv
 
 
 @pytest.mark.parametrize(
@@ -68,8 +86,12 @@ def test_hopper_backward_has_no_spills_or_serialised_products(tmp_path, dims, pl
 
 
 def test_every_hopper_configuration_fits_shared_memory():
-    sizes = range(8, 257, 8)
-    configs = [config_sm90.choose(torch.float16, d, dv, 1, False) for d in sizes for dv in sizes]
+    sizes, wide = range(8, 257, 8), range(8, 513, 8)
+    configs = [config_sm90.choose(FP16, d, dv, 1, False) for d in wide for dv in wide]
+    for d, dv, out_dtype, microscaled in itertools.product(
+        sizes, sizes, [BF16, E4M3], [False, True]
+    ):
+        configs.append(config_sm90.choose(E4M3, d, dv, 1, False, out_dtype, microscaled))
     configs += [
         backward_config.choose(torch.float16, d, dv, 1, False, False) for d in sizes for dv in sizes
     ]

@@ -52,16 +52,14 @@ class Ring:
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.empty_barrier(item))
 
-    def empty_barrier(self, item: Int32) -> cute.Pointer:
-
     @cute.jit
     def release_after(self, item: Int32, loaded: Sequence[Int32]) -> None:
         """TMA can overtake loads that are under way, so their values pick the arriving lane."""
         lane = cute.arch.shuffle_sync(functools.reduce(operator.xor, loaded), 0) & 31
         if cute.arch.lane_idx() == lane:
-            cute.arch.mbarrier_arrive(self._empty_barrier(item))
+            cute.arch.mbarrier_arrive(self.empty_barrier(item))
 
-    def _empty_barrier(self, item: Int32) -> cute.Pointer:
+    def empty_barrier(self, item: Int32) -> cute.Pointer:
         return self.barriers + self.slots + self.slot(item)
 
     def _parity(self, item: Int32) -> Int32:
