@@ -14,16 +14,14 @@ from gemm_support import E5M2, SQUARES, Problem, assert_rounded, encoded
 from support import DEVICE, DTYPES, HAS_GPU, assert_same, ints
 
 BF16, FP16 = DTYPES
-# Kernels take narrow tiles for the first, and wide ones for the second.
-BOTH_WIDTHS = pytest.mark.parametrize(
+ONE_OF_EACH = ["rows", "columns", MXFP8(), NVFP4(), SQUARES]
+
+
+@pytest.mark.parametrize(
     "sizes",
     [[0, 17, 40], pytest.param([300, 0, 17, 129], marks=pytest.mark.gpu)],
     ids=["few", "many"],
 )
-ONE_OF_EACH = ["rows", "columns", MXFP8(), NVFP4(), SQUARES]
-
-
-@BOTH_WIDTHS
 @pytest.mark.parametrize(
     ("weights", "dtype"),
     [
@@ -52,8 +50,8 @@ def test_block_fp8_with_whole_squares(path, a_dtype):
 @pytest.mark.parametrize("weights", ONE_OF_EACH, ids=str)
 @pytest.mark.parametrize(
     "sizes",
-    [[*range(0, 270, 7), 2600], [3, 9, 0, 14, 33] * 60],
-    ids=["every width, two bands", "many groups"],
+    [[*range(0, 270, 7), 2600], [*range(0, 140, 5)] * 2, [3, 9, 0, 14, 33] * 60],
+    ids=["wide tiles in two bands", "middling tiles", "narrow tiles"],
 )
 def test_more_tiles_than_one_wave(kernel_path, weights, sizes):
     Problem.of(sizes, 544, 1408, weights, tail=700).check()

@@ -11,7 +11,7 @@ from gemm_support import SQUARES, Problem
 
 pytestmark = pytest.mark.offline
 
-FEW_ROWS, MANY_ROWS = [3, 4], [100, 50]
+FEW_ROWS, MANY_ROWS = [3, 4], [200, 50]
 
 
 def call_of(weights, sizes, depth=128, features=128):
@@ -62,10 +62,10 @@ def test_triton_kernel_fits_shared_memory(target, weights, sizes):
     assert 0 < kernel.metadata.shared <= architectures.named(target).family.shared_bytes
 
 
-def test_sizes_choose_only_between_narrow_and_wide_tiles():
+def test_sizes_choose_only_the_height_of_tiles():
     triton_kernels, cute_configs = set(), set()
     for extents in (([1], 32, 16), ([9] * 33, 96, 1000), ([70, 1], 128, 8), ([300] * 16, 8, 24)):
         name, given = call_of("rows", *extents)
         triton_kernels |= {k.hash for k in offline.triton_kernels("sm_90", name, **given)}
         cute_configs.add(configure(name, given))
-    assert len(triton_kernels) == len(cute_configs) == 2
+    assert (len(triton_kernels), len(cute_configs)) == (2, 3)

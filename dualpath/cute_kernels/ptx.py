@@ -324,9 +324,10 @@ def bulk_add(address: Int64, shared_address: Int32, size: Int32) -> None:
     _effect(f"{add} [$0], [$1], $2;", address, shared_address, size)
 
 
-def copy_word(shared_address: Int32, address: Int64, size: Int32) -> None:
-    """Asynchronously. Only the first `size` of its four bytes are read; the rest become 0."""
-    _effect("cp.async.ca.shared.global [$0], [$1], 4, $2;", shared_address, address, size)
+def copy_word(shared_address: Int32, address: Int64, *size: Int32) -> None:
+    """Asynchronously. With a `size`, only that many bytes are read, and the rest become 0."""
+    copy = f"cp.async.ca.shared.global [$0], [$1], 4{', $2' * len(size)};"
+    _effect(copy, shared_address, address, *size)
 
 
 def _in_block(rank: Int32, shared_address: Int32) -> Int32:

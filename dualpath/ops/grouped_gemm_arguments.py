@@ -42,7 +42,7 @@ def forward(a: Any, b: Any, offsets: Any, out_dtype: Any) -> GemmCall:
         call = GemmCall(data, b.mT, offsets, dtype)
     groups, _, features, depth = call.extents
     check_shape("offsets", offsets, (groups,), "one end for each of b's groups, with no leading 0")
-    _check_extents("b", groups * features, features, depth)
+    _check_extents("b", groups * call.scale_lines, features, depth)
     return call
 
 

@@ -7,6 +7,7 @@ import torch
 from dualpath import comparison
 from dualpath.comparison import Difference, Result
 from dualpath.reference import grouped_gemm as reference
+from dualpath.reference import widest_dtype
 from dualpath.specs.grouped_gemm import GemmCall, WeightGradientCall
 
 
@@ -39,7 +40,7 @@ def differences(
     allowed = b.float().abs().clamp_(min=info.tiny)
     short_sums = isinstance(call, GemmCall) and call.storage.block_fp8
     allowed *= info.eps + (2**-7 if short_sums else 0)
-    for place, left, right in reference.products(call, torch.float32):
+    for place, left, right in reference.products(call, widest_dtype(b.device)):
         share = 2**-9 if short_sums else 2**-23 * (left.shape[1] / 8 + 8)
         allowed[place] += (share * left.abs()) @ right.abs()
     return comparison.differences("out", a, b, allowed)

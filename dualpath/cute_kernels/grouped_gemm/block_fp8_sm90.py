@@ -102,11 +102,9 @@ class BlockFP8Warpgroup:
             for first in range(0, cute.size(partial), 4):
                 if per_feature:
                     columns = _load_scales(feature_scales + 8 * (first + lane % 4), 2)
-                for i in range(4):
-                    term = (
-                        partial[first + i] * columns[i % 2] if per_feature else partial[first + i]
-                    )
-                    sums[first + i, run] = ptx.fma(term, rows[i // 2], sums[first + i, run])
+                for i in range(first, first + 4):
+                    term = partial[i] * columns[i % 2] if per_feature else partial[i]
+                    sums[i, run] = ptx.fma(term, rows[i // 2 % 2], sums[i, run])
         if per_feature or not runs:
             cute.arch.sync_warp()
             block.release_stage(count)
@@ -120,8 +118,10 @@ class BlockFP8Warpgroup:
         wgmma.issue(product, partial, a[stage], b[stage], config.depth, False)
 
     def _store(self, sums: cute.Tensor, tile: Tile, run: int) -> None:
-        """Each warp turns its 16 rows into whole lines through shared memory, which TMA would hold
-        for longer than there is room for."""
+        """Each warp turns its 16 rows into whole lines through shared memory.
+
+        There is room for one panel only, so waiting for TMA to read it would stall the next.
+        """
         args, config, lane = self.block.args, self.block.config, ptx.lane_here()
         dtype, features = element_type(config.dtype), args.problem.features
         staging = self.block.staging.address(self.index) + self.warp * WARP_STAGING_BYTES

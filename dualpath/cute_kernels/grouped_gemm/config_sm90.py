@@ -30,7 +30,6 @@ class GemmConfig:
     depth: int  # elements of K in a stage
     stages: int
     cluster: int = 1  # blocks with neighbouring features, which share the loading of tokens
-    deferred: bool = False
     scale_per_feature: bool = False  # BlockFP8: a tile of weights has more than one scale a step
 
     @property
@@ -56,14 +55,19 @@ class GemmConfig:
 
 @functools.cache
 def choose(
-    dtype: torch.dtype, storage: Storage, order: str, narrow: bool, per_feature: bool
+    dtype: torch.dtype, storage: Storage, order: str, tokens: int, per_feature: bool
 ) -> GemmConfig:
+    """Room for fewer `tokens` leaves more for weights on their way. Not every kind has a choice."""
     config = functools.partial(GemmConfig, dtype, storage, order)
     if storage.block_fp8:
         return config(256, 128, depth=128, stages=4, cluster=2, scale_per_feature=per_feature)
     if order == "gradient":
-        return config(256, 256, depth=64, stages=4, cluster=2, deferred=True)
-    if narrow:
+        return config(256, 256, depth=64, stages=4, cluster=2)
+    if tokens == 32:
         depth, stages = {"plain": (128, 5), "mxfp8": (256, 4), "nvfp4": (256, 6)}[storage.weights]
         return config(32, 16, depth, stages)
-    return config(256, 32, depth=64, stages=4, cluster=2, deferred=not storage.decoded)
+    if tokens == 128 and storage.decoded:
+        return config(128, 32, depth=128, stages=4)
+    if tokens == 128:
+        return config(128, 32, depth=64, stages=6, cluster=2)
+    return config(256, 32, depth=64, stages=5 if storage.weights == "nvfp4" else 4, cluster=2)

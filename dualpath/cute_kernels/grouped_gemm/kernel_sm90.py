@@ -1,4 +1,4 @@
-"""Grouped GEMM for Hopper: persistent blocks of one loader warpgroup and a few for the maths."""
+"""Grouped GEMM for Hopper: persistent blocks of one loader and two maths warpgroups."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -22,6 +22,7 @@ from dualpath.specs.grouped_gemm import (
 MODULE = "dualpath.cute_kernels.grouped_gemm.kernel_sm90"
 
 _MAX_STRIDE = 1 << 34  # in bytes: what a descriptor that clips a group can take
+_MIDDLING_ROWS = 96  # per group, on average
 _ABSENT = (0, 0)
 
 Call = GemmCall | WeightGradientCall
@@ -80,10 +81,11 @@ def _operands(call: Call) -> tuple[Tensor, Tensor]:
 
 def configure(call: Call) -> GemmConfig:
     if isinstance(call, WeightGradientCall):
-        return config_sm90.choose(call.left.dtype, Storage(), "gradient", False, False)
-    return config_sm90.choose(
-        call.dtype, call.storage, _order(call), call.narrow, call.scale_per_feature
-    )
+        return config_sm90.choose(call.left.dtype, Storage(), "gradient", 256, False)
+    groups, rows = call.extents[:2]
+    tokens = 32 if call.narrow else 128 if rows <= _MIDDLING_ROWS * groups else 256
+    order, per_feature = _order(call), call.scale_per_feature
+    return config_sm90.choose(call.dtype, call.storage, order, tokens, per_feature)
 
 
 def run(arch: Architecture, call: Call, outputs: GemmOutputs) -> None:

@@ -45,11 +45,8 @@ class MathsWarpgroup:
         item, count = Int32(0), Int32(0)
         tile = block.receive(item)
         while tile.group >= 0:
-            if cutlass.const_expr(config.deferred):
-                self.epilogue.store_all_but(block.steps(tile))
+            self.epilogue.store_all_but(block.steps(tile))  # each step stores a box
             self._compute_narrowest(tile, count, config.tokens)
-            if cutlass.const_expr(not config.deferred):
-                self.epilogue.store_all_but(Int32(0))
             count += block.steps(tile)
             item += 1
             tile = block.receive(item)
@@ -122,8 +119,7 @@ class MathsWarpgroup:
             warpgroup.wait_group(1)
             if count > first:
                 block.release_stage(count - 1)
-            if cutlass.const_expr(block.config.deferred):
-                self.epilogue.store_one()
+            self.epilogue.store_one()
         warpgroup.wait_group(0)
         block.release_stage(end - 1)
         return sums
@@ -155,8 +151,7 @@ class MathsWarpgroup:
             for i, pair in enumerate(self._decode(*row)):
                 words[2 * i + lower] = pair
         wgmma.issue(product, sums, weights, tokens, config.depth, True)
-        if config.deferred:
-            self.epilogue.store_one()
+        self.epilogue.store_one()
         warpgroup.wait_group(0)
 
     def _load_quarter(

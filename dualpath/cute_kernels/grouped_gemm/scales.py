@@ -30,20 +30,32 @@ def copy_byte_scales(
     """`shape` = (features, words) of MXFP8 or NVFP4 scales, from the word that covers `column`."""
     (features, words), block = shape, BLOCKS[storage.weights]
     lane, stride = cute.arch.lane_idx(), Int32(args.weight_scales.stride)
-    word = divide(column, 4 * block) + lane % words
-    # Other libraries leave the padding of compact scales undefined, so it is not read.
-    size = cutlass.min(cutlass.max(divide_up(args.problem.columns, block) - 4 * word, 0), 4)
-    feature = tile.feature + lane // words
+    first_word, blocks = divide(column, 4 * block), divide_up(args.problem.columns, block)
+    word, feature, lines = first_word + lane % words, tile.feature + lane // words, 32 // words
     line, lines_left = _line(args, tile, feature), args.problem.features - feature
     address = args.weight_scales.address + Int64(word * (512 if storage.swizzled else 4))
     target += 4 * lane
-    # Unrolled in full, this would keep more addresses than a loader has registers.
-    for _ in cutlass.range(features * words // 32, unroll=4):
-        offset = _line_offset(line, stride, storage.swizzled)
-        ptx.copy_word(target, address + offset, ptx.select(lines_left > 0, size, 0))
-        target += 128
-        line += 32 // words
-        lines_left -= 32 // words
+    # This warp takes its issue slots from decoding, so the usual case has a loop without checks.
+    usual = (tile.feature + features <= args.problem.features) & (
+        4 * (first_word + words) <= blocks
+    )
+    if cutlass.const_expr(storage.swizzled):
+        usual &= (_line(args, tile, tile.feature) & 127) == 0
+    if usual:
+        address += _line_offset(line, stride, storage.swizzled)
+        for i in cutlass.range_constexpr(features // lines):
+            further = _line_offset(Int32(i * lines), stride, storage.swizzled)
+            ptx.copy_word(target + 128 * i, address + further)
+    else:
+        # Other libraries leave the padding of compact scales undefined, so it is not read.
+        size = cutlass.min(cutlass.max(blocks - 4 * word, 0), 4)
+        # Unrolled in full, this would keep more addresses than a loader has registers.
+        for _ in cutlass.range(features // lines, unroll=2):
+            offset = _line_offset(line, stride, storage.swizzled)
+            ptx.copy_word(target, address + offset, ptx.select(lines_left > 0, size, 0))
+            target += 128
+            line += lines
+            lines_left -= lines
 
 
 def _line_offset(line: Int32, stride: Int32, swizzled: bool) -> Int64:

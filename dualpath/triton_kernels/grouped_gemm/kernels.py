@@ -24,7 +24,7 @@ def _along(
 
 @triton.jit
 def _from_fp4(shifted: tl.tensor) -> tl.tensor:
-    """2^-126 of a code's value. Its magnitude is in bits 22 to 24, and its sign in those above."""
+    """2^-126 of a code's value, given its magnitude in bits 22 to 24 and its sign in bit 31."""
     return (shifted & _FP4_BITS).to(tl.float32, bitcast=True)
 
 
@@ -105,6 +105,7 @@ def grouped_gemm(
     PACKED: tl.constexpr = 2 if BLOCK == 16 else 1
     DECODED: tl.constexpr = BLOCK == 16 or BLOCK == 32
     features, depth = feature_units * UNIT, depth_units * (UNIT if UNIT == 1 else UNIT * PACKED)
+    stored = tl.cdiv(depth, PACKED) if UNIT == 1 else depth_units * UNIT
     across = tl.cdiv(features, FEATURES)
     group, start, end, first_tile = placing.locate_tile(
         offsets, offset_stride, groups, rows, tl.program_id(0) // across, ROWS, CHUNK
@@ -142,29 +143,24 @@ def grouped_gemm(
     # Decoded weights are in registers, where tensor cores take only their left operand from.
     sums = tl.zeros((FEATURES, ROWS) if DECODED else (ROWS, FEATURES), tl.float32)
     for step in range(steps):
-        left = depth - step * DEPTH
-        x = tl.load(a, (k < left)[None, :], 0.0)
-        bytes_left = (depth + 1) // 2 if UNIT == 1 else depth_units * UNIT
-        bytes_left = left if PACKED == 1 else bytes_left - step * (DEPTH // 2)
-        w = tl.load(weights, (packed_k < bytes_left)[None, :], 0.0)
-        if BLOCK:
-            current = scales
-            scales = _load_scales(weight_scales, line, step + 1, groups * scale_lines, depth, SHAPE)
+        x = tl.load(a, (k < depth - step * DEPTH)[None, :], 0.0)
+        w = tl.load(weights, (packed_k < stored - step * (DEPTH // PACKED))[None, :], 0.0)
         if DECODED:
-            sums = tl.dot(_decoded(w, current, SHAPE).to(x.dtype), x.T, sums)
+            sums = tl.dot(_decoded(w, scales, SHAPE).to(x.dtype), x.T, sums)
         elif BLOCK == 128:
             if x.dtype == tl.uint8:
                 x = encoding.from_fp8(x, SHAPE.a_e5m2).to(tl.float16)
                 w = encoding.from_fp8(w, SHAPE.b_e5m2).to(tl.float16)
-            factor = row_scales
+            if SHAPE.one_scale:
+                sums += tl.dot(x, w.T) * (row_scales * scales)
+            else:
+                sums += tl.dot(x, w.T) * scales.T * row_scales
             a_scales += tl.where(step + 1 < steps, rows, 0)
             row_scales = tl.load(a_scales)
-            if SHAPE.one_scale:
-                sums += tl.dot(x, w.T) * (factor * current)
-            else:
-                sums += tl.dot(x, w.T) * current.T * factor
         else:
             sums = tl.dot(x, w.T, sums)
+        if BLOCK:
+            scales = _load_scales(weight_scales, line, step + 1, groups * scale_lines, depth, SHAPE)
         a += _along(tl.full([], DEPTH, tl.int32), a_step, UNIT, True)
         weights += _along(tl.full([], DEPTH // PACKED, tl.int32), weight_step, UNIT, not BY_COLUMN)
 

@@ -43,10 +43,10 @@ def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
         return
     (groups, rows, features, depth), storage = call.extents, call.storage
     a, weights = call.a, call.weights
-    tiles = tile_choice.choose(arch.family, storage, call.narrow)
     unit = _unit(a, weights.mT if call.by_column else weights, features, weights.shape[2])
     if storage.weights == "nvfp4" and depth % 2:
         unit = 1
+    tiles = tile_choice.choose(arch.family, storage, call.narrow, unit > 1)
     if arch.converts_to_fp8 and storage.weights not in ("plain", "nvfp4"):
         weights = _as_fp8(weights, storage.b_e5m2)
         a = _as_fp8(a, storage.a_e5m2) if storage.block_fp8 else a
@@ -83,10 +83,8 @@ def run_weight_gradient(arch: Architecture, call: WeightGradientCall, outputs: G
     if not has_products(call, outputs):
         return
     (left, right, offsets), (groups, height, width) = call, outputs.out.shape
-    tiles, unit = (
-        tile_choice.choose(arch.family, Storage(), False),
-        _unit(left, right, height, width),
-    )
+    unit = _unit(left, right, height, width)
+    tiles = tile_choice.choose(arch.family, Storage(), False, unit > 1)
     runtime.launch(
         arch,
         weight_gradient,

@@ -14,9 +14,11 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def choose(family: Family, storage: Storage, narrow: bool) -> Tiles:
+def choose(family: Family, storage: Storage, narrow: bool, aligned: bool) -> Tiles:
     if family is CPU:  # the interpreter pays per operation, not per element
         return Tiles(64, 128, 128, 4, 1)
+    if not aligned:  # every element then has an address of its own in registers
+        return Tiles(32, 64, 128 if storage.block_fp8 else 64, 4, 2)
     stages = 4 if family is HOPPER else 3 if family.shared_bytes > 96 * 1024 else 2
     if storage.block_fp8:
         return Tiles(64, 128, 128, 4, stages) if narrow else Tiles(128, 128, 128, 8, stages)
