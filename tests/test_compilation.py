@@ -103,23 +103,33 @@ def operands(dims):
     return {"q": q, "k": k, "v": v, "cu_seqlens_q": torch.tensor([0, 16], dtype=torch.int32)}
 
 
-@pytest.mark.parametrize("dims", TUNED_HEAD_DIMS, ids=str)
-@pytest.mark.parametrize("name", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
+TARGETS = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
+
+
+def targets(*usual):
+    return [pytest.param(x, marks=() if x in usual else pytest.mark.matrix) for x in TARGETS]
+
+
+# The usual run has each target at one head size.
+each_target_and_size = pytest.mark.parametrize(
+    ("name", "dims"),
+    [
+        pytest.param(name, dims, marks=pytest.mark.matrix if (i + j) % 4 else ())
+        for i, name in enumerate(TARGETS)
+        for j, dims in enumerate(TUNED_HEAD_DIMS)
+    ],
+    ids=str,
+)
+
+
+@each_target_and_size
 def test_triton_kernel_fits_shared_memory(name, dims):
     family = architectures.named(name).family
     _, main = offline.triton_kernels(name, **operands(dims))
     assert 0 < main.metadata.shared * tiles.choose(family, *dims).resident <= family.shared_bytes
 
 
-@pytest.mark.parametrize(
-    ("name", "dims"),
-    [
-        *itertools.product(["sm_80", "sm_89", "sm_90"], [(64, 64), (128, 128), (256, 256)]),
-        *itertools.product(["sm_100", "sm_120", "gfx942"], [(128, 128), (256, 256)]),
-        ("sm_90", (192, 128)),
-    ],
-    ids=str,
-)
+@each_target_and_size
 def test_triton_backward_fits_shared_memory(name, dims):
     family, given = architectures.named(name).family, operands(dims)
     given |= {"out": given["v"], "dout": given["v"], "lse": torch.zeros(2, 16)}
@@ -128,7 +138,7 @@ def test_triton_backward_fits_shared_memory(name, dims):
         assert 0 < kernel.metadata.shared * chosen.resident <= family.shared_bytes
 
 
-@pytest.mark.parametrize("name", ["sm_80", "sm_89", "sm_90", "sm_120", "gfx942"])
+@pytest.mark.parametrize("name", targets("sm_89"))
 def test_triton_serving_kernels_fit_shared_memory(name):
     q, cache = (
         torch.ones(shape).to(torch.float8_e4m3fn) for shape in ((1, 2, 128), (2, 16, 2, 128))
@@ -190,7 +200,7 @@ def test_hopper_quantizer_has_no_spills(tmp_path, name, arguments, vectorized):
     assert ("LDG.E.128" in offline.tool_output("nvdisasm", "-c", cubin)) == vectorized
 
 
-@pytest.mark.parametrize("name", ["sm_80", "sm_89", "sm_90", "sm_120", "gfx942"])
+@pytest.mark.parametrize("name", targets("sm_80", "sm_120", "gfx942"))
 def test_triton_quantizers_fit_shared_memory(name):
     qt = dualpath.quantize(MATRIX, BOTH)
     for op, arguments in [*QUANTIZE_CALLS, ("dequantize", {"qt": qt, "columnwise": True})]:
