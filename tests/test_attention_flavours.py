@@ -37,7 +37,7 @@ def test_masks(path, flavour, options):
     flavour.case(QUERIES, KEYS).check(path, **options)
 
 
-@flavours(KINDS, without_gpu=[MXFP8])
+@flavours(KINDS)
 def test_softcap_with_a_window_and_a_group_of_three(path, flavour):
     flavour.case([40, 2], [190, 300], heads=(3, 1)).check(path, window=(50, 0), softcap=3.0)
 

@@ -51,6 +51,10 @@ def test_any_head_size_and_any_stride_of_scales(path, dims):
     case.check(path)
 
 
+def test_a_head_size_that_leaves_a_block_of_padding(path):
+    Flavour(E4M3, (96, 96), microscaled=True).case([9], [40], HEADS).check(path)
+
+
 def test_dense_counts_tiles_from_the_rows_in_use(path):
     spans = [(0, 5), (130, 129)]
     fp8, scales, values = in_mxfp8(Batch.at(spans, spans, (1, 1), (64, 64), rows=(260, 260)))
