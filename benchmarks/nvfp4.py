@@ -14,7 +14,7 @@ from benchmarks import WORKLOADS, timing
 from benchmarks.quantize import available
 from benchmarks.quantize_cases import bytes_of
 from dualpath import MXFP8, NVFP4, BlockFP8
-from dualpath.formats import Format
+from dualpath.formats import Format, round_up
 
 PATHS = ("cute", "triton")
 FORMATS: dict[str, Format] = {
@@ -46,7 +46,7 @@ class Case(NamedTuple):
             spec = WORKLOADS["quantize"][self.workload]
             sizes, columns = [spec["rows"]], spec["cols"]
         # Ungrouped, a ragged height would take a slower kernel and flatter the grouped one.
-        rows = 128 if small else -(-sum(sizes) // 16) * 16
+        rows = 128 if small else round_up(sum(sizes), 128)
         x = torch.randn(rows, columns, dtype=torch.bfloat16, device="cuda")
         return x, torch.tensor(sizes, device="cuda")
 
@@ -100,8 +100,12 @@ def _available(runs: dict[str, Callable[[], Any]]) -> dict[str, Callable[[], Any
     return {name: run for name, run in runs.items() if available(run)}
 
 
-def _first_calls(case: Case) -> None:
-    _available(case.runs(*case.inputs(small=True))[0])
+def _first_calls(job: tuple[Case, str]) -> None:
+    """Sizes are in no compile key, so a small call builds the kernels that a large one uses."""
+    case, path = job
+    with dualpath.force("reference"):
+        runs = case.runs(*case.inputs(small=True))[0]
+    _available({name: run for name, run in runs.items() if name.startswith(path)})
 
 
 def measure(case: Case) -> dict[str, Any]:
@@ -110,8 +114,8 @@ def measure(case: Case) -> dict[str, Any]:
     with dualpath.cross_check():
         runs = _available(runs)
     if case.operation == "grouped":
-        return case._asdict() | {"shape": x.shape, "us": timing.device_times(runs, 2, 12)}
-    times = timing.with_best_copy(timing.device_times(runs | timing.copies(size), 2, 12))
+        return case._asdict() | {"shape": x.shape, "us": timing.device_times(runs, 1, 20)}
+    times = timing.with_best_copy(timing.device_times(runs | timing.copies(size), 1, 20))
     return case._asdict() | {"shape": x.shape, "bytes": size, "us": times}
 
 
@@ -136,7 +140,8 @@ def show(results: list[dict[str, Any]], card: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.nvfp4", description=__doc__)
     options = timing.parse_arguments(parser)
-    timing.fill_caches(_first_calls, {case[:2]: case for case in CASES}.values())
+    distinct = {case[:2]: case for case in CASES}.values()
+    timing.fill_caches(_first_calls, [(case, path) for path in PATHS[::-1] for case in distinct])
     environment, results = timing.environment(), []
     for case in CASES:
         results.append(measure(case))

@@ -110,7 +110,9 @@ def choose_nvfp4(
     whole_columns: bool,
 ) -> NVFP4Config:
     options = (dtype, encoding, fake, grouped, vectorized, whole_columns)
-    resident = 6 if dtype == torch.float32 or encoding.hadamard or not vectorized else 8
+    # The most that leave each thread enough registers not to spill.
+    roomy = dtype == torch.float32 or not vectorized or (fake and encoding.columnwise)
+    resident = 6 if roomy else 7 if encoding.hadamard else 8
     return NVFP4Config(*options, resident)
 
 

@@ -32,7 +32,7 @@ def dequantize(
     line_bytes = (depth + 1) // 2 if PER_BYTE == 2 and DEPTH_UNIT == 1 else depth // PER_BYTE
     live_lines, live_depth, scale_lines, scale_depth = lines, depth, lines, depth
     if table is not None:
-        entry = groups.find(table, first if COLUMNWISE else first_line)
+        entry = groups.find(table, first if COLUMNWISE else first_line, False)
         first_row, rows, padded_first, _, packed_first, packed_rows, live, group = entry
         columns = (lines if COLUMNWISE else depth).to(tl.int64)
         start, scale_rows, _ = groups.scale_place(

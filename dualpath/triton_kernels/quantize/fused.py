@@ -97,7 +97,7 @@ def fused_quantize(
     )
     first_row, live_rows, grouping = band * SHAPE.rows, rows, ()
     if table is not None:
-        entry = groups.find(table, first_row)
+        entry = groups.find(table, first_row, SHAPE.early)
         grouping = (entry, rows, capacity)  # type: ignore[assignment]
         first, rows, padded_first, _, _, _, live_rows, group = entry
         first_row -= padded_first

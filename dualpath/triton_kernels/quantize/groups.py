@@ -17,9 +17,11 @@ _CHUNK = tl.constexpr(256)
 def place_groups(
     sizes: tl.tensor, stride: tl.int64, clamped_sizes: tl.tensor, table: tl.tensor,
     groups: tl.int32, rows: tl.int32, padded_capacity: tl.int32, packed_capacity: tl.int32,
-    PACKING: tl.constexpr,
+    PACKING: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Every program sums all the sizes, and they share out each group's bands."""
+    if EARLY:
+        tl.extra.cuda.gdc_launch_dependents()
     zero = tl.zeros([], tl.int32)
     start, rows_before, padded_before, packed_before = zero, zero, zero, zero
     while start <= groups:
@@ -60,8 +62,10 @@ def _field(entry: tl.tensor, INDEX: tl.constexpr, UNIT: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def find(table: tl.tensor, padded_row: tl.tensor) -> tl.tuple:
-    """The `Entry` of the group that has this row."""
+def find(table: tl.tensor, padded_row: tl.tensor, EARLY: tl.constexpr) -> tl.tuple:
+    """The `Entry` of the group that has this row. If `EARLY`, the table may be unfinished."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
     entry = table + padded_row // _BAND * _FIELDS
     return (
         _field(entry, 0, 1),

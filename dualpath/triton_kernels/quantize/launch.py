@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dualpath.architectures import CPU, Architecture
+from dualpath.architectures import CPU, HOPPER, Architecture
 from dualpath.formats import MXFP8, Encoding
 from dualpath.specs.groups import Table, allocate_table
 from dualpath.specs.quantize import (
@@ -26,12 +26,13 @@ class Tiles(NamedTuple):
     rows: int
     columns: int
     warps: int
-    registers: int | None = None  # a limit for each thread, which only NVIDIA's backend takes
+    registers: int | None = None  # a limit for each thread
 
-    def options(self, arch: Architecture) -> dict[str, Any]:
-        limited = self.registers is not None and arch.name.startswith("sm_")
-        limit = {"maxnreg": self.registers} if limited else {}
-        return {"num_warps": self.warps, "enable_fp_fusion": False, **limit}
+    def options(self, early: bool) -> dict[str, Any]:
+        """Those that only NVIDIA's backend takes are left out unless they are set."""
+        special = {"maxnreg": self.registers, "launch_pdl": early}
+        chosen = {name: value for name, value in special.items() if value}
+        return {"num_warps": self.warps, "enable_fp_fusion": False, **chosen}
 
 
 class Shape(NamedTuple):
@@ -50,6 +51,7 @@ class Shape(NamedTuple):
     column_layout: str
     ptx: bool
     fp8_conversion: bool
+    early: bool  # it may start before the kernel ahead has ended, and waits to read the table
 
 
 class NVFP4Shape(NamedTuple):
@@ -61,19 +63,25 @@ class NVFP4Shape(NamedTuple):
     layout: str
     ptx: bool
     fp8_conversion: bool
+    early: bool
 
 
 def choose_nvfp4_tiles(arch: Architecture, encoding: Encoding) -> tuple[Tiles, Tiles]:
     """For the amax, then for quantizing."""
     if arch.family is CPU:
         return Tiles(128, 256, 4), Tiles(128, 256, 4)
-    return Tiles(64, 256, 8), Tiles(64, 128, 8) if encoding.columnwise else Tiles(32, 256, 4)
+    return Tiles(64, 128, 4), Tiles(32, 128 if encoding.columnwise else 256, 4)
 
 
 def choose_tiles(arch: Architecture, call: FusedCall) -> Tiles:
     encoding = call.encoding
     if encoding and not encoding.microscaled and (encoding.square or encoding.columnwise):
-        return Tiles(128, 128, 16)
+        # At 64 registers two blocks overlap, which hides the wait for a group's place. Wider or
+        # unaligned values would spill badly.
+        x = call.x
+        light = call.group_sizes is not None and x.itemsize == 2 and x.stride(1) == 1
+        light = light and _unit(x.shape[1], x.stride(0), x.data_ptr()) == 16
+        return Tiles(128, 128, 16, 64 if light and arch.family is HOPPER else None)
     if arch.family is CPU:
         return Tiles(32, 512, 4)  # the interpreter pays per operation, not per element
     return Tiles(32, 128, 8 if call.x.dtype == torch.float32 else 4)
@@ -82,12 +90,12 @@ def choose_tiles(arch: Architecture, call: FusedCall) -> Tiles:
 def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
     from dualpath.triton_kernels.quantize.fused import fused_quantize, sum_bands
 
-    table = None
+    has_work, table = start_reductions(call, outputs), None
     if call.encoding is not None and call.group_sizes is not None:
         table = _place_groups(
             arch, call.encoding, call.x.shape[0], call.group_sizes, outputs.group_sizes
         )
-    if not start_reductions(call, outputs):
+    if not has_work:
         return
     if call.fp4:
         _run_nvfp4(arch, call, outputs, table)
@@ -96,7 +104,7 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
     encoding = call.encoding or Encoding.of(MXFP8())  # unused without one
     gated, backward = call.activation.gated, call.dy is not None
     paired = gated and backward and call.splits_into_blocks
-    tiles = choose_tiles(arch, call)
+    tiles, early = choose_tiles(arch, call), table is not None and arch.family is HOPPER
     bands, across = call.tiles(tiles.rows, tiles.columns, paired)
     pairs = x.shape[1] // 2 if gated else 0
     unit = _unit(call.columns, pairs, x.stride(0), dy.stride(0))
@@ -134,8 +142,9 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
             encoding.scale_layout(True),
             ptx=arch.name.startswith("sm_"),
             fp8_conversion=arch.converts_to_fp8,
+            early=early,
         ),
-        **tiles.options(arch),
+        **tiles.options(early),
     )
     if band_sums is not None:
         programs = -(-call.columns // _DBIAS_COLUMNS)
@@ -155,6 +164,7 @@ def _place_groups(
         2 if arch.family is CPU else _TABLE_PROGRAMS,
         *(sizes, sizes.stride(0), clamped, table.entries, len(sizes), rows, *table[1:]),
         PACKING=encoding.packing,
+        EARLY=arch.family is HOPPER,
         num_warps=8,
         enable_fp_fusion=False,
     )
@@ -172,6 +182,7 @@ def _run_nvfp4(
 
     def launch(kernel: Any, tiles: Tiles, options: Encoding, *others: Tensor | None) -> None:
         bands, across = call.tiles(tiles.rows, tiles.columns, False)
+        early = table is not None and arch.family is HOPPER
         whole = options.columnwise and (table is not None or x.shape[0] % 16 == 0)
         runtime.launch(
             arch,
@@ -190,8 +201,9 @@ def _run_nvfp4(
                 options.scale_layout(False),
                 ptx=arch.name.startswith("sm_"),
                 fp8_conversion=arch.converts_to_fp8,
+                early=early,
             ),
-            **tiles.options(arch),
+            **tiles.options(early),
         )
 
     amax_tiles, tiles = choose_nvfp4_tiles(arch, encoding)

@@ -18,6 +18,7 @@ _SIGNS = tl.constexpr(spec.HADAMARD_SIGNS)
 _ROUNDS = tl.constexpr(spec.PHILOX_ROUNDS)
 _LARGEST_PRODUCT = tl.constexpr(spec.LARGEST_PRODUCT)
 _FLOAT32_MAX = tl.constexpr(FLOAT32_MAX)
+_LEAST_NORMAL = tl.constexpr(2.0**-126)
 _ROUNDER = tl.constexpr(2.0**23)  # a sum with this rounds to an integer, in its low bits
 _SIZES = ["x_row", "rows", "column_units", "tiles_across", "group_count"]
 
@@ -25,12 +26,16 @@ _SIZES = ["x_row", "rows", "column_units", "tiles_across", "group_count"]
 @triton.jit
 def _locate(
     x_data: tl.tensor, x_row: tl.tensor, x_column: tl.tensor, table: tl.tensor, rows: tl.tensor,
-    column_units: tl.tensor, tile: tl.tensor, tiles_across: tl.tensor, SHAPE: tl.constexpr,
+    column_units: tl.tensor, tiles_across: tl.tensor, STEP: tl.constexpr, SHAPE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """(the input of a tile's group, the tile's first row and column in it, the group's `Entry`)."""
+    """(the input of a tile's group, the tile's first row and column in it, the group's `Entry`).
+
+    `STEP` is 1 to go through the tiles from the first, and -1 from the last.
+    """
+    tile = tl.program_id(0) if STEP > 0 else tl.num_programs(0) - 1 - tl.program_id(0)
     first_row, first_column = tile // tiles_across * SHAPE.rows, tile % tiles_across * SHAPE.columns
     if table is not None:
-        entry = groups.find(table, first_row)
+        entry = groups.find(table, first_row, SHAPE.early)
     else:
         zero = tl.zeros([], tl.int32)
         entry = (zero, rows, zero, rows, zero, rows, rows, zero)
@@ -82,14 +87,24 @@ def _butterflies(values: tl.tuple, DISTANCE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _hadamard(values: tl.tuple, whole: tl.tensor) -> tl.tuple:
-    """Rounded to BF16. A run that isn't whole stays as it is."""
-    sums, results = (), ()
+def _hadamard_sums(values: tl.tuple) -> tl.tuple:
+    sums = ()
     for i in tl.static_range(16):
         sums += (values[i] * (0.25 - 0.5 * ((_SIGNS >> i) & 1)),)
-    sums = _butterflies(_butterflies(_butterflies(_butterflies(sums, 1), 2), 4), 8)
+    return _butterflies(_butterflies(_butterflies(_butterflies(sums, 1), 2), 4), 8)
+
+
+@triton.jit
+def _to_bfloat16(values: tl.tensor) -> tl.tensor:
+    return values.to(tl.bfloat16).to(tl.float32)
+
+
+@triton.jit
+def _hadamard(values: tl.tuple, whole: tl.tensor) -> tl.tuple:
+    """A run that isn't whole stays as it is."""
+    sums, results = _hadamard_sums(values), ()
     for i in tl.static_range(16):
-        results += (tl.where(whole, sums[i].to(tl.bfloat16).to(tl.float32), values[i]),)
+        results += (tl.where(whole, _to_bfloat16(sums[i]), values[i]),)
     return results
 
 
@@ -113,9 +128,8 @@ def find_amax(
     ENCODING: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     """It starts at the end, so that what it leaves in L2 is what the next pass reads first."""
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)
     x, corner, entry = _locate(
-        x_data, x_row, x_column, table, rows, column_units, tile, tiles_across, SHAPE
+        x_data, x_row, x_column, table, rows, column_units, tiles_across, -1, SHAPE
     )
     first_row, first_column = corner
     live, group = entry[6], entry[7]
@@ -123,12 +137,17 @@ def find_amax(
         column = first_column + tl.arange(0, SHAPE.columns)[:, None]
         block = first_row // 16 + tl.arange(0, SHAPE.rows // 16)[None, :]
         values = _load_columns(x, column, block)
-        largest = tl.max(_amax(values, SHAPE.ptx))
+        maxima = _amax(values, SHAPE.ptx)
+        if ENCODING.hadamard:
+            # Rounding keeps order, so the largest sum alone needs it.
+            exact = _amax(_hadamard_sums(values), SHAPE.ptx)
+            transformed = tl.where(16 * block + 16 <= live, _to_bfloat16(exact), maxima)
+        largest = tl.max(maxima)
         # Non-negative floats order as their bits do.
         target = amax.to(tl.pointer_type(tl.int32)) + group
         tl.atomic_max(target, largest.to(tl.int32, bitcast=True), sem="relaxed")
         if ENCODING.hadamard:
-            largest = tl.max(_amax(_hadamard(values, 16 * block + 16 <= live), SHAPE.ptx))
+            largest = tl.max(transformed)
         tl.atomic_max(target + group_count, largest.to(tl.int32, bitcast=True), sem="relaxed")
 
 
@@ -137,16 +156,17 @@ def _code(scaled: tl.tensor, noise: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Codes rise with the magnitude u along three lines: the least of 2u, u + 2 and u / 2 + 4."""
     if not PTX:  # where a product's NaN is positive, and `minimum` skips it
         scaled = tl.where(scaled != scaled, 6.0, scaled)
-    u = tl.minimum(tl.abs(scaled), 6.0)
+    bits = scaled.to(tl.int32, bitcast=True)
     if noise is None:
+        u = tl.minimum(tl.abs(scaled), 6.0)
         rounded = tl.minimum(tl.fma(u, 2.0, _ROUNDER), u + (_ROUNDER + 2))
         rounded = tl.minimum(rounded, tl.fma(u, 0.5, _ROUNDER + 4))
         code = rounded.to(tl.int32, bitcast=True) & 7
     else:
-        # From 1 on, a float's bits follow the same lines.
-        upper = (u.to(tl.int32, bitcast=True) >> 14) - (126 << 9)
-        code = (tl.where(u < 1, (u * 512).to(tl.int32), upper) + noise) >> 8
-    return code | ((scaled.to(tl.int32, bitcast=True) >> 28) & 8)
+        # Times 2^-126, a float's bits follow the same lines. Without its low bits, that is exact.
+        small = (bits & 0x7FFFC000).to(tl.float32, bitcast=True) * _LEAST_NORMAL
+        code = (tl.minimum(small.to(tl.int32, bitcast=True), 7 << 22) + (noise << 14)) >> 22
+    return code | ((bits >> 28) & 8)
 
 
 @triton.jit
@@ -341,7 +361,7 @@ def quantize(
     column_data: tl.tensor, column_scales: tl.tensor, ENCODING: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     x, corner, entry = _locate(
-        x_data, x_row, x_column, table, rows, column_units, tl.program_id(0), tiles_across, SHAPE
+        x_data, x_row, x_column, table, rows, column_units, tiles_across, 1, SHAPE
     )
     if ENCODING.rowwise:
         outputs = (decoded, decoded) if SHAPE.fake else (row_data, row_scales)
