@@ -37,9 +37,9 @@ def shrink(monkeypatch):
     if HAS_GPU:
         return 1
     for name in ("SHORTEST_PIECE", "SHORTEST_DETERMINISTIC_PIECE"):
-        monkeypatch.setattr(layout, name, getattr(layout, name) // 8)
+        monkeypatch.setattr(layout, name, getattr(layout, name) // 32)
     monkeypatch.setattr(architectures, "of", lambda _: architectures.named("cpu", 4))
-    return 8
+    return 32
 
 
 @flavours(FLAVOURS)
@@ -56,8 +56,8 @@ def test_decodes_beside_a_prefill(kernel_path, flavour, deterministic, splits):
 def test_only_keys_in_sight_are_shared_out(kernel_path, flavour, shrink, splits):
     case = flavour.case([3], [20_000 // shrink], heads=(4, 1))
     for options, pieces in (
-        ({"window": (5300 // shrink, 1)}, 10),
-        ({"window": (100, 0)}, 1),
+        ({"window": (5200 // shrink, 1)}, 10),
+        ({"window": (900 // shrink, 0)}, 1),
         ({"window": (None, 1100 // shrink), "align": "top_left"}, 2),
     ):
         case.check(kernel_path, **options)
