@@ -20,7 +20,7 @@ _FP32_SUM_ERROR = 2**-20  # of a dot product, against that of its operands' magn
 # more, and tensor cores cut each product to this share of the sum.
 _FP8_SUM_STEP = 2**-13
 _FP8_WEIGHT_ERROR = 2**-4 + 128 * _FP8_SUM_STEP
-_FP8_UNDERFLOW = 2**-10 / 256
+_FP8_UNDERFLOW = 2**-10 / 128
 
 Rerun = Callable[[AttentionCall], Any]
 
