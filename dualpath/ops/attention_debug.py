@@ -16,7 +16,7 @@ from dualpath.specs.attention_backward import BackwardCall, Gradients
 from dualpath.specs.sequence_scales import SequencesCall
 
 _FP32_SUM_ERROR = 2**-20  # of a dot product, against that of its operands' magnitudes
-# Where the CuTe kernel multiplies in FP8, it rounds weights to E4M3 with a row's largest at 128 or
+# Where the CuTe kernel multiplies in FP8, it rounds weights to E4M3 with a row's largest at 256 or
 # more, and tensor cores cut each product to this share of the sum.
 _FP8_SUM_STEP = 2**-13
 _FP8_WEIGHT_ERROR = 2**-4 + 128 * _FP8_SUM_STEP

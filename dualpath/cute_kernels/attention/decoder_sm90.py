@@ -15,7 +15,7 @@ from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Descale, descale_address
 from dualpath.cute_kernels.attention.block_sm90 import Block
 from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS, ForwardConfig
-from dualpath.cute_kernels.attention.lookahead import loaded_ahead
+from dualpath.cute_kernels.attention.lookahead import loaded_ahead, unhoisted
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.tma import ROW_BYTES, chunk_offset
 
@@ -44,8 +44,8 @@ def _read_chunk(row_address: Int32, chunk: int) -> list[Int32]:
     return ptx.read_shared(row_address ^ chunk << 4, 16)
 
 
-def _thread() -> Int32:
-    return cute.arch.thread_idx()[0] & (_THREADS - 1)
+def _thread(count: Int32) -> Int32:
+    return unhoisted(cute.arch.thread_idx()[0], count) & (_THREADS - 1)
 
 
 def _decode(config: ForwardConfig, words: list[Int32], factors: list[Int32]) -> list[Int32]:
@@ -74,7 +74,7 @@ def _write_row(
 
 
 def _decode_queries(block: Block, unit: Unit, warpgroup: Int32, item: Int32) -> None:
-    config, q, row = block.config, block.q, _thread() % WARPGROUP_ROWS
+    config, q, row = block.config, block.q, _thread(item) % WARPGROUP_ROWS
     token = cutlass.min(block.first_token(warpgroup) + row // q.box.heads, unit.tokens - 1)
     place = (block.serving.scaling.q, unit.head + row % q.box.heads, unit.q_scale_row + token)
     scales = [_row_scales(*place, panel) for panel in range(q.panels)]
@@ -88,19 +88,19 @@ def _decode_queries(block: Block, unit: Unit, warpgroup: Int32, item: Int32) -> 
     block.q_ring(warpgroup).publish(item)
 
 
-def _key_place(config: ForwardConfig) -> tuple[Int32, Int32]:
+def _key_place(config: ForwardConfig, count: Int32) -> tuple[Int32, Int32]:
     """(row, panel). In a small tile, several threads do the same work."""
-    return _thread() % config.tile_keys, _thread() // config.tile_keys % config.panels
+    return _thread(count) % config.tile_keys, _thread(count) // config.tile_keys % config.panels
 
 
 def _key_scales(block: Block, unit: Unit, first: Int32) -> Int32:
-    row, panel = _key_place(block.config)
+    row, panel = _key_place(block.config, first)
     scale_row = unit.k_scale_row + cutlass.min(first + row, unit.keys - 1)
     return _row_scales(block.serving.scaling.k, unit.kv_head, scale_row, panel)
 
 
 def _decode_key_tile(block: Block, tile: Int32, scales: Int32) -> None:
-    config, k, (row, panel) = block.config, block.k, _key_place(block.config)
+    config, k, (row, panel) = block.config, block.k, _key_place(block.config, tile)
     offset = chunk_offset(row, 0)
     source = k.raw.address(k.raw_ring.slot(tile)) + panel * k.raw.panel_bytes + offset
     target = k.ready.address(k.ring.slot(tile)) + 2 * panel * k.ready.panel_bytes + offset
@@ -113,7 +113,7 @@ def decode_keys(block: Block, unit: Unit, counts: tuple[Int32, Int32]) -> tuple[
     """Q lands late, when the unit before has done with it, so the first key tile goes first."""
     q_item, tile = counts
     tile_keys = block.config.tile_keys
-    warpgroup = cute.arch.make_warp_uniform(_thread() // WARPGROUP_ROWS)
+    warpgroup = cute.arch.make_warp_uniform(_thread(tile) // WARPGROUP_ROWS)
     for key in cutlass.range(0, unit.keys, tile_keys, unroll=1):
         _decode_key_tile(block, tile, _key_scales(block, unit, key))
         tile += 1
@@ -123,15 +123,15 @@ def decode_keys(block: Block, unit: Unit, counts: tuple[Int32, Int32]) -> tuple[
     return q_item, tile
 
 
-def _value_place(config: ForwardConfig) -> tuple[Int32, int, Int32]:
+def _value_place(config: ForwardConfig, count: Int32) -> tuple[Int32, int, Int32]:
     """(first key, keys, which 8 features)."""
     columns = config.head_dim_v // 8
     keys = config.tile_keys * columns // _THREADS
-    return _thread() // columns * keys, keys, _thread() % columns
+    return _thread(count) // columns * keys, keys, _thread(count) % columns
 
 
 def _value_scales(block: Block, unit: Unit, first: Int32) -> list[Int32]:
-    key, _, column = _value_place(block.config)
+    key, _, column = _value_place(block.config, first)
     row = unit.k_scale_row + cutlass.min(first + key, unit.keys - 1)
     address = _scale_address(block.serving.scaling.v, unit.kv_head, row, column >> 4, 8 * column)
     address += Int64(row >> 5 & 3)
@@ -139,7 +139,7 @@ def _value_scales(block: Block, unit: Unit, first: Int32) -> list[Int32]:
 
 
 def _decode_value_tile(block: Block, tile: Int32, scales: list[Int32]) -> None:
-    v, (first, keys, column) = block.v, _value_place(block.config)
+    v, (first, keys, column) = block.v, _value_place(block.config, tile)
     source = v.raw.address(v.raw_ring.slot(tile)) + (column >> 4) * v.raw.panel_bytes
     source += chunk_offset(first, column >> 1 & 7) + column % 2 * 8
     target = v.ready.address(v.ring.slot(tile)) + (column >> 3) * v.ready.panel_bytes
