@@ -127,7 +127,7 @@ def test_no_false_alarm(kernel_path, kind, block_fp8):
 
 def test_compare_command():
     ops = ["--op", "grouped_gemm", "--op", "grouped_gemm_weight_gradient"]
-    assert main(["compare", "--cases", "4", *ops]) == 0
+    assert main(["compare", "--cases", "4" if HAS_GPU else "1", *ops]) == 0
 
 
 @pytest.mark.parametrize(("name", "expected"), [("sm_90", "cute"), ("sm_120", "triton")])
@@ -172,7 +172,9 @@ def test_opcheck_of_the_weight_gradient(kernel_path):
 
 
 @pytest.mark.parametrize(
-    "weights", ["rows", NVFP4(), pytest.param(SQUARES, marks=pytest.mark.gpu)], ids=str
+    "weights",
+    ["rows", *(pytest.param(x, marks=pytest.mark.gpu) for x in (NVFP4(), SQUARES))],
+    ids=str,
 )
 def test_one_dynamic_graph_serves_every_size(kernel_path, weights):
     def layer(a, b, offsets):

@@ -140,7 +140,7 @@ def _remember_operands(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 
 
 def _differentiate_gradient(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
-    left, right, offsets = ctx.saved_tensors
+    (left, right, offsets), upstream = ctx.saved_tensors, upstream.contiguous()
     calls = (
         GemmCall(right, upstream, offsets, left.dtype),
         GemmCall(left, upstream.mT, offsets, left.dtype),
