@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from dualpath import settings
 from dualpath.cli.info import installed_version, versions
 from dualpath.files import published
 
@@ -93,8 +94,9 @@ def ceilings() -> dict[str, float]:
 
 
 def environment() -> dict[str, Any]:
+    played = settings.architecture()
     return {
-        "card": torch.cuda.get_device_name(),
+        "card": torch.cuda.get_device_name() + (f", as {played}" if played else ""),
         "date": time.strftime("%Y-%m-%d"),
         "versions": versions() | {name: installed_version(name) for name in _PEER_PACKAGES},
     }

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from dualpath import settings
+
 _KIB = 1024
 
 
@@ -35,6 +37,7 @@ class Architecture:
     name: str  # "sm_90", "gfx942", or a torch device type
     family: Family
     multiprocessors: int
+    present: str  # the GPU that kernels are compiled for: `name`, unless DUALPATH_ARCH differs
 
     @property
     def converts_to_fp8(self) -> bool:
@@ -42,7 +45,7 @@ class Architecture:
         return self.name.startswith("sm_") and int(self.name[3:]) >= 89
 
 
-def named(name: str, multiprocessors: int = 1) -> Architecture:
+def named(name: str, multiprocessors: int = 1, present: str | None = None) -> Architecture:
     if name in ("sm_80", "sm_87"):
         family = AMPERE
     elif name.startswith("sm_"):
@@ -52,11 +55,38 @@ def named(name: str, multiprocessors: int = 1) -> Architecture:
         family = AMD
     else:
         family = CPU if name == "cpu" else OTHER
-    return Architecture(name, family, multiprocessors)
+    return Architecture(name, family, multiprocessors, present or name)
+
+
+def of(device: torch.device) -> Architecture:
+    """What dispatch and tile choice go by, for a call that will run on `device`."""
+    name = settings.architecture()
+    return real(device) if name is None or device.type != "cuda" else _played(name, real(device))
+
+
+def supposed(name: str, device: torch.device) -> Architecture:
+    """The GPU `name`, for a call that is only explained. So `device` may be anything."""
+    return named(name, present=real(device).name if device.type == "cuda" else None)
 
 
 @functools.cache
-def of(device: torch.device) -> Architecture:
+def _played(name: str, gpu: Architecture) -> Architecture:
+    role = named(name, gpu.multiprocessors, gpu.name)
+    if (
+        role.family.shared_bytes > gpu.family.shared_bytes
+        or role.converts_to_fp8 > gpu.converts_to_fp8
+        or (role.family is HOPPER and gpu.family is not HOPPER)
+        or (name.startswith("sm_") and gpu.family is AMD)
+    ):
+        raise ValueError(
+            f"DUALPATH_ARCH is {name}, whose kernels need more than this {gpu.name} has; "
+            "it works only for `dualpath.explain` and `dualpath info` here"
+        )
+    return role
+
+
+@functools.cache
+def real(device: torch.device) -> Architecture:
     if device.type != "cuda":
         return named(device.type)
     gpu = torch.cuda.get_device_properties(device)

@@ -45,18 +45,25 @@ class Explanation:
 
 def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Says which kernel `op(*args, **kwargs)` would take and why, without running it."""
-    found = registry.find(op)
+    found, name = registry.find(op), settings.architecture()
     call = prepare(found, *args, **kwargs)
-    arch, forced = architectures.of(call[0].device), settings.forced_path()
+    device = call[0].device
+    return explain_on(
+        architectures.supposed(name, device) if name else architectures.of(device), found, call
+    )
+
+
+def explain_on(arch: Architecture, op: Op, call: Call) -> Explanation:
+    forced = settings.forced_path()
     rejected: Rejections = {}
-    chosen = next(_candidates(found, arch, call, forced, rejected), None)
+    chosen = next(_candidates(op, arch, call, forced, rejected), None)
     if chosen is None:
-        raise _unsupported(found, arch, forced, rejected)
-    for kernel in found.kernels:
+        raise _unsupported(op, arch, forced, rejected)
+    for kernel in op.kernels:
         if kernel is not chosen and kernel.name not in rejected:
             ranked = f"{chosen.name} comes first" if forced == "auto" else f"{forced} is forced"
             rejected[kernel.name] = objections(kernel, arch, call) or (f"can run, but {ranked}",)
-    return Explanation(found.name, arch.name, chosen.path, chosen.name, rejected)
+    return Explanation(op.name, arch.name, chosen.path, chosen.name, rejected)
 
 
 def prepare(op: Op, /, *args: Any, **kwargs: Any) -> Call:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ _ON_FALLBACK = {name: name for name in ("ignore", "warn", "error")}
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
+_ARCHITECTURE = re.compile(r"(sm_[1-9][0-9]{1,2})[af]?|(gfx[0-9][0-9a-f]{2,3})")
 
 
 class _Overrides(threading.local):
@@ -64,16 +66,35 @@ def cross_check(enabled: bool = True) -> contextlib.AbstractContextManager[None]
 
 
 def forced_path() -> str:
-    return overrides.path or _variable("DUALPATH_FORCE", _FORCE, "auto")
+    if overrides.path:
+        return overrides.path
+    text = _text("DUALPATH_FORCE", b"DUALPATH_FORCE")
+    return _parse("DUALPATH_FORCE", text, _FORCE) if text else "auto"
 
 
 def cross_checking() -> bool:
-    override = overrides.cross_check
-    return _variable("DUALPATH_DEBUG", _SWITCH, False) if override is None else override
+    if overrides.cross_check is not None:
+        return overrides.cross_check
+    text = _text("DUALPATH_DEBUG", b"DUALPATH_DEBUG")
+    return _parse("DUALPATH_DEBUG", text, _SWITCH) if text else False
 
 
 def on_fallback() -> str:
-    return _variable("DUALPATH_ON_FALLBACK", _ON_FALLBACK, "warn")
+    text = _text("DUALPATH_ON_FALLBACK", b"DUALPATH_ON_FALLBACK")
+    return _parse("DUALPATH_ON_FALLBACK", text, _ON_FALLBACK) if text else "warn"
+
+
+def architecture() -> str | None:
+    """The GPU that dispatch should behave as on, if not the one present."""
+    text = _text("DUALPATH_ARCH", b"DUALPATH_ARCH")
+    return parse_architecture("DUALPATH_ARCH", text) if text else None
+
+
+def parse_architecture(name: str, text: str) -> str:
+    found = _ARCHITECTURE.fullmatch(text.strip().lower())
+    if not found:
+        raise ValueError(f"{name} is {text!r}; it must name a GPU, as sm_89, sm_120 or gfx942 do")
+    return found[1] or found[2]
 
 
 def dump_directory() -> Path | None:
@@ -90,13 +111,14 @@ def _directory(name: str) -> Path | None:
     return Path(os.path.expanduser(text)) if text else None
 
 
-def _variable(name: str, choices: Mapping[str, T], default: T) -> T:
-    # Every call reads three variables, mostly unset, and os.environ.get takes 1 us to say so.
+def _text(name: str, encoded: bytes) -> str:
+    """A variable's value, or "" if it is unset or blank."""
+    # Every call reads four variables, mostly unset, and os.environ.get takes 1 us to say so.
     raw: Any = getattr(os.environ, "_data", None)
-    if os.supports_bytes_environ and raw is not None and name.encode() not in raw:
-        return default
+    if raw is not None and encoded not in raw and os.supports_bytes_environ:
+        return ""
     text = os.environ.get(name, "")
-    return _parse(name, text, choices) if text.strip() else default
+    return text if text.strip() else ""
 
 
 def _parse(name: str, text: str, choices: Mapping[str, T]) -> T:

@@ -27,8 +27,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _clean_state(monkeypatch):
+    kept = ("DUALPATH_CACHE_DIR", "DUALPATH_ARCH") if HAS_GPU else ("DUALPATH_CACHE_DIR",)
     for name in list(os.environ):
-        if name.startswith("DUALPATH_") and name != "DUALPATH_CACHE_DIR":
+        if name.startswith("DUALPATH_") and name not in kept:
             monkeypatch.delenv(name)
     monkeypatch.setattr(dispatch, "_warned", set())
     torch.manual_seed(0)
@@ -69,6 +70,7 @@ def kernel_path(request):
 @pytest.fixture
 def pretend(monkeypatch):
     """`pretend("sm_90")` makes the dispatcher take any tensor's device for that GPU."""
+    monkeypatch.delenv("DUALPATH_ARCH", raising=False)
     return lambda name: monkeypatch.setattr(
         architectures, "of", lambda _: architectures.named(name)
     )

@@ -20,6 +20,15 @@ def test_info():
         assert text in output
 
 
+def test_info_answers_for_another_gpu(capsys):
+    assert main(["info", "--arch", "sm_121"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"triton_attention\W+chosen", output)
+    assert "it needs a Hopper GPU (sm_90), not sm_121" in output
+    assert main(["info", "--arch", "blackwell"]) == 2
+    assert "--arch is 'blackwell'; it must name a GPU" in capsys.readouterr().err
+
+
 def test_compare_reports_each_paths_error(capsys):
     assert main(["compare", "--cases", "3", "--op", "attention", "--json"]) == 0
     printed = capsys.readouterr()

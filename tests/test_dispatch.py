@@ -32,6 +32,11 @@ def attend(**changes):
     return dualpath.varlen_attention(**arguments(**changes))
 
 
+@pytest.fixture(autouse=True)
+def _no_supposed_gpu(monkeypatch):
+    monkeypatch.delenv("DUALPATH_ARCH", raising=False)
+
+
 @pytest.fixture
 def ran(monkeypatch):
     """Replaces the kernels with ones that only note their path."""
@@ -57,6 +62,52 @@ def test_choice_by_architecture(pretend, ran, name, expected):
     assert ran == []
     attend()
     assert ran == [expected]
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "kernel"),
+    [
+        (" SM_120a ", "sm_120", TRITON),
+        ("sm_90", "sm_90", CUTE),
+        ("gfx90a", "gfx90a", TRITON),
+    ],
+)
+def test_explain_answers_for_a_gpu_that_is_not_here(monkeypatch, ran, text, name, kernel):
+    monkeypatch.setenv("DUALPATH_ARCH", text)
+    assert (explain().architecture, explain().kernel) == (name, kernel)
+    attend()
+    assert ran == ["reference"]
+
+
+@pytest.mark.parametrize(
+    ("name", "present", "target"),
+    [
+        ("sm_120", "sm_90", "sm_90a"),
+        ("sm_89", "sm_121", "sm_121a"),
+        ("sm_86", "sm_80", "sm_80"),
+        ("sm_89", "sm_80", None),
+        ("sm_80", "sm_89", None),
+        ("sm_90", "sm_100", None),
+        ("sm_75", "gfx942", None),
+    ],
+)
+def test_a_gpu_plays_only_parts_whose_kernels_it_can_run(monkeypatch, name, present, target):
+    monkeypatch.setenv("DUALPATH_ARCH", name)
+    monkeypatch.setattr(architectures, "real", lambda _: architectures.named(present, 7))
+    if target is None:
+        with pytest.raises(ValueError, match=f"DUALPATH_ARCH is {name}.*this {present} has"):
+            architectures.of(torch.device("cuda", 0))
+        return
+    arch = architectures.of(torch.device("cuda", 0))
+    assert (arch.family, arch.multiprocessors) == (architectures.named(name).family, 7)
+    assert arch.present == target.removesuffix("a")
+
+
+@pytest.mark.parametrize("text", ["hopper", "12.0", "sm_", "sm_9", "cpu"])
+def test_misspelt_architecture_gives_examples(monkeypatch, text):
+    monkeypatch.setenv("DUALPATH_ARCH", text)
+    with pytest.raises(ValueError, match=f"DUALPATH_ARCH is '{text}'; it must name a GPU, as sm_"):
+        attend()
 
 
 def test_families_cover_their_minor_versions():

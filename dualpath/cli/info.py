@@ -11,13 +11,16 @@ from rich.table import Table
 
 import dualpath
 from dualpath import architectures, dispatch, registry, settings
+from dualpath.architectures import Architecture
 from dualpath.registry import Op
 
 _PACKAGES = ("triton", "nvidia-cutlass-dsl", "apache-tvm-ffi", "numpy")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument(
+        "--arch", help="answer for this GPU, such as sm_120, instead of the one present"
+    )
 
 
 def default_device() -> torch.device:
@@ -48,28 +51,37 @@ def versions() -> dict[str, str | None]:
 
 def run(options: argparse.Namespace) -> int:
     console, device = Console(markup=False, highlight=False), default_device()
-    console.print(_system_table(device))
-    table = Table("op", "kernel", "verdict", title="Kernels for a typical call in BF16")
+    name = settings.architecture()
+    if options.arch is not None:
+        name = settings.parse_architecture("--arch", options.arch)
+    supposed = architectures.supposed(name, device) if name else None
+    console.print(_system_table(device, supposed))
+    title = "Kernels for a typical call in BF16" + (f" on {name}" if name else "")
+    table = Table("op", "kernel", "verdict", title=title)
     with console.status("Trying each op"):
         for op in registry.OPS.values():
-            for i, (kernel, verdict) in enumerate(_verdicts(op, device).items()):
+            for i, (kernel, verdict) in enumerate(_verdicts(op, device, supposed).items()):
                 table.add_row("" if i else op.name, kernel, verdict)
             table.add_section()
     console.print(table)
     return 0
 
 
-def _system_table(device: torch.device) -> Table:
-    arch = architectures.of(device)
+def _system_table(device: torch.device, supposed: Architecture | None) -> Table:
+    arch = architectures.real(device)
     gpu = "none; CPU tensors run the reference"
     if device.type == "cuda":
         gpu = f"{torch.cuda.get_device_name(device)}: {arch.name}, {arch.family.name}"
-    rows = {"GPU": gpu} | {name: version or "not installed" for name, version in versions().items()}
+    rows = {"GPU": gpu}
+    if supposed:
+        rows["Answering for"] = f"{supposed.name}, {supposed.family.name}; nothing is run"
+    rows |= {name: version or "not installed" for name, version in versions().items()}
     for kernel in (kernel for op in registry.OPS.values() for kernel in op.kernels):
         rows[f"{kernel.path} path"] = kernel.unavailable() or "imports"
     del rows["reference path"]
     rows |= {
         "DUALPATH_FORCE": settings.forced_path(),
+        "DUALPATH_ARCH": settings.architecture() or "not set",
         "DUALPATH_DEBUG": "on" if settings.cross_checking() else "off",
         "DUALPATH_ON_FALLBACK": settings.on_fallback(),
         "DUALPATH_DUMP_DIR": str(settings.dump_directory() or "not set"),
@@ -81,14 +93,16 @@ def _system_table(device: torch.device) -> Table:
     return table
 
 
-def _verdicts(op: Op, device: torch.device) -> dict[str, str]:
-    arguments = op.typical(device)
+def _verdicts(op: Op, device: torch.device, supposed: Architecture | None) -> dict[str, str]:
+    arguments = op.typical(torch.device("cpu") if supposed else device)
     try:
-        # A toolchain that imports may still fail to build, and only a real call finds out.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", dualpath.FallbackWarning)
-            op.function(**arguments)
-        explanation = dispatch.explain(op.name, **arguments)
+        if supposed is None:
+            # A toolchain that imports may still fail to build, and only a real call finds out.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", dualpath.FallbackWarning)
+                op.function(**arguments)
+        call = dispatch.prepare(op, **arguments)
+        explanation = dispatch.explain_on(supposed or architectures.of(device), op, call)
     except dualpath.UnsupportedError as error:
         return {"none": str(error)}
     rejected = {name: "\n".join(reasons) for name, reasons in explanation.rejected.items()}
