@@ -42,6 +42,7 @@ class Comparison(NamedTuple):
     contenders: Callable[[str], Iterator[Contender]]
     cases: tuple[str, ...]
     baseline: str  # a variant on the same path, or another contender
+    ms: int = 20  # of each measurement
 
 
 def _checker(given: Arguments) -> Callable[..., None]:
@@ -141,21 +142,22 @@ def quantize(name: str) -> Iterator[Contender]:
 
 
 _LONG = ("long-causal", "long-full", "finetune")
+_THROTTLED_MS = 100  # long enough for large products to settle at the power limit
 _DECODES = ("decode-64", "decode-1")
 GROUPS = {
-    "fp8": Comparison(fp8, (*_LONG, "mla", "d256", "encoder"), "BF16"),
-    "d512": Comparison(wide, ("d512",), ""),
+    "fp8": Comparison(fp8, (*_LONG, "mla", "d256", "encoder"), "BF16", _THROTTLED_MS),
+    "d512": Comparison(wide, ("d512",), "", _THROTTLED_MS),
     "paged": Comparison(paged, ("serving",), _PEER),
     "decode": Comparison(decode, _DECODES, "copy"),
     "fp8-decode": Comparison(fp8_decode, _DECODES, "copy"),
-    "mxfp8": Comparison(mxfp8, (*_LONG, "serving"), "dequantized"),
+    "mxfp8": Comparison(mxfp8, (*_LONG, "serving"), "dequantized", _THROTTLED_MS),
     "quantize": Comparison(
         quantize, ("finetune q", "finetune v", "serving v", "mla k", "encoder k"), "copy"
     ),
 }
 
 
-def measure(comparison: Comparison, case: str, ms: int) -> dict[str, Any]:
+def measure(comparison: Comparison, case: str) -> dict[str, Any]:
     functions, baselines, skipped = {}, {}, {}
     for who, variant, run, verify in comparison.contenders(case):
         name = f"{who} {variant}".strip()
@@ -170,7 +172,7 @@ def measure(comparison: Comparison, case: str, ms: int) -> dict[str, Any]:
         else:
             functions[name] = run
             baselines[name] = (f"{who} {comparison.baseline}", comparison.baseline)
-    times = timing.device_times(functions, ms=ms)
+    times = timing.device_times(functions, ms=comparison.ms)
     times = timing.with_best_copy(times) if "memcpy" in times else times
     speedups = {
         name: times[baseline] / us
@@ -231,7 +233,6 @@ def _first_calls(job: tuple[str, str, str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
     parser.add_argument("--group", action="append", choices=GROUPS, help="default: all")
-    parser.add_argument("--ms", type=int, default=20, help="of each measurement (default: 20)")
     options = timing.parse_arguments(parser)
     groups, console = options.group or list(GROUPS), Console()
     jobs = [
@@ -243,7 +244,7 @@ def main() -> None:
     for group in groups:
         report[group] = {}
         for case in GROUPS[group].cases:
-            report[group][case] = measure(GROUPS[group], case, options.ms)
+            report[group][case] = measure(GROUPS[group], case)
             timing.save(report, options.json)
         show(group, report[group], console)
     if "decode" in groups:

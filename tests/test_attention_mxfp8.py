@@ -51,8 +51,9 @@ def test_any_head_size_and_any_stride_of_scales(path, dims):
     case.check(path)
 
 
-def test_a_head_size_that_leaves_a_block_of_padding(path):
-    Flavour(E4M3, (96, 96), microscaled=True).case([9], [40], HEADS).check(path)
+@pytest.mark.parametrize("size", [96, pytest.param(80, marks=pytest.mark.gpu)])
+def test_a_head_size_that_leaves_a_block_of_padding(path, size):
+    Flavour(E4M3, (size, size), microscaled=True).case([9], [40], HEADS).check(path)
 
 
 def test_dense_counts_tiles_from_the_rows_in_use(path):

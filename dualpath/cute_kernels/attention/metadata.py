@@ -1,6 +1,5 @@
 """The setup kernel: clamps the lengths, sorts the sequences and counts the work, in one block."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +15,7 @@ from dualpath.cute_kernels.attention.arguments import (
     load_integer,
 )
 from dualpath.cute_kernels.attention.mask import visible_keys
+from dualpath.cute_kernels.scan import block_scan
 from dualpath.specs import attention_metadata as layout
 
 THREADS = 512
@@ -23,8 +23,6 @@ _WARPS = THREADS // 32
 # Work is summed in steps of this many keys, and saturates, to stay within 32 bits.
 _WORK_KEYS, _MOST_WORK = 64, 1 << 29
 SCALE_TILE_ROWS = 128
-
-Combine = Callable[[Int32, Int32], Int32]
 
 
 @dataclass(frozen=True)
@@ -61,32 +59,6 @@ def _clamp(value: Int64, limit: Int32) -> Int32:
     return Int32(cutlass.min(cutlass.max(value, Int64(0)), Int64(limit)))
 
 
-def _warp_scan(value: Int32, combine: Combine) -> Int32:
-    for step in (1, 2, 4, 8, 16):
-        earlier = cute.arch.shuffle_sync_up(value, step, mask_and_clamp=0)
-        value = ptx.select(cute.arch.lane_idx() >= step, combine(earlier, value), value)
-    return value
-
-
-@cute.jit
-def _block_scan(
-    value: Int32, carry: Int32, combine: cutlass.Constexpr, warp_totals: cute.Tensor
-) -> tuple[Int32, Int32, Int32]:
-    """(exclusive, inclusive, total) of a scan that starts from `carry`. 0 must be neutral."""
-    lane, warp = cute.arch.lane_idx(), cute.arch.warp_idx()
-    in_warp = _warp_scan(value, combine)
-    cute.arch.sync_threads()
-    if lane == 31:
-        warp_totals[warp] = in_warp
-    cute.arch.sync_threads()
-    through_warp = combine(carry, _warp_scan(warp_totals[lane % _WARPS], combine))
-    before_warp = ptx.select(warp > 0, cute.arch.shuffle_sync(through_warp, warp - 1), carry)
-    inclusive = combine(before_warp, in_warp)
-    previous = cute.arch.shuffle_sync_up(inclusive, 1, mask_and_clamp=0)
-    exclusive = ptx.select(lane > 0, previous, before_warp)
-    return exclusive, inclusive, cute.arch.shuffle_sync(through_warp, _WARPS - 1)
-
-
 @cute.jit
 def _read_entry(side: Lengths, problem: Problem, sequence: Int32) -> tuple[Int32, Int32, Int32]:
     """(first row of all, end of this slot, length), each clamped to the buffer."""
@@ -120,7 +92,7 @@ def _place(
         return ptx.select(has_prefix, cutlass.max(a, b), cutlass.min(a + b, side.rows))
 
     value = ptx.select(has_prefix, slot_end, length)
-    start, end, carry = _block_scan(value, cutlass.max(carry, first), combine, warp_totals)
+    start, end, carry = block_scan(value, cutlass.max(carry, first), combine, warp_totals)
     dense = problem.dense != 0
     return (
         ptx.select(dense, sequence * side.rows, start),
@@ -158,7 +130,7 @@ def _write_scale_tiles(
         sequence, tiles = base + cute.arch.thread_idx()[0], Int32(0)
         if sequence < metadata.batch:
             tiles = cute.ceil_div(metadata.span(sequence)[length], SCALE_TILE_ROWS)
-        first, _, total = _block_scan(tiles, total, _add, warp_totals)
+        first, _, total = block_scan(tiles, total, _add, warp_totals)
         if sequence < metadata.batch:
             metadata.span(sequence)[tile] = first
 
@@ -236,8 +208,8 @@ class SetupKernel:
                 live_rows += q_length
                 live_keys += k_length
                 work = _add_work(work, self._work(problem, q_length, k_length))
-        live_rows = _block_scan(live_rows, Int32(0), _add, warp_totals)[2]
-        live_keys = _block_scan(live_keys, Int32(0), _add, warp_totals)[2]
+        live_rows = block_scan(live_rows, Int32(0), _add, warp_totals)[2]
+        live_keys = block_scan(live_keys, Int32(0), _add, warp_totals)[2]
         if thread == 0:
             metadata.words[layout.LIVE_ROWS] = live_rows
             metadata.words[layout.LIVE_KEYS] = live_keys
@@ -259,7 +231,7 @@ class SetupKernel:
         count = Int32(0)
         if thread < layout.BUCKETS:
             count = buckets[thread]
-        first = _block_scan(count, Int32(0), _add, warp_totals)[0]
+        first = block_scan(count, Int32(0), _add, warp_totals)[0]
         if thread < layout.BUCKETS:
             buckets[thread] = first
         cute.arch.sync_threads()
@@ -285,7 +257,7 @@ class SetupKernel:
         problem, metadata, thread = args.problem, Metadata.of(args), cute.arch.thread_idx()[0]
         for word in cutlass.range(thread, splitting.slots * self.counter_words, THREADS, unroll=1):
             ptx.global_array(Int32, splitting.address)[word] = 0
-        all_work, total = _block_scan(work, Int32(0), _add_work, warp_totals)[2], Int32(0)
+        all_work, total = block_scan(work, Int32(0), _add_work, warp_totals)[2], Int32(0)
         alone = splitting.deterministic != 0
         shortest = ptx.select(
             alone, Int32(layout.SHORTEST_DETERMINISTIC_PIECE), layout.SHORTEST_PIECE
@@ -300,7 +272,7 @@ class SetupKernel:
             splits = cutlass.min(splits, layout.MOST_SPLITS)
             if (position < positions[1]) & (q_length <= self.split_tokens) & (splits > 1):
                 pieces = splits * self._units(problem, q_length)
-            first, _, total = _block_scan(pieces, total, _add, warp_totals)
+            first, _, total = block_scan(pieces, total, _add, warp_totals)
             if pieces > 0:
                 span[layout.SPLITS], span[layout.FIRST_PIECE] = splits, first
         cute.arch.sync_threads()
@@ -319,7 +291,7 @@ class SetupKernel:
             if position < problem.batch:
                 span = metadata.span(order[position])
                 units = self._units(problem, span[layout.Q_LENGTH]) * span[layout.SPLITS]
-            first, end, total = _block_scan(units, total, _add, warp_totals)
+            first, end, total = block_scan(units, total, _add, warp_totals)
             if position < problem.batch:
                 unit_ends[position] = end
             if position == memory_first:

@@ -174,4 +174,4 @@ def _clear_spare_keys(args: BackwardArguments, gradient: Operand, columns: Int32
         problem=keys.problem._replace(head_dim_v=columns),
         blocks=Int32(cute.arch.grid_dim()[0]),
     )
-    padding.clear_padding(as_output, Metadata.of(keys))
+    padding.clear_padding(as_output, Metadata.of(keys), element_bytes=2)
