@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from dualpath import architectures, crosscheck, registry, settings
+from dualpath import architectures, crosscheck, registry, settings, trust
 from dualpath.architectures import Architecture
 from dualpath.errors import BuildError, FallbackWarning, UnsupportedError
 from dualpath.registry import Call, Kernel, Op, Outputs
@@ -56,11 +56,11 @@ def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 def explain_on(arch: Architecture, op: Op, call: Call) -> Explanation:
     forced = settings.forced_path()
     rejected: Rejections = {}
-    chosen = next(_candidates(op, arch, call, forced, rejected), None)
+    chosen = next(_candidates(op, arch, call, forced, rejected, running=False), None)
     if chosen is None:
         raise _unsupported(op, arch, forced, rejected)
     for kernel in op.kernels:
-        if kernel is not chosen and kernel.name not in rejected:
+        if kernel is not chosen and kernel.name not in rejected and kernel.is_listed(arch):
             ranked = f"{chosen.name} comes first" if forced == "auto" else f"{forced} is forced"
             rejected[kernel.name] = objections(kernel, arch, call) or (f"can run, but {ranked}",)
     return Explanation(op.name, arch.name, chosen.path, chosen.name, rejected)
@@ -112,17 +112,22 @@ def run(op: Op, call: Call) -> Outputs:
 
 
 def _candidates(
-    op: Op, arch: Architecture, call: Call, forced: str, rejected: Rejections
+    op: Op, arch: Architecture, call: Call, forced: str, rejected: Rejections, running: bool = True
 ) -> Iterator[Kernel]:
     """The kernels that may take the call, best first. Notes in `rejected` why others may not."""
     for kernel in op.kernels:
         if forced != "auto" and forced != kernel.path:
+            continue
+        if kernel.mma and not kernel.is_listed(arch):
             continue
         reasons: Sequence[str]
         if forced == "auto" and kernel.path == "triton" and arch.family is architectures.CPU:
             reasons = ("on CPU tensors it runs in Triton's interpreter, and only when forced",)
         else:
             reasons = objections(kernel, arch, call)
+        unproven = arch.family is not architectures.HOPPER and kernel.path == "cute"
+        if unproven and forced == "auto" and not reasons:
+            reasons = trust.objections(op, kernel, arch, call, running)
         if reasons:
             rejected[kernel.name] = tuple(reasons)
         else:

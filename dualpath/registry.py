@@ -5,7 +5,7 @@ where it runs. *Outputs* are a named tuple of tensors, or None where one was not
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from dualpath.comparison import Difference, Result
 
 Call = Any
 Outputs = Any
+Build = tuple[str, Hashable, str]  # a compiled CuTe kernel's module, configuration and target
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,13 @@ class Kernel:
     run: Callable[[Architecture, Call, Outputs], None]
     # Why its toolchain can't be used here, or None. May import the toolchain.
     unavailable: Callable[[], str | None] = lambda: None
+    # If given, GPUs whose family has another kind of matrix instruction don't list it at all.
+    mma: str | None = None
+    # What would serve the call. A CuTe kernel needs it to be chosen on GPUs other than Hopper.
+    build: Callable[[Architecture, Call], Build] | None = None
+
+    def is_listed(self, arch: Architecture) -> bool:
+        return self.mma in (None, arch.family.mma)
 
 
 @dataclass
@@ -45,6 +53,8 @@ class Op:
     isolate: Callable[[Call], Call] = lambda call: call
     # Reads tensor values on the host, and raises ValueError for one that kernels would clamp.
     check_values: Callable[[Call], None] = lambda call: None
+    # A small call on made-up values that has the same `Kernel.build`.
+    miniature: Callable[[Call], Call] | None = None
 
     @property
     def name(self) -> str:

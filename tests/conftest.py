@@ -1,11 +1,13 @@
 import os
+import re
 
 import hypothesis
 import pytest
 import torch
 
 import dualpath
-from dualpath import architectures, dispatch
+from dualpath import architectures, dispatch, trust
+from dualpath.cute_kernels.attention import launch_sm80
 from support import DEVICE, HAS_GPU
 
 hypothesis.settings.register_profile(
@@ -23,6 +25,33 @@ torch.set_num_threads(1)  # the tests run in parallel
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+
+
+_WITH_CUTE_KERNELS = (architectures.HOPPER, *launch_sm80.FAMILIES)
+# What the CuTe path lacks off Hopper. Any other refusal is a failure.
+_NO_WARP_MMA_KERNEL = re.compile(
+    r"(\w+) can't take the forced cute path on (sm_\d+):\n"
+    r"  \w+: it needs a Hopper.*\n(?:  (?!\w+_sm80)\w+: .*\n)*"
+    r"(?:  \w+_sm80: (it takes no MXFP8|head size is.*|FP8 needs.*)|(?!  \w+: ))"
+)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except (dualpath.UnsupportedError, AssertionError) as error:  # the latter from a subprocess
+        found = _NO_WARP_MMA_KERNEL.search(f"{error}\n")
+        if not found or "cute" not in (item.funcargs.get(x) for x in ("path", "kernel_path")):
+            raise
+        op, arch, limit = found.groups()
+        pytest.skip(f"{op} on {arch}: {limit or 'its CuTe kernel needs a Hopper GPU'}")
+
+
+@pytest.fixture(autouse=True)
+def trusting(monkeypatch):
+    """Planted faults and stand-in kernels must leave no verdict in the real cache."""
+    monkeypatch.setattr(trust, "objections", lambda *_: ())
 
 
 @pytest.fixture(autouse=True)
@@ -51,8 +80,8 @@ def allocations(monkeypatch):
 
 
 def _forced(name):
-    if name == "cute" and architectures.of(DEVICE).family is not architectures.HOPPER:
-        pytest.skip("the CuTe kernel needs a Hopper GPU")
+    if name == "cute" and architectures.of(DEVICE).family not in _WITH_CUTE_KERNELS:
+        pytest.skip("the CuTe kernels need an sm_8x, sm_90 or sm_12x GPU")
     with dualpath.force(name):
         yield name
 

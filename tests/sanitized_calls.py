@@ -8,7 +8,7 @@ import dualpath
 from dualpath import MXFP8, NVFP4, BlockFP8
 from gemm_support import Problem
 from quantize_support import BOTH, GRADIENT, WEIGHT, varied
-from serving_support import FP8, KINDS, PLAIN
+from serving_support import FP8, KINDS, PLAIN, Flavour
 from support import TUNED_HEAD_DIMS, Batch, ints
 
 
@@ -36,8 +36,13 @@ def attention():
     Batch.of([], rows=(6, 6)).run()
 
 
-def serving():
-    for flavour in (PLAIN, *KINDS, FP8._replace(page_size=16)):
+def warp_mma_attention():
+    fp8 = [FP8] if torch.cuda.get_device_capability() >= (8, 9) else []
+    _flavours([PLAIN._replace(page_size=16), Flavour(torch.float16, (40, 24)), *fp8])
+
+
+def _flavours(flavours):
+    for flavour in flavours:
         case = flavour.case([1, 130, 2, 3], [4200, 131, 0, 1100])
         case.run(causal=True, deterministic=True)
         case.run(window=(1050, 0))
@@ -46,6 +51,10 @@ def serving():
                 case.given[name][1::2] = 2**31 - 1
                 case.given[name][2] = -(2**31)
                 case.run()
+
+
+def serving():
+    _flavours([PLAIN, *KINDS, FP8._replace(page_size=16)])
     for size in (64, 136):
         x = Batch.of([130, 67], dims=(size, size)).q
         for values in ([0, 150, 20, 197], [-(2**31), 2**31 - 1, 0], [140, 90, 10**6]):
@@ -112,6 +121,15 @@ def nvfp4():
 
 # torch's autograd thread can abort a process that exits straight after a backward pass.
 torch.autograd.set_multithreading_enabled(False)
-FAMILIES = (attention, serving, attention_backward, grouped_gemm, merge, nvfp4, quantize)
+FAMILIES = (
+    attention,
+    warp_mma_attention,
+    serving,
+    attention_backward,
+    grouped_gemm,
+    merge,
+    nvfp4,
+    quantize,
+)
 {f.__name__: f for f in FAMILIES}[sys.argv[1]]()
 torch.cuda.synchronize()

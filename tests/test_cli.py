@@ -23,7 +23,7 @@ def test_info():
 def test_info_answers_for_another_gpu(capsys):
     assert main(["info", "--arch", "sm_121"]) == 0
     output = capsys.readouterr().out
-    assert re.search(r"triton_attention\W+chosen", output)
+    assert re.search(r"cute_attention_sm80\W+chosen", output)
     assert "it needs a Hopper GPU (sm_90), not sm_121" in output
     assert main(["info", "--arch", "blackwell"]) == 2
     assert "--arch is 'blackwell'; it must name a GPU" in capsys.readouterr().err

@@ -9,6 +9,7 @@ import torch
 
 import dualpath
 from dualpath import architectures, registry
+from dualpath.cute_kernels.support import target_of
 from dualpath.errors import BuildError
 from support import python
 
@@ -49,9 +50,8 @@ def ran(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("sm_90", "cute"),
-        *((name, "triton") for name in ("sm_80", "sm_86", "sm_89", "sm_100", "sm_103", "sm_120")),
-        *((name, "triton") for name in ("sm_121", "sm_130", "gfx942")),
+        *((name, "cute") for name in ("sm_80", "sm_86", "sm_89", "sm_90", "sm_120", "sm_121")),
+        *((name, "triton") for name in ("sm_100", "sm_103", "sm_130", "gfx942")),
         *((name, "reference") for name in ("sm_75", "mps", "cpu")),
     ],
 )
@@ -67,7 +67,7 @@ def test_choice_by_architecture(pretend, ran, name, expected):
 @pytest.mark.parametrize(
     ("text", "name", "kernel"),
     [
-        (" SM_120a ", "sm_120", TRITON),
+        (" SM_120a ", "sm_120", "cute_attention_sm80"),
         ("sm_90", "sm_90", CUTE),
         ("gfx90a", "gfx90a", TRITON),
     ],
@@ -100,7 +100,7 @@ def test_a_gpu_plays_only_parts_whose_kernels_it_can_run(monkeypatch, name, pres
         return
     arch = architectures.of(torch.device("cuda", 0))
     assert (arch.family, arch.multiprocessors) == (architectures.named(name).family, 7)
-    assert arch.present == target.removesuffix("a")
+    assert target_of(arch) == target
 
 
 @pytest.mark.parametrize("text", ["hopper", "12.0", "sm_", "sm_9", "cpu"])

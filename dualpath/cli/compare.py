@@ -108,7 +108,7 @@ def compare(op: Op, case: str, arguments: dict[str, Any]) -> Comparison:
     results: dict[str, Result] = {}
     skipped = {}
     for kernel in op.kernels:
-        if kernel.path in results:
+        if kernel.path in results or not kernel.is_listed(arch):
             continue
         reasons = dispatch.objections(kernel, arch, call)
         try:

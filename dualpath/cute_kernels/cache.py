@@ -84,10 +84,16 @@ def compile_kernel(module: str, config: Hashable, target: str, options: str = ""
     return cute.compile(*entry_point, options=f"--enable-tvm-ffi --gpu-arch {target} {options}")
 
 
-def _load_or_build(module: str, config: Hashable, target: str) -> Any:
+def entry_path(module: str, config: Hashable, target: str) -> Path:
+    """Where a kernel is kept. What is known about it lies beside it, under another suffix."""
     identity = repr((module, config, target, _toolchain(), _source_digest()))
     name = f"dualpath_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
-    path = settings.cache_directory() / f"{name}.o"
+    return settings.cache_directory() / f"{name}.o"
+
+
+def _load_or_build(module: str, config: Hashable, target: str) -> Any:
+    path = entry_path(module, config, target)
+    name = path.stem
     with contextlib.suppress(Exception):  # whatever is wrong with an entry, it is a miss
         entry = path.read_bytes()
         if hashlib.sha256(entry[:-_DIGEST_BYTES]).digest() == entry[-_DIGEST_BYTES:]:

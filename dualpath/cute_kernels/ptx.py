@@ -121,6 +121,11 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     return kind(cutlass.select_(condition, if_true, kind(if_false)))
 
 
+def keep_bits(word: Int32, mask: Int32) -> Int32:
+    """`word & mask`, which LLVM can't fold away."""
+    return _pure(Int32, "and.b32 $0, $1, $2;", word, mask, in_order=True)
+
+
 def pack_pair(low: Float32, high: Float32, dtype: Any) -> Int32:
     """Two floats rounded to a 16-bit type, in one register."""
     kind = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"

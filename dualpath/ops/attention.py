@@ -7,11 +7,12 @@ from torch import Tensor
 
 from dualpath import dispatch, registry, settings
 from dualpath.cute_kernels import cache
-from dualpath.cute_kernels.attention import launch_sm90
+from dualpath.cute_kernels.attention import launch_sm80, launch_sm90
 from dualpath.ops import attention_arguments as arguments
 from dualpath.ops import attention_backward as backward
 from dualpath.ops import attention_debug as debug
 from dualpath.ops import attention_samples as samples
+from dualpath.ops.attention_miniature import miniature
 from dualpath.ops.tensors import (
     is_intercepted,
     needs_torch_dispatch,
@@ -260,6 +261,15 @@ _KERNELS = (
         cache.unavailable,
     ),
     Kernel(
+        "cute",
+        "cute_attention_sm80",
+        launch_sm80.objections,
+        launch_sm80.run,
+        cache.unavailable,
+        mma="mma.sync",
+        build=launch_sm80.build,
+    ),
+    Kernel(
         "triton",
         "triton_attention",
         runtime.objections,
@@ -279,6 +289,7 @@ _PACKED, _DENSE = (
             isolate=debug.isolate,
             check_values=debug.check_values,
             differences=debug.differences,
+            miniature=miniature,
             typical=typical,
             sample=sample,
         )

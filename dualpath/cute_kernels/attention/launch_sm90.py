@@ -32,8 +32,11 @@ def input_objections(arch: Architecture, call: AttentionCall, largest_head_dim: 
     head_dim = max(call.q.shape[-1], call.v.shape[-1])
     if head_dim > largest_head_dim:
         reasons.append(f"head size is {head_dim}; it takes up to {largest_head_dim}")
-    if reasons:
-        return reasons
+    return reasons or operand_objections(call)
+
+
+def operand_objections(call: AttentionCall) -> list[str]:
+    reasons = []
     for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v), ("out", call.out)):
         if tensor is None:
             continue
@@ -93,15 +96,26 @@ def configure(call: AttentionCall) -> config_sm90.ForwardConfig:
 
 
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
+    launch(MODULE, configure(call), TARGET, arch.multiprocessors, call, outputs)
+
+
+def launch(
+    module: str,
+    config: Any,
+    target: str,
+    blocks: int,
+    call: AttentionCall,
+    outputs: AttentionOutputs,
+) -> None:
+    """For any forward kernel. The GPU holds `blocks` of it at once."""
     q = call.q
     if outputs.out.numel() == 0:
         if outputs.amax is not None:
             outputs.amax.zero_()
         return
-    config = configure(call)
-    kernel = cache.kernel(MODULE, config, TARGET)
+    kernel = cache.kernel(module, config, target)
     words = round_up(attention_metadata.workspace_words(call.batch), 4)
-    blocks, slots, slot_words = arch.multiprocessors, 0, 0
+    slots, slot_words = 0, 0
     if call.may_split:
         slots = attention_metadata.piece_slots(blocks)
         slot_words = slots * config.piece_words

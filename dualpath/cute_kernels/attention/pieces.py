@@ -28,6 +28,7 @@ class Pieces:
     warp: Int32
     softmax: Softmax
     output: cute.Tensor
+    passes: int = 1  # over the pieces. ptxas starts all of a pass's loads at once, and may spill.
 
     @cute.jit
     def join(self, unit: Unit, live: Boolean) -> Boolean:
@@ -49,8 +50,9 @@ class Pieces:
         if last:
             cute.arch.sync_warp()
             self._start_from_peaks(unit, live)
-            for part in cutlass.range(ptx.select(live, unit.splits, 0), unroll=1):
-                self._absorb(unit.first_piece + part)
+            for index in cutlass.range_constexpr(self.passes):
+                for part in cutlass.range(ptx.select(live, unit.splits, 0), unroll=1):
+                    self._absorb(unit.first_piece + part, index)
             cute.arch.sync_warp()
             if lane < unit.splits:
                 piece = unit.first_piece + lane
@@ -91,11 +93,13 @@ class Pieces:
         self.softmax.restart(peaks)
         self.output.fill(0.0)
 
-    def _absorb(self, piece: Int32) -> None:
+    def _absorb(self, piece: Int32, index: int) -> None:
         address = self._vectors(piece)
         state = self._load(address)
+        if index > 0:
+            state[2:] = [Float32(0)] * 2  # the first pass added the totals
         factors = [self.softmax.absorb(row, *state[row::2]) for row in range(2)]
-        for vector in range(cute.size(self.output) // 4):
+        for vector in range(index, cute.size(self.output) // 4, self.passes):
             values = self._load(address + (1 + vector) * _VECTOR_STRIDE)
             for i, value in enumerate(values, 4 * vector):
                 self.output[i] = ptx.fma(value, factors[i // 2 % 2], self.output[i])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Float32, cute
+from cutlass import Boolean, Float32, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Problem
@@ -111,6 +111,31 @@ class Softmax:
         if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
             for row in cutlass.range_constexpr(2):
                 _scale_row(output, row, factors[row])
+
+    def is_outgrown(self, scores: cute.Tensor, to_base_2: Float32) -> Boolean:
+        """Whether one of this thread's scores would move a peak. It needs no shuffle."""
+        room = _FP8_HEADROOM + _FP8_PEAK_SLACK if self.fp8 else _PEAK_SLACK
+        first, second = (
+            _reduce([scores[i] for i in row_elements(scores, row)], cute.arch.fmax) * to_base_2
+            > self.peak[row] + room
+            for row in range(2)
+        )
+        return first | second
+
+    def move_peaks(self, peaks: Sequence[Float32], output: cute.Tensor) -> None:
+        """With `weigh`, it does the work of `update` and `correct`."""
+        for row, peak in enumerate(peaks):
+            factor = ptx.exp2(self.peak[row] - _finite_or_zero(peak))
+            self.peak[row], self.total[row] = peak, self.total[row] * factor
+            _scale_row(output, row, factor)
+
+    def weigh(self, scores: cute.Tensor, to_base_2: Float32) -> None:
+        """Turns scores that have not outgrown the peaks into weights, in place."""
+        for row in range(2):
+            elements, shift = row_elements(scores, row), -_finite_or_zero(self.peak[row])
+            for i in elements:
+                scores[i] = ptx.exp2(ptx.fma(scores[i], to_base_2, shift), in_order=False)
+            self.total[row] += _reduce([scores[i] for i in elements], operator.add)
 
     def restart(self, peaks: Sequence[Float32]) -> None:
         """Prepares to `absorb` states. Among a row's lanes, `peaks` must hold their largest."""

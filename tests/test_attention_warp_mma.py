@@ -1,0 +1,114 @@
+"""The warp-MMA attention kernel. `DUALPATH_ARCH=sm_120` runs the rest of the suite on it too."""
+
+import itertools
+
+import pytest
+import torch
+
+import dualpath
+import offline
+from dualpath import architectures
+from dualpath.cute_kernels import cache
+from dualpath.cute_kernels.attention import config_sm80, launch_sm80
+from serving_support import E4M3, E5M2, FP8, MXFP8, PAGED, PLAIN, WIDE, Flavour, flavours
+from support import DEVICE, TUNED_HEAD_DIMS, Batch, assert_same, sanitize
+
+KERNEL = "cute_attention_sm80"
+BF16, FP16 = torch.bfloat16, torch.float16
+
+
+@pytest.fixture
+def warp_mma(monkeypatch, allocations):
+    family = architectures.real(DEVICE).family
+    if family is architectures.HOPPER:
+        monkeypatch.setenv("DUALPATH_ARCH", "sm_120")
+    elif family not in launch_sm80.FAMILIES:
+        pytest.skip("needs an sm_8x, sm_90 or sm_12x GPU")
+    with dualpath.force("cute"):
+        yield
+
+
+@flavours(
+    [
+        PLAIN,
+        PAGED._replace(page_size=16),
+        FP8,
+        Flavour(E5M2, (256, 256), page_size=32),
+        Flavour(FP16, (40, 24)),
+        Flavour(BF16, (192, 128)),
+        Flavour(BF16, (256, 256)),
+    ]
+)
+def test_prefills_decodes_and_empty_sequences(warp_mma, flavour):
+    if flavour.dtype.itemsize == 1 and not architectures.of(DEVICE).converts_to_fp8:
+        pytest.skip("FP8 needs sm_89 or later")
+    case = flavour.case(
+        [1, 300, 4, 70, 2, 0, *[33] * 300], [9001, 1500, 5000, 20, 0, 9, *[50] * 300]
+    )
+    assert dualpath.explain("varlen_attention", **case.given).kernel == KERNEL
+    for options in ({"causal": True}, {}, {"window": (100, 7), "align": "top_left"}):
+        assert_same(case.check("cute", **options), case.run(**options))
+
+
+@pytest.mark.gpu
+def test_gradients_come_from_triton(warp_mma):
+    with dualpath.force("auto"), pytest.warns(dualpath.FallbackWarning, match="backward"):
+        Batch.of([200, 70], heads=(8, 2), dims=(128, 128)).check_gradients(causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_sanitizer(warp_mma, tool):
+    sanitize(tool, "warp_mma_attention", "cute")
+
+
+@pytest.mark.parametrize(
+    ("name", "flavour", "reason"),
+    [
+        ("sm_89", FP8, None),
+        ("sm_80", PAGED, None),
+        ("sm_86", FP8, "FP8 needs sm_89 or later, not sm_86"),
+        ("sm_120", MXFP8, "it takes no MXFP8"),
+        ("sm_121", WIDE, "head size is 512; it takes up to 256"),
+        ("sm_80", Flavour(BF16, (20, 24)), "q has head size 20; it needs a multiple of 8"),
+        ("sm_130", PLAIN, "it is for sm_8x and sm_12x, not sm_130"),
+    ],
+    ids=str,
+)
+def test_what_it_takes(pretend, name, flavour, reason):
+    pretend(name)
+    explanation = dualpath.explain("varlen_attention", **flavour.case([3], [5]).given)
+    assert explanation.kernel == ("triton_attention" if reason else KERNEL)
+    assert explanation.rejected.get(KERNEL, [None])[0] == reason
+
+
+def test_every_configuration_fits_the_smallest_multiprocessor():
+    sizes = range(8, 257, 8)
+    for dtype, head_dim, head_dim_v in itertools.product((FP16, E4M3), sizes, sizes):
+        config = config_sm80.choose(dtype, head_dim, head_dim_v, 1, False)
+        assert config.shared_bytes <= architectures.ADA.shared_bytes + 1024
+
+
+_QUICK = [("sm_80", BF16, (128, 128)), ("sm_121a", E4M3, (128, 128))]
+_ALL = [
+    *itertools.product(["sm_80", "sm_89", "sm_90a", "sm_120a"], [BF16], TUNED_HEAD_DIMS),
+    # FP8 spills up to 40 bytes at head size 256, and on Hopper, which emulates its instruction.
+    *itertools.product(["sm_89", "sm_120a"], [E4M3], [(128, 128)]),
+]
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(
+    ("target", "dtype", "dims"),
+    [
+        *_QUICK,
+        # These need no GPU either, only more time than a machine without one is given.
+        *(pytest.param(*build, marks=pytest.mark.gpu) for build in _ALL if build not in _QUICK),
+    ],
+    ids=str,
+)
+def test_it_builds_without_spills(tmp_path, target, dtype, dims):
+    config = config_sm80.choose(dtype, *dims, 4, False, BF16)
+    cache.compile_kernel(launch_sm80.MODULE, config, target, f"--keep-cubin --dump-dir {tmp_path}")
+    (cubin,) = tmp_path.glob("*.cubin")
+    assert [stack for _, stack in offline.resources(cubin)] == [0, 0]
