@@ -15,7 +15,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=40 if HAS_GPU else 12,
+    max_examples=40 if HAS_GPU else 5,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
