@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from dualpath import settings
-from dualpath.cli.info import installed_version, versions
+from dualpath.cli.common import installed_version, versions
 from dualpath.files import published
 
 Function = Callable[[], Any]

@@ -5,7 +5,7 @@ where it runs. *Outputs* are a named tuple of tensors, or None where one was not
 """
 
 import random
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,10 @@ import torch
 
 from dualpath.architectures import Architecture
 from dualpath.comparison import Difference, Result
+from dualpath.cute_kernels.cache import Build
 
 Call = Any
 Outputs = Any
-Build = tuple[str, Hashable, str]  # a compiled CuTe kernel's module, configuration and target
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,16 @@ class Kernel:
     mma: str | None = None
     # What would serve the call. A CuTe kernel needs it to be chosen on GPUs other than Hopper.
     build: Callable[[Architecture, Call], Build] | None = None
+    # All that the same call may need at any size, where that is more than `build`.
+    builds: Callable[[Architecture, Call], Sequence[Build]] | None = None
 
     def is_listed(self, arch: Architecture) -> bool:
         return self.mma in (None, arch.family.mma)
+
+    def every_build(self, arch: Architecture, call: Call) -> Sequence[Build]:
+        if self.builds is not None:
+            return self.builds(arch, call)
+        return [] if self.build is None else [self.build(arch, call)]
 
 
 @dataclass

@@ -13,9 +13,10 @@ from dualpath import crosscheck
 from dualpath.architectures import Architecture
 from dualpath.comparison import Result
 from dualpath.cute_kernels import cache
+from dualpath.cute_kernels.cache import Build
 from dualpath.errors import BuildError
 from dualpath.files import published
-from dualpath.registry import Build, Call, Kernel, Op
+from dualpath.registry import Call, Kernel, Op
 
 _VERSION = 1
 
@@ -33,7 +34,7 @@ def objections(
     known = _verdicts.get(build)
     if known is not None:
         return known
-    path = cache.entry_path(*build).with_suffix(".verdict")
+    path = cache.entry_path(build).with_suffix(".verdict")
     fault = _read(path)
     if fault is None:
         if not running:

@@ -7,7 +7,7 @@ import torch
 
 import dualpath
 from dualpath import architectures, dispatch, trust
-from dualpath.cute_kernels.attention import launch_sm80
+from dualpath.cute_kernels.support import FAMILIES, WARP_MMA_FAMILIES
 from support import DEVICE, HAS_GPU
 
 hypothesis.settings.register_profile(
@@ -27,7 +27,6 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-_WITH_CUTE_KERNELS = (architectures.HOPPER, *launch_sm80.FAMILIES)
 # What the CuTe path lacks off Hopper. Any other refusal is a failure.
 _NO_WARP_MMA_KERNEL = re.compile(
     r"(\w+) can't take the forced cute path on (sm_\d+):\n"
@@ -80,8 +79,8 @@ def allocations(monkeypatch):
 
 
 def _forced(name):
-    if name == "cute" and architectures.of(DEVICE).family not in _WITH_CUTE_KERNELS:
-        pytest.skip("the CuTe kernels need an sm_8x, sm_90 or sm_12x GPU")
+    if name == "cute" and architectures.of(DEVICE).family not in FAMILIES:
+        pytest.skip("the CuTe kernels need an NVIDIA GPU, from sm_80 to sm_12x")
     with dualpath.force(name):
         yield name
 
@@ -103,3 +102,23 @@ def pretend(monkeypatch):
     return lambda name: monkeypatch.setattr(
         architectures, "of", lambda _: architectures.named(name)
     )
+
+
+@pytest.fixture
+def play(monkeypatch):
+    """`play("sm_80")` has a Hopper GPU run that part's kernels."""
+    if architectures.real(DEVICE).family is not architectures.HOPPER:
+        pytest.skip("it has a Hopper GPU play another")
+    return lambda name: monkeypatch.setenv("DUALPATH_ARCH", name)
+
+
+@pytest.fixture
+def warp_mma(monkeypatch, allocations):
+    """Forces the warp-MMA kernels, on a GPU of theirs or on Hopper."""
+    family = architectures.real(DEVICE).family
+    if family is architectures.HOPPER:
+        monkeypatch.setenv("DUALPATH_ARCH", "sm_120")
+    elif family not in WARP_MMA_FAMILIES:
+        pytest.skip("needs an sm_8x, sm_90 or sm_12x GPU")
+    with dualpath.force("cute"):
+        yield

@@ -3,27 +3,54 @@
 import contextlib
 import re
 import subprocess
+import tempfile
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
 
 from dualpath import architectures, dispatch, registry
+from dualpath.cute_kernels import cache
 from dualpath.triton_kernels import runtime
 
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 
 
-def tool_output(tool, *arguments):
+def _tool_output(tool, *arguments):
     command = [TOOLS / tool, *arguments]
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def resources(cubin):
-    """(registers, bytes of stack) of each kernel. Spills show as stack."""
-    usage = tool_output("cuobjdump", "-res-usage", cubin)
-    return [(int(r), int(s)) for r, s in re.findall(r"REG:(\d+) STACK:(\d+)", usage)]
+class Compiled(NamedTuple):
+    """What one CuTe build launches."""
+
+    code: str
+    registers: list[int]
+    spilled: int  # bytes, in the worst kernel
+    shared: list[int]
+
+
+def cute_kernel(build, sass=True):
+    """Not every Triton's disassembler knows every GPU, so PTX may have to do."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = f"--keep-cubin --keep-ptx --dump-dir {folder}"
+        host = str(cache.compile_kernel(build, options).ir_module)
+        (cubin,), (ptx,) = (Path(folder).glob(f"*.{suffix}") for suffix in ("cubin", "ptx"))
+        usage = _tool_output("cuobjdump", "-res-usage", cubin)
+        code = _tool_output("nvdisasm", "-c", cubin) if sass else ptx.read_text()
+    registers, stack = (list(map(int, re.findall(rf"{x}:(\d+)", usage))) for x in ("REG", "STACK"))
+    shared = [size for function in host.split("llvm.func ") for size in _shared_bytes(function)]
+    assert len(shared) == len(registers)
+    return Compiled(code, registers, max(stack), shared)
+
+
+def _shared_bytes(host_function):
+    """The third field of each `CUlaunchConfig`. No cubin says how much a launch asks for."""
+    constants = dict(re.findall(r"(%\d+) = llvm.mlir.constant\((\d+) : i64\)", host_function))
+    field = r"\[0, 2\] .*struct<\(array<3 x i32>, array<3 x i32>, i64.*\n *llvm.store (%\d+)"
+    return [int(constants[value]) for value in re.findall(field, host_function)]
 
 
 @contextlib.contextmanager

@@ -73,7 +73,8 @@ def attention_backward():
 
 
 def grouped_gemm():
-    for weights in ("columns", MXFP8(), NVFP4(), BlockFP8((128, 128))):
+    fp8 = [BlockFP8((128, 128))] if torch.cuda.get_device_capability() >= (8, 9) else []
+    for weights in ("columns", MXFP8(), NVFP4(), *fp8):
         for sizes in ([5, 0, 17], [130, 0, 300]):
             problem = Problem.of(sizes, 160, 136, weights, tail=0)
             for offsets in ([-(2**31), 2**31 - 1, 0], [20, 3, 21], problem.offsets.tolist()):

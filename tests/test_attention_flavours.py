@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
-from guarded_memory import guarded
 
+from guarded_memory import guarded
 from serving_support import FLAVOURS, KINDS, MXFP8, flavours
 from support import assert_same, capture, sanitize
 

@@ -8,24 +8,14 @@ import torch
 import dualpath
 import offline
 from dualpath import architectures
-from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.attention import config_sm80, launch_sm80
+from dualpath.cute_kernels.cache import Build
+from dualpath.cute_kernels.target import Target
 from serving_support import E4M3, E5M2, FP8, MXFP8, PAGED, PLAIN, WIDE, Flavour, flavours
 from support import DEVICE, TUNED_HEAD_DIMS, Batch, assert_same, sanitize
 
 KERNEL = "cute_attention_sm80"
 BF16, FP16 = torch.bfloat16, torch.float16
-
-
-@pytest.fixture
-def warp_mma(monkeypatch, allocations):
-    family = architectures.real(DEVICE).family
-    if family is architectures.HOPPER:
-        monkeypatch.setenv("DUALPATH_ARCH", "sm_120")
-    elif family not in launch_sm80.FAMILIES:
-        pytest.skip("needs an sm_8x, sm_90 or sm_12x GPU")
-    with dualpath.force("cute"):
-        yield
 
 
 @flavours(
@@ -89,26 +79,17 @@ def test_every_configuration_fits_the_smallest_multiprocessor():
         assert config.shared_bytes <= architectures.ADA.shared_bytes + 1024
 
 
-_QUICK = [("sm_80", BF16, (128, 128)), ("sm_121a", E4M3, (128, 128))]
-_ALL = [
-    *itertools.product(["sm_80", "sm_89", "sm_90a", "sm_120a"], [BF16], TUNED_HEAD_DIMS),
-    # FP8 spills up to 40 bytes at head size 256, and on Hopper, which emulates its instruction.
-    *itertools.product(["sm_89", "sm_120a"], [E4M3], [(128, 128)]),
-]
-
-
 @pytest.mark.offline
+@pytest.mark.matrix
 @pytest.mark.parametrize(
-    ("target", "dtype", "dims"),
+    ("gpu", "dtype", "dims"),
     [
-        *_QUICK,
-        # These need no GPU either, only more time than a machine without one is given.
-        *(pytest.param(*build, marks=pytest.mark.gpu) for build in _ALL if build not in _QUICK),
+        *itertools.product([80, 89, 90, 120], [BF16], TUNED_HEAD_DIMS),
+        # FP8 spills up to 40 bytes at head size 256, and on Hopper, which emulates its instruction.
+        *itertools.product([89, 120], [E4M3], [(128, 128)]),
     ],
     ids=str,
 )
-def test_it_builds_without_spills(tmp_path, target, dtype, dims):
+def test_it_builds_without_spills(gpu, dtype, dims):
     config = config_sm80.choose(dtype, *dims, 4, False, BF16)
-    cache.compile_kernel(launch_sm80.MODULE, config, target, f"--keep-cubin --dump-dir {tmp_path}")
-    (cubin,) = tmp_path.glob("*.cubin")
-    assert [stack for _, stack in offline.resources(cubin)] == [0, 0]
+    assert not offline.cute_kernel(Build(launch_sm80.MODULE, config, Target(gpu, gpu))).spilled

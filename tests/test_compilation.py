@@ -1,4 +1,4 @@
-"""The kernels build for their GPUs, within those GPUs' limits, on a machine with none."""
+"""What the compiled attention and quantization kernels use, read on a machine with no GPU."""
 
 import itertools
 
@@ -8,12 +8,14 @@ import torch
 import dualpath
 import offline
 from dualpath import MXFP8, BlockFP8, architectures, dispatch, registry
-from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.attention import config_sm90, launch_sm90
 from dualpath.cute_kernels.attention_backward import config_sm90 as backward_config
 from dualpath.cute_kernels.attention_backward import launch_sm90 as backward_launch
+from dualpath.cute_kernels.cache import Build
 from dualpath.cute_kernels.quantize import launch as quantize_launch
+from dualpath.cute_kernels.target import SM90
 from dualpath.triton_kernels.attention import tiles
+from kernel_families import CALLS
 from quantize_support import BOTH, E5M2
 from support import TUNED_HEAD_DIMS
 
@@ -49,15 +51,11 @@ def further(*values, spills=None):
     ],
     ids=str,
 )
-def test_hopper_kernel_has_no_spills_or_serialised_products(tmp_path, dims, options):
+def test_hopper_kernel_has_no_spills_or_serialised_products(dims, options):
     config = config_sm90.choose(head_dim=dims[0], head_dim_v=dims[1], **options)
-    cache.compile_kernel(
-        launch_sm90.MODULE, config, "sm_90a", f"--keep-cubin --dump-dir {tmp_path}"
-    )
-    (cubin,) = tmp_path.glob("*.cubin")
-    code = offline.tool_output("nvdisasm", "-c", cubin)
+    code, _, spilled, _ = offline.cute_kernel(Build(launch_sm90.MODULE, config, SM90))
     # With MXFP8's five warpgroups, a few counters and scales don't fit. The softmax must.
-    assert max(stack for _, stack in offline.resources(cubin)) <= 64 * config.microscaled
+    assert spilled <= 64 * config.microscaled
     assert all(x in code for x in ("QGMMA" if config.fp8 else "HGMMA", "UTMALDG", "USETMAXREG"))
     # When ptxas gives up on a pipeline, it fences every wgmma instead of every product.
     assert code.count("WARPGROUP.ARRIVE") <= 6
@@ -84,15 +82,11 @@ def test_hopper_kernel_has_no_spills_or_serialised_products(tmp_path, dims, opti
     ],
     ids=str,
 )
-def test_hopper_backward_has_no_spills_or_serialised_products(tmp_path, dims, plain):
+def test_hopper_backward_has_no_spills_or_serialised_products(dims, plain):
     variant = (1, False, False) if plain else (8, True, True)
     config = backward_config.choose(torch.bfloat16 if plain else torch.float16, *dims, *variant)
-    cache.compile_kernel(
-        backward_launch.MODULE, config, "sm_90a", f"--keep-cubin --dump-dir {tmp_path}"
-    )
-    (cubin,) = tmp_path.glob("*.cubin")
-    assert [stack for _, stack in offline.resources(cubin)] == [0] * 4
-    code = offline.tool_output("nvdisasm", "-c", cubin)
+    code, _, spilled, _ = offline.cute_kernel(Build(backward_launch.MODULE, config, SM90))
+    assert not spilled
     assert 0 < 4 * code.count("WARPGROUP.ARRIVE") <= code.count("HGMMA")
 
 
@@ -114,50 +108,19 @@ def operands(dims):
     return {"q": q, "k": k, "v": v, "cu_seqlens_q": torch.tensor([0, 16], dtype=torch.int32)}
 
 
-TARGETS = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
-
-
-def targets(*usual):
-    return [pytest.param(x, marks=() if x in usual else pytest.mark.matrix) for x in TARGETS]
-
-
-def each_target_and_size(*usual):
-    cases = itertools.product(TARGETS, TUNED_HEAD_DIMS)
-    marked = [case if case in usual else further(*case) for case in cases]
-    return pytest.mark.parametrize(("name", "dims"), marked, ids=str)
-
-
-@each_target_and_size(("sm_89", (256, 256)), ("gfx942", (128, 128)))
-def test_triton_kernel_fits_shared_memory(name, dims):
+@pytest.mark.matrix
+@pytest.mark.parametrize("dims", TUNED_HEAD_DIMS, ids=str)
+@pytest.mark.parametrize("name", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
+def test_a_multiprocessor_holds_as_many_triton_programs_as_planned(name, dims):
     family = architectures.named(name).family
-    _, main = offline.triton_kernels(name, **operands(dims))
-    assert 0 < main.metadata.shared * tiles.choose(family, *dims).resident <= family.shared_bytes
-
-
-@each_target_and_size(("sm_120", (128, 128)))
-def test_triton_backward_fits_shared_memory(name, dims):
-    family, given = architectures.named(name).family, operands(dims)
-    given |= {"out": given["v"], "dout": given["v"], "lse": torch.zeros(2, 16)}
-    kernels = offline.triton_kernels(name, "varlen_attention_backward", **given)[1::2]
-    for kernel, chosen in zip(kernels, tiles.choose_backward(family, *dims), strict=True):
-        assert 0 < kernel.metadata.shared * chosen.resident <= family.shared_bytes
-
-
-@pytest.mark.parametrize("name", targets())
-def test_triton_serving_kernels_fit_shared_memory(name):
-    q, cache = (
-        torch.ones(shape).to(torch.float8_e4m3fn) for shape in ((1, 2, 128), (2, 16, 2, 128))
+    (op, given), (backward_op, results) = (
+        CALLS[f"{x} {dims[0]}"] for x in ("attention", "backward")
     )
-    length, wide = torch.tensor([1]), operands((512, 512))
-    fp8 = dict.fromkeys(("q_descale", "k_descale", "v_descale", "out_scale"), torch.ones(1))
-    _, paged = offline.triton_kernels(
-        name, q=q, k=cache, v=cache, seqlens_q=length, seqlens_k=length, page_table=length[None],
-        out_dtype=q.dtype, return_amax=True, **fp8,
-    )  # fmt: skip
-    results = {"out": wide["v"], "dout": wide["v"], "lse": torch.zeros(2, 16)}
-    backward = offline.triton_kernels(name, "varlen_attention_backward", **wide, **results)
-    for kernel in (paged, *offline.triton_kernels(name, **wide), *backward):
-        assert kernel.metadata.shared <= architectures.named(name).family.shared_bytes
+    kernels = offline.triton_kernels(name, op, **given)[1:]
+    kernels += offline.triton_kernels(name, backward_op, **results)[1::2]
+    planned = tiles.choose(family, *dims), *tiles.choose_backward(family, *dims)
+    for kernel, chosen in zip(kernels, planned, strict=True):
+        assert 0 < kernel.metadata.shared * chosen.resident <= family.shared_bytes
 
 
 def test_interpreter_leaves_triton_able_to_compile(monkeypatch, tmp_path):
@@ -191,23 +154,17 @@ QUANTIZE_CALLS = [
 ]
 
 
-@pytest.mark.parametrize("vectorized", [True, False])
-@pytest.mark.parametrize(("name", "arguments"), QUANTIZE_CALLS)
-def test_hopper_quantizer_has_no_spills(tmp_path, name, arguments, vectorized):
-    config = quantize_launch.configure(
-        dispatch.prepare(registry.find(name), **arguments), vectorized
-    )
-    cache.compile_kernel(
-        quantize_launch.FUSED, config, "sm_90a", f"--keep-cubin --dump-dir {tmp_path}"
-    )
-    (cubin,) = tmp_path.glob("*.cubin")
-    assert {stack for _, stack in offline.resources(cubin)} == {0}
-    assert ("LDG.E.128" in offline.tool_output("nvdisasm", "-c", cubin)) == vectorized
-
-
-@pytest.mark.parametrize("name", targets("sm_80"))
-def test_triton_quantizers_fit_shared_memory(name):
-    qt = dualpath.quantize(MATRIX, BOTH)
-    for op, arguments in [*QUANTIZE_CALLS, ("dequantize", {"qt": qt, "columnwise": True})]:
-        for kernel in offline.triton_kernels(name, op, **arguments):
-            assert kernel.metadata.shared <= architectures.named(name).family.shared_bytes
+@pytest.mark.parametrize(
+    ("name", "arguments", "vectorized"),
+    [
+        (*call, vectorized) if vectorized == (i % 2 == 0) else further(*call, vectorized)
+        for i, call in enumerate(QUANTIZE_CALLS)
+        for vectorized in (True, False)
+    ],
+)
+def test_hopper_quantizer_has_no_spills(name, arguments, vectorized):
+    build = quantize_launch.vector_build if vectorized else quantize_launch.general_build
+    call = dispatch.prepare(registry.find(name), **arguments)
+    compiled = offline.cute_kernel(build(architectures.named("sm_90"), call))
+    assert not compiled.spilled
+    assert ("LDG.E.128" in compiled.code) == vectorized

@@ -5,9 +5,11 @@ import torch
 from cutlass import Int64, cute
 
 import dualpath
-from dualpath import dispatch, registry
+from dualpath import architectures, dispatch, registry
 from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.attention import launch_sm90
+from dualpath.cute_kernels.cache import Build
+from dualpath.cute_kernels.target import SM90, Target
 from dualpath.errors import BuildError
 
 pytestmark = pytest.mark.offline
@@ -31,10 +33,10 @@ def process(monkeypatch, tmp_path):
         cache, "compile_kernel", lambda *args: compiles.append(1) or compile_kernel(*args)
     )
 
-    def load(factor, target="sm_90a"):
+    def load(factor, target=SM90):
         compiles.clear()
         value = torch.tensor(7)
-        cache._load_or_build(__name__, factor, target)(value.data_ptr())
+        cache._load_or_build(Build(__name__, factor, target))(value.data_ptr())
         assert value == 7 * factor
         return bool(compiles)
 
@@ -42,7 +44,12 @@ def process(monkeypatch, tmp_path):
 
 
 def test_key_covers_options_target_toolchain_and_source(process, monkeypatch):
-    assert [process(2), process(2), process(3), process(2, "sm_80")] == [True, False, True, True]
+    assert [process(2), process(2), process(3), process(2, Target(90, 80))] == [
+        True,
+        False,
+        True,
+        True,
+    ]
     monkeypatch.setattr(cache, "_toolchain", lambda: "newer")
     assert process(2)
     monkeypatch.setattr(cache, "_source_digest", lambda: "edited")
@@ -76,9 +83,9 @@ def test_failure_is_remembered_and_explained(monkeypatch, pretend, step):
     monkeypatch.setattr(cache, "_load_or_build", fail if step == "build" else lambda *_: fail)
     op = registry.find("attention")
     arguments = op.typical(torch.device("cpu"))
-    config = launch_sm90.configure(dispatch.prepare(op, **arguments))
+    build = launch_sm90.build(architectures.named("sm_90"), dispatch.prepare(op, **arguments))
     with pytest.raises(BuildError):
-        cache.kernel(launch_sm90.MODULE, config, launch_sm90.TARGET)()
+        cache.kernel(build)()
     explanation = dualpath.explain("attention", **arguments)
     assert explanation.path == "triton"
     assert explanation.rejected["cute_attention_sm90"] == (

@@ -9,7 +9,7 @@ import torch
 
 import dualpath
 from dualpath import architectures, registry
-from dualpath.cute_kernels.support import target_of
+from dualpath.cute_kernels.target import Target, target_of
 from dualpath.errors import BuildError
 from support import python
 
@@ -82,9 +82,10 @@ def test_explain_answers_for_a_gpu_that_is_not_here(monkeypatch, ran, text, name
 @pytest.mark.parametrize(
     ("name", "present", "target"),
     [
-        ("sm_120", "sm_90", "sm_90a"),
-        ("sm_89", "sm_121", "sm_121a"),
-        ("sm_86", "sm_80", "sm_80"),
+        ("sm_120", "sm_90", Target(90, 90)),
+        ("sm_80", "sm_90", Target(90, 80)),
+        ("sm_89", "sm_121", Target(121, 89)),
+        ("sm_86", "sm_80", Target(80, 80)),
         ("sm_89", "sm_80", None),
         ("sm_80", "sm_89", None),
         ("sm_90", "sm_100", None),

@@ -4,7 +4,6 @@ import pytest
 
 import offline
 from dualpath import NVFP4, architectures, dispatch, registry
-from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.grouped_gemm import config_sm90
 from dualpath.cute_kernels.grouped_gemm import launch_sm90 as launch
 from gemm_support import SQUARES, Problem
@@ -23,8 +22,10 @@ def call_of(weights, sizes, depth=128, features=128):
     return "grouped_gemm", {"a": problem.a, "b": problem.b, "offsets": problem.offsets}
 
 
-def configure(name, given):
-    return launch.configure(dispatch.prepare(registry.find(name), **given))
+def hopper_build(name, given):
+    return launch.build(
+        architectures.named("sm_90"), dispatch.prepare(registry.find(name), **given)
+    )
 
 
 @pytest.mark.parametrize(
@@ -32,34 +33,16 @@ def configure(name, given):
     [("gradient", MANY_ROWS), (NVFP4(), FEW_ROWS), (SQUARES, MANY_ROWS)],
     ids=str,
 )
-def test_hopper_kernel_neither_spills_nor_serialises(tmp_path, weights, sizes):
-    config = configure(*call_of(weights, sizes))
-    cache.compile_kernel(launch.MODULE, config, "sm_90a", f"--keep-cubin --dump-dir {tmp_path}")
-    (cubin,) = tmp_path.glob("*.cubin")
-    (_, setup_stack), (registers, stack) = sorted(offline.resources(cubin))
-    assert stack == setup_stack == 0
+def test_hopper_kernel_neither_spills_nor_serialises(weights, sizes):
+    build = hopper_build(*call_of(weights, sizes))
+    code, registers, spilled, _ = offline.cute_kernel(build)
+    assert not spilled
     # With fewer at launch, the maths warps would wait for ever for theirs.
     needed = config_sm90.LOADER_REGISTERS + config_sm90.WARPGROUPS * config_sm90.MATHS_REGISTERS
-    assert registers * (1 + config_sm90.WARPGROUPS) >= needed
-    code = offline.tool_output("nvdisasm", "-c", cubin)
+    assert max(registers) * (1 + config_sm90.WARPGROUPS) >= needed
     assert code.count("GMMA") >= 4 * code.count("WARPGROUP.ARRIVE") > 0
     assert "UTMALDG" in code
-    assert ("MULTICAST" in code) == (config.cluster > 1)
-
-
-@pytest.mark.parametrize(
-    ("target", "weights", "sizes"),
-    [
-        ("sm_80", NVFP4(), FEW_ROWS),
-        ("sm_120", SQUARES, MANY_ROWS),
-        ("gfx942", "gradient", MANY_ROWS),
-    ],
-    ids=str,
-)
-def test_triton_kernel_fits_shared_memory(target, weights, sizes):
-    name, given = call_of(weights, sizes)
-    (kernel,) = offline.triton_kernels(target, name, **given)
-    assert 0 < kernel.metadata.shared <= architectures.named(target).family.shared_bytes
+    assert ("MULTICAST" in code) == (build.config.cluster > 1)
 
 
 def test_sizes_choose_only_the_height_of_tiles():
@@ -67,5 +50,5 @@ def test_sizes_choose_only_the_height_of_tiles():
     for extents in (([1], 32, 16), ([9] * 33, 96, 1000), ([70, 1], 128, 8), ([300] * 16, 8, 24)):
         name, given = call_of("rows", *extents)
         triton_kernels |= {k.hash for k in offline.triton_kernels("sm_90", name, **given)}
-        cute_configs.add(configure(name, given))
+        cute_configs.add(hopper_build(name, given))
     assert (len(triton_kernels), len(cute_configs)) == (2, 3)

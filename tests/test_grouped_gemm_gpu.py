@@ -4,13 +4,13 @@ import math
 
 import pytest
 import torch
-from guarded_memory import guarded
 from torch.utils import _pytree as pytree
 
 import dualpath
 from dualpath import MXFP8, NVFP4
 from dualpath.ops.grouped_gemm import grouped_gemm_weight_gradient
 from gemm_support import SQUARES, Problem, assert_rounded
+from guarded_memory import guarded
 from support import DEVICE, assert_same, capture, ints, sanitize
 
 pytestmark = pytest.mark.gpu

@@ -5,10 +5,10 @@ import torch
 
 import offline
 from dualpath import dispatch, registry
-from dualpath.cute_kernels import cache
+from dualpath.cute_kernels.cache import Build
 from dualpath.cute_kernels.merge import launch
 from dualpath.cute_kernels.merge.config import MergeConfig
-from dualpath.specs.merge import whole
+from dualpath.cute_kernels.target import SM90
 
 pytestmark = pytest.mark.offline
 
@@ -32,16 +32,14 @@ def arguments(name, count=2, shape=(16, 8, 128)):
     ],
     ids=str,
 )
-def test_hopper_kernel_has_no_spills(tmp_path, form, backward):
+def test_hopper_kernel_has_no_spills(form, backward):
     config = MergeConfig(*form, backward)
-    cache.compile_kernel(launch.MODULE, config, "sm_90a", f"--keep-cubin --dump-dir {tmp_path}")
-    (cubin,) = tmp_path.glob("*.cubin")
-    assert [stack for _, stack in offline.resources(cubin)] == [0]
-    code = offline.tool_output("nvdisasm", "-c", cubin)
+    code, _, spilled, _ = offline.cute_kernel(Build(launch.MODULE, config, SM90))
+    assert not spilled
     assert ("LDG.E.128" in code) == ("STG.E.128" in code) == (config.width > 1)
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 @pytest.mark.parametrize("name", OPS)
 def test_triton_kernel_moves_16_bytes_at_a_time(name, target):
     (kernel,) = offline.triton_kernels(target, name, **arguments(name))
@@ -60,5 +58,5 @@ def test_sizes_are_in_no_compile_key(name):
         given["lses"] = [lse.clone() for lse in given["lses"]]
         triton_kernels |= {k.hash for k in offline.triton_kernels("sm_90", name, **given)}
         call = dispatch.prepare(op, **given)
-        cute_configs.add(launch.configure(whole(call, op.allocate(call))))
+        cute_configs.update(launch.builds(call, op.allocate(call)))
     assert len(triton_kernels) == len(cute_configs) == 1

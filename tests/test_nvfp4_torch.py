@@ -7,9 +7,8 @@ from torch.utils import _pytree as pytree
 
 import dualpath
 import offline
-from dualpath import NVFP4, BlockFP8, dispatch, registry
+from dualpath import NVFP4, BlockFP8, architectures, dispatch, registry
 from dualpath.cli import main
-from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.quantize import launch
 from dualpath.formats import Encoding
 from quantize_support import (
@@ -197,20 +196,7 @@ MATRIX, SIZES = torch.ones(128, 512, dtype=torch.bfloat16), torch.tensor([19, 7]
     ],
     ids=["nvfp4", "fp8", "general"],
 )
-def test_hopper_kernels_have_no_spills(tmp_path, name, x, fmt, options):
+def test_hopper_kernels_have_no_spills(name, x, fmt, options):
     call = dispatch.prepare(registry.find(name), x, fmt, **options)
-    config = launch.configure(call, x.is_contiguous())
-    cache.compile_kernel(
-        launch.module_of(call), config, "sm_90a", f"--keep-cubin --dump-dir {tmp_path}"
-    )
-    (cubin,) = tmp_path.glob("*.cubin")
-    assert {stack for _, stack in offline.resources(cubin)} == {0}
-
-
-@pytest.mark.offline
-@pytest.mark.parametrize("name", ["sm_80", on_gpu("sm_120"), on_gpu("gfx942")])
-def test_triton_kernels_compile(name):
-    kernels = offline.triton_kernels(
-        name, "quantize", x=MATRIX, fmt=GRADIENT, group_sizes=SIZES, rng_state=SIZES
-    )
-    assert [kernel.metadata.shared <= 64 * 1024 for kernel in kernels] == [True] * 3
+    build = launch.vector_build if x.is_contiguous() else launch.general_build
+    assert not offline.cute_kernel(build(architectures.named("sm_90"), call)).spilled

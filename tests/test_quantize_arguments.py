@@ -12,7 +12,7 @@ from dualpath import MXFP8, NVFP4, BlockFP8, registry
 X = torch.zeros(4, 64, dtype=torch.bfloat16)
 SIZES, AMAX = torch.tensor([1, 2, 1]), torch.ones(())
 HADAMARD = NVFP4(columnwise=True, hadamard=True)
-VECTOR, GENERAL = "cute_quantize_sm90", "cute_quantize_general_sm90"
+VECTOR, GENERAL = "cute_quantize", "cute_quantize_general"
 
 
 def damaged(fmt=None, **changes):

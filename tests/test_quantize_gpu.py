@@ -8,8 +8,10 @@ from cutlass import Float32, Int32, Int64, cute
 from torch.utils import _pytree as pytree
 
 import dualpath
-from dualpath import MXFP8, BlockFP8
+from dualpath import MXFP8, BlockFP8, architectures
 from dualpath.cute_kernels import cache, ptx
+from dualpath.cute_kernels.cache import Build
+from dualpath.cute_kernels.target import target_of
 from dualpath.triton_kernels.quantize.activations import reciprocal
 from quantize_support import BOTH, assert_same_bits, varied
 from support import DEVICE, capture, sanitize
@@ -42,7 +44,9 @@ def test_fast_reciprocal_equals_the_division_for_every_value_it_gets(kernel_path
     if torch.version.hip:
         pytest.skip("AMD GPUs always divide")
     binade = torch.arange(1 << 23, dtype=torch.int32, device=DEVICE)
-    run_cute = cache.compile_kernel(__name__, None, "sm_90a") if kernel_path == "cute" else None
+    run_cute = None
+    if kernel_path == "cute":
+        run_cute = cache.compile_kernel(Build(__name__, None, target_of(architectures.of(DEVICE))))
     wrong = 0
     for exponent in range(-126, 126):
         values = (binade + ((exponent + 127) << 23)).view(torch.float32)

@@ -7,8 +7,7 @@ import torch
 
 import dualpath
 import offline
-from dualpath import MXFP8, dispatch, registry
-from dualpath.cute_kernels import cache
+from dualpath import MXFP8, architectures, dispatch, registry
 from dualpath.cute_kernels.quantize_sequences import launch
 from serving_support import E4M3, E5M2, blank_scales, scale_places
 from support import DEVICE, HAS_GPU, assert_same, back_to_back, capture, ints, operand, prefix
@@ -185,16 +184,6 @@ def _arguments(name):
 
 @pytest.mark.offline
 @either_direction
-def test_hopper_kernel_has_no_spills(tmp_path, name):
+def test_hopper_kernel_has_no_spills(name):
     call = dispatch.prepare(registry.find("quantize_sequences"), **_arguments(name))
-    options = f"--keep-cubin --dump-dir {tmp_path}"
-    cache.compile_kernel(launch.MODULE, launch.configure(call), "sm_90a", options)
-    (cubin,) = tmp_path.glob("*.cubin")
-    assert [stack for _, stack in offline.resources(cubin)] == [0]
-
-
-@pytest.mark.offline
-@pytest.mark.parametrize(("target", "name"), [("sm_80", "k"), ("gfx942", "v")])
-def test_triton_kernel_builds_for_other_gpus(target, name):
-    (kernel,) = offline.triton_kernels(target, "quantize_sequences", **_arguments(name))
-    assert kernel.metadata.shared <= 2**16
+    assert not offline.cute_kernel(launch.build(architectures.named("sm_90"), call)).spilled

@@ -1,15 +1,20 @@
 """The check that a CuTe kernel gets before its first use on a GPU other than Hopper."""
 
 import dataclasses
+import random
 import warnings
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 import dualpath
 from dualpath import architectures, dispatch, registry, trust
 from dualpath.cute_kernels.attention import launch_sm80
+from dualpath.cute_kernels.cache import Build
+from dualpath.cute_kernels.target import SM90
 from dualpath.errors import BuildError
+from kernel_families import CALLS
 from serving_support import E5M2, FP8, PAGED, PLAIN, Flavour
 from support import DEVICE, Batch, assert_same, plant
 
@@ -130,7 +135,7 @@ def test_the_reference_judges_where_triton_is_missing(ran, monkeypatch):
         small().check()
 
 
-@pytest.mark.parametrize("build", [None, lambda _, call: ("module", call.batch, "sm_120a")])
+@pytest.mark.parametrize("build", [None, lambda _, call: Build("module", call.batch, SM90)])
 def test_a_kernel_that_cannot_be_tried_is_not_chosen(ran, build):
     replace_kernel(build=build)
     with pytest.warns(dualpath.FallbackWarning, match="has no first-use check"):
@@ -178,10 +183,56 @@ def test_the_miniature_is_a_valid_call_of_the_same_kernel(flavour, heads, softca
 
 
 @pytest.fixture
-def unproven_gpu(monkeypatch):
-    if architectures.real(DEVICE).family is not architectures.HOPPER:
-        pytest.skip("it has a Hopper GPU play an sm_120")
-    monkeypatch.setenv("DUALPATH_ARCH", "sm_120")
+def unproven_gpu(play):
+    play("sm_120")
+
+
+_CHECKED = [family for family, (name, _) in CALLS.items() if registry.find(name).miniature]
+
+
+@pytest.mark.parametrize("family", _CHECKED)
+def test_every_kernel_has_a_valid_miniature(family):
+    (name, given), arch = CALLS[family], architectures.named("sm_120")
+    op = registry.find(name)
+    call = dispatch.prepare(op, **given)
+    takers = [k for k in op.kernels if k.path == "cute" and not k.objections(arch, call)]
+    for kernel in takers:
+        miniature = op.miniature(call)
+        op.check_values(miniature)
+        assert not kernel.objections(arch, miniature)
+        assert kernel.build(arch, miniature) == kernel.build(arch, call)
+    assert takers or "512" in family or "attention mxfp8" in family
+
+
+@pytest.mark.parametrize("name", [x for x, op in registry.OPS.items() if op.miniature])
+def test_random_calls_keep_their_kernel_in_miniature(name):
+    op, arch, tried = registry.find(name), architectures.named("sm_89"), 0
+    for seed in range(12):
+        call = dispatch.prepare(op, **op.sample(random.Random(seed), torch.device("cpu")))
+        for kernel in (k for k in op.kernels if k.build and not k.objections(arch, call)):
+            miniature, tried = op.miniature(call), tried + 1
+            assert not kernel.objections(arch, miniature)
+            assert kernel.build(arch, miniature) == kernel.build(arch, call)
+    assert tried
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", [x for x in _CHECKED if "attention" not in x])
+def test_real_quantizers_and_products_pass(play, monkeypatch, family):
+    play("sm_120" if "gemm squares" in family or "gemm strips" in family else "sm_80")
+    monkeypatch.setenv("DUALPATH_ON_FALLBACK", "error")
+    name, given = CALLS[family]
+    registry.find(name).function(**pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, given))
+    assert list(trust._verdicts.values()) == [()]
+
+
+@pytest.mark.gpu
+def test_a_quantizer_with_one_wrong_scale_gives_way(unproven_gpu, monkeypatch):
+    x = torch.randn(64, 256, device=DEVICE).bfloat16()
+    expected = dualpath.quantize(x.cpu(), dualpath.MXFP8()).rowwise_scales
+    plant(monkeypatch, "cute", lambda outputs: outputs.rowwise_scales[3, 1].add_(1))
+    with pytest.warns(dualpath.FallbackWarning, match="failed its first-use check"):
+        assert_same(dualpath.quantize(x, dualpath.MXFP8()).rowwise_scales.cpu(), expected)
 
 
 @pytest.mark.gpu

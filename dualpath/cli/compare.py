@@ -17,7 +17,7 @@ from rich.progress import track
 from rich.table import Table
 
 from dualpath import architectures, crosscheck, dispatch, dumps, registry
-from dualpath.cli.info import default_device, versions
+from dualpath.cli.common import default_device, positive, versions
 from dualpath.comparison import Result, distance
 from dualpath.errors import BuildError, UnsupportedError
 from dualpath.registry import Op, Outputs
@@ -35,17 +35,11 @@ class Comparison:
     mismatch: str | None
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--op", action="append", choices=registry.OPS, help="default: every op")
     what.add_argument("--replay", type=Path, metavar="FILE", help="run a mismatch dump instead")
-    parser.add_argument("--cases", type=_positive, default=16, help="calls per op (default: 16)")
+    parser.add_argument("--cases", type=positive, default=16, help="calls per op (default: 16)")
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
     parser.add_argument(
         "--json",

@@ -1,8 +1,6 @@
 """Show the GPU, the versions, and which kernel each op gets and why."""
 
 import argparse
-import importlib.metadata
-import platform
 import warnings
 
 import torch
@@ -12,41 +10,14 @@ from rich.table import Table
 import dualpath
 from dualpath import architectures, dispatch, registry, settings
 from dualpath.architectures import Architecture
+from dualpath.cli.common import default_device, versions
 from dualpath.registry import Op
-
-_PACKAGES = ("triton", "nvidia-cutlass-dsl", "apache-tvm-ffi", "numpy")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--arch", help="answer for this GPU, such as sm_120, instead of the one present"
     )
-
-
-def default_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
-
-
-def installed_version(*names: str) -> str | None:
-    for name in names:
-        try:
-            return importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return None
-
-
-def versions() -> dict[str, str | None]:
-    return {
-        "dualpath": dualpath.__version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "cuda": torch.version.cuda,
-        # The DSL's code is in its "libs" packages, which may be installed without it.
-        **{name: installed_version(name, f"{name}-libs-base") for name in _PACKAGES},
-    }
 
 
 def run(options: argparse.Namespace) -> int:

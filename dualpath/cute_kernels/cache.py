@@ -11,20 +11,30 @@ import importlib
 import platform
 import tempfile
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dualpath import settings
+from dualpath.cute_kernels.target import Target, tracing
 from dualpath.errors import BuildError
 from dualpath.files import published
 
 _PACKAGE = Path(__file__).parent.parent
 _DIGEST_BYTES = 32
 
+
+class Build(NamedTuple):
+    """What `module.entry_point(config)` compiles to for `target`."""
+
+    module: str
+    config: Any  # hashable, and its repr says all there is to it
+    target: Target
+
+
 _lock = threading.Lock()  # the DSL traces through global state
-_loaded: dict[Hashable, Callable[..., Any]] = {}
-_failed: dict[Hashable, str] = {}
+_loaded: dict[Build, Callable[..., Any]] = {}
+_failed: dict[Build, str] = {}
 _libraries: list[Any] = []  # a function's code lives as long as the library it came from
 
 
@@ -39,14 +49,12 @@ def unavailable() -> str | None:
     return None
 
 
-def failures() -> Mapping[Hashable, str]:
-    """Why each (module, config, target) that failed to build in this process did."""
+def failures() -> Mapping[Build, str]:
+    """Why each kernel that failed to build in this process did."""
     return _failed
 
 
-def kernel(module: str, config: Hashable, target: str) -> Callable[..., Any]:
-    """What `module.entry_point(config)` compiles to for `target`, such as "sm_90a"."""
-    key = (module, config, target)
+def kernel(key: Build) -> Callable[..., Any]:
     found = _loaded.get(key)
     if found is not None:
         return found
@@ -55,12 +63,12 @@ def kernel(module: str, config: Hashable, target: str) -> Callable[..., Any]:
             raise BuildError(_failed[key])
         if key not in _loaded:
             with _recording_failure(key, "build"):
-                function = _load_or_build(module, config, target)
+                function = _load_or_build(key)
             _loaded[key] = functools.partial(_first_launch, key, function)
         return _loaded[key]
 
 
-def _first_launch(key: Hashable, function: Callable[..., Any], *args: Any) -> None:
+def _first_launch(key: Build, function: Callable[..., Any], *args: Any) -> None:
     """The driver sees the code only now, so this is where one that is too old refuses it."""
     with _recording_failure(key, "load"):
         function(*args)
@@ -68,7 +76,7 @@ def _first_launch(key: Hashable, function: Callable[..., Any], *args: Any) -> No
 
 
 @contextlib.contextmanager
-def _recording_failure(key: Hashable, step: str) -> Iterator[None]:
+def _recording_failure(key: Build, step: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -77,41 +85,73 @@ def _recording_failure(key: Hashable, step: str) -> Iterator[None]:
         raise BuildError(_failed[key]) from error
 
 
-def compile_kernel(module: str, config: Hashable, target: str, options: str = "") -> Any:
+def compile_kernel(build: Build, options: str = "") -> Any:
     from cutlass import cute
 
-    entry_point = importlib.import_module(module).entry_point(config)
-    return cute.compile(*entry_point, options=f"--enable-tvm-ffi --gpu-arch {target} {options}")
+    entry_point = importlib.import_module(build.module).entry_point(build.config)
+    options = f"--enable-tvm-ffi --gpu-arch {build.target.name} {options}"
+    with tracing(build.target):
+        return cute.compile(*entry_point, options=options)
 
 
-def entry_path(module: str, config: Hashable, target: str) -> Path:
+def entry_path(build: Build) -> Path:
     """Where a kernel is kept. What is known about it lies beside it, under another suffix."""
-    identity = repr((module, config, target, _toolchain(), _source_digest()))
+    identity = repr((build, _toolchain(), _source_digest()))
     name = f"dualpath_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     return settings.cache_directory() / f"{name}.o"
 
 
-def _load_or_build(module: str, config: Hashable, target: str) -> Any:
-    path = entry_path(module, config, target)
-    name = path.stem
+def has(build: Build) -> bool:
+    try:
+        entry = entry_path(build).read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(entry[:-_DIGEST_BYTES]).digest() == entry[-_DIGEST_BYTES:]
+
+
+def store(build: Build) -> None:
+    """Puts a kernel on disk without loading it. Here an unwritable cache is an error."""
+    path = entry_path(build)
+    try:
+        with _lock, _exported(build, path) as built:
+            _publish(built, path)
+    except OSError:
+        raise
+    except Exception as error:
+        where = f"{build.module} for {build.target.name}"
+        raise BuildError(f"{where} failed to build: {_summary(error)}") from error
+
+
+def _load_or_build(build: Build) -> Any:
+    path = entry_path(build)
     with contextlib.suppress(Exception):  # whatever is wrong with an entry, it is a miss
-        entry = path.read_bytes()
-        if hashlib.sha256(entry[:-_DIGEST_BYTES]).digest() == entry[-_DIGEST_BYTES:]:
-            return _load(path, name)
+        if has(build):
+            return _load(path)
+    with _exported(build, path) as built:
+        with contextlib.suppress(OSError):
+            _publish(built, path)
+        return _load(built)
+
+
+@contextlib.contextmanager
+def _exported(build: Build, path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder) / path.name
-        compile_kernel(module, config, target).export_to_c(str(built), function_name=name)
-        code = built.read_bytes()
-        with contextlib.suppress(OSError), published(path) as scratch:
-            scratch.write_bytes(code + hashlib.sha256(code).digest())
-        return _load(built, name)
+        compile_kernel(build).export_to_c(str(built), function_name=path.stem)
+        yield built
 
 
-def _load(path: Path, name: str) -> Any:
+def _publish(built: Path, path: Path) -> None:
+    code = built.read_bytes()
+    with published(path) as scratch:
+        scratch.write_bytes(code + hashlib.sha256(code).digest())
+
+
+def _load(path: Path) -> Any:
     from cutlass import cute
 
     _libraries.append(cute.runtime.load_module(str(path), enable_tvm_ffi=True))
-    return getattr(_libraries[-1], name)
+    return getattr(_libraries[-1], path.stem)
 
 
 def _toolchain() -> tuple[str, ...]:

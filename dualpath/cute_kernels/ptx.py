@@ -1,4 +1,4 @@
-"""Single instructions that the DSL lacks, or wraps with more than we want."""
+"""Single instructions that the DSL lacks, and stand-ins for those that an older GPU lacks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +7,15 @@ import cutlass
 from cutlass import Boolean, Float32, Float64, Int32, Int64, cute
 from cutlass._mlir.dialects import llvm
 
+from dualpath.cute_kernels import target
+
 _REGISTER_CLASS = {Float32: "f", Float64: "d", Int32: "r", Int64: "l"}
 _ACCESS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
+_PAIR_MAGNITUDES = 0x7FFF7FFF
+_TWICE_MINUS_ZERO = ~_PAIR_MAGNITUDES
 
 
-def _pure(result: Any, instruction: str, *operands: Any, in_order: bool = False) -> Any:
+def pure(result: Any, instruction: str, *operands: Any, in_order: bool = False) -> Any:
     """`in_order` stops LLVM from sinking it to its use, past a wait that it is meant to hide."""
     classes = [_REGISTER_CLASS[type(operand)] for operand in operands]
     return result(
@@ -29,11 +33,11 @@ def _arithmetic(opcode: str, first: Any, *others: Any) -> Any:
     """An instruction on FP32 or FP64 operands, in the precision of the first."""
     real = type(first)
     registers = ", ".join(f"${i}" for i in range(len(others) + 2))
-    return _pure(real, f"{opcode}.f{real.width} {registers};", first, *map(real, others))
+    return pure(real, f"{opcode}.f{real.width} {registers};", first, *map(real, others))
 
 
 def exp2(x: Float32, in_order: bool = True) -> Float32:
-    return _pure(Float32, "ex2.approx.ftz.f32 $0, $1;", x, in_order=in_order)
+    return pure(Float32, "ex2.approx.ftz.f32 $0, $1;", x, in_order=in_order)
 
 
 def log2(x: Float32) -> Float32:
@@ -77,7 +81,7 @@ def multiply_toward_zero(a: Any, b: Any) -> Any:
 
 def multiply_wide(a: Int32, b: int) -> tuple[Int32, Int32]:
     """The low and the high word of an unsigned product."""
-    product = _pure(Int64, f"mul.wide.u32 $0, $1, {b};", a)
+    product = pure(Int64, f"mul.wide.u32 $0, $1, {b};", a)
     return Int32(product), Int32(product >> 32)
 
 
@@ -103,16 +107,16 @@ def reinterpret(value: Any, kind: Any) -> Any:
 
 def bits_from(position: Int32) -> Int32:
     """Bits `position` and up. Unlike a shift in LLVM, it is defined (as 0) from 32 on."""
-    return _pure(Int32, "shl.b32 $0, 0xFFFFFFFF, $1;", position)
+    return pure(Int32, "shl.b32 $0, 0xFFFFFFFF, $1;", position)
 
 
 def pick_bits(mask: int, where_set: Int32, elsewhere: Int32) -> Int32:
-    return _pure(Int32, f"lop3.b32 $0, $1, $2, {mask}, 0xE4;", where_set, elsewhere)
+    return pure(Int32, f"lop3.b32 $0, $1, $2, {mask}, 0xE4;", where_set, elsewhere)
 
 
 def lane_here() -> Int32:
     """The lane, read anew, so that what follows from it isn't kept in registers through a loop."""
-    return _pure(Int32, "mov.u32 $0, %laneid;", in_order=True)
+    return pure(Int32, "mov.u32 $0, %laneid;", in_order=True)
 
 
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:
@@ -123,76 +127,54 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
 
 def keep_bits(word: Int32, mask: Int32) -> Int32:
     """`word & mask`, which LLVM can't fold away."""
-    return _pure(Int32, "and.b32 $0, $1, $2;", word, mask, in_order=True)
+    return pure(Int32, "and.b32 $0, $1, $2;", word, mask, in_order=True)
 
 
 def pack_pair(low: Float32, high: Float32, dtype: Any) -> Int32:
     """Two floats rounded to a 16-bit type, in one register."""
     kind = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
-    return _pure(Int32, f"cvt.rn.{kind}.f32 $0, $2, $1;", low, high)
+    return pure(Int32, f"cvt.rn.{kind}.f32 $0, $2, $1;", low, high)
 
 
 def unpack_pair(word: Int32, dtype: Any) -> list[Float32]:
     if dtype is cutlass.BFloat16:
         return [reinterpret(word << 16, Float32), reinterpret(word & -65536, Float32)]
     split = "{ .reg .b16 low, high; mov.b32 {low, high}, $1;"
-    return [_pure(Float32, f"{split} cvt.f32.f16 $0, {half}; }}", word) for half in ("low", "high")]
+    return [pure(Float32, f"{split} cvt.f32.f16 $0, {half}; }}", word) for half in ("low", "high")]
 
 
 def multiply_pairs(a: Int32, b: Int32, dtype: Any) -> Int32:
     kind = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
-    return _pure(Int32, f"mul.rn.{kind} $0, $1, $2;", a, b)
+    if dtype is cutlass.BFloat16 and not target.traced().multiplies_bfloat:
+        return on_bfloat_pairs("fma.rn", a, b, _TWICE_MINUS_ZERO)
+    return pure(Int32, f"mul.rn.{kind} $0, $1, $2;", a, b)
 
 
 def larger_magnitudes(a: Int32, b: Int32, dtype: Any) -> Int32:
     """Of two pairs of 16-bit floats. Skips NaN, and leaves the signs arbitrary."""
     kind = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
-    return _pure(Int32, f"max.xorsign.abs.{kind} $0, $1, $2;", a, b)
-
-
-def pack_fp8(values: Sequence[Float32], e5m2: bool) -> Int32:
-    """Four floats, rounded to nearest even and saturated. NaN becomes 7F."""
-    convert = f"cvt.rn.satfinite.{'e5m2' if e5m2 else 'e4m3'}x2.f32"
-    steps = f"{convert} low, $2, $1; {convert} high, $4, $3; mov.b32 $0, {{low, high}};"
-    return _pure(Int32, f"{{ .reg .b16 low, high; {steps} }}", *values)
-
-
-def to_e4m3(value: Float32) -> Int32:
-    """As `pack_fp8`, for one."""
-    convert = "cvt.rn.satfinite.e4m3x2.f32 pair, 0f00000000, $1;"
-    return _pure(Int32, f"{{ .reg .b16 pair; {convert} cvt.u32.u16 $0, pair; }}", value)
+    if not target.traced().compares_magnitudes:
+        return pure(Int32, f"max.{kind} $0, $1, $2;", a & _PAIR_MAGNITUDES, b & _PAIR_MAGNITUDES)
+    return pure(Int32, f"max.xorsign.abs.{kind} $0, $1, $2;", a, b)
 
 
 def truncate_to_halves(low: Float32, high: Float32, limit: Int32) -> Int32:
     """Two FP16 values, no larger in magnitude than the two in `limit`. NaN becomes the limit."""
+    if not target.traced().compares_magnitudes:
+        pair = pure(Int32, "cvt.rz.f16x2.f32 $0, $2, $1;", low, high)
+        limited = pure(Int32, "min.f16x2 $0, $1, $2;", pair & _PAIR_MAGNITUDES, limit)
+        return pick_bits(_PAIR_MAGNITUDES, limited, pair)
     steps = "cvt.rz.f16x2.f32 pair, $2, $1; min.xorsign.abs.f16x2 $0, pair, $3;"
-    return _pure(Int32, f"{{ .reg .b32 pair; {steps} }}", low, high, limit)
-
-
-def fp8_pair_to_halves(word: Int32, e5m2: bool) -> Int32:
-    """The two low bytes, as FP16."""
-    convert = f"cvt.rn.f16x2.{'e5m2' if e5m2 else 'e4m3'}x2"
-    return _pure(Int32, f"{{ .reg .b16 pair; cvt.u16.u32 pair, $1; {convert} $0, pair; }}", word)
-
-
-def fp8_to_bfloat_pairs(word: Int32, e5m2: bool) -> list[Int32]:
-    """Four bytes as BF16, exactly, by way of FP16 and FP32: Hopper has no direct conversion."""
-    pairs = []
-    for half in ("low", "high"):
-        split = "{ .reg .b16 low, high; mov.b32 {low, high}, $1;"
-        convert = f"cvt.rn.f16x2.{'e5m2' if e5m2 else 'e4m3'}x2 $0, {half};"
-        low, high = unpack_pair(_pure(Int32, f"{split} {convert} }}", word), cutlass.Float16)
-        pairs.append(pick_bytes(reinterpret(low, Int32), reinterpret(high, Int32), 0x7632))
-    return pairs
+    return pure(Int32, f"{{ .reg .b32 pair; {steps} }}", low, high, limit)
 
 
 def pick_bytes(low: Int32, high: Int32, nibbles: Any) -> Int32:
-    return _pure(Int32, "prmt.b32 $0, $1, $2, $3;", low, high, Int32(nibbles))
+    return pure(Int32, "prmt.b32 $0, $1, $2, $3;", low, high, Int32(nibbles))
 
 
 def on_bfloat_pairs(opcode: str, *words: Any) -> Int32:
     registers = ", ".join(f"${i}" for i in range(len(words) + 1))
-    return _pure(Int32, f"{opcode}.bf16x2 {registers};", *map(Int32, words))
+    return pure(Int32, f"{opcode}.bf16x2 {registers};", *map(Int32, words))
 
 
 def _registers(first: int, count: int) -> str:
@@ -253,6 +235,10 @@ def read_shared(address: Int32, size: int) -> list[Int32]:
     return _read(count, f"ld.shared.{_ACCESS[size]} {_registers(0, count)}, [${count}];", address)
 
 
+def read_shared_floats(address: Int32, count: int) -> list[Float32]:
+    return [reinterpret(word, Float32) for word in read_shared(address, 4 * count)]
+
+
 def read_matrices(shared_address: Int32, transposed: bool) -> list[Int32]:
     """The reverse of `store_matrices`."""
     shape = f"m8n8.x4{'.trans' if transposed else ''}"
@@ -260,9 +246,11 @@ def read_matrices(shared_address: Int32, transposed: bool) -> list[Int32]:
     return _read(4, load, shared_address)
 
 
-def copy_to_shared_if(condition: Boolean, shared_address: Int32, address: Int64) -> None:
-    """Starts a copy of 16 bytes, or of zeros."""
-    copy = "cp.async.cg.shared.global [$1], [$2], 16, p;"
+def copy_to_shared_if(
+    condition: Boolean, shared_address: Int32, address: Int64, ahead: int = 0
+) -> None:
+    """Starts a copy of 16 bytes, or of zeros. The `ahead` bytes around them come as far as L2."""
+    copy = f"cp.async.cg.shared.global{f'.L2::{ahead}B' if ahead else ''} [$1], [$2], 16, p;"
     _effect(
         f"{{ .reg .pred p; setp.eq.b32 p, $0, 0; {copy} }}",
         Int32(condition),
@@ -273,6 +261,26 @@ def copy_to_shared_if(condition: Boolean, shared_address: Int32, address: Int64)
 
 def wait_for_copies() -> None:
     _effect("cp.async.wait_all;")
+
+
+def commit_copies() -> None:
+    """Closes a group of copies, which may be empty."""
+    _effect("cp.async.commit_group;")
+
+
+def wait_for_copy_groups(pending: int) -> None:
+    _effect(f"cp.async.wait_group {pending};")
+
+
+def let_next_kernel_start() -> None:
+    """If that one is launched with `use_pdl`. It then has to `wait_for_previous_kernel`."""
+    if target.traced().overlaps_launches:
+        cute.arch.griddepcontrol_launch_dependents()
+
+
+def wait_for_previous_kernel() -> None:
+    if target.traced().overlaps_launches:
+        cute.arch.griddepcontrol_wait()
 
 
 def load_cached(address: Int64, size: int) -> list[Int32]:
@@ -336,7 +344,7 @@ def copy_word(shared_address: Int32, address: Int64, *size: Int32) -> None:
 
 
 def _in_block(rank: Int32, shared_address: Int32) -> Int32:
-    return _pure(Int32, "mapa.shared::cluster.u32 $0, $1, $2;", shared_address, rank)
+    return pure(Int32, "mapa.shared::cluster.u32 $0, $1, $2;", shared_address, rank)
 
 
 def arrive_in_cluster_if(condition: Any, rank: Int32, barrier: Int32) -> None:
@@ -345,13 +353,13 @@ def arrive_in_cluster_if(condition: Any, rank: Int32, barrier: Int32) -> None:
     _effect(arrive, Int32(condition), _in_block(rank, barrier))
 
 
-def send_in_cluster(rank: Int32, target: Int32, barrier: Int32, words: Sequence[Int32]) -> None:
+def send_in_cluster(rank: Int32, place: Int32, barrier: Int32, words: Sequence[Int32]) -> None:
     """Writes to the shared memory of the block of `rank`, and counts as one arrival there."""
-    target, barrier = _in_block(rank, target), _in_block(rank, barrier)
+    place, barrier = _in_block(rank, place), _in_block(rank, barrier)
     _effect(f"mbarrier.arrive.expect_tx.shared::cluster.b64 _, [$0], {4 * len(words)};", barrier)
     store = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];"
     for i, word in enumerate(words):
-        _effect(store, target + 4 * i, word, barrier)
+        _effect(store, place + 4 * i, word, barrier)
 
 
 def fence_bulk_and_global() -> None:

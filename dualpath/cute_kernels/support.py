@@ -1,26 +1,31 @@
 """The parts of a support rule that all CuTe kernels share. Imports no DSL."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
-from dualpath.architectures import HOPPER, Architecture
+from dualpath.architectures import ADA, AMPERE, BLACKWELL, BLACKWELL_RTX, HOPPER, Architecture
 from dualpath.cute_kernels import cache
+from dualpath.cute_kernels.cache import Build
 
-TARGET = "sm_90a"
-
-
-def target_of(arch: Architecture) -> str:
-    """The DSL's name for the GPU present."""
-    return arch.present if arch.present.startswith("sm_8") else f"{arch.present}a"
+WARP_MMA_FAMILIES = (AMPERE, ADA, BLACKWELL_RTX)
+FAMILIES = (HOPPER, BLACKWELL, *WARP_MMA_FAMILIES)
 
 
 def hopper_objections(arch: Architecture) -> list[str]:
     return [] if arch.family is HOPPER else [f"it needs a Hopper GPU (sm_90), not {arch.name}"]
 
 
-def build_objections(
-    module: str, config: Callable[[], Hashable], target: str = TARGET
-) -> list[str]:
-    """Why this configuration failed to build earlier in the process, if it did."""
+def warp_mma_objections(arch: Architecture) -> list[str]:
+    fits = arch.family in WARP_MMA_FAMILIES
+    return [] if fits else [f"it is for sm_8x and sm_12x, not {arch.name}"]
+
+
+def nvidia_objections(arch: Architecture) -> list[str]:
+    fits = arch.family in FAMILIES
+    return [] if fits else [f"it is for sm_80 to sm_12x, not {arch.name}"]
+
+
+def build_objections(build: Callable[[], Build]) -> list[str]:
+    """Why this kernel failed to build earlier in the process, if it did."""
     failures = cache.failures()
-    failure = failures.get((module, config(), target)) if failures else None
+    failure = failures.get(build()) if failures else None
     return [failure] if failure else []

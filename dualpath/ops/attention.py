@@ -259,6 +259,7 @@ _KERNELS = (
         launch_sm90.objections,
         launch_sm90.run,
         cache.unavailable,
+        build=launch_sm90.build,
     ),
     Kernel(
         "cute",

@@ -1,4 +1,4 @@
-"""The small attention call on which a kernel is tried before its first use."""
+"""The small calls on which attention's kernels are tried before their first use."""
 
 import itertools
 import math
@@ -6,7 +6,9 @@ import math
 import torch
 from torch import Tensor
 
+from dualpath.ops.quantize_miniature import testing_values
 from dualpath.specs.attention import AttentionCall
+from dualpath.specs.sequence_scales import SequencesCall
 
 # A prefill of several tiles, a decode long enough to be split, and a sequence without keys.
 _QUERIES, _KEYS = (150, 1, 5), (170, 1100, 0)
@@ -76,3 +78,10 @@ def miniature(call: AttentionCall) -> AttentionCall:
         seqlens_k=torch.tensor(_KEYS, device=device),
         serving=serving._replace(page_table=table),
     )
+
+
+def sequences_miniature(call: SequencesCall) -> SequencesCall:
+    rows, heads, size = sum(_QUERIES) + _SPARE_ROWS, 2, call.x.shape[-1]
+    x = testing_values(rows, heads * size, call.x).view(rows, heads, size)
+    lengths = torch.tensor(_QUERIES, device=x.device)
+    return call._replace(x=x, cu_seqlens=None, seqlens=lengths, batch=len(_QUERIES))

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from dualpath import dispatch, registry, settings
 from dualpath.cute_kernels import cache
-from dualpath.cute_kernels.grouped_gemm import launch_sm90 as cute
+from dualpath.cute_kernels.grouped_gemm import launch_sm80, launch_sm90
 from dualpath.formats import QuantizedTensor
 from dualpath.ops import grouped_gemm_arguments as arguments
 from dualpath.ops import grouped_gemm_debug as debug
+from dualpath.ops import grouped_gemm_miniature as miniature
 from dualpath.ops import grouped_gemm_samples as samples
 from dualpath.ops.quantize import dequantize
 from dualpath.ops.tensors import needs_torch_dispatch
@@ -159,8 +160,13 @@ _weight_gradient.register_autograd(_differentiate_gradient, setup_context=_remem
 def _kernels(
     name: str, run_triton: Callable[..., None], run_reference: Callable[..., None]
 ) -> tuple[Kernel, ...]:
+    def cute(suffix: str, launch: Any, mma: str | None = None) -> Kernel:
+        rules = launch.objections, launch.run, cache.unavailable
+        return Kernel("cute", f"cute_{name}_{suffix}", *rules, mma, launch.build, launch.builds)
+
     return (
-        Kernel("cute", f"cute_{name}_sm90", cute.objections, cute.run, cache.unavailable),
+        cute("sm90", launch_sm90),
+        cute("sm80", launch_sm80, "mma.sync"),
         Kernel("triton", f"triton_{name}", runtime.objections, run_triton, runtime.unavailable),
         Kernel("reference", f"reference_{name}", accepts_all, run_reference),
     )
@@ -174,6 +180,7 @@ _FORWARD = registry.register(
         arguments=arguments.public,
         allocate=_allocate,
         differences=debug.differences,
+        miniature=miniature.forward,
         typical=samples.typical,
         sample=samples.sample,
         check_values=debug.check_values,
@@ -187,6 +194,7 @@ _WEIGHT_GRADIENT = registry.register(
         arguments=WeightGradientCall._asdict,
         allocate=_allocate_gradient,
         differences=debug.differences,
+        miniature=miniature.weight_gradient,
         typical=samples.typical_weight_gradient,
         sample=samples.sample_weight_gradient,
         check_values=debug.check_values,

@@ -130,9 +130,18 @@ _merge.register_autograd(_differentiate, setup_context=_remember)
 _merge_backward.register_autograd(_no_second_derivative)
 
 
-def _kernels(name: str, run_reference: Callable[..., None]) -> tuple[Kernel, ...]:
+def _kernels(
+    name: str, allocate: Callable[..., Any], run_reference: Callable[..., None]
+) -> tuple[Kernel, ...]:
     return (
-        Kernel("cute", f"cute_{name}_sm90", cute.objections, cute.run, cache.unavailable),
+        Kernel(
+            "cute",
+            f"cute_{name}_sm90",
+            cute.objections,
+            cute.run,
+            cache.unavailable,
+            builds=lambda _, call: cute.builds(call, allocate(call)),
+        ),
         Kernel("triton", f"triton_{name}", runtime.objections, triton.run, runtime.unavailable),
         Kernel("reference", f"reference_{name}", accepts_all, run_reference),
     )
@@ -141,7 +150,7 @@ def _kernels(name: str, run_reference: Callable[..., None]) -> tuple[Kernel, ...
 _FORWARD = registry.register(
     Op(
         function=merge_attention,
-        kernels=_kernels("merge", reference.run),
+        kernels=_kernels("merge", _allocate, reference.run),
         prepare=lambda given: arguments.forward(**given),
         arguments=arguments.public,
         allocate=_allocate,
@@ -153,7 +162,7 @@ _FORWARD = registry.register(
 _BACKWARD = registry.register(
     Op(
         function=merge_attention_backward,
-        kernels=_kernels("merge_backward", reference.run_backward),
+        kernels=_kernels("merge_backward", _allocate_gradients, reference.run_backward),
         prepare=lambda given: arguments.backward(**given),
         arguments=arguments.public,
         allocate=_allocate_gradients,

@@ -13,6 +13,7 @@ from dualpath.cute_kernels.quantize import launch as cute
 from dualpath.formats import NVFP4, Encoding, Format, QuantizedTensor
 from dualpath.ops import quantize_arguments as arguments
 from dualpath.ops import quantize_debug as debug
+from dualpath.ops import quantize_miniature as miniature
 from dualpath.ops import quantize_samples as samples
 from dualpath.ops import quantize_torch as calls
 from dualpath.reference import accepts_all
@@ -190,14 +191,20 @@ def _register(function: Callable[..., Any], kernels: tuple[Kernel, ...], **parts
 
 _FUSED_KERNELS = (
     Kernel(
-        "cute", "cute_quantize_sm90", cute.vector_objections, cute.run_vector, cache.unavailable
+        "cute",
+        "cute_quantize",
+        cute.vector_objections,
+        cute.run_vector,
+        cache.unavailable,
+        build=cute.vector_build,
     ),
     Kernel(
         "cute",
-        "cute_quantize_general_sm90",
+        "cute_quantize_general",
         cute.general_objections,
         cute.run_general,
         cache.unavailable,
+        build=cute.general_build,
     ),
     Kernel("triton", "triton_quantize", runtime.objections, triton.run_fused, runtime.unavailable),
     Kernel("reference", "reference_quantize", accepts_all, reference.run_fused),
@@ -205,10 +212,11 @@ _FUSED_KERNELS = (
 _DEQUANTIZE_KERNELS = (
     Kernel(
         "cute",
-        "cute_dequantize_sm90",
+        "cute_dequantize",
         cute.dequantize_objections,
         cute.run_dequantize,
         cache.unavailable,
+        build=cute.dequantize_build,
     ),
     Kernel(
         "triton",
@@ -235,6 +243,7 @@ for _function in _FUSED:
         arguments=functools.partial(arguments.public, _function.__name__),
         allocate=calls.allocate_fused,
         differences=debug.fused_differences,
+        miniature=miniature.fused,
     )
 _register(
     dequantize,
@@ -242,4 +251,5 @@ _register(
     arguments=arguments.public_dequantize,
     allocate=calls.allocate_dequantized,
     differences=debug.dequantize_differences,
+    miniature=miniature.dequantize,
 )

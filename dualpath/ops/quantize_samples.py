@@ -14,7 +14,7 @@ from dualpath.specs.activations import GATED_KINDS, PLAIN_KINDS
 
 def typical(name: str, device: torch.device) -> dict[str, Any]:
     if name == "dequantize":
-        return {"qt": _random_bytes(MXFP8(), 32, 256, torch.Generator(), device)}
+        return {"qt": random_bytes(MXFP8(), 32, 256, torch.Generator(), device)}
     x = torch.ones(32, 256, dtype=torch.bfloat16, device=device)
     given: dict[str, Any] = {"x": x, "fmt": NVFP4() if name == "amax" else MXFP8()}
     if "activation" in name:
@@ -36,7 +36,7 @@ def sample(name: str, rng: random.Random, device: torch.device) -> dict[str, Any
         ends = sorted(rng.choices(range(rows + 1), k=rng.randint(1, 3 * scale)))
         sizes = torch.tensor([0, *ends], device=device).diff()
     if name == "dequantize":
-        qt = _random_bytes(fmt, rows, columns, generator, device, sizes)
+        qt = random_bytes(fmt, rows, columns, generator, device, sizes)
         return {
             "qt": qt,
             "dtype": dtype,
@@ -89,7 +89,7 @@ def _nvfp4(rng: random.Random) -> NVFP4:
     return NVFP4(rowwise, columnwise, swizzle, block_2d, hadamard and columnwise, stochastic)
 
 
-def _random_bytes(
+def random_bytes(
     fmt: Format,
     rows: int,
     columns: int,

@@ -12,6 +12,7 @@ from dualpath.cute_kernels.quantize_sequences import launch as cute
 from dualpath.ops import attention_samples as samples
 from dualpath.ops.attention_arguments import check_lengths
 from dualpath.ops.attention_debug import check_side
+from dualpath.ops.attention_miniature import sequences_miniature
 from dualpath.ops.checks import check_tensor
 from dualpath.ops.tensors import is_intercepted
 from dualpath.reference import accepts_all
@@ -128,10 +129,11 @@ _OP = registry.register(
         kernels=(
             Kernel(
                 "cute",
-                "cute_quantize_sequences_sm90",
+                "cute_quantize_sequences",
                 cute.objections,
                 cute.run,
                 cache.unavailable,
+                build=cute.build,
             ),
             Kernel(
                 "triton",
@@ -147,6 +149,7 @@ _OP = registry.register(
         allocate=_allocate,
         check_values=_check_values,
         differences=_differences,
+        miniature=sequences_miniature,
         typical=samples.typical_sequences,
         sample=samples.sequences,
     )

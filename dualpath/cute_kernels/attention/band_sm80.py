@@ -8,7 +8,7 @@ import cutlass
 import torch
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels import fp8, mma, ptx
 from dualpath.cute_kernels.attention.arguments import (
     Arguments,
     Serving,
@@ -73,7 +73,7 @@ class Band:
         scores = self.scores
         if self.config.fp8:
             firsts = (16 * step + first for first in (0, 2, 8, 10))
-            return [ptx.pack_fp8([scores[i + j] for j in (0, 1, 4, 5)], e5m2=False) for i in firsts]
+            return [fp8.pack([scores[i + j] for j in (0, 1, 4, 5)], e5m2=False) for i in firsts]
         firsts = (8 * step + first for first in (0, 2, 4, 6))
         return [_pack(scores[i], scores[i + 1], self.config.dtype) for i in firsts]
 
@@ -136,7 +136,7 @@ class Band:
             for row in range(2):
                 factors[row] *= ptx.reinterpret(unit.value_descale, Float32)
             self._raise_amax(unit, factors)
-        column = 4 * (lane & 3) if config.fp8 else 8 * (lane & 1) + 2 * (lane & 2)
+        column = 4 * (lane & 3) if config.fp8 else mma.joined_column(lane)
         for row in range(2):
             factor = factors[row]
             if size == 1:
@@ -156,11 +156,6 @@ class Band:
         if self.config.fp8:
             values = [values[i] for i in (0, 2, 1, 3)]
         if dtype.itemsize == 1:
-            return [ptx.pack_fp8(values, dtype == torch.float8_e5m2)]
+            return [fp8.pack(values, dtype == torch.float8_e5m2)]
         low, high = _pack(values[0], values[1], dtype), _pack(values[2], values[3], dtype)
-        if self.config.fp8:
-            return [low, high]
-        # Neighbours swap a pair, so that a row's store fills a whole sector.
-        odd = (cute.arch.lane_idx() & 1) != 0
-        swapped = cute.arch.shuffle_sync_bfly(ptx.select(odd, low, high), 1)
-        return [ptx.select(odd, swapped, low), ptx.select(odd, high, swapped)]
+        return [low, high] if self.config.fp8 else mma.join_pairs(low, high)

@@ -11,7 +11,7 @@ import cutlass
 import torch
 from cutlass import Int32, Int64, Uint32, cute
 
-from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels import fp8, ptx
 from dualpath.cute_kernels.attention.arguments import Descale, descale_address
 from dualpath.cute_kernels.attention.block_sm90 import Block
 from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS, ForwardConfig
@@ -50,7 +50,7 @@ def _thread(count: Int32) -> Int32:
 
 def _decode(config: ForwardConfig, words: list[Int32], factors: list[Int32]) -> list[Int32]:
     e5m2 = config.dtype == torch.float8_e5m2
-    pairs = [pair for word in words for pair in ptx.fp8_to_bfloat_pairs(word, e5m2)]
+    pairs = [pair for word in words for pair in fp8.to_bfloat_pairs(word, e5m2)]
     return [ptx.on_bfloat_pairs("mul.rn", *x) for x in zip(pairs, factors, strict=True)]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels import fp8, ptx
 from dualpath.cute_kernels.attention import wgmma
 from dualpath.cute_kernels.attention.arguments import element_address, load_float
 from dualpath.cute_kernels.attention.block_sm90 import Block
@@ -106,7 +106,7 @@ class Epilogue:
         first = Int32(pointer.toint()) + chunk_offset(lane // 4, 0) + lane % 4 * 2
         for chunk in range(cute.size(output) // 4)[16 * panel : 16 * panel + 16]:
             values = [output[4 * chunk + i] * self.factors[i // 2] for i in range(4)]
-            word = ptx.pack_fp8(values, dtype is cutlass.Float8E5M2)
+            word = fp8.pack(values, dtype is cutlass.Float8E5M2)
             address = first ^ (chunk % 16 * 8)
             ptx.store_shared_half(address, word)
             ptx.store_shared_half(address + 8 * ROW_BYTES, word >> 16)

@@ -23,6 +23,7 @@ from dualpath.cute_kernels.attention.pieces import COUNTERS
 from dualpath.cute_kernels.attention.scheduler import Cursor, Schedule, Unit, claim
 from dualpath.cute_kernels.attention.tiles_sm80 import Queries, Tile
 from dualpath.cute_kernels.placeholders import placeholder
+from dualpath.cute_kernels.target import traced
 from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
 
 # The unit after a short one is claimed while that one's operands load. After a long one it is
@@ -96,7 +97,6 @@ class ForwardKernel:
             PIECE_BANDS * BAND_ROWS // config.packed_heads,
             COUNTERS * PIECE_BANDS,
             config.paged,
-            overlapped=False,
         ).launch(args, stream, serving)
         self.attention_forward_mma(args, serving).launch(
             grid=[args.blocks, 1, 1],
@@ -104,6 +104,7 @@ class ForwardKernel:
             min_blocks_per_mp=config.resident,
             preferred_smem_carveout=100,
             stream=stream,
+            use_pdl=traced().overlaps_launches,
         )
 
     @cute.kernel
@@ -114,6 +115,7 @@ class ForwardKernel:
         schedule = self._schedule(args, serving)
         if cute.arch.thread_idx()[0] == 0:
             units.begin()
+        ptx.wait_for_previous_kernel()
         cute.arch.sync_threads()
 
         item = Int32(0)

@@ -12,6 +12,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
+from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention import loaders_sm90 as loaders
 from dualpath.cute_kernels.attention.arguments import Arguments, Serving
 from dualpath.cute_kernels.attention.block_sm90 import Block, Descriptors, describe
@@ -88,7 +89,7 @@ class ForwardKernel:
 @cute.jit
 def _load(block: Block, warp: Int32) -> None:
     # Waits for the setup kernel. Other warps touch no global memory before they get a unit.
-    cute.arch.griddepcontrol_wait()
+    ptx.wait_for_previous_kernel()
     if warp == 0:
         loaders.schedule_and_load_queries(block)
     elif warp == 1:

@@ -1,18 +1,19 @@
 """Which attention calls the warp-MMA kernel takes, and its launch. Imports no DSL until it runs."""
 
-from dualpath.architectures import ADA, AMPERE, BLACKWELL_RTX, Architecture
+from dualpath.architectures import Architecture
 from dualpath.cute_kernels.attention import config_sm80
 from dualpath.cute_kernels.attention.launch_sm90 import launch, operand_objections
-from dualpath.cute_kernels.support import build_objections, target_of
+from dualpath.cute_kernels.cache import Build
+from dualpath.cute_kernels.support import build_objections, warp_mma_objections
+from dualpath.cute_kernels.target import target_of
 from dualpath.specs.attention import AttentionCall, AttentionOutputs
 
 MODULE = "dualpath.cute_kernels.attention.forward_sm80"
-FAMILIES = (AMPERE, ADA, BLACKWELL_RTX)
 
 
 def objections(arch: Architecture, call: AttentionCall) -> list[str]:
-    if arch.family not in FAMILIES:
-        return [f"it is for sm_8x and sm_12x, not {arch.name}"]
+    if reasons := warp_mma_objections(arch):
+        return reasons
     if call.microscaled:
         return ["it takes no MXFP8"]
     if call.q.itemsize == 1 and not arch.converts_to_fp8:
@@ -20,9 +21,7 @@ def objections(arch: Architecture, call: AttentionCall) -> list[str]:
     head_dim = max(call.q.shape[-1], call.v.shape[-1])
     if head_dim > config_sm80.LARGEST_HEAD_DIM:
         return [f"head size is {head_dim}; it takes up to {config_sm80.LARGEST_HEAD_DIM}"]
-    return operand_objections(call) or build_objections(
-        MODULE, lambda: configure(call), target_of(arch)
-    )
+    return operand_objections(call) or build_objections(lambda: build(arch, call))
 
 
 def configure(call: AttentionCall) -> config_sm80.ForwardConfig:
@@ -38,10 +37,10 @@ def configure(call: AttentionCall) -> config_sm80.ForwardConfig:
     )
 
 
-def build(arch: Architecture, call: AttentionCall) -> tuple[str, config_sm80.ForwardConfig, str]:
-    return MODULE, configure(call), target_of(arch)
+def build(arch: Architecture, call: AttentionCall) -> Build:
+    return Build(MODULE, configure(call), target_of(arch))
 
 
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
-    module, config, target = build(arch, call)
-    launch(module, config, target, arch.multiprocessors * config.resident, call, outputs)
+    chosen = build(arch, call)
+    launch(chosen, arch.multiprocessors * chosen.config.resident, call, outputs)

@@ -9,7 +9,9 @@ from torch import Tensor
 from dualpath.architectures import Architecture
 from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.attention import config_sm90
-from dualpath.cute_kernels.support import TARGET, build_objections, hopper_objections
+from dualpath.cute_kernels.cache import Build
+from dualpath.cute_kernels.support import build_objections, hopper_objections
+from dualpath.cute_kernels.target import SM90
 from dualpath.formats import round_up
 from dualpath.specs import attention_metadata
 from dualpath.specs.attention import AttentionCall, AttentionOutputs, total_rows
@@ -22,9 +24,7 @@ _MAX_STRIDE = (1 << 36) - 1
 
 def objections(arch: Architecture, call: AttentionCall) -> list[str]:
     largest = config_sm90.LARGEST_HEAD_DIM * call.q.itemsize
-    return input_objections(arch, call, largest) or build_objections(
-        MODULE, lambda: configure(call)
-    )
+    return input_objections(arch, call, largest) or build_objections(lambda: build(arch, call))
 
 
 def input_objections(arch: Architecture, call: AttentionCall, largest_head_dim: int) -> list[str]:
@@ -95,25 +95,22 @@ def configure(call: AttentionCall) -> config_sm90.ForwardConfig:
     return config_sm90.choose(*common, serving.out_dtype, call.microscaled, page_size)
 
 
+def build(arch: Architecture, call: AttentionCall) -> Build:
+    return Build(MODULE, configure(call), SM90)
+
+
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
-    launch(MODULE, configure(call), TARGET, arch.multiprocessors, call, outputs)
+    launch(build(arch, call), arch.multiprocessors, call, outputs)
 
 
-def launch(
-    module: str,
-    config: Any,
-    target: str,
-    blocks: int,
-    call: AttentionCall,
-    outputs: AttentionOutputs,
-) -> None:
+def launch(chosen: Build, blocks: int, call: AttentionCall, outputs: AttentionOutputs) -> None:
     """For any forward kernel. The GPU holds `blocks` of it at once."""
     q = call.q
     if outputs.out.numel() == 0:
         if outputs.amax is not None:
             outputs.amax.zero_()
         return
-    kernel = cache.kernel(module, config, target)
+    kernel, config = cache.kernel(chosen), chosen.config
     words = round_up(attention_metadata.workspace_words(call.batch), 4)
     slots, slot_words = 0, 0
     if call.may_split:

@@ -143,7 +143,6 @@ class SetupKernel:
     counter_words: int = 0  # of a slot for pieces
     paged: bool = False
     microscaled: bool = False
-    overlapped: bool = True  # with the start of the main kernel, which needs sm_90
 
     @cute.jit
     def launch(self, args: Arguments, stream: Any, serving: Any = None) -> None:
@@ -155,8 +154,7 @@ class SetupKernel:
     @cute.kernel
     def attention_setup(self, args: Arguments, serving: Any) -> None:
         # Lets the main kernel start up now. It waits for this one to end before it reads anything.
-        if cutlass.const_expr(self.overlapped):
-            cute.arch.griddepcontrol_launch_dependents()
+        ptx.let_next_kernel_start()
         shared = cutlass.memory.SmemAllocator()
         buckets = shared.allocate_tensor(Int32, cute.make_layout(layout.BUCKETS))
         warp_totals = shared.allocate_tensor(Int32, cute.make_layout(_WARPS))

@@ -5,7 +5,7 @@ from typing import Any
 from cutlass import Float8E4M3FN, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels import fp8, ptx
 from dualpath.cute_kernels.attention.tma import PANEL, ROW_BYTES, swizzled
 
 _ROWS = 64
@@ -89,7 +89,7 @@ def convert(values: cute.Tensor, operand: cute.Tensor) -> None:
     for i in range(cute.size(words)):
         if operand.element_type.width == 8:
             first = i // 2 * 8 + i % 2 * 2
-            words[i] = ptx.pack_fp8([values[first + step] for step in (0, 1, 4, 5)], e5m2=False)
+            words[i] = fp8.pack([values[first + step] for step in (0, 1, 4, 5)], e5m2=False)
         else:
             words[i] = ptx.pack_pair(values[2 * i], values[2 * i + 1], operand.element_type)
 

@@ -8,7 +8,9 @@ from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.attention import launch_sm90 as forward_launch
 from dualpath.cute_kernels.attention.config_sm90 import LARGEST_HEAD_DIM
 from dualpath.cute_kernels.attention_backward import config_sm90
-from dualpath.cute_kernels.support import TARGET, build_objections
+from dualpath.cute_kernels.cache import Build
+from dualpath.cute_kernels.support import build_objections
+from dualpath.cute_kernels.target import SM90
 from dualpath.specs import attention_backward as spec
 from dualpath.specs import attention_metadata
 from dualpath.specs.attention import total_rows
@@ -20,13 +22,17 @@ MODULE = "dualpath.cute_kernels.attention_backward.backward_sm90"
 def objections(arch: Architecture, call: BackwardCall) -> list[str]:
     return forward_launch.input_objections(
         arch, call.forward, LARGEST_HEAD_DIM
-    ) or build_objections(MODULE, lambda: configure(call))
+    ) or build_objections(lambda: build(arch, call))
 
 
 def configure(call: BackwardCall) -> config_sm90.BackwardConfig:
     q, _, v = call.forward[:3]
     sizes = (q.shape[-1], v.shape[-1], q.shape[-2] // v.shape[-2])
     return config_sm90.choose(q.dtype, *sizes, call.forward.softcap > 0, call.deterministic)
+
+
+def build(arch: Architecture, call: BackwardCall) -> Build:
+    return Build(MODULE, configure(call), SM90)
 
 
 def _readable(name: str, tensor: Tensor) -> Tensor:
@@ -43,8 +49,8 @@ def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
     if spec.is_empty(forward):
         spec.write_empty(call, gradients)
         return
-    config = configure(call)
-    kernel = cache.kernel(MODULE, config, TARGET)
+    chosen = build(arch, call)
+    kernel, config = cache.kernel(chosen), chosen.config
     call = call._replace(dout=_readable("dout", call.dout), out=_readable("out", call.out))
     parts = spec.query_parts(forward, config.tile_keys, arch.multiprocessors)
     units = attention_metadata.max_units(

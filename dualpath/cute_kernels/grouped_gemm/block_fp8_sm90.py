@@ -28,10 +28,6 @@ def _fp8(e5m2: bool) -> Any:
     return cutlass.Float8E5M2 if e5m2 else cutlass.Float8E4M3FN
 
 
-def _load_scales(address: Int32, count: int) -> list[Float32]:
-    return [ptx.reinterpret(word, Float32) for word in ptx.read_shared(address, 4 * count)]
-
-
 @dataclass(frozen=True)
 class BlockFP8Warpgroup:
     block: Block
@@ -91,9 +87,12 @@ class BlockFP8Warpgroup:
         feature_scales = block.scales.address(slot) + 4 * config.tokens
         for run in range(runs):
             self._issue(partial, slot, run)
-            rows = [_load_scales(token_scales + 4 * (self._token(run) + i), 1)[0] for i in (0, 8)]
+            rows = [
+                ptx.read_shared_floats(token_scales + 4 * (self._token(run) + i), 1)[0]
+                for i in (0, 8)
+            ]
             if not per_feature:
-                (square,) = _load_scales(feature_scales, 1)
+                (square,) = ptx.read_shared_floats(feature_scales, 1)
                 rows = [scale * square for scale in rows]
             warpgroup.wait_group(0)
             if run == runs - 1 and not per_feature:
@@ -101,7 +100,7 @@ class BlockFP8Warpgroup:
                 block.release_stage(count)
             for first in range(0, cute.size(partial), 4):
                 if per_feature:
-                    columns = _load_scales(feature_scales + 8 * (first + lane % 4), 2)
+                    columns = ptx.read_shared_floats(feature_scales + 8 * (first + lane % 4), 2)
                 for i in range(first, first + 4):
                     term = partial[i] * columns[i % 2] if per_feature else partial[i]
                     sums[i, run] = ptx.fma(term, rows[i // 2 % 2], sums[i, run])

@@ -16,7 +16,7 @@ from dualpath.cute_kernels.grouped_gemm.config_sm90 import (
     WARPGROUPS,
     GemmConfig,
 )
-from dualpath.cute_kernels.grouped_gemm.scheduler import Tile, divide_up
+from dualpath.cute_kernels.grouped_gemm.scheduler import Tile, count_steps
 from dualpath.cute_kernels.grouped_gemm.setup import SetupKernel
 from dualpath.cute_kernels.grouped_gemm.tma_sm90 import Box
 from dualpath.cute_kernels.ring import Ring
@@ -140,10 +140,7 @@ class Block:
         return cute.arch.block_idx()[0] % self.config.cluster
 
     def steps(self, tile: Tile) -> Int32:
-        if self.config.order == "gradient":
-            # An empty group takes one step of zeros.
-            return cutlass.max(divide_up(tile.rows, self.config.depth), 1)
-        return divide_up(self.args.problem.columns, self.config.depth)
+        return count_steps(self.config, self.args, tile)
 
     def release_stage(self, item: Int32) -> None:
         """Every block of the cluster loads into it, so each must hear of this."""

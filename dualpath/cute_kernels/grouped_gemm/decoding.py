@@ -5,12 +5,17 @@ a thread takes a contiguous quarter of the row instead, so that it loads whole w
 scales. A sum doesn't care about order, provided that the tokens have the same one: see `reorder`.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Uint32
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
-from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels import fp8, ptx
+from dualpath.cute_kernels.grouped_gemm.arguments import Array
+from dualpath.cute_kernels.grouped_gemm.config import Tiling
+from dualpath.cute_kernels.grouped_gemm.scheduler import divide
+from dualpath.specs.grouped_gemm import BLOCKS, NVFP4_RANGE, Storage
 
 
 def reorder(words: list[Int32], weights: str) -> list[Int32]:
@@ -22,16 +27,42 @@ def reorder(words: list[Int32], weights: str) -> list[Int32]:
     ]
 
 
-def nvfp4_shortfall(dtype: Any) -> float:
-    """Decoded NVFP4 weights are exact, but too small by this factor."""
-    return 2.0**8 if dtype is cutlass.BFloat16 else 2.0**7
+def read_factors(tiling: Tiling, row_scales: Int32, step: Int32, dtype: Any) -> list[Int32]:
+    """For the blocks in this thread's quarter of a row, whose scales are in shared memory."""
+    length, quarter = BLOCKS[tiling.storage.weights], tiling.depth // 4
+    blocks, first = max(quarter // length, 1), (4 * step + cute.arch.lane_idx() % 4) * quarter
+    byte = divide(first, length) & (4 * tiling.scale_words - 1)
+    scales = ptx.read_shared(row_scales + byte, blocks)
+    if tiling.storage.weights == "nvfp4":
+        return [factor for word in scales for factor in _nvfp4_factors(word, dtype)]
+    return [_mxfp8_factor(scales[0] >> 8 * i & 255, dtype) for i in range(blocks)]
 
 
-def nvfp4_factors(scales: Int32, dtype: Any) -> list[Int32]:
-    """What `nvfp4` takes, for each of four E4M3 scales: the scale, as large as `dtype` allows."""
+def decode(
+    storage: Storage, words: Sequence[Int32], factors: Sequence[Int32], dtype: Any
+) -> list[Int32]:
+    """A quarter of a row. Each product takes the next two pairs."""
+    pairs = []
+    for i, word in enumerate(words):
+        if storage.weights == "nvfp4":
+            pairs += _nvfp4(word, factors[i // 2], dtype)
+        else:
+            pairs += _mxfp8(word, factors[i // 8], storage.b_e5m2, dtype)
+    return pairs
+
+
+def nvfp4_gain(amax: Array, group: Int32, dtype: Any) -> Float32:
+    """For the sums. Decoded weights are exact, but lack the amax and are too small."""
+    (bits,) = ptx.load_if(True, amax.address + Int64(group) * amax.stride, 4)
+    shortfall = 2.0**8 if dtype is cutlass.BFloat16 else 2.0**7
+    return ptx.reinterpret(bits, Float32) * (shortfall / NVFP4_RANGE)
+
+
+def _nvfp4_factors(scales: Int32, dtype: Any) -> list[Int32]:
+    """What `_nvfp4` takes, for each of four E4M3 scales: the scale, as large as `dtype` allows."""
     factors = []
     for pair in (scales, scales >> 16):
-        halves = ptx.fp8_pair_to_halves(pair, False)
+        halves = fp8.pair_to_halves(pair, False)
         if dtype is cutlass.BFloat16:
             for scale in ptx.unpack_pair(halves, cutlass.Float16):
                 bits = ptx.reinterpret(scale * 2.0**118, Int32)
@@ -42,7 +73,7 @@ def nvfp4_factors(scales: Int32, dtype: Any) -> list[Int32]:
     return factors
 
 
-def nvfp4(word: Int32, factor: Int32, dtype: Any) -> list[Int32]:
+def _nvfp4(word: Int32, factor: Int32, dtype: Any) -> list[Int32]:
     """Eight codes, as the pairs (0, 4), (1, 5), (2, 6) and (3, 7).
 
     A code's three magnitude bits, put astride the end of a float's exponent field, read as its
@@ -60,17 +91,17 @@ def nvfp4(word: Int32, factor: Int32, dtype: Any) -> list[Int32]:
     return [ptx.multiply_pairs(bits & (mask - 2**32), factor, dtype) for bits in placed]
 
 
-def mxfp8_factor(exponent: Int32, dtype: Any) -> Int32:
-    """What `mxfp8` takes for an E8M0 scale: a pair in BF16, whose range suffices, or else FP32."""
+def _mxfp8_factor(exponent: Int32, dtype: Any) -> Int32:
+    """What `_mxfp8` takes for an E8M0 scale: a pair in BF16, whose range suffices, or FP32."""
     bits = ptx.select(exponent == 255, Int32(0x7FC00000), cutlass.max(exponent << 23, 1 << 22))
     return ptx.pick_bytes(bits, bits, 0x3232) if dtype is cutlass.BFloat16 else bits
 
 
-def mxfp8(word: Int32, factor: Int32, e5m2: bool, dtype: Any) -> list[Int32]:
+def _mxfp8(word: Int32, factor: Int32, e5m2: bool, dtype: Any) -> list[Int32]:
     """Four elements, as the pairs (0, 1) and (2, 3)."""
     pairs = []
     for two in (word, word >> 16):
-        low, high = ptx.unpack_pair(ptx.fp8_pair_to_halves(two, e5m2), cutlass.Float16)
+        low, high = ptx.unpack_pair(fp8.pair_to_halves(two, e5m2), cutlass.Float16)
         if dtype is cutlass.BFloat16:
             exact = ptx.pick_bytes(
                 ptx.reinterpret(low, Int32), ptx.reinterpret(high, Int32), 0x7632

@@ -8,7 +8,7 @@ from cutlass import Int32, cute
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.grouped_gemm.block_sm90 import Block, out_box
 from dualpath.cute_kernels.grouped_gemm.config_sm90 import PANEL_BYTES, WARPGROUP_FEATURES
-from dualpath.cute_kernels.grouped_gemm.scheduler import Tile
+from dualpath.cute_kernels.grouped_gemm.scheduler import Tile, result_rows
 
 _BYTE, _ROW, _ROWS_LEFT, _STORED = range(4)
 
@@ -34,11 +34,7 @@ class Epilogue:
 
     def take(self, tile: Tile, pairs: list[Int32]) -> None:
         """The previous tile must have left."""
-        config, row, rows = self.block.config, tile.row, tile.rows
-        if config.order == "gradient":
-            columns = self.block.args.problem.columns
-            row = tile.group * columns + tile.column
-            rows = cutlass.min(columns - tile.column, config.tokens)
+        row, rows = result_rows(self.block.config, self.block.args, tile)
         self.state[_BYTE] = 2 * (tile.feature + self.index * WARPGROUP_FEATURES)
         self.state[_ROW], self.state[_ROWS_LEFT] = row, rows
         for i in range(cute.size(self.words)):

@@ -8,6 +8,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import cute
 from cutlass.cute.nvgpu import cpasync
 
+from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.grouped_gemm import loaders_sm90 as loaders
 from dualpath.cute_kernels.grouped_gemm.arguments import Arguments
 from dualpath.cute_kernels.grouped_gemm.block_fp8_sm90 import BlockFP8Warpgroup
@@ -78,7 +79,7 @@ class GemmKernel:
             loaders.run_loader(block, loaders.load_weights)
         elif warp == 2:
             if cutlass.const_expr(self.config.storage.decoded):
-                cute.arch.griddepcontrol_wait()
+                ptx.wait_for_previous_kernel()
             loaders.run_loader(block, loaders.load_tokens)
         else:
             if cutlass.const_expr(self.config.storage.weights != "plain"):

@@ -3,10 +3,11 @@
 import cutlass
 from cutlass import Boolean, Int16, Int32, cute
 
+from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.grouped_gemm import scales
 from dualpath.cute_kernels.grouped_gemm.block_sm90 import Block, token_box, weight_box
 from dualpath.cute_kernels.grouped_gemm.config_sm90 import FEATURES, PANEL_BYTES
-from dualpath.cute_kernels.grouped_gemm.scheduler import Cursor, Schedule, Tile, claim, divide_up
+from dualpath.cute_kernels.grouped_gemm.scheduler import Cursor, Schedule, Tile, claim_if, divide_up
 
 # A tile claimed early can't go to a block that frees up sooner; one claimed late stalls the loads.
 _CLAIM_AHEAD_STEPS = 2
@@ -28,11 +29,12 @@ def schedule_tiles(block: Block) -> None:
     while running:
         tile, cursor = schedule.locate(cursor, index)
         block.publish(item, tile)
-        cute.arch.griddepcontrol_wait()
+        ptx.wait_for_previous_kernel()
         running = tile.group >= 0
         if running:
             cute.arch.mbarrier_wait(block.claim_barrier, item & 1)
-            index = args.blocks // config.cluster + claim(args)
+            before = claim_if(cute.arch.lane_idx() == 0, args)
+            index = args.blocks // config.cluster + cute.arch.shuffle_sync(before, 0)
         item += 1
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from dualpath.cute_kernels import ptx
@@ -22,9 +22,8 @@ from dualpath.cute_kernels.grouped_gemm.config_sm90 import (
     WARPGROUP_FEATURES,
 )
 from dualpath.cute_kernels.grouped_gemm.epilogue_sm90 import Epilogue
-from dualpath.cute_kernels.grouped_gemm.scheduler import Tile, divide
+from dualpath.cute_kernels.grouped_gemm.scheduler import Tile
 from dualpath.cute_kernels.grouped_gemm.tma_sm90 import shared_pointer
-from dualpath.specs.grouped_gemm import BLOCKS, NVFP4_RANGE
 
 
 @dataclass(frozen=True)
@@ -71,9 +70,7 @@ class MathsWarpgroup:
     def _compute(self, tile: Tile, count: Int32, width: int) -> None:
         config, factor = self.block.config, None
         if config.storage.weights == "nvfp4":
-            amax = self.block.args.amax
-            (bits,) = ptx.load_if(True, amax.address + Int64(tile.group) * amax.stride, 4)
-            factor = ptx.reinterpret(bits, Float32)
+            factor = decoding.nvfp4_gain(self.block.args.amax, tile.group, self._dtype)
         if config.storage.decoded:
             product = wgmma.product(self._dtype, width, "registers")
             sums = self._multiply_decoded(product, tile, count)
@@ -83,7 +80,7 @@ class MathsWarpgroup:
             sums = self._multiply(wgmma.product(self._dtype, width, a, b), tile, count)
         values = sums.load()
         if factor is not None:
-            values *= factor * (decoding.nvfp4_shortfall(self._dtype) / NVFP4_RANGE)
+            values *= factor
         starts = range(0, width // 2, 2)
         self.epilogue.take(
             tile, [ptx.pack_pair(values[i], values[i + 1], self._dtype) for i in starts]
@@ -148,7 +145,7 @@ class MathsWarpgroup:
         weights = wgmma.register_operand(product, config.depth)
         words = cute.recast_tensor(weights, Int32)
         for lower, row in enumerate([self._load_quarter(slot, step, lower) for lower in (0, 8)]):
-            for i, pair in enumerate(self._decode(*row)):
+            for i, pair in enumerate(decoding.decode(config.storage, *row, self._dtype)):
                 words[2 * i + lower] = pair
         wgmma.issue(product, sums, weights, tokens, config.depth, True)
         self.epilogue.store_one()
@@ -169,23 +166,8 @@ class MathsWarpgroup:
             address = block.weights.address(slot) + row * row_bytes + byte
             words += ptx.read_shared(address, min(size, 16))
 
-        length, scale_bytes = BLOCKS[config.storage.weights], 4 * config.scale_words
-        blocks = max(config.depth // 4 // length, 1)
-        byte = divide((4 * step + lane % 4) * (config.depth // 4), length) & (scale_bytes - 1)
-        scales = ptx.read_shared(block.scales.address(slot) + row * scale_bytes + byte, blocks)
-        if config.storage.weights == "nvfp4":
-            return words, [f for s in scales for f in decoding.nvfp4_factors(s, self._dtype)]
-        exponents = [scales[0] >> 8 * i & 255 for i in range(blocks)]
-        return words, [decoding.mxfp8_factor(e, self._dtype) for e in exponents]
-
-    def _decode(self, words: list[Int32], factors: list[Int32]) -> list[Int32]:
-        storage, pairs = self.block.config.storage, []
-        for i, word in enumerate(words):
-            if storage.weights == "nvfp4":
-                pairs += decoding.nvfp4(word, factors[i // 2], self._dtype)
-            else:
-                pairs += decoding.mxfp8(word, factors[i // 8], storage.b_e5m2, self._dtype)
-        return pairs
+        scales = block.scales.address(slot) + row * (4 * config.scale_words)
+        return words, decoding.read_factors(config, scales, step, self._dtype)
 
 
 def _zeros(product: cute.TiledMma) -> cute.Tensor:

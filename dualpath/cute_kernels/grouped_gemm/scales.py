@@ -27,7 +27,10 @@ def copy_byte_scales(
     shape: cutlass.Constexpr,
     target: Int32,
 ) -> None:
-    """`shape` = (features, words) of MXFP8 or NVFP4 scales, from the word that covers `column`."""
+    """`shape` = (features, words) of MXFP8 or NVFP4 scales, from the word that covers `column`.
+
+    `features` is a power of two, from 32 to 128.
+    """
     (features, words), block = shape, BLOCKS[storage.weights]
     lane, stride = cute.arch.lane_idx(), Int32(args.weight_scales.stride)
     first_word, blocks = divide(column, 4 * block), divide_up(args.problem.columns, block)
@@ -40,7 +43,7 @@ def copy_byte_scales(
         4 * (first_word + words) <= blocks
     )
     if cutlass.const_expr(storage.swizzled):
-        usual &= (_line(args, tile, tile.feature) & 127) == 0
+        usual &= (_line(args, tile, tile.feature) & features - 1) == 0
     if usual:
         address += _line_offset(line, stride, storage.swizzled)
         for i in cutlass.range_constexpr(features // lines):

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.grouped_gemm.arguments import Arguments
+from dualpath.cute_kernels.grouped_gemm.config import Tiling
 
 _BAND = 8  # tiles of tokens that stay in L2 while the weights go by
 
@@ -42,6 +43,21 @@ def divide(a: Int32, b: Any) -> Int32:
 
 def divide_up(a: Int32, b: Any) -> Int32:
     return divide(a + (b - 1), b)
+
+
+def count_steps(tiling: Tiling, args: Arguments, tile: Tile) -> Int32:
+    if tiling.order == "gradient":
+        # An empty group takes one step of zeros.
+        return cutlass.max(divide_up(tile.rows, tiling.depth), 1)
+    return divide_up(args.problem.columns, tiling.depth)
+
+
+def result_rows(tiling: Tiling, args: Arguments, tile: Tile) -> tuple[Int32, Int32]:
+    """(first, count), with the matrices of a weight gradient one below the other."""
+    if tiling.order != "gradient":
+        return tile.row, tile.rows
+    columns = args.problem.columns
+    return tile.group * columns + tile.column, cutlass.min(columns - tile.column, tiling.tokens)
 
 
 def _from_lane_below(value: Int32, distance: int, otherwise: Any) -> Int32:
@@ -120,13 +136,13 @@ class Schedule:
 
 
 @cute.jit
-def claim(args: Arguments) -> Int32:
-    """How many tiles were claimed before this one."""
+def claim_if(condition: Boolean, args: Arguments) -> Int32:
+    """Tells the one thread that asks how many tiles were claimed before this one."""
     before = Int32(0)
-    if cute.arch.lane_idx() == 0:
+    if condition:
         counter = ptx.global_array(Int32, args.counter).iterator
         before = cute.arch.atomic_add(counter, Int32(1), sem="relaxed", scope="gpu")
-    return cute.arch.shuffle_sync(before, 0)
+    return before
 
 
 @cute.jit

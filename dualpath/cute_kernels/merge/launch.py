@@ -6,8 +6,10 @@ import torch
 
 from dualpath.architectures import Architecture
 from dualpath.cute_kernels import cache
+from dualpath.cute_kernels.cache import Build
 from dualpath.cute_kernels.merge.config import MergeConfig
-from dualpath.cute_kernels.support import TARGET, hopper_objections
+from dualpath.cute_kernels.support import hopper_objections
+from dualpath.cute_kernels.target import SM90
 from dualpath.specs import merge as spec
 from dualpath.specs.attention import lse_strides
 from dualpath.specs.merge import Gradients, Launch, MergeBackwardCall, MergeCall, Part
@@ -17,17 +19,24 @@ MODULE = "dualpath.cute_kernels.merge.kernel"
 
 def objections(arch: Architecture, call: MergeCall | MergeBackwardCall) -> list[str]:
     # A call may need several configurations of the one kernel, so any that failed counts.
-    failures: Any = cache.failures()
-    return hopper_objections(arch) or [why for key, why in failures.items() if key[0] == MODULE][:1]
+    failures = [why for build, why in cache.failures().items() if build.module == MODULE]
+    return hopper_objections(arch) or failures[:1]
 
 
 def run(arch: Architecture, call: MergeCall | MergeBackwardCall, outputs: Part | Gradients) -> None:
     spec.run_in_groups(_launch, spec.whole(call, outputs))
 
 
-def configure(launch: Launch) -> MergeConfig:
+def builds(call: MergeCall | MergeBackwardCall, outputs: Part | Gradients) -> list[Build]:
+    found: list[Build] = []
+    spec.run_in_groups(lambda launch: found.append(_build(launch)), spec.whole(call, outputs))
+    return found
+
+
+def _build(launch: Launch) -> Build:
     dtypes = launch.parts[0].out.dtype, launch.merged.out.dtype
-    return MergeConfig(*dtypes, launch.slots, launch.width, launch.gradients is not None)
+    config = MergeConfig(*dtypes, launch.slots, launch.width, launch.gradients is not None)
+    return Build(MODULE, config, SM90)
 
 
 def arguments(launch: Launch) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -46,4 +55,4 @@ def arguments(launch: Launch) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
 
 def _launch(launch: Launch) -> None:
     stream = torch._C._cuda_getCurrentRawStream(launch.merged.out.get_device())
-    cache.kernel(MODULE, configure(launch), TARGET)(*arguments(launch), stream)
+    cache.kernel(_build(launch))(*arguments(launch), stream)

@@ -1,7 +1,8 @@
-"""NVFP4's arithmetic. Hopper has no instruction for E2M1, so it goes by way of FP16.
+"""NVFP4's arithmetic. Where there is no instruction for E2M1, it goes by way of FP16.
 
 Times 2^-14, E2M1's subnormals are FP16's. Then bits 9 to 11 of a half are the code rounded down,
 and the bits below are how far it is to the next. Adding to those rounds, two elements at a time.
+Stochastic rounding goes that way everywhere, so that the same random bits give the same bytes.
 """
 
 import functools
@@ -12,7 +13,7 @@ import cutlass
 import torch
 from cutlass import Float32, Int32, Int64, cute
 
-from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels import fp8, ptx, target
 from dualpath.cute_kernels.quantize import elements
 from dualpath.specs import nvfp4 as spec
 from dualpath.specs.activations import FLOAT32_MAX
@@ -43,7 +44,7 @@ class Gain(NamedTuple):
         return Gain(amax, gain * (1 / 6), to_step, ptx.select(to_step < 1, Float32(2.0**32), 1.0))
 
     def scale(self, block_amax: Float32) -> Int32:
-        return ptx.to_e4m3(block_amax * self.to_scale)
+        return fp8.to_e4m3(block_amax * self.to_scale)
 
     def encoding_factor(self, scale: Int32) -> Float32:
         step = _scale_value(scale) * self.to_step
@@ -52,7 +53,7 @@ class Gain(NamedTuple):
 
 
 def _scale_value(scale: Int32) -> Float32:
-    return ptx.unpack_pair(ptx.fp8_pair_to_halves(scale, False), cutlass.Float16)[0]
+    return ptx.unpack_pair(fp8.pair_to_halves(scale, False), cutlass.Float16)[0]
 
 
 def decoding_factor(scale: Int32, amax: Float32) -> Float32:
@@ -66,11 +67,20 @@ def _with_ties_broken(value: Float32) -> Float32:
     return ptx.multiply_toward_zero(raised, _TO_HALF * (1 - 2.0**-24))
 
 
+def _convert(eight: Sequence[Float32]) -> Int32:
+    """Blackwell's instruction puts its first source in the high half of a byte."""
+    convert = "cvt.rn.satfinite.e2m1x2.f32"
+    steps = " ".join(f"{convert} b{i}, ${2 * i + 2}, ${2 * i + 1};" for i in range(4))
+    return ptx.pure(Int32, f"{{ .reg .b8 b<4>; {steps} mov.b32 $0, {{b0, b1, b2, b3}}; }}", *eight)
+
+
 def encode(
     values: Sequence[Float32], factor: Float32, noise: Sequence[Int32] | None
 ) -> list[Int32]:
     """A word of codes for every eight values. `noise` has a random word for every four."""
     scaled = [value * factor for value in values]
+    if noise is None and target.traced().converts_microscaling:
+        return [_convert(scaled[first : first + 8]) for first in range(0, len(scaled), 8)]
     small = [_with_ties_broken(x) if noise is None else x * _TO_HALF for x in scaled]
 
     def rounded(first: int) -> Int32:
@@ -93,7 +103,11 @@ def encode(
 
 
 def decode(word: Int32, count: int = 8) -> list[Float32]:
-    """In FP32, a code's bits are its value over 2^126."""
+    if target.traced().converts_microscaling:
+        split = "{ .reg .b8 b<4>; mov.b32 {b0, b1, b2, b3}, $1;"
+        steps = (f"{split} cvt.rn.f16x2.e2m1x2 $0, b{i}; }}" for i in range(count // 2))
+        return elements.widen([ptx.pure(Int32, step, word) for step in steps], torch.float16)
+    # In FP32, a code's bits are its value over 2^126.
     bits = (((word << (28 - 4 * i)) >> 6) & _signed(0x81C00000) for i in range(count))
     return [ptx.reinterpret(value, Float32) * 2.0**126 for value in bits]
 

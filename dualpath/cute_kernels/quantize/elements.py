@@ -7,7 +7,7 @@ import cutlass
 import torch
 from cutlass import Boolean, Float32, Int32, Int64
 
-from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels import fp8, ptx
 from dualpath.cute_kernels.quantize.arguments import Matrix
 
 DSL_TYPES = {
@@ -56,9 +56,9 @@ def matrix_offset(row: Any, column: Any, row_length: Any) -> Int64:
 
 
 def to_fp8(values: Sequence[Float32], e5m2: bool) -> list[Int32]:
-    return [ptx.pack_fp8(values[i : i + 4], e5m2) for i in range(0, len(values), 4)]
+    return [fp8.pack(values[i : i + 4], e5m2) for i in range(0, len(values), 4)]
 
 
 def from_fp8(words: Sequence[Int32], e5m2: bool) -> list[Float32]:
-    halves = [ptx.fp8_pair_to_halves(word >> shift, e5m2) for word in words for shift in (0, 16)]
+    halves = [fp8.pair_to_halves(word >> shift, e5m2) for word in words for shift in (0, 16)]
     return widen(halves, torch.float16)

@@ -14,6 +14,7 @@ from dualpath.cute_kernels.quantize.arguments import Arguments
 from dualpath.cute_kernels.quantize.config import FusedConfig
 from dualpath.cute_kernels.quantize.source import Source
 from dualpath.cute_kernels.quantize.tile import Shared, TileWriter
+from dualpath.cute_kernels.target import traced
 from dualpath.specs.groups import Entry
 
 _DBIAS_WARPS = 16
@@ -43,7 +44,7 @@ class FusedKernel:
             # Left out, the DSL would ask a GPU for this while it compiles.
             preferred_smem_carveout=_SHARED_PERCENT,
             stream=stream,
-            use_pdl=self.config.grouped,
+            use_pdl=self.config.grouped and traced().overlaps_launches,
         )
         if cutlass.const_expr(self.config.dbias):
             self.sum_bands(args).launch(
@@ -80,7 +81,7 @@ class FusedKernel:
             return band, group, Source(config, inputs, first_row, column, column + x * config.width)
 
         if config.grouped:
-            cute.arch.griddepcontrol_wait()
+            ptx.wait_for_previous_kernel()
         band, group, own = source(tile)
         writer = TileWriter(config, args, shared, group, band, thread, x, y)
 

@@ -50,7 +50,7 @@ class TableWriter:
 
     @cute.kernel
     def place_groups(self, grouping: Grouping, rows: Int32) -> None:
-        cute.arch.griddepcontrol_launch_dependents()
+        ptx.let_next_kernel_start()
         self.write(grouping, rows)
 
     @cute.jit

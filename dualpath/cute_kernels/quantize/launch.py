@@ -1,14 +1,14 @@
 """Which quantization calls the CuTe kernels take, and their launches. Imports the DSL lazily."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from dualpath.architectures import Architecture
 from dualpath.cute_kernels import cache
+from dualpath.cute_kernels.cache import Build
 from dualpath.cute_kernels.quantize import config as configs
-from dualpath.cute_kernels.support import TARGET, build_objections, hopper_objections
+from dualpath.cute_kernels.support import build_objections, nvidia_objections
+from dualpath.cute_kernels.target import target_of
 from dualpath.formats import BAND, Encoding, round_up
 from dualpath.specs.groups import Table, allocate_table
 from dualpath.specs.quantize import (
@@ -24,34 +24,38 @@ NVFP4 = "dualpath.cute_kernels.quantize.nvfp4"
 DEQUANTIZE = "dualpath.cute_kernels.quantize.dequantize"
 
 
-def configure(call: FusedCall, vectorized: bool) -> Any:
+def vector_build(arch: Architecture, call: FusedCall) -> Build:
+    return _build(arch, call, True)
+
+
+def general_build(arch: Architecture, call: FusedCall) -> Build:
+    return _build(arch, call, False)
+
+
+def _build(arch: Architecture, call: FusedCall, vectorized: bool) -> Build:
     dtype, encoding, grouped = call.x.dtype, call.encoding, call.group_sizes is not None
     if encoding is not None and encoding.fp4:
         whole = encoding.columnwise and (grouped or call.x.shape[0] % encoding.block == 0)
-        return configs.choose_nvfp4(dtype, encoding, call.fake, grouped, vectorized, whole)
+        options = call.fake, grouped, vectorized, whole
+        return Build(NVFP4, configs.choose_nvfp4(dtype, encoding, *options), target_of(arch))
     backward = call.dy is not None
-    return configs.choose(
+    config = configs.choose(
         dtype, call.activation, backward, encoding, call.fake, call.dbias, vectorized, grouped
     )
-
-
-def module_of(call: FusedCall) -> str:
-    return NVFP4 if call.fp4 else FUSED
+    return Build(FUSED, config, target_of(arch))
 
 
 def general_objections(arch: Architecture, call: FusedCall) -> list[str]:
-    return hopper_objections(arch) or build_objections(
-        module_of(call), lambda: configure(call, False)
-    )
+    return nvidia_objections(arch) or build_objections(lambda: general_build(arch, call))
 
 
 def vector_objections(arch: Architecture, call: FusedCall) -> list[str]:
     return (
-        hopper_objections(arch)
+        nvidia_objections(arch)
         or _shape_objections(call)
         + _layout_objections("x", call.x)
         + _layout_objections("dy", call.dy)
-        or build_objections(module_of(call), lambda: configure(call, True))
+        or build_objections(lambda: vector_build(arch, call))
     )
 
 
@@ -87,20 +91,18 @@ def _layout_objections(name: str, tensor: Tensor | None) -> list[str]:
 
 
 def run_vector(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
-    (_run_nvfp4 if call.fp4 else _run_fused)(arch, call, outputs, configure(call, True))
+    (_run_nvfp4 if call.fp4 else _run_fused)(arch, call, outputs, vector_build(arch, call))
 
 
 def run_general(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
-    (_run_nvfp4 if call.fp4 else _run_fused)(arch, call, outputs, configure(call, False))
+    (_run_nvfp4 if call.fp4 else _run_fused)(arch, call, outputs, general_build(arch, call))
 
 
-def _run_fused(
-    arch: Architecture, call: FusedCall, outputs: FusedOutputs, config: configs.FusedConfig
-) -> None:
+def _run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chosen: Build) -> None:
     x = call.x
     if not start_reductions(call, outputs) and not call.groups:
         return
-    kernel = cache.kernel(FUSED, config, TARGET)
+    kernel, config = cache.kernel(chosen), chosen.config
     bands, across = call.tiles(config.tile_rows, config.tile_columns, config.paired)
     band_sums = x.new_empty(bands, call.columns, dtype=torch.float32) if call.dbias else None
     _table, grouping = _place_groups(
@@ -122,14 +124,12 @@ def _run_fused(
     kernel(arguments, torch._C._cuda_getCurrentRawStream(x.get_device()))
 
 
-def _run_nvfp4(
-    arch: Architecture, call: FusedCall, outputs: FusedOutputs, config: configs.NVFP4Config
-) -> None:
+def _run_nvfp4(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chosen: Build) -> None:
     x, given = call.x, call.given_amax
     if not call.has_work and not call.groups:
         start_reductions(call, outputs)
         return
-    kernel = cache.kernel(NVFP4, config, TARGET)
+    kernel = cache.kernel(chosen)
     table, grouping = _place_groups(
         call.encoding, x.shape[0], call.group_sizes, outputs.group_sizes
     )
@@ -165,23 +165,22 @@ def _place_groups(
     return table, (*given, _address(clamped), table.entries.data_ptr(), *table[1:])
 
 
-def configure_dequantize(call: DequantizeCall) -> configs.DequantizeConfig:
+def dequantize_build(arch: Architecture, call: DequantizeCall) -> Build:
     grouped = call.group_sizes is not None
     pitch = 0 if not call.transposed or grouped else call.rows
     vectorized = (call.columns | pitch | call.data.data_ptr()) % 4 == 0
-    return configs.DequantizeConfig(call.dtype, call.encoding, call.columnwise, vectorized, grouped)
+    options = call.dtype, call.encoding, call.columnwise, vectorized, grouped
+    return Build(DEQUANTIZE, configs.DequantizeConfig(*options), target_of(arch))
 
 
 def dequantize_objections(arch: Architecture, call: DequantizeCall) -> list[str]:
-    return hopper_objections(arch) or build_objections(
-        DEQUANTIZE, lambda: configure_dequantize(call)
-    )
+    return nvidia_objections(arch) or build_objections(lambda: dequantize_build(arch, call))
 
 
 def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: DequantizeOutputs) -> None:
     if outputs.values.numel() == 0:
         return
-    kernel = cache.kernel(DEQUANTIZE, configure_dequantize(call), TARGET)
+    kernel = cache.kernel(dequantize_build(arch, call))
     table, grouping = _place_groups(call.encoding, call.rows, call.group_sizes, None)
     covered = (table.padded_rows if table else call.rows, call.columns)
     tiles = (

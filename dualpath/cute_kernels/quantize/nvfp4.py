@@ -1,6 +1,6 @@
 """NVFP4's three kernels: a setup, a pass that finds the amax, and a pass that quantizes.
 
-Each starts before the one ahead of it has ended, and waits only when it needs that one's results.
+From sm_90 on, each starts before the one ahead has ended, and waits only when it needs its results.
 """
 
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from dualpath.cute_kernels.quantize import e2m1, elements, groups
 from dualpath.cute_kernels.quantize.arguments import NVFP4Arguments
 from dualpath.cute_kernels.quantize.config import NVFP4_TILE, NVFP4Config
 from dualpath.cute_kernels.quantize.nvfp4_tile import Place, Tile
+from dualpath.cute_kernels.target import traced
 
 _ROWS, _COLUMNS = NVFP4_TILE
 _WARPS = _ROWS // 16
@@ -27,7 +28,7 @@ class NVFP4Kernel:
 
     @cute.jit
     def __call__(self, args: NVFP4Arguments, stream: CUstream) -> None:
-        config = self.config
+        config, overlapped = self.config, traced().overlaps_launches
         self.nvfp4_setup(args).launch(
             grid=[groups.BLOCKS if config.grouped else 1, 1, 1],
             block=[groups.THREADS, 1, 1],
@@ -37,7 +38,7 @@ class NVFP4Kernel:
         tiles = args.padded_rows // _ROWS * across
         if (args.given_amax.address == 0) & (tiles > 0):
             self.nvfp4_amax(args, across).launch(
-                grid=[tiles, 1, 1], block=[32 * _WARPS, 1, 1], stream=stream, use_pdl=True
+                grid=[tiles, 1, 1], block=[32 * _WARPS, 1, 1], stream=stream, use_pdl=overlapped
             )
         if cutlass.const_expr(config.encoding.rowwise or config.encoding.columnwise):  # noqa: SIM102
             if tiles > 0:
@@ -47,13 +48,13 @@ class NVFP4Kernel:
                     min_blocks_per_mp=config.resident,
                     preferred_smem_carveout=100,
                     stream=stream,
-                    use_pdl=True,
+                    use_pdl=overlapped,
                 )
 
     @cute.kernel
     def nvfp4_setup(self, args: NVFP4Arguments) -> None:
         """Starts each amax at 0, or at what was given."""
-        cute.arch.griddepcontrol_launch_dependents()
+        ptx.let_next_kernel_start()
         if cutlass.const_expr(self.config.grouped):
             groups.TableWriter(self.config.encoding.packing).write(args.grouping, args.rows)
         thread = cute.arch.block_idx()[0] * groups.THREADS + cute.arch.thread_idx()[0]
@@ -73,9 +74,9 @@ class NVFP4Kernel:
             Int32, cute.make_layout((_WARPS, 2))
         )
         if cutlass.const_expr(config.grouped):
-            cute.arch.griddepcontrol_wait()
+            ptx.wait_for_previous_kernel()
         # From here on the table is whole, for the next kernel too.
-        cute.arch.griddepcontrol_launch_dependents()
+        ptx.let_next_kernel_start()
         tile = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
         place = self._place(args, tile, tiles_across)
         if place.row < place.group.live_rows:
@@ -89,7 +90,7 @@ class NVFP4Kernel:
                     bits = cutlass.max(bits, maxima[warp, thread])
                 target = ptx.global_array(Int32, args.outputs.amax).iterator
                 target += thread * args.groups + place.group.group
-                cute.arch.griddepcontrol_wait()
+                ptx.wait_for_previous_kernel()
                 cute.arch.atomic_max(target, bits, sem="relaxed", scope="gpu")
 
     def _thread_maxima(self, place: Place, thread: Int32) -> list[Int32]:
@@ -112,7 +113,7 @@ class NVFP4Kernel:
         config = self.config
         if cutlass.const_expr(config.grouped):  # noqa: SIM102
             if args.given_amax.address != 0:  # then the kernel ahead is the table's writer
-                cute.arch.griddepcontrol_wait()
+                ptx.wait_for_previous_kernel()
         place = self._place(args, cute.arch.block_idx()[0], tiles_across)
         Tile.allocate(config, args, place).run()
 

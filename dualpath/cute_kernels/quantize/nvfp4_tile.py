@@ -104,7 +104,7 @@ class Tile:
                 self._store_columns(step, [Int32(0)] * 6, None)
             self._store_column_scales(Int32(0))
         # The kernels that follow rely on this one ending after those ahead of it.
-        cute.arch.griddepcontrol_wait()
+        ptx.wait_for_previous_kernel()
 
     def _zero_rows(self) -> None:
         if not self.config.fake:
@@ -118,7 +118,7 @@ class Tile:
         random = None
         if encoding.stochastic:
             random = e2m1.Random.load(self.args.rng_state, self.place.group.group)
-        cute.arch.griddepcontrol_wait()
+        ptx.wait_for_previous_kernel()
         wanted = (encoding.rowwise, encoding.columnwise)
         amaxes = [self._amax(direction) for direction in range(2) if wanted[direction]]
         gains = [e2m1.Gain.of(amax) for amax in amaxes]

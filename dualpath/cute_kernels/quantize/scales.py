@@ -3,7 +3,7 @@
 import cutlass
 from cutlass import Float32, Int32
 
-from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels import ptx, target
 from dualpath.formats import Encoding
 from dualpath.specs.quantize import LARGEST_BLOCK_SCALE, SMALLEST_BLOCK_SCALE, largest_element
 
@@ -20,7 +20,11 @@ def _power_of_two(biased_exponent: Int32) -> Float32:
 
 def from_amax(encoding: Encoding, amax: Float32) -> Int32:
     """The bits that are stored."""
-    ideal = ptx.reinterpret(amax * (1 / largest_element(encoding)), Int32)
+    quotient = amax * (1 / largest_element(encoding))
+    if encoding.microscaled and target.traced().converts_microscaling:
+        steps = "cvt.rp.satfinite.ue8m0x2.f32 pair, 0f00000000, $1; cvt.u32.u16 $0, pair;"
+        return ptx.pure(Int32, f"{{ .reg .b16 pair; {steps} }}", quotient)
+    ideal = ptx.reinterpret(quotient, Int32)
     if encoding.microscaled:
         return ptx.select(ideal > _TWO_TO_MINUS_127, cutlass.min((ideal + 0x7FFFFF) >> 23, 254), 0)
     low, high = (

@@ -6,8 +6,10 @@ from torch import Tensor
 from dualpath.architectures import Architecture
 from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.attention.launch_sm90 import layout_objections
+from dualpath.cute_kernels.cache import Build
 from dualpath.cute_kernels.quantize_sequences.config import WARP_FEATURES, Config
-from dualpath.cute_kernels.support import TARGET, build_objections, hopper_objections
+from dualpath.cute_kernels.support import build_objections, nvidia_objections
+from dualpath.cute_kernels.target import target_of
 from dualpath.specs import sequence_scales as spec
 from dualpath.specs.attention import dense_strides
 from dualpath.specs.sequence_scales import SequencesCall, SequencesOutputs
@@ -17,21 +19,23 @@ MODULE = "dualpath.cute_kernels.quantize_sequences.kernel"
 
 def objections(arch: Architecture, call: SequencesCall) -> list[str]:
     return (
-        hopper_objections(arch)
+        nvidia_objections(arch)
         or layout_objections("x", call.x)
-        or build_objections(MODULE, lambda: configure(call))
+        or build_objections(lambda: build(arch, call))
     )
 
 
-def configure(call: SequencesCall) -> Config:
+def build(arch: Architecture, call: SequencesCall) -> Build:
     warps_across = 1 if call.x.shape[-1] <= WARP_FEATURES else 2
-    return Config(call.x.dtype, call.encoding, call.along_tokens, warps_across)
+    config = Config(call.x.dtype, call.encoding, call.along_tokens, warps_across)
+    return Build(MODULE, config, target_of(arch))
 
 
 def run(arch: Architecture, call: SequencesCall, outputs: SequencesOutputs) -> None:
     if not spec.start_outputs(call, outputs):
         return
-    x, config = call.x, configure(call)
+    x, chosen = call.x, build(arch, call)
+    config = chosen.config
     arguments = (
         (x.data_ptr(), *dense_strides(x)[:3]),
         *(output.data_ptr() for output in outputs),
@@ -40,7 +44,7 @@ def run(arch: Architecture, call: SequencesCall, outputs: SequencesOutputs) -> N
         *(call.batch, int(call.dense), int(call.rebase), *x.shape[-3:]),
         spec.quantizer_grid(call, config.threads, arch.multiprocessors * config.resident),
     )
-    kernel = cache.kernel(MODULE, config, TARGET)
+    kernel = cache.kernel(chosen)
     kernel(arguments, torch._C._cuda_getCurrentRawStream(x.get_device()))
 
 

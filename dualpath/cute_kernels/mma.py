@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, cute
 from cutlass._mlir.dialects import llvm
+
+from dualpath.cute_kernels import ptx
 
 _TYPES = {
     torch.float16: "f16",
@@ -36,3 +38,18 @@ def multiply_add(
         has_side_effects=True,
     )
     return [Float32(llvm.extractvalue(real, sums, [i])) for i in range(4)]
+
+
+def join_pairs(low: Int32, high: Int32) -> list[Int32]:
+    """Four adjacent results of a row, from this lane's pairs in two adjacent instructions.
+
+    Neighbouring lanes swap a pair, so that a row's store fills a whole sector.
+    """
+    odd = (cute.arch.lane_idx() & 1) != 0
+    swapped = cute.arch.shuffle_sync_bfly(ptx.select(odd, low, high), 1)
+    return [ptx.select(odd, swapped, low), ptx.select(odd, high, swapped)]
+
+
+def joined_column(lane: Int32) -> Int32:
+    """The first of those four, among the 16."""
+    return 8 * (lane & 1) + 2 * (lane & 2)

@@ -1,0 +1,157 @@
+"""Fill the cache of CuTe kernels for a GPU, on a machine that needs none."""
+
+import argparse
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from dualpath import architectures, registry, settings
+from dualpath.architectures import Architecture
+from dualpath.cli.common import default_device, positive
+from dualpath.cute_kernels import cache
+from dualpath.cute_kernels.cache import Build
+from dualpath.errors import BuildError, UnsupportedError
+from dualpath.registry import Call, Op, Outputs
+
+_COMMON_CALLS = Path(__file__).with_name("common_calls.py")
+_MOST_JOBS = 8  # by default. Each is a process with torch and the DSL in it.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "script",
+        nargs="?",
+        type=Path,
+        default=_COMMON_CALLS,
+        help="a Python file that makes the calls to compile for, on small CPU tensors "
+        "(default: common BF16 calls)",
+    )
+    parser.add_argument(
+        "--arch", action="append", help="such as sm_90; repeatable (default: the GPU present)"
+    )
+    parser.add_argument(
+        "--jobs",
+        type=positive,
+        default=min(os.cpu_count() or 1, _MOST_JOBS),
+        help=f"compiles at once (default: one a core, up to {_MOST_JOBS})",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    console, gpus = Console(markup=False, highlight=False), _architectures(options.arch)
+    if missing := cache.unavailable():
+        raise UnsupportedError(missing)
+    wanted: dict[Build, tuple[str, str]] = {}
+    left_out: dict[str, None] = {}
+
+    def note(op: Op, call: Call) -> None:
+        for arch in gpus:
+            listed = [k for k in op.kernels if k.path == "cute" and k.is_listed(arch)]
+            kernel = next((k for k in listed if not k.objections(arch, call)), None)
+            if kernel is None:
+                reason = listed[-1].objections(arch, call)[0]
+                left_out[f"{op.name} on {arch.name} has no CuTe kernel: {reason}"] = None
+            else:
+                wanted.update(
+                    dict.fromkeys(kernel.every_build(arch, call), (arch.name, kernel.name))
+                )
+
+    with _watching_calls(note):
+        _run_script(options.script)
+    if not wanted:
+        why = "\n".join(left_out) or f"{options.script} made no dualpath call"
+        raise UnsupportedError(f"there is nothing to compile.\n{why}")
+    fresh = _store_all(list(wanted), options.jobs)
+    console.print(_table(list(wanted.values()), fresh))
+    for line in (*left_out, f"The cache is {settings.cache_directory()}."):
+        console.print(line, soft_wrap=True)
+    return 0
+
+
+def _architectures(given: Sequence[str] | None) -> list[Architecture]:
+    if given:
+        return [architectures.named(settings.parse_architecture("--arch", text)) for text in given]
+    device, played = default_device(), settings.architecture()
+    if device.type == "cuda":
+        return [architectures.of(device)]
+    if played is None:
+        raise ValueError("there is no GPU here; name one with --arch, such as --arch sm_90")
+    return [architectures.named(played)]
+
+
+@contextlib.contextmanager
+def _watching_calls(note: Callable[[Op, Call], None]) -> Iterator[None]:
+    """Calls take the reference, so that the script gets real results to go on with."""
+
+    def watched(op: Op) -> registry.Kernel:
+        reference = op.reference
+
+        def run(arch: Architecture, call: Call, outputs: Outputs) -> None:
+            note(op, call)
+            reference.run(arch, call, outputs)
+
+        return dataclasses.replace(reference, run=run)
+
+    with contextlib.ExitStack() as stack:
+        for op in registry.OPS.values():
+            stack.callback(setattr, op, "kernels", op.kernels)
+            op.kernels = (*op.kernels[:-1], watched(op))
+        stack.enter_context(settings.overridden("reference", False))
+        yield
+
+
+def _run_script(script: Path) -> None:
+    """As `python script` would."""
+    if not script.is_file():
+        raise ValueError(f"script is {script}, which is not a file")
+    before = sys.argv, sys.path
+    sys.argv, sys.path = [str(script)], [str(script.parent), *sys.path]
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as stop:
+        if stop.code:
+            raise ValueError(f"{script} exited with {stop.code!r}") from None
+    except Exception as error:
+        raise ValueError(f"{script} failed.\n{traceback.format_exc()}") from error
+    finally:
+        sys.argv, sys.path = before
+
+
+def _store_all(builds: list[Build], jobs: int) -> list[bool]:
+    """Whether each had to be compiled."""
+    missing = [build for build in builds if not cache.has(build)]
+    jobs = min(jobs, len(missing))
+    with contextlib.ExitStack() as stack:
+        stored: Iterator[None] = map(cache.store, missing)
+        if jobs > 1:
+            pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
+            stack.callback(pool.shutdown, cancel_futures=True)
+            stored = pool.map(cache.store, missing)
+        try:
+            list(
+                track(
+                    stored, "Compiling", len(missing), console=Console(stderr=True), transient=True
+                )
+            )
+        except BuildError as error:
+            raise UnsupportedError(str(error)) from error
+    return [build in missing for build in builds]
+
+
+def _table(kernels: list[tuple[str, str]], fresh: list[bool]) -> Table:
+    table = Table("GPU", "kernel", "compiled", "already there")
+    for row in sorted(set(kernels)):
+        mine = [new for kernel, new in zip(kernels, fresh, strict=True) if kernel == row]
+        table.add_row(*row, str(mine.count(True)), str(mine.count(False)))
+    return table
