@@ -60,7 +60,8 @@ def choose(
         return config(128, 128, depth=32, features=256, warps_down=2)
     if tokens == 32:
         depth = 64 if storage.weights == "plain" else 128
-        return config(32, 16, depth, features=128, warps_down=1)
+        features = 256 if storage.weights == "mxfp8" else 128
+        return config(32, 16, depth, features, warps_down=1)
     if storage.block_fp8:
         return config(128, 32, depth=128, features=128, warps_down=2)
     if storage.decoded:  # so that no two warps decode the same weights
