@@ -149,8 +149,8 @@ def show(report: dict[str, Any], console: Console) -> None:
         console.print(f"skipped {name}: {reason}", markup=False)
 
 
-def _first_calls(name: str) -> None:
-    for function in bound(cases.build(cases.WORKLOADS[name]).arguments, import_peers()[0]).values():
+def first_calls(spec: dict[str, Any]) -> None:
+    for function in bound(cases.build(spec).arguments, import_peers()[0]).values():
         with contextlib.suppress(Exception):  # it is reported when it fails again
             function()
 
@@ -160,7 +160,7 @@ def main() -> None:
     parser.add_argument("--case", action="append", choices=cases.WORKLOADS, help="default: all")
     options = timing.parse_arguments(parser)
     names = options.case or list(cases.WORKLOADS)
-    timing.fill_caches(_first_calls, names)
+    timing.fill_caches(first_calls, [cases.WORKLOADS[name] for name in names])
     peers, skipped = import_peers()
     ceilings, results = timing.ceilings(), {}
     for name in track(names, "Timing", console=Console(stderr=True)):

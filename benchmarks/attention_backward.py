@@ -19,7 +19,7 @@ from benchmarks.attention_peers import PEERS, Arguments, import_peers
 
 HEADLINE = ("long-causal", "finetune", "encoder")
 _DETERMINISTIC = "cute, deterministic"
-_OWN = (*forward.PATHS, _DETERMINISTIC)
+_OWN = (*forward.PATHS, _DETERMINISTIC, "auto")
 
 
 def trainable(spec: dict[str, Any]) -> tuple[cases.Case, Arguments, Tensor]:
@@ -32,7 +32,8 @@ def trainable(spec: dict[str, Any]) -> tuple[cases.Case, Arguments, Tensor]:
 
 def forwards(given: Arguments, peers: dict[str, Any]) -> dict[str, timing.Function]:
     ordered = functools.partial(forward.on_path, "cute", given | {"deterministic": True})
-    return forward.bound(given, peers) | {_DETERMINISTIC: ordered}
+    auto = functools.partial(forward.on_path, "auto", given)
+    return forward.bound(given, peers) | {_DETERMINISTIC: ordered, "auto": auto}
 
 
 def backward_of(function: timing.Function, given: Arguments, dout: Tensor) -> timing.Function:

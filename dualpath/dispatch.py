@@ -62,6 +62,7 @@ def explain_on(arch: Architecture, op: Op, call: Call) -> Explanation:
     for kernel in op.kernels:
         if kernel is not chosen and kernel.name not in rejected and kernel.is_listed(arch):
             ranked = f"{chosen.name} comes first" if forced == "auto" else f"{forced} is forced"
+            ranked = (forced == "auto" and _why_slower(op, kernel, arch, call)) or ranked
             rejected[kernel.name] = objections(kernel, arch, call) or (f"can run, but {ranked}",)
     return Explanation(op.name, arch.name, chosen.path, chosen.name, rejected)
 
@@ -125,6 +126,13 @@ def _candidates(
             reasons = ("on CPU tensors it runs in Triton's interpreter, and only when forced",)
         else:
             reasons = objections(kernel, arch, call)
+        if (
+            kernel.slower
+            and forced == "auto"
+            and not reasons
+            and _why_slower(op, kernel, arch, call)
+        ):
+            continue  # that is a choice, not a fallback
         unproven = arch.family is not architectures.HOPPER and kernel.path == "cute"
         if unproven and forced == "auto" and not reasons:
             reasons = trust.objections(op, kernel, arch, call, running)
@@ -132,6 +140,12 @@ def _candidates(
             rejected[kernel.name] = tuple(reasons)
         else:
             yield kernel
+
+
+def _why_slower(op: Op, kernel: Kernel, arch: Architecture, call: Call) -> str | None:
+    reason = kernel.slower(call) if kernel.slower else None
+    faster = (k for k in op.kernels if k.path == "triton" and not objections(k, arch, call))
+    return reason if reason and any(faster) else None
 
 
 def _listing(rejected: Rejections) -> str:

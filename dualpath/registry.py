@@ -34,6 +34,8 @@ class Kernel:
     build: Callable[[Architecture, Call], Build] | None = None
     # All that the same call may need at any size, where that is more than `build`.
     builds: Callable[[Architecture, Call], Sequence[Build]] | None = None
+    # Why Triton is faster on a call that this one takes, or None. `auto` then goes there.
+    slower: Callable[[Call], str | None] | None = None
 
     def is_listed(self, arch: Architecture) -> bool:
         return self.mma in (None, arch.family.mma)

@@ -156,3 +156,11 @@ def test_dense_agrees_with_torch(path):
     )
     out = dualpath.attention(q, k, v, causal=True, align="top_left")
     torch.testing.assert_close(out.double(), expected.transpose(1, 2), atol=2**-7, rtol=2**-8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_window_that_gets_narrower_tiles(kernel_path, size):
+    batch = Batch.of([700, 1, 90, 161], [700, 3000, 50, 161], heads=(8, 1), dims=(size, size))
+    batch.check(window=(127, 0))
+    batch.check(window=(20, 30))

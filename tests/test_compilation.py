@@ -41,6 +41,7 @@ def further(*values, spills=None):
         ((320, 264), CAPPED | {"page_size": 16}),
         ((128, 128), FP8 | {"group": 4, "page_size": 16, "out_dtype": E4M3}),
         ((128, 128), MX | {"softcap": False}),
+        *(further((d, d), PLAIN | {"group": 8, "window": 128}) for d in (64, 128)),
         *(further(dims, PLAIN) for dims in ((64, 64), (192, 128), (512, 512))),
         *(further(dims, CAPPED) for dims in ((192, 192), (64, 256), (256, 256))),
         *(further(dims, CAPPED | {"page_size": 16}) for dims in ((64, 64), (128, 128))),

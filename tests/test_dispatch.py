@@ -262,3 +262,25 @@ print("path:", dualpath.explain("attention", **registry.find("attention").typica
     output = python("-c", code, COLUMNS="200").stdout
     assert "nvidia-cutlass-dsl does not import: OSError: libcute.so is missing" in output
     assert "path: triton" in output
+
+
+@pytest.mark.parametrize(
+    ("heads", "left", "path"), [(8, 511, "triton"), (8, 512, "cute"), (2, 127, "cute")]
+)
+def test_auto_takes_triton_where_it_is_faster(monkeypatch, pretend, heads, left, path):
+    op, paths = registry.find("varlen_attention_backward"), []
+    kernels = [dataclasses.replace(k, run=lambda *_, k=k: paths.append(k.path)) for k in op.kernels]
+    monkeypatch.setattr(op, "kernels", kernels)
+    monkeypatch.setenv("DUALPATH_ON_FALLBACK", "error")
+    pretend("sm_90")
+    q = zeros(8, heads, 64)
+    given = arguments(q=q, out=q, dout=q, lse=torch.zeros(heads, 8), window=(left, 0))
+    explanation = dualpath.explain(op.name, **given)
+    assert explanation.path == path
+    assert ("but Triton is faster" in str(explanation)) == (path == "triton")
+    op.function(**given)
+    with dualpath.force("cute"):
+        op.function(**given)
+    kernels[1] = dataclasses.replace(kernels[1], unavailable=lambda: "no triton")
+    op.function(**given)
+    assert paths == [path, "cute", "cute"]

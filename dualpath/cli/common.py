@@ -2,7 +2,11 @@
 
 import argparse
 import importlib.metadata
+import json
 import platform
+import sys
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,6 +19,19 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    where = "write JSON to FILE, or standard output"
+    parser.add_argument("--json", nargs="?", const="-", metavar="FILE", help=where)
+
+
+def write_json(destination: str, report: dict[str, Any]) -> None:
+    text = json.dumps(report, indent=1) + "\n"
+    if destination == "-":
+        sys.stdout.write(text)
+    else:
+        Path(destination).write_text(text)
 
 
 def default_device() -> torch.device:

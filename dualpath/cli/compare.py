@@ -2,10 +2,8 @@
 
 import argparse
 import itertools
-import json
 import math
 import random
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,7 +15,7 @@ from rich.progress import track
 from rich.table import Table
 
 from dualpath import architectures, crosscheck, dispatch, dumps, registry
-from dualpath.cli.common import default_device, positive, versions
+from dualpath.cli.common import add_json_option, default_device, positive, versions, write_json
 from dualpath.comparison import Result, distance
 from dualpath.errors import BuildError, UnsupportedError
 from dualpath.registry import Op, Outputs
@@ -41,13 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--replay", type=Path, metavar="FILE", help="run a mismatch dump instead")
     parser.add_argument("--cases", type=positive, default=16, help="calls per op (default: 16)")
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
-    parser.add_argument(
-        "--json",
-        nargs="?",
-        const="-",
-        metavar="FILE",
-        help="write JSON to FILE, or standard output",
-    )
+    add_json_option(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -76,11 +68,7 @@ def run(options: argparse.Namespace) -> int:
     console.print(f"Calls: {len(results)}. Mismatches: {len(mismatches)}.")
     if options.json:
         report = {"ok": not mismatches, "note": note, "device": str(device), "versions": versions()}
-        text = json.dumps(report | {"cases": [asdict(result) for result in results]}, indent=1)
-        if options.json == "-":
-            sys.stdout.write(text + "\n")
-        else:
-            Path(options.json).write_text(text + "\n")
+        write_json(options.json, report | {"cases": [asdict(result) for result in results]})
     return 1 if mismatches else 0
 
 
@@ -96,12 +84,14 @@ def _cases(
         yield op, case, op.sample(random.Random(f"{name} {case}"), device)
 
 
-def compare(op: Op, case: str, arguments: dict[str, Any]) -> Comparison:
+def compare(
+    op: Op, case: str, arguments: dict[str, Any], with_reference: bool = True
+) -> Comparison:
     call = dispatch.prepare(op, **arguments)
     arch = architectures.of(call[0].device)
     results: dict[str, Result] = {}
     skipped = {}
-    for kernel in op.kernels:
+    for kernel in op.kernels if with_reference else op.kernels[:-1]:
         if kernel.path in results or not kernel.is_listed(arch):
             continue
         reasons = dispatch.objections(kernel, arch, call)
@@ -120,8 +110,9 @@ def compare(op: Op, case: str, arguments: dict[str, Any]) -> Comparison:
     )
     if mismatch:
         mismatch += crosscheck.dump(op, call, mismatch)
-    truth = results.pop("reference").outputs
-    errors = {path: _errors(result.outputs, truth) for path, result in results.items()}
+    errors = {}
+    if truth := results.pop("reference", None):
+        errors = {path: _errors(result.outputs, truth.outputs) for path, result in results.items()}
     described = {name: crosscheck.describe(value) for name, value in op.arguments(call).items()}
     return Comparison(op.name, case, described, errors, skipped, mismatch)
 

@@ -2,13 +2,9 @@
 
 import argparse
 import contextlib
-import dataclasses
 import multiprocessing
 import os
-import runpy
-import sys
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -16,13 +12,14 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from dualpath import architectures, registry, settings
+from dualpath import architectures, settings
 from dualpath.architectures import Architecture
 from dualpath.cli.common import default_device, positive
+from dualpath.cli.scripts import run_script, watching_calls
 from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.cache import Build
 from dualpath.errors import BuildError, UnsupportedError
-from dualpath.registry import Call, Op, Outputs
+from dualpath.registry import Call, Op
 
 _COMMON_CALLS = Path(__file__).with_name("common_calls.py")
 _MOST_JOBS = 8  # by default. Each is a process with torch and the DSL in it.
@@ -67,8 +64,9 @@ def run(options: argparse.Namespace) -> int:
                     dict.fromkeys(kernel.every_build(arch, call), (arch.name, kernel.name))
                 )
 
-    with _watching_calls(note):
-        _run_script(options.script)
+    # The reference gives the script real results to go on with.
+    with watching_calls(note), settings.overridden("reference", False):
+        run_script(options.script)
     if not wanted:
         why = "\n".join(left_out) or f"{options.script} made no dualpath call"
         raise UnsupportedError(f"there is nothing to compile.\n{why}")
@@ -88,44 +86,6 @@ def _architectures(given: Sequence[str] | None) -> list[Architecture]:
     if played is None:
         raise ValueError("there is no GPU here; name one with --arch, such as --arch sm_90")
     return [architectures.named(played)]
-
-
-@contextlib.contextmanager
-def _watching_calls(note: Callable[[Op, Call], None]) -> Iterator[None]:
-    """Calls take the reference, so that the script gets real results to go on with."""
-
-    def watched(op: Op) -> registry.Kernel:
-        reference = op.reference
-
-        def run(arch: Architecture, call: Call, outputs: Outputs) -> None:
-            note(op, call)
-            reference.run(arch, call, outputs)
-
-        return dataclasses.replace(reference, run=run)
-
-    with contextlib.ExitStack() as stack:
-        for op in registry.OPS.values():
-            stack.callback(setattr, op, "kernels", op.kernels)
-            op.kernels = (*op.kernels[:-1], watched(op))
-        stack.enter_context(settings.overridden("reference", False))
-        yield
-
-
-def _run_script(script: Path) -> None:
-    """As `python script` would."""
-    if not script.is_file():
-        raise ValueError(f"script is {script}, which is not a file")
-    before = sys.argv, sys.path
-    sys.argv, sys.path = [str(script)], [str(script.parent), *sys.path]
-    try:
-        runpy.run_path(str(script), run_name="__main__")
-    except SystemExit as stop:
-        if stop.code:
-            raise ValueError(f"{script} exited with {stop.code!r}") from None
-    except Exception as error:
-        raise ValueError(f"{script} failed.\n{traceback.format_exc()}") from error
-    finally:
-        sys.argv, sys.path = before
 
 
 def _store_all(builds: list[Build], jobs: int) -> list[bool]:

@@ -171,6 +171,7 @@ _KERNELS = (
         launch_sm90.run,
         cache.unavailable,
         build=launch_sm90.build,
+        slower=launch_sm90.slower,
     ),
     Kernel(
         "triton",

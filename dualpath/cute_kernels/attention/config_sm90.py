@@ -16,6 +16,8 @@ TRANSPOSED_KEYS = 64  # in a panel of transposed FP8 values
 # Of Hopper's 227 KiB per block; barriers and unit records take the rest.
 _TILE_BYTES = 226 * 1024
 _ROW_BYTES = 128
+_NARROW_KEYS = 80
+WIDE_WINDOW = 400
 
 
 @dataclass(frozen=True)
@@ -117,12 +119,16 @@ def choose(
     out_dtype: torch.dtype | None = None,
     microscaled: bool = False,
     page_size: int = 0,
+    window: int = WIDE_WINDOW,
 ) -> ForwardConfig:
+    """A query sees up to `window` keys. From `WIDE_WINDOW` on, their number makes no difference."""
     sizes = (round_up(head_dim, 32), round_up(head_dim_v, 64))
     kind = (dtype, out_dtype or dtype, microscaled, math.gcd(group, 16), softcap)
     live_panels = _panels(head_dim, dtype), _panels(head_dim_v, dtype)
     config = ForwardConfig(*kind, *sizes, live_panels, tile_keys=128)
     config = _for_8_bits(config) if dtype.itemsize == 1 else _for_16_bits(config)
+    if dtype.itemsize == 2 and max(sizes) <= 128 and not page_size:
+        config = _for_window(config, window)
     page_rows = math.gcd(page_size, config.tile_keys) if page_size else 0
     candidates = (
         dataclasses.replace(config, page_rows=page_rows, staging_panels=panels)
@@ -145,6 +151,13 @@ def _for_16_bits(config: ForwardConfig) -> ForwardConfig:
     most_keys = {64: 128, 128: 128, 192: 96, 256: 64}[config.head_dim_v]
     candidates = (vary(config, tile_keys=keys) for keys in range(most_keys, 0, -32))
     return next(candidate for candidate in candidates if candidate.tile_bytes <= _TILE_BYTES)
+
+
+def _for_window(config: ForwardConfig, window: int) -> ForwardConfig:
+    """Narrower tiles, if a unit's keys take no more of them."""
+    keys = window + config.tile_rows // config.packed_heads - 1
+    as_few = -(-keys // _NARROW_KEYS) == -(-keys // config.tile_keys)
+    return dataclasses.replace(config, tile_keys=_NARROW_KEYS) if as_few else config
 
 
 def _for_8_bits(config: ForwardConfig) -> ForwardConfig:

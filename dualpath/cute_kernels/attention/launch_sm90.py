@@ -90,7 +90,8 @@ def configure(call: AttentionCall) -> config_sm90.ForwardConfig:
     q_shape, v_shape, serving = call.q.shape, call.v.shape, call.serving
     common = (call.q.dtype, q_shape[-1], v_shape[-1], q_shape[-2] // v_shape[-2], call.softcap > 0)
     if serving is None:
-        return config_sm90.choose(*common)
+        window = min(call.left + call.right + 1, config_sm90.WIDE_WINDOW)
+        return config_sm90.choose(*common, window=window)
     page_size = 0 if serving.page_table is None else v_shape[1]
     return config_sm90.choose(*common, serving.out_dtype, call.microscaled, page_size)
 

@@ -18,11 +18,24 @@ from dualpath.specs.attention_backward import BackwardCall, Gradients
 
 MODULE = "dualpath.cute_kernels.attention_backward.backward_sm90"
 
+_NARROW_WINDOW = 512
+
 
 def objections(arch: Architecture, call: BackwardCall) -> list[str]:
     return forward_launch.input_objections(
         arch, call.forward, LARGEST_HEAD_DIM
     ) or build_objections(lambda: build(arch, call))
+
+
+def slower(call: BackwardCall) -> str | None:
+    """With so few keys a query, clearing and rounding dQ's sums costs more than two products."""
+    forward = call.forward
+    if forward.left + forward.right >= _NARROW_WINDOW:
+        return None
+    (*_, heads, size), (*_, kv_heads, size_v) = forward.q.shape, forward.v.shape
+    if heads < 4 * kv_heads or max(size, size_v) > 128:
+        return None
+    return f"Triton is faster for grouped heads and windows of up to {_NARROW_WINDOW} keys"
 
 
 def configure(call: BackwardCall) -> config_sm90.BackwardConfig:

@@ -48,17 +48,26 @@ class DequantizeKernel:
 
     @cute.kernel
     def dequantize(self, args: Arguments) -> None:
-        tile, (x, y, _) = cute.arch.block_idx()[0], cute.arch.thread_idx()
+        tile, (lane, warp, _) = cute.arch.block_idx()[0], cute.arch.thread_idx()
+        # Transposed data is contiguous down the tile, so a warp spreads that way too.
+        down = 4 if cutlass.const_expr(self._transposed) else 1
+        across = 32 // down
+        x = (lane & across - 1) + across * (warp & down - 1)
+        y = Int32(Uint32(lane) // across) + (warp & -down)
         band = Int32(Uint32(tile) // Uint32(args.tiles_across))
         column = (tile - band * args.tiles_across) * _TILE_COLUMNS + 4 * x
         self._decode_square(args, band * _TILE_ROWS + 4 * y, column)
+
+    @property
+    def _transposed(self) -> bool:
+        return self.config.columnwise and not self.config.encoding.microscaled
 
     def _decode_square(self, args: Arguments, row: Int32, column: Int32) -> None:
         config, group = self.config, groups.whole_tensor(args.rows)
         if config.grouped:
             group = groups.find(args.grouping, row)
             row -= group.padded_first
-        if config.columnwise and not config.encoding.microscaled:
+        if self._transposed:
             data = args.data + self._bytes(Int64(group.packed_first)) * args.columns
             extents = (args.columns, group.live_rows, group.packed_rows)
             columns = [self._load(data, column + i, row, *extents) for i in range(4)]

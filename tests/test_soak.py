@@ -1,0 +1,153 @@
+"""Long runs: random calls, replays, threads and processes. `scripts/test -m soak` runs them."""
+
+import math
+import os
+import random
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import dualpath
+from dualpath import MXFP8, NVFP4, registry
+from quantize_support import assert_same_bits
+from support import DEVICE, ROOT, Batch, capture, ints, prefix
+
+pytestmark = [pytest.mark.soak, pytest.mark.gpu]
+
+KINDS, CALLS_OF_A_KIND = 4, 80  # of each op
+
+
+class Draws:
+    """Sizes and values differ from call to call. Options repeat, or each would be a compile."""
+
+    def __init__(self, kind, index):
+        self.kind, self.sizes = kind, random.Random(f"{kind} {index}")
+
+    def __getattr__(self, name):
+        return getattr(self.sizes, name)
+
+    def _of_this_line(self):
+        caller = sys._getframe(2)
+        return random.Random(f"{self.kind} {caller.f_code.co_name} {caller.f_lasti}")
+
+    def random(self):
+        return self._of_this_line().random()
+
+    def choice(self, options):
+        is_size = sys._getframe(1).f_code.co_name == "draw"
+        return (self.sizes if is_size else self._of_this_line()).choice(options)
+
+
+def spread_out(value, gap):
+    """The same values, with `gap` NaNs after each row."""
+    if not isinstance(value, torch.Tensor) or value.ndim < 2 or value.itemsize == 1:
+        return value
+    if not value.is_floating_point() or value.stride(-1) != 1:
+        return value
+    wider = value.new_full((*value.shape[:-1], value.shape[-1] + gap), math.nan)
+    return wider[..., :-gap].copy_(value)
+
+
+def test_there_are_enough_random_calls():
+    assert len(registry.OPS) * KINDS * CALLS_OF_A_KIND >= 5000
+
+
+@pytest.mark.filterwarnings("ignore::dualpath.FallbackWarning")
+@pytest.mark.parametrize("kind", range(KINDS))
+@pytest.mark.parametrize("name", registry.OPS)
+def test_random_calls_in_debug_mode(allocations, name, kind):
+    op, gap = registry.find(name), (8, 24, 8, 3)[kind]
+    for index in range(CALLS_OF_A_KIND):
+        given = op.sample(Draws(f"{name} {kind}", index), DEVICE)
+        if index % 2:
+            given = {key: spread_out(value, gap) for key, value in given.items()}
+        with dualpath.cross_check():
+            assert pytree.tree_leaves(op.function(**given))
+
+
+def layer(batch, q_prefix, k_prefix, weights):
+    out = batch.run({"cu_seqlens_q": q_prefix, "cu_seqlens_k": k_prefix}, causal=True)[0]
+    gates = dualpath.grouped_gemm(out.flatten(1), weights, q_prefix[1:])
+    sizes = q_prefix.diff()
+    fused = dualpath.gated_activation(gates, "swiglu", MXFP8(columnwise=True))
+    return out, gates, fused, dualpath.quantize(gates, NVFP4(), group_sizes=sizes)
+
+
+def operands(sequences=8):
+    batch = Batch.of([100] * sequences, [2000] * sequences, heads=(8, 2), dims=(128, 128))
+    return batch, (torch.randn(sequences, 256, 1024, device=DEVICE) / 32).bfloat16().mT
+
+
+def random_prefixes(rng, sequences=8):
+    queries = [rng.choice([0, 1, rng.randint(2, 100)]) for _ in range(sequences)]
+    return prefix(queries), prefix([rng.randint(0, 2000) for _ in queries])
+
+
+def test_ten_thousand_replays_with_changing_lengths(kernel_path):
+    rng, (batch, weights) = random.Random(0), operands()
+    cases = [random_prefixes(rng) for _ in range(100)]
+    expected = [layer(batch, *case, weights) for case in cases]
+    lengths = [x.clone() for x in cases[0]]
+    graph, results = capture(lambda: layer(batch, *lengths, weights))
+    wrong, used = ints(0), []
+    for replay in range(10_000):
+        index = rng.randrange(len(cases))
+        torch._foreach_copy_(lengths, cases[index])
+        graph.replay()
+        for ours, right in zip(*map(pytree.tree_leaves, (results, expected[index])), strict=True):
+            wrong += (ours.view(torch.uint8) != right.view(torch.uint8)).any()
+        if replay in (100, 9_999):
+            used.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    assert wrong == 0
+    assert used[0] == used[1]
+
+
+def test_threads_on_their_own_streams_and_paths():
+    rng, (batch, weights) = random.Random(1), operands()
+    jobs = [(path, random_prefixes(rng)) for path in ("auto", "triton") * 4]
+
+    def work(job, repeats):
+        with dualpath.force(job[0]), torch.cuda.stream(torch.cuda.Stream()):
+            results = [layer(batch, *job[1], weights) for _ in range(repeats)]
+            torch.cuda.current_stream().synchronize()
+        return results
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        found = list(pool.map(work, jobs, [40] * len(jobs)))
+    for job, results in zip(jobs, found, strict=True):
+        assert_same_bits(results, work(job, 1) * 40)
+
+
+_WORKER = """
+import pathlib, sys, torch, dualpath
+from dualpath.cute_kernels import cache
+
+compile_kernel = cache.compile_kernel
+cache.compile_kernel = lambda build: pathlib.Path(sys.argv[1]).touch() or compile_kernel(build)
+x = torch.arange(8.0, device="cuda").repeat(64, 16).bfloat16()
+assert torch.equal(dualpath.dequantize(dualpath.quantize(x, dualpath.MXFP8())), x)
+"""
+
+
+def test_eight_processes_share_a_cold_cache_while_one_is_killed(tmp_path):
+    search = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    variables = {"DUALPATH_CACHE_DIR": str(tmp_path / "cache"), "DUALPATH_FORCE": "cute"}
+
+    def start(name):
+        command = [sys.executable, "-c", _WORKER, tmp_path / name]
+        return subprocess.Popen(command, env=os.environ | variables | {"PYTHONPATH": search})
+
+    victim, *others = [start(f"compiling-{i}") for i in range(8)]
+    while not (tmp_path / "compiling-0").exists() and victim.poll() is None:
+        time.sleep(0.01)
+    victim.kill()
+    assert [process.wait() for process in others] == [0] * 7
+    assert victim.wait() < 0 or not (tmp_path / "compiling-0").exists()
+    assert start("compiling-late").wait() == 0
+    assert not (tmp_path / "compiling-late").exists()
