@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -60,11 +59,6 @@ def varied(*shape, dtype=torch.bfloat16):
 def coarse(*shape, dtype=torch.bfloat16):
     """Like `varied`, but any sum of 16 is exact in FP32."""
     return ((varied(*shape, dtype=torch.float32) * 4096).round() / 4096).to(dtype)
-
-
-def on_gpu(*values):
-    """A case that would take the interpreter too long."""
-    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 def every_pattern(dtype):

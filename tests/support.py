@@ -22,6 +22,11 @@ DTYPES = [torch.bfloat16, torch.float16]
 TUNED_HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
 
 
+def on_gpu(*values):
+    """A case that would take the interpreter too long."""
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
 def ints(values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 

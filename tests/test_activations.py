@@ -22,7 +22,7 @@ from quantize_support import (
     name_of,
     varied,
 )
-from support import DEVICE
+from support import DEVICE, on_gpu
 
 KINDS = PLAIN_KINDS + GATED_KINDS
 
@@ -89,7 +89,9 @@ def test_parameters(path, kind, params):
     assert_accurate(kind, *sweep(kind, torch.bfloat16), **params)
 
 
-@pytest.mark.parametrize("dtype", INPUT_DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, on_gpu(torch.float16), on_gpu(torch.float32)], ids=str
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_fused_equals_quantizing_the_plain_result(kernel_path, allocations, kind, dtype):
     operands, dy = sweep(kind, dtype)
@@ -113,7 +115,7 @@ def test_both_paths_write_the_same_bytes(kernel_path, allocations, kind, dtype):
 
 
 @pytest.mark.parametrize("fmt", FORMATS, ids=name_of)
-@pytest.mark.parametrize("kind", ["gelu", "swiglu"])
+@pytest.mark.parametrize("kind", [on_gpu("gelu"), "swiglu"])
 def test_every_format(path, kind, fmt):
     x, dy = varied(2, 66, 768), varied(2, 66, 384 if kind == "swiglu" else 768)
     for fused, plain in zip(both_passes(kind, x, dy, fmt), both_passes(kind, x, dy), strict=True):
@@ -121,7 +123,9 @@ def test_every_format(path, kind, fmt):
 
 
 @pytest.mark.parametrize(
-    "shape", [(264, 384), (264, 192), (5, 32), (40, 160), (33, 40), (7, 13), (1, 1)], ids=str
+    "shape",
+    [on_gpu((264, 384)), (264, 192), (5, 32), (40, 160), (33, 40), (7, 13), (1, 1)],
+    ids=str,
 )
 @pytest.mark.parametrize("fmt", [BOTH, BlockFP8((128, 128), columnwise=True)], ids=name_of)
 def test_gated_for_every_width(path, fmt, shape):

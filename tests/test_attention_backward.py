@@ -19,6 +19,7 @@ from support import (
     back_to_back,
     ints,
     live_rows,
+    on_gpu,
 )
 
 LENGTHS = ([300, 1, 129, 700], [300, 77, 64, 513]) if HAS_GPU else ([70, 1, 9], [70, 66, 5])
@@ -47,7 +48,7 @@ def test_groups_of_heads(path, heads):
     Batch.of(*LENGTHS, heads=heads).check_gradients(causal=True)
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("deterministic", [False, on_gpu(True)])
 @pytest.mark.parametrize(
     "options",
     [
@@ -91,7 +92,7 @@ def test_through_the_lse_alone_in_both_layouts(path):
     assert_same(token_major, gradients)
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("deterministic", [False, on_gpu(True)])
 @pytest.mark.parametrize(
     ("edges", "used", "rows"), [([0, 144, 432, 944], None, 946), ([0, 3, 7, 9], [2, 3, 1], 9)]
 )
@@ -148,7 +149,7 @@ def test_few_keys_share_their_queries_among_blocks(kernel_path, monkeypatch, det
     assert asked[0] > 1
 
 
-@settings(max_examples=40 if HAS_GPU else 8)
+@settings(max_examples=40 if HAS_GPU else 4)
 @given(
     lengths=st.lists(
         st.tuples(*[st.integers(0, 400 if HAS_GPU else 70)] * 2), min_size=1, max_size=3

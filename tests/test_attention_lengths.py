@@ -12,13 +12,13 @@ import dualpath
 from dualpath.specs import attention_metadata as layout
 from support import (
     DEVICE,
-    DTYPES,
     HAS_GPU,
     TUNED_HEAD_DIMS,
     Batch,
     assert_same,
     ints,
     live_rows,
+    on_gpu,
     prefix,
 )
 
@@ -192,7 +192,7 @@ def test_bad_dense_lengths_are_clamped(path):
     assert_same(out, dualpath.attention(q, k, v, seqlens_q=ints([20, 0])))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, on_gpu(torch.float16)], ids=str)
 @pytest.mark.parametrize("dims", TUNED_HEAD_DIMS, ids=str)
 def test_more_units_than_one_wave(path, dims, dtype):
     count, longest = (160, 420) if HAS_GPU else (7, 40)

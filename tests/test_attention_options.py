@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dualpath
-from support import DEVICE, DTYPES, HAS_GPU, TUNED_HEAD_DIMS, Batch, assert_same, ints
+from support import DEVICE, DTYPES, HAS_GPU, TUNED_HEAD_DIMS, Batch, assert_same, ints, on_gpu
 
 # Lengths on both sides of every tile edge. The interpreter gets a shorter list.
 QUERIES = [700, 1, 64, 193, 129, 0, 385, 17] if HAS_GPU else [150, 1, 0, 33]
@@ -15,7 +15,7 @@ KEYS = [333, 900, 64, 192, 0, 5, 1281, 81] if HAS_GPU else [70, 400, 5, 33]
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("dims", TUNED_HEAD_DIMS, ids=str)
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("causal", [on_gpu(False), True])
 def test_tuned_head_sizes(path, dims, dtype, causal):
     Batch.of(QUERIES, KEYS, dims=dims, dtype=dtype).check(causal=causal)
 

@@ -38,7 +38,7 @@ def further(*values, spills=None):
     ("dims", "options"),
     [
         ((128, 128), PLAIN),
-        ((320, 264), CAPPED | {"page_size": 16}),
+        further((320, 264), CAPPED | {"page_size": 16}),
         ((128, 128), FP8 | {"group": 4, "page_size": 16, "out_dtype": E4M3}),
         ((128, 128), MX | {"softcap": False}),
         *(further((d, d), PLAIN | {"group": 8, "window": 128}) for d in (64, 128)),
@@ -70,7 +70,7 @@ def test_hopper_kernel_has_no_spills_or_serialised_products(dims, options):
     ("dims", "plain"),
     [
         ((128, 128), True),
-        ((192, 128), False),
+        further((192, 128), False),
         *(further(dims, True) for dims in ((64, 64), (192, 128), (256, 256), (64, 256))),
         *(further(dims, False) for dims in ((64, 64), (256, 256), (64, 128))),
         further(

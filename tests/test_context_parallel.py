@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import dualpath
 from examples.context_parallel import context_parallel_attention
-from support import python
+from support import on_gpu, python
 
 TOKENS = 96
 BATCHES = [
@@ -51,7 +51,7 @@ def run_rank(rank, ranks, folder):
 
 
 # With two ranks, the ring is the same in both directions.
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [on_gpu(2), 3])
 @pytest.mark.skipif(not dist.is_available(), reason="torch was built without torch.distributed")
 def test_ranks_match_one_process(tmp_path, ranks):
     loopback = "lo0" if sys.platform == "darwin" else "lo"

@@ -93,7 +93,7 @@ def test_no_false_alarm(kernel_path, kind, dtype):
 @pytest.mark.parametrize("name", registry.OPS)
 def test_samples_pass(name):
     op = registry.find(name)
-    for seed in range(4):
+    for seed in range(4 if HAS_GPU else 2):
         arguments = op.sample(random.Random(seed), DEVICE)
         with dualpath.cross_check(), dualpath.force("triton" if HAS_GPU else "auto"):
             checked = op.function(**arguments)

@@ -20,12 +20,11 @@ from quantize_support import (
     every_pattern,
     expected_nvfp4,
     name_of,
-    on_gpu,
     philox,
     random_state,
     varied,
 )
-from support import DEVICE
+from support import DEVICE, on_gpu
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 TRANSFORMED = NVFP4(rowwise=False, columnwise=True, block_2d=True, hadamard=True)

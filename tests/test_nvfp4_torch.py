@@ -19,11 +19,10 @@ from quantize_support import (
     assert_same_bits,
     coarse,
     name_of,
-    on_gpu,
     random_state,
     varied,
 )
-from support import DEVICE, HAS_GPU, ROOT, capture, ints, plant, sanitize
+from support import DEVICE, HAS_GPU, ROOT, capture, ints, on_gpu, plant, sanitize
 
 STRIPS = BlockFP8(columnwise=True)
 

@@ -187,7 +187,9 @@ def test_general_kernel_takes_what_the_vector_kernel_cannot(pretend, op, argumen
 def test_choice_by_architecture(pretend, dtype):
     for name, kernel in (
         ("sm_90", VECTOR),
-        ("sm_89", "triton_quantize"),
+        ("sm_80", VECTOR),
+        ("sm_121", VECTOR),
+        ("gfx942", "triton_quantize"),
         ("cpu", "reference_quantize"),
     ):
         pretend(name)

@@ -21,10 +21,9 @@ from quantize_support import (
     assert_same_bits,
     coarse,
     name_of,
-    on_gpu,
     random_state,
 )
-from support import DEVICE, capture, ints
+from support import DEVICE, capture, ints, on_gpu
 
 STRIPS, SQUARES = BlockFP8(columnwise=True), BlockFP8((128, 128), columnwise=True)
 MAIN_FORMATS = [GRADIENT, BOTH, STRIPS]

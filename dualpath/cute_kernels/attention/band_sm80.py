@@ -1,6 +1,5 @@
 """Sixteen query rows of a warp: their state, and how it becomes the result."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels import fp8, mma, ptx
+from dualpath.cute_kernels.attention.amax import raise_amax
 from dualpath.cute_kernels.attention.arguments import (
     Arguments,
     Serving,
@@ -16,23 +16,16 @@ from dualpath.cute_kernels.attention.arguments import (
     load_float,
 )
 from dualpath.cute_kernels.attention.config_sm80 import BAND_ROWS, PIECE_BANDS, ForwardConfig
-from dualpath.cute_kernels.attention.mask import Mask, row_elements
+from dualpath.cute_kernels.attention.mask import Mask
 from dualpath.cute_kernels.attention.pieces import Pieces
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.softmax import Softmax
 from dualpath.cute_kernels.attention.tiles_sm80 import token_and_head
+from dualpath.cute_kernels.dtypes import element_type
 
 
 def _pack(low: Float32, high: Float32, dtype: torch.dtype) -> Int32:
-    return ptx.pack_pair(
-        low, high, cutlass.BFloat16 if dtype == torch.bfloat16 else cutlass.Float16
-    )
-
-
-def _largest_magnitude(output: cute.Tensor, row: int) -> Float32:
-    """Skips NaN."""
-    magnitudes = (ptx.magnitude(output[i]) for i in row_elements(output, row))
-    return functools.reduce(cute.arch.fmax, magnitudes)
+    return ptx.pack_pair(low, high, element_type(dtype))
 
 
 @dataclass(frozen=True)
@@ -114,20 +107,6 @@ class Band:
             address = element_address(args.lse, unit.entry, unit.q_row + token, head, 4)
             ptx.global_array(Float32, address)[0] = ptx.select(mine == 0, lse[0], lse[1])
 
-    @cute.jit
-    def _raise_amax(self, unit: Unit, factors: cute.Tensor) -> None:
-        amax = self.serving.scaling.amax
-        if amax != 0:
-            largest = Float32(0)
-            for row in cutlass.range_constexpr(2):
-                in_row = _largest_magnitude(self.output, row) * ptx.magnitude(factors[row])
-                largest = cute.arch.fmax(largest, ptx.select(self._is_live(unit, row), in_row, 0.0))
-            # Non-negative floats order as their bits do.
-            bits = cute.arch.warp_redux_sync(ptx.reinterpret(largest, Int32), "max")
-            if cute.arch.lane_idx() == 0:
-                word = ptx.global_array(Int32, amax).iterator
-                cute.arch.atomic_max(word, bits, sem="relaxed", scope="gpu")
-
     def _store(self, unit: Unit, factors: cute.Tensor) -> None:
         """A lane writes four adjacent features of every 16."""
         config, args, lane = self.config, self.args, cute.arch.lane_idx()
@@ -135,7 +114,12 @@ class Band:
         if config.fp8:
             for row in range(2):
                 factors[row] *= ptx.reinterpret(unit.value_descale, Float32)
-            self._raise_amax(unit, factors)
+            raise_amax(
+                self.serving.scaling.amax,
+                self.output,
+                factors,
+                lambda row: self._is_live(unit, row),
+            )
         column = 4 * (lane & 3) if config.fp8 else mma.joined_column(lane)
         for row in range(2):
             factor = factors[row]

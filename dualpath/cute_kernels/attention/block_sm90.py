@@ -19,13 +19,9 @@ from dualpath.cute_kernels.attention.config_sm90 import (
 )
 from dualpath.cute_kernels.attention.lookahead import loaded_ahead
 from dualpath.cute_kernels.attention.scheduler import Unit, UnitRing
-from dualpath.cute_kernels.attention.tma import (
-    PANEL,
-    Box,
-    Descriptor,
-    Tiles,
-    element_type,
-)
+from dualpath.cute_kernels.attention.tma import Box, Tiles
+from dualpath.cute_kernels.dtypes import element_type
+from dualpath.cute_kernels.panels import PANEL, Descriptor
 from dualpath.cute_kernels.ring import Ring
 
 WARP_ROWS = 16

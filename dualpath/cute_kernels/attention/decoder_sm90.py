@@ -17,7 +17,7 @@ from dualpath.cute_kernels.attention.block_sm90 import Block
 from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS, ForwardConfig
 from dualpath.cute_kernels.attention.lookahead import loaded_ahead, unhoisted
 from dualpath.cute_kernels.attention.scheduler import Unit
-from dualpath.cute_kernels.attention.tma import ROW_BYTES, chunk_offset
+from dualpath.cute_kernels.panels import ROW_BYTES, chunk_offset
 
 _THREADS = 128
 _ATOM_BYTES = 512  # the scales of 128 lines x 4 blocks

@@ -1,25 +1,17 @@
 """Normalises and stores a warp's 16 rows. Warps don't wait for each other here."""
 
-import functools
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, cute
 
-from dualpath.cute_kernels import fp8, ptx
-from dualpath.cute_kernels.attention import wgmma
+from dualpath.cute_kernels import fp8, ptx, wgmma
+from dualpath.cute_kernels.attention.amax import raise_amax
 from dualpath.cute_kernels.attention.arguments import element_address, load_float
 from dualpath.cute_kernels.attention.block_sm90 import Block
-from dualpath.cute_kernels.attention.mask import row_elements
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.softmax import Softmax
-from dualpath.cute_kernels.attention.tma import PANEL, ROW_BYTES, chunk_offset
-
-
-def _largest_magnitude(output: cute.Tensor, row: int) -> Float32:
-    """Skips NaN."""
-    magnitudes = (ptx.magnitude(output[i]) for i in row_elements(output, row))
-    return functools.reduce(cute.arch.fmax, magnitudes)
+from dualpath.cute_kernels.panels import PANEL, ROW_BYTES, chunk_offset
 
 
 @dataclass(frozen=True)
@@ -68,23 +60,10 @@ class Epilogue:
     def _scale(self, output: cute.Tensor, unit: Unit) -> None:
         config, scaling = self.block.config, self.block.serving.scaling
         if config.dtype.itemsize == 1:
-            self._raise_amax(output, unit, scaling.amax)
+            raise_amax(scaling.amax, output, self.factors, lambda row: self.is_live(unit, row))
         if config.out_dtype.itemsize == 1:
             for row in range(2):
                 self.factors[row] *= ptx.global_array(Float32, scaling.out_scale)[0]
-
-    @cute.jit
-    def _raise_amax(self, output: cute.Tensor, unit: Unit, amax: Int64) -> None:
-        if amax != 0:
-            largest = Float32(0)
-            for row in cutlass.range_constexpr(2):
-                in_row = _largest_magnitude(output, row) * ptx.magnitude(self.factors[row])
-                largest = cute.arch.fmax(largest, ptx.select(self.is_live(unit, row), in_row, 0.0))
-            # Non-negative floats order as their bits do.
-            bits = cute.arch.warp_redux_sync(ptx.reinterpret(largest, Int32), "max")
-            if cute.arch.lane_idx() == 0:
-                word = ptx.global_array(Int32, amax).iterator
-                cute.arch.atomic_max(word, bits, sem="relaxed", scope="gpu")
 
     def _token_and_head(self, unit: Unit, row: int | Int32) -> tuple[Int32, Int32]:
         packed_heads = self.block.config.packed_heads

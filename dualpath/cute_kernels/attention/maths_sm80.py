@@ -17,8 +17,9 @@ from dualpath.cute_kernels.attention.arguments import Arguments
 from dualpath.cute_kernels.attention.band_sm80 import Band
 from dualpath.cute_kernels.attention.config_sm80 import BAND_ROWS, ForwardConfig
 from dualpath.cute_kernels.attention.mask import visible_keys
-from dualpath.cute_kernels.attention.scheduler import Unit, divide
+from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.tiles_sm80 import Queries, Tile
+from dualpath.cute_kernels.integers import divide
 from dualpath.cute_kernels.mma import multiply_add
 
 # Warps meet from different places in the code, which the block's own barrier 0 doesn't allow.

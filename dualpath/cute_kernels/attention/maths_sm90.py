@@ -10,8 +10,7 @@ import cutlass
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
-from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.attention import wgmma
+from dualpath.cute_kernels import ptx, wgmma
 from dualpath.cute_kernels.attention.block_sm90 import WARP_ROWS, Block
 from dualpath.cute_kernels.attention.carry import Carry
 from dualpath.cute_kernels.attention.config_sm90 import TRANSPOSED_KEYS
@@ -20,7 +19,8 @@ from dualpath.cute_kernels.attention.mask import Mask
 from dualpath.cute_kernels.attention.pieces import Pieces
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.softmax import Softmax
-from dualpath.cute_kernels.attention.tma import ROW_BYTES, Tiles, chunk_offset
+from dualpath.cute_kernels.attention.tma import Tiles
+from dualpath.cute_kernels.panels import ROW_BYTES, chunk_offset
 
 # Barrier 0 is the block's.
 _FIRST_TURN_BARRIER, _FIRST_EXCHANGE_BARRIER = 1, 4

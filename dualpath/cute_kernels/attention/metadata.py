@@ -15,7 +15,8 @@ from dualpath.cute_kernels.attention.arguments import (
     load_integer,
 )
 from dualpath.cute_kernels.attention.mask import visible_keys
-from dualpath.cute_kernels.scan import block_scan
+from dualpath.cute_kernels.integers import clamp
+from dualpath.cute_kernels.lanes import block_scan
 from dualpath.specs import attention_metadata as layout
 
 THREADS = 512
@@ -55,10 +56,6 @@ def _add_work(a: Int32, b: Int32) -> Int32:
     return cutlass.min(a + b, _MOST_WORK)
 
 
-def _clamp(value: Int64, limit: Int32) -> Int32:
-    return Int32(cutlass.min(cutlass.max(value, Int64(0)), Int64(limit)))
-
-
 @cute.jit
 def _read_entry(side: Lengths, problem: Problem, sequence: Int32) -> tuple[Int32, Int32, Int32]:
     """(first row of all, end of this slot, length), each clamped to the buffer."""
@@ -73,7 +70,7 @@ def _read_entry(side: Lengths, problem: Problem, sequence: Int32) -> tuple[Int32
         if problem.rebase != 0:
             slot_end -= first
             first = Int64(0)
-    return _clamp(first, side.rows), _clamp(slot_end, side.rows), _clamp(length, side.rows)
+    return clamp(first, side.rows), clamp(slot_end, side.rows), clamp(length, side.rows)
 
 
 def _place(
@@ -220,7 +217,7 @@ class SetupKernel:
 
     def _work(self, problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
         steps = cute.ceil_div(_keys_seen(problem, q_length, k_length), _WORK_KEYS)
-        return _clamp(Int64(self._units(problem, q_length)) * Int64(steps), _MOST_WORK)
+        return clamp(Int64(self._units(problem, q_length)) * Int64(steps), _MOST_WORK)
 
     @cute.jit
     def _write_order(
@@ -267,7 +264,7 @@ class SetupKernel:
             span = metadata.span(metadata.order()[cutlass.min(position, problem.batch - 1)])
             q_length, k_length = span[layout.Q_LENGTH], span[layout.K_LENGTH]
             counted = ptx.select(alone, self._work(problem, q_length, k_length), all_work)
-            share = _clamp(Int64(counted) * _WORK_KEYS // Int64(args.blocks), _MOST_WORK)
+            share = clamp(Int64(counted) * _WORK_KEYS // Int64(args.blocks), _MOST_WORK)
             splits = _keys_seen(problem, q_length, k_length) // cutlass.max(share, shortest)
             splits = cutlass.min(splits, layout.MOST_SPLITS)
             if (position < positions[1]) & (q_length <= self.split_tokens) & (splits > 1):

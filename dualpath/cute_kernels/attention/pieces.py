@@ -12,8 +12,9 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Splitting
-from dualpath.cute_kernels.attention.scheduler import Unit, divide
+from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.softmax import Softmax
+from dualpath.cute_kernels.integers import divide
 from dualpath.specs.attention_metadata import MOST_SPLITS
 
 COUNTERS = 2

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Float32, Int32, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Arguments, Scaling, descale_address
 from dualpath.cute_kernels.attention.mask import visible_keys
 from dualpath.cute_kernels.attention.metadata import SCALE_TILE_ROWS, Metadata
+from dualpath.cute_kernels.integers import divide
 from dualpath.cute_kernels.placeholders import placeholder
 from dualpath.cute_kernels.ring import Ring
 from dualpath.specs import attention_metadata as layout
@@ -41,10 +42,6 @@ class Cursor(NamedTuple):
 
     queues_drained: Int32
     position: Int32
-
-
-def divide(a: Int32, b: Int32) -> Int32:
-    return Int32(Uint32(a) // Uint32(b))
 
 
 @cute.jit

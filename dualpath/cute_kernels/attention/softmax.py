@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Float32, cute
 
-from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels import lanes, ptx
 from dualpath.cute_kernels.attention.arguments import Problem
 from dualpath.cute_kernels.attention.mask import row_elements
 
@@ -32,9 +32,7 @@ def _reduce(values: Sequence[Float32], combine: Combine) -> Float32:
 
 def _reduce_row(value: Float32, combine: Combine) -> Float32:
     """Over the four lanes that share a row."""
-    for distance in (1, 2):
-        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
-    return value
+    return lanes.reduce(value, combine, (1, 2))
 
 
 def _finite_or_zero(peak: Float32) -> Float32:

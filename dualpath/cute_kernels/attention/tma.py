@@ -10,24 +10,17 @@ reads near the base, where nothing may be mapped. So every loaded box must hold 
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
-import torch
 from cutlass import Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.attention.arguments import Operand
+from dualpath.cute_kernels.panels import ROW_BYTES, Descriptor, panel_columns, swizzle, swizzled
 from dualpath.cute_kernels.ring import Ring
 
 REACH = 256  # the most rows a TMA box can have
-ROW_BYTES = 128  # of one swizzle atom; a tile is a row of such panels
-PANEL = 64  # 16-bit columns in a panel
-
-
-class Descriptor(NamedTuple):
-    atom: cute.CopyAtom
-    coordinates: cute.Tensor
 
 
 @dataclass(frozen=True)
@@ -153,29 +146,3 @@ class Tiles:
         for panel in range(self.panels) if panels is None else panels:
             source = self.box.locate(self.descriptor, self.base, place, panel)[1]
             cute.prefetch(self.descriptor.atom, source)
-
-
-def element_type(dtype: torch.dtype) -> Any:
-    return {
-        torch.float16: cutlass.Float16,
-        torch.bfloat16: cutlass.BFloat16,
-        torch.float8_e4m3fn: cutlass.Float8E4M3FN,
-        torch.float8_e5m2: cutlass.Float8E5M2,
-    }[dtype]
-
-
-def panel_columns(dtype: Any) -> int:
-    return int(8 * ROW_BYTES // dtype.width)
-
-
-def chunk_offset(row: Any, chunk: Any) -> Any:
-    """Where 16-byte `chunk` of `row` lies in a swizzled panel."""
-    return row * ROW_BYTES + ((chunk ^ (row & 7)) << 4)
-
-
-def swizzle(row_bytes: int = ROW_BYTES) -> Any:
-    return cute.make_swizzle(row_bytes.bit_length() - 5, 4, 3)
-
-
-def swizzled(pointer: cute.Pointer, row_bytes: int = ROW_BYTES) -> cute.Pointer:
-    return cute.recast_ptr(pointer, swizzle(row_bytes), pointer.dtype)

@@ -10,7 +10,7 @@ from dualpath.cute_kernels.attention.block_sm90 import Block
 from dualpath.cute_kernels.attention.config_sm90 import TRANSPOSED_KEYS
 from dualpath.cute_kernels.attention.lookahead import unhoisted
 from dualpath.cute_kernels.attention.scheduler import Unit
-from dualpath.cute_kernels.attention.tma import ROW_BYTES, chunk_offset
+from dualpath.cute_kernels.panels import ROW_BYTES, chunk_offset
 
 _EVEN_BYTES, _ODD_BYTES = 0x6420, 0x7531
 

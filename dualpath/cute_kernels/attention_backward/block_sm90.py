@@ -9,7 +9,7 @@ from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.scheduler import UnitRing
-from dualpath.cute_kernels.attention.tma import PANEL, Box, Descriptor, Tiles, element_type
+from dualpath.cute_kernels.attention.tma import Box, Tiles
 from dualpath.cute_kernels.attention_backward.arguments import BackwardArguments
 from dualpath.cute_kernels.attention_backward.config_sm90 import (
     STATISTICS,
@@ -20,6 +20,8 @@ from dualpath.cute_kernels.attention_backward.config_sm90 import (
 )
 from dualpath.cute_kernels.attention_backward.scheduler import Schedule, Unit
 from dualpath.cute_kernels.attention_backward.scratch import Scratch
+from dualpath.cute_kernels.dtypes import element_type
+from dualpath.cute_kernels.panels import PANEL, Descriptor
 from dualpath.cute_kernels.ring import Ring
 
 _UNIT_SLOTS = 4

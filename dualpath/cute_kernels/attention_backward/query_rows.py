@@ -1,17 +1,16 @@
 """The kernels before and after the main one. A block takes 64 rows, and eight lanes share a row."""
 
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels import lanes, ptx
 from dualpath.cute_kernels.attention import padding
 from dualpath.cute_kernels.attention.arguments import Operand, element_address
 from dualpath.cute_kernels.attention.metadata import Metadata
-from dualpath.cute_kernels.attention.scheduler import divide
 from dualpath.cute_kernels.attention.softmax import LOG2_E
-from dualpath.cute_kernels.attention.tma import PANEL, element_type
 from dualpath.cute_kernels.attention_backward import arguments
 from dualpath.cute_kernels.attention_backward.arguments import BackwardArguments
 from dualpath.cute_kernels.attention_backward.config_sm90 import (
@@ -20,6 +19,9 @@ from dualpath.cute_kernels.attention_backward.config_sm90 import (
     BackwardConfig,
 )
 from dualpath.cute_kernels.attention_backward.scratch import Scratch, chunk_offset
+from dualpath.cute_kernels.dtypes import element_type
+from dualpath.cute_kernels.integers import divide
+from dualpath.cute_kernels.panels import PANEL
 
 THREADS = 128
 _PASSES = TILE_ROWS * 8 // THREADS
@@ -138,9 +140,7 @@ class QueryRows:
         for words in pairs:
             for a, b in zip(*(ptx.unpack_pair(word, dtype) for word in words), strict=True):
                 total = ptx.fma(a, b, total)
-        for distance in (1, 2, 4):
-            total += cute.arch.shuffle_sync_bfly(total, distance)
-        return total
+        return lanes.reduce(total, operator.add, (1, 2, 4))
 
     def _write_dq(self, args: BackwardArguments) -> None:
         config, problem, rows = self.config, args.forward.problem, self._rows(args)[1]

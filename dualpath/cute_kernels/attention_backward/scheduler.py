@@ -9,10 +9,11 @@ from cutlass import Int32
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.mask import visible_keys
 from dualpath.cute_kernels.attention.metadata import Metadata
-from dualpath.cute_kernels.attention.scheduler import divide, tile_and_pack
+from dualpath.cute_kernels.attention.scheduler import tile_and_pack
 from dualpath.cute_kernels.attention_backward import arguments
 from dualpath.cute_kernels.attention_backward.arguments import BackwardArguments
 from dualpath.cute_kernels.attention_backward.config_sm90 import BackwardConfig
+from dualpath.cute_kernels.integers import divide
 from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
 
 

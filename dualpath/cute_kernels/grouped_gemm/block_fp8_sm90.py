@@ -12,13 +12,14 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.attention import wgmma
-from dualpath.cute_kernels.attention.tma import PANEL, element_type, swizzled
+from dualpath.cute_kernels import ptx, wgmma
+from dualpath.cute_kernels.dtypes import element_type
 from dualpath.cute_kernels.grouped_gemm.block_sm90 import WARP_STAGING_BYTES, Block, Slots
 from dualpath.cute_kernels.grouped_gemm.config_sm90 import FEATURES, PANEL_BYTES, WARPGROUPS
-from dualpath.cute_kernels.grouped_gemm.scheduler import Tile, divide_up
+from dualpath.cute_kernels.grouped_gemm.scheduler import Tile
 from dualpath.cute_kernels.grouped_gemm.tma_sm90 import shared_pointer
+from dualpath.cute_kernels.integers import divide_up
+from dualpath.cute_kernels.panels import PANEL, swizzled
 
 _RUN = 64
 _PRODUCT_DEPTH = 32

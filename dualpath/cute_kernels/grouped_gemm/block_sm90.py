@@ -8,7 +8,6 @@ from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.attention.tma import Descriptor
 from dualpath.cute_kernels.grouped_gemm.arguments import Arguments, Operand
 from dualpath.cute_kernels.grouped_gemm.config_sm90 import (
     FEATURES,
@@ -19,6 +18,7 @@ from dualpath.cute_kernels.grouped_gemm.config_sm90 import (
 from dualpath.cute_kernels.grouped_gemm.scheduler import Tile, count_steps
 from dualpath.cute_kernels.grouped_gemm.setup import SetupKernel
 from dualpath.cute_kernels.grouped_gemm.tma_sm90 import Box
+from dualpath.cute_kernels.panels import Descriptor
 from dualpath.cute_kernels.ring import Ring
 
 _TILE_SLOTS = 4

@@ -14,7 +14,7 @@ from cutlass import Float32, Int32, Int64, Uint32, cute
 from dualpath.cute_kernels import fp8, ptx
 from dualpath.cute_kernels.grouped_gemm.arguments import Array
 from dualpath.cute_kernels.grouped_gemm.config import Tiling
-from dualpath.cute_kernels.grouped_gemm.scheduler import divide
+from dualpath.cute_kernels.integers import divide
 from dualpath.specs.grouped_gemm import BLOCKS, NVFP4_RANGE, Storage
 
 

@@ -7,7 +7,8 @@ from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.grouped_gemm import scales
 from dualpath.cute_kernels.grouped_gemm.block_sm90 import Block, token_box, weight_box
 from dualpath.cute_kernels.grouped_gemm.config_sm90 import FEATURES, PANEL_BYTES
-from dualpath.cute_kernels.grouped_gemm.scheduler import Cursor, Schedule, Tile, claim_if, divide_up
+from dualpath.cute_kernels.grouped_gemm.scheduler import Cursor, Schedule, Tile, claim_if
+from dualpath.cute_kernels.integers import divide_up
 
 # A tile claimed early can't go to a block that frees up sooner; one claimed late stalls the loads.
 _CLAIM_AHEAD_STEPS = 2

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from cutlass import Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels import mma, ptx
-from dualpath.cute_kernels.attention.tma import element_type
+from dualpath.cute_kernels.dtypes import element_type
 from dualpath.cute_kernels.grouped_gemm import decoding
 from dualpath.cute_kernels.grouped_gemm.config_sm80 import BAND_ROWS, WARPS, GemmConfig
 from dualpath.cute_kernels.grouped_gemm.scheduler import Tile, result_rows

@@ -11,9 +11,8 @@ import cutlass
 from cutlass import Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
-from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.attention import wgmma
-from dualpath.cute_kernels.attention.tma import PANEL, element_type
+from dualpath.cute_kernels import ptx, wgmma
+from dualpath.cute_kernels.dtypes import element_type
 from dualpath.cute_kernels.grouped_gemm import decoding
 from dualpath.cute_kernels.grouped_gemm.block_sm90 import Block
 from dualpath.cute_kernels.grouped_gemm.config_sm90 import (
@@ -24,6 +23,7 @@ from dualpath.cute_kernels.grouped_gemm.config_sm90 import (
 from dualpath.cute_kernels.grouped_gemm.epilogue_sm90 import Epilogue
 from dualpath.cute_kernels.grouped_gemm.scheduler import Tile
 from dualpath.cute_kernels.grouped_gemm.tma_sm90 import shared_pointer
+from dualpath.cute_kernels.panels import PANEL
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from cutlass import Int32, Int64, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.grouped_gemm.arguments import Arguments
-from dualpath.cute_kernels.grouped_gemm.scheduler import Tile, divide, divide_up
+from dualpath.cute_kernels.grouped_gemm.scheduler import Tile
+from dualpath.cute_kernels.integers import divide, divide_up
 from dualpath.specs.grouped_gemm import BLOCKS, Storage
 
 

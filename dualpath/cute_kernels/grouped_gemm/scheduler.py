@@ -4,14 +4,16 @@ One warp does it. Its lanes hold 32 groups at a time, and never go back, as clai
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.grouped_gemm.arguments import Arguments
 from dualpath.cute_kernels.grouped_gemm.config import Tiling
+from dualpath.cute_kernels.integers import divide, divide_up
+from dualpath.cute_kernels.lanes import warp_scan
 
 _BAND = 8  # tiles of tokens that stay in L2 while the weights go by
 
@@ -37,14 +39,6 @@ class Cursor(NamedTuple):
         return Cursor(cute.arch.lane_idx() - 32, Int32(0), Int32(0), Int32(0))
 
 
-def divide(a: Int32, b: Any) -> Int32:
-    return Int32(Uint32(a) // Uint32(b))
-
-
-def divide_up(a: Int32, b: Any) -> Int32:
-    return divide(a + (b - 1), b)
-
-
 def count_steps(tiling: Tiling, args: Arguments, tile: Tile) -> Int32:
     if tiling.order == "gradient":
         # An empty group takes one step of zeros.
@@ -58,19 +52,6 @@ def result_rows(tiling: Tiling, args: Arguments, tile: Tile) -> tuple[Int32, Int
         return tile.row, tile.rows
     columns = args.problem.columns
     return tile.group * columns + tile.column, cutlass.min(columns - tile.column, tiling.tokens)
-
-
-def _from_lane_below(value: Int32, distance: int, otherwise: Any) -> Int32:
-    lane = cute.arch.lane_idx()
-    below = cute.arch.shuffle_sync(value, (lane - distance) & 31)
-    return ptx.select(lane >= distance, below, otherwise)
-
-
-def _scan(value: Int32, combine: Any) -> Int32:
-    """Of values that are not negative."""
-    for distance in (1, 2, 4, 8, 16):
-        value = combine(value, _from_lane_below(value, distance, 0))
-    return value
 
 
 @dataclass(frozen=True)
@@ -113,10 +94,11 @@ class Schedule:
         exists = group < problem.groups
         row, tiles_before = (cute.arch.shuffle_sync(value, 31) for value in cursor[2:])
         (given,) = ptx.load_if(exists, offsets.address + Int64(group) * offsets.stride, 4)
-        end = _scan(cutlass.min(cutlass.max(given, row), problem.rows), cutlass.max)
-        start = _from_lane_below(end, 1, row)
+        end = warp_scan(cutlass.min(cutlass.max(given, row), problem.rows), cutlass.max)
+        below = cute.arch.shuffle_sync_up(end, 1, mask_and_clamp=0)
+        start = ptx.select(cute.arch.lane_idx() > 0, below, row)
         tiles = ptx.select(exists, self._down(end - start) * self._across(), 0)
-        return Cursor(group, start, end, tiles_before + _scan(tiles, Int32.__add__))
+        return Cursor(group, start, end, tiles_before + warp_scan(tiles, Int32.__add__))
 
     def _describe(self, group: Int32, start: Int32, rows: Int32, from_end: Int32) -> Tile:
         """Tiles run down a band whose tokens stay in L2, then across it, then on to the next."""

@@ -9,7 +9,7 @@ from cutlass import Int32, Int64, cute
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.grouped_gemm import decoding
 from dualpath.cute_kernels.grouped_gemm.arguments import Arguments, Operand
-from dualpath.cute_kernels.grouped_gemm.scheduler import divide, divide_up
+from dualpath.cute_kernels.integers import divide, divide_up
 from dualpath.specs.grouped_gemm import Storage
 
 _THREADS = 128

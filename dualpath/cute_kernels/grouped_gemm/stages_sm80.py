@@ -10,8 +10,9 @@ from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.grouped_gemm import scales
 from dualpath.cute_kernels.grouped_gemm.arguments import Arguments, Operand
 from dualpath.cute_kernels.grouped_gemm.config_sm80 import THREADS, GemmConfig
-from dualpath.cute_kernels.grouped_gemm.scheduler import Tile, count_steps, divide
+from dualpath.cute_kernels.grouped_gemm.scheduler import Tile, count_steps
 from dualpath.cute_kernels.grouped_gemm.setup import SetupKernel
+from dualpath.cute_kernels.integers import divide
 
 _CHUNK = 16  # bytes of one copy, and of one row of a matrix that `ldmatrix` reads
 _BANK_BYTES = 128

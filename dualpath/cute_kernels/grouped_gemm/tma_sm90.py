@@ -10,9 +10,9 @@ import cutlass
 from cutlass import Int32, Int64, Uint8, cute
 from cutlass.cute.nvgpu import cpasync
 
-from dualpath.cute_kernels.attention.tma import Descriptor, swizzle, swizzled
 from dualpath.cute_kernels.grouped_gemm.arguments import Operand
 from dualpath.cute_kernels.grouped_gemm.config_sm90 import PANEL_BYTES
+from dualpath.cute_kernels.panels import Descriptor, swizzle, swizzled
 
 Place = tuple[Int32, ...]  # (byte in the row, row, matrix), or what `Box.clipped` gives
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, Uint64, cute
 
-from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels import lanes, ptx
 from dualpath.cute_kernels.merge.config import BLOCK_ROWS, LANES, MergeConfig
 from dualpath.cute_kernels.placeholders import placeholder
 from dualpath.cute_kernels.quantize import elements
@@ -152,7 +153,8 @@ class MergeKernel:
     def _differentiate_lses(
         self, sources: list[Source], args: Arguments, row: Row, lane: Int32, partial: cute.Tensor
     ) -> None:
-        dots = [_sum_over_lanes(partial[i]) for i in range(len(sources))]
+        in_row = lanes.neighbours(LANES)
+        dots = [lanes.reduce(partial[i], operator.add, in_row) for i in range(len(sources))]
         mean = Float32(0)
         for source, dot in zip(sources, dots, strict=True):
             mean = ptx.fma(source.share, dot, mean)
@@ -190,12 +192,6 @@ def _own_row(args: Arguments) -> Row:
     entry = Int64(Uint64(position) // Uint64(args.tokens))
     token, head = position - entry * args.tokens, number - position * args.heads
     return Row(number, number < args.rows, entry, token, head)
-
-
-def _sum_over_lanes(value: Float32) -> Float32:
-    for step in range(LANES.bit_length() - 1):
-        value += cute.arch.shuffle_sync_bfly(value, 1 << step)
-    return value
 
 
 def _store(valid: Boolean, address: Int64, values: list[Float32], dtype: torch.dtype) -> None:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, Uint32, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.integers import divide
 from dualpath.cute_kernels.placeholders import placeholder
 from dualpath.cute_kernels.quantize import e2m1, elements, groups, scales
 from dualpath.cute_kernels.quantize.arguments import Grouping
@@ -53,8 +54,8 @@ class DequantizeKernel:
         down = 4 if cutlass.const_expr(self._transposed) else 1
         across = 32 // down
         x = (lane & across - 1) + across * (warp & down - 1)
-        y = Int32(Uint32(lane) // across) + (warp & -down)
-        band = Int32(Uint32(tile) // Uint32(args.tiles_across))
+        y = divide(lane, across) + (warp & -down)
+        band = divide(tile, args.tiles_across)
         column = (tile - band * args.tiles_across) * _TILE_COLUMNS + 4 * x
         self._decode_square(args, band * _TILE_ROWS + 4 * y, column)
 

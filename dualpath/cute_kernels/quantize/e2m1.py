@@ -14,6 +14,7 @@ import torch
 from cutlass import Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels import fp8, ptx, target
+from dualpath.cute_kernels.dtypes import element_type
 from dualpath.cute_kernels.quantize import elements
 from dualpath.specs import nvfp4 as spec
 from dualpath.specs.activations import FLOAT32_MAX
@@ -120,7 +121,7 @@ def largest_of_each(words: Sequence[Int32], dtype: torch.dtype) -> list[Float32]
     """For each place in a word, the value of largest magnitude. Skips NaN."""
     if dtype == torch.float32:
         return [largest([Float32(0), *elements.widen(words, dtype)])]
-    kind = elements.DSL_TYPES[dtype]
+    kind = element_type(dtype)
     both = functools.reduce(lambda a, b: ptx.larger_magnitudes(a, b, kind), words, Int32(0))
     return elements.widen([both], dtype)
 

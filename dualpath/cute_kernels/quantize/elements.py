@@ -3,31 +3,26 @@
 from collections.abc import Sequence
 from typing import Any
 
-import cutlass
 import torch
 from cutlass import Boolean, Float32, Int32, Int64
 
 from dualpath.cute_kernels import fp8, ptx
+from dualpath.cute_kernels.dtypes import element_type
 from dualpath.cute_kernels.quantize.arguments import Matrix
-
-DSL_TYPES = {
-    torch.float32: Float32,
-    torch.float16: cutlass.Float16,
-    torch.bfloat16: cutlass.BFloat16,
-}
 
 
 def widen(words: Sequence[Int32], dtype: torch.dtype) -> list[Float32]:
     if dtype == torch.float32:
         return [ptx.reinterpret(word, Float32) for word in words]
-    return [value for word in words for value in ptx.unpack_pair(word, DSL_TYPES[dtype])]
+    return [value for word in words for value in ptx.unpack_pair(word, element_type(dtype))]
 
 
 def narrow(values: Sequence[Float32], dtype: torch.dtype) -> list[Int32]:
     if dtype == torch.float32:
         return [ptx.reinterpret(value, Int32) for value in values]
     return [
-        ptx.pack_pair(values[i], values[i + 1], DSL_TYPES[dtype]) for i in range(0, len(values), 2)
+        ptx.pack_pair(values[i], values[i + 1], element_type(dtype))
+        for i in range(0, len(values), 2)
     ]
 
 

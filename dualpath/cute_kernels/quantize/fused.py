@@ -5,9 +5,11 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, Uint32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.dtypes import element_type
+from dualpath.cute_kernels.integers import divide
 from dualpath.cute_kernels.placeholders import placeholder
 from dualpath.cute_kernels.quantize import elements, groups
 from dualpath.cute_kernels.quantize.arguments import Arguments
@@ -66,7 +68,7 @@ class FusedKernel:
         x, y = thread & (config.across - 1), thread >> (config.across.bit_length() - 1)
 
         def source(tile: Int32) -> tuple[Int32, Entry, Source]:
-            band = Int32(Uint32(tile) // Uint32(args.tiles_across))
+            band = divide(tile, args.tiles_across)
             column = (tile - band * args.tiles_across) * config.tile_columns
             group, inputs = groups.whole_tensor(args.rows), args
             if config.grouped:
@@ -116,7 +118,7 @@ class FusedKernel:
         if (warp == 0) & (column < args.columns):
             for other in cutlass.range_constexpr(1, _DBIAS_WARPS):
                 total += sums[lane, other]
-            element = elements.DSL_TYPES[dtype]
+            element = element_type(dtype)
             ptx.global_array(element, args.outputs.dbias)[column] = element(total)
 
 

@@ -1,6 +1,5 @@
 """Writes and reads the table of groups that `specs.groups` describes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +7,7 @@ import cutlass
 from cutlass import Int32, Int64, Uint32, cute
 
 from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.lanes import warp_scan
 from dualpath.cute_kernels.quantize.arguments import Grouping
 from dualpath.formats import BAND
 from dualpath.specs.groups import Entry
@@ -27,13 +27,6 @@ def find(grouping: Grouping, padded_row: Int32) -> Entry:
     address = grouping.table + Int64(padded_row >> _BAND_SHIFT) * _ENTRY_BYTES
     halves = (ptx.load_cached(address + at, 16) for at in (0, 16))
     return Entry._make(word for half in halves for word in half)
-
-
-def _running(value: Any, combine: Callable[[Any, Any], Any]) -> Any:
-    for step in (1, 2, 4, 8, 16):
-        earlier = cute.arch.shuffle_sync_up(value, step, mask_and_clamp=0)
-        value = ptx.select(cute.arch.lane_idx() >= step, combine(earlier, value), value)
-    return value
 
 
 @dataclass(frozen=True)
@@ -92,7 +85,7 @@ class TableWriter:
             return Int32(cutlass.min(Uint32(a + b), Uint32(rows)))
 
         real, last = group < grouping.count, group == grouping.count
-        end = capped_sum(before[0], _running(ptx.select(real, size, rows), capped_sum))
+        end = capped_sum(before[0], warp_scan(ptx.select(real, size, rows), capped_sum))
         previous = cute.arch.shuffle_sync_up(end, 1, mask_and_clamp=0)
         first = ptx.select(cute.arch.lane_idx() > 0, previous, before[0])
         live, places = ptx.select(real, end - first, 0), []
@@ -101,6 +94,6 @@ class TableWriter:
             (self.packing, before[2], grouping.packed_capacity),
         ):
             count = (live + (multiple - 1)) & -multiple
-            start = taken + _running(count, lambda a, b: a + b) - count
+            start = taken + warp_scan(count, lambda a, b: a + b) - count
             places += [start, ptx.select(last, capacity - start, count)]
         return Entry._make((first, end - first, *places, live, group))

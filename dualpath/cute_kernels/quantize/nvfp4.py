@@ -8,9 +8,10 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, Uint32, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.integers import divide
 from dualpath.cute_kernels.placeholders import placeholder
 from dualpath.cute_kernels.quantize import e2m1, elements, groups
 from dualpath.cute_kernels.quantize.arguments import NVFP4Arguments
@@ -118,7 +119,7 @@ class NVFP4Kernel:
         Tile.allocate(config, args, place).run()
 
     def _place(self, args: NVFP4Arguments, tile: Int32, across: Int32) -> Place:
-        band = Int32(Uint32(tile) // Uint32(across))
+        band = divide(tile, across)
         row, column = band * _ROWS, (tile - band * across) * _COLUMNS
         group = groups.whole_tensor(args.rows)
         if self.config.grouped:

@@ -12,7 +12,7 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels import lanes, ptx
 from dualpath.cute_kernels.quantize import e2m1, elements
 from dualpath.cute_kernels.quantize.arguments import Matrix, NVFP4Arguments
 from dualpath.cute_kernels.quantize.config import NVFP4_TILE, NVFP4Config
@@ -64,12 +64,6 @@ def _swap_bytes(word: Int32, lane: Int32) -> Int32:
         other = cute.arch.shuffle_sync_bfly(word, distance)
         word = ptx.pick_bytes(word, other, ptx.select(lane & distance == 0, Int32(lower), upper))
     return word
-
-
-def _max_over(value: Float32, distances: Sequence[int]) -> Float32:
-    for distance in distances:
-        value = cute.arch.fmax(value, cute.arch.shuffle_sync_bfly(value, distance))
-    return value
 
 
 @dataclass(frozen=True)
@@ -197,7 +191,9 @@ class Tile:
         if not self.config.encoding.square:
             return Float32(0)
         words = [w for i in range(0, 16, 4) for w in self._row_words(i + (self.lane >> 3))]
-        return _max_over(e2m1.largest(e2m1.largest_of_each(words, self.config.dtype)), (8, 16))
+        return lanes.reduce(
+            e2m1.largest(e2m1.largest_of_each(words, self.config.dtype)), cute.arch.fmax, (8, 16)
+        )
 
     def _encode_row(
         self, row: Int32, square: Float32, gain: e2m1.Gain, random: e2m1.Random | None
@@ -277,7 +273,7 @@ class Tile:
         ]
         line, block = place.column + column, (place.row >> 4) + run
         if encoding.square:
-            square = _max_over(e2m1.largest(maxima), (4, 8, 16))
+            square = lanes.reduce(e2m1.largest(maxima), cute.arch.fmax, (4, 8, 16))
             maxima = [ptx.select(line + i < place.columns, square, 0.0) for i in range(2)]
         results: list[Int32] = []
         for i, values in enumerate(zip(*(elements.widen(row, dtype) for row in rows), strict=True)):

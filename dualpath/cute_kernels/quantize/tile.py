@@ -9,6 +9,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.lanes import neighbours, reduce
 from dualpath.cute_kernels.quantize import elements, scales
 from dualpath.cute_kernels.quantize.arguments import Arguments
 from dualpath.cute_kernels.quantize.config import FusedConfig
@@ -25,10 +26,8 @@ def _amax(values: Sequence[Float32]) -> Float32:
     return functools.reduce(cute.arch.fmax, map(ptx.magnitude, values), Float32(0))
 
 
-def _max_over_lanes(value: Float32, lanes: int) -> Float32:
-    for step in range(lanes.bit_length() - 1):
-        value = cute.arch.fmax(value, cute.arch.shuffle_sync_bfly(value, 1 << step))
-    return value
+def _max_over_lanes(value: Float32, count: int) -> Float32:
+    return reduce(value, cute.arch.fmax, neighbours(count))
 
 
 def _columns_of(rows: Grid) -> Grid:

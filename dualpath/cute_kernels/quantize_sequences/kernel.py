@@ -9,27 +9,19 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, Int64, Uint8, Uint32, cute
+from cutlass import Int32, Int64, Uint8, cute
 
 from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.integers import clamp, divide
+from dualpath.cute_kernels.lanes import block_scan
 from dualpath.cute_kernels.placeholders import placeholder
 from dualpath.cute_kernels.quantize_sequences import arguments
 from dualpath.cute_kernels.quantize_sequences.arguments import Arguments, load_integer
 from dualpath.cute_kernels.quantize_sequences.config import Config
 from dualpath.cute_kernels.quantize_sequences.unit import Band, UnitWriter
-from dualpath.cute_kernels.scan import block_scan
 from dualpath.specs.sequence_scales import ATOM_BYTES, TILE
 
 _ATOM_WORDS = ATOM_BYTES // 4
-
-
-def _clamp(value: Any, limit: Any) -> Int32:
-    kind = type(value)
-    return Int32(cutlass.min(cutlass.max(value, kind(0)), kind(limit)))
-
-
-def _divide(value: Int32, divisor: Any) -> Int32:
-    return Int32(Uint32(value) // Uint32(divisor))
 
 
 def _place(
@@ -38,7 +30,7 @@ def _place(
     """(start, length, end of the slot, new carry), clamped as attention clamps them."""
     last = cutlass.min(sequence, args.batch - 1)
     origin, slot_end = (load_integer(args.cu_seqlens, i) for i in (Int32(0), last + 1))
-    length = _clamp(load_integer(args.seqlens, last), args.rows)
+    length = clamp(load_integer(args.seqlens, last), args.rows)
     length = ptx.select(args.seqlens.address != 0, length, args.rows)
     length = ptx.select(sequence < args.batch, length, 0)
     base = ptx.select(args.rebase != 0, origin, Int64(0))
@@ -48,8 +40,8 @@ def _place(
         return ptx.select(has_prefix, cutlass.max(a, b), cutlass.min(a + b, rows))
 
     slot = ptx.select(args.dense != 0, args.rows, length)
-    value = ptx.select(has_prefix, _clamp(slot_end - base, rows), slot)
-    carry = cutlass.max(carry, _clamp(origin - base, rows))
+    value = ptx.select(has_prefix, clamp(slot_end - base, rows), slot)
+    carry = cutlass.max(carry, clamp(origin - base, rows))
     start, end, carry = block_scan(value, carry, combine, warp_totals)
     return start, cutlass.min(length, end - start), end, carry
 
@@ -57,8 +49,8 @@ def _place(
 def _split(args: Arguments, unit: Int32) -> tuple[Int32, Int32, Int32]:
     """(band, head, panel)."""
     panels = arguments.panels(args)
-    of_head = _divide(unit, panels)
-    band = _divide(of_head, args.heads)
+    of_head = divide(unit, panels)
+    band = divide(of_head, args.heads)
     return band, of_head - band * args.heads, unit - of_head * panels
 
 
@@ -93,12 +85,12 @@ class QuantizeKernel:
         for first in cutlass.range(0, args.batch, threads, unroll=1):
             sequence = first + thread
             start, length, end, carry = _place(args, sequence, carry, warp_totals)
-            tiles = _divide(length + (TILE - 1), TILE)
+            tiles = divide(length + (TILE - 1), TILE)
             first_tile, _, used_tiles = block_scan(tiles, used_tiles, operator.add, warp_totals)
             spans[thread, 0], spans[thread, 1], spans[thread, 2] = start, length, first_tile
             spans[thread, 3] = ptx.select(sequence == args.batch - 1, rows, end)
             after = cutlass.min(first + threads, args.batch)
-            bands = _divide(ptx.select(after == args.batch, rows, carry), TILE) + after + 1
+            bands = divide(ptx.select(after == args.batch, rows, carry), TILE) + after + 1
             while unit < bands * per_band:
                 band, head, panel = _split(args, unit)
                 self._find(args, band, first + thread, spans[thread, None], found)
@@ -117,14 +109,14 @@ class QuantizeKernel:
     ) -> None:
         """The thread whose sequence has `band` describes it."""
         start, length, first_tile, end = span[0], span[1], span[2], span[3]
-        step = band - (_divide(start, TILE) + sequence + 1)
+        step = band - (divide(start, TILE) + sequence + 1)
         # The first sequence also stands for the rows before it.
         begun = (step >= 0) | (sequence == 0)
-        if begun & (band < _divide(end, TILE) + sequence + 2) & (sequence < args.batch):
+        if begun & (band < divide(end, TILE) + sequence + 2) & (sequence < args.batch):
             row = ptx.select(step < 0, band * TILE, start + step * TILE)
             found[0] = row
-            found[1] = _clamp(ptx.select(step < 0, start, end) - row, TILE)
-            found[2] = ptx.select(step < 0, Int32(0), _clamp(length - step * TILE, TILE))
+            found[1] = clamp(ptx.select(step < 0, start, end) - row, TILE)
+            found[2] = ptx.select(step < 0, Int32(0), clamp(length - step * TILE, TILE))
             found[3] = first_tile + step
 
     @cute.jit

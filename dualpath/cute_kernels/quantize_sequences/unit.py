@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Int64, Uint8, Uint32, cute
+from cutlass import Float32, Int32, Int64, Uint8, cute
 
-from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels import lanes, ptx
 from dualpath.cute_kernels.attention.arguments import element_address
+from dualpath.cute_kernels.dtypes import element_type
+from dualpath.cute_kernels.integers import divide
 from dualpath.cute_kernels.quantize import elements, scales
 from dualpath.cute_kernels.quantize_sequences.arguments import Arguments
 from dualpath.cute_kernels.quantize_sequences.config import WARP_FEATURES, WARP_ROWS, Config
@@ -45,7 +47,7 @@ class UnitWriter:
         used, written = (
             ptx.select(feature < args.size, count - row, 0) for count in (band.used, band.written)
         )
-        entry = ptx.select(args.dense != 0, Int32(Uint32(band.first_row) // Uint32(args.rows)), 0)
+        entry = ptx.select(args.dense != 0, divide(band.first_row, args.rows), 0)
         token = band.first_row - entry * args.rows + row
         source = element_address(args.x, entry, token, head, 2) + Int64(2 * feature)
         steps = range(0, WARP_ROWS, _LANES_DOWN)
@@ -67,12 +69,11 @@ class UnitWriter:
     def _maxima(self, rows: list[list[Int32]]) -> list[Float32]:
         """The amax of the block of each of this thread's features, or of each of its rows."""
         along_tokens, dtype = self.config.along_tokens, self.config.dtype
-        larger = functools.partial(ptx.larger_magnitudes, dtype=elements.DSL_TYPES[dtype])
+        larger = functools.partial(ptx.larger_magnitudes, dtype=element_type(dtype))
         maxima = []
         for words in zip(*rows, strict=True) if along_tokens else rows:
-            pair = functools.reduce(larger, words)
-            for lanes in (8, 16) if along_tokens else (1, 2):
-                pair = larger(pair, cute.arch.shuffle_sync_bfly(pair, lanes))
+            distances = (8, 16) if along_tokens else (1, 2)
+            pair = lanes.reduce(functools.reduce(larger, words), larger, distances)
             low, high = map(ptx.magnitude, elements.widen([pair], dtype))
             maxima += [low, high] if along_tokens else [cute.arch.fmax(low, high)]
         return [cute.arch.fmax(amax, Float32(0)) for amax in maxima]  # of a block that is all NaN
@@ -81,7 +82,7 @@ class UnitWriter:
     def _stage(self, found: cutlass.Constexpr, lane: Int32, row: Int32, column: Int32) -> None:
         along_tokens, staged = self.config.along_tokens, self.staged
         line, along = (column, row) if cutlass.const_expr(along_tokens) else (row, column)
-        first = 16 * (line & 31) + 4 * (line >> 5) + Int32(Uint32(along) // BLOCK)
+        first = 16 * (line & 31) + 4 * (line >> 5) + divide(along, BLOCK)
         if lane & (24 if cutlass.const_expr(along_tokens) else 3) == 0:
             for i in cutlass.range_constexpr(_SIDE):
                 step = i if cutlass.const_expr(along_tokens) else i * _LANES_DOWN

@@ -6,7 +6,7 @@ from cutlass import Float8E4M3FN, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from dualpath.cute_kernels import fp8, ptx
-from dualpath.cute_kernels.attention.tma import PANEL, ROW_BYTES, swizzled
+from dualpath.cute_kernels.panels import PANEL, ROW_BYTES, swizzled
 
 _ROWS = 64
 
