@@ -53,3 +53,9 @@ def join_pairs(low: Int32, high: Int32) -> list[Int32]:
 def joined_column(lane: Int32) -> Int32:
     """The first of those four, among the 16."""
     return 8 * (lane & 1) + 2 * (lane & 2)
+
+
+def clear(fragment: cute.Tensor) -> None:
+    """After a `fill`, code for sm_12x keeps the values in pairs, and copies them at every use."""
+    for i in range(cute.size(fragment)):
+        fragment[i] = fragment.element_type(0)

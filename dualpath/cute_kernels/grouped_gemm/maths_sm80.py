@@ -44,7 +44,7 @@ class Warp:
         return self.stages.config
 
     def begin(self) -> None:
-        self.sums.fill(0.0)
+        mma.clear(self.sums)
 
     def step(self, stage: Int32, step: Int32, bands: int, start_load: Action) -> None:
         """Adds a stage's products, and at some point calls `start_load`."""
@@ -61,7 +61,9 @@ class Warp:
         feature = tile.feature + self.first_feature + mma.joined_column(lane)
         corner = args.out + 2 * (Int64(first_row + token) * Int64(features) + Int64(feature))
         if config.storage.weights == "nvfp4":
-            self.sums.store(self.sums.load() * decoding.nvfp4_gain(args.amax, tile.group, dtype))
+            gain = decoding.nvfp4_gain(args.amax, tile.group, dtype)
+            for i in range(cute.size(self.sums)):
+                self.sums[i] *= gain
         for band in range(config.bands(config.tokens)):
             for half in range(2):
                 lower = self._band_token(band) + 8 * half
@@ -100,7 +102,7 @@ class PlainWarp(Warp):
 
     def begin(self) -> None:
         super().begin()
-        self.held.fill(0)
+        mma.clear(self.held)
 
     def step(self, stage: Int32, step: Int32, bands: int, start_load: Action) -> None:
         reads = self._held(bands)
