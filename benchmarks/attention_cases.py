@@ -10,6 +10,8 @@ import benchmarks
 
 WORKLOADS: dict[str, dict[str, Any]] = benchmarks.WORKLOADS["attention"]
 
+_SIZES = ("head_dim", "head_dim_v")
+
 
 @dataclass(frozen=True)
 class Case:
@@ -52,6 +54,20 @@ def build(spec: dict[str, Any]) -> Case:
     rows = sum(q_lengths) * spec["heads_q"] + sum(k_lengths) * spec["heads_kv"]
     features = head_dim + head_dim_v
     return Case(arguments, 2 * pairs * spec["heads_q"] * features, 2 * rows * features)
+
+
+def describe(spec: dict[str, Any]) -> str:
+    """Sequences and their keys, query/KV heads by head size, and the mask."""
+    lengths = [length for length in spec.get("kv_lens", spec["q_lens"]) if length]
+    keys = " to ".join(map(str, sorted({min(lengths), max(lengths)})))
+    sizes = "/".join(map(str, dict.fromkeys(spec.get(x, spec["head_dim"]) for x in _SIZES)))
+    mask = "causal" if spec["causal"] else "no mask"
+    if "window" in spec:
+        mask = f"window {spec['window'][0] + 1}"
+    if "kv_lens" in spec:
+        longest = max(spec["q_lens"])
+        mask = "decodes" + f" and a prefill of {longest}" * (longest > 1)
+    return f"{len(lengths)} x {keys}; {spec['heads_q']}/{spec['heads_kv']} x {sizes}; {mask}"
 
 
 def declared_tightly(spec: dict[str, Any]) -> dict[str, Any]:

@@ -43,15 +43,6 @@ def draw(seed: int, index: int) -> dict[str, Any]:
     return spec | {"q_lens": lengths, "causal": mask != "none"}
 
 
-def describe(spec: dict[str, Any]) -> str:
-    lengths = spec.get("kv_lens", spec["q_lens"])
-    mask = "causal" if spec["causal"] else "no mask"
-    mask = f"window {spec['window'][0] + 1}" if "window" in spec else mask
-    mask = f"decodes and a prefill of {spec['q_lens'][0]}" if "kv_lens" in spec else mask
-    heads = f"{spec['heads_q']}/{spec['heads_kv']} x {spec['head_dim']}"
-    return f"{len(lengths)} of {min(lengths)} to {max(lengths)}, {heads}, {mask}"
-
-
 def _first_calls(seed: int, index: int) -> None:
     attention.first_calls(draw(seed, index))
 
@@ -67,7 +58,7 @@ def main() -> None:
     (peers, skipped), results = import_peers(), {}
     for index in track(range(options.cases), "Timing", console=Console(stderr=True)):
         spec = draw(options.seed, index)
-        name = f"{index}: {describe(spec)}"
+        name = f"{index}: {cases.describe(spec)}"
         functions, left_out = attention.contenders(cases.build(spec).arguments, peers)
         results[name] = {"us": timing.device_times(functions, ms=30)}
         skipped |= {f"{who} on {index}": why for who, why in left_out.items()}

@@ -130,7 +130,9 @@ def test_compare_command():
     assert main(["compare", "--cases", "4" if HAS_GPU else "1", *ops]) == 0
 
 
-@pytest.mark.parametrize(("name", "expected"), [("sm_90", "cute"), ("sm_120", "triton")])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("sm_90", "cute"), ("sm_120", "cute"), ("sm_100", "triton")]
+)
 def test_explain(pretend, name, expected):
     pretend(name)
     assert dualpath.explain(dualpath.grouped_gemm, **arguments(NVFP4())).path == expected

@@ -1,0 +1,183 @@
+"""Markdown tables of the results in `results/`, each under the name that the docs ask for."""
+
+import json
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import attention_cases
+
+RESULTS = Path(__file__).with_name("results")
+PEER = "flash-attn-4"
+NAMES = {"cute": "CuTe", "triton": "Triton", "floor": "Floor"}
+
+_PATHS = ("cute", "triton")
+_CONTENDERS = (*_PATHS, PEER, "torch")
+
+
+def load(name: str) -> dict[str, Any]:
+    results: dict[str, Any] = json.loads((RESULTS / f"{name}.json").read_text())
+    return results
+
+
+def _markdown(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(row) + " |" for row in ([_named(x) for x in head], *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
+
+
+def _named(text: str) -> str:
+    first = text.replace(",", " ").split(" ")[0]
+    return NAMES.get(first, first) + text[len(first) :]
+
+
+def _times(us: dict[str, float], columns: Sequence[str], rivals: Sequence[str]) -> list[str]:
+    """The fastest of the `rivals` is bold."""
+    best = min((name for name in rivals if name in us), key=us.__getitem__)
+    cells = (f"{us[name]:.0f}" if name in us else "-" for name in columns)
+    return [f"**{x}**" if name == best else x for name, x in zip(columns, cells, strict=True)]
+
+
+def _speedup(report: dict[str, Any], path: str, peer: str) -> str:
+    found = report["speedups"][f"{path} against {peer}"]
+    mean, worst = found["geometric_mean"], found["worst"]
+    return f"{mean:.2f}x {peer} over {found['cases']} cases, worst {worst:.2f}x"
+
+
+def _means(report: dict[str, Any], peer: str) -> str:
+    cute, triton = _speedup(report, "cute", peer), _speedup(report, "triton", "torch")
+    return f"\n\nAs geometric means, CuTe is {cute}. Triton is {triton}."
+
+
+def attention() -> str:
+    report, columns = load("attention"), ("floor", *_CONTENDERS)
+    rows = [
+        [name, attention_cases.describe(attention_cases.WORKLOADS[name])]
+        + _times(case["us"], columns, _CONTENDERS)
+        for name, case in report["cases"].items()
+    ]
+    rows.append(
+        ["Host time of an eager call", "", *_times(report["host_us"], columns, _CONTENDERS)]
+    )
+    return _markdown(["Case", "Batch", *columns], rows) + _means(report, PEER)
+
+
+def _by_case(name: str, columns: Sequence[str], peer: str) -> str:
+    report = load(name)
+    rows = [
+        [name, *_times(case["us"], columns, _CONTENDERS)] for name, case in report["cases"].items()
+    ]
+    return _markdown(["Case", *columns], rows) + _means(report, peer)
+
+
+def backward() -> str:
+    report = load("attention_backward")
+    columns = ("floor", "cute", "cute, deterministic", "triton", "auto", PEER, "torch")
+    rows = [
+        [
+            name,
+            *_times(case["us"], columns, _CONTENDERS),
+            ", ".join(str(case["peak_bytes"][who] >> 20) for who in (*_PATHS, PEER)),
+        ]
+        for name, case in report["cases"].items()
+    ]
+    head = ["Case", *columns, f"Peak: CuTe, Triton, {PEER}"]
+    return _markdown(head, rows) + _means(report, PEER)
+
+
+def serving(*groups: str) -> str:
+    """In brackets is the speed against the group's baseline."""
+    cases = {name: case for group in groups for name, case in load("serving")[group].items()}
+    contenders = dict.fromkeys(name for case in cases.values() for name in case["us"])
+
+    def cell(case: dict[str, Any], name: str) -> str:
+        speedup = f" ({case['speedup'][name]:.2f})" if name in case["speedup"] else ""
+        return f"{case['us'][name]:.0f}{speedup}" if name in case["us"] else "-"
+
+    rows = ([_named(x), *(cell(case, x) for case in cases.values())] for x in contenders)
+    return _markdown(["", *cases], rows)
+
+
+def nvfp4(grouped: bool) -> str:
+    def cell(us: dict[str, float], path: str) -> str:
+        if grouped:
+            return f"{us[f'{path} grouped']:.0f} ({us[f'{path} grouped'] / us[path]:.2f}x)"
+        return f"{us[path]:.0f} ({us['copy'] / us[path]:.2f})"
+
+    rows = [
+        [
+            case["workload" if grouped else "operation"],
+            case["format"],
+            " x ".join(map(str, case["shape"])),
+            *(cell(case["us"], path) for path in _PATHS),
+        ]
+        for case in load("nvfp4")["cases"]
+        if (case["operation"] == "grouped") == grouped
+    ]
+    return _markdown(["Case", "Format", "Shape", *_PATHS], rows)
+
+
+def grouped_gemm(name: str) -> str:
+    report, rows = load(name), []
+    for kind, means in report["speedups"].items():
+        times = {case["case"]: case["us"] for case in report["cases"] if case["kind"] == kind}
+        if kind.startswith(("bf16", "weight")):
+            rows.append([kind, "torch", *(f"{us['torch']:.0f}" for us in times.values()), ""])
+        for path, mean in means.items():
+            cells = (f"{us[path]:.0f} ({us['torch'] / us[path]:.2f})" for us in times.values())
+            rows.append([kind, NAMES[path], *cells, f"{mean:.2f}"])
+    return _markdown(["Operands", "Path", *times, "Geometric mean"], rows)
+
+
+def scale() -> str:
+    def growth(runs: list[dict[str, float]]) -> str:
+        return ", ".join(f"{runs[1][key] / runs[0][key]:.1f}x" for key in ("us", "peak_bytes"))
+
+    rows = ([name, *map(growth, case.values())] for name, case in load("scale")["cases"].items())
+    return _markdown(["Time, peak memory", *_PATHS], rows)
+
+
+def headline() -> str:
+    def attention_row(title: str, name: str) -> list[str]:
+        report = load(name)
+        return [title, _speedup(report, "cute", PEER), _speedup(report, "triton", "torch")]
+
+    def row(title: str, unit: str, figure: Callable[[str], float]) -> list[str]:
+        return [title, *(f"{figure(path):.2f}{unit}" for path in _PATHS)]
+
+    def fp8(path: str) -> float:
+        cases = (load("serving")["fp8"][name] for name in ("long-causal", "long-full"))
+        return statistics.geometric_mean(case["speedup"][f"{path} FP8"] for case in cases)
+
+    gemm, fp4 = load("grouped_gemm"), load("nvfp4")["cases"][0]["us"]
+    (decode,) = (x["us"] for x in gemm["cases"] if (x["kind"], x["case"]) == ("nvfp4", "decode"))
+    rows = [
+        attention_row("Attention forward", "attention"),
+        attention_row("The same on random batches", "random_batches"),
+        attention_row("Attention backward", "attention_backward"),
+        row("FP8 attention, long sequences", "x our BF16", fp8),
+        row("NVFP4, rowwise", " of a copy's speed", lambda path: fp4["copy"] / fp4[path]),
+        row("Grouped GEMM in BF16", "x torch", gemm["speedups"]["bf16"].__getitem__),
+        row("The same with NVFP4 weights, decoding", "x", lambda x: decode["torch"] / decode[x]),
+    ]
+    return _markdown(["", *_PATHS], rows)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "headline": headline,
+    "attention": attention,
+    "random batches": lambda: _by_case("random_batches", _CONTENDERS, PEER),
+    "backward": backward,
+    "fp8": lambda: serving("fp8"),
+    "paged": lambda: serving("paged"),
+    "decode": lambda: serving("decode"),
+    "fp8 decode": lambda: serving("fp8-decode"),
+    "mxfp8": lambda: serving("mxfp8"),
+    "sequences": lambda: serving("quantize"),
+    "nvfp4": lambda: nvfp4(grouped=False),
+    "groups": lambda: nvfp4(grouped=True),
+    "grouped gemm": lambda: grouped_gemm("grouped_gemm"),
+    "scale": scale,
+    "attention as sm_120": lambda: _by_case("attention-sm_120", (*_PATHS, "torch"), "torch"),
+    "grouped gemm as sm_120": lambda: grouped_gemm("grouped_gemm-sm_120"),
+}
