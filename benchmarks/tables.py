@@ -52,8 +52,11 @@ def _means(report: dict[str, Any], peer: str) -> str:
 def attention() -> str:
     report, columns = load("attention"), ("floor", *_CONTENDERS)
     rows = [
-        [name, attention_cases.describe(attention_cases.WORKLOADS[name])]
-        + _times(case["us"], columns, _CONTENDERS)
+        [
+            name,
+            attention_cases.describe(attention_cases.WORKLOADS[name]),
+            *_times(case["us"], columns, _CONTENDERS),
+        ]
         for name, case in report["cases"].items()
     ]
     rows.append(
