@@ -15,16 +15,9 @@ import dualpath
 from benchmarks import timing
 from benchmarks.quantize_cases import FORMATS, Case, all_cases, bytes_of
 
+PATHS = ("cute", "triton")
 GROUPS = ("headline", "activations", "formats", "other")
 DTYPES = ("bfloat16", "float16", "float32")
-
-
-def paths_of(case: Case) -> tuple[str, ...]:
-    return (
-        ("cute", "triton")
-        if case.dtype == torch.bfloat16 and case.group != "formats"
-        else ("cute",)
-    )
 
 
 def runner(case: Case, path: str) -> Callable[[], Any]:
@@ -48,7 +41,7 @@ def available(run: Callable[[], Any]) -> bool:
 def _first_calls(case: Case) -> None:
     """Sizes are in no compile key, so a small call builds the kernel that a large one uses."""
     rows, columns = (128 + extent % 128 for extent in case.shape)
-    for path in ("cute", "triton"):
+    for path in PATHS:
         available(runner(dataclasses.replace(case, shape=(rows, columns)), path))
 
 
@@ -79,7 +72,7 @@ def torchao_runner(case: Case) -> Callable[[], Any] | None:
 
 
 def measure(case: Case, with_torchao: bool) -> dict[str, Any]:
-    runs = {path: runner(case, path) for path in paths_of(case)}
+    runs = {path: runner(case, path) for path in PATHS}
     with dualpath.cross_check():
         runs = {path: run for path, run in runs.items() if available(run)}
     function, args, options = case.bind()

@@ -1,9 +1,11 @@
+import gc
 import os
 import re
 
 import hypothesis
 import pytest
 import torch
+from filelock import FileLock
 
 import dualpath
 from dualpath import architectures, dispatch, trust
@@ -76,6 +78,15 @@ def allocations(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
     return made
+
+
+@pytest.fixture
+def gigabytes(tmp_path_factory):
+    """Workers share one GPU, so only one at a time may fill it, and none may keep the memory."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "gigabytes.lock"):
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def _forced(name):

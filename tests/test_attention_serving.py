@@ -35,6 +35,7 @@ def test_pages_change_no_bit(path, page_size, options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("page_stride", [2**28, 2**31 + 2**12])
+@pytest.mark.usefixtures("gigabytes")
 def test_pages_past_2_to_the_31_elements(kernel_path, page_stride):
     batch, pages = Batch.of([3], [30], heads=(8, 2), dims=(128, 128)), 2**31 // page_stride + 2
     storage = batch.k.new_empty((pages - 1) * page_stride + 2 * 16 * 256)

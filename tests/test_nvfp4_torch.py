@@ -127,6 +127,7 @@ def test_no_synchronisation_and_the_current_stream(kernel_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(120_064, 36_864), (65_600 * 128, 16)], ids=str)
+@pytest.mark.usefixtures("gigabytes")
 def test_last_group_of_a_huge_tensor(kernel_path, shape):
     """The first has more than 2^31 bytes of data in each direction."""
     x = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_()
@@ -144,8 +145,6 @@ def test_last_group_of_a_huge_tensor(kernel_path, shape):
     whole, alone = (dualpath.quantize(rows, NVFP4()) for rows in (x, tail))
     assert torch.equal(whole.rowwise_data[-128:], alone.rowwise_data)
     assert torch.equal(whole.rowwise_scales[-128:], alone.rowwise_scales)
-    del x, whole
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu

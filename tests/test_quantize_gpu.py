@@ -61,6 +61,7 @@ def test_fast_reciprocal_equals_the_division_for_every_value_it_gets(kernel_path
 
 
 @pytest.mark.parametrize("shape", [(80_000, 36_864), (65_600 * 32, 64)], ids=str)
+@pytest.mark.usefixtures("gigabytes")
 def test_last_rows_of_a_huge_tensor(kernel_path, shape):
     x = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_()
     fmt, tail = MXFP8(columnwise=True), x[-128:]
@@ -74,8 +75,6 @@ def test_last_rows_of_a_huge_tensor(kernel_path, shape):
         ):
             assert torch.equal(ours[-len(expected) :], expected)
     assert torch.equal(dualpath.dequantize(whole)[-128:], dualpath.dequantize(alone))
-    del x, tail, whole
-    torch.cuda.empty_cache()
 
 
 def everything(x):

@@ -120,6 +120,7 @@ def test_empty(path, rows, heads, lengths):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("gigabytes")
 def test_rows_past_2_to_the_31_elements(kernel_path):
     x = uneven([(0, 130)])
     spread = x.new_empty(130, 2**24 + 2**18)[:, :256].unflatten(1, (2, 128)).copy_(x)
