@@ -101,6 +101,45 @@ def serving(*groups: str) -> str:
     return _markdown(["", *cases], rows)
 
 
+def _of_a_copy(cases: Iterable[dict[str, Any]], path: str) -> str:
+    ratios = [case["us"]["copy"] / case["us"][path] for case in cases]
+    ends = dict.fromkeys(f"{end(ratios):.2f}" for end in (min, max)) if ratios else ()
+    return " to ".join(ends)
+
+
+def _quantize_cases(headline: bool) -> list[dict[str, Any]]:
+    return [x for x in load("quantize")["cases"] if (x["group"] == "headline") == headline]
+
+
+def quantize_by_shape() -> str:
+    rows: dict[tuple[str, str], dict[str, str]] = {}
+    for case in _quantize_cases(headline=True):
+        shapes = rows.setdefault((case["operation"], case["format"]), {})
+        shapes["{} x {}".format(*case["shape"])] = " / ".join(_of_a_copy([case], x) for x in _PATHS)
+    head = ["CuTe / Triton", "Directions", *shapes]
+    return _markdown(head, ([*labels, *cells.values()] for labels, cells in rows.items()))
+
+
+def quantize_by_kind() -> str:
+    def kind(case: dict[str, Any]) -> str:
+        operation, fmt = case["operation"], case["format"]
+        if "dbias" in operation:
+            return "with dbias"
+        if "alternating" in operation:
+            return "SwiGLU with `interleave=1`"
+        if operation in ("dequantize", "fake_quantize"):
+            return "`dequantize` and `fake_quantize`"
+        return "plain results" if fmt == "plain" else "BlockFP8" if "x128" in fmt else "MXFP8"
+
+    rows: dict[str, tuple[list[Any], list[Any]]] = {}
+    for case in _quantize_cases(headline=False):
+        row = rows.setdefault(f"{case['dtype']}, {kind(case)}", ([], []))
+        row["situ" in case["operation"]].append(case)
+    head = ["", *(f"{path}{suffix}" for path in _PATHS for suffix in ("", ", SiTU-GLU"))]
+    cells = ([_of_a_copy(x, path) for path in _PATHS for x in row] for row in rows.values())
+    return _markdown(head, sorted([name, *row] for name, row in zip(rows, cells, strict=True)))
+
+
 def nvfp4(grouped: bool) -> str:
     def cell(us: dict[str, float], path: str) -> str:
         if grouped:
@@ -152,6 +191,7 @@ def headline() -> str:
         cases = (load("serving")["fp8"][name] for name in ("long-causal", "long-full"))
         return statistics.geometric_mean(case["speedup"][f"{path} FP8"] for case in cases)
 
+    large = [x for x in _quantize_cases(True) if x["format"] == "both" and x["shape"][0] > 2048]
     gemm, fp4 = load("grouped_gemm"), load("nvfp4")["cases"][0]["us"]
     (decode,) = (x["us"] for x in gemm["cases"] if (x["kind"], x["case"]) == ("nvfp4", "decode"))
     rows = [
@@ -159,6 +199,10 @@ def headline() -> str:
         attention_row("The same on random batches", "random_batches"),
         attention_row("Attention backward", "attention_backward"),
         row("FP8 attention, long sequences", "x our BF16", fp8),
+        [
+            "Quantize and SwiGLU to MXFP8 in both directions, large inputs",
+            *(f"{_of_a_copy(large, path)} of a copy's speed" for path in _PATHS),
+        ],
         row("NVFP4, rowwise", " of a copy's speed", lambda path: fp4["copy"] / fp4[path]),
         row("Grouped GEMM in BF16", "x torch", gemm["speedups"]["bf16"].__getitem__),
         row("The same with NVFP4 weights, decoding", "x", lambda x: decode["torch"] / decode[x]),
@@ -177,6 +221,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "fp8 decode": lambda: serving("fp8-decode"),
     "mxfp8": lambda: serving("mxfp8"),
     "sequences": lambda: serving("quantize"),
+    "quantize by shape": quantize_by_shape,
+    "quantize by kind": quantize_by_kind,
     "nvfp4": lambda: nvfp4(grouped=False),
     "groups": lambda: nvfp4(grouped=True),
     "grouped gemm": lambda: grouped_gemm("grouped_gemm"),

@@ -1,9 +1,10 @@
-"""The documentation's self-contained examples run."""
+"""The documentation's examples run, and its tables are those of the recorded results."""
 
 import re
 
 import pytest
 
+from benchmarks import report
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -17,3 +18,10 @@ EXAMPLES = {
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name):
     exec(compile(EXAMPLES[name], name, "exec"), {})
+
+
+@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
+def test_generated_tables_are_current(page):
+    text = page.read_text()
+    assert "<!-- generated" in text
+    assert report.refreshed(text) == text, "run python -m benchmarks.report"
