@@ -19,7 +19,6 @@ _TENSOR_MEMORY_COLUMNS = 512
 _SLICE = {
     "cute": {
         ("attention 128", "sm_80"),
-        ("attention fp8 128", "sm_121"),
         ("gemm nvfp4 few", "sm_86"),
         ("gemm squares many", "sm_89"),
         ("weight gradient", "sm_120"),
@@ -29,9 +28,7 @@ _SLICE = {
         ("dequantize nvfp4", "sm_121"),
     },
     "triton": {
-        ("attention 64", "sm_100"),
         ("attention 256", "sm_89"),
-        ("attention 128", "gfx942"),
         ("backward 128", "sm_120"),
         ("gemm rows many", "sm_103"),
         ("gemm nvfp4 few", "sm_80"),

@@ -30,7 +30,7 @@ def repository(tmp_path):
     return source
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.matrix)])
 def test_it_installs_one_package_that_works(repository, tmp_path, origin):
     wanted, site = f"git+{repository.as_uri()}", tmp_path / "site"
     if origin == "wheel":

@@ -10,7 +10,7 @@ import torch
 import dualpath
 from dualpath import dispatch
 from dualpath.integrations import transformers as integration
-from support import DEVICE, HAS_GPU, assert_same, capture, prefix, python
+from support import DEVICE, HAS_GPU, assert_same, capture, on_gpu, prefix, python
 
 transformers = pytest.importorskip("transformers", reason="transformers is not installed")
 try:
@@ -165,7 +165,7 @@ def test_generate_with_a_compiled_decoding_step():
     assert hasattr(models[0], "_compiled_call")
 
 
-@pytest.mark.parametrize("batch", ["padded", "padding-free"])
+@pytest.mark.parametrize("batch", [on_gpu("padded"), "padding-free"])
 def test_a_training_step_traces_whole(batch):
     torch.compiler.reset()
     models, ids = build("gemma2"), tokens(3, 13)

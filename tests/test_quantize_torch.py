@@ -13,7 +13,7 @@ from dualpath import MXFP8, BlockFP8, dispatch, formats, registry
 from dualpath.cli import main
 from dualpath.specs.activations import Activation
 from quantize_support import BOTH, assert_quantizes, assert_same_bits, name_of, varied
-from support import HAS_GPU, ROOT, plant
+from support import HAS_GPU, ROOT, on_gpu, plant
 
 STRIPS = BlockFP8(columnwise=True)
 
@@ -78,7 +78,7 @@ def training(x):
     )
 
 
-@pytest.mark.parametrize("function", [quantizing, training])
+@pytest.mark.parametrize("function", [quantizing, on_gpu(training)])
 def test_one_dynamic_graph_serves_every_size(kernel_path, function):
     counter = CompileCounterWithBackend("inductor" if HAS_GPU else "aot_eager")
     compiled, frames = torch.compile(function, fullgraph=True, dynamic=True, backend=counter), []
