@@ -24,7 +24,7 @@ class FusedConfig:
     across: int
     tile_rows: int
     resident: int  # blocks that the compiler must leave registers for
-    prefetch: bool  # once its results are computed, a block fetches the next wave's tile into L2
+    prefetch_rows: int  # of a thread's in the next wave's tile, which it fetches into L2
     grouped: bool = False
 
     @property
@@ -70,20 +70,22 @@ def choose(
         width,
         grouped=grouped,
     )
-    across, paired = 128 // width, config(0, 0, 0, 0, False).paired
+    across, paired = 128 // width, config(0, 0, 0, 0, 0).paired
     tall = encoding and not encoding.microscaled and (encoding.square or encoding.columnwise)
     # 16-bit inputs do best with 1024 threads a multiprocessor, at 64 registers each.
     if width == 8:
         if tall:
-            return config(4, across, tile_rows=128, resident=1 if paired else 2, prefetch=paired)
+            resident, ahead = (1, 4) if paired else (2, 0)
+            return config(4, across, tile_rows=128, resident=resident, prefetch_rows=ahead)
         rows = 2 if paired else 4
-        return config(rows, across, tile_rows=32, resident=2 * rows, prefetch=False)
+        return config(rows, across, tile_rows=32, resident=2 * rows, prefetch_rows=0)
     # FP64 arithmetic needs more registers, and takes so long that too few loads are in flight.
     if tall:
-        # A wave of paired tiles is too large for L2.
-        rows = 4 if paired else 8
-        return config(rows, across, tile_rows=128, resident=1, prefetch=vectorized and not paired)
-    return config(4, across, tile_rows=32, resident=2 if paired else 4, prefetch=vectorized)
+        # Only half a wave of paired tiles fits L2.
+        rows, ahead = (4, 2) if paired else (8, 8 * vectorized)
+        return config(rows, across, tile_rows=128, resident=1, prefetch_rows=ahead)
+    resident = 2 if paired else 4
+    return config(4, across, tile_rows=32, resident=resident, prefetch_rows=4 * vectorized)
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,20 @@ class DequantizeConfig:
     columnwise: bool
     vectorized: bool
     grouped: bool
+    # A thread takes `thread_rows` x 4 elements. A warp spreads over `down` such heights.
+    thread_rows: int
+    down: int
+    tile: tuple[int, int]
+
+    @property
+    def transposed(self) -> bool:
+        return self.columnwise and not self.encoding.microscaled
 
 
-DEQUANTIZE_TILE = (32, 128)
+@functools.cache
+def choose_dequantize(
+    dtype: torch.dtype, encoding: Encoding, columnwise: bool, vectorized: bool, grouped: bool
+) -> DequantizeConfig:
+    config = functools.partial(DequantizeConfig, dtype, encoding, columnwise, vectorized, grouped)
+    by_rows = config(thread_rows=4, down=1, tile=(32, 128))
+    return config(thread_rows=8, down=4, tile=(128, 64)) if by_rows.transposed else by_rows

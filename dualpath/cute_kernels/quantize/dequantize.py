@@ -1,4 +1,4 @@
-"""Decodes one direction. A thread takes 4 x 4 elements, so either data order loads by the word."""
+"""Decodes one direction, in squares of 4 x 4 so that either data order loads by the word."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,11 +12,9 @@ from dualpath.cute_kernels.integers import divide
 from dualpath.cute_kernels.placeholders import placeholder
 from dualpath.cute_kernels.quantize import e2m1, elements, groups, scales
 from dualpath.cute_kernels.quantize.arguments import Grouping
-from dualpath.cute_kernels.quantize.config import DEQUANTIZE_TILE, DequantizeConfig
+from dualpath.cute_kernels.quantize.config import DequantizeConfig
 from dualpath.formats import scale_offset
 from dualpath.specs.groups import Entry, scale_place
-
-_TILE_ROWS, _TILE_COLUMNS = DEQUANTIZE_TILE
 
 
 class Arguments(NamedTuple):
@@ -41,42 +39,32 @@ class DequantizeKernel:
             groups.TableWriter(self.config.encoding.packing).launch(
                 args.grouping, args.rows, stream
             )
+        rows, columns = self.config.tile
         self.dequantize(args).launch(
             grid=[args.bands * args.tiles_across, 1, 1],
-            block=[_TILE_COLUMNS // 4, _TILE_ROWS // 4, 1],
+            block=[32, rows * columns // (128 * self.config.thread_rows), 1],
             stream=stream,
         )
 
     @cute.kernel
     def dequantize(self, args: Arguments) -> None:
-        tile, (lane, warp, _) = cute.arch.block_idx()[0], cute.arch.thread_idx()
-        # Transposed data is contiguous down the tile, so a warp spreads that way too.
-        down = 4 if cutlass.const_expr(self._transposed) else 1
-        across = 32 // down
-        x = (lane & across - 1) + across * (warp & down - 1)
-        y = divide(lane, across) + (warp & -down)
+        config, tile = self.config, cute.arch.block_idx()[0]
+        (lane, warp, _), (rows, columns) = cute.arch.thread_idx(), config.tile
+        across = 32 // config.down
+        warps_across = columns // (4 * across)
+        x = (lane & across - 1) + across * (warp & warps_across - 1)
+        y = divide(lane, across) + config.down * divide(warp, warps_across)
         band = divide(tile, args.tiles_across)
-        column = (tile - band * args.tiles_across) * _TILE_COLUMNS + 4 * x
-        self._decode_square(args, band * _TILE_ROWS + 4 * y, column)
+        column = (tile - band * args.tiles_across) * columns + 4 * x
+        self._decode(args, band * rows + config.thread_rows * y, column)
 
-    @property
-    def _transposed(self) -> bool:
-        return self.config.columnwise and not self.config.encoding.microscaled
-
-    def _decode_square(self, args: Arguments, row: Int32, column: Int32) -> None:
+    def _decode(self, args: Arguments, row: Int32, column: Int32) -> None:
         config, group = self.config, groups.whole_tensor(args.rows)
         if config.grouped:
             group = groups.find(args.grouping, row)
             row -= group.padded_first
-        if self._transposed:
-            data = args.data + self._bytes(Int64(group.packed_first)) * args.columns
-            extents = (args.columns, group.live_rows, group.packed_rows)
-            columns = [self._load(data, column + i, row, *extents) for i in range(4)]
-            square = [list(values) for values in zip(*columns, strict=True)]
-        else:
-            data = args.data + Int64(group.first) * self._bytes(args.columns)
-            extents = (group.live_rows, args.columns, args.columns)
-            square = [self._load(data, row + i, column, *extents) for i in range(4)]
+        firsts = range(0, config.thread_rows, 4)
+        rows = [values for i in firsts for values in self._square(args, group, row + i, column)]
         amax = None
         if config.encoding.fp4:
             address = args.amax + Int64(group.group) * 4
@@ -84,7 +72,7 @@ class DequantizeKernel:
         places = [(row, column + i) if config.columnwise else (row + i, column) for i in range(4)]
         factors = [self._factor(args, group, amax, *place) for place in places]
         size = config.dtype.itemsize
-        for i, values in enumerate(square):
+        for i, values in enumerate(rows):
             decoded = [
                 value * factors[j if config.columnwise else i] for j, value in enumerate(values)
             ]
@@ -92,6 +80,18 @@ class DequantizeKernel:
             offset = elements.matrix_offset(group.first + row + i, column, args.columns)
             words = elements.narrow(decoded, config.dtype)
             elements.store_run(args.values + offset * size, words, size, room, config.vectorized)
+
+    def _square(
+        self, args: Arguments, group: Entry, row: Int32, column: Int32
+    ) -> list[list[Float32]]:
+        if self.config.transposed:
+            data = args.data + self._bytes(Int64(group.packed_first)) * args.columns
+            extents = (args.columns, group.live_rows, group.packed_rows)
+            columns = [self._load(data, column + i, row, *extents) for i in range(4)]
+            return [list(values) for values in zip(*columns, strict=True)]
+        data = args.data + Int64(group.first) * self._bytes(args.columns)
+        extents = (group.live_rows, args.columns, args.columns)
+        return [self._load(data, row + i, column, *extents) for i in range(4)]
 
     def _bytes(self, count: Any) -> Any:
         return (count + 1) >> 1 if self.config.encoding.fp4 else count

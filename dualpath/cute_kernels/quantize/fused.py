@@ -5,9 +5,10 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Float32, Int32, cute
 
 from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.control import either
 from dualpath.cute_kernels.dtypes import element_type
 from dualpath.cute_kernels.integers import divide
 from dualpath.cute_kernels.placeholders import placeholder
@@ -21,14 +22,6 @@ from dualpath.specs.groups import Entry
 
 _DBIAS_WARPS = 16
 _SHARED_PERCENT = 43  # 100 KiB of shared memory; the rest is L1, which holds the loads in flight
-
-
-@cute.jit
-def _either(condition: Boolean, first: cutlass.Constexpr, second: cutlass.Constexpr) -> None:
-    if condition:
-        first()
-    else:
-        second()
 
 
 @dataclass(frozen=True)
@@ -61,9 +54,9 @@ class FusedKernel:
 
     @cute.kernel
     def fused_quantize(self, args: Arguments) -> None:
-        self.run_tile(args, Shared.allocate(self.config), cute.arch.block_idx()[0])
+        self._run_tile(args, Shared.allocate(self.config), cute.arch.block_idx()[0])
 
-    def run_tile(self, args: Arguments, shared: Shared, tile: Int32) -> None:
+    def _run_tile(self, args: Arguments, shared: Shared, tile: Int32) -> None:
         config, thread = self.config, cute.arch.thread_idx()[0]
         x, y = thread & (config.across - 1), thread >> (config.across.bit_length() - 1)
 
@@ -89,14 +82,14 @@ class FusedKernel:
 
         def quantize() -> None:
             fragments = own.fragments()
-            if config.prefetch:
+            if config.prefetch_rows:
                 source(tile + args.wave)[2].prefetch()
             for fragment in fragments:
                 writer.write(fragment)
 
         if config.grouped:
             live = band * config.tile_rows < group.live_rows
-            _either(live, quantize, lambda: writer.write_zeros(lambda at: own.tile_column + at))
+            either(live, quantize, lambda: writer.write_zeros(lambda at: own.tile_column + at))
         else:
             quantize()
 

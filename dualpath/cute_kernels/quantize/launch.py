@@ -170,7 +170,7 @@ def dequantize_build(arch: Architecture, call: DequantizeCall) -> Build:
     pitch = 0 if not call.transposed or grouped else call.rows
     vectorized = (call.columns | pitch | call.data.data_ptr()) % 4 == 0
     options = call.dtype, call.encoding, call.columnwise, vectorized, grouped
-    return Build(DEQUANTIZE, configs.DequantizeConfig(*options), target_of(arch))
+    return Build(DEQUANTIZE, configs.choose_dequantize(*options), target_of(arch))
 
 
 def dequantize_objections(arch: Architecture, call: DequantizeCall) -> list[str]:
@@ -180,12 +180,11 @@ def dequantize_objections(arch: Architecture, call: DequantizeCall) -> list[str]
 def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: DequantizeOutputs) -> None:
     if outputs.values.numel() == 0:
         return
-    kernel = cache.kernel(dequantize_build(arch, call))
+    chosen = dequantize_build(arch, call)
+    kernel = cache.kernel(chosen)
     table, grouping = _place_groups(call.encoding, call.rows, call.group_sizes, None)
     covered = (table.padded_rows if table else call.rows, call.columns)
-    tiles = (
-        -(-extent // tile) for extent, tile in zip(covered, configs.DEQUANTIZE_TILE, strict=True)
-    )
+    tiles = (-(-extent // tile) for extent, tile in zip(covered, chosen.config.tile, strict=True))
     addresses = map(_address, (call.data, call.scales, call.amax, outputs.values))
     kernel(
         (*addresses, *call.shape, *tiles, grouping),

@@ -9,6 +9,7 @@ import torch
 from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32
 
 from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.integers import divide
 from dualpath.cute_kernels.quantize import activations, elements
 from dualpath.cute_kernels.quantize.arguments import Arguments, Matrix
 from dualpath.cute_kernels.quantize.config import FusedConfig
@@ -38,9 +39,10 @@ class Source:
     only_to_cache: bool = False
 
     def prefetch(self) -> None:
-        """Brings the inputs as far as L2."""
-        for i in range(self.config.thread_rows):
-            dataclasses.replace(self, only_to_cache=True)._inputs(self.first_row + i)
+        """Brings the inputs as far as L2. Two threads share a sector, so they share its rows."""
+        row = self.first_row + (divide(self.column, self.config.width) & 1)
+        for i in range(0, self.config.prefetch_rows, 2):
+            dataclasses.replace(self, only_to_cache=True)._inputs(row + i)
 
     def fragments(self) -> list[Fragment]:
         config = self.config

@@ -1,0 +1,21 @@
+"""Run-time branches for code that is traced as plain Python."""
+
+import cutlass
+from cutlass import Boolean, cute
+
+
+@cute.jit
+def either(condition: Boolean, first: cutlass.Constexpr, second: cutlass.Constexpr) -> None:
+    if condition:
+        first()
+    else:
+        second()
+
+
+@cute.jit
+def rarely(condition: Boolean, action: cutlass.Constexpr) -> None:
+    """For the whole warp if one lane asks."""
+    if cute.arch.vote_any_sync(condition):
+        # Without this, ptxas replaces the branch with predicated instructions, which all issue.
+        cute.arch.sync_warp()
+        action()
