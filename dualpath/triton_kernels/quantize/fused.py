@@ -23,6 +23,15 @@ def _load(matrix: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor) 
 
 
 @triton.jit
+def _load_alternating(
+    matrix: tl.tuple, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tuple:
+    """The even and the odd columns. Loaded apart, they would go one element at a time."""
+    both = _load(matrix, row, column, (row[:, None] < rows) & (column[None, :] < columns))
+    return tl.split(both.reshape(row.shape[0], column.shape[0] // 2, 2))
+
+
+@triton.jit
 def _first_operand(column: tl.tensor, INTERLEAVE: tl.constexpr) -> tl.tensor:
     return _first_operand_column(column, INTERLEAVE) if INTERLEAVE else column
 
@@ -130,6 +139,19 @@ def fused_quantize(
             tile, df = function(_load(x, row, column, mask), ACTIVATION, SHAPE.ptx)
             if SHAPE.backward:
                 tile = _load(dy, row, column, mask) * df
+        elif ACTIVATION.interleave == 1 and not SHAPE.backward:
+            both = 2 * first_column + tl.arange(0, 2 * SHAPE.columns)
+            a, b = _load_alternating(x, row, both, rows, 2 * columns)
+            tile = function(a, ACTIVATION, SHAPE.ptx)[0] * factor(b, ACTIVATION, SHAPE.ptx)[0]
+        elif ACTIVATION.interleave == 1:
+            a, b = _load_alternating(x, row, column, rows, columns)
+            pair = tl.program_id(0) % tiles_across * (SHAPE.columns // 2)
+            pair += tl.arange(0, SHAPE.columns // 2)
+            live = (row[:, None] < rows) & (pair[None, :] < pair_units * SHAPE.unit)
+            upstream = _load(dy, row, pair, live)
+            f, df = function(a, ACTIVATION, SHAPE.ptx)
+            g, dg = factor(b, ACTIVATION, SHAPE.ptx)
+            tile = tl.interleave(df * upstream * g, dg * f * upstream)
         elif not SHAPE.backward:
             f, df, g, dg = _gated(x, row, column, run, mask, ACTIVATION, SHAPE.ptx)
             tile = f * g

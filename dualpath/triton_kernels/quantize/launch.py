@@ -84,7 +84,11 @@ def choose_tiles(arch: Architecture, call: FusedCall) -> Tiles:
         return Tiles(128, 128, 16, 64 if light and arch.family is HOPPER else None)
     if arch.family is CPU:
         return Tiles(32, 512, 4)  # the interpreter pays per operation, not per element
-    return Tiles(32, 128, 8 if call.x.dtype == torch.float32 else 4)
+    wide = call.x.dtype == torch.float32
+    if encoding and encoding.microscaled and encoding.columnwise:
+        # Column maxima cost less among fewer warps.
+        return Tiles(32, 32 if wide else 64, 2)
+    return Tiles(32, 128, 8 if wide else 4)
 
 
 def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
