@@ -22,7 +22,7 @@ def test_tuned_head_sizes(path, dims, dtype, causal):
 
 @pytest.mark.parametrize(
     "dims",
-    [(8, 8), (40, 24), (72, 72), (96, 96), (160, 160), (64, 256), (248, 8), (224, 200)],
+    [(8, 8), (40, 24), (72, 72), (96, 96), (48, 104), (160, 160), (64, 256), (248, 8), (224, 200)],
     ids=str,
 )
 def test_other_multiples_of_8(path, dims):
@@ -41,6 +41,16 @@ def test_any_head_size_runs_on_triton(allocations, dims):
 def test_grouped_heads(path, heads):
     sinks = torch.randn(heads[0], device=DEVICE)
     Batch.of(QUERIES[1:], KEYS[1:], heads=heads).check(causal=True, sinks=sinks)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [(10, 2), (14, 2), (24, 1), (40, 1), (130, 1)], ids=str)
+def test_groups_that_leave_rows_of_a_tile_dead(path, heads):
+    """The lengths lie on both sides of each choice between whole groups and powers of two."""
+    queries = [*range(1, 28), 63, 64, 65, 127, 128, 129, 250, 384]
+    batch = Batch.of(queries, [n + 37 * (n % 5) for n in queries], heads=heads, dims=(96, 80))
+    batch.check(causal=True, sinks=torch.randn(heads[0], device=DEVICE))
+    batch.check(window=(250, 90))
 
 
 @pytest.mark.parametrize("align", ["bottom_right", "top_left"])

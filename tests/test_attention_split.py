@@ -52,6 +52,13 @@ def test_decodes_beside_a_prefill(kernel_path, flavour, deterministic, splits):
         assert_same(case.run(deterministic=deterministic, causal=True), result)
 
 
+@flavours([PLAIN, *KINDS])
+def test_decodes_of_a_group_that_is_no_power_of_two(kernel_path, flavour, splits):
+    case = flavour.case([1, 300, 2, 9, 20], [9001, 1500, 5000, 3000, 700], heads=(14, 2))
+    case.check(kernel_path, causal=True)
+    assert [count > 1 for count in splits(5)[:3]] == [True, False, True]
+
+
 @flavours([PLAIN, *KINDS], without_gpu=[MXFP8])
 def test_only_keys_in_sight_are_shared_out(kernel_path, flavour, shrink, splits):
     case = flavour.case([3], [20_000 // shrink], heads=(4, 1))

@@ -45,6 +45,8 @@ def further(*values, spills=None):
         *(further(dims, PLAIN) for dims in ((64, 64), (192, 128), (512, 512))),
         *(further(dims, CAPPED) for dims in ((192, 192), (64, 256), (256, 256))),
         *(further(dims, CAPPED | {"page_size": 16}) for dims in ((64, 64), (128, 128))),
+        *(further((d, d), PLAIN | {"group": 7}) for d in (80, 112, 128)),
+        *(further(dims, CAPPED) for dims in ((112, 112), (192, 128))),
         further((192, 128), FP8),
         further((256, 256), FP8 | {"softcap": True}),
         further((256, 256), MX),
@@ -62,7 +64,8 @@ def test_hopper_kernel_has_no_spills_or_serialised_products(dims, options):
     assert code.count("WARPGROUP.ARRIVE") <= 6
     # In the main loop, which comes first, the softmax lies between the waits for QK and for PV.
     beneath_pv = code.split("gsb0, 0x1")[1].split("gsb0, 0x0")[0]
-    assert beneath_pv.count("FMNMX" if config.fp8 else "MUFU.EX2") >= config.tile_keys // 2 - 2
+    instruction, scores_each = ("VIMNMX3", 2) if config.fp8 else ("MUFU.EX2", 1)
+    assert scores_each * beneath_pv.count(instruction) >= config.tile_keys // 2 - 2
     assert "STL" not in beneath_pv
 
 

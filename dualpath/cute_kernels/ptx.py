@@ -101,6 +101,11 @@ def minimum_or_nan(a: Float32, b: Any) -> Float32:
     return _arithmetic("min.NaN", a, b)
 
 
+def maximum(a: Int32, b: Int32) -> Int32:
+    """LLVM would reorder a tree of these."""
+    return pure(Int32, "max.s32 $0, $1, $2;", a, b)
+
+
 def reinterpret(value: Any, kind: Any) -> Any:
     return kind(llvm.bitcast(kind.mlir_type, value.ir_value()))
 

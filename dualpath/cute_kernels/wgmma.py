@@ -6,7 +6,7 @@ from cutlass import Float8E4M3FN, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from dualpath.cute_kernels import fp8, ptx
-from dualpath.cute_kernels.panels import PANEL, ROW_BYTES, swizzled
+from dualpath.cute_kernels.panels import ROW_BYTES, swizzled
 
 _ROWS = 64
 
@@ -98,6 +98,6 @@ def stage_panel(first_row: cute.Pointer, words: list[Int32]) -> None:
     """Writes a warp's 16 rows of a panel, given as converted pairs in accumulator order."""
     lane = cute.arch.lane_idx()
     row_address = Int32(first_row.toint()) + lane % 16 * 128
-    for chunk in range(0, PANEL // 8, 2):
+    for chunk in range(0, len(words) // 2, 2):
         swizzled_chunk = (chunk + lane // 16) ^ (lane % 8)
         ptx.store_matrices(row_address + 16 * swizzled_chunk, words[2 * chunk : 2 * chunk + 4])

@@ -14,6 +14,8 @@ a unit to arrive merges them all in key order, and frees their slots. A piece wa
 previous holder, which was claimed earlier and so is running. So the ring serves any batch.
 """
 
+import math
+
 COMPUTE_QUEUE, MEMORY_QUEUE = 0, 1
 QUEUES = 2
 
@@ -62,6 +64,12 @@ def unit_ends_offset(batch: int) -> int:
 
 def workspace_words(batch: int) -> int:
     return unit_ends_offset(batch) + batch
+
+
+def head_packs(group: int) -> tuple[int, int]:
+    """How many of a KV head's query heads may share a CuTe tile: in narrow packs, and in wide."""
+    narrow = math.gcd(group, 16)
+    return narrow, max(heads for heads in range(narrow, 65, narrow) if group % heads == 0)
 
 
 def max_units(rows: int, batch: int, heads: int, packed_heads: int, tile_rows: int) -> int:

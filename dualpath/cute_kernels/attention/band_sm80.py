@@ -20,7 +20,7 @@ from dualpath.cute_kernels.attention.mask import Mask
 from dualpath.cute_kernels.attention.pieces import Pieces
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.softmax import Softmax
-from dualpath.cute_kernels.attention.tiles_sm80 import token_and_head
+from dualpath.cute_kernels.attention.tiles_sm80 import packing_of, token_and_head
 from dualpath.cute_kernels.dtypes import element_type
 
 
@@ -48,7 +48,7 @@ class Band:
             args,
             serving,
             index,
-            Mask(problem.left, problem.right, first_row, config.packed_heads, config.tile_keys),
+            Mask(problem.left, problem.right, first_row, packing_of(config), config.tile_keys),
             Softmax.create(problem, config.softcap, config.fp8),
             cute.make_rmem_tensor(config.tile_keys // 2, Float32),
             cute.make_rmem_tensor(config.head_dim_v // 2, Float32),
@@ -72,7 +72,7 @@ class Band:
 
     @cute.jit
     def finish(self, unit: Unit) -> None:
-        wanted = self.index * BAND_ROWS < unit.tokens * self.config.packed_heads
+        wanted = self.mask.packing.token(self.mask.first_row, unit.heads) < unit.tokens
         # A band without rows joins too, since that is what passes its slot on.
         if (unit.splits > 1) & (self.index < PIECE_BANDS):
             splitting, passes = self.serving.splitting, -(-self.config.head_dim_v // 128)

@@ -18,8 +18,10 @@ from dualpath.cute_kernels.attention.config_sm90 import (
     ForwardConfig,
 )
 from dualpath.cute_kernels.attention.lookahead import loaded_ahead
+from dualpath.cute_kernels.attention.packing import Packing
 from dualpath.cute_kernels.attention.scheduler import Unit, UnitRing
 from dualpath.cute_kernels.attention.tma import Box, Tiles
+from dualpath.cute_kernels.control import either
 from dualpath.cute_kernels.dtypes import element_type
 from dualpath.cute_kernels.panels import PANEL, Descriptor
 from dualpath.cute_kernels.ring import Ring
@@ -33,13 +35,26 @@ class Descriptors(NamedTuple):
     k: Descriptor
     v: Descriptor
     out: Descriptor
+    wide_q: Descriptor | None
+
+    def prefetch(self) -> None:
+        for descriptor in filter(None, self):
+            cpasync.prefetch_descriptor(descriptor.atom)
+
+
+def packing_of(config: ForwardConfig) -> Packing:
+    return Packing(config.tile_rows, WARPGROUP_ROWS, config.packed_heads, config.wide_heads)
+
+
+def _q_box(config: ForwardConfig, heads: int) -> Box:
+    return Box(element_type(config.dtype), heads, WARPGROUP_ROWS // heads)
 
 
 def _boxes(config: ForwardConfig) -> tuple[Box, Box, Box]:
     """Q moves by the warpgroup, K and V by the tile or page, and the output by the warp."""
     dtype, heads = element_type(config.dtype), config.packed_heads
     return (
-        Box(dtype, heads, WARPGROUP_ROWS // heads),
+        _q_box(config, heads),
         Box(dtype, 1, config.page_rows or config.tile_keys),
         Box(element_type(config.out_dtype), heads, WARP_ROWS // heads),
     )
@@ -54,11 +69,16 @@ def describe(config: ForwardConfig, args: Arguments, serving: Serving) -> Descri
         keys = (cutlass.max(table.pages, 1), Int32(1) << table.page_bits, problem.heads_kv)
     load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
     q_box, kv_box, out_box = _boxes(config)
+    wide_q = None
+    if packing_of(config).has_choice:
+        wide_box = _q_box(config, config.wide_heads)
+        wide_q = wide_box.describe(load, args.q, (*queries, problem.head_dim))
     return Descriptors(
         q_box.describe(load, args.q, (*queries, problem.head_dim)),
         kv_box.describe(load, args.k, (*keys, problem.head_dim)),
         kv_box.describe(load, args.v, (*keys, problem.head_dim_v)),
         out_box.describe(store, args.out, (*queries, problem.head_dim_v)),
+        wide_q,
     )
 
 
@@ -131,6 +151,7 @@ class Block:
     args: Arguments
     serving: Serving
     q: Tiles  # slot s of warpgroup w is tile w * q_slots + s
+    wide_descriptor: Descriptor | None
     out: Tiles  # one tile per maths warp
     scratch: Int32  # the address of the FP8 carry, or of the sharers' exchange
     k: Stream
@@ -158,6 +179,7 @@ class Block:
             serving,
             # MXFP8 queries are decoded where they land, to twice their size.
             tiles(descriptors.q, q_box, config.panels, q_tiles, 1 + config.microscaled),
+            descriptors.wide_q,
             tiles(descriptors.out, out_box, config.staging_panels, 4 * config.warpgroups),
             Int32(shared.allocate(scratch_bytes, 16).toint() if scratch_bytes else 0),
             Stream.of(shared, config, config.live_panels[0], k, ready[0]),
@@ -182,16 +204,31 @@ class Block:
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
 
-    @cute.jit
-    def clear_unloaded_panels(self) -> None:
-        """For all threads, before a block-wide barrier. QK sums over these panels too."""
-        if cutlass.const_expr(self.k.live_panels < self.k.raw.panels):
-            first, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
-            for tiles in (self.q, self.k.raw):
-                end = tiles.address(tiles.count)
-                for address in cutlass.range(tiles.address(0) + 16 * first, end, 16 * threads):
-                    ptx.store_shared(address, [Int32(0)] * 4)
-            cute.arch.fence_view_async_shared()
+    def clear_unloaded(self) -> None:
+        """For all threads, before a block-wide barrier.
+
+        QK sums over unloaded panels too, and NaN in a dead row would rescale its warp's output.
+        """
+        spare_panels = self.k.live_panels < self.k.raw.panels
+        if spare_panels or WARPGROUP_ROWS % self.config.wide_heads:
+            self.q.clear()
+        if spare_panels:
+            self.k.raw.clear()
+
+    @property
+    def packing(self) -> Packing:
+        return packing_of(self.config)
+
+    @property
+    def wide_q(self) -> Tiles:
+        box = _q_box(self.config, self.config.wide_heads)
+        return dataclasses.replace(self.q, descriptor=self.wide_descriptor, shorter_box=box)
+
+    def by_pack(self, unit: Unit, narrow: Callable[[], None], wide: Callable[[], None]) -> None:
+        if self.packing.has_choice:
+            either(self.packing.is_wide(unit.heads), wide, narrow)
+        else:
+            narrow()
 
     @property
     def ready_q(self) -> Tiles:
@@ -211,15 +248,16 @@ class Block:
     def q_tile(self, warpgroup: Int32, item: Int32) -> Int32:
         return warpgroup * self.config.q_slots + self.q_ring(warpgroup).slot(item)
 
-    def first_token(self, warpgroup: Int32) -> Int32:
-        return 0 if self.config.sharers > 1 else warpgroup * self.q.box.tokens
+    def first_token(self, unit: Unit, warpgroup: Int32) -> Int32:
+        tokens = self.packing.per_pack(unit.heads, lambda heads: WARPGROUP_ROWS // heads)
+        return 0 if self.config.sharers > 1 else warpgroup * tokens
 
     def share(self, warpgroup: Int32) -> Int32:
         """Which part of the features the warpgroup has."""
         return warpgroup if self.config.sharers > 1 else 0
 
     def has_rows(self, unit: Unit, warpgroup: Int32) -> cutlass.Boolean:
-        return unit.tokens > self.first_token(warpgroup)
+        return unit.tokens > self.first_token(unit, warpgroup)
 
     def has_work(self, unit: Unit, warpgroup: Int32) -> cutlass.Boolean:
         """Only then does the warpgroup get a Q tile."""

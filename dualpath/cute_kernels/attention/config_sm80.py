@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-import math
 from dataclasses import dataclass
 
 import torch
 
 from dualpath.formats import round_up
+from dualpath.specs.attention_metadata import head_packs
 
 LARGEST_HEAD_DIM = 256
 BAND_ROWS = 16  # of one instruction
@@ -25,7 +25,8 @@ class ForwardConfig:
 
     dtype: torch.dtype
     out_dtype: torch.dtype
-    packed_heads: int  # query heads of one KV head that share a tile
+    packed_heads: int  # query heads of one KV head that share a tile: a narrow pack
+    wide_heads: int
     softcap: bool
     paged: bool
     head_dim: int  # rounded up to whole groups; the true size is padded with zeros
@@ -84,7 +85,7 @@ def choose(
 ) -> ForwardConfig:
     """Two blocks fit the 100 KiB of the smallest multiprocessor, and all GPUs get the same."""
     sizes = round_up(head_dim, GROUP_BYTES // dtype.itemsize), round_up(head_dim_v, 32)
-    config = ForwardConfig(dtype, out_dtype or dtype, math.gcd(group, 16), softcap, paged, *sizes)
+    config = ForwardConfig(dtype, out_dtype or dtype, *head_packs(group), softcap, paged, *sizes)
     bands, keys, held = _shape(config)
     return dataclasses.replace(
         config, bands=bands, tile_keys=keys, held_groups=min(held, config.groups)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from dualpath.formats import round_up
+from dualpath.specs.attention_metadata import head_packs
 
 LARGEST_HEAD_DIM = 256  # of one warpgroup
 WARPGROUP_ROWS = 64
@@ -27,10 +28,11 @@ class ForwardConfig:
     dtype: torch.dtype
     out_dtype: torch.dtype
     microscaled: bool
-    packed_heads: int  # query heads of one KV head that share a tile
+    packed_heads: int  # query heads of one KV head that share a tile: a narrow pack
+    wide_heads: int
     softcap: bool
-    head_dim: int  # of one warpgroup, and a multiple of 32; TMA pads the true size with zeros
-    head_dim_v: int  # a multiple of 64
+    head_dim: int  # of one warpgroup, rounded up; TMA pads the true size with zeros
+    head_dim_v: int
     live_panels: tuple[int, int]  # of a whole key and value: those that hold any feature
     tile_keys: int
     warpgroups: int = 2
@@ -40,7 +42,7 @@ class ForwardConfig:
     kv_slots: int = 2
     raw_slots: tuple[int, int] = (0, 0)  # for 8-bit K and V tiles that wait to be converted
     staging_panels: int = 1  # of output, that a warp stages at once
-    take_turns: bool = False
+    take_turns: bool = True
     page_rows: int = 0  # the most keys that one copy takes from a page; 0: not paged
 
     @property
@@ -86,7 +88,8 @@ class ForwardConfig:
     def tile_bytes(self) -> int:
         panels = self.panels * (1 + self.microscaled)
         v_row_bytes = round_up(self.tile_keys, TRANSPOSED_KEYS) if self.fp8 else 2 * self.tile_keys
-        slot = self.tile_keys * panels * _ROW_BYTES + self.head_dim_v * v_row_bytes
+        v_rows = round_up(self.head_dim_v, 64)
+        slot = self.tile_keys * panels * _ROW_BYTES + v_rows * v_row_bytes
         rows = self.warpgroups * WARPGROUP_ROWS * (self.q_slots * panels + self.staging_panels)
         rows += self.tile_keys * (
             self.raw_slots[0] * self.panels + self.raw_slots[1] * self.panels_v
@@ -123,7 +126,9 @@ def choose(
 ) -> ForwardConfig:
     """A query sees up to `window` keys. From `WIDE_WINDOW` on, their number makes no difference."""
     sizes = (round_up(head_dim, 32), round_up(head_dim_v, 64))
-    kind = (dtype, out_dtype or dtype, microscaled, math.gcd(group, 16), softcap)
+    if dtype.itemsize == 2 and 64 < max(head_dim, head_dim_v) <= 128:
+        sizes = (round_up(head_dim, 16), round_up(max(head_dim_v, 64), 16))
+    kind = (dtype, out_dtype or dtype, microscaled, *head_packs(group), softcap)
     live_panels = _panels(head_dim, dtype), _panels(head_dim_v, dtype)
     config = ForwardConfig(*kind, *sizes, live_panels, tile_keys=128)
     config = _for_8_bits(config) if dtype.itemsize == 1 else _for_16_bits(config)
@@ -138,16 +143,21 @@ def choose(
 
 
 def _for_16_bits(config: ForwardConfig) -> ForwardConfig:
+    """A third warpgroup fills the softmax's stalls, wherever the registers allow one.
+
+    Beside the output, they hold a tile's scores and the previous tile's weights.
+    """
     largest, vary = max(config.head_dim, config.head_dim_v), dataclasses.replace
-    if largest <= 64:
-        return vary(config, tile_keys=96, warpgroups=3, q_slots=3, kv_slots=5, take_turns=True)
-    if largest <= 128:
-        return vary(config, q_slots=2, take_turns=True)
     if largest > LARGEST_HEAD_DIM:
         half, half_v = (round_up(size, 128) // 2 for size in (config.head_dim, config.head_dim_v))
         config = vary(config, head_dim=half, head_dim_v=half_v, held_features=min(half, 192))
-        return vary(config, tile_keys=32, sharers=2)
-    # Beside the output, registers hold a tile's scores and the previous tile's weights.
+        return vary(config, tile_keys=32, sharers=2, take_turns=False)
+    if largest <= 64:
+        return vary(config, tile_keys=96, warpgroups=3, q_slots=3, kv_slots=5)
+    if largest <= 128:
+        return vary(config, tile_keys=96 if largest <= 112 else 80, warpgroups=3, q_slots=2)
+    if largest <= 192 and config.head_dim_v <= 128:
+        return vary(config, tile_keys=80, warpgroups=3)
     most_keys = {64: 128, 128: 128, 192: 96, 256: 64}[config.head_dim_v]
     candidates = (vary(config, tile_keys=keys) for keys in range(most_keys, 0, -32))
     return next(candidate for candidate in candidates if candidate.tile_bytes <= _TILE_BYTES)
@@ -155,7 +165,7 @@ def _for_16_bits(config: ForwardConfig) -> ForwardConfig:
 
 def _for_window(config: ForwardConfig, window: int) -> ForwardConfig:
     """Narrower tiles, if a unit's keys take no more of them."""
-    keys = window + config.tile_rows // config.packed_heads - 1
+    keys = window + config.tile_rows // config.wide_heads - 1
     as_few = -(-keys // _NARROW_KEYS) == -(-keys // config.tile_keys)
     return dataclasses.replace(config, tile_keys=_NARROW_KEYS) if as_few else config
 
@@ -164,10 +174,12 @@ def _for_8_bits(config: ForwardConfig) -> ForwardConfig:
     # A decoder's threads divide a tile in powers of two.
     head_dim_v = 1 << (config.head_dim_v - 1).bit_length()
     small, narrow = max(config.head_dim, head_dim_v) <= 128, head_dim_v <= 128
-    vary = functools.partial(dataclasses.replace, config, head_dim_v=head_dim_v, take_turns=small)
+    vary = functools.partial(dataclasses.replace, config, head_dim_v=head_dim_v)
     if config.microscaled:
-        return vary(tile_keys=128 if small else 64 if narrow else 32, raw_slots=(1, 1))
+        keys = 128 if small else 64 if narrow else 32
+        return vary(tile_keys=keys, raw_slots=(1, 1), take_turns=small)
     if small:
-        # The softmax outlasts FP8 products, and a third warpgroup fills its stalls.
         return vary(tile_keys=96, warpgroups=3, q_slots=2, raw_slots=(0, 3))
-    return vary(tile_keys=128 if narrow else 64, raw_slots=(0, 2))
+    if narrow:
+        return vary(tile_keys=96, warpgroups=3, raw_slots=(0, 2))
+    return vary(tile_keys=64, raw_slots=(0, 2))

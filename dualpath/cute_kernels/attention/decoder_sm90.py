@@ -75,8 +75,9 @@ def _write_row(
 
 def _decode_queries(block: Block, unit: Unit, warpgroup: Int32, item: Int32) -> None:
     config, q, row = block.config, block.q, _thread(item) % WARPGROUP_ROWS
-    token = cutlass.min(block.first_token(warpgroup) + row // q.box.heads, unit.tokens - 1)
-    place = (block.serving.scaling.q, unit.head + row % q.box.heads, unit.q_scale_row + token)
+    token, head = block.packing.token_and_head(_thread(item), unit.heads)
+    token = cutlass.min(token, unit.tokens - 1)
+    place = (block.serving.scaling.q, unit.head + head, unit.q_scale_row + token)
     scales = [_row_scales(*place, panel) for panel in range(q.panels)]
     block.raw_q_ring(warpgroup).wait_full(item)
     first = q.address(block.q_tile(warpgroup, item)) + chunk_offset(row, 0)

@@ -1,9 +1,10 @@
 """Normalises and stores a warp's 16 rows. Warps don't wait for each other here."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels import fp8, ptx, wgmma
 from dualpath.cute_kernels.attention.amax import raise_amax
@@ -11,7 +12,7 @@ from dualpath.cute_kernels.attention.arguments import element_address, load_floa
 from dualpath.cute_kernels.attention.block_sm90 import Block
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.softmax import Softmax
-from dualpath.cute_kernels.panels import PANEL, ROW_BYTES, chunk_offset
+from dualpath.cute_kernels.panels import ROW_BYTES, chunk_offset
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Epilogue:
 
     @cute.jit
     def store(self, output: cute.Tensor, unit: Unit) -> None:
-        if self.first_row < unit.tokens * self.block.config.packed_heads:
+        if self.block.packing.token(self.first_row, unit.heads) < unit.tokens:
             self._scale(output, unit)
             self._store_through_shared(output, unit)
 
@@ -66,9 +67,9 @@ class Epilogue:
                 self.factors[row] *= ptx.global_array(Float32, scaling.out_scale)[0]
 
     def _token_and_head(self, unit: Unit, row: int | Int32) -> tuple[Int32, Int32]:
-        packed_heads = self.block.config.packed_heads
-        in_unit = cutlass.Uint32(self.first_row + cute.arch.lane_idx() // 4 + 8 * row)
-        return Int32(in_unit // packed_heads), unit.head + Int32(in_unit % packed_heads)
+        in_unit = self.first_row + cute.arch.lane_idx() // 4 + 8 * row
+        token, head = self.block.packing.token_and_head(in_unit, unit.heads)
+        return token, unit.head + head
 
     def _word(self, output: cute.Tensor, chunk: int, row: int) -> Int32:
         """This thread's two values in 8-column `chunk`."""
@@ -79,7 +80,8 @@ class Epilogue:
     def _stage(self, output: cute.Tensor, panel: int, pointer: cute.Pointer) -> None:
         dtype, lane = self.block.out.box.dtype, cute.arch.lane_idx()
         if dtype.width == 16:
-            words = [self._word(output, 8 * panel + i // 2, i % 2) for i in range(PANEL // 4)]
+            chunks = range(cute.size(output) // 4)[8 * panel : 8 * panel + 8]
+            words = [self._word(output, chunk, row) for chunk in chunks for row in range(2)]
             wgmma.stage_panel(pointer, words)
             return
         first = Int32(pointer.toint()) + chunk_offset(lane // 4, 0) + lane % 4 * 2
@@ -92,8 +94,6 @@ class Epilogue:
 
     def _store_through_shared(self, output: cute.Tensor, unit: Unit) -> None:
         staging, config = self.block.out, self.block.config
-        token = Int32(cutlass.Uint32(self.first_row) // config.packed_heads)
-        place = (unit.entry, unit.q_row + token, unit.tokens - token, unit.head)
         panels = range(config.panels_out)
         offset = self.block.share(self.warp >> 2) * config.panels_out
         for first in panels[:: staging.panels]:
@@ -103,8 +103,32 @@ class Epilogue:
                 self._stage(output, panel, staging.panel(self.warp, panel - first))
             cute.arch.fence_view_async_shared()
             cute.arch.sync_warp()
-            for panel in batch:
-                pointer = staging.panel(self.warp, panel - first)
-                operands = staging.box.locate(staging.descriptor, pointer, place, offset + panel)
-                cute.copy(staging.descriptor.atom, *operands)
-            cute.arch.cp_async_bulk_commit_group()
+            staged = (unit, offset + first, len(batch))
+            self.block.by_pack(
+                unit, partial(self._send_boxes, *staged), partial(self._send_rows, *staged)
+            )
+
+    def _send_boxes(self, unit: Unit, first_panel: Int32, panels: int) -> None:
+        staging = self.block.out
+        token = self.block.packing.token(self.first_row, staging.box.heads)
+        place = (unit.entry, unit.q_row + token, unit.tokens - token, unit.head)
+        for panel in range(panels):
+            pointer = staging.panel(self.warp, panel)
+            operands = staging.box.locate(staging.descriptor, pointer, place, first_panel + panel)
+            cute.copy(staging.descriptor.atom, *operands)
+        cute.arch.cp_async_bulk_commit_group()
+
+    def _send_rows(self, unit: Unit, first_panel: Int32, panels: int) -> None:
+        """In a wide pack a warp's rows are no box. Two lanes take each."""
+        block, lane = self.block, ptx.lane_here()
+        args, size = block.args, block.config.out_dtype.itemsize
+        row, chunk = lane >> 1, lane & 1
+        token, head = block.packing.token_and_head(self.first_row + row, block.packing.wide)
+        first = first_panel * ROW_BYTES + 16 * chunk
+        room = ptx.select(token < unit.tokens, args.problem.head_dim_v * size - first, 0)
+        target = element_address(args.out, unit.entry, unit.q_row + token, unit.head + head, size)
+        source = block.out.address(self.warp) + chunk_offset(row, chunk)
+        for byte in range(0, panels * ROW_BYTES, 32):
+            place = (source ^ byte % ROW_BYTES) + byte // ROW_BYTES * block.out.panel_bytes
+            words = ptx.read_shared(place, 16)
+            ptx.store_if(byte < room, target + Int64(first) + byte, 16, words)

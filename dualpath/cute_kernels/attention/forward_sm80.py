@@ -21,9 +21,10 @@ from dualpath.cute_kernels.attention.metadata import Metadata, SetupKernel
 from dualpath.cute_kernels.attention.padding import clear_padding
 from dualpath.cute_kernels.attention.pieces import COUNTERS
 from dualpath.cute_kernels.attention.scheduler import Cursor, Schedule, Unit, claim
-from dualpath.cute_kernels.attention.tiles_sm80 import Queries, Tile
+from dualpath.cute_kernels.attention.tiles_sm80 import Queries, Tile, packing_of
 from dualpath.cute_kernels.placeholders import placeholder
 from dualpath.cute_kernels.target import traced
+from dualpath.formats import round_up
 from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
 
 # The unit after a short one is claimed while that one's operands load. After a long one it is
@@ -33,7 +34,7 @@ _SHORT_KEYS = 512
 _PAUSE = -1
 # A warp is less than two units behind the one that claims, which writes one unit ahead.
 _UNIT_SLOTS = 4
-_UNIT_BYTES = 4 * len(Unit._fields)
+_UNIT_BYTES = round_up(4 * len(Unit._fields), 16)
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Units:
         places = range(0, _UNIT_BYTES, 16)
         words = [word for i in places for word in ptx.read_shared(self._slot(item) + i, 16)]
         # Those that steer loops are made known to be uniform.
-        return Unit(*map(cute.arch.make_warp_uniform, words[:3]), *words[3:])
+        return Unit(*map(cute.arch.make_warp_uniform, words[:3]), *words[3 : len(Unit._fields)])
 
     @cute.jit
     def write_next(self, item: Int32, keys: Int32, schedule: Schedule) -> None:
@@ -92,9 +93,8 @@ class ForwardKernel:
     def __call__(self, args: Arguments, serving: Serving, stream: CUstream) -> None:
         config = self.config
         SetupKernel(
-            config.tile_rows // config.packed_heads,
-            config.packed_heads,
-            PIECE_BANDS * BAND_ROWS // config.packed_heads,
+            packing_of(config),
+            PIECE_BANDS * BAND_ROWS,
             COUNTERS * PIECE_BANDS,
             config.paged,
         ).launch(args, stream, serving)
@@ -147,8 +147,7 @@ class ForwardKernel:
         config = self.config
         return Schedule(
             args,
-            config.tile_rows // config.packed_heads,
-            config.packed_heads,
+            packing_of(config),
             L2_BYTES_IN_USE // (config.dtype.itemsize * (config.head_dim + config.head_dim_v)),
             config.tile_keys,
             SMALLEST_PAGE if config.paged else 1,

@@ -10,12 +10,11 @@ from typing import Any
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
-from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention import loaders_sm90 as loaders
 from dualpath.cute_kernels.attention.arguments import Arguments, Serving
-from dualpath.cute_kernels.attention.block_sm90 import Block, Descriptors, describe
+from dualpath.cute_kernels.attention.block_sm90 import Block, Descriptors, describe, packing_of
 from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS, ForwardConfig
 from dualpath.cute_kernels.attention.decoder_sm90 import decode_keys, decode_values
 from dualpath.cute_kernels.attention.maths_sm90 import MathsWarpgroup
@@ -43,9 +42,8 @@ class ForwardKernel:
         config = self.config
         descriptors = describe(config, args, serving)
         SetupKernel(
-            config.tile_rows // config.packed_heads,
-            config.packed_heads,
-            WARPGROUP_ROWS // config.packed_heads,
+            packing_of(config),
+            WARPGROUP_ROWS,
             COUNTERS * config.piece_warps,
             config.page_rows > 0,
             config.microscaled,
@@ -69,9 +67,8 @@ class ForwardKernel:
             with cute.arch.elect_one():
                 block.initialize()
         elif warp == 1:
-            for descriptor in descriptors:
-                cpasync.prefetch_descriptor(descriptor.atom)
-        block.clear_unloaded_panels()
+            descriptors.prefetch()
+        block.clear_unloaded()
         cute.arch.sync_threads()
 
         registers = _REGISTERS[config.decoders, config.warpgroups]

@@ -9,6 +9,7 @@ from dualpath.cute_kernels.attention.arguments import load_integer
 from dualpath.cute_kernels.attention.block_sm90 import Block, Stream
 from dualpath.cute_kernels.attention.metadata import Metadata
 from dualpath.cute_kernels.attention.scheduler import Cursor, Schedule, Unit, claim
+from dualpath.cute_kernels.attention.tma import Tiles
 from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
 
 # A unit claimed early can't go to a block that frees up sooner; one claimed late stalls the loads.
@@ -19,16 +20,25 @@ Place = tuple[Int32, ...]
 
 def _q_source(block: Block, unit: Unit, warpgroup: int) -> tuple[Place, range]:
     """(place, panels)."""
-    token, first = block.first_token(warpgroup), block.share(warpgroup) * block.q.panels
+    token, first = block.first_token(unit, warpgroup), block.share(warpgroup) * block.q.panels
     place = (unit.entry, unit.q_row + token, unit.tokens - token, unit.head)
     return place, range(block.k.live_panels)[first : first + block.q.panels]
 
 
 def _load_queries(block: Block, unit: Unit, warpgroup: int, count: Int32) -> None:
     ring, (place, panels) = block.raw_q_ring(warpgroup), _q_source(block, unit, warpgroup)
+
+    def load(tiles: Tiles) -> None:
+        ring.expect_bytes(count, len(panels) * tiles.moved.bytes)
+        tiles.copy_in(ring.full_barrier(count), block.q_tile(warpgroup, count), place, 0, panels)
+
     block.q_ring(warpgroup).wait_empty(count)
-    ring.expect_bytes(count, len(panels) * block.q.box.bytes)
-    block.q.copy_in(ring.full_barrier(count), block.q_tile(warpgroup, count), place, 0, panels)
+    block.by_pack(unit, lambda: load(block.q), lambda: load(block.wide_q))
+
+
+def _prefetch_queries(block: Block, unit: Unit, warpgroup: int) -> None:
+    source = _q_source(block, unit, warpgroup)
+    block.by_pack(unit, lambda: block.q.prefetch(*source), lambda: block.wide_q.prefetch(*source))
 
 
 def _schedule(block: Block) -> Schedule:
@@ -36,8 +46,7 @@ def _schedule(block: Block) -> Schedule:
     key_bytes = config.dtype.itemsize * config.sharers * (config.head_dim + config.head_dim_v)
     return Schedule(
         block.args,
-        config.tile_rows // config.packed_heads,
-        config.packed_heads,
+        block.packing,
         L2_BYTES_IN_USE // key_bytes,
         config.tile_keys,
         config.key_alignment,
@@ -59,7 +68,7 @@ def schedule_and_load_queries(block: Block) -> None:
             # The only slot frees late, so bring the tile as far as L2 now.
             for warpgroup in cutlass.range_constexpr(config.warpgroups):
                 if block.has_work(unit, warpgroup):
-                    block.q.prefetch(*_q_source(block, unit, warpgroup))
+                    _prefetch_queries(block, unit, warpgroup)
         for warpgroup in cutlass.range_constexpr(config.warpgroups):
             if block.has_work(unit, warpgroup):
                 _load_queries(block, unit, warpgroup, loaded[warpgroup])

@@ -11,6 +11,7 @@ from cutlass import Float32, Int32, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Problem
+from dualpath.cute_kernels.attention.packing import Packing
 
 
 def row_elements(fragment: cute.Tensor, row: int) -> list[int]:
@@ -52,20 +53,20 @@ class Mask:
     left: Int32
     right: Int32
     first_row: Int32  # within the unit
-    packed_heads: int
+    packing: Packing
     tile_keys: int
 
     @cute.jit
-    def apply(self, scores: cute.Tensor, diagonal: Int32, keys: Int32) -> None:
+    def apply(self, scores: cute.Tensor, diagonal: Int32, keys: Int32, heads: Int32) -> None:
         """Sets hidden scores to -inf. The unit's `diagonal` and `keys` count from this tile."""
-        first_diagonal = diagonal + self.first_row // self.packed_heads
-        last_diagonal = first_diagonal + 15 // self.packed_heads
+        first_diagonal = diagonal + self.packing.token(self.first_row, heads)
+        last_diagonal = first_diagonal + 15 // self.packing.narrow
         seen_by_all = cutlass.min(first_diagonal + self.right + 1, keys)
         if (seen_by_all < self.tile_keys) | (last_diagonal > self.left):
-            self._hide(scores, first_diagonal, keys)
+            self._hide(scores, diagonal, keys, heads)
 
-    def _hide(self, scores: cute.Tensor, first_diagonal: Int32, keys: Int32) -> None:
+    def _hide(self, scores: cute.Tensor, diagonal: Int32, keys: Int32, heads: Int32) -> None:
+        first_row = self.first_row + cute.arch.lane_idx() // 4
         for row in range(2):
-            diagonal = first_diagonal + (cute.arch.lane_idx() // 4 + 8 * row) // self.packed_heads
-            end = cutlass.min(diagonal + self.right + 1, keys)
-            hide_outside(scores, row, diagonal - self.left, end)
+            own = diagonal + self.packing.token(first_row + 8 * row, heads)
+            hide_outside(scores, row, own - self.left, cutlass.min(own + self.right + 1, keys))

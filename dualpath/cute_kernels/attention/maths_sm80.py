@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import cutlass
 import torch
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Float32, Int32, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Arguments
@@ -18,7 +18,9 @@ from dualpath.cute_kernels.attention.band_sm80 import Band
 from dualpath.cute_kernels.attention.config_sm80 import BAND_ROWS, ForwardConfig
 from dualpath.cute_kernels.attention.mask import visible_keys
 from dualpath.cute_kernels.attention.scheduler import Unit
-from dualpath.cute_kernels.attention.tiles_sm80 import Queries, Tile
+from dualpath.cute_kernels.attention.softmax import largest
+from dualpath.cute_kernels.attention.tiles_sm80 import Queries, Tile, packing_of
+from dualpath.cute_kernels.control import rarely
 from dualpath.cute_kernels.integers import divide
 from dualpath.cute_kernels.mma import multiply_add
 
@@ -34,15 +36,6 @@ def _four(fragment: cute.Tensor, index: int) -> list[Float32]:
 def _set_four(fragment: cute.Tensor, index: int, values: list[Float32]) -> None:
     for i, value in enumerate(values, 4 * index):
         fragment[i] = value
-
-
-@cute.jit
-def _rarely(condition: Boolean, action: cutlass.Constexpr) -> None:
-    """For the whole warp if one lane asks."""
-    if cute.arch.vote_any_sync(condition):
-        # Without this, ptxas replaces the branch with predicated instructions, which all issue.
-        cute.arch.sync_warp()
-        action()
 
 
 @dataclass(frozen=True)
@@ -84,7 +77,7 @@ class Warp:
     def _tiles_in_sight(self, unit: Unit) -> tuple[Int32, Int32]:
         """The keys, in whole tiles, that this warp's rows see. For the others it only loads."""
         config, tile_keys = self.config, self.config.tile_keys
-        token = divide(self.first_row, config.packed_heads)
+        token = packing_of(config).token(self.first_row, unit.heads)
         tokens = cutlass.min(unit.tokens - token, config.bands * BAND_ROWS // config.packed_heads)
         first, count = visible_keys(self.args.problem, unit.diagonal + token, tokens, unit.keys)
         begin, end = divide(first, tile_keys), divide(first + count + tile_keys - 1, tile_keys)
@@ -136,21 +129,21 @@ class Warp:
 
         def hide() -> None:
             for band in bands:
-                band.mask.apply(band.scores, diagonal, keys)
+                band.mask.apply(band.scores, diagonal, keys, unit.heads)
 
         def move_peaks() -> None:
             for band in bands:
-                peaks = band.softmax.find_peaks(band.scores, factor, first=False)
-                band.softmax.move_peaks(peaks, band.output)
+                band.softmax.move_peaks(band.scores, factor)
+                band.softmax.correct(band.output)
 
-        first = diagonal + divide(self.first_row, config.packed_heads)
+        first = diagonal + packing_of(config).token(self.first_row, unit.heads)
         last = first + (config.bands * BAND_ROWS - 1) // config.packed_heads
         seen_by_all = cutlass.min(first + problem.right + 1, keys)
-        _rarely((seen_by_all < config.tile_keys) | (last > problem.left), hide)
-        outgrown = (band.softmax.is_outgrown(band.scores, factor) for band in bands)
-        _rarely(functools.reduce(operator.or_, outgrown), move_peaks)
+        rarely((seen_by_all < config.tile_keys) | (last > problem.left), hide)
+        outgrown = (band.softmax.may_be_outgrown(band.scores, factor, largest) for band in bands)
+        rarely(functools.reduce(operator.or_, outgrown), move_peaks)
         for band in bands:
-            band.softmax.weigh(band.scores, factor)
+            band.softmax.weigh(band.scores, factor, in_order=False)
 
     def _multiply_values(self) -> None:
         config, dtype = self.config, self.config.dtype

@@ -18,9 +18,11 @@ from dualpath.cute_kernels.attention.epilogue_sm90 import Epilogue
 from dualpath.cute_kernels.attention.mask import Mask
 from dualpath.cute_kernels.attention.pieces import Pieces
 from dualpath.cute_kernels.attention.scheduler import Unit
-from dualpath.cute_kernels.attention.softmax import Softmax
+from dualpath.cute_kernels.attention.softmax import Softmax, largest_or_zero
 from dualpath.cute_kernels.attention.tma import Tiles
-from dualpath.cute_kernels.panels import ROW_BYTES, chunk_offset
+from dualpath.cute_kernels.control import rarely
+from dualpath.cute_kernels.panels import PANEL, ROW_BYTES, chunk_offset
+from dualpath.formats import round_up
 
 # Barrier 0 is the block's.
 _FIRST_TURN_BARRIER, _FIRST_EXCHANGE_BARRIER = 1, 4
@@ -67,7 +69,11 @@ class MathsWarpgroup:
         qk = wgmma.product(dtype, config.tile_keys)
         # ptxas refuses an instruction with more operands than a thread has registers at launch.
         columns = min(config.head_dim_v, 128 if config.decoders else 256)
-        pv = wgmma.product(dtype, columns, "registers", "rows" if config.fp8 else "columns")
+        # A product may end within a panel, but only whole ones can be partitioned.
+        pv, whole_pv = (
+            wgmma.product(dtype, width, "registers", "rows" if config.fp8 else "columns")
+            for width in (columns, round_up(columns, PANEL))
+        )
         first_row = (warp & 3 if config.sharers > 1 else warp) * WARP_ROWS
         carry, held = None, None
         if config.held_features:
@@ -80,14 +86,14 @@ class MathsWarpgroup:
         return MathsWarpgroup(
             block,
             warp >> 2,
-            Mask(problem.left, problem.right, first_row, config.packed_heads, config.tile_keys),
+            Mask(problem.left, problem.right, first_row, block.packing, config.tile_keys),
             Softmax.create(problem, config.softcap, config.fp8),
             Epilogue(block, warp, first_row, cute.make_rmem_tensor(2, Float32)),
             qk,
             pv,
             wgmma.as_a(qk, _as_matrices(block.ready_q)),
             wgmma.as_b(qk, _as_matrices(block.k.ready, config.sharers)),
-            wgmma.as_b(pv, _value_matrices(block)),
+            wgmma.as_b(whole_pv, _value_matrices(block)),
             wgmma.accumulator(qk),
             wgmma.register_operand(pv, config.tile_keys),
             wgmma.accumulator(pv, config.head_dim_v),
@@ -222,9 +228,11 @@ class MathsWarpgroup:
 
     def _issue_output(self, tile: Int32, add: cutlass.Boolean) -> None:
         block = self.block
-        self.softmax.correct(self.output)
+        correction = self.softmax.correction
+        moved = (correction[0] != 1.0) | (correction[1] != 1.0)
+        rarely(moved, lambda: self.softmax.correct(self.output))
         if self.carry is not None:
-            self.carry.follow(self.softmax.correction)
+            self.carry.follow(correction)
         values = self.values[None, None, None, self._matrix(tile)]
         block.v.ring.wait_full(tile)
         wgmma.issue(self.pv, self.output, self.weights, values, block.config.tile_keys, add)
@@ -256,12 +264,17 @@ class MathsWarpgroup:
         if config.sharers > 1:
             self._add_other_share(tile)
         to_base_2 = softmax.prepare(scores, ptx.reinterpret(unit.logit_descale, Float32))
-        self.mask.apply(scores, unit.diagonal - key, unit.keys - key)
-        peaks = softmax.find_peaks(scores, to_base_2, first)
+        self.mask.apply(scores, unit.diagonal - key, unit.keys - key, unit.heads)
+        softmax.correction.fill(1.0)
+        if first:
+            softmax.begin(scores, to_base_2)
+        else:
+            outgrown = softmax.may_be_outgrown(scores, to_base_2, largest_or_zero)
+            rarely(outgrown, lambda: softmax.move_peaks(scores, to_base_2))
         # An FP8 product is over by now, and the conversions can then fall among the exponentials.
         if over_output and config.fp8:
             self._finish_output(tile - 1)
-        softmax.update(scores, to_base_2, peaks, first)
+        softmax.weigh(scores, to_base_2, in_order=True)
         if over_output and not config.fp8:
             self._finish_output(tile - 1)
         wgmma.convert(scores, self.weights)

@@ -15,6 +15,7 @@ from dualpath.cute_kernels.attention.arguments import (
     load_integer,
 )
 from dualpath.cute_kernels.attention.mask import visible_keys
+from dualpath.cute_kernels.attention.packing import Packing
 from dualpath.cute_kernels.integers import clamp
 from dualpath.cute_kernels.lanes import block_scan
 from dualpath.specs import attention_metadata as layout
@@ -134,9 +135,8 @@ def _write_scale_tiles(
 
 @dataclass(frozen=True)
 class SetupKernel:
-    tile_tokens: int
-    packed_heads: int
-    split_tokens: int = 0  # a sequence with more queries is never split
+    packing: Packing
+    split_rows: int = 0  # a sequence whose packs have more rows is never split
     counter_words: int = 0  # of a slot for pieces
     paged: bool = False
     microscaled: bool = False
@@ -168,7 +168,7 @@ class SetupKernel:
             if (thread == 0) & (serving.scaling.amax != 0):
                 ptx.global_array(Float32, serving.scaling.amax)[0] = 0.0
             # The sort has left each bucket's end. Later sequences are too short to split.
-            shortest = Int32(2 * layout.SHORTEST_PIECE - self.split_tokens)
+            shortest = Int32(2 * layout.SHORTEST_PIECE - self.split_rows)
             long = memory_first, buckets[_bucket_of(Int32(layout.MEMORY_QUEUE), shortest)]
             if (serving.splitting.slots > 0) & (long[0] < long[1]):
                 self._write_splits(args, serving.splitting, work, long, warp_totals)
@@ -212,12 +212,13 @@ class SetupKernel:
             metadata.words[layout.LIVE_KEYS] = live_keys
         return work
 
-    def _units(self, problem: Problem, q_length: Int32) -> Int32:
-        return cute.ceil_div(q_length, self.tile_tokens) * (problem.heads_q // self.packed_heads)
+    def _units(self, problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
+        heads = self.packing.choose(problem, q_length, k_length)
+        return self.packing.units(problem, q_length, heads)
 
     def _work(self, problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
         steps = cute.ceil_div(_keys_seen(problem, q_length, k_length), _WORK_KEYS)
-        return clamp(Int64(self._units(problem, q_length)) * Int64(steps), _MOST_WORK)
+        return clamp(Int64(self._units(problem, q_length, k_length)) * Int64(steps), _MOST_WORK)
 
     @cute.jit
     def _write_order(
@@ -267,8 +268,10 @@ class SetupKernel:
             share = clamp(Int64(counted) * _WORK_KEYS // Int64(args.blocks), _MOST_WORK)
             splits = _keys_seen(problem, q_length, k_length) // cutlass.max(share, shortest)
             splits = cutlass.min(splits, layout.MOST_SPLITS)
-            if (position < positions[1]) & (q_length <= self.split_tokens) & (splits > 1):
-                pieces = splits * self._units(problem, q_length)
+            heads = self.packing.choose(problem, q_length, k_length)
+            few_rows = q_length <= self.split_rows // heads
+            if (position < positions[1]) & few_rows & (splits > 1):
+                pieces = splits * self.packing.units(problem, q_length, heads)
             first, _, total = block_scan(pieces, total, _add, warp_totals)
             if pieces > 0:
                 span[layout.SPLITS], span[layout.FIRST_PIECE] = splits, first
@@ -287,7 +290,8 @@ class SetupKernel:
             units = Int32(0)
             if position < problem.batch:
                 span = metadata.span(order[position])
-                units = self._units(problem, span[layout.Q_LENGTH]) * span[layout.SPLITS]
+                units = self._units(problem, span[layout.Q_LENGTH], span[layout.K_LENGTH])
+                units *= span[layout.SPLITS]
             first, end, total = block_scan(units, total, _add, warp_totals)
             if position < problem.batch:
                 unit_ends[position] = end

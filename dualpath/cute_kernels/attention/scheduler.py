@@ -10,9 +10,11 @@ from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Arguments, Scaling, descale_address
 from dualpath.cute_kernels.attention.mask import visible_keys
 from dualpath.cute_kernels.attention.metadata import SCALE_TILE_ROWS, Metadata
+from dualpath.cute_kernels.attention.packing import Packing
 from dualpath.cute_kernels.integers import divide
 from dualpath.cute_kernels.placeholders import placeholder
 from dualpath.cute_kernels.ring import Ring
+from dualpath.formats import round_up
 from dualpath.specs import attention_metadata as layout
 
 
@@ -22,9 +24,10 @@ class Unit(NamedTuple):
     tokens: Int32  # 0: there is no more work
     keys: Int32
     diagonal: Int32  # of the first token, counted from `k_row`
+    heads: Int32  # in its pack
     entry: Int32  # the dense batch index; 0 when packed
     q_row: Int32
-    head: Int32  # the first of the packed heads
+    head: Int32  # the first of the pack
     k_row: Int32
     kv_head: Int32
     sequence: Int32
@@ -101,8 +104,7 @@ def tile_and_pack(
 @dataclass(frozen=True)
 class Schedule:
     args: Arguments
-    tile_tokens: int
-    packed_heads: int
+    packing: Packing
     keys_in_cache: int  # how many rows of K and V may be in use at once and stay in L2
     tile_keys: int
     key_alignment: int  # a unit's first key is a multiple of this within its sequence
@@ -122,20 +124,21 @@ class Schedule:
 
     def _whole_unit(self, sequence: Int32, span: Any, units_after: Int32) -> Unit:
         """Within a sequence, heads go in sections that fit L2, and a section's last rows first."""
-        problem = self.args.problem
+        problem, packing = self.args.problem, self.packing
         q_length, k_length = span[layout.Q_LENGTH], span[layout.K_LENGTH]
-        tiles = divide(q_length + (self.tile_tokens - 1), self.tile_tokens)
+        heads = packing.choose(problem, q_length, k_length)
+        tiles, tile_tokens = packing.tiles(q_length, heads), packing.tokens(heads)
         group = divide(problem.heads_q, problem.heads_kv)
-        all_packs = divide(problem.heads_q, self.packed_heads)
+        all_packs = packing.packs(problem.heads_q, heads)
 
         kv_heads = cutlass.min(divide(self.keys_in_cache, k_length + 1), problem.heads_kv)
-        section_packs = cutlass.max(kv_heads, 1) * divide(group, self.packed_heads)
+        section_packs = cutlass.max(kv_heads, 1) * packing.packs(group, heads)
         tile, pack = tile_and_pack(units_after, tiles, section_packs, all_packs)
-        head = pack * self.packed_heads
+        head = pack * heads
         kv_head = divide(head, group)
 
-        token = tile * self.tile_tokens
-        tokens = cutlass.min(q_length - token, self.tile_tokens)
+        token = tile * tile_tokens
+        tokens = cutlass.min(q_length - token, tile_tokens)
         diagonal = token + problem.bottom_right * (k_length - q_length)
         first_key, keys = visible_keys(problem, diagonal, tokens, k_length)
         lead = ptx.select(keys > 0, first_key & (self.key_alignment - 1), 0)
@@ -146,6 +149,7 @@ class Schedule:
             tokens=tokens,
             keys=keys,
             diagonal=diagonal - first_key,
+            heads=Int32(heads),
             entry=entry,
             q_row=span[layout.Q_START] - entry * self.args.queries.rows + token,
             head=head,
@@ -165,7 +169,7 @@ class Schedule:
         """An even share of the key tiles. `pieces_after` counts through the sequence."""
         part, tiles = whole.splits - 1 - parts_after, cute.ceil_div(whole.keys, self.tile_keys)
         begin, end = (divide(tiles * i, whole.splits) * self.tile_keys for i in (part, part + 1))
-        pieces = divide(self.args.problem.heads_q, self.packed_heads) * whole.splits
+        pieces = self.packing.packs(self.args.problem.heads_q, whole.heads) * whole.splits
         piece = whole.piece + pieces - 1 - pieces_after
         return whole._replace(
             keys=cutlass.min(end, whole.keys) - begin,
@@ -200,7 +204,8 @@ class UnitRing:
 
     @staticmethod
     def allocate(shared: Any, record: Any, slots: int) -> "UnitRing":
-        records = cute.make_layout((len(record._fields), slots))
+        fields = len(record._fields)
+        records = cute.make_layout((fields, slots), stride=(1, round_up(fields, 4)))
         ring = Ring.allocate(shared, slots)
         return UnitRing(ring, record, shared.allocate_tensor(Int32, records, byte_alignment=16))
 

@@ -1,12 +1,13 @@
 """Online softmax over key tiles, for the two rows that a thread holds."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Float32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from dualpath.cute_kernels import lanes, ptx
 from dualpath.cute_kernels.attention.arguments import Problem
@@ -20,6 +21,7 @@ _PEAK_SLACK = 8.0
 _FP8_HEADROOM, _FP8_PEAK_SLACK = 7.0, 1.75
 
 Combine = Callable[[Float32, Float32], Float32]
+Bound = Callable[[Sequence[Float32]], Float32]
 
 
 def _reduce(values: Sequence[Float32], combine: Combine) -> Float32:
@@ -33,6 +35,22 @@ def _reduce(values: Sequence[Float32], combine: Combine) -> Float32:
 def _reduce_row(value: Float32, combine: Combine) -> Float32:
     """Over the four lanes that share a row."""
     return lanes.reduce(value, combine, (1, 2))
+
+
+def _row(scores: cute.Tensor, row: int) -> list[Float32]:
+    return [scores[i] for i in row_elements(scores, row)]
+
+
+def largest(values: Sequence[Float32]) -> Float32:
+    return _reduce(values, cute.arch.fmax)
+
+
+def largest_or_zero(values: Sequence[Float32]) -> Float32:
+    """Hopper compares three integers in one instruction. Floats from 0 up order as those do."""
+    words = [Int32(0), *(ptx.reinterpret(value, Int32) for value in values)]
+    while len(words) > 1:
+        words = [*words[3:], functools.reduce(ptx.maximum, words[:3])]
+    return ptx.reinterpret(words[0], Float32)
 
 
 def _finite_or_zero(peak: Float32) -> Float32:
@@ -75,65 +93,37 @@ class Softmax:
             return _positive_factor(scores, self.to_base_2 * descale)
         return self.to_base_2
 
-    def find_peaks(self, scores: cute.Tensor, to_base_2: Float32, first: bool) -> list[Float32]:
-        peaks, slack = [], _FP8_PEAK_SLACK if self.fp8 else _PEAK_SLACK
-        for row in range(2):
-            largest = _reduce([scores[i] for i in row_elements(scores, row)], cute.arch.fmax)
-            peak = _reduce_row(largest, cute.arch.fmax) * to_base_2
-            if self.fp8:
-                peak -= _FP8_HEADROOM
-            if not first:
-                peak = ptx.select(peak > self.peak[row] + slack, peak, self.peak[row])
-            peaks.append(peak)
-        return peaks
-
-    def update(
-        self, scores: cute.Tensor, to_base_2: Float32, peaks: Sequence[Float32], first: bool
-    ) -> None:
-        """Turns a tile of scores into weights, in place."""
-        for row, peak in enumerate(peaks):
-            elements, shift = row_elements(scores, row), -_finite_or_zero(peak)
-            for i in elements:
-                scores[i] = ptx.exp2(ptx.fma(scores[i], to_base_2, shift))
-            total = _reduce([scores[i] for i in elements], operator.add)
-            if first:
-                self.correction[row] = 1.0
-            else:
-                self.correction[row] = ptx.exp2(self.peak[row] + shift)
-                total = ptx.fma(self.total[row], self.correction[row], total)
-            self.peak[row], self.total[row] = peak, total
-
-    @cute.jit
-    def correct(self, output: cute.Tensor) -> None:
-        factors = (self.correction[0], self.correction[1])
-        if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
-            for row in cutlass.range_constexpr(2):
-                _scale_row(output, row, factors[row])
-
-    def is_outgrown(self, scores: cute.Tensor, to_base_2: Float32) -> Boolean:
-        """Whether one of this thread's scores would move a peak. It needs no shuffle."""
-        room = _FP8_HEADROOM + _FP8_PEAK_SLACK if self.fp8 else _PEAK_SLACK
+    def may_be_outgrown(self, scores: cute.Tensor, to_base_2: Float32, bound: Bound) -> Boolean:
+        """False only if none of this thread's scores would move a peak. It needs no shuffle."""
         first, second = (
-            _reduce([scores[i] for i in row_elements(scores, row)], cute.arch.fmax) * to_base_2
-            > self.peak[row] + room
+            self._as_peak(bound(_row(scores, row)), to_base_2) <= self.peak[row] + self._slack
             for row in range(2)
         )
-        return first | second
+        return ~(first & second)
 
-    def move_peaks(self, peaks: Sequence[Float32], output: cute.Tensor) -> None:
-        """With `weigh`, it does the work of `update` and `correct`."""
-        for row, peak in enumerate(peaks):
-            factor = ptx.exp2(self.peak[row] - _finite_or_zero(peak))
-            self.peak[row], self.total[row] = peak, self.total[row] * factor
-            _scale_row(output, row, factor)
+    def begin(self, scores: cute.Tensor, to_base_2: Float32) -> None:
+        for row in range(2):
+            self.peak[row], self.total[row] = self._tile_peak(scores, to_base_2, row), 0.0
 
-    def weigh(self, scores: cute.Tensor, to_base_2: Float32) -> None:
+    def move_peaks(self, scores: cute.Tensor, to_base_2: Float32) -> None:
+        """The output then has to take the `correction`."""
+        for row in range(2):
+            old, found = self.peak[row], self._tile_peak(scores, to_base_2, row)
+            self.peak[row] = peak = ptx.select(found > old + self._slack, found, old)
+            self.correction[row] = ptx.exp2(old - _finite_or_zero(peak))
+            self.total[row] *= self.correction[row]
+
+    def correct(self, output: cute.Tensor) -> None:
+        for row in range(2):
+            _scale_row(output, row, self.correction[row])
+
+    def weigh(self, scores: cute.Tensor, to_base_2: Float32, in_order: bool) -> None:
         """Turns scores that have not outgrown the peaks into weights, in place."""
         for row in range(2):
             elements, shift = row_elements(scores, row), -_finite_or_zero(self.peak[row])
             for i in elements:
-                scores[i] = ptx.exp2(ptx.fma(scores[i], to_base_2, shift), in_order=False)
-            self.total[row] += _reduce([scores[i] for i in elements], operator.add)
+                scores[i] = ptx.exp2(ptx.fma(scores[i], to_base_2, shift), in_order)
+            self.total[row] += _reduce(_row(scores, row), operator.add)
 
     def restart(self, peaks: Sequence[Float32]) -> None:
         """Prepares to `absorb` states. Among a row's lanes, `peaks` must hold their largest."""
@@ -155,6 +145,16 @@ class Softmax:
         no_keys = total == 0.0
         factor = ptx.select(no_keys, Float32(0), correction * ptx.reciprocal(denominator))
         return factor, ptx.select(no_keys, sink, (peak + ptx.log2(denominator)) * math.log(2))
+
+    def _tile_peak(self, scores: cute.Tensor, to_base_2: Float32, row: int) -> Float32:
+        return self._as_peak(_reduce_row(largest(_row(scores, row)), cute.arch.fmax), to_base_2)
+
+    def _as_peak(self, score: Float32, to_base_2: Float32) -> Float32:
+        return ptx.fma(score, to_base_2, -_FP8_HEADROOM) if self.fp8 else score * to_base_2
+
+    @property
+    def _slack(self) -> float:
+        return _FP8_PEAK_SLACK if self.fp8 else _PEAK_SLACK
 
 
 @cute.jit

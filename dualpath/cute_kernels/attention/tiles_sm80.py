@@ -25,16 +25,22 @@ from dualpath.cute_kernels.attention.config_sm80 import (
     SMALLEST_PAGE,
     ForwardConfig,
 )
+from dualpath.cute_kernels.attention.packing import Packing
 from dualpath.cute_kernels.attention.scheduler import Unit
 
 _CHUNK = 16  # bytes of one copy
 _ROW_THREADS = PANEL_BYTES // _CHUNK
 
 
+def packing_of(config: ForwardConfig) -> Packing:
+    return Packing(config.tile_rows, config.tile_rows, config.packed_heads, config.wide_heads)
+
+
 def token_and_head(config: ForwardConfig, unit: Unit, first_row: Int32) -> tuple[Int32, Int32]:
     """Of this thread's row among the eight from `first_row` of the unit on."""
-    row = Uint32(first_row + cute.arch.lane_idx() // 4)
-    return Int32(row // config.packed_heads), unit.head + Int32(row % config.packed_heads)
+    row = first_row + cute.arch.lane_idx() // 4
+    token, head = packing_of(config).token_and_head(row, unit.heads)
+    return token, unit.head + head
 
 
 @dataclass(frozen=True)

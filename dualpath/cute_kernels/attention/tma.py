@@ -16,6 +16,7 @@ import cutlass
 from cutlass import Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
+from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Operand
 from dualpath.cute_kernels.panels import ROW_BYTES, Descriptor, panel_columns, swizzle, swizzled
 from dualpath.cute_kernels.ring import Ring
@@ -99,6 +100,7 @@ class Tiles:
     count: int
     base: cute.Pointer
     stack: int = 1  # a panel has room for this many boxes, one below the other
+    shorter_box: Box | None = None  # if given, what a copy moves in place of a whole box
 
     @staticmethod
     def allocate(
@@ -113,6 +115,10 @@ class Tiles:
         return self.panels * self.box.bytes
 
     @property
+    def moved(self) -> Box:
+        return self.shorter_box or self.box
+
+    @property
     def panel_bytes(self) -> int:
         return self.stack * self.box.bytes
 
@@ -122,6 +128,15 @@ class Tiles:
 
     def address(self, tile: Int32) -> Int32:
         return Int32(self.base.toint()) + tile * (self.panels * self.panel_bytes)
+
+    @cute.jit
+    def clear(self) -> None:
+        """For all threads of the block."""
+        first, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
+        end = self.address(self.count)
+        for address in cutlass.range(self.address(0) + 16 * first, end, 16 * threads):
+            ptx.store_shared(address, [Int32(0)] * 4)
+        cute.arch.fence_view_async_shared()
 
     def load(self, ring: Ring, item: Int32, tile: Int32, place: tuple[Int32, ...]) -> None:
         ring.wait_empty(item)
@@ -139,10 +154,10 @@ class Tiles:
         """`panels` are the source's, and fill the tile from its start."""
         for index, panel in enumerate(range(self.panels) if panels is None else panels):
             pointer = self.panel(tile, index, level)
-            shared, source = self.box.locate(self.descriptor, pointer, place, panel)
+            shared, source = self.moved.locate(self.descriptor, pointer, place, panel)
             cute.copy(self.descriptor.atom, source, shared, tma_bar_ptr=barrier)
 
     def prefetch(self, place: tuple[Int32, ...], panels: range | None = None) -> None:
         for panel in range(self.panels) if panels is None else panels:
-            source = self.box.locate(self.descriptor, self.base, place, panel)[1]
+            source = self.moved.locate(self.descriptor, self.base, place, panel)[1]
             cute.prefetch(self.descriptor.atom, source)

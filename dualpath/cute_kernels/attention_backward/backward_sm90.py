@@ -12,6 +12,7 @@ from cutlass import cute
 from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.attention.metadata import SetupKernel
+from dualpath.cute_kernels.attention.packing import Packing
 from dualpath.cute_kernels.attention_backward import arguments, query_rows
 from dualpath.cute_kernels.attention_backward import movers_sm90 as movers
 from dualpath.cute_kernels.attention_backward.arguments import BackwardArguments
@@ -31,7 +32,8 @@ class BackwardKernel:
     def __call__(self, args: BackwardArguments, stream: CUstream) -> None:
         config, blocks = self.config, args.forward.blocks
         descriptors, rows = describe(config, args), query_rows.QueryRows(config)
-        SetupKernel(config.tile_keys, 1).launch(arguments.transposed(args), stream)
+        packing = Packing(config.tile_keys, config.tile_keys)
+        SetupKernel(packing).launch(arguments.transposed(args), stream)
         rows.attention_backward_prepare(args).launch(
             grid=[rows.blocks(args), 1, 1], block=[query_rows.THREADS, 1, 1], stream=stream
         )
