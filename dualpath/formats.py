@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-_FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _SAVED_VERSION = 2
 
 
@@ -33,8 +33,8 @@ class _Saved:
 
 
 def _check_format(dtype: torch.dtype, **flags: bool) -> None:
-    if dtype not in _FP8_DTYPES:
-        raise TypeError(f"dtype is {dtype}; it must be {_FP8_DTYPES[0]} or {_FP8_DTYPES[1]}")
+    if dtype not in FP8_DTYPES:
+        raise TypeError(f"dtype is {dtype}; it must be {FP8_DTYPES[0]} or {FP8_DTYPES[1]}")
     _check_flags(**flags)
 
 
@@ -130,7 +130,7 @@ class QuantizedTensor(_Saved):
     Only NVFP4 has `rowwise_amax` and `columnwise_amax`, which it needs to decode.
 
     A grouped result has `group_sizes`, as int32 `(G,)`, and each amax is `(G,)` instead of `()`.
-    `buffers` and `group_views` give its layout.
+    `split` gives each group by itself.
     """
 
     format: Format

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Overrides = tuple[str | None, bool | None]
 
 PATHS = ("cute", "triton", "reference")
 
@@ -29,7 +30,7 @@ class _Overrides(threading.local):
 overrides = _Overrides()
 
 
-def current_overrides() -> tuple[str | None, bool | None]:
+def current_overrides() -> Overrides:
     return overrides.path, overrides.cross_check
 
 

@@ -107,6 +107,14 @@ def test_maximum_that_keeps_moving(path, slope, dtype):
     batch.check(causal=True)
 
 
+@pytest.mark.parametrize("slope", [0.05, 0.3])
+def test_maximum_that_rises_far_below_zero(path, slope):
+    batch = Batch.of([40], [640], dtype=torch.float16)
+    batch.q[..., 0] = 8
+    batch.k[..., 0] = slope * torch.arange(-700, -60, device=DEVICE)[:, None]
+    batch.check(causal=True)
+
+
 def test_masking_selects_and_does_not_add(path):
     batch = Batch.of([20])
     batch.q[..., 0], batch.k[..., 0] = 512, -512

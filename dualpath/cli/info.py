@@ -9,7 +9,7 @@ from rich.table import Table
 
 import dualpath
 from dualpath import architectures, dispatch, registry, settings
-from dualpath.architectures import Architecture
+from dualpath.architectures import Architecture, Family
 from dualpath.cli.common import default_device, versions
 from dualpath.registry import Op
 
@@ -46,6 +46,8 @@ def _system_table(device: torch.device, supposed: Architecture | None) -> Table:
     rows = {"GPU": gpu}
     if supposed:
         rows["Answering for"] = f"{supposed.name}, {supposed.family.name}; nothing is run"
+    if (family := (supposed or arch).family).mma:
+        rows["Features"] = _features(family)
     rows |= {name: version or "not installed" for name, version in versions().items()}
     for kernel in (kernel for op in registry.OPS.values() for kernel in op.kernels):
         rows[f"{kernel.path} path"] = kernel.unavailable() or "imports"
@@ -62,6 +64,12 @@ def _system_table(device: torch.device, supposed: Architecture | None) -> Table:
     for name, value in rows.items():
         table.add_row(name, value)
     return table
+
+
+def _features(family: Family) -> str:
+    extras = {"TMA": family.tma, "FP4 conversion": family.fp4_conversion}
+    basics = f"{family.shared_bytes // 1024} KiB of shared memory, {family.mma}"
+    return ", ".join([basics, *(name for name, present in extras.items() if present)])
 
 
 def _verdicts(op: Op, device: torch.device, supposed: Architecture | None) -> dict[str, str]:

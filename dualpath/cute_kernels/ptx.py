@@ -13,6 +13,7 @@ _REGISTER_CLASS = {Float32: "f", Float64: "d", Int32: "r", Int64: "l"}
 _ACCESS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 _PAIR_MAGNITUDES = 0x7FFF7FFF
 _TWICE_MINUS_ZERO = ~_PAIR_MAGNITUDES
+EVEN_BYTES, ODD_BYTES = 0x6420, 0x7531  # for `pick_bytes`
 
 
 def pure(result: Any, instruction: str, *operands: Any, in_order: bool = False) -> Any:

@@ -8,6 +8,7 @@ from dualpath.cute_kernels.cache import Build
 
 WARP_MMA_FAMILIES = (AMPERE, ADA, BLACKWELL_RTX)
 FAMILIES = (HOPPER, BLACKWELL, *WARP_MMA_FAMILIES)
+HOPPER_TILE_BYTES = HOPPER.shared_bytes - 1024  # barriers and unit records take the rest
 
 
 def hopper_objections(arch: Architecture) -> list[str]:

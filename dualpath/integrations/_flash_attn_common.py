@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from dualpath.errors import UnsupportedError
+from dualpath.formats import FP8_DTYPES
 from dualpath.ops.attention import attention, varlen_attention
 from dualpath.ops.attention_serving import DESCALES
-from dualpath.specs.attention import FP8_DTYPES
 
 Window = Sequence[int | None]
 

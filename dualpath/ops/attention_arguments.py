@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dualpath.formats import FP8_DTYPES
 from dualpath.ops import attention_serving
 from dualpath.ops.checks import check_shape, check_tensor, integer, number
 from dualpath.ops.tensors import overlaps_itself
-from dualpath.specs.attention import FP8_DTYPES, MAX_HEAD_DIM, MAX_ROWS, UNBOUNDED, AttentionCall
+from dualpath.specs.attention import LSE_LAYOUTS, MAX_HEAD_DIM, MAX_ROWS, UNBOUNDED, AttentionCall
 from dualpath.specs.attention_backward import BackwardCall
 
 _OPERAND_DTYPES = (torch.bfloat16, torch.float16, *FP8_DTYPES)
 _LENGTH_DTYPES = (torch.int32, torch.int64)
 _SINK_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ALIGNMENTS = ("top_left", "bottom_right")
-_LSE_LAYOUTS = ("head_major", "token_major")
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k")
 
 Given = dict[str, Any]
@@ -85,7 +85,7 @@ def public(call: AttentionCall) -> Given:
         "scale": call.scale,
         "softcap": call.softcap or None,
         "return_lse": call.return_lse,
-        "lse_layout": _LSE_LAYOUTS[call.lse_token_major],
+        "lse_layout": LSE_LAYOUTS[call.lse_token_major],
         "deterministic": call.deterministic,
     }
     given |= call.serving._asdict() if call.serving else {}
@@ -130,7 +130,7 @@ def _call(
             scale,
             softcap,
             bool(given["return_lse"]),
-            _is_second("lse_layout", given["lse_layout"], _LSE_LAYOUTS),
+            _is_second("lse_layout", given["lse_layout"], LSE_LAYOUTS),
             bool(given["deterministic"]),
             out,
             serving,

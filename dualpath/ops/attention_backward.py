@@ -21,6 +21,7 @@ from dualpath.ops.tensors import needs_torch_dispatch
 from dualpath.reference import accepts_all
 from dualpath.reference import attention_backward as reference
 from dualpath.registry import Kernel, Op
+from dualpath.settings import Overrides
 from dualpath.specs.attention import AttentionCall
 from dualpath.specs.attention_backward import BackwardCall, Gradients
 from dualpath.triton_kernels import runtime
@@ -112,13 +113,13 @@ def differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[A
     return dq, dk, dv, None, None, None, None, dsinks, *[None] * len(ctx.options)
 
 
-def _untraced(traced: tuple[Any, ...]) -> tuple[BackwardCall, tuple[Any, Any]]:
+def _untraced(traced: tuple[Any, ...]) -> tuple[BackwardCall, Overrides]:
     dout, out, lse, dlse, *fields, path, cross_check = traced
     forward = AttentionCall._make((*fields, None, None))
     return BackwardCall(dout, out, lse, dlse, forward, forward.deterministic), (path, cross_check)
 
 
-def _gradients(call: BackwardCall, overrides: tuple[Any, Any]) -> Gradients:
+def _gradients(call: BackwardCall, overrides: Overrides) -> Gradients:
     forward = call.forward
     if not needs_torch_dispatch(*call[:4], *forward[:3], forward.sinks):
         return _run(call, overrides)
@@ -126,7 +127,7 @@ def _gradients(call: BackwardCall, overrides: tuple[Any, Any]) -> Gradients:
     return Gradients(dq, dk, dv, None if forward.sinks is None else dsinks)
 
 
-def _run(call: BackwardCall, overrides: tuple[Any, Any]) -> Gradients:
+def _run(call: BackwardCall, overrides: Overrides) -> Gradients:
     if torch.are_deterministic_algorithms_enabled():
         call = call._replace(deterministic=True)
     with settings.overridden(*overrides):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dualpath import registry, settings
-from dualpath.specs.attention import FP8_DTYPES
+from dualpath.formats import FP8_DTYPES
 
 _HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256), (72, 72), (20, 20), (512, 512)]
 _HEADS = [(2, 2), (8, 2), (3, 1)]

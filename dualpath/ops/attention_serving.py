@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dualpath.formats import FP8_DTYPES
 from dualpath.ops.checks import check_tensor
 from dualpath.ops.tensors import records_gradients
-from dualpath.specs.attention import FP8_DTYPES, MAX_ROWS, Serving
+from dualpath.specs.attention import MAX_ROWS, SMALLEST_PAGE, Serving
 from dualpath.specs.sequence_scales import scales_shape
 
 DESCALES = ("q_descale", "k_descale", "v_descale")
 DEFAULTS: dict[str, Any] = dict.fromkeys(Serving._fields) | {"return_amax": False}
 
-_SMALLEST_PAGE = 16
 _SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 _OUT_DTYPES = (torch.bfloat16, torch.float16, *FP8_DTYPES)
 
@@ -115,9 +115,9 @@ def _check_pages(given: dict[str, Any], batch: int) -> None:
         raise ValueError(
             f"page_table has shape {tuple(table.shape)}; it must be ({batch}, pages per sequence)"
         )
-    if page_size < _SMALLEST_PAGE or page_size & (page_size - 1):
+    if page_size < SMALLEST_PAGE or page_size & (page_size - 1):
         raise ValueError(
-            f"k has {page_size} tokens a page; it must be a power of two from {_SMALLEST_PAGE}"
+            f"k has {page_size} tokens a page; it must be a power of two from {SMALLEST_PAGE}"
         )
     if table.shape[1] * page_size > MAX_ROWS:
         raise ValueError(

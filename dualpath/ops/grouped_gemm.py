@@ -19,11 +19,10 @@ from dualpath.ops.tensors import needs_torch_dispatch
 from dualpath.reference import accepts_all
 from dualpath.reference import grouped_gemm as reference
 from dualpath.registry import Kernel, Op
+from dualpath.settings import Overrides
 from dualpath.specs.grouped_gemm import GemmCall, GemmOutputs, Storage, WeightGradientCall
 from dualpath.triton_kernels import runtime
 from dualpath.triton_kernels.grouped_gemm import launch as triton
-
-Overrides = tuple[str | None, bool | None]
 
 
 def grouped_gemm(

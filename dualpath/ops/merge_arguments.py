@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from dualpath.ops.checks import check_shape, check_tensor
+from dualpath.specs.attention import LSE_LAYOUTS
 from dualpath.specs.merge import MergeBackwardCall, MergeCall
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-LSE_LAYOUTS = ("head_major", "token_major")
 
 
 def forward(outs: Any, lses: Any, lse_layout: Any) -> MergeCall:

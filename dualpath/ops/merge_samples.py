@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualpath.ops.merge_arguments import DTYPES, LSE_LAYOUTS
+from dualpath.ops.merge_arguments import DTYPES
+from dualpath.specs.attention import LSE_LAYOUTS
 
 
 def typical(device: torch.device) -> dict[str, Any]:

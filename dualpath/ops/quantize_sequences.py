@@ -9,6 +9,7 @@ from dualpath import comparison, dispatch, registry, settings
 from dualpath.comparison import Difference, Result
 from dualpath.cute_kernels import cache
 from dualpath.cute_kernels.quantize_sequences import launch as cute
+from dualpath.formats import FP8_DTYPES
 from dualpath.ops import attention_samples as samples
 from dualpath.ops.attention_arguments import check_lengths
 from dualpath.ops.attention_debug import check_side
@@ -18,7 +19,7 @@ from dualpath.ops.tensors import is_intercepted
 from dualpath.reference import accepts_all
 from dualpath.reference import sequence_scales as reference
 from dualpath.registry import Kernel, Op
-from dualpath.specs.attention import FP8_DTYPES, MAX_HEAD_DIM, MAX_ROWS, total_rows
+from dualpath.specs.attention import MAX_HEAD_DIM, MAX_ROWS, total_rows
 from dualpath.specs.sequence_scales import SequencesCall, SequencesOutputs, scales_shape
 from dualpath.triton_kernels import runtime
 from dualpath.triton_kernels.quantize_sequences import launch as triton

@@ -11,10 +11,9 @@ from dualpath.formats import Buffer, Encoding, buffers
 from dualpath.ops.tensors import needs_torch_dispatch
 from dualpath.reference import activations as reference
 from dualpath.reference.nvfp4 import hadamard
+from dualpath.settings import Overrides
 from dualpath.specs.activations import Activation
 from dualpath.specs.quantize import DequantizeCall, DequantizeOutputs, FusedCall, FusedOutputs
-
-Overrides = tuple[str | None, bool | None]
 
 
 def fused(name: str, call: FusedCall) -> FusedOutputs:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from dualpath.specs import attention_metadata
 
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+LSE_LAYOUTS = ("head_major", "token_major")
+SMALLEST_PAGE = 16
 MAX_HEAD_DIM = 512
 # Kernels keep positions in 32 bits, and add a row, a length difference and a window bound.
 MAX_ROWS = 1 << 29

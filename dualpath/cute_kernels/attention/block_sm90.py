@@ -43,7 +43,7 @@ class Descriptors(NamedTuple):
 
 
 def packing_of(config: ForwardConfig) -> Packing:
-    return Packing(config.tile_rows, WARPGROUP_ROWS, config.packed_heads, config.wide_heads)
+    return Packing(config.tile_rows, WARPGROUP_ROWS, config.narrow_heads, config.wide_heads)
 
 
 def _q_box(config: ForwardConfig, heads: int) -> Box:
@@ -52,7 +52,7 @@ def _q_box(config: ForwardConfig, heads: int) -> Box:
 
 def _boxes(config: ForwardConfig) -> tuple[Box, Box, Box]:
     """Q moves by the warpgroup, K and V by the tile or page, and the output by the warp."""
-    dtype, heads = element_type(config.dtype), config.packed_heads
+    dtype, heads = element_type(config.dtype), config.narrow_heads
     return (
         _q_box(config, heads),
         Box(dtype, 1, config.page_rows or config.tile_keys),

@@ -13,7 +13,6 @@ LARGEST_HEAD_DIM = 256
 BAND_ROWS = 16  # of one instruction
 PANEL_BYTES = 128  # a tile in shared memory is panels of rows this wide
 GROUP_BYTES = 64  # of a query or key, that the four lanes of a row read at once
-SMALLEST_PAGE = 16
 PIECE_BANDS = 4
 # What a block takes beside its tiles: unit records, and 1 KiB that the driver keeps.
 _OTHER_BYTES = 1024 + 512
@@ -25,7 +24,7 @@ class ForwardConfig:
 
     dtype: torch.dtype
     out_dtype: torch.dtype
-    packed_heads: int  # query heads of one KV head that share a tile: a narrow pack
+    narrow_heads: int  # query heads of one KV head that may share a tile; see `Packing`
     wide_heads: int
     softcap: bool
     paged: bool

@@ -7,15 +7,14 @@ from dataclasses import dataclass
 
 import torch
 
+from dualpath.cute_kernels.support import HOPPER_TILE_BYTES
 from dualpath.formats import round_up
+from dualpath.specs import sequence_scales
 from dualpath.specs.attention_metadata import head_packs
 
 LARGEST_HEAD_DIM = 256  # of one warpgroup
 WARPGROUP_ROWS = 64
-SCALE_BLOCK = 32
 TRANSPOSED_KEYS = 64  # in a panel of transposed FP8 values
-# Of Hopper's 227 KiB per block; barriers and unit records take the rest.
-_TILE_BYTES = 226 * 1024
 _ROW_BYTES = 128
 _NARROW_KEYS = 80
 WIDE_WINDOW = 400
@@ -28,7 +27,7 @@ class ForwardConfig:
     dtype: torch.dtype
     out_dtype: torch.dtype
     microscaled: bool
-    packed_heads: int  # query heads of one KV head that share a tile: a narrow pack
+    narrow_heads: int  # query heads of one KV head that may share a tile; see `Packing`
     wide_heads: int
     softcap: bool
     head_dim: int  # of one warpgroup, rounded up; TMA pads the true size with zeros
@@ -74,7 +73,7 @@ class ForwardConfig:
 
     @property
     def key_alignment(self) -> int:
-        return SCALE_BLOCK if self.microscaled else self.page_rows or 1
+        return sequence_scales.BLOCK if self.microscaled else self.page_rows or 1
 
     @property
     def carry_bytes(self) -> int:
@@ -126,6 +125,7 @@ def choose(
 ) -> ForwardConfig:
     """A query sees up to `window` keys. From `WIDE_WINDOW` on, their number makes no difference."""
     sizes = (round_up(head_dim, 32), round_up(head_dim_v, 64))
+    # Between one panel and two, a product narrower than its panels pays.
     if dtype.itemsize == 2 and 64 < max(head_dim, head_dim_v) <= 128:
         sizes = (round_up(head_dim, 16), round_up(max(head_dim_v, 64), 16))
     kind = (dtype, out_dtype or dtype, microscaled, *head_packs(group), softcap)
@@ -139,7 +139,7 @@ def choose(
         dataclasses.replace(config, page_rows=page_rows, staging_panels=panels)
         for panels in range(config.panels_out, 0, -1)
     )
-    return next(candidate for candidate in candidates if candidate.tile_bytes <= _TILE_BYTES)
+    return next(each for each in candidates if each.tile_bytes <= HOPPER_TILE_BYTES)
 
 
 def _for_16_bits(config: ForwardConfig) -> ForwardConfig:
@@ -160,7 +160,7 @@ def _for_16_bits(config: ForwardConfig) -> ForwardConfig:
         return vary(config, tile_keys=80, warpgroups=3)
     most_keys = {64: 128, 128: 128, 192: 96, 256: 64}[config.head_dim_v]
     candidates = (vary(config, tile_keys=keys) for keys in range(most_keys, 0, -32))
-    return next(candidate for candidate in candidates if candidate.tile_bytes <= _TILE_BYTES)
+    return next(each for each in candidates if each.tile_bytes <= HOPPER_TILE_BYTES)
 
 
 def _for_window(config: ForwardConfig, window: int) -> ForwardConfig:

@@ -18,15 +18,15 @@ from dualpath.cute_kernels.attention.config_sm90 import WARPGROUP_ROWS, ForwardC
 from dualpath.cute_kernels.attention.lookahead import loaded_ahead, unhoisted
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.panels import ROW_BYTES, chunk_offset
+from dualpath.specs.sequence_scales import ATOM_BYTES
 
 _THREADS = 128
-_ATOM_BYTES = 512  # the scales of 128 lines x 4 blocks
 _LEAST_SCALES = 0x00400040  # 2^-127, a subnormal
 
 
 def _scale_address(scales: Descale, head: Int32, row: Int32, atom: Int32, line: Int32) -> Int64:
     """The four scales of a line, in the tile of `row`."""
-    within = atom * _ATOM_BYTES + (line & 31) * 16 + (line >> 5 & 3) * 4
+    within = atom * ATOM_BYTES + (line & 31) * 16 + (line >> 5 & 3) * 4
     return descale_address(scales, head, row >> 7) + Int64(Uint32(within))
 
 

@@ -10,12 +10,7 @@ from cutlass import Int32, cute
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Arguments, Serving
 from dualpath.cute_kernels.attention.band_sm80 import Band
-from dualpath.cute_kernels.attention.config_sm80 import (
-    BAND_ROWS,
-    PIECE_BANDS,
-    SMALLEST_PAGE,
-    ForwardConfig,
-)
+from dualpath.cute_kernels.attention.config_sm80 import BAND_ROWS, PIECE_BANDS, ForwardConfig
 from dualpath.cute_kernels.attention.maths_sm80 import Warp
 from dualpath.cute_kernels.attention.metadata import Metadata, SetupKernel
 from dualpath.cute_kernels.attention.padding import clear_padding
@@ -25,6 +20,7 @@ from dualpath.cute_kernels.attention.tiles_sm80 import Queries, Tile, packing_of
 from dualpath.cute_kernels.placeholders import placeholder
 from dualpath.cute_kernels.target import traced
 from dualpath.formats import round_up
+from dualpath.specs.attention import SMALLEST_PAGE
 from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
 
 # The unit after a short one is claimed while that one's operands load. After a long one it is

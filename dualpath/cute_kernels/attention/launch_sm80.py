@@ -2,7 +2,7 @@
 
 from dualpath.architectures import Architecture
 from dualpath.cute_kernels.attention import config_sm80
-from dualpath.cute_kernels.attention.launch_sm90 import launch, operand_objections
+from dualpath.cute_kernels.attention.launch import launch, operand_objections
 from dualpath.cute_kernels.cache import Build
 from dualpath.cute_kernels.support import build_objections, warp_mma_objections
 from dualpath.cute_kernels.target import target_of

@@ -26,7 +26,6 @@ from dualpath.cute_kernels.mma import multiply_add
 
 # Warps meet from different places in the code, which the block's own barrier 0 doesn't allow.
 _BARRIER = 1
-_EVEN_BYTES, _ODD_BYTES = 0x6420, 0x7531
 
 
 def _four(fragment: cute.Tensor, index: int) -> list[Float32]:
@@ -78,7 +77,7 @@ class Warp:
         """The keys, in whole tiles, that this warp's rows see. For the others it only loads."""
         config, tile_keys = self.config, self.config.tile_keys
         token = packing_of(config).token(self.first_row, unit.heads)
-        tokens = cutlass.min(unit.tokens - token, config.bands * BAND_ROWS // config.packed_heads)
+        tokens = cutlass.min(unit.tokens - token, config.bands * BAND_ROWS // config.narrow_heads)
         first, count = visible_keys(self.args.problem, unit.diagonal + token, tokens, unit.keys)
         begin, end = divide(first, tile_keys), divide(first + count + tile_keys - 1, tile_keys)
         some = (tokens > 0) & (count > 0)
@@ -137,7 +136,7 @@ class Warp:
                 band.softmax.correct(band.output)
 
         first = diagonal + packing_of(config).token(self.first_row, unit.heads)
-        last = first + (config.bands * BAND_ROWS - 1) // config.packed_heads
+        last = first + (config.bands * BAND_ROWS - 1) // config.narrow_heads
         seen_by_all = cutlass.min(first + problem.right + 1, keys)
         rarely((seen_by_all < config.tile_keys) | (last > problem.left), hide)
         outgrown = (band.softmax.may_be_outgrown(band.scores, factor, largest) for band in bands)
@@ -164,7 +163,7 @@ class Warp:
             read = [self.values.read_values(key, byte) for key in range(0, config.tile_keys, 16)]
             for i in range(4):
                 # A transposed word has two features of two keys. The instruction wants one of four.
-                pick, first = _ODD_BYTES if i % 2 else _EVEN_BYTES, i // 2 * 2
+                pick, first = ptx.ODD_BYTES if i % 2 else ptx.EVEN_BYTES, i // 2 * 2
                 words = [ptx.pick_bytes(x[first], x[first + 1], pick) for x in read]
                 for band, a in zip(self.bands, weights, strict=True):
                     sums = [Float32(0)] * 4

@@ -19,12 +19,12 @@ from dualpath.cute_kernels.attention.packing import Packing
 from dualpath.cute_kernels.integers import clamp
 from dualpath.cute_kernels.lanes import block_scan
 from dualpath.specs import attention_metadata as layout
+from dualpath.specs import sequence_scales
 
 THREADS = 512
 _WARPS = THREADS // 32
 # Work is summed in steps of this many keys, and saturates, to stay within 32 bits.
 _WORK_KEYS, _MOST_WORK = 64, 1 << 29
-SCALE_TILE_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _write_scale_tiles(
     for base in cutlass.range(0, metadata.batch, THREADS, unroll=1):
         sequence, tiles = base + cute.arch.thread_idx()[0], Int32(0)
         if sequence < metadata.batch:
-            tiles = cute.ceil_div(metadata.span(sequence)[length], SCALE_TILE_ROWS)
+            tiles = cute.ceil_div(metadata.span(sequence)[length], sequence_scales.TILE)
         first, _, total = block_scan(tiles, total, _add, warp_totals)
         if sequence < metadata.batch:
             metadata.span(sequence)[tile] = first

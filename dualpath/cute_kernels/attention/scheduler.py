@@ -9,13 +9,14 @@ from cutlass import Float32, Int32, cute
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Arguments, Scaling, descale_address
 from dualpath.cute_kernels.attention.mask import visible_keys
-from dualpath.cute_kernels.attention.metadata import SCALE_TILE_ROWS, Metadata
+from dualpath.cute_kernels.attention.metadata import Metadata
 from dualpath.cute_kernels.attention.packing import Packing
 from dualpath.cute_kernels.integers import divide
 from dualpath.cute_kernels.placeholders import placeholder
 from dualpath.cute_kernels.ring import Ring
 from dualpath.formats import round_up
 from dualpath.specs import attention_metadata as layout
+from dualpath.specs import sequence_scales
 
 
 class Unit(NamedTuple):
@@ -181,7 +182,7 @@ class Schedule:
         )
 
     def _scale_row(self, tile: Int32, row: Int32) -> Int32:
-        return tile * SCALE_TILE_ROWS + row if self.microscaled else Int32(0)
+        return tile * sequence_scales.TILE + row if self.microscaled else Int32(0)
 
     def _descales(self, sequence: Int32, kv_head: Int32, keys: Int32) -> tuple[Int32, Int32]:
         """Those of a sequence without keys may be NaN, and are not read."""

@@ -12,8 +12,8 @@ from cutlass import Boolean, Float32, Int32, cute
 from dualpath.cute_kernels import lanes, ptx
 from dualpath.cute_kernels.attention.arguments import Problem
 from dualpath.cute_kernels.attention.mask import row_elements
+from dualpath.specs.activations import LOG2_E
 
-LOG2_E = math.log2(math.e)
 # A row's peak moves only when a logit exceeds it by this much, so most tiles skip the rescaling of
 # the output. Weights then reach 2^8, which FP16 and BF16 hold as precisely as they hold 1.
 _PEAK_SLACK = 8.0

@@ -22,18 +22,18 @@ from dualpath.cute_kernels.attention.config_sm80 import (
     BAND_ROWS,
     GROUP_BYTES,
     PANEL_BYTES,
-    SMALLEST_PAGE,
     ForwardConfig,
 )
 from dualpath.cute_kernels.attention.packing import Packing
 from dualpath.cute_kernels.attention.scheduler import Unit
+from dualpath.specs.attention import SMALLEST_PAGE
 
 _CHUNK = 16  # bytes of one copy
 _ROW_THREADS = PANEL_BYTES // _CHUNK
 
 
 def packing_of(config: ForwardConfig) -> Packing:
-    return Packing(config.tile_rows, config.tile_rows, config.packed_heads, config.wide_heads)
+    return Packing(config.tile_rows, config.tile_rows, config.narrow_heads, config.wide_heads)
 
 
 def token_and_head(config: ForwardConfig, unit: Unit, first_row: Int32) -> tuple[Int32, Int32]:

@@ -12,8 +12,6 @@ from dualpath.cute_kernels.attention.lookahead import unhoisted
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.panels import ROW_BYTES, chunk_offset
 
-_EVEN_BYTES, _ODD_BYTES = 0x6420, 0x7531
-
 
 def _transpose(block: Block, tile: Int32) -> None:
     """Moves squares of 16 features x 32 keys. The keys end up in the order of `wgmma.convert`.
@@ -25,8 +23,8 @@ def _transpose(block: Block, tile: Int32) -> None:
 
     # The upper features put their odd one first, so that a matrix's rows fall in distinct banks.
     feature = lane % 8 * 2 + ((lane >> 2 ^ lane >> 3) & 1)
-    first_pick = ptx.select(lane < 16, Int32(_EVEN_BYTES), _ODD_BYTES)
-    picks = (first_pick, first_pick ^ _EVEN_BYTES ^ _ODD_BYTES)
+    first_pick = ptx.select(lane < 16, Int32(ptx.EVEN_BYTES), ptx.ODD_BYTES)
+    picks = (first_pick, first_pick ^ ptx.EVEN_BYTES ^ ptx.ODD_BYTES)
     target = v.ready.address(v.ring.slot(tile)) + feature * TRANSPOSED_KEYS
     target += (lane >> 4 ^ lane & 3) << 4
 

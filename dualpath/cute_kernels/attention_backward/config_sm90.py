@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from dualpath.cute_kernels.support import HOPPER_TILE_BYTES
+
 TILE_ROWS = 64  # (token, query head) pairs in a step
 WARPGROUP_KEYS = 64
 SUM_ROW_BYTES = 64 * 4  # dQ is summed in FP32, in panels of 64 columns
@@ -49,7 +51,6 @@ class BackwardConfig:
         return 128 * (key_side * self.tile_keys + query_side * TILE_ROWS) + rest
 
 
-_TILE_BYTES = 226 * 1024
 # (K and V, Q, dO, dS), best first.
 _SLOTS = ((2, 4, 4, 3), (2, 3, 3, 3), (1, 3, 3, 3), (1, 2, 2, 3), (1, 2, 1, 3))
 
@@ -63,4 +64,4 @@ def choose(
         BackwardConfig(dtype, *panels, math.gcd(group, 16), softcap, ordered, *slots)
         for slots in _SLOTS
     )
-    return next(candidate for candidate in candidates if candidate.tile_bytes <= _TILE_BYTES)
+    return next(each for each in candidates if each.tile_bytes <= HOPPER_TILE_BYTES)

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from dualpath.architectures import Architecture
 from dualpath.cute_kernels import cache
-from dualpath.cute_kernels.attention import launch_sm90 as forward_launch
 from dualpath.cute_kernels.attention.config_sm90 import LARGEST_HEAD_DIM
+from dualpath.cute_kernels.attention.launch import layout_objections
+from dualpath.cute_kernels.attention.launch_sm90 import input_objections
 from dualpath.cute_kernels.attention_backward import config_sm90
 from dualpath.cute_kernels.cache import Build
 from dualpath.cute_kernels.support import build_objections
@@ -22,9 +23,8 @@ _NARROW_WINDOW = 512
 
 
 def objections(arch: Architecture, call: BackwardCall) -> list[str]:
-    return forward_launch.input_objections(
-        arch, call.forward, LARGEST_HEAD_DIM
-    ) or build_objections(lambda: build(arch, call))
+    reasons = input_objections(arch, call.forward, LARGEST_HEAD_DIM)
+    return reasons or build_objections(lambda: build(arch, call))
 
 
 def slower(call: BackwardCall) -> str | None:
@@ -50,7 +50,7 @@ def build(arch: Architecture, call: BackwardCall) -> Build:
 
 def _readable(name: str, tensor: Tensor) -> Tensor:
     """Callers don't choose a gradient's layout: that of a sum is one element, expanded."""
-    if forward_launch.layout_objections(name, tensor):
+    if layout_objections(name, tensor):
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor
 

@@ -13,7 +13,6 @@ from cutlass.cute.nvgpu import warpgroup
 
 from dualpath.cute_kernels import ptx, wgmma
 from dualpath.cute_kernels.attention import mask
-from dualpath.cute_kernels.attention.softmax import LOG2_E
 from dualpath.cute_kernels.attention.tma import Tiles
 from dualpath.cute_kernels.attention_backward.block_sm90 import Block
 from dualpath.cute_kernels.attention_backward.config_sm90 import (
@@ -25,6 +24,7 @@ from dualpath.cute_kernels.attention_backward.epilogue import store_key_gradient
 from dualpath.cute_kernels.attention_backward.scheduler import Step, Unit
 from dualpath.cute_kernels.attention_backward.scratch import chunk_offset
 from dualpath.cute_kernels.panels import PANEL
+from dualpath.specs.activations import LOG2_E
 
 _SQUARE = 64 * PANEL  # operands are picked by the 64 x 64 square that they start at
 

@@ -10,7 +10,6 @@ from dualpath.cute_kernels import lanes, ptx
 from dualpath.cute_kernels.attention import padding
 from dualpath.cute_kernels.attention.arguments import Operand, element_address
 from dualpath.cute_kernels.attention.metadata import Metadata
-from dualpath.cute_kernels.attention.softmax import LOG2_E
 from dualpath.cute_kernels.attention_backward import arguments
 from dualpath.cute_kernels.attention_backward.arguments import BackwardArguments
 from dualpath.cute_kernels.attention_backward.config_sm90 import (
@@ -22,6 +21,7 @@ from dualpath.cute_kernels.attention_backward.scratch import Scratch, chunk_offs
 from dualpath.cute_kernels.dtypes import element_type
 from dualpath.cute_kernels.integers import divide
 from dualpath.cute_kernels.panels import PANEL
+from dualpath.specs.activations import LOG2_E
 
 THREADS = 128
 _PASSES = TILE_ROWS * 8 // THREADS

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dualpath.architectures import Architecture
 from dualpath.cute_kernels import cache
-from dualpath.cute_kernels.attention.launch_sm90 import layout_objections
+from dualpath.cute_kernels.attention.launch import layout_objections
 from dualpath.cute_kernels.cache import Build
 from dualpath.cute_kernels.quantize_sequences.config import WARP_FEATURES, Config
 from dualpath.cute_kernels.support import build_objections, nvidia_objections
