@@ -14,6 +14,11 @@ NAMES = {"cute": "CuTe", "triton": "Triton", "floor": "Floor"}
 
 _PATHS = ("cute", "triton")
 _CONTENDERS = (*_PATHS, PEER, "torch")
+_TRAINING_MODES = {
+    "eager": "Eager",
+    "compile": "`torch.compile(fullgraph=True)`",
+    "graph": "One CUDA graph",
+}
 
 
 def load(name: str) -> dict[str, Any]:
@@ -179,6 +184,25 @@ def scale() -> str:
     return _markdown(["Time, peak memory", *_PATHS], rows)
 
 
+def training() -> str:
+    runs = {(run["mode"], run["attention"]): run for run in load("training")["runs"]}
+    rows = []
+    for mode, title in _TRAINING_MODES.items():
+        pair = runs[mode, "dualpath"], runs[mode, "torch"]
+        ours, theirs = (run["losses"] for run in pair)
+        rows.append(
+            [
+                title,
+                " / ".join(f"{run['median_step_ms']:.1f}" for run in pair),
+                " / ".join(str(run["peak_bytes"] >> 20) for run in pair),
+                " / ".join(f"{run['losses'][-1]:.3f}" for run in pair),
+                f"{max(abs(a - b) for a, b in zip(ours, theirs, strict=True)):.3f}",
+            ]
+        )
+    figures = ("Median step, ms", "Peak memory, MiB", "Last loss", "Largest gap in loss")
+    return _markdown(["dualpath / torch", *figures], rows)
+
+
 def headline() -> str:
     def attention_row(title: str, name: str) -> list[str]:
         report = load(name)
@@ -221,6 +245,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "fp8 decode": lambda: serving("fp8-decode"),
     "mxfp8": lambda: serving("mxfp8"),
     "sequences": lambda: serving("quantize"),
+    "training": training,
     "quantize by shape": quantize_by_shape,
     "quantize by kind": quantize_by_kind,
     "nvfp4": lambda: nvfp4(grouped=False),

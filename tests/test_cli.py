@@ -25,6 +25,7 @@ def test_info_answers_for_another_gpu(capsys):
     output = capsys.readouterr().out
     assert re.search(r"cute_attention_sm80\W+chosen", output)
     assert "it needs a Hopper GPU (sm_90), not sm_121" in output
+    assert "99 KiB of shared memory, mma.sync, TMA, FP4 conversion" in output
     assert main(["info", "--arch", "blackwell"]) == 2
     assert "--arch is 'blackwell'; it must name a GPU" in capsys.readouterr().err
 
