@@ -13,6 +13,12 @@ def either(condition: Boolean, first: cutlass.Constexpr, second: cutlass.Constex
 
 
 @cute.jit
+def when(condition: Boolean, action: cutlass.Constexpr) -> None:
+    if condition:
+        action()
+
+
+@cute.jit
 def rarely(condition: Boolean, action: cutlass.Constexpr) -> None:
     """For the whole warp if one lane asks."""
     if cute.arch.vote_any_sync(condition):

@@ -7,7 +7,7 @@ apart, and in each the columns `8 * j + 2 * (lane % 4) + (0, 1)`.
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from dualpath.cute_kernels import ptx
 from dualpath.cute_kernels.attention.arguments import Problem
@@ -56,16 +56,15 @@ class Mask:
     packing: Packing
     tile_keys: int
 
-    @cute.jit
-    def apply(self, scores: cute.Tensor, diagonal: Int32, keys: Int32, heads: Int32) -> None:
-        """Sets hidden scores to -inf. The unit's `diagonal` and `keys` count from this tile."""
+    def may_hide(self, diagonal: Int32, keys: Int32, heads: Int32) -> Boolean:
+        """The unit's `diagonal` and `keys` count from this tile."""
         first_diagonal = diagonal + self.packing.token(self.first_row, heads)
         last_diagonal = first_diagonal + 15 // self.packing.narrow
         seen_by_all = cutlass.min(first_diagonal + self.right + 1, keys)
-        if (seen_by_all < self.tile_keys) | (last_diagonal > self.left):
-            self._hide(scores, diagonal, keys, heads)
+        return (seen_by_all < self.tile_keys) | (last_diagonal > self.left)
 
-    def _hide(self, scores: cute.Tensor, diagonal: Int32, keys: Int32, heads: Int32) -> None:
+    def apply(self, scores: cute.Tensor, diagonal: Int32, keys: Int32, heads: Int32) -> None:
+        """Sets hidden scores to -inf."""
         first_row = self.first_row + cute.arch.lane_idx() // 4
         for row in range(2):
             own = diagonal + self.packing.token(first_row + 8 * row, heads)

@@ -20,7 +20,7 @@ from dualpath.cute_kernels.attention.mask import visible_keys
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.softmax import largest
 from dualpath.cute_kernels.attention.tiles_sm80 import Queries, Tile, packing_of
-from dualpath.cute_kernels.control import rarely
+from dualpath.cute_kernels.control import rarely, when
 from dualpath.cute_kernels.integers import divide
 from dualpath.cute_kernels.mma import multiply_add
 
@@ -123,12 +123,17 @@ class Warp:
         """Every branch comes before the exponentials, which can then mix with the PV product."""
         config, problem, bands = self.config, self.args.problem, self.bands
         descale = ptx.reinterpret(unit.logit_descale, Float32)
-        factor, *_ = [band.softmax.prepare(band.scores, descale) for band in bands]
+        factor = bands[0].softmax.factor(descale)[0]
+        for band in bands:
+            band.softmax.cap(band.scores, descale)
+            band.softmax.scale_early(band.scores, descale)
         diagonal, keys = unit.diagonal - key, unit.keys - key
 
         def hide() -> None:
             for band in bands:
-                band.mask.apply(band.scores, diagonal, keys, unit.heads)
+                tile = (diagonal, keys, unit.heads)
+                hide_band = functools.partial(band.mask.apply, band.scores, *tile)
+                when(band.mask.may_hide(*tile), hide_band)
 
         def move_peaks() -> None:
             for band in bands:

@@ -20,7 +20,7 @@ from dualpath.cute_kernels.attention.pieces import Pieces
 from dualpath.cute_kernels.attention.scheduler import Unit
 from dualpath.cute_kernels.attention.softmax import Softmax, largest_or_zero
 from dualpath.cute_kernels.attention.tma import Tiles
-from dualpath.cute_kernels.control import rarely
+from dualpath.cute_kernels.control import rarely, when
 from dualpath.cute_kernels.panels import PANEL, ROW_BYTES, chunk_offset
 from dualpath.formats import round_up
 
@@ -230,21 +230,25 @@ class MathsWarpgroup:
         block = self.block
         correction = self.softmax.correction
         moved = (correction[0] != 1.0) | (correction[1] != 1.0)
-        rarely(moved, lambda: self.softmax.correct(self.output))
-        if self.carry is not None:
-            self.carry.follow(correction)
+        rarely(moved, self._correct)
         values = self.values[None, None, None, self._matrix(tile)]
         block.v.ring.wait_full(tile)
         wgmma.issue(self.pv, self.output, self.weights, values, block.config.tile_keys, add)
+
+    def _correct(self) -> None:
+        self.softmax.correct(self.output)
+        if self.carry is not None:
+            self.carry.follow(self.softmax.correction)
 
     def _matrix(self, tile: Int32) -> Int32:
         block = self.block
         return block.k.ring.slot(tile) * block.config.sharers + block.share(self.index)
 
-    def _finish_output(self, tile: Int32) -> None:
+    def _finish_output(self, tile: Int32, end_block: bool = True) -> None:
         # This wait never blocks, but its loop ends a basic block. Without that, ptxas hoists the
         # wait for the PV product above the softmax that should run beneath it.
-        self.block.v.ring.wait_full(tile)
+        if end_block:
+            self.block.v.ring.wait_full(tile)
         warpgroup.wait_group(0)
         self.block.v.ring.release(tile)
 
@@ -259,12 +263,23 @@ class MathsWarpgroup:
     ) -> None:
         """Waits for a QK product and makes its weights, `over_output` while a PV product runs."""
         config, softmax, scores = self.block.config, self.softmax, self.scores
+        descale = ptx.reinterpret(unit.logit_descale, Float32)
+        to_base_2, early = softmax.factor(descale)
+        place = (unit.diagonal - key, unit.keys - key, unit.heads)
+        last, masked = unit.keys - key <= config.tile_keys, self.mask.may_hide(*place)
+
+        def handle_edges() -> None:
+            when(last, lambda: self.block.q_ring(self.index).release(q_item))
+            softmax.scale_early(scores, descale)
+            when(masked, lambda: self.mask.apply(scores, *place))
+
         warpgroup.wait_group(int(over_output))
-        self._free_inputs(unit.keys - key, q_item, tile)
+        self.block.k.ring.release(tile)
         if config.sharers > 1:
             self._add_other_share(tile)
-        to_base_2 = softmax.prepare(scores, ptx.reinterpret(unit.logit_descale, Float32))
-        self.mask.apply(scores, unit.diagonal - key, unit.keys - key, unit.heads)
+        softmax.cap(scores, descale)
+        # A branch costs a warp dozens of cycles, so most tiles skip all three with one.
+        when(last | masked | early, handle_edges)
         softmax.correction.fill(1.0)
         if first:
             softmax.begin(scores, to_base_2)
@@ -273,17 +288,11 @@ class MathsWarpgroup:
             rarely(outgrown, lambda: softmax.move_peaks(scores, to_base_2))
         # An FP8 product is over by now, and the conversions can then fall among the exponentials.
         if over_output and config.fp8:
-            self._finish_output(tile - 1)
+            self._finish_output(tile - 1, end_block=first)
         softmax.weigh(scores, to_base_2, in_order=True)
         if over_output and not config.fp8:
             self._finish_output(tile - 1)
         wgmma.convert(scores, self.weights)
-
-    @cute.jit
-    def _free_inputs(self, keys_left: Int32, q_item: Int32, tile: Int32) -> None:
-        self.block.k.ring.release(tile)
-        if keys_left <= self.block.config.tile_keys:
-            self.block.q_ring(self.index).release(q_item)
 
     def _add_other_share(self, tile: Int32) -> None:
         """Swaps partial scores with the other warpgroup's warp of the same rows.

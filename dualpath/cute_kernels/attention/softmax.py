@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
 from dualpath.cute_kernels import lanes, ptx
 from dualpath.cute_kernels.attention.arguments import Problem
 from dualpath.cute_kernels.attention.mask import row_elements
+from dualpath.cute_kernels.control import when
 from dualpath.specs.activations import LOG2_E
 
 # A row's peak moves only when a logit exceeds it by this much, so most tiles skip the rescaling of
@@ -80,18 +80,33 @@ class Softmax:
         self.peak.fill(-Float32.inf)
         self.total.fill(0.0)
 
-    def prepare(self, scores: cute.Tensor, descale: Float32) -> Float32:
-        """Returns the positive factor that then makes the scores logits in base 2.
-
-        Comes before masking, because tanh would turn -inf into -1. Only FP8 has a `descale`.
-        """
+    def cap(self, scores: cute.Tensor, descale: Float32) -> None:
+        """Comes before masking, because tanh would turn -inf into -1. Only FP8 has a `descale`."""
         if self.cap_scale is not None:
             factor = self.cap_scale * descale if self.fp8 else self.cap_scale
             for i in range(cute.size(scores)):
                 scores[i] = ptx.tanh(scores[i] * factor)
-        elif self.fp8:
-            return _positive_factor(scores, self.to_base_2 * descale)
-        return self.to_base_2
+
+    def factor(self, descale: Float32) -> tuple[Float32, Boolean | bool]:
+        """(what makes the scores logits in base 2, whether they need `scale_early` first).
+
+        The largest score is the largest logit only under a positive factor.
+        """
+        if self.cap_scale is not None or not self.fp8:
+            return self.to_base_2, False
+        early = self.to_base_2 * descale < 1e-30
+        return ptx.select(early, Float32(1), self.to_base_2 * descale), early
+
+    def scale_early(self, scores: cute.Tensor, descale: Float32) -> None:
+        """If needed. Comes before masking too."""
+        early = self.factor(descale)[1]
+
+        def scale() -> None:
+            for row in range(2):
+                _scale_row(scores, row, self.to_base_2 * descale)
+
+        if early is not False:
+            when(early, scale)
 
     def may_be_outgrown(self, scores: cute.Tensor, to_base_2: Float32, bound: Bound) -> Boolean:
         """False only if none of this thread's scores would move a peak. It needs no shuffle."""
@@ -155,16 +170,6 @@ class Softmax:
     @property
     def _slack(self) -> float:
         return _FP8_PEAK_SLACK if self.fp8 else _PEAK_SLACK
-
-
-@cute.jit
-def _positive_factor(scores: cute.Tensor, factor: Float32) -> Float32:
-    """The largest score is the largest logit only under a positive factor."""
-    if factor < 1e-30:
-        for row in cutlass.range_constexpr(2):
-            _scale_row(scores, row, factor)
-        factor = Float32(1)
-    return factor
 
 
 def _scale_row(fragment: cute.Tensor, row: int, factor: Float32) -> None:

@@ -39,9 +39,12 @@ class Source:
     only_to_cache: bool = False
 
     def prefetch(self) -> None:
-        """Brings the inputs as far as L2. Two threads share a sector, so they share its rows."""
-        row = self.first_row + (divide(self.column, self.config.width) & 1)
-        for i in range(0, self.config.prefetch_rows, 2):
+        """Brings the inputs as far as L2."""
+        config, row, step = self.config, self.first_row, 1
+        if config.dtype == torch.float32:
+            # Instructions are scarce here, so the two threads of a sector divide its rows.
+            row, step = row + (divide(self.column, config.width) & 1), 2
+        for i in range(0, config.prefetch_rows, step):
             dataclasses.replace(self, only_to_cache=True)._inputs(row + i)
 
     def fragments(self) -> list[Fragment]:
