@@ -18,7 +18,7 @@ from dualpath.cute_kernels.attention.band_sm80 import Band
 from dualpath.cute_kernels.attention.config_sm80 import BAND_ROWS, ForwardConfig
 from dualpath.cute_kernels.attention.mask import visible_keys
 from dualpath.cute_kernels.attention.scheduler import Unit
-from dualpath.cute_kernels.attention.softmax import largest
+from dualpath.cute_kernels.attention.softmax import row_maxima
 from dualpath.cute_kernels.attention.tiles_sm80 import Queries, Tile, packing_of
 from dualpath.cute_kernels.control import rarely, when
 from dualpath.cute_kernels.integers import divide
@@ -137,14 +137,14 @@ class Warp:
 
         def move_peaks() -> None:
             for band in bands:
-                band.softmax.move_peaks(band.scores, factor)
+                band.softmax.move_peaks(row_maxima(band.scores), factor)
                 band.softmax.correct(band.output)
 
         first = diagonal + packing_of(config).token(self.first_row, unit.heads)
         last = first + (config.bands * BAND_ROWS - 1) // config.narrow_heads
         seen_by_all = cutlass.min(first + problem.right + 1, keys)
         rarely((seen_by_all < config.tile_keys) | (last > problem.left), hide)
-        outgrown = (band.softmax.may_be_outgrown(band.scores, factor, largest) for band in bands)
+        outgrown = (band.softmax.is_outgrown(row_maxima(band.scores), factor) for band in bands)
         rarely(functools.reduce(operator.or_, outgrown), move_peaks)
         for band in bands:
             band.softmax.weigh(band.scores, factor, in_order=False)

@@ -18,7 +18,7 @@ from dualpath.cute_kernels.attention.epilogue_sm90 import Epilogue
 from dualpath.cute_kernels.attention.mask import Mask
 from dualpath.cute_kernels.attention.pieces import Pieces
 from dualpath.cute_kernels.attention.scheduler import Unit
-from dualpath.cute_kernels.attention.softmax import Softmax, largest_or_zero
+from dualpath.cute_kernels.attention.softmax import Softmax
 from dualpath.cute_kernels.attention.tma import Tiles
 from dualpath.cute_kernels.control import rarely, when
 from dualpath.cute_kernels.panels import PANEL, ROW_BYTES, chunk_offset
@@ -284,8 +284,7 @@ class MathsWarpgroup:
         if first:
             softmax.begin(scores, to_base_2)
         else:
-            outgrown = softmax.may_be_outgrown(scores, to_base_2, largest_or_zero)
-            rarely(outgrown, lambda: softmax.move_peaks(scores, to_base_2))
+            softmax.follow_by_integers(scores, to_base_2)
         # An FP8 product is over by now, and the conversions can then fall among the exponentials.
         if over_output and config.fp8:
             self._finish_output(tile - 1, end_block=first)

@@ -5,13 +5,14 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from cutlass import Boolean, Float32, Int32, cute
 
 from dualpath.cute_kernels import lanes, ptx
 from dualpath.cute_kernels.attention.arguments import Problem
 from dualpath.cute_kernels.attention.mask import row_elements
-from dualpath.cute_kernels.control import when
+from dualpath.cute_kernels.control import rarely, when
 from dualpath.specs.activations import LOG2_E
 
 # A row's peak moves only when a logit exceeds it by this much, so most tiles skip the rescaling of
@@ -21,7 +22,7 @@ _PEAK_SLACK = 8.0
 _FP8_HEADROOM, _FP8_PEAK_SLACK = 7.0, 1.75
 
 Combine = Callable[[Float32, Float32], Float32]
-Bound = Callable[[Sequence[Float32]], Float32]
+Maxima: TypeAlias = Sequence[Float32] | cute.Tensor  # of a thread's scores in each of its rows
 
 
 def _reduce(values: Sequence[Float32], combine: Combine) -> Float32:
@@ -41,12 +42,12 @@ def _row(scores: cute.Tensor, row: int) -> list[Float32]:
     return [scores[i] for i in row_elements(scores, row)]
 
 
-def largest(values: Sequence[Float32]) -> Float32:
-    return _reduce(values, cute.arch.fmax)
+def row_maxima(scores: cute.Tensor) -> list[Float32]:
+    return [_reduce(_row(scores, row), cute.arch.fmax) for row in range(2)]
 
 
-def largest_or_zero(values: Sequence[Float32]) -> Float32:
-    """Hopper compares three integers in one instruction. Floats from 0 up order as those do."""
+def _largest_or_zero(values: Sequence[Float32]) -> Float32:
+    """Floats from 0 up order as their bits do."""
     words = [Int32(0), *(ptx.reinterpret(value, Int32) for value in values)]
     while len(words) > 1:
         words = [*words[3:], functools.reduce(ptx.maximum, words[:3])]
@@ -108,25 +109,41 @@ class Softmax:
         if early is not False:
             when(early, scale)
 
-    def may_be_outgrown(self, scores: cute.Tensor, to_base_2: Float32, bound: Bound) -> Boolean:
-        """False only if none of this thread's scores would move a peak. It needs no shuffle."""
+    def begin(self, scores: cute.Tensor, to_base_2: Float32) -> None:
+        for row, largest in enumerate(row_maxima(scores)):
+            self.peak[row], self.total[row] = self._row_peak(largest, to_base_2), 0.0
+
+    def is_outgrown(self, maxima: Maxima, to_base_2: Float32) -> Boolean:
+        """Whether this thread's scores would move a peak. It needs no shuffle."""
         first, second = (
-            self._as_peak(bound(_row(scores, row)), to_base_2) <= self.peak[row] + self._slack
+            self._as_peak(maxima[row], to_base_2) <= self.peak[row] + self._slack
             for row in range(2)
         )
         return ~(first & second)
 
-    def begin(self, scores: cute.Tensor, to_base_2: Float32) -> None:
-        for row in range(2):
-            self.peak[row], self.total[row] = self._tile_peak(scores, to_base_2, row), 0.0
-
-    def move_peaks(self, scores: cute.Tensor, to_base_2: Float32) -> None:
+    def move_peaks(self, maxima: Maxima, to_base_2: Float32) -> None:
         """The output then has to take the `correction`."""
         for row in range(2):
-            old, found = self.peak[row], self._tile_peak(scores, to_base_2, row)
+            old, found = self.peak[row], self._row_peak(maxima[row], to_base_2)
             self.peak[row] = peak = ptx.select(found > old + self._slack, found, old)
             self.correction[row] = ptx.exp2(old - _finite_or_zero(peak))
             self.total[row] *= self.correction[row]
+
+    def follow_by_integers(self, scores: cute.Tensor, to_base_2: Float32) -> None:
+        """Moves any outgrown peaks. Hopper compares three integers at once, but only two floats."""
+        maxima = cute.make_rmem_tensor(2, Float32)
+        for row in range(2):
+            maxima[row] = _largest_or_zero(_row(scores, row))
+
+        def compare_floats() -> None:
+            maxima[0], maxima[1] = row_maxima(scores)
+
+        def move() -> None:
+            # A 0 in place of a negative maximum matters only if it would move a peak.
+            rarely(self.is_outgrown([Float32(0)] * 2, to_base_2), compare_floats)
+            self.move_peaks(maxima, to_base_2)
+
+        rarely(self.is_outgrown(maxima, to_base_2), move)
 
     def correct(self, output: cute.Tensor) -> None:
         for row in range(2):
@@ -161,8 +178,8 @@ class Softmax:
         factor = ptx.select(no_keys, Float32(0), correction * ptx.reciprocal(denominator))
         return factor, ptx.select(no_keys, sink, (peak + ptx.log2(denominator)) * math.log(2))
 
-    def _tile_peak(self, scores: cute.Tensor, to_base_2: Float32, row: int) -> Float32:
-        return self._as_peak(_reduce_row(largest(_row(scores, row)), cute.arch.fmax), to_base_2)
+    def _row_peak(self, largest: Float32, to_base_2: Float32) -> Float32:
+        return self._as_peak(_reduce_row(largest, cute.arch.fmax), to_base_2)
 
     def _as_peak(self, score: Float32, to_base_2: Float32) -> Float32:
         return ptx.fma(score, to_base_2, -_FP8_HEADROOM) if self.fp8 else score * to_base_2
