@@ -51,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.random_batches", description=__doc__
     )
-    parser.add_argument("--seed", type=int, default=0, help="default: 0")
+    parser.add_argument("--seed", type=int, default=1, help="default: 1")
     parser.add_argument("--cases", type=int, default=20, help="default: 20")
     options = timing.parse_arguments(parser)
     timing.fill_caches(functools.partial(_first_calls, options.seed), range(options.cases))
