@@ -271,7 +271,7 @@ class MathsWarpgroup:
         def handle_edges() -> None:
             when(last, lambda: self.block.q_ring(self.index).release(q_item))
             softmax.scale_early(scores, descale)
-            when(masked, lambda: self.mask.apply(scores, *place))
+            self.mask.apply(scores, *place)
 
         warpgroup.wait_group(int(over_output))
         self.block.k.ring.release(tile)
