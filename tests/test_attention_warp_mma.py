@@ -84,7 +84,12 @@ def test_every_configuration_fits_the_smallest_multiprocessor():
 @pytest.mark.parametrize(
     ("gpu", "dtype", "dims"),
     [
-        *itertools.product([80, 89, 90, 120], [BF16], TUNED_HEAD_DIMS),
+        *itertools.product([80, 89, 120], [BF16], TUNED_HEAD_DIMS),
+        *((90, BF16, dims) for dims in TUNED_HEAD_DIMS if dims != (128, 128)),
+        pytest.param(
+            *(90, BF16, (128, 128)),
+            marks=pytest.mark.xfail(reason="8 bytes with CuTe DSL 4.9, when Hopper plays a part"),
+        ),
         # FP8 spills up to 40 bytes at head size 256, and on Hopper, which emulates its instruction.
         *itertools.product([89, 120], [E4M3], [(128, 128)]),
     ],
