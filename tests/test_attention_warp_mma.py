@@ -8,6 +8,7 @@ import torch
 import dualpath
 import offline
 from dualpath import architectures
+from dualpath.cli.common import versions
 from dualpath.cute_kernels.attention import config_sm80, launch_sm80
 from dualpath.cute_kernels.cache import Build
 from dualpath.cute_kernels.target import Target
@@ -88,7 +89,11 @@ def test_every_configuration_fits_the_smallest_multiprocessor():
         *((90, BF16, dims) for dims in TUNED_HEAD_DIMS if dims != (128, 128)),
         pytest.param(
             *(90, BF16, (128, 128)),
-            marks=pytest.mark.xfail(reason="8 bytes with CuTe DSL 4.9, when Hopper plays a part"),
+            marks=pytest.mark.xfail(
+                str(versions()["nvidia-cutlass-dsl"]).startswith("4.9."),
+                reason="8 bytes with CuTe DSL 4.9, when Hopper plays a part",
+                strict=True,
+            ),
         ),
         # FP8 spills up to 40 bytes at head size 256, and on Hopper, which emulates its instruction.
         *itertools.product([89, 120], [E4M3], [(128, 128)]),
