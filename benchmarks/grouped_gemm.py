@@ -20,7 +20,7 @@ import dualpath
 from benchmarks import timing
 from dualpath import MXFP8, NVFP4, BlockFP8
 from dualpath.formats import Format
-from dualpath.ops.grouped_gemm import grouped_gemm_weight_gradient
+from dualpath.ops.grouped_gemm.api import grouped_gemm_weight_gradient
 
 CASES = json.loads((Path(__file__).parent / "workloads.json").read_text())["grouped_gemm"]
 FORMATS: dict[str, Format] = {"mxfp8": MXFP8(), "nvfp4": NVFP4(), "blockfp8": BlockFP8((128, 128))}

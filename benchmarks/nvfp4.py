@@ -14,7 +14,8 @@ from benchmarks import WORKLOADS, timing
 from benchmarks.quantize import available
 from benchmarks.quantize_cases import bytes_of
 from dualpath import MXFP8, NVFP4, BlockFP8
-from dualpath.formats import Format, round_up
+from dualpath.formats import Format
+from dualpath.specs.buffers import round_up
 
 PATHS = ("cute", "triton")
 FORMATS: dict[str, Format] = {

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from dualpath import settings
 from dualpath.cli.common import installed_version, versions
-from dualpath.files import published
+from dualpath.runtime import settings
+from dualpath.runtime.files import published
 
 Function = Callable[[], Any]
 

@@ -3,10 +3,10 @@
 from dualpath.dispatch import explain
 from dualpath.errors import CrossCheckError, FallbackWarning, UnsupportedError
 from dualpath.formats import MXFP8, NVFP4, BlockFP8, QuantizedTensor
-from dualpath.ops.attention import attention, varlen_attention
-from dualpath.ops.grouped_gemm import grouped_gemm
-from dualpath.ops.merge import merge_attention
-from dualpath.ops.quantize import (
+from dualpath.ops.attention.api import attention, varlen_attention
+from dualpath.ops.grouped_gemm.api import grouped_gemm
+from dualpath.ops.merge.api import merge_attention
+from dualpath.ops.quantize.api import (
     activation,
     activation_backward,
     amax,
@@ -16,8 +16,8 @@ from dualpath.ops.quantize import (
     gated_activation_backward,
     quantize,
 )
-from dualpath.ops.quantize_sequences import quantize_sequences
-from dualpath.settings import cross_check, force
+from dualpath.ops.quantize_sequences.api import quantize_sequences
+from dualpath.runtime.settings import cross_check, force
 
 __version__ = "0.1.0"
 

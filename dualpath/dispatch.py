@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from dualpath import architectures, crosscheck, registry, settings, trust
-from dualpath.architectures import Architecture
 from dualpath.errors import BuildError, FallbackWarning, UnsupportedError
-from dualpath.registry import Call, Kernel, Op, Outputs
+from dualpath.runtime import architectures, registry, settings
+from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.registry import Call, Kernel, Op, Outputs
+from dualpath.verify import crosscheck, first_use
 
 Rejections = dict[str, tuple[str, ...]]
 
@@ -135,7 +136,7 @@ def _candidates(
             continue  # that is a choice, not a fallback
         unproven = arch.family is not architectures.HOPPER and kernel.path == "cute"
         if unproven and forced == "auto" and not reasons:
-            reasons = trust.objections(op, kernel, arch, call, running)
+            reasons = first_use.objections(op, kernel, arch, call, running)
         if reasons:
             rejected[kernel.name] = tuple(reasons)
         else:

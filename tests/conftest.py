@@ -8,9 +8,11 @@ import torch
 from filelock import FileLock
 
 import dualpath
-from dualpath import architectures, dispatch, trust
-from dualpath.cute_kernels.support import FAMILIES, WARP_MMA_FAMILIES
-from support import DEVICE, HAS_GPU
+from dualpath import dispatch
+from dualpath.cute_kernels.jit.support import FAMILIES, WARP_MMA_FAMILIES
+from dualpath.runtime import architectures
+from dualpath.verify import first_use
+from tests.support import DEVICE, HAS_GPU
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -52,7 +54,7 @@ def pytest_runtest_call(item):
 @pytest.fixture(autouse=True)
 def trusting(monkeypatch):
     """Planted faults and stand-in kernels must leave no verdict in the real cache."""
-    monkeypatch.setattr(trust, "objections", lambda *_: ())
+    monkeypatch.setattr(first_use, "objections", lambda *_: ())
 
 
 @pytest.fixture(autouse=True)

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import dualpath
-from dualpath import architectures, registry
-from dualpath.cute_kernels.target import Target, target_of
+from dualpath.cute_kernels.jit.target import Target, target_of
 from dualpath.errors import BuildError
-from support import python
+from dualpath.runtime import architectures, registry
+from tests.support import python
 
 CUTE, TRITON = "cute_attention_sm90", "triton_attention"
 
@@ -254,7 +254,8 @@ def test_broken_dsl_leaves_triton_and_info_says_why(tmp_path):
     code = f"""
 import sys; sys.path.insert(0, {str(tmp_path)!r})
 import dualpath, dualpath.cli
-from dualpath import architectures, registry
+from dualpath.runtime import architectures
+from dualpath.runtime import registry
 dualpath.cli.main(["info"])
 architectures.of = lambda _: architectures.named("sm_90")
 print("path:", dualpath.explain("attention", **registry.find("attention").typical("cpu")).path)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from benchmarks import report
-from support import ROOT
+from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {

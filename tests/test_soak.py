@@ -13,9 +13,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 import dualpath
-from dualpath import MXFP8, NVFP4, registry
-from quantize_support import assert_same_bits
-from support import DEVICE, ROOT, Batch, capture, ints, prefix
+from dualpath import MXFP8, NVFP4
+from dualpath.runtime import registry
+from tests.support import DEVICE, ROOT, Batch, capture, ints, prefix
+from tests.support.quantize import assert_same_bits
 
 pytestmark = [pytest.mark.soak, pytest.mark.gpu]
 
@@ -126,7 +127,7 @@ def test_threads_on_their_own_streams_and_paths():
 
 _WORKER = """
 import pathlib, sys, torch, dualpath
-from dualpath.cute_kernels import cache
+from dualpath.cute_kernels.jit import cache
 
 compile_kernel = cache.compile_kernel
 cache.compile_kernel = lambda build: pathlib.Path(sys.argv[1]).touch() or compile_kernel(build)

@@ -14,12 +14,14 @@ from rich.console import Console
 from rich.table import Table
 
 import dualpath
-from dualpath import architectures, crosscheck, dispatch
+from dualpath import dispatch
 from dualpath.cli.common import add_json_option, default_device, positive, versions, write_json
 from dualpath.cli.compare import compare
 from dualpath.cli.scripts import run_script, watching_calls
 from dualpath.errors import UnsupportedError
-from dualpath.registry import Call, Op
+from dualpath.runtime import architectures
+from dualpath.runtime.registry import Call, Op
+from dualpath.verify import crosscheck
 
 _PATHS = ("cute", "triton")
 _LAYER = {

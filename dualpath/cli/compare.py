@@ -14,11 +14,13 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from dualpath import architectures, crosscheck, dispatch, dumps, registry
+from dualpath import dispatch
 from dualpath.cli.common import add_json_option, default_device, positive, versions, write_json
-from dualpath.comparison import Result, distance
 from dualpath.errors import BuildError, UnsupportedError
-from dualpath.registry import Op, Outputs
+from dualpath.runtime import architectures, registry
+from dualpath.runtime.registry import Op, Outputs
+from dualpath.verify import crosscheck, dumps
+from dualpath.verify.comparison import Result, distance
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.table import Table
 
 import dualpath
-from dualpath import architectures, dispatch, registry, settings
-from dualpath.architectures import Architecture, Family
+from dualpath import dispatch
 from dualpath.cli.common import default_device, versions
-from dualpath.registry import Op
+from dualpath.runtime import architectures, registry, settings
+from dualpath.runtime.architectures import Architecture, Family
+from dualpath.runtime.registry import Op
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

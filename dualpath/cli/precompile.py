@@ -12,14 +12,14 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from dualpath import architectures, settings
-from dualpath.architectures import Architecture
 from dualpath.cli.common import default_device, positive
 from dualpath.cli.scripts import run_script, watching_calls
-from dualpath.cute_kernels import cache
-from dualpath.cute_kernels.cache import Build
+from dualpath.cute_kernels.jit import cache
+from dualpath.cute_kernels.jit.cache import Build
 from dualpath.errors import BuildError, UnsupportedError
-from dualpath.registry import Call, Op
+from dualpath.runtime import architectures, settings
+from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.registry import Call, Op
 
 _COMMON_CALLS = Path(__file__).with_name("common_calls.py")
 _MOST_JOBS = 8  # by default. Each is a process with torch and the DSL in it.

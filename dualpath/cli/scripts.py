@@ -9,9 +9,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from dualpath import registry
-from dualpath.architectures import Architecture
-from dualpath.registry import Call, Kernel, Op, Outputs
+from dualpath.runtime import registry
+from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.registry import Call, Kernel, Op, Outputs
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from dualpath.errors import UnsupportedError
 from dualpath.formats import FP8_DTYPES
-from dualpath.ops.attention import attention, varlen_attention
-from dualpath.ops.attention_serving import DESCALES
+from dualpath.ops.attention.api import attention, varlen_attention
+from dualpath.ops.attention.validate_serving import DESCALES
 
 Window = Sequence[int | None]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dualpath.errors import UnsupportedError
 from dualpath.integrations._transformers_mask import Mask, Rows, prefix_of
-from dualpath.ops.attention import attention, varlen_attention
+from dualpath.ops.attention.api import attention, varlen_attention
 
 # Layers pass on every keyword of the model's forward, so only those known to matter are refused.
 _NOT_SUPPORTED = ("position_bias", "head_mask", "sinks", "indices", "block_indices")

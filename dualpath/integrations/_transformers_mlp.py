@@ -12,7 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
-from dualpath.ops.quantize import gated_activation
+from dualpath.ops.quantize.api import gated_activation
 
 # Our GeLU is the tanh form, so transformers' "gelu", which uses erf, is not here.
 _KINDS: dict[type, str] = {

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dualpath.architectures import Architecture
 from dualpath.reference import sequence_scales, widest_dtype
 from dualpath.reference.spans import spans
+from dualpath.runtime.architectures import Architecture
 from dualpath.specs.attention import AttentionCall, AttentionOutputs
 
 _SCORES_AT_ONCE = 1 << 25

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dualpath.architectures import Architecture
 from dualpath.reference import attention, widest_dtype
+from dualpath.runtime.architectures import Architecture
 from dualpath.specs.attention_backward import BackwardCall, Gradients
 
 

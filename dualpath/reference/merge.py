@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from dualpath.architectures import Architecture
 from dualpath.reference import widest_dtype
+from dualpath.runtime.architectures import Architecture
 from dualpath.specs.merge import Gradients, MergeBackwardCall, MergeCall, Part
 
 

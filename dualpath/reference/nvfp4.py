@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dualpath.formats import Encoding, round_up
+from dualpath.reference.numbers import encode_elements
 from dualpath.specs import nvfp4 as spec
 from dualpath.specs.activations import FLOAT32_MAX
+from dualpath.specs.buffers import round_up
+from dualpath.specs.encoding import Encoding
 
-_GRID = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _WORD = 0xFFFFFFFF
 
 
@@ -60,24 +61,5 @@ def encode(
     scales = scales.view(torch.uint8).repeat_interleave(height, 0)[:lines]
     factors = (1 / (scales.view(torch.float8_e4m3fn).float() * (1 / gain))).clamp(max=FLOAT32_MAX)
     scaled = padded[:lines].reshape(lines, blocks, 16) * factors[..., None]
-    codes = _codes(scaled.masked_fill(scaled.isnan(), 6), noise).flatten(1)
-    return (codes[:, ::2] | codes[:, 1::2] << 4)[:, : (depth + 1) // 2], scales
-
-
-def _codes(scaled: Tensor, noise: Tensor | None) -> Tensor:
-    magnitude, codes = scaled.abs(), scaled.signbit().to(torch.uint8) << 3
-    for code, (low, high) in enumerate(zip(_GRID, _GRID[1:], strict=False)):  # noqa: RUF007
-        if noise is not None:
-            codes += magnitude >= high - noise * ((high - low) / 256)
-        else:
-            middle = (low + high) / 2
-            codes += magnitude >= middle if code % 2 else magnitude > middle
-    return codes
-
-
-def decode(elements: Tensor, scales: Tensor, amax: Tensor, depth: int) -> Tensor:
-    codes = torch.stack([elements & 15, elements >> 4], 2).flatten(1)[:, :depth].int()
-    # As FP32, these bits are the value over 2^126.
-    values = ((codes & 7) << 22 | (codes & 8) << 28).view(torch.float32) * 2.0**126
-    factors = scales.view(torch.float8_e4m3fn).float() * amax * (1 / spec.LARGEST_PRODUCT)
-    return values * factors[: len(values)].repeat_interleave(16, 1)[:, :depth]
+    noise = None if noise is None else noise.flatten(1)
+    return encode_elements(scaled.flatten(1), encoding, noise)[:, : (depth + 1) // 2], scales

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dualpath.architectures import Architecture
-from dualpath.formats import Encoding, group_views, place_groups, round_up
-from dualpath.reference import activations, nvfp4, widest_dtype
+from dualpath.reference import activations, numbers, nvfp4, widest_dtype
+from dualpath.runtime.architectures import Architecture
+from dualpath.specs.buffers import group_views, place_groups, round_up
+from dualpath.specs.encoding import Encoding
+from dualpath.specs.nvfp4 import LARGEST_PRODUCT
 from dualpath.specs.quantize import (
     LARGEST_BLOCK_SCALE,
     SMALLEST_BLOCK_SCALE,
@@ -16,10 +18,7 @@ from dualpath.specs.quantize import (
     DequantizeOutputs,
     FusedCall,
     FusedOutputs,
-    largest_element,
 )
-
-_NAN_BYTE = 0x7F
 
 
 @torch.no_grad()
@@ -47,11 +46,14 @@ def _write(values: Tensor, call: FusedCall, outputs: FusedOutputs, group: int) -
     if outputs.amax is not None:
         found = torch.stack([pad(_magnitude(x).flatten(), (0, 1)).max() for x in by_direction])
         found = found if call.given_amax is None else call.given_amax
-        outputs.amax.copy_(found if encoding.fp4 else found[0])
+        outputs.amax.copy_(found if encoding.tensor_scale else found[0])
     for columnwise, data, scales in ((False, *outputs[1:3]), (True, *outputs[3:5])):
         if not (encoding.columnwise if columnwise else encoding.rowwise):
             continue
-        lines, amax = by_direction[columnwise], found[int(columnwise)] if encoding.fp4 else None
+        lines, amax = (
+            by_direction[columnwise],
+            found[int(columnwise)] if encoding.tensor_scale else None,
+        )
         if amax is None:
             elements, block_scales = encode(lines, encoding)
         else:
@@ -65,7 +67,7 @@ def _write(values: Tensor, call: FusedCall, outputs: FusedOutputs, group: int) -
             continue
         assert data is not None and scales is not None
         data.view(torch.uint8).copy_(
-            elements.T if columnwise and encoding.microscaled else elements
+            elements.T if columnwise and not encoding.transposes else elements
         )
         stored = _by_line(scales.zero_(), encoding, columnwise)
         height, width = stored.shape[:3].numel(), stored.shape[3:].numel()
@@ -113,7 +115,7 @@ def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: Dequantize
             run_dequantize(arch, alone, DequantizeOutputs(values))
         return
     elements = call.data.view(torch.uint8)
-    elements = elements.T if columnwise and encoding.microscaled else elements
+    elements = elements.T if columnwise and not encoding.transposes else elements
     scales = _by_line(call.scales, encoding, columnwise).flatten(3).flatten(0, 2)
     lines = _decode(elements, scales, encoding, call.amax, rows if columnwise else columns)
     outputs.values.copy_(lines.T if columnwise else lines)
@@ -121,7 +123,7 @@ def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: Dequantize
 
 def _by_line(scales: Tensor, encoding: Encoding, columnwise: bool) -> Tensor:
     """A view of a scale buffer whose first three axes count lines, and the last two blocks."""
-    scales_by_line = scales.T if columnwise and encoding.microscaled else scales
+    scales_by_line = scales.T if columnwise and not encoding.transposes else scales
     if not encoding.swizzle:
         return scales_by_line[None, None, :, None]
     lines, blocks = scales_by_line.shape
@@ -133,13 +135,9 @@ def _magnitude(values: Tensor) -> Tensor:
 
 
 def _per_element(per_block: Tensor, encoding: Encoding, shape: torch.Size) -> Tensor:
-    per_line = per_block.repeat_interleave(128 if encoding.square else 1, 0)[: shape[0]]
+    height = encoding.block if encoding.scale_order == "squares" else 1
+    per_line = per_block.repeat_interleave(height, 0)[: shape[0]]
     return per_line.repeat_interleave(encoding.block, 1)[:, : shape[1]]
-
-
-def _power_of_two(biased_exponent: Tensor) -> Tensor:
-    """2^(e - 127) from its bits, since pow is not exact on every device."""
-    return (biased_exponent.int() << 23).clamp(min=1 << 22).view(torch.float32)
 
 
 def encode(values: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
@@ -148,25 +146,25 @@ def encode(values: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
     rows, columns = round_up(values.shape[0], height), round_up(values.shape[1], length)
     padded = pad(_magnitude(values), (0, columns - values.shape[1], 0, rows - values.shape[0]))
     amax = padded.reshape(rows // height, height, columns // length, length).amax((1, 3))
-    largest = largest_element(encoding)
-    ideal = amax * (1 / largest)
-    if encoding.microscaled:
+    ideal = amax * (1 / encoding.element_type.largest)
+    if encoding.scale == "e8m0":
         exponent = ((ideal.view(torch.int32) + 0x7FFFFF) >> 23).clamp(max=254)
         scales = exponent.masked_fill(ideal <= 2.0**-127, 0).to(torch.uint8)
-        multiplier = _power_of_two(254 - scales)
+        multiplier = numbers.power_of_two(254 - scales)
     else:
         scales = ideal.clamp(SMALLEST_BLOCK_SCALE, LARGEST_BLOCK_SCALE)
         multiplier = 1 / scales
     scaled = values * _per_element(multiplier, encoding, values.shape)
-    elements = scaled.clamp(-largest, largest).to(encoding.dtype).view(torch.uint8)
-    return elements.masked_fill(scaled.isnan(), _NAN_BYTE), scales
+    return numbers.encode_elements(scaled, encoding), scales
 
 
 def _decode(
     elements: Tensor, scales: Tensor, encoding: Encoding, amax: Tensor | None, depth: int
 ) -> Tensor:
+    values, factors = (
+        numbers.decode_elements(elements, encoding, depth),
+        numbers.decode_scales(scales, encoding),
+    )
     if amax is not None:
-        return nvfp4.decode(elements, scales, amax, depth)
-    if encoding.microscaled:
-        scales = _power_of_two(scales).masked_fill(scales == 255, math.nan)
-    return elements.view(encoding.dtype).float() * _per_element(scales, encoding, elements.shape)
+        factors = factors * amax * (1 / LARGEST_PRODUCT)
+    return values * _per_element(factors, encoding, values.shape)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dualpath.architectures import Architecture
 from dualpath.reference import quantize
 from dualpath.reference.spans import spans
+from dualpath.runtime.architectures import Architecture
 from dualpath.specs.sequence_scales import BLOCK, TILE, SequencesCall, SequencesOutputs
 
 

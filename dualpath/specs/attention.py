@@ -72,7 +72,7 @@ class AttentionCall(NamedTuple):
         In self-attention, a sequence whose queries fit one tile has too few keys.
         """
         rows = self.key_rows
-        return rows >= 2 * attention_metadata.SHORTEST_PIECE and not (
+        return rows >= 2 * attention_metadata.SHORTEST_SPLIT and not (
             self.cu_seqlens_k is self.cu_seqlens_q
             and self.seqlens_k is self.seqlens_q
             and self.q.shape[-3] == rows

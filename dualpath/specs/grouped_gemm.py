@@ -9,49 +9,62 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dualpath.formats import BAND, Encoding, round_up
+from dualpath.specs.buffers import GROUP_PADDING, round_up
+from dualpath.specs.encoding import Encoding
 
 MAX_EXTENT = (1 << 29) - 1  # kernels keep four times an extent in 32 bits
 
-# Elements along K that share a scale.
-BLOCKS = {"nvfp4": 16, "mxfp8": 32, "strips": 128, "squares": 128}
 NVFP4_RANGE = 2688.0  # the largest element times the largest block scale
 
 _NARROW_ROWS = 24
 
 
 class Storage(NamedTuple):
-    """How the operands are stored, as plain values that can be a compile key."""
+    """How each operand is quantized, or None where it has 16 bits. It is part of a compile key."""
 
-    # "plain", "mxfp8", "nvfp4", or BlockFP8 "strips" or "squares". Only those two quantize `a`.
-    weights: str = "plain"
-    swizzled: bool = False
-    a_e5m2: bool = False
-    b_e5m2: bool = False
-
-    @staticmethod
-    def of(weights: Encoding) -> "Storage":
-        kinds = {16: "nvfp4", 32: "mxfp8", 128: "squares" if weights.square else "strips"}
-        return Storage(kinds[weights.block], weights.swizzle, False, weights.e5m2)
+    a: Encoding | None = None
+    b: Encoding | None = None
 
     @property
-    def encoding(self) -> Encoding:
-        """Of quantized weights."""
-        square = self.weights == "squares"
-        return Encoding(BLOCKS[self.weights], square, self.b_e5m2, True, False, self.swizzled)
+    def weights(self) -> Encoding:
+        """`b`, for code that runs only on quantized weights."""
+        assert self.b is not None
+        return self.b
 
     @property
-    def a_encoding(self) -> Encoding:
-        return Encoding(128, False, self.a_e5m2, True, False, False)
+    def activations(self) -> Encoding:
+        """`a`, for code that runs only on quantized activations."""
+        assert self.a is not None
+        return self.a
 
     @property
-    def block_fp8(self) -> bool:
-        return self.weights in ("strips", "squares")
+    def weight_bits(self) -> int:
+        return 16 if self.b is None else self.b.element_type.bits
+
+    @property
+    def tensor_scale(self) -> bool:
+        return self.b is not None and self.b.tensor_scale
+
+    @property
+    def scale_order(self) -> str | None:
+        """The order of the weights' scales."""
+        return None if self.b is None else self.b.scale_order
+
+    @property
+    def fp8_mma(self) -> bool:
+        """Whether tensor cores multiply the FP8 elements, and the scales apply to partial sums."""
+        return self.a is not None
 
     @property
     def decoded(self) -> bool:
-        """The weights become `a`'s dtype on chip."""
-        return self.weights in ("mxfp8", "nvfp4")
+        """Whether the weights are decoded on chip to `a`'s 16-bit type."""
+        return self.a is None and self.b is not None
+
+
+def as_operand(encoding: Encoding) -> Encoding:
+    """Without the fields that matter only while quantizing, so that they pick no kernel."""
+    square = encoding.scale_order == "squares"
+    return encoding._replace(square=square, columnwise=False, hadamard=False, stochastic=False)
 
 
 class GemmCall(NamedTuple):
@@ -71,8 +84,8 @@ class GemmCall(NamedTuple):
     def scale_lines(self) -> int:
         """How many rows of weights apart the groups' scales are."""
         features = self.weights.shape[1]
-        padded = self.group_sizes is not None and self.storage.weights != "strips"
-        return round_up(features, BAND) if padded else features
+        padded = self.group_sizes is not None and self.storage.scale_order != "strips"
+        return round_up(features, GROUP_PADDING) if padded else features
 
     @property
     def extents(self) -> tuple[int, int, int, int]:
@@ -83,7 +96,7 @@ class GemmCall(NamedTuple):
     def by_column(self) -> bool:
         """Whether the weights are plain, and contiguous along N instead of K."""
         _, row, step = self.weights.stride()
-        return self.storage.weights == "plain" and row == 1 and step != 1
+        return self.storage.b is None and row == 1 and step != 1
 
     @property
     def narrow(self) -> bool:
@@ -94,7 +107,7 @@ class GemmCall(NamedTuple):
     def scale_per_feature(self) -> bool:
         """Whether 128 rows of a group's BlockFP8 weights can have different scales."""
         straddles = self.weights.shape[0] > 1 and self.scale_lines % 128 > 0
-        return self.storage.weights == "strips" or (self.storage.block_fp8 and straddles)
+        return self.storage.scale_order == "strips" or (self.storage.fp8_mma and straddles)
 
 
 class WeightGradientCall(NamedTuple):

@@ -1,6 +1,6 @@
 """The table through which a quantization kernel finds its group.
 
-A setup kernel writes one entry for each band of 128 padded rows. The rows past the last group are
+A setup kernel writes one entry for every 128 padded rows. The rows past the last group count as
 one more group. It has nothing to read, and takes all the room that is left, so that the kernels
 zero it as they do any padding.
 """
@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dualpath.formats import BAND, Encoding, group_capacity
+from dualpath.specs.buffers import GROUP_PADDING, group_capacity
+from dualpath.specs.encoding import Encoding
+from dualpath.specs.scale_layout import ScaleLayout
 
 
 class Entry(NamedTuple):
-    """A `formats.Group`, and two more int32."""
+    """The fields of a `buffers.Group` and two more, each an int32."""
 
     first: Any
     rows: Any
@@ -34,12 +36,12 @@ class Table(NamedTuple):
 
 def allocate_table(encoding: Encoding, rows: int, group_sizes: Tensor) -> Table:
     padded, packed = group_capacity(encoding, rows, len(group_sizes))
-    entries = group_sizes.new_empty(padded // BAND, len(Entry._fields), dtype=torch.int32)
+    entries = group_sizes.new_empty(padded // GROUP_PADDING, len(Entry._fields), dtype=torch.int32)
     return Table(entries, padded, packed)
 
 
 def scale_place(
-    layout: "str", columnwise: "bool", entry: "Any", rows: int, capacity: int, columns: int
+    layout: "ScaleLayout", columnwise: "bool", entry: "Any", rows: int, capacity: int, columns: int
 ) -> "tuple[int, int, int]":
     """Where a group's scales start, then the rows to tell `scale_offset` and `scale_exists`.
 
@@ -48,21 +50,19 @@ def scale_place(
     """
     first, own_rows, padded_first, padded_rows, packed_first, packed_rows, _, _ = entry
     tiles = (columns + 127) >> 7
-    if layout == "fp4_rows" or layout == "fp4_swizzled":
-        if columnwise:
-            place = (tiles * 8 * packed_first, packed_rows, packed_rows)
-        else:
-            place = (((columns + 63) >> 6) * 4 * padded_first, padded_rows, padded_rows)
-    elif layout == "strips":
+    if layout.per_group:
+        place = (tiles * (512 >> layout.tile_shift) * packed_first, packed_rows, packed_rows)
+    elif layout.order == "strips":
         if columnwise:
             place = (columns * (padded_first >> 7), padded_rows, padded_rows)
         else:
             place = (first, rows, own_rows)
-    elif layout == "squares":
+    elif layout.order == "squares":
         if columnwise:
             place = (padded_first >> 7, capacity, padded_rows)
         else:
             place = (((tiles + 3) & -4) * (padded_first >> 7), padded_rows, padded_rows)
     else:
+        tiles = (columns + ((1 << layout.tile_shift) - 1)) >> layout.tile_shift
         place = (tiles * 4 * padded_first, padded_rows, padded_rows)
     return place

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dualpath.formats import Encoding, group_capacity, round_up
 from dualpath.specs.activations import Activation
+from dualpath.specs.buffers import group_capacity, round_up
+from dualpath.specs.encoding import Encoding
 
 MAX_EXTENT = 1 << 30  # kernels keep a row or a column in 32 bits, and offsets in 64
 
@@ -31,8 +32,8 @@ class FusedCall(NamedTuple):
     rng_state: Tensor | None = None  # int64 (seed, offset)
 
     @property
-    def fp4(self) -> bool:
-        return self.encoding is not None and self.encoding.fp4
+    def tensor_scale(self) -> bool:
+        return self.encoding is not None and self.encoding.tensor_scale
 
     @property
     def groups(self) -> int | None:
@@ -84,7 +85,7 @@ class FusedOutputs(NamedTuple):
 
 
 class DequantizeCall(NamedTuple):
-    """One direction's buffers, dense and in the order that `formats.buffers` gives."""
+    """One direction's buffers, dense and in the order that `buffers.buffers` gives."""
 
     data: Tensor
     scales: Tensor
@@ -98,7 +99,7 @@ class DequantizeCall(NamedTuple):
 
     @property
     def transposed(self) -> bool:
-        return self.columnwise and not self.encoding.microscaled
+        return self.columnwise and self.encoding.transposes
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -107,10 +108,6 @@ class DequantizeCall(NamedTuple):
 
 class DequantizeOutputs(NamedTuple):
     values: Tensor
-
-
-def largest_element(encoding: Encoding) -> float:
-    return 57344.0 if encoding.e5m2 else 448.0
 
 
 def start_reductions(call: FusedCall, outputs: FusedOutputs) -> bool:

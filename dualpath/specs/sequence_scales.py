@@ -11,8 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dualpath.formats import MXFP8, Encoding
+from dualpath.formats import MXFP8, encoding_of
 from dualpath.specs.attention import total_rows
+from dualpath.specs.encoding import Encoding
 
 BLOCK = 32
 TILE = 128
@@ -36,7 +37,7 @@ class SequencesCall(NamedTuple):
 
     @property
     def encoding(self) -> Encoding:
-        return Encoding.of(MXFP8(self.dtype))
+        return encoding_of(MXFP8(self.dtype))
 
 
 class SequencesOutputs(NamedTuple):
@@ -55,14 +56,14 @@ def scales_shape(operand: Tensor, batch: int) -> tuple[int, int, int]:
 def quantizer_grid(call: SequencesCall, scanned: int, resident_blocks: int) -> int:
     """How many blocks a kernel launches if each reads all the lengths, `scanned` at a time.
 
-    The rows from the start of sequence b to the start of the next are cut into *bands* of 128,
+    The rows from the start of sequence b to the start of the next are cut into *row tiles* of 128,
     numbered from `start // 128 + b + 1`. Lower numbers cover the rows before the first sequence.
-    A unit of work is one panel of one head of one band. A block takes about one unit for each
+    A work tile is one panel of one head of one row tile. A block takes about one work tile for each
     step of its scan, so that the scans' total cost stays linear in the batch.
     """
     heads, tiles, tile_bytes = scales_shape(call.x, call.batch)
-    units = (tiles + 1) * heads * tile_bytes // ATOM_BYTES
-    return min(units, max(resident_blocks, units // -(-call.batch // scanned)))
+    work_tiles = (tiles + 1) * heads * tile_bytes // ATOM_BYTES
+    return min(work_tiles, max(resident_blocks, work_tiles // -(-call.batch // scanned)))
 
 
 def start_outputs(call: SequencesCall, outputs: SequencesOutputs) -> bool:

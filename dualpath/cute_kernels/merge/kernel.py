@@ -10,10 +10,9 @@ import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, Uint64, cute
 
-from dualpath.cute_kernels import lanes, ptx
+from dualpath.cute_kernels.common import elements, lanes, ptx
+from dualpath.cute_kernels.jit.placeholders import placeholder
 from dualpath.cute_kernels.merge.config import BLOCK_ROWS, LANES, MergeConfig
-from dualpath.cute_kernels.placeholders import placeholder
-from dualpath.cute_kernels.quantize import elements
 
 
 class Rows(NamedTuple):

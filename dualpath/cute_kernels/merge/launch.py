@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from dualpath.architectures import Architecture
-from dualpath.cute_kernels import cache
-from dualpath.cute_kernels.cache import Build
+from dualpath.cute_kernels.jit import cache
+from dualpath.cute_kernels.jit.cache import Build
+from dualpath.cute_kernels.jit.support import hopper_objections
+from dualpath.cute_kernels.jit.target import SM90
 from dualpath.cute_kernels.merge.config import MergeConfig
-from dualpath.cute_kernels.support import hopper_objections
-from dualpath.cute_kernels.target import SM90
+from dualpath.runtime.architectures import Architecture
 from dualpath.specs import merge as spec
 from dualpath.specs.attention import lse_strides
 from dualpath.specs.merge import Gradients, Launch, MergeBackwardCall, MergeCall, Part

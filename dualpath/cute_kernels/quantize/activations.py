@@ -8,7 +8,7 @@ from typing import Any
 
 from cutlass import Float32, Float64, Int32, Int64
 
-from dualpath.cute_kernels import ptx
+from dualpath.cute_kernels.common import ptx
 from dualpath.specs import activations as constants
 from dualpath.specs.activations import GELU_CUBIC, GELU_LINEAR, LOG2_E, QGELU_ALPHA, Activation
 

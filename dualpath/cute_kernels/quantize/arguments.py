@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from cutlass import Int32, Int64
 
 
@@ -9,6 +10,9 @@ class Matrix(NamedTuple):
     address: Int64
     row_stride: Int64  # in elements
     column_stride: Int64
+
+    def from_row(self, row: Int32, dtype: torch.dtype) -> "Matrix":
+        return self._replace(address=self.address + Int64(row) * self.row_stride * dtype.itemsize)
 
 
 class Outputs(NamedTuple):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from dualpath.formats import Encoding
 from dualpath.specs.activations import Activation
+from dualpath.specs.encoding import Encoding
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def choose(
         grouped=grouped,
     )
     across, paired = 128 // width, config(0, 0, 0, 0, 0).paired
-    tall = encoding and not encoding.microscaled and (encoding.square or encoding.columnwise)
+    tall = encoding and encoding.tall_block
     # 16-bit inputs do best with 1024 threads a multiprocessor, at 64 registers each.
     if width == 8:
         if tall:
@@ -132,7 +132,7 @@ class DequantizeConfig:
 
     @property
     def transposed(self) -> bool:
-        return self.columnwise and not self.encoding.microscaled
+        return self.columnwise and self.encoding.transposes
 
 
 @functools.cache

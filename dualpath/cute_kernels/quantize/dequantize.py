@@ -7,14 +7,14 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
-from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.integers import divide
-from dualpath.cute_kernels.placeholders import placeholder
-from dualpath.cute_kernels.quantize import e2m1, elements, groups, scales
+from dualpath.cute_kernels.common import elements, ptx, scales
+from dualpath.cute_kernels.common.integers import divide
+from dualpath.cute_kernels.jit.placeholders import placeholder
+from dualpath.cute_kernels.quantize import e2m1, groups
 from dualpath.cute_kernels.quantize.arguments import Grouping
 from dualpath.cute_kernels.quantize.config import DequantizeConfig
-from dualpath.formats import scale_offset
 from dualpath.specs.groups import Entry, scale_place
+from dualpath.specs.scale_layout import scale_offset
 
 
 class Arguments(NamedTuple):
@@ -66,7 +66,7 @@ class DequantizeKernel:
         firsts = range(0, config.thread_rows, 4)
         rows = [values for i in firsts for values in self._square(args, group, row + i, column)]
         amax = None
-        if config.encoding.fp4:
+        if config.encoding.tensor_scale:
             address = args.amax + Int64(group.group) * 4
             amax = ptx.reinterpret(ptx.load_if(group.live_rows > 0, address, 4)[0], Float32)
         places = [(row, column + i) if config.columnwise else (row + i, column) for i in range(4)]
@@ -94,7 +94,7 @@ class DequantizeKernel:
         return [self._load(data, row + i, column, *extents) for i in range(4)]
 
     def _bytes(self, count: Any) -> Any:
-        return (count + 1) >> 1 if self.config.encoding.fp4 else count
+        return (count + 1) >> 1 if self.config.encoding.per_byte == 2 else count
 
     def _load(
         self, data: Int64, line: Int32, first: Int32, lines: Int32, depth: Int32, pitch: Int32
@@ -108,13 +108,17 @@ class DequantizeKernel:
             for i in range(size):
                 valid = (line < lines) & (first + i * 4 // size < depth)
                 word |= ptx.load_if(valid, address + i, 1)[0] << (8 * i)
-        return e2m1.decode(word, 4) if encoding.fp4 else elements.from_fp8([word], encoding.e5m2)
+        return (
+            e2m1.decode(word, 4)
+            if encoding.element == "e2m1"
+            else elements.from_fp8([word], encoding.e5m2)
+        )
 
     def _factor(
         self, args: Arguments, group: Entry, amax: Float32 | None, row: Int32, column: Int32
     ) -> Float32:
         encoding, columnwise = self.config.encoding, self.config.columnwise
-        layout, size = encoding.scale_layout(columnwise), scales.scale_bytes(encoding)
+        layout, size = encoding.scale_layout(columnwise), encoding.scale_bytes
         start, rows = 0, args.rows
         if self.config.grouped:
             whole = (args.rows, args.grouping.padded_capacity, Int64(args.columns))

@@ -13,9 +13,9 @@ import cutlass
 import torch
 from cutlass import Float32, Int32, Int64, cute
 
-from dualpath.cute_kernels import fp8, ptx, target
-from dualpath.cute_kernels.dtypes import element_type
-from dualpath.cute_kernels.quantize import elements
+from dualpath.cute_kernels.common import elements, fp8, ptx
+from dualpath.cute_kernels.common.dtypes import element_type
+from dualpath.cute_kernels.jit import target
 from dualpath.specs import nvfp4 as spec
 from dualpath.specs.activations import FLOAT32_MAX
 

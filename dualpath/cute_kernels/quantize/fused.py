@@ -7,17 +7,17 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
-from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.control import either
-from dualpath.cute_kernels.dtypes import element_type
-from dualpath.cute_kernels.integers import divide
-from dualpath.cute_kernels.placeholders import placeholder
-from dualpath.cute_kernels.quantize import elements, groups
+from dualpath.cute_kernels.common import elements, ptx
+from dualpath.cute_kernels.common.control import either
+from dualpath.cute_kernels.common.dtypes import element_type
+from dualpath.cute_kernels.common.integers import divide
+from dualpath.cute_kernels.jit.placeholders import placeholder
+from dualpath.cute_kernels.jit.target import traced
+from dualpath.cute_kernels.quantize import groups
 from dualpath.cute_kernels.quantize.arguments import Arguments
 from dualpath.cute_kernels.quantize.config import FusedConfig
 from dualpath.cute_kernels.quantize.source import Source
 from dualpath.cute_kernels.quantize.tile import Shared, TileWriter
-from dualpath.cute_kernels.target import traced
 from dualpath.specs.groups import Entry
 
 _DBIAS_WARPS = 16
@@ -70,7 +70,7 @@ class FusedKernel:
                     args.grouping, cutlass.min(band, args.bands - 1) * config.tile_rows
                 )
                 band -= group.padded_first >> (config.tile_rows.bit_length() - 1)
-                matrix = elements.from_row(args.x, group.first, config.dtype)
+                matrix = args.x.from_row(group.first, config.dtype)
                 inputs = args._replace(x=matrix, rows=group.live_rows)
             first_row = band * config.tile_rows + y * config.thread_rows
             return band, group, Source(config, inputs, first_row, column, column + x * config.width)

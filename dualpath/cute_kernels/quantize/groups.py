@@ -6,14 +6,14 @@ from typing import Any
 import cutlass
 from cutlass import Int32, Int64, Uint32, cute
 
-from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.lanes import warp_scan
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.lanes import warp_scan
 from dualpath.cute_kernels.quantize.arguments import Grouping
-from dualpath.formats import BAND
+from dualpath.specs.buffers import GROUP_PADDING
 from dualpath.specs.groups import Entry
 
 _ENTRY_BYTES = 4 * len(Entry._fields)
-_BAND_SHIFT = BAND.bit_length() - 1
+_BAND_SHIFT = GROUP_PADDING.bit_length() - 1
 BLOCKS, THREADS = 32, 128
 
 
@@ -90,7 +90,7 @@ class TableWriter:
         first = ptx.select(cute.arch.lane_idx() > 0, previous, before[0])
         live, places = ptx.select(real, end - first, 0), []
         for multiple, taken, capacity in (
-            (BAND, before[1], grouping.padded_capacity),
+            (GROUP_PADDING, before[1], grouping.padded_capacity),
             (self.packing, before[2], grouping.packed_capacity),
         ):
             count = (live + (multiple - 1)) & -multiple

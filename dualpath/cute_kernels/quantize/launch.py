@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from dualpath.architectures import Architecture
-from dualpath.cute_kernels import cache
-from dualpath.cute_kernels.cache import Build
+from dualpath.cute_kernels.jit import cache
+from dualpath.cute_kernels.jit.cache import Build
+from dualpath.cute_kernels.jit.support import build_objections, nvidia_objections
+from dualpath.cute_kernels.jit.target import target_of
 from dualpath.cute_kernels.quantize import config as configs
-from dualpath.cute_kernels.support import build_objections, nvidia_objections
-from dualpath.cute_kernels.target import target_of
-from dualpath.formats import BAND, Encoding, round_up
+from dualpath.runtime.architectures import Architecture
+from dualpath.specs.buffers import GROUP_PADDING, round_up
+from dualpath.specs.encoding import Encoding
 from dualpath.specs.groups import Table, allocate_table
 from dualpath.specs.quantize import (
     DequantizeCall,
@@ -34,7 +35,7 @@ def general_build(arch: Architecture, call: FusedCall) -> Build:
 
 def _build(arch: Architecture, call: FusedCall, vectorized: bool) -> Build:
     dtype, encoding, grouped = call.x.dtype, call.encoding, call.group_sizes is not None
-    if encoding is not None and encoding.fp4:
+    if encoding is not None and encoding.tensor_scale:
         whole = encoding.columnwise and (grouped or call.x.shape[0] % encoding.block == 0)
         options = call.fake, grouped, vectorized, whole
         return Build(NVFP4, configs.choose_nvfp4(dtype, encoding, *options), target_of(arch))
@@ -61,7 +62,7 @@ def vector_objections(arch: Architecture, call: FusedCall) -> list[str]:
 
 def _shape_objections(call: FusedCall) -> list[str]:
     reasons, width, encoding = [], 16 // call.x.itemsize, call.encoding
-    if encoding and encoding.fp4:
+    if encoding and encoding.tensor_scale:
         width = encoding.block
     if call.columns % width:
         reasons.append(f"the result has {call.columns} columns; it needs a multiple of {width}")
@@ -71,7 +72,9 @@ def _shape_objections(call: FusedCall) -> list[str]:
             reasons.append(
                 f"the gated operands lie {call.run} apart; it needs 1 or a multiple of {multiple}"
             )
-    transposes = encoding and encoding.columnwise and encoding.block == 128
+    transposes = (
+        encoding and encoding.columnwise and encoding.transposes and not encoding.tensor_scale
+    )
     if transposes and call.group_sizes is None and call.x.shape[0] % 4:
         reasons.append(f"x has {call.x.shape[0]} rows; transposing needs a multiple of 4")
     return reasons
@@ -91,11 +94,13 @@ def _layout_objections(name: str, tensor: Tensor | None) -> list[str]:
 
 
 def run_vector(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
-    (_run_nvfp4 if call.fp4 else _run_fused)(arch, call, outputs, vector_build(arch, call))
+    (_run_nvfp4 if call.tensor_scale else _run_fused)(arch, call, outputs, vector_build(arch, call))
 
 
 def run_general(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
-    (_run_nvfp4 if call.fp4 else _run_fused)(arch, call, outputs, general_build(arch, call))
+    (_run_nvfp4 if call.tensor_scale else _run_fused)(
+        arch, call, outputs, general_build(arch, call)
+    )
 
 
 def _run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chosen: Build) -> None:
@@ -139,7 +144,7 @@ def _run_nvfp4(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chose
         (0, 0, 0) if given is None else (given.data_ptr(), given.stride(0), given.stride(-1)),
         _address(call.rng_state),
         *x.shape,
-        table.padded_rows if table else round_up(x.shape[0], BAND),
+        table.padded_rows if table else round_up(x.shape[0], GROUP_PADDING),
         1 if call.groups is None else call.groups,
         grouping,
     )

@@ -10,14 +10,14 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
-from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.integers import divide
-from dualpath.cute_kernels.placeholders import placeholder
-from dualpath.cute_kernels.quantize import e2m1, elements, groups
+from dualpath.cute_kernels.common import elements, ptx
+from dualpath.cute_kernels.common.integers import divide
+from dualpath.cute_kernels.jit.placeholders import placeholder
+from dualpath.cute_kernels.jit.target import traced
+from dualpath.cute_kernels.quantize import e2m1, groups
 from dualpath.cute_kernels.quantize.arguments import NVFP4Arguments
 from dualpath.cute_kernels.quantize.config import NVFP4_TILE, NVFP4Config
 from dualpath.cute_kernels.quantize.nvfp4_tile import Place, Tile
-from dualpath.cute_kernels.target import traced
 
 _ROWS, _COLUMNS = NVFP4_TILE
 _WARPS = _ROWS // 16
@@ -124,7 +124,7 @@ class NVFP4Kernel:
         group = groups.whole_tensor(args.rows)
         if self.config.grouped:
             group = groups.find(args.grouping, row)
-        x = elements.from_row(args.x, group.first, self.config.dtype)
+        x = args.x.from_row(group.first, self.config.dtype)
         return Place(self.config, x, group, args.columns, row - group.padded_first, column)
 
 

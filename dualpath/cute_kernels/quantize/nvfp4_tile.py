@@ -12,12 +12,12 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from dualpath.cute_kernels import lanes, ptx
-from dualpath.cute_kernels.quantize import e2m1, elements
+from dualpath.cute_kernels.common import elements, lanes, ptx
+from dualpath.cute_kernels.quantize import e2m1
 from dualpath.cute_kernels.quantize.arguments import Matrix, NVFP4Arguments
 from dualpath.cute_kernels.quantize.config import NVFP4_TILE, NVFP4Config
-from dualpath.formats import scale_exists, scale_offset
 from dualpath.specs.groups import Entry, scale_place
+from dualpath.specs.scale_layout import scale_exists, scale_offset
 
 _ROWS, _COLUMNS = NVFP4_TILE
 

@@ -8,14 +8,14 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from dualpath.cute_kernels import ptx
-from dualpath.cute_kernels.lanes import neighbours, reduce
-from dualpath.cute_kernels.quantize import elements, scales
+from dualpath.cute_kernels.common import elements, ptx, scales
+from dualpath.cute_kernels.common.lanes import neighbours, reduce
 from dualpath.cute_kernels.quantize.arguments import Arguments
 from dualpath.cute_kernels.quantize.config import FusedConfig
 from dualpath.cute_kernels.quantize.source import Fragment, Row
-from dualpath.formats import Encoding, scale_exists, scale_offset
+from dualpath.specs.encoding import Encoding
 from dualpath.specs.groups import Entry, scale_place
+from dualpath.specs.scale_layout import scale_exists, scale_offset
 
 Place = Callable[[Int32], Int32]
 Grid = list[list[Any]]  # one entry per result of a thread
@@ -52,7 +52,7 @@ class Shared:
             return allocator.allocate_tensor(dtype, layout, byte_alignment=16) if needed else None
 
         reduces = encoding is not None and (encoding.columnwise or encoding.square)
-        transposes = encoding is not None and encoding.columnwise and not encoding.microscaled
+        transposes = encoding is not None and encoding.columnwise and encoding.transposes
         return Shared(
             buffer(reduces, Float32, config.tile_columns, config.down),
             buffer(reduces, Int32, config.tile_columns, 1),
@@ -101,7 +101,7 @@ class TileWriter:
             writes = line < (1 if encoding.square else config.tile_rows)
             self._store_scale(encoding, zero, row + line, column, False, writes)
         if encoding.columnwise:
-            if encoding.microscaled:
+            if not encoding.transposes:
                 self._store_rows(outputs.columnwise_data, rows, 1, place)
             else:
                 self._store_columns(lambda _: zero, place)
@@ -194,7 +194,7 @@ class TileWriter:
         block = along >> (encoding.block.bit_length() - 1)
         if encoding.square:
             scale = ptx.select(along < extents[1], scale, 0)  # padding; an E8M0 scale is 0 already
-        size = scales.scale_bytes(encoding)
+        size = encoding.scale_bytes
         address = args.outputs.columnwise_scales if columnwise else args.outputs.rowwise_scales
         address += (start + scale_offset(layout, Int64(line), Int64(block), *strides)) * size
         ptx.store_if(writes & scale_exists(layout, line, block, *extents), address, size, [scale])

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.attention import gradients, operands, units
+from dualpath.triton_kernels.attention import gradients, operands
+from dualpath.triton_kernels.attention import scheduler as units
 from dualpath.triton_kernels.attention.metadata import QUEUES
 from dualpath.triton_kernels.attention.operands import (
     load_rows,

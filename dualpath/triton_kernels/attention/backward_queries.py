@@ -6,7 +6,8 @@ Each gradient has one writer, so this path needs no atomics and is always determ
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.attention import gradients, operands, softmax, units
+from dualpath.triton_kernels.attention import gradients, operands, softmax
+from dualpath.triton_kernels.attention import scheduler as units
 from dualpath.triton_kernels.attention.metadata import QUEUES
 from dualpath.triton_kernels.attention.operands import load_rows, make_operand, row_pointers
 from dualpath.triton_kernels.attention.padding import clear_padding

@@ -3,15 +3,9 @@
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.attention import (
-    metadata,
-    microscaling,
-    operands,
-    pieces,
-    serving,
-    softmax,
-    units,
-)
+from dualpath.triton_kernels.attention import metadata, microscaling, operands, serving, softmax
+from dualpath.triton_kernels.attention import scheduler as units
+from dualpath.triton_kernels.attention import split_kv as pieces
 from dualpath.triton_kernels.attention.operands import (
     consecutive_rows,
     load_rows,

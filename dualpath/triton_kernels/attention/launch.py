@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dualpath.architectures import AMD, CPU, HOPPER, Architecture
+from dualpath.runtime.architectures import AMD, CPU, HOPPER, Architecture
 from dualpath.specs import attention_metadata
 from dualpath.specs.attention import (
     UNBOUNDED,
@@ -17,9 +17,9 @@ from dualpath.specs.attention import (
     total_rows,
 )
 from dualpath.specs.sequence_scales import ATOM_BYTES, TILE
-from dualpath.triton_kernels import runtime
 from dualpath.triton_kernels.attention import tiles as tile_choice
 from dualpath.triton_kernels.attention.tiles import Tiles
+from dualpath.triton_kernels.common import runtime
 
 _EXPONENT_BITS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
 
@@ -78,7 +78,7 @@ def _run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs, til
     from dualpath.triton_kernels.attention.forward import attention_forward
 
     out, lse, amax = outputs
-    slots = attention_metadata.piece_slots(_blocks(arch, tiles)) if call.may_split else 0
+    slots = attention_metadata.split_slots(_blocks(arch, tiles)) if call.may_split else 0
     work = schedule_queries(arch, call, tiles, slots)
     stand_in = partials = work.workspace.view(torch.float32)
     if slots:
@@ -163,9 +163,9 @@ def schedule(
         slots=slots,
         blocks=_blocks(arch, tiles),
         shortest_piece=(
-            attention_metadata.SHORTEST_DETERMINISTIC_PIECE
+            attention_metadata.SHORTEST_DETERMINISTIC_SPLIT
             if call.deterministic
-            else attention_metadata.SHORTEST_PIECE
+            else attention_metadata.SHORTEST_SPLIT
         ),
         deterministic=int(call.deterministic),
         DENSE=call.dense,
@@ -176,7 +176,7 @@ def schedule(
         enable_fp_fusion=False,
     )
     rows, heads = total_rows(call.q), kv_heads * group
-    units = attention_metadata.max_units(rows, call.batch, heads, group, tiles.rows)
+    units = attention_metadata.max_work_tiles(rows, call.batch, heads, group, tiles.rows)
     return Work(workspace, tiles, units * (attention_metadata.MOST_SPLITS if slots else 1))
 
 

@@ -1,6 +1,6 @@
 """The launches of attention's two backward kernels, which take any call. Imports Triton lazily."""
 
-from dualpath.architectures import Architecture
+from dualpath.runtime.architectures import Architecture
 from dualpath.specs import attention_backward as spec
 from dualpath.specs.attention import AttentionCall, lse_strides
 from dualpath.specs.attention_backward import BackwardCall, Gradients

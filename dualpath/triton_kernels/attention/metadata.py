@@ -6,7 +6,7 @@ import triton.language as tl
 from dualpath.specs import attention_metadata as layout
 from dualpath.specs.sequence_scales import TILE
 
-NEXT_UNIT = tl.constexpr(layout.NEXT_UNIT)
+NEXT_WORK_TILE = tl.constexpr(layout.NEXT_WORK_TILE)
 QUEUE_END = tl.constexpr(layout.QUEUE_END)
 QUEUE_FIRST = tl.constexpr(layout.QUEUE_FIRST)
 LIVE_ROWS = tl.constexpr(layout.LIVE_ROWS)
@@ -17,7 +17,7 @@ Q_LENGTH = tl.constexpr(layout.Q_LENGTH)
 K_START = tl.constexpr(layout.K_START)
 K_LENGTH = tl.constexpr(layout.K_LENGTH)
 SPLITS = tl.constexpr(layout.SPLITS)
-FIRST_PIECE = tl.constexpr(layout.FIRST_PIECE)
+FIRST_SPLIT = tl.constexpr(layout.FIRST_SPLIT)
 Q_SCALE_TILE = tl.constexpr(layout.Q_SCALE_TILE)
 K_SCALE_TILE = tl.constexpr(layout.K_SCALE_TILE)
 _COMPUTE_QUEUE = tl.constexpr(layout.COMPUTE_QUEUE)
@@ -271,13 +271,13 @@ def attention_setup(
             first_piece = all_pieces + tl.cumsum(pieces) - pieces
             all_pieces += tl.sum(pieces)
         tl.store(span + SPLITS, splits, live)
-        tl.store(span + FIRST_PIECE, first_piece, live)
+        tl.store(span + FIRST_SPLIT, first_piece, live)
         tl.store(unit_ends + position, total + tl.cumsum(units), live)
         total += tl.sum(units)
         compute_units += tl.sum(tl.where(position < memory_first, units, 0))
 
-    tl.store(workspace + NEXT_UNIT + _COMPUTE_QUEUE, 0)
-    tl.store(workspace + NEXT_UNIT + _MEMORY_QUEUE, compute_units)
+    tl.store(workspace + NEXT_WORK_TILE + _COMPUTE_QUEUE, 0)
+    tl.store(workspace + NEXT_WORK_TILE + _MEMORY_QUEUE, compute_units)
     tl.store(workspace + QUEUE_END + _COMPUTE_QUEUE, compute_units)
     tl.store(workspace + QUEUE_END + _MEMORY_QUEUE, total)
     tl.store(workspace + QUEUE_FIRST + _COMPUTE_QUEUE, 0)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from dualpath.specs import sequence_scales as layout
 from dualpath.triton_kernels.attention import serving
-from dualpath.triton_kernels.quantize.encoding import decoding_factor
+from dualpath.triton_kernels.common.encoding import decoding_factor
 
 BLOCK = tl.constexpr(layout.BLOCK)
 TILE = tl.constexpr(layout.TILE)

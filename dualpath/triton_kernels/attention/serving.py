@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.quantize import encoding
+from dualpath.triton_kernels.common import encoding
 
 
 @triton.jit

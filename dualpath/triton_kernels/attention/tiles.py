@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, TypeVar
 
-from dualpath.architectures import AMD, AMPERE, BLACKWELL, CPU, HOPPER, Family
+from dualpath.runtime.architectures import AMD, AMPERE, BLACKWELL, CPU, HOPPER, Family
 
 Entry = TypeVar("Entry")
 

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from dualpath.specs.grouped_gemm import NVFP4_RANGE
+from dualpath.triton_kernels.common import encoding
 from dualpath.triton_kernels.grouped_gemm import groups as placing
-from dualpath.triton_kernels.quantize import encoding
 
 _PER_AMAX = tl.constexpr(2**8 / NVFP4_RANGE)
 _FP4_BITS = tl.constexpr(0x81C00000 - 2**32)
@@ -57,12 +57,15 @@ def _decoded(data: tl.tensor, scales: tl.tensor, SHAPE: tl.constexpr) -> tl.tens
     FEATURES: tl.constexpr = SHAPE.features
     DEPTH: tl.constexpr = SHAPE.depth
     BLOCK: tl.constexpr = SHAPE.block
-    if BLOCK == 16:
+    if SHAPE.b_element == "e2m1":
         codes = data.to(tl.int8, bitcast=True).to(tl.int32)
         values = tl.interleave(_from_fp4(codes << 28 >> 6), _from_fp4(codes << 18))
         factor = encoding.from_fp8(scales, False) * 2.0**118
     else:
-        values, factor = _from_fp8(data, SHAPE.b_e5m2), encoding.decoding_factor(scales)
+        values, factor = (
+            _from_fp8(data, SHAPE.b_element == "e5m2"),
+            encoding.decoding_factor(scales),
+        )
     blocks = values.reshape(FEATURES, DEPTH // BLOCK, BLOCK) * factor[:, :, None]
     return blocks.reshape(FEATURES, DEPTH)
 
@@ -102,8 +105,9 @@ def grouped_gemm(
     BLOCK: tl.constexpr = SHAPE.block
     CHUNK: tl.constexpr = SHAPE.chunk
     BY_COLUMN: tl.constexpr = SHAPE.by_column
-    PACKED: tl.constexpr = 2 if BLOCK == 16 else 1
-    DECODED: tl.constexpr = BLOCK == 16 or BLOCK == 32
+    PACKED: tl.constexpr = 2 if SHAPE.b_element == "e2m1" else 1
+    FP8_MMA: tl.constexpr = SHAPE.a_element != ""
+    DECODED: tl.constexpr = BLOCK > 0 and not FP8_MMA
     features, depth = feature_units * UNIT, depth_units * (UNIT if UNIT == 1 else UNIT * PACKED)
     stored = tl.cdiv(depth, PACKED) if UNIT == 1 else depth_units * UNIT
     across = tl.cdiv(features, FEATURES)
@@ -136,7 +140,7 @@ def grouped_gemm(
     if BLOCK:
         # Triton doesn't pipeline loads this small, so scales are fetched a step early by hand.
         scales = _load_scales(weight_scales, line, 0, groups * scale_lines, depth, SHAPE)
-    if BLOCK == 128:
+    if FP8_MMA:
         a_scales += a_rows[:, None]
         row_scales = tl.load(a_scales)
 
@@ -147,10 +151,10 @@ def grouped_gemm(
         w = tl.load(weights, (packed_k < stored - step * (DEPTH // PACKED))[None, :], 0.0)
         if DECODED:
             sums = tl.dot(_decoded(w, scales, SHAPE).to(x.dtype), x.T, sums)
-        elif BLOCK == 128:
+        elif FP8_MMA:
             if x.dtype == tl.uint8:
-                x = encoding.from_fp8(x, SHAPE.a_e5m2).to(tl.float16)
-                w = encoding.from_fp8(w, SHAPE.b_e5m2).to(tl.float16)
+                x = encoding.from_fp8(x, SHAPE.a_element == "e5m2").to(tl.float16)
+                w = encoding.from_fp8(w, SHAPE.b_element == "e5m2").to(tl.float16)
             if SHAPE.one_scale:
                 sums += tl.dot(x, w.T) * (row_scales * scales)
             else:
@@ -164,7 +168,7 @@ def grouped_gemm(
         a += _along(tl.full([], DEPTH, tl.int32), a_step, UNIT, True)
         weights += _along(tl.full([], DEPTH // PACKED, tl.int32), weight_step, UNIT, not BY_COLUMN)
 
-    if BLOCK == 16:
+    if SHAPE.tensor_scale:
         sums *= tl.load(amax + group * amax_stride, steps > 0, 0.0) * _PER_AMAX
     result = sums.to(out.dtype.element_ty)
     if DECODED:

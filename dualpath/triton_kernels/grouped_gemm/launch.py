@@ -3,19 +3,18 @@
 import math
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from dualpath.architectures import CPU, Architecture
+from dualpath.runtime.architectures import CPU, Architecture
 from dualpath.specs.grouped_gemm import (
-    BLOCKS,
     GemmCall,
     GemmOutputs,
     Storage,
     WeightGradientCall,
     has_products,
 )
-from dualpath.triton_kernels import runtime
+from dualpath.specs.scale_layout import ScaleLayout
+from dualpath.triton_kernels.common import runtime
 from dualpath.triton_kernels.grouped_gemm import tiles as tile_choice
 from dualpath.triton_kernels.grouped_gemm.tiles import Tiles
 
@@ -29,11 +28,13 @@ class Shape(NamedTuple):
     unit: int
     chunk: int
     by_column: bool = False  # the weights are contiguous along N
-    block: int = 0  # elements that share a scale
-    scale_layout: str = ""
     one_scale: bool = False  # a tile of weights lies in one BlockFP8 square
-    a_e5m2: bool = False
-    b_e5m2: bool = False
+    # The rest describe quantized operands, as the fields of an `Encoding` do.
+    a_element: str = ""
+    b_element: str = ""
+    block: int = 0
+    tensor_scale: bool = False
+    scale_layout: ScaleLayout | None = None
 
 
 def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
@@ -44,12 +45,12 @@ def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
     (groups, rows, features, depth), storage = call.extents, call.storage
     a, weights = call.a, call.weights
     unit = _unit(a, weights.mT if call.by_column else weights, features, weights.shape[2])
-    if storage.weights == "nvfp4" and depth % 2:
+    if storage.weight_bits == 4 and depth % 2:
         unit = 1
     tiles = tile_choice.choose(arch.family, storage, call.narrow, unit > 1)
-    if arch.converts_to_fp8 and storage.weights not in ("plain", "nvfp4"):
-        weights = _as_fp8(weights, storage.b_e5m2)
-        a = _as_fp8(a, storage.a_e5m2) if storage.block_fp8 else a
+    if arch.converts_to_fp8 and storage.weight_bits == 8:
+        weights = weights.view(storage.weights.element_type.dtype)
+        a = a.view(storage.activations.element_type.dtype) if storage.fp8_mma else a
     # Every group may end in a partial tile, and so may the rows after them.
     most_down = min(groups + 1, rows) + rows // tiles.rows
     runtime.launch(
@@ -67,11 +68,8 @@ def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
             unit,
             _chunk(arch),
             call.by_column and unit > 1,
-            BLOCKS.get(storage.weights, 0),
-            _scale_layout(storage),
-            storage.block_fp8 and not call.scale_per_feature,
-            storage.a_e5m2,
-            storage.b_e5m2,
+            storage.fp8_mma and not call.scale_per_feature,
+            **_quantization(storage),
         ),
         **_options(tiles),
     )
@@ -109,12 +107,13 @@ def _strides(tensor: Tensor, unit: int) -> list[int]:
     return [stride // unit for stride in tensor.stride()]
 
 
-def _as_fp8(codes: Tensor, e5m2: bool) -> Tensor:
-    return codes.view(torch.float8_e5m2 if e5m2 else torch.float8_e4m3fn)
-
-
-def _scale_layout(storage: Storage) -> str:
-    return "" if storage.weights == "plain" else storage.encoding.scale_layout(False)
+def _quantization(storage: Storage) -> dict[str, Any]:
+    a, b = storage
+    if b is None:
+        return {}
+    elements = dict(a_element=a.element if a else "", b_element=b.element)
+    scales = dict(block=b.block, tensor_scale=b.tensor_scale, scale_layout=b.scale_layout(False))
+    return {**elements, **scales}
 
 
 def _chunk(arch: Architecture) -> int:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dualpath.architectures import CPU, HOPPER, Family
+from dualpath.runtime.architectures import CPU, HOPPER, Family
 from dualpath.specs.grouped_gemm import Storage
 
 
@@ -18,9 +18,9 @@ def choose(family: Family, storage: Storage, narrow: bool, aligned: bool) -> Til
     if family is CPU:  # the interpreter pays per operation, not per element
         return Tiles(64, 128, 128, 4, 1)
     if not aligned:  # every element then has an address of its own in registers
-        return Tiles(32, 64, 128 if storage.block_fp8 else 64, 4, 2)
+        return Tiles(32, 64, 128 if storage.fp8_mma else 64, 4, 2)
     stages = 4 if family is HOPPER else 3 if family.shared_bytes > 96 * 1024 else 2
-    if storage.block_fp8:
+    if storage.fp8_mma:
         return Tiles(64, 128, 128, 4, stages) if narrow else Tiles(128, 128, 128, 8, stages)
     if storage.decoded:
         return Tiles(16, 64, 128, 4, min(stages, 3)) if narrow else Tiles(128, 128, 64, 8, stages)

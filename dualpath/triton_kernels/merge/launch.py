@@ -3,11 +3,11 @@
 import functools
 from typing import Any
 
-from dualpath.architectures import CPU, Architecture
+from dualpath.runtime.architectures import CPU, Architecture
 from dualpath.specs import merge as spec
 from dualpath.specs.attention import lse_strides
 from dualpath.specs.merge import Gradients, Launch, MergeBackwardCall, MergeCall, Part
-from dualpath.triton_kernels import runtime
+from dualpath.triton_kernels.common import runtime
 
 
 def run(arch: Architecture, call: MergeCall | MergeBackwardCall, outputs: Part | Gradients) -> None:

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from dualpath.specs import activations as constants
+from dualpath.triton_kernels.common.arithmetic import like, negative, reciprocal
 
 _LOG2_E = tl.constexpr(constants.LOG2_E)
 _GELU_LINEAR = tl.constexpr(constants.GELU_LINEAR)
@@ -27,55 +28,22 @@ _ROUNDING_BIAS = tl.constexpr(constants.ROUNDING_BIAS_64)
 
 
 @triton.jit
-def _like(x: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
-    """A bare Python float would be rounded to FP32 first."""
-    return tl.full(x.shape, VALUE, x.dtype)
-
-
-@triton.jit
-def _negative(x: tl.tensor) -> tl.tensor:
-    """Folds into the instruction that uses it, which Triton's `0 - x` does not."""
-    return x * _like(x, -1.0)
-
-
-@triton.jit
 def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     """Keeps NaN."""
-    return tl.where(x > _like(x, LIMIT), _like(x, LIMIT), x)
+    return tl.where(x > like(x, LIMIT), like(x, LIMIT), x)
 
 
 @triton.jit
 def _at_least(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    return tl.where(x <= _like(x, LIMIT), _like(x, LIMIT), x)
-
-
-@triton.jit
-def reciprocal(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """For 2^-126 <= x <= 2^125, where in FP32 the fast form equals the division."""
-    if PTX:
-        if x.dtype == tl.float64:
-            estimate = tl.inline_asm_elementwise(
-                "rcp.approx.ftz.f64 $0, $1;", "=d,d", [x], x.dtype, True, 1
-            )
-        else:
-            estimate = tl.inline_asm_elementwise(
-                "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
-            )
-        result = tl.fma(estimate, tl.fma(_negative(x), estimate, _like(x, 1.0)), estimate)
-    elif x.dtype == tl.float64:
-        # As the instruction does, flush a subnormal result.
-        result = tl.where(x > _like(x, 2.0**1022), _like(x, 0.0), _like(x, 1.0) / x)
-    else:
-        result = tl.div_rn(_like(x, 1.0), x)
-    return result
+    return tl.where(x <= like(x, LIMIT), like(x, LIMIT), x)
 
 
 @triton.jit
 def _split_exp(x: tl.tensor, GAIN: tl.constexpr) -> tl.tuple:
     """(a power of two, f) such that `exp(GAIN * x)` is that power times 2^f."""
-    to_base_2, bias = _like(x, GAIN * _LOG2_E), _like(x, _ROUNDING_BIAS)
+    to_base_2, bias = like(x, GAIN * _LOG2_E), like(x, _ROUNDING_BIAS)
     biased = tl.fma(x, to_base_2, bias)
-    fraction = tl.fma(x, to_base_2, _negative(biased - bias))
+    fraction = tl.fma(x, to_base_2, negative(biased - bias))
     return ((biased.to(tl.int64, bitcast=True) + 1023) << 52).to(tl.float64, bitcast=True), fraction
 
 
@@ -83,10 +51,10 @@ def _split_exp(x: tl.tensor, GAIN: tl.constexpr) -> tl.tuple:
 def _wide_sigmoid_and_slope(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     LIMIT: tl.constexpr = _LIMIT_64 / max(GAIN, -GAIN, 1e-300)
     power, fraction = _split_exp(_at_least(_at_most(x, LIMIT), -LIMIT), -GAIN)
-    mantissa = _like(x, _EXP2_SERIES[0])
+    mantissa = like(x, _EXP2_SERIES[0])
     for i in tl.static_range(1, _EXP2_TERMS):
-        mantissa = tl.fma(mantissa, fraction, _like(x, _EXP2_SERIES[i]))
-    s = reciprocal(tl.fma(mantissa, power, _like(x, 1.0)), PTX)
+        mantissa = tl.fma(mantissa, fraction, like(x, _EXP2_SERIES[i]))
+    s = reciprocal(tl.fma(mantissa, power, like(x, 1.0)), PTX)
     return s, mantissa * power * s * s
 
 
@@ -94,14 +62,14 @@ def _wide_sigmoid_and_slope(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr)
 def _wide_soft_clamp(x: tl.tensor, BOUND: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     size = _at_most(tl.abs(x.to(tl.float32)), min(_LIMIT_64 / 2 * BOUND, _FLOAT32_MAX))
     power, fraction = _split_exp(size.to(tl.float64), -2 / BOUND)
-    p = tl.fma(fraction, fraction, _like(x, _EXP2_RATIO[0]))
-    q = fraction * tl.fma(p, _like(x, _EXP2_RATIO[2]), _like(x, _EXP2_RATIO[1]))
-    upper = tl.fma(p, _like(x, 2.0), q)
+    p = tl.fma(fraction, fraction, like(x, _EXP2_RATIO[0]))
+    q = fraction * tl.fma(p, like(x, _EXP2_RATIO[2]), like(x, _EXP2_RATIO[1]))
+    upper = tl.fma(p, like(x, 2.0), q)
     # (1 - exp) / (1 + exp), arranged so that nothing cancels near 0.
-    numerator = tl.fma(tl.fma(power, _like(x, -0.5), _like(x, 0.5)), upper, _negative(q))
+    numerator = tl.fma(tl.fma(power, like(x, -0.5), like(x, 0.5)), upper, negative(q))
     r = reciprocal(tl.fma(power, upper, numerator), PTX)
     below_one = power * upper * r
-    bound = tl.where(x.to(tl.int64, bitcast=True) < 0, _like(x, -BOUND), _like(x, BOUND))
+    bound = tl.where(x.to(tl.int64, bitcast=True) < 0, like(x, -BOUND), like(x, BOUND))
     return numerator * r * bound, below_one * (2 - below_one)
 
 
@@ -111,8 +79,8 @@ def _sigmoid(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     if x.dtype == tl.float64:
         result = _wide_sigmoid_and_slope(x, GAIN, PTX)[0]
     else:
-        u = tl.fma(x, _like(x, -GAIN * _LOG2_E), _like(x, -_SHIFT_32))
-        unshift = _like(x, _UNSHIFT_32)
+        u = tl.fma(x, like(x, -GAIN * _LOG2_E), like(x, -_SHIFT_32))
+        unshift = like(x, _UNSHIFT_32)
         result = reciprocal(tl.exp2(_at_most(u, _LIMIT_32)) + unshift, PTX) * unshift
     return result
 
@@ -120,22 +88,22 @@ def _sigmoid(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _slope(s: tl.tensor) -> tl.tensor:
     """A sigmoid's derivative from its value. Relative error grows as `s` nears 1."""
-    return tl.fma(_negative(s), s, s)
+    return tl.fma(negative(s), s, s)
 
 
 @triton.jit
 def _swish(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     s = _sigmoid(x, GAIN, PTX)
-    return x * s, tl.fma(x * _slope(s), _like(x, GAIN), s)
+    return x * s, tl.fma(x * _slope(s), like(x, GAIN), s)
 
 
 @triton.jit
 def _gelu(x: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
-    linear = _like(x, _GELU_LINEAR)
-    s = _sigmoid(x * tl.fma(x * x, _like(x, _GELU_CUBIC), linear), 1.0, PTX)
+    linear = like(x, _GELU_LINEAR)
+    s = _sigmoid(x * tl.fma(x * x, like(x, _GELU_CUBIC), linear), 1.0, PTX)
     # The slope goes in first: it is 0 wherever a power of x would overflow.
     bump = x * _slope(s)
-    return x * s, tl.fma(bump * x, x * _like(x, 3 * _GELU_CUBIC), tl.fma(bump, linear, s))
+    return x * s, tl.fma(bump * x, x * like(x, 3 * _GELU_CUBIC), tl.fma(bump, linear, s))
 
 
 @triton.jit
@@ -155,10 +123,10 @@ def _soft_clamp(x: tl.tensor, BOUND: tl.constexpr, PTX: tl.constexpr) -> tl.tupl
         clamped, slope = _wide_soft_clamp(x, BOUND, PTX)
     else:
         lower = _sigmoid(tl.abs(x), -2 / BOUND, PTX)
-        far = tl.fma(lower, _like(x, -2 * BOUND), _like(x, BOUND))
-        z = x * _like(x, 1 / BOUND)
-        near = x * tl.fma(z * z, _like(x, -1 / 3), _like(x, 1.0))
-        clamped = tl.where(tl.abs(z) < _TANH_SERIES_32, near, tl.where(x < 0, _negative(far), far))
+        far = tl.fma(lower, like(x, -2 * BOUND), like(x, BOUND))
+        z = x * like(x, 1 / BOUND)
+        near = x * tl.fma(z * z, like(x, -1 / 3), like(x, 1.0))
+        clamped = tl.where(tl.abs(z) < _TANH_SERIES_32, near, tl.where(x < 0, negative(far), far))
         slope = _slope(lower) * 4
     return clamped, slope
 
@@ -176,7 +144,7 @@ def function(x: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr) -> tl.tu
         f, df = _sigmoid_and_slope(x, PTX)
     elif ACTIVATION.function == "clamped":
         f, df = _swish(_at_most(x, ACTIVATION.limit), ACTIVATION.alpha, PTX)
-        df = tl.where(x <= _like(x, ACTIVATION.limit), df, 0.0)
+        df = tl.where(x <= like(x, ACTIVATION.limit), df, 0.0)
     elif ACTIVATION.function == "situ":
         t, dt = _soft_clamp(x, ACTIVATION.beta1, PTX)
         s, ds = _sigmoid_and_slope(x, PTX)
@@ -193,12 +161,10 @@ def function(x: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr) -> tl.tu
 def factor(b: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     """(g, g') of a gated op's second operand."""
     if ACTIVATION.function == "clamped":
-        g = _at_least(_at_most(b, ACTIVATION.limit), -ACTIVATION.limit) + _like(
-            b, ACTIVATION.offset
-        )
-        dg = (tl.abs(b) <= _like(b, ACTIVATION.limit)).to(b.dtype)
+        g = _at_least(_at_most(b, ACTIVATION.limit), -ACTIVATION.limit) + like(b, ACTIVATION.offset)
+        dg = (tl.abs(b) <= like(b, ACTIVATION.limit)).to(b.dtype)
     elif ACTIVATION.function == "situ":
         g, dg = _soft_clamp(b, ACTIVATION.beta2, PTX)
     else:
-        g, dg = b, _like(b, 1.0)
+        g, dg = b, like(b, 1.0)
     return g, dg

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.quantize import encoding, groups
+from dualpath.triton_kernels.common import encoding
+from dualpath.triton_kernels.quantize import groups
 
 LINES, DEPTH = tl.constexpr(64), tl.constexpr(128)
 
@@ -25,7 +26,7 @@ def dequantize(
     ENCODING: tl.constexpr,
 ) -> None:
     BLOCK: tl.constexpr = ENCODING.block
-    PER_BYTE: tl.constexpr = 2 if BLOCK == 16 else 1
+    PER_BYTE: tl.constexpr = 2 if ENCODING.element == "e2m1" else 1
     lines, depth = line_units * LINE_UNIT, depth_units * DEPTH_UNIT
     tiles = tl.cdiv(capacity if table is not None and COLUMNWISE else depth, DEPTH)
     first_line, first = tl.program_id(0) // tiles * LINES, tl.program_id(0) % tiles * DEPTH
@@ -42,7 +43,7 @@ def dequantize(
         if COLUMNWISE:
             first, depth, live_depth, scale_depth = first - padded_first, rows, live, scale_rows
             line_bytes = packed_rows // PER_BYTE
-            data += (first_row if BLOCK == 32 else packed_first // PER_BYTE) * columns
+            data += (packed_first // PER_BYTE if ENCODING.transposes else first_row) * columns
         else:
             first_line, lines, live_lines = first_line - padded_first, rows, live
             scale_lines = scale_rows
@@ -54,19 +55,22 @@ def dequantize(
     by_line, across_lines = line * depth + along, along * lines + line
     scales += encoding.scale_offset(LAYOUT, line, block, scale_lines, scale_depth)
     scale = tl.load(scales, (line < live_lines) & (block * BLOCK < live_depth), other=0)
-    if BLOCK == 16:
+    if PER_BYTE == 2:
         byte = first // 2 + tl.arange(0, DEPTH // 2)[None, :]
         mask = (line < live_lines) & (byte < line_bytes)
         pairs = tl.load(data + line * line_bytes + byte, mask, other=0).to(tl.int32)
         elements = tl.join(encoding.from_fp4(pairs), encoding.from_fp4(pairs >> 4))
-        if table is not None:
-            factors = encoding.fp4_factor(scale, tl.load(amax + group, live > 0, other=0.0))
-        else:
-            factors = encoding.fp4_factor(scale, tl.load(amax))
     else:
-        offsets = across_lines if COLUMNWISE and BLOCK == 32 else line * line_bytes + along
+        in_place: tl.constexpr = COLUMNWISE and not ENCODING.transposes
+        offsets = across_lines if in_place else line * line_bytes + along
         codes = tl.load(data + offsets, (line < live_lines) & (along < live_depth), other=0)
-        elements, factors = encoding.from_fp8(codes, ENCODING.e5m2), encoding.decoding_factor(scale)
+        elements = encoding.from_fp8(codes, ENCODING.element == "e5m2")
+    if not ENCODING.tensor_scale:
+        factors = encoding.decoding_factor(scale)
+    elif table is not None:
+        factors = encoding.fp4_factor(scale, tl.load(amax + group, live > 0, other=0.0))
+    else:
+        factors = encoding.fp4_factor(scale, tl.load(amax))
     decoded = elements.reshape(LINES, DEPTH // BLOCK, BLOCK) * factors[:, :, None]
     tl.store(
         values + (across_lines if COLUMNWISE else by_line),

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from dualpath import formats
+from dualpath.specs import buffers
 from dualpath.specs import groups as spec
 
 scale_place = triton.jit(spec.scale_place)
 
-_BAND = tl.constexpr(formats.BAND)
+_BAND = tl.constexpr(buffers.GROUP_PADDING)
 _FIELDS = tl.constexpr(len(spec.Entry._fields))
 _CHUNK = tl.constexpr(256)
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dualpath.architectures import CPU, HOPPER, Architecture
-from dualpath.formats import MXFP8, Encoding
+from dualpath.formats import MXFP8, encoding_of
+from dualpath.runtime.architectures import CPU, HOPPER, Architecture
+from dualpath.specs.encoding import Encoding
 from dualpath.specs.groups import Table, allocate_table
 from dualpath.specs.quantize import (
     DequantizeCall,
@@ -16,7 +17,8 @@ from dualpath.specs.quantize import (
     FusedOutputs,
     start_reductions,
 )
-from dualpath.triton_kernels import runtime
+from dualpath.specs.scale_layout import ScaleLayout
+from dualpath.triton_kernels.common import runtime
 
 _DBIAS_COLUMNS = 32
 _TABLE_PROGRAMS = 64
@@ -47,8 +49,8 @@ class Shape(NamedTuple):
     paired: bool  # a program computes both gradients of a gated backward
     quantized: bool
     fake: bool
-    row_layout: str
-    column_layout: str
+    row_layout: ScaleLayout
+    column_layout: ScaleLayout
     ptx: bool
     fp8_conversion: bool
     early: bool  # it may start before the kernel ahead has ended, and waits to read the table
@@ -60,7 +62,8 @@ class NVFP4Shape(NamedTuple):
     unit: int
     whole_columns: bool  # a line of the transposed data is a whole number of blocks
     fake: bool
-    layout: str
+    row_layout: ScaleLayout
+    column_layout: ScaleLayout
     ptx: bool
     fp8_conversion: bool
     early: bool
@@ -75,7 +78,7 @@ def choose_nvfp4_tiles(arch: Architecture, encoding: Encoding) -> tuple[Tiles, T
 
 def choose_tiles(arch: Architecture, call: FusedCall) -> Tiles:
     encoding = call.encoding
-    if encoding and not encoding.microscaled and (encoding.square or encoding.columnwise):
+    if encoding and encoding.tall_block:
         # At 64 registers two blocks overlap, which hides the wait for a group's place. Wider or
         # unaligned values would spill badly.
         x = call.x
@@ -85,7 +88,7 @@ def choose_tiles(arch: Architecture, call: FusedCall) -> Tiles:
     if arch.family is CPU:
         return Tiles(32, 512, 4)  # the interpreter pays per operation, not per element
     wide = call.x.dtype == torch.float32
-    if encoding and encoding.microscaled and encoding.columnwise:
+    if encoding and encoding.columnwise:
         # Column maxima cost less among fewer warps.
         return Tiles(32, 32 if wide else 64, 2)
     return Tiles(32, 128, 8 if wide else 4)
@@ -101,18 +104,18 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
         )
     if not has_work:
         return
-    if call.fp4:
+    if call.tensor_scale:
         _run_nvfp4(arch, call, outputs, table)
         return
     x, dy = call.x, call.x if call.dy is None else call.dy
-    encoding = call.encoding or Encoding.of(MXFP8())  # unused without one
+    encoding = call.encoding or encoding_of(MXFP8())  # unused without one
     gated, backward = call.activation.gated, call.dy is not None
     paired = gated and backward and call.splits_into_blocks
     tiles, early = choose_tiles(arch, call), table is not None and arch.family is HOPPER
     bands, across = call.tiles(tiles.rows, tiles.columns, paired)
     pairs = x.shape[1] // 2 if gated else 0
     unit = _unit(call.columns, pairs, x.stride(0), dy.stride(0))
-    row_unit = _unit(x.shape[0]) if encoding.columnwise and not encoding.microscaled else 1
+    row_unit = _unit(x.shape[0]) if encoding.columnwise and encoding.transposes else 1
     band_sums = x.new_empty(bands, call.columns, dtype=torch.float32) if call.dbias else None
     runtime.launch(
         arch,
@@ -203,6 +206,7 @@ def _run_nvfp4(
                 whole,
                 call.fake and kernel is nvfp4.quantize,
                 options.scale_layout(False),
+                options.scale_layout(True),
                 ptx=arch.name.startswith("sm_"),
                 fp8_conversion=arch.converts_to_fp8,
                 early=early,

@@ -12,7 +12,8 @@ import triton.language as tl
 
 from dualpath.specs import nvfp4 as spec
 from dualpath.specs.activations import FLOAT32_MAX
-from dualpath.triton_kernels.quantize import encoding, groups
+from dualpath.triton_kernels.common import encoding
+from dualpath.triton_kernels.quantize import groups
 
 _SIGNS = tl.constexpr(spec.HADAMARD_SIGNS)
 _ROUNDS = tl.constexpr(spec.PHILOX_ROUNDS)
@@ -287,7 +288,7 @@ def _store_blocks(
     outputs: tl.tuple, codes: tl.tuple, scales: tl.tensor, line: tl.tensor, block: tl.tensor,
     entry: tl.tuple, columns: tl.tensor, COLUMNWISE: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    LAYOUT: tl.constexpr = SHAPE.layout
+    LAYOUT: tl.constexpr = SHAPE.column_layout if COLUMNWISE else SHAPE.row_layout
     first, rows, _, _, packed_first, packed_rows, _, _ = entry
     data, scale_data, wide_columns = outputs[0], outputs[1], columns.to(tl.int64)
     start, scale_rows, _ = groups.scale_place(LAYOUT, COLUMNWISE, entry, 0, 0, wide_columns)

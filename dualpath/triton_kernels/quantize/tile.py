@@ -10,7 +10,8 @@ In a grouped call, rows count from the start of the group, and `outputs` ends wi
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.quantize import encoding, groups
+from dualpath.triton_kernels.common import encoding
+from dualpath.triton_kernels.quantize import groups
 
 
 @triton.jit
@@ -59,7 +60,7 @@ def _store_scales(
         )
         pointer += start
     lines, depth = columns if COLUMNWISE else rows, rows if COLUMNWISE else columns
-    if LAYOUT == "squares":
+    if LAYOUT.order == "squares":
         scales = tl.where(along < depth, scales, 0.0)  # padding; an E8M0 scale is 0 already
     wide_line, wide_block = line.to(tl.int64), block.to(tl.int64)
     if COLUMNWISE:
@@ -74,10 +75,14 @@ def _encode(
     tile: tl.tensor, scales: tl.tensor, ENCODING: tl.constexpr, SHAPE: tl.constexpr
 ) -> tl.tensor:
     result = encoding.to_fp8(
-        tile * encoding.encoding_factor(scales, SHAPE.ptx), ENCODING.e5m2, SHAPE.fp8_conversion
+        tile * encoding.encoding_factor(scales, SHAPE.ptx),
+        ENCODING.element == "e5m2",
+        SHAPE.fp8_conversion,
     )
     if SHAPE.fake:
-        result = encoding.from_fp8(result, ENCODING.e5m2) * encoding.decoding_factor(scales)
+        result = encoding.from_fp8(result, ENCODING.element == "e5m2") * encoding.decoding_factor(
+            scales
+        )
     return result
 
 
@@ -131,7 +136,7 @@ def _quantize(
         if SHAPE.fake:
             _store(values, result, where, grouping, False)
         else:
-            _store(column_data, result, where, grouping, BLOCK != 32)
+            _store(column_data, result, where, grouping, ENCODING.transposes)
             _store_scales(
                 column_scales,
                 scales,
@@ -163,7 +168,7 @@ def write_zeros(
     COLUMN_LAYOUT: tl.constexpr = SHAPE.column_layout
     corner_row, block_column = where[0] + tl.zeros([1, 1], tl.int32), where[2][None, :]
     codes = tl.zeros([ROWS, where[1].shape[0]], tl.uint8)
-    scale = tl.zeros([1, 1], tl.uint8 if BLOCK == 32 else tl.float32)
+    scale = tl.zeros([1, 1], tl.uint8 if ENCODING.scale == "e8m0" else tl.float32)
     if ENCODING.rowwise:
         row = corner_row if ENCODING.square else corner_row + tl.arange(0, ROWS)[:, None]
         _store(row_data, codes, where, grouping, False)
@@ -172,7 +177,7 @@ def write_zeros(
         )
     if ENCODING.columnwise:
         line = block_column if ENCODING.square else where[1][None, :]
-        _store(column_data, codes, where, grouping, BLOCK != 32)
+        _store(column_data, codes, where, grouping, ENCODING.transposes)
         _store_scales(
             column_scales, scale, line, corner_row, where, grouping, True, COLUMN_LAYOUT, BLOCK
         )

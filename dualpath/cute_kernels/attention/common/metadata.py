@@ -1,0 +1,305 @@
+"""The setup kernel: clamps the lengths, sorts the sequences and counts the work, in one block."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from dualpath.cute_kernels.attention.common.arguments import (
+    Arguments,
+    Lengths,
+    Problem,
+    Splitting,
+    load_integer,
+)
+from dualpath.cute_kernels.attention.common.mask import visible_keys
+from dualpath.cute_kernels.attention.common.packing import Packing
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.integers import clamp
+from dualpath.cute_kernels.common.lanes import block_scan
+from dualpath.specs import attention_metadata as layout
+from dualpath.specs import sequence_scales
+
+THREADS = 512
+_WARPS = THREADS // 32
+# Work is summed in steps of this many keys, and saturates, to stay within 32 bits.
+_WORK_KEYS, _MOST_WORK = 64, 1 << 29
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """Typed access to the workspace."""
+
+    words: cute.Tensor
+    batch: Int32
+
+    @staticmethod
+    def of(args: Arguments) -> "Metadata":
+        return Metadata(ptx.global_array(Int32, args.workspace, 16), args.problem.batch)
+
+    def span(self, sequence: Int32) -> cute.Tensor:
+        offset = cute.assume(layout.SPANS + layout.SPAN_WORDS * sequence, layout.SPAN_WORDS)
+        return cute.make_tensor(self.words.iterator + offset, cute.make_layout(layout.SPAN_WORDS))
+
+    def order(self) -> cute.Tensor:
+        return cute.domain_offset(layout.order_offset(self.batch), self.words)
+
+    def unit_ends(self) -> cute.Tensor:
+        return cute.domain_offset(layout.work_ends_offset(self.batch), self.words)
+
+
+def _add(a: Int32, b: Int32) -> Int32:
+    return a + b
+
+
+def _add_work(a: Int32, b: Int32) -> Int32:
+    return cutlass.min(a + b, _MOST_WORK)
+
+
+@cute.jit
+def _read_entry(side: Lengths, problem: Problem, sequence: Int32) -> tuple[Int32, Int32, Int32]:
+    """(first row of all, end of this slot, length), each clamped to the buffer."""
+    first, slot_end, length = Int64(0), Int64(0), Int64(0)
+    if sequence < problem.batch:
+        length = Int64(side.rows)
+        if side.seqlens.address != 0:
+            length = load_integer(side.seqlens, sequence)
+    if side.cu_seqlens.address != 0:
+        first = load_integer(side.cu_seqlens, 0)
+        slot_end = load_integer(side.cu_seqlens, cutlass.min(sequence + 1, problem.batch))
+        if problem.rebase != 0:
+            slot_end -= first
+            first = Int64(0)
+    return clamp(first, side.rows), clamp(slot_end, side.rows), clamp(length, side.rows)
+
+
+def _place(
+    side: Lengths,
+    problem: Problem,
+    sequence: Int32,
+    entry: tuple[Int32, Int32, Int32],
+    carry: Int32,
+    warp_totals: cute.Tensor,
+) -> tuple[Int32, Int32, Int32]:
+    """(start, length, new carry). A prefix becomes its running maximum, so slots never overlap."""
+    first, slot_end, length = entry
+    has_prefix = side.cu_seqlens.address != 0
+
+    def combine(a: Int32, b: Int32) -> Int32:
+        return ptx.select(has_prefix, cutlass.max(a, b), cutlass.min(a + b, side.rows))
+
+    value = ptx.select(has_prefix, slot_end, length)
+    start, end, carry = block_scan(value, cutlass.max(carry, first), combine, warp_totals)
+    dense = problem.dense != 0
+    return (
+        ptx.select(dense, sequence * side.rows, start),
+        ptx.select(dense, length, cutlass.min(length, end - start)),
+        carry,
+    )
+
+
+def _keys_seen(problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
+    diagonal = problem.bottom_right * (k_length - q_length)
+    return visible_keys(problem, diagonal, q_length, k_length)[1]
+
+
+def _bucket(problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
+    keys = cutlass.min(k_length, problem.left + problem.right + 1)
+    keys = ptx.select(q_length > 0, keys, 0)
+    rows = Int64(q_length) * (problem.heads_q // problem.heads_kv)
+    memory_bound = cutlass.min(rows, Int64(keys)) <= layout.MEMORY_BOUND_EXTENT
+    return _bucket_of(Int32(memory_bound), keys)
+
+
+def _bucket_of(queue: Int32, keys: Int32) -> Int32:
+    # The exponent and two mantissa bits of a float are a logarithm in quarter steps.
+    size_class = (ptx.reinterpret(Float32(keys + 1), Int32) >> 21) - (127 << 2)
+    return (queue + 1) * layout.BUCKETS_PER_QUEUE - 1 - size_class
+
+
+@cute.jit
+def _write_scale_tiles(
+    metadata: Metadata, length: cutlass.Constexpr, tile: cutlass.Constexpr, warp_totals: cute.Tensor
+) -> None:
+    """MXFP8 scales pad each sequence to whole tiles."""
+    total = Int32(0)
+    for base in cutlass.range(0, metadata.batch, THREADS, unroll=1):
+        sequence, tiles = base + cute.arch.thread_idx()[0], Int32(0)
+        if sequence < metadata.batch:
+            tiles = cute.ceil_div(metadata.span(sequence)[length], sequence_scales.TILE)
+        first, _, total = block_scan(tiles, total, _add, warp_totals)
+        if sequence < metadata.batch:
+            metadata.span(sequence)[tile] = first
+
+
+@dataclass(frozen=True)
+class SetupKernel:
+    packing: Packing
+    split_rows: int = 0  # a sequence whose packs have more rows is never split
+    counter_words: int = 0  # of a slot for pieces
+    paged: bool = False
+    microscaled: bool = False
+
+    @cute.jit
+    def launch(self, args: Arguments, stream: Any, serving: Any = None) -> None:
+        """`serving` is the forward kernel's `Serving`."""
+        self.attention_setup(args, serving).launch(
+            grid=[1, 1, 1], block=[THREADS, 1, 1], stream=stream
+        )
+
+    @cute.kernel
+    def attention_setup(self, args: Arguments, serving: Any) -> None:
+        # Lets the main kernel start up now. It waits for this one to end before it reads anything.
+        ptx.let_next_kernel_start()
+        shared = cutlass.memory.SmemAllocator()
+        buckets = shared.allocate_tensor(Int32, cute.make_layout(layout.BUCKETS))
+        warp_totals = shared.allocate_tensor(Int32, cute.make_layout(_WARPS))
+        metadata = Metadata.of(args)
+        thread = cute.arch.thread_idx()[0]
+        if thread < layout.BUCKETS:
+            buckets[thread] = 0
+        work = self._write_spans(args, metadata, buckets, warp_totals)
+        if cutlass.const_expr(self.microscaled):
+            _write_scale_tiles(metadata, layout.Q_LENGTH, layout.Q_SCALE_TILE, warp_totals)
+            _write_scale_tiles(metadata, layout.K_LENGTH, layout.K_SCALE_TILE, warp_totals)
+        memory_first = self._write_order(args.problem, metadata, buckets, warp_totals)
+        if cutlass.const_expr(serving is not None):
+            if (thread == 0) & (serving.scaling.amax != 0):
+                ptx.global_array(Float32, serving.scaling.amax)[0] = 0.0
+            # The sort has left each bucket's end. Later sequences are too short to split.
+            shortest = Int32(2 * layout.SHORTEST_SPLIT - self.split_rows)
+            long = memory_first, buckets[_bucket_of(Int32(layout.MEMORY_QUEUE), shortest)]
+            if (serving.splitting.slots > 0) & (long[0] < long[1]):
+                self._write_splits(args, serving.splitting, work, long, warp_totals)
+        self._write_unit_ends(args.problem, metadata, memory_first, warp_totals)
+
+    @cute.jit
+    def _write_spans(
+        self, args: Arguments, metadata: Metadata, buckets: cute.Tensor, warp_totals: cute.Tensor
+    ) -> Int32:
+        """Returns the work of this thread's sequences."""
+        problem, thread, work = args.problem, cute.arch.thread_idx()[0], Int32(0)
+        q_carry, k_carry, live_rows, live_keys = Int32(0), Int32(0), Int32(0), Int32(0)
+        for base in cutlass.range(0, problem.batch, THREADS, unroll=1):
+            sequence = base + thread
+            # Both sides are read before either scan, so that their latencies overlap.
+            q_entry = _read_entry(args.queries, problem, sequence)
+            k_entry = _read_entry(args.keys, problem, sequence)
+            q_start, q_length, q_carry = _place(
+                args.queries, problem, sequence, q_entry, q_carry, warp_totals
+            )
+            k_start, k_length = Int32(0), k_entry[2]
+            if cutlass.const_expr(not self.paged):
+                k_start, k_length, k_carry = _place(
+                    args.keys, problem, sequence, k_entry, k_carry, warp_totals
+                )
+            if sequence < problem.batch:
+                span = metadata.span(sequence)
+                span[layout.Q_START], span[layout.Q_LENGTH] = q_start, q_length
+                span[layout.K_START], span[layout.K_LENGTH] = k_start, k_length
+                span[layout.SPLITS] = 1
+                cute.arch.atomic_add(
+                    buckets.iterator + _bucket(problem, q_length, k_length), Int32(1), scope="cta"
+                )
+                live_rows += q_length
+                live_keys += k_length
+                work = _add_work(work, self._work(problem, q_length, k_length))
+        live_rows = block_scan(live_rows, Int32(0), _add, warp_totals)[2]
+        live_keys = block_scan(live_keys, Int32(0), _add, warp_totals)[2]
+        if thread == 0:
+            metadata.words[layout.LIVE_ROWS] = live_rows
+            metadata.words[layout.LIVE_KEYS] = live_keys
+        return work
+
+    def _units(self, problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
+        heads = self.packing.choose(problem, q_length, k_length)
+        return self.packing.units(problem, q_length, heads)
+
+    def _work(self, problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
+        steps = cute.ceil_div(_keys_seen(problem, q_length, k_length), _WORK_KEYS)
+        return clamp(Int64(self._units(problem, q_length, k_length)) * Int64(steps), _MOST_WORK)
+
+    @cute.jit
+    def _write_order(
+        self, problem: Problem, metadata: Metadata, buckets: cute.Tensor, warp_totals: cute.Tensor
+    ) -> Int32:
+        """Counting sort. Returns where the memory queue starts."""
+        thread = cute.arch.thread_idx()[0]
+        count = Int32(0)
+        if thread < layout.BUCKETS:
+            count = buckets[thread]
+        first = block_scan(count, Int32(0), _add, warp_totals)[0]
+        if thread < layout.BUCKETS:
+            buckets[thread] = first
+        cute.arch.sync_threads()
+        memory_first = buckets[layout.BUCKETS_PER_QUEUE]
+        cute.arch.sync_threads()
+        order = metadata.order()
+        for sequence in cutlass.range(thread, problem.batch, THREADS, unroll=1):
+            span = metadata.span(sequence)
+            bucket = _bucket(problem, span[layout.Q_LENGTH], span[layout.K_LENGTH])
+            order[cute.arch.atomic_add(buckets.iterator + bucket, Int32(1), scope="cta")] = sequence
+        cute.arch.sync_threads()
+        return memory_first
+
+    @cute.jit
+    def _write_splits(
+        self,
+        args: Arguments,
+        splitting: Splitting,
+        work: Int32,
+        positions: tuple[Int32, Int32],
+        warp_totals: cute.Tensor,
+    ) -> None:
+        problem, metadata, thread = args.problem, Metadata.of(args), cute.arch.thread_idx()[0]
+        for word in cutlass.range(thread, splitting.slots * self.counter_words, THREADS, unroll=1):
+            ptx.global_array(Int32, splitting.address)[word] = 0
+        all_work, total = block_scan(work, Int32(0), _add_work, warp_totals)[2], Int32(0)
+        alone = splitting.deterministic != 0
+        shortest = ptx.select(
+            alone, Int32(layout.SHORTEST_DETERMINISTIC_SPLIT), layout.SHORTEST_SPLIT
+        )
+        for base in cutlass.range(positions[0], positions[1], THREADS, unroll=1):
+            position, pieces = base + thread, Int32(0)
+            span = metadata.span(metadata.order()[cutlass.min(position, problem.batch - 1)])
+            q_length, k_length = span[layout.Q_LENGTH], span[layout.K_LENGTH]
+            counted = ptx.select(alone, self._work(problem, q_length, k_length), all_work)
+            share = clamp(Int64(counted) * _WORK_KEYS // Int64(args.blocks), _MOST_WORK)
+            splits = _keys_seen(problem, q_length, k_length) // cutlass.max(share, shortest)
+            splits = cutlass.min(splits, layout.MOST_SPLITS)
+            heads = self.packing.choose(problem, q_length, k_length)
+            few_rows = q_length <= self.split_rows // heads
+            if (position < positions[1]) & few_rows & (splits > 1):
+                pieces = splits * self.packing.units(problem, q_length, heads)
+            first, _, total = block_scan(pieces, total, _add, warp_totals)
+            if pieces > 0:
+                span[layout.SPLITS], span[layout.FIRST_SPLIT] = splits, first
+        cute.arch.sync_threads()
+
+    @cute.jit
+    def _write_unit_ends(
+        self, problem: Problem, metadata: Metadata, memory_first: Int32, warp_totals: cute.Tensor
+    ) -> None:
+        thread = cute.arch.thread_idx()[0]
+        words, order, unit_ends = metadata.words, metadata.order(), metadata.unit_ends()
+        total = Int32(0)
+        # One position past the end, which is where an empty memory queue starts.
+        for base in cutlass.range(0, problem.batch + 1, THREADS, unroll=1):
+            position = base + thread
+            units = Int32(0)
+            if position < problem.batch:
+                span = metadata.span(order[position])
+                units = self._units(problem, span[layout.Q_LENGTH], span[layout.K_LENGTH])
+                units *= span[layout.SPLITS]
+            first, end, total = block_scan(units, total, _add, warp_totals)
+            if position < problem.batch:
+                unit_ends[position] = end
+            if position == memory_first:
+                words[layout.QUEUE_END + layout.COMPUTE_QUEUE] = first
+                words[layout.NEXT_WORK_TILE + layout.MEMORY_QUEUE] = first
+        if thread == 0:
+            words[layout.NEXT_WORK_TILE + layout.COMPUTE_QUEUE] = 0
+            words[layout.QUEUE_FIRST + layout.COMPUTE_QUEUE] = 0
+            words[layout.QUEUE_FIRST + layout.MEMORY_QUEUE] = memory_first
+            words[layout.QUEUE_END + layout.MEMORY_QUEUE] = total

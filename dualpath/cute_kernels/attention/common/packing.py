@@ -1,0 +1,96 @@
+"""How tokens and query heads fill a tile's rows, heads fastest.
+
+A *narrow* pack of heads is a power of two, so it wastes no row and a warp has whole tokens. A
+*wide* pack is the whole group, or as much as fits: keys are read once for all of it, but the rows
+left over in each stretch are dead. Every sequence takes the pack that costs it less.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Uint32
+
+from dualpath.cute_kernels.attention.common.arguments import Problem
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.integers import divide, divide_up
+
+_NO_TOKEN = 1 << 16
+# Wide packs store their output without TMA, so they must save more than this.
+_WIDE_COST = 1.125
+
+
+@dataclass(frozen=True)
+class Packing:
+    tile_rows: int
+    stretch: int  # rows that begin with a token's first head
+    narrow: int = 1
+    wide: int = 1
+
+    @property
+    def has_choice(self) -> bool:
+        return self.wide != self.narrow
+
+    def choose(self, problem: Problem, q_length: Int32, k_length: Int32) -> Any:
+        """The heads in a sequence's packs."""
+        if not self.has_choice:
+            return self.narrow
+
+        def cost(heads: int) -> Float32:
+            keys = cutlass.min(k_length, problem.left + problem.right + self.tokens(heads))
+            return Float32(self.units(problem, q_length, heads)) * Float32(keys)
+
+        saves = cost(self.wide) * _WIDE_COST < cost(self.narrow)
+        return ptx.select(saves, Int32(self.wide), self.narrow)
+
+    def per_pack(self, heads: Any, value: Callable[[int], Any]) -> Any:
+        """`value(heads)`, worked out with a constant."""
+        if isinstance(heads, int):
+            return value(heads)
+        if not self.has_choice:
+            return value(self.narrow)
+        return ptx.select(self.is_wide(heads), Int32(value(self.wide)), value(self.narrow))
+
+    def is_wide(self, heads: Int32) -> Boolean:
+        return heads == self.wide
+
+    def tokens(self, heads: Any) -> Any:
+        """Of a tile."""
+        return self.per_pack(heads, lambda n: self.tile_rows // self.stretch * (self.stretch // n))
+
+    def tiles(self, q_length: Int32, heads: Any) -> Int32:
+        return self.per_pack(heads, lambda n: divide_up(q_length, self.tokens(n)))
+
+    def packs(self, query_heads: Int32, heads: Any) -> Int32:
+        return self.per_pack(heads, lambda n: divide(query_heads, n))
+
+    def units(self, problem: Problem, q_length: Int32, heads: Any) -> Int32:
+        return self.tiles(q_length, heads) * self.packs(problem.heads_q, heads)
+
+    def token(self, row: Int32, heads: Any) -> Int32:
+        """A dead row gets the token after its stretch."""
+
+        def token(n: int) -> Int32:
+            if self.stretch % n == 0 or self.stretch == self.tile_rows:
+                return divide(row, n)
+            return divide(row, self.stretch) * (self.stretch // n) + divide(self._within(row), n)
+
+        return self.per_pack(heads, token)
+
+    def token_and_head(self, row: Int32, heads: Any) -> tuple[Int32, Int32]:
+        """Here a dead row's token is past every tile."""
+
+        def token(n: int) -> Int32:
+            found, live_rows = self.token(row, n), self.stretch // n * n
+            if live_rows == self.stretch:
+                return found
+            return ptx.select(self._within(row) < live_rows, found, _NO_TOKEN)
+
+        def head(n: int) -> Int32:
+            return Int32(Uint32(self._within(row) if self.stretch % n else row) % n)
+
+        return self.per_pack(heads, token), self.per_pack(heads, head)
+
+    def _within(self, row: Int32) -> Int32:
+        return Int32(Uint32(row) % self.stretch)

@@ -1,0 +1,82 @@
+"""Attention backward for Hopper: persistent blocks of one moving and two maths warpgroups.
+
+A block keeps a key tile's dK and dV in registers, and adds its share of dQ to FP32 sums in memory.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import cute
+from cutlass.cute.nvgpu import cpasync
+
+from dualpath.cute_kernels.attention.common.metadata import SetupKernel
+from dualpath.cute_kernels.attention.common.packing import Packing
+from dualpath.cute_kernels.attention.sm90.backward import arguments, producer, query_rows
+from dualpath.cute_kernels.attention.sm90.backward.arguments import BackwardArguments
+from dualpath.cute_kernels.attention.sm90.backward.block import Block, Descriptors, describe
+from dualpath.cute_kernels.attention.sm90.backward.config import BackwardConfig
+from dualpath.cute_kernels.attention.sm90.backward.consumer import MathsWarpgroup
+from dualpath.cute_kernels.jit.placeholders import placeholder
+
+_MOVER_REGISTERS, _MATHS_REGISTERS = 24, 240
+
+
+@dataclass(frozen=True)
+class BackwardKernel:
+    config: BackwardConfig
+
+    @cute.jit
+    def __call__(self, args: BackwardArguments, stream: CUstream) -> None:
+        config, blocks = self.config, args.forward.blocks
+        descriptors, rows = describe(config, args), query_rows.QueryRows(config)
+        packing = Packing(config.tile_keys, config.tile_keys)
+        SetupKernel(packing).launch(arguments.transposed(args), stream)
+        rows.attention_backward_prepare(args).launch(
+            grid=[rows.blocks(args), 1, 1], block=[query_rows.THREADS, 1, 1], stream=stream
+        )
+        self.attention_backward(args, descriptors).launch(
+            grid=[blocks, 1, 1], block=[384, 1, 1], min_blocks_per_mp=1, stream=stream
+        )
+        # Even with few queries, there may be many spare key rows to clear.
+        rows.attention_backward_finish(args).launch(
+            grid=[cutlass.max(rows.blocks(args), 8 * blocks), 1, 1],
+            block=[query_rows.THREADS, 1, 1],
+            min_blocks_per_mp=1,  # or ptxas spills to reach an occupancy that this doesn't need
+            stream=stream,
+        )
+
+    @cute.kernel
+    def attention_backward(self, args: BackwardArguments, descriptors: Descriptors) -> None:
+        block = Block.allocate(self.config, args, descriptors)
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        if warp == 0:
+            with cute.arch.elect_one():
+                block.initialize()
+        elif warp == 1:
+            for descriptor in descriptors:
+                cpasync.prefetch_descriptor(descriptor.atom)
+        cute.arch.sync_threads()
+
+        if warp < 4:
+            cute.arch.setmaxregister_decrease(_MOVER_REGISTERS)
+            if warp == 0:
+                producer.schedule_and_load_keys(block)
+            elif warp == 1:
+                producer.load_queries(block)
+            else:
+                producer.write_sums(block, warp - 2)
+        else:
+            cute.arch.setmaxregister_increase(_MATHS_REGISTERS)
+            if cutlass.const_expr(not self.config.wide):
+                MathsWarpgroup.create(block, warp - 4, with_dk=True, with_dv=True).run()
+            elif warp < 8:
+                MathsWarpgroup.create(block, warp - 4, with_dk=False, with_dv=True).run()
+            else:
+                MathsWarpgroup.create(block, warp - 4, with_dk=True, with_dv=False).run()
+
+
+def entry_point(config: BackwardConfig) -> tuple[Any, ...]:
+    """The function to compile and the arguments to compile it against."""
+    return BackwardKernel(config), placeholder(BackwardArguments), cute.runtime.make_fake_stream()

@@ -1,0 +1,39 @@
+"""Scratch memory of the backward pass. It has no padding, so empty sequences cost none.
+
+Each array is divided by pack of heads. Within a pack, row `token * packed_heads + head` counts
+tokens through the whole buffer, so a query tile's rows are neighbours.
+"""
+
+from dataclasses import dataclass
+
+from cutlass import Int32, Int64
+
+from dualpath.cute_kernels.attention.sm90.backward.arguments import BackwardArguments
+from dualpath.cute_kernels.attention.sm90.backward.config import SUM_ROW_BYTES, BackwardConfig
+
+
+@dataclass(frozen=True)
+class Scratch:
+    config: BackwardConfig
+    args: BackwardArguments
+
+    def statistics(self, pack: Int32, token: Int32) -> Int64:
+        """Per row: the LSE in base 2, and delta."""
+        return self.args.statistics + self._index(pack, token) * (8 * self.config.packed_heads)
+
+    def sums(self, pack: Int32, panel: Int32, token: Int32) -> Int64:
+        """Per row: 64 columns of dQ in FP32, in the order of `chunk_offset`."""
+        index = self._index(pack * self.config.panels + panel, token)
+        return self.args.sums + index * (SUM_ROW_BYTES * self.config.packed_heads)
+
+    def turns(self, pack: Int32, panel: Int32, token: Int32) -> Int64:
+        """How many key tiles have added to the panel whose tile starts at `token`."""
+        return self.args.turns + self._index(pack * self.config.panels + panel, token) * 4
+
+    def _index(self, array: Int32, token: Int32) -> Int64:
+        return Int64(array) * Int64(self.args.tokens) + Int64(token)
+
+
+def chunk_offset(row: Int32, chunk: Int32) -> Int32:
+    """Where a row keeps eight of its sums. Shuffled, so that staging them has no bank conflicts."""
+    return ((row & 3) ^ chunk) * 32

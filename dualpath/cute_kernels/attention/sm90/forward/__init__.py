@@ -1,0 +1,1 @@
+"""The attention forward kernel for Hopper."""

@@ -1,0 +1,123 @@
+"""Attention forward for Hopper: persistent blocks of one loader and 2 or 3 maths warpgroups.
+
+MXFP8 adds two decoder warpgroups between them.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Int32, cute
+
+from dualpath.cute_kernels.attention.common.arguments import Arguments, Serving
+from dualpath.cute_kernels.attention.common.metadata import Metadata, SetupKernel
+from dualpath.cute_kernels.attention.common.padding import clear_padding
+from dualpath.cute_kernels.attention.common.split_kv import COUNTERS
+from dualpath.cute_kernels.attention.sm90.forward import producer
+from dualpath.cute_kernels.attention.sm90.forward.block import (
+    Block,
+    Descriptors,
+    describe,
+    packing_of,
+)
+from dualpath.cute_kernels.attention.sm90.forward.config import WARPGROUP_ROWS, ForwardConfig
+from dualpath.cute_kernels.attention.sm90.forward.consumer import MathsWarpgroup
+from dualpath.cute_kernels.attention.sm90.forward.decoder import decode_keys, decode_values
+from dualpath.cute_kernels.attention.sm90.forward.transposer import transpose_values
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.jit.placeholders import placeholder
+
+# (decoder, maths) warpgroups -> registers per thread of (the loaders, each decoder, the maths).
+# Together they are what a block gets.
+_REGISTERS = {
+    (0, 2): (40, 232),
+    (0, 3): (32, 160),
+    (2, 2): (24, 32, 40, 192),
+}
+
+
+@dataclass(frozen=True)
+class ForwardKernel:
+    config: ForwardConfig
+
+    @cute.jit
+    def __call__(self, args: Arguments, serving: Serving, stream: CUstream) -> None:
+        config = self.config
+        descriptors = describe(config, args, serving)
+        SetupKernel(
+            packing_of(config),
+            WARPGROUP_ROWS,
+            COUNTERS * config.piece_warps,
+            config.page_rows > 0,
+            config.microscaled,
+        ).launch(args, stream, serving)
+        self.attention_forward(args, serving, descriptors).launch(
+            grid=[args.blocks, 1, 1],
+            block=[128 * (1 + config.decoders + config.warpgroups), 1, 1],
+            min_blocks_per_mp=1,
+            stream=stream,
+            use_pdl=True,
+        )
+
+    @cute.kernel
+    def attention_forward(
+        self, args: Arguments, serving: Serving, descriptors: Descriptors
+    ) -> None:
+        config = self.config
+        block = Block.allocate(config, args, serving, descriptors)
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        if warp == 0:
+            with cute.arch.elect_one():
+                block.initialize()
+        elif warp == 1:
+            descriptors.prefetch()
+        block.clear_unloaded()
+        cute.arch.sync_threads()
+
+        registers = _REGISTERS[config.decoders, config.warpgroups]
+        first_maths_warp = 4 * (1 + config.decoders)
+        if warp < 4:
+            cute.arch.setmaxregister_decrease(registers[0])
+            _load(block, warp)
+        elif warp < first_maths_warp:
+            _decode(block, warp, registers)
+        else:
+            cute.arch.setmaxregister_increase(registers[-1])
+            MathsWarpgroup.create(block, warp - first_maths_warp).run()
+
+
+@cute.jit
+def _load(block: Block, warp: Int32) -> None:
+    # Waits for the setup kernel. Other warps touch no global memory before they get a unit.
+    ptx.wait_for_previous_kernel()
+    if warp == 0:
+        producer.schedule_and_load_queries(block)
+    elif warp == 1:
+        block.units.for_each(partial(producer.load_keys, block), Int32(0))
+    elif warp == 2:
+        block.units.for_each(partial(_value_job(block.config), block), Int32(0))
+    else:
+        clear_padding(block.args, Metadata.of(block.args), block.config.out_dtype.itemsize)
+
+
+def _value_job(config: ForwardConfig) -> Any:
+    return transpose_values if config.fp8 else producer.load_values
+
+
+@cute.jit
+def _decode(block: Block, warp: Int32, registers: cutlass.Constexpr) -> None:
+    if cutlass.const_expr(block.config.microscaled):
+        if warp < 8:
+            cute.arch.setmaxregister_decrease(registers[1])
+            block.units.for_each(partial(decode_keys, block), (Int32(0), Int32(0)))
+        else:
+            cute.arch.setmaxregister_decrease(registers[2])
+            block.units.for_each(partial(decode_values, block), Int32(0))
+
+
+def entry_point(config: ForwardConfig) -> tuple[Any, ...]:
+    """The function to compile and the arguments to compile it against."""
+    arguments = placeholder(Arguments), placeholder(Serving)
+    return ForwardKernel(config), *arguments, cute.runtime.make_fake_stream()

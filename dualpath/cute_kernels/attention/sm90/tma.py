@@ -1,0 +1,169 @@
+"""TMA copies of row tiles that stop at the end of a sequence.
+
+TMA clips only at a tensor's edge, but a tile must not touch the next sequence or a gap: a NaN there
+survives a weight of 0, and a store would overwrite it. So the descriptor gets two token axes with
+the same stride. `back` has a fixed extent and its edge does the clipping; `end` slides that edge to
+any row. Row `end - REACH + back` is what a coordinate pair means.
+
+That puts the descriptor's base before the tensor. A load of a box that is wholly out of bounds
+reads near the base, where nothing may be mapped. So every loaded box must hold a live element.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Int32, cute
+from cutlass.cute.nvgpu import cpasync
+
+from dualpath.cute_kernels.attention.common.arguments import Operand
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.panels import (
+    ROW_BYTES,
+    Descriptor,
+    panel_columns,
+    swizzle,
+    swizzled,
+)
+from dualpath.cute_kernels.common.pipeline import Ring
+
+REACH = 256  # the most rows a TMA box can have
+
+
+@dataclass(frozen=True)
+class Box:
+    """A panel of `tokens` x `heads` rows, heads fastest."""
+
+    dtype: Any
+    heads: int
+    tokens: int
+
+    @property
+    def columns(self) -> int:
+        return panel_columns(self.dtype)
+
+    @property
+    def elements(self) -> int:
+        return self.columns * self.heads * self.tokens
+
+    @property
+    def bytes(self) -> int:
+        return ROW_BYTES * self.heads * self.tokens
+
+    def describe(
+        self, operation: Any, operand: Operand, shape: tuple[Int32, Int32, Int32, Int32]
+    ) -> Descriptor:
+        entries, rows, heads, columns = shape
+        address = operand.address - operand.token_stride * (REACH * self.dtype.width // 8)
+        strides = (operand.head_stride, *[operand.token_stride] * 2, operand.batch_stride)
+        tensor = cute.make_tensor(
+            cute.make_ptr(self.dtype, address, cutlass.AddressSpace.gmem, assumed_align=16),
+            cute.make_layout(
+                (columns, heads, REACH, rows + 1, entries),
+                stride=(1, *(cute.assume(stride, self.columns // 8) for stride in strides)),
+            ),
+        )
+        shared = cute.make_composed_layout(swizzle(), 0, cute.make_layout(self._shape))
+        atom, coordinates = cpasync.make_tiled_tma_atom(operation, tensor, shared, self._shape)
+        return Descriptor(atom, coordinates)
+
+    def locate(
+        self,
+        descriptor: Descriptor,
+        shared: cute.Pointer,
+        place: tuple[Int32, Int32, Int32, Int32],
+        panel: int | Int32,
+    ) -> tuple[cute.Tensor, cute.Tensor]:
+        """(shared, global) operands of a copy at `place` = (entry, row, rows left, head)."""
+        entry, row, rows_left, head = place
+        tokens = cutlass.min(rows_left, self.tokens)
+        window = cute.domain_offset(
+            (panel * self.columns, head, REACH - tokens),
+            descriptor.coordinates[None, None, None, row + tokens, entry],
+        )
+        in_global = cute.local_tile(window, self._shape, (0, 0, 0))
+        in_shared = cute.make_tensor(swizzled(shared), cute.make_layout(self._shape))
+        return cpasync.tma_partition(
+            descriptor.atom,
+            0,
+            cute.make_layout(1),
+            cute.group_modes(in_shared, 0, 3),
+            cute.group_modes(in_global, 0, 3),
+        )
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        return self.columns, self.heads, self.tokens
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """An array of tiles in shared memory, and the descriptor that moves them."""
+
+    descriptor: Any  # None for tiles that the block writes itself
+    box: Box
+    panels: int
+    count: int
+    base: cute.Pointer
+    stack: int = 1  # a panel has room for this many boxes, one below the other
+    shorter_box: Box | None = None  # if given, what a copy moves in place of a whole box
+
+    @staticmethod
+    def allocate(
+        shared: Any, descriptor: Any, box: Box, panels: int, count: int, stack: int = 1
+    ) -> "Tiles":
+        base = shared.allocate(count * panels * stack * box.bytes, byte_alignment=1024)
+        return Tiles(descriptor, box, panels, count, cute.recast_ptr(base, dtype=box.dtype), stack)
+
+    @property
+    def bytes(self) -> int:
+        """Of one box in each panel."""
+        return self.panels * self.box.bytes
+
+    @property
+    def moved(self) -> Box:
+        return self.shorter_box or self.box
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.stack * self.box.bytes
+
+    def panel(self, tile: Int32, panel: int = 0, level: int = 0) -> cute.Pointer:
+        offset = ((tile * self.panels + panel) * self.stack + level) * self.box.elements
+        return self.base + cute.assume(offset, self.box.elements)
+
+    def address(self, tile: Int32) -> Int32:
+        return Int32(self.base.toint()) + tile * (self.panels * self.panel_bytes)
+
+    @cute.jit
+    def clear(self) -> None:
+        """For all threads of the block."""
+        first, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
+        end = self.address(self.count)
+        for address in cutlass.range(self.address(0) + 16 * first, end, 16 * threads):
+            ptx.store_shared(address, [Int32(0)] * 4)
+        cute.arch.fence_view_async_shared()
+
+    def load(self, ring: Ring, item: Int32, tile: Int32, place: tuple[Int32, ...]) -> None:
+        ring.wait_empty(item)
+        ring.expect_bytes(item, self.bytes)
+        self.copy_in(ring.full_barrier(item), tile, place)
+
+    def copy_in(
+        self,
+        barrier: cute.Pointer,
+        tile: Int32,
+        place: tuple[Int32, ...],
+        level: int = 0,
+        panels: range | None = None,
+    ) -> None:
+        """`panels` are the source's, and fill the tile from its start."""
+        for index, panel in enumerate(range(self.panels) if panels is None else panels):
+            pointer = self.panel(tile, index, level)
+            shared, source = self.moved.locate(self.descriptor, pointer, place, panel)
+            cute.copy(self.descriptor.atom, source, shared, tma_bar_ptr=barrier)
+
+    def prefetch(self, place: tuple[Int32, ...], panels: range | None = None) -> None:
+        for panel in range(self.panels) if panels is None else panels:
+            source = self.moved.locate(self.descriptor, self.base, place, panel)[1]
+            cute.prefetch(self.descriptor.atom, source)

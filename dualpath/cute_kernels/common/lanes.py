@@ -1,0 +1,52 @@
+"""Reductions and prefix scans over the lanes of a warp, and the threads of a block."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import cutlass
+from cutlass import Int32, cute
+
+from dualpath.cute_kernels.common import ptx
+
+Combine = Callable[[Any, Any], Any]
+
+
+def reduce(value: Any, combine: Combine, distances: Iterable[int]) -> Any:
+    """Over the lanes whose numbers differ only in the bits `distances`. All get the result."""
+    for distance in distances:
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
+    return value
+
+
+def neighbours(count: int) -> list[int]:
+    """The `distances` within each run of `count` lanes, a power of two."""
+    return [1 << bit for bit in range(count.bit_length() - 1)]
+
+
+def warp_scan(value: Int32, combine: Combine) -> Int32:
+    for step in (1, 2, 4, 8, 16):
+        earlier = cute.arch.shuffle_sync_up(value, step, mask_and_clamp=0)
+        value = ptx.select(cute.arch.lane_idx() >= step, combine(earlier, value), value)
+    return value
+
+
+@cute.jit
+def block_scan(
+    value: Int32, carry: Int32, combine: cutlass.Constexpr, warp_totals: cute.Tensor
+) -> tuple[Int32, Int32, Int32]:
+    """(exclusive, inclusive, total) of a scan that starts from `carry`. 0 must be neutral.
+
+    `warp_totals` is shared memory with one word per warp.
+    """
+    lane, warp, warps = cute.arch.lane_idx(), cute.arch.warp_idx(), cute.size(warp_totals)
+    in_warp = warp_scan(value, combine)
+    cute.arch.sync_threads()
+    if lane == 31:
+        warp_totals[warp] = in_warp
+    cute.arch.sync_threads()
+    through_warp = combine(carry, warp_scan(warp_totals[lane % warps], combine))
+    before_warp = ptx.select(warp > 0, cute.arch.shuffle_sync(through_warp, warp - 1), carry)
+    inclusive = combine(before_warp, in_warp)
+    previous = cute.arch.shuffle_sync_up(inclusive, 1, mask_and_clamp=0)
+    exclusive = ptx.select(lane > 0, previous, before_warp)
+    return exclusive, inclusive, cute.arch.shuffle_sync(through_warp, warps - 1)

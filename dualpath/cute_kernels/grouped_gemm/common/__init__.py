@@ -1,0 +1,1 @@
+"""The parts of the grouped GEMM that every architecture shares."""

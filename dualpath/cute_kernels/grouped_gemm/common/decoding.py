@@ -1,0 +1,114 @@
+"""MXFP8 and NVFP4 weights, decoded in registers to pairs of 16-bit values.
+
+A product wants each of four neighbouring threads to hold two in every eight elements of a row. Here
+a thread takes a contiguous quarter of the row instead, so that it loads whole words and needs few
+scales. A sum doesn't care about order, provided that the tokens have the same one: see `reorder`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32, Int64, Uint32, cute
+
+from dualpath.cute_kernels.common import fp8, ptx
+from dualpath.cute_kernels.common.integers import divide
+from dualpath.cute_kernels.grouped_gemm.common.arguments import Array
+from dualpath.cute_kernels.grouped_gemm.common.config import Tiling
+from dualpath.specs.encoding import Encoding
+from dualpath.specs.grouped_gemm import NVFP4_RANGE, Storage
+
+
+def reorder(words: list[Int32], weights: Encoding) -> list[Int32]:
+    """Eight 16-bit values, paired as eight weights are when they are decoded."""
+    if weights.per_byte == 1:
+        return words
+    return [
+        ptx.pick_bytes(words[i // 2], words[i // 2 + 2], (0x5410, 0x7632)[i % 2]) for i in range(4)
+    ]
+
+
+def read_factors(tiling: Tiling, row_scales: Int32, step: Int32, dtype: Any) -> list[Int32]:
+    """For the blocks in this thread's quarter of a row, whose scales are in shared memory."""
+    length, quarter = tiling.storage.weights.block, tiling.depth // 4
+    blocks, first = max(quarter // length, 1), (4 * step + cute.arch.lane_idx() % 4) * quarter
+    byte = divide(first, length) & (4 * tiling.scale_words - 1)
+    scales = ptx.read_shared(row_scales + byte, blocks)
+    if tiling.storage.weights.scale == "e4m3":
+        return [factor for word in scales for factor in _nvfp4_factors(word, dtype)]
+    return [_mxfp8_factor(scales[0] >> 8 * i & 255, dtype) for i in range(blocks)]
+
+
+def decode(
+    storage: Storage, words: Sequence[Int32], factors: Sequence[Int32], dtype: Any
+) -> list[Int32]:
+    """A quarter of a row. Each product takes the next two pairs."""
+    pairs = []
+    for i, word in enumerate(words):
+        if storage.weights.element == "e2m1":
+            pairs += _nvfp4(word, factors[i // 2], dtype)
+        else:
+            pairs += _mxfp8(word, factors[i // 8], storage.weights.e5m2, dtype)
+    return pairs
+
+
+def nvfp4_gain(amax: Array, group: Int32, dtype: Any) -> Float32:
+    """For the sums. Decoded weights are exact, but lack the amax and are too small."""
+    (bits,) = ptx.load_if(True, amax.address + Int64(group) * amax.stride, 4)
+    shortfall = 2.0**8 if dtype is cutlass.BFloat16 else 2.0**7
+    return ptx.reinterpret(bits, Float32) * (shortfall / NVFP4_RANGE)
+
+
+def _nvfp4_factors(scales: Int32, dtype: Any) -> list[Int32]:
+    """What `_nvfp4` takes, for each of four E4M3 scales: the scale, as large as `dtype` allows."""
+    factors = []
+    for pair in (scales, scales >> 16):
+        halves = fp8.pair_to_halves(pair, False)
+        if dtype is cutlass.BFloat16:
+            for scale in ptx.unpack_pair(halves, cutlass.Float16):
+                bits = ptx.reinterpret(scale * 2.0**118, Int32)
+                factors.append(ptx.pick_bytes(bits, bits, 0x3232))
+        else:
+            both = ptx.multiply_pairs(halves, Int32(0x58005800), dtype)  # by 2^7
+            factors += [ptx.pick_bytes(both, both, half) for half in (0x1010, 0x3232)]
+    return factors
+
+
+def _nvfp4(word: Int32, factor: Int32, dtype: Any) -> list[Int32]:
+    """Eight codes, as the pairs (0, 4), (1, 5), (2, 6) and (3, 7).
+
+    A code's three magnitude bits, put astride the end of a float's exponent field, read as its
+    value times a tiny power of two, subnormal included. Its sign has further to go, so two codes at
+    a time first get their signs moved that much away.
+    """
+    if dtype is cutlass.BFloat16:
+        low = ptx.pick_bits(0x00770077, word, word << 6)
+        high = ptx.pick_bits(0x01DC01DC, Int32(Uint32(word) >> 6), word)
+        placed, mask = [low << 6, low << 2, high << 4, high], 0x81C081C0
+    else:
+        even = ptx.pick_bits(0x07070707, word, word << 3)
+        odd = ptx.pick_bits(0x0E0E0E0E, Int32(Uint32(word) >> 3), word)
+        placed, mask = [even << 9, odd << 8, even << 1, odd], 0x8E008E00
+    return [ptx.multiply_pairs(bits & (mask - 2**32), factor, dtype) for bits in placed]
+
+
+def _mxfp8_factor(exponent: Int32, dtype: Any) -> Int32:
+    """What `_mxfp8` takes for an E8M0 scale: a pair in BF16, whose range suffices, or FP32."""
+    bits = ptx.select(exponent == 255, Int32(0x7FC00000), cutlass.max(exponent << 23, 1 << 22))
+    return ptx.pick_bytes(bits, bits, 0x3232) if dtype is cutlass.BFloat16 else bits
+
+
+def _mxfp8(word: Int32, factor: Int32, e5m2: bool, dtype: Any) -> list[Int32]:
+    """Four elements, as the pairs (0, 1) and (2, 3)."""
+    pairs = []
+    for two in (word, word >> 16):
+        low, high = ptx.unpack_pair(fp8.pair_to_halves(two, e5m2), cutlass.Float16)
+        if dtype is cutlass.BFloat16:
+            exact = ptx.pick_bytes(
+                ptx.reinterpret(low, Int32), ptx.reinterpret(high, Int32), 0x7632
+            )
+            pairs.append(ptx.multiply_pairs(exact, factor, dtype))
+        else:
+            scale = ptx.reinterpret(factor, Float32)
+            pairs.append(ptx.pack_pair(low * scale, high * scale, dtype))
+    return pairs

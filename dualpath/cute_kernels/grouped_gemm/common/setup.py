@@ -1,0 +1,62 @@
+"""The first kernel: it zeroes the tile counter, and reorders tokens for decoded weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Int32, Int64, cute
+
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.integers import divide, divide_up
+from dualpath.cute_kernels.grouped_gemm.common import decoding
+from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments, Operand
+from dualpath.specs.grouped_gemm import Storage
+
+_THREADS = 128
+_SHARE = 32  # elements that a thread moves
+
+
+@dataclass(frozen=True)
+class SetupKernel:
+    storage: Storage
+    depth: int  # elements are reordered within runs of this many, and rows are padded to it
+
+    def padded_columns(self, args: Arguments) -> Int32:
+        return divide_up(args.problem.columns, self.depth) * self.depth
+
+    def reordered(self, args: Arguments) -> Operand:
+        return Operand(args.reordered, Int64(self.padded_columns(args)) * 2, Int64(0))
+
+    @cute.jit
+    def launch(self, args: Arguments, stream: Any) -> None:
+        blocks = Int32(1)
+        if cutlass.const_expr(self.storage.decoded):
+            threads = Int64(args.problem.rows) * Int64(self.padded_columns(args) // _SHARE)
+            blocks = Int32((threads + (_THREADS - 1)) // _THREADS)
+        self.grouped_gemm_setup(args).launch(
+            grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream
+        )
+
+    @cute.kernel
+    def grouped_gemm_setup(self, args: Arguments) -> None:
+        # The main kernel may start now. It waits for this one before it uses what is written here.
+        ptx.let_next_kernel_start()
+        thread = Int64(cute.arch.block_idx()[0]) * _THREADS + Int64(cute.arch.thread_idx()[0])
+        ptx.store_if(thread == 0, args.counter, 4, [Int32(0)])
+        if cutlass.const_expr(self.storage.decoded):
+            self._reorder(args, thread)
+
+    def _reorder(self, args: Arguments, thread: Int64) -> None:
+        """Takes eight elements from each quarter of a run, and interleaves their pairs."""
+        problem, shares = args.problem, Int64(self.padded_columns(args) // _SHARE)
+        row = thread // shares
+        share, exists = Int32(thread - row * shares), row < Int64(problem.rows)
+        run = divide(share, self.depth // _SHARE)
+        first = run * self.depth + 8 * (share - run * (self.depth // _SHARE))
+        quarters = []
+        for column in (first + quarter * self.depth // 4 for quarter in range(4)):
+            source = args.tokens.address + row * args.tokens.row_stride + Int64(2 * column)
+            words = ptx.load_if(exists & (column < problem.columns), source, 16)
+            quarters.append(decoding.reorder(words, self.storage.weights))
+        for i, pairs in enumerate(zip(*quarters, strict=True)):
+            ptx.store_if(exists, args.reordered + thread * (2 * _SHARE) + 16 * i, 16, pairs)

@@ -1,0 +1,107 @@
+"""Grouped GEMM on warp-wide MMA, for sm_8x and sm_12x: persistent blocks of eight equal warps."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Int32, cute
+
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import (
+    Cursor,
+    Schedule,
+    Tile,
+    claim_if,
+    clear_tail,
+)
+from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
+from dualpath.cute_kernels.grouped_gemm.sm80 import mainloop
+from dualpath.cute_kernels.grouped_gemm.sm80.config import CLAIM_BYTES, THREADS, GemmConfig
+from dualpath.cute_kernels.grouped_gemm.sm80.mainloop import Warp
+from dualpath.cute_kernels.grouped_gemm.sm80.stages import Stages
+from dualpath.cute_kernels.jit.placeholders import placeholder
+from dualpath.cute_kernels.jit.target import traced
+
+
+@dataclass(frozen=True)
+class GemmKernel:
+    config: GemmConfig
+
+    @cute.jit
+    def __call__(self, args: Arguments, stream: CUstream) -> None:
+        SetupKernel(self.config.storage, self.config.depth).launch(args, stream)
+        self.grouped_gemm_mma(args).launch(
+            grid=[args.blocks, 1, 1],
+            block=[THREADS, 1, 1],
+            min_blocks_per_mp=1,
+            stream=stream,
+            use_pdl=traced().overlaps_launches,
+        )
+
+    @cute.kernel
+    def grouped_gemm_mma(self, args: Arguments) -> None:
+        config, shared = self.config, cutlass.memory.SmemAllocator()
+        stages = Stages.allocate(shared, config, args)
+        claimed = Int32(shared.allocate(CLAIM_BYTES, CLAIM_BYTES).toint())
+        warp, thread = mainloop.create(stages), cute.arch.thread_idx()[0]
+        gradient = config.order == "gradient"
+        schedule = Schedule(args, config.tokens, config.granule, config.features, gradient)
+
+        # Every warp finds the block's tile for itself. The first needs no claim.
+        tile, cursor = schedule.locate(Cursor.before_first(), cute.arch.block_idx()[0])
+        ptx.wait_for_previous_kernel()
+        stages.start_tile(tile)
+        while tile.group >= 0:
+            self._compute_lowest(warp, tile, claimed, config.tokens)
+            index = cute.arch.make_warp_uniform(ptx.read_shared(claimed, 4)[0])
+            following, cursor = schedule.locate(cursor, args.blocks + index)
+            # The next tile's first operands arrive while this one's results leave.
+            stages.start_tile(following)
+            warp.store(tile)
+            tile = following
+        if cutlass.const_expr(not gradient):
+            clear_tail(args, tile.row, thread, THREADS)
+
+    @cute.jit
+    def _compute_lowest(
+        self, warp: cutlass.Constexpr, tile: Tile, claimed: Int32, rows: cutlass.Constexpr
+    ) -> None:
+        """Each height has a loop of its own, without a branch."""
+        lower = rows - self.config.granule
+        if cutlass.const_expr(lower == 0):  # noqa: SIM114
+            self._compute(warp, tile, claimed, rows)
+        elif tile.rows > lower:
+            self._compute(warp, tile, claimed, rows)
+        else:
+            self._compute_lowest(warp, tile, claimed, lower)
+
+    @cute.jit
+    def _compute(
+        self, warp: cutlass.Constexpr, tile: Tile, claimed: Int32, rows: cutlass.Constexpr
+    ) -> None:
+        """Leaves every stage free, and the number of the next tile in `claimed`."""
+        bands, claims = self.config.bands(rows), cute.arch.thread_idx()[0] == 0
+        before = claim_if(claims, warp.stages.args)
+        warp.begin()
+        for step in cutlass.range(warp.stages.steps(tile), unroll=1):
+            self._step(warp, tile, step, bands)
+        if claims:
+            ptx.store_shared(claimed, [before])
+        # Stages of zeros may be on their way, and must not land on the next tile's.
+        ptx.wait_for_copies()
+        cute.arch.sync_threads()
+        warp.finish(bands)
+
+    def _step(self, warp: Warp, tile: Tile, step: Int32, bands: int) -> None:
+        stages, ahead = warp.stages, self.config.stages - 1
+        ptx.wait_for_copy_groups(ahead - 1)
+        # Past it, this step's stage is whole, and nobody reads the last step's any more.
+        cute.arch.sync_threads()
+        warp.step(stages.of(step), step, bands, lambda: stages.start_load(tile, step + ahead))
+
+
+def entry_point(config: GemmConfig) -> tuple[Any, ...]:
+    """The function to compile and the arguments to compile it against."""
+    return GemmKernel(config), placeholder(Arguments), cute.runtime.make_fake_stream()

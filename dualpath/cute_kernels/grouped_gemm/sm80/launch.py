@@ -1,0 +1,57 @@
+"""Which calls the warp-MMA grouped GEMM takes, and with what tiles. Imports no DSL."""
+
+from dualpath.cute_kernels.grouped_gemm.common.launch import (
+    Call,
+    kind,
+    launch,
+    operand_objections,
+    operands,
+)
+from dualpath.cute_kernels.grouped_gemm.sm80 import config as configs
+from dualpath.cute_kernels.jit.cache import Build
+from dualpath.cute_kernels.jit.support import build_objections, warp_mma_objections
+from dualpath.cute_kernels.jit.target import target_of
+from dualpath.runtime.architectures import Architecture
+from dualpath.specs.grouped_gemm import GemmCall, GemmOutputs
+
+MODULE = "dualpath.cute_kernels.grouped_gemm.sm80.kernel"
+
+
+def objections(arch: Architecture, call: Call) -> list[str]:
+    if reasons := warp_mma_objections(arch):
+        return reasons
+    if isinstance(call, GemmCall) and call.storage.fp8_mma and not arch.converts_to_fp8:
+        return [f"FP8 needs sm_89 or later, not {arch.name}"]
+    return (
+        operand_objections(call)
+        or _length_objections(call)
+        or build_objections(lambda: build(arch, call))
+    )
+
+
+def _length_objections(call: Call) -> list[str]:
+    """A copy moves all of 16 bytes or none."""
+    lengths = {name: x.shape[-1] * x.itemsize for name, x in operands(call).items() if x.numel()}
+    return [
+        f"{name} has rows of {length} bytes; it needs a multiple of 16"
+        for name, length in lengths.items()
+        if length % 16
+    ]
+
+
+def build(arch: Architecture, call: Call) -> Build:
+    low, tall = configs.HEIGHTS
+    return _build(arch, call, low if isinstance(call, GemmCall) and call.narrow else tall)
+
+
+def builds(arch: Architecture, call: Call) -> list[Build]:
+    return [_build(arch, call, tokens) for tokens in configs.HEIGHTS]
+
+
+def _build(arch: Architecture, call: Call, tokens: int) -> Build:
+    return Build(MODULE, configs.choose(*kind(call), tokens), target_of(arch))
+
+
+def run(arch: Architecture, call: Call, outputs: GemmOutputs) -> None:
+    chosen = build(arch, call)
+    launch(chosen, arch.multiprocessors, chosen.config.features, 1, call, outputs)

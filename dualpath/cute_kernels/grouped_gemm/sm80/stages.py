@@ -1,0 +1,167 @@
+"""The warp-MMA kernel's operands in shared memory: how they arrive, and how a warp reads them."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32, Int64, Uint32, cute
+
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.integers import divide
+from dualpath.cute_kernels.grouped_gemm.common import scales
+from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments, Operand
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import Tile, count_steps
+from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
+from dualpath.cute_kernels.grouped_gemm.sm80.config import THREADS, GemmConfig
+
+_CHUNK = 16  # bytes of one copy, and of one row of a matrix that `ldmatrix` reads
+_BANK_BYTES = 128
+
+
+class Window(NamedTuple):
+    """What is left of a matrix, down and right from one of its elements."""
+
+    address: Int64
+    row_stride: Int64
+    rows: Int32
+    bytes: Int32
+
+    def moved(self, rows: Any, bytes: Any) -> "Window":
+        address = self.address + Int64(rows) * self.row_stride + Int64(bytes)
+        return Window(address, self.row_stride, self.rows - rows, self.bytes - bytes)
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One operand's part of a stage. Its rows are tokens or features, or K if `transposed`."""
+
+    start: int
+    lines: int  # tokens or features
+    line_bytes: int
+    transposed: bool
+
+    @property
+    def rows(self) -> int:
+        return self.line_bytes // 2 if self.transposed else self.lines
+
+    @property
+    def row_bytes(self) -> int:
+        return 2 * self.lines if self.transposed else self.line_bytes
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.row_bytes
+
+    def offset(self, row: Int32, byte: Int32) -> Int32:
+        """Chunks move so that the same one of eight rows lies in eight different banks."""
+        rows_per_turn = max(_BANK_BYTES // self.row_bytes, 1)
+        turn = divide(row & 7, rows_per_turn)
+        return self.start + row * self.row_bytes + (byte ^ turn * _CHUNK)
+
+    def start_load(self, stage: Int32, source: Window, step: Int32) -> None:
+        """What lies outside the window arrives as zeros."""
+        thread, chunks = Uint32(cute.arch.thread_idx()[0]), self.row_bytes // _CHUNK
+        row, byte = Int32(thread // chunks), Int32(thread % chunks) * _CHUNK
+        along_k = (step * self.rows, 0) if self.transposed else (0, step * self.row_bytes)
+        mine = source.moved(row, byte).moved(*along_k)
+        rows, target = ptx.select(mine.bytes > 0, mine.rows, 0), stage + self.offset(row, byte)
+        for lower in range(0, self.rows, THREADS // chunks):
+            address = mine.address + lower * mine.row_stride
+            ptx.copy_to_shared_if(lower < rows, target + lower * self.row_bytes, address, ahead=128)
+
+    def read(self, stage: Int32, first: Int32, line: int, piece: int, as_a: bool) -> list[Int32]:
+        """Lines `first + line` to 16 further, by the 32 bytes of `piece`. No bit is in both terms.
+
+        That is one A operand, or two B operands.
+        """
+        lane = cute.arch.lane_idx()
+        if as_a != self.transposed:
+            row, byte = lane & 15, lane & 16
+        else:
+            row, byte = (lane & 7) + ((lane & 16) >> 1), (lane & 8) << 1
+        if self.transposed:
+            mine, lower, right = self.offset(row, 2 * first + byte), 16 * piece, 2 * line
+        else:
+            mine, lower, right = self.offset(first + row, byte), line, 32 * piece
+        further = lower * self.row_bytes + right // _BANK_BYTES * _BANK_BYTES
+        return ptx.read_matrices(stage + (mine ^ right % _BANK_BYTES) + further, self.transposed)
+
+
+@dataclass(frozen=True)
+class Stages:
+    config: GemmConfig
+    args: Arguments
+    base: Int32
+    tokens: Panel
+    weights: Panel  # the scales follow it
+
+    @staticmethod
+    def allocate(shared: Any, config: GemmConfig, args: Arguments) -> "Stages":
+        base = shared.allocate(config.stages * config.stage_bytes, _BANK_BYTES).toint()
+        tokens = Panel(0, config.tokens, config.token_row_bytes, config.order == "gradient")
+        weights = Panel(
+            tokens.end, config.features, config.weight_row_bytes, config.order != "rows"
+        )
+        return Stages(config, args, Int32(base), tokens, weights)
+
+    def of(self, step: Int32) -> Int32:
+        return self.base + Int32(Uint32(step) % self.config.stages) * self.config.stage_bytes
+
+    def steps(self, tile: Tile) -> Int32:
+        return count_steps(self.config, self.args, tile)
+
+    @cute.jit
+    def start_tile(self, tile: Tile) -> None:
+        """Every stage must be free. One stays so, for the first step to fill."""
+        if tile.group >= 0:
+            for step in cutlass.range(self.config.stages - 1, unroll=1):
+                self.start_load(tile, step)
+
+    def start_load(self, tile: Tile, step: Int32) -> None:
+        """A step past the last gets zeros, which spares the main loop a branch."""
+        stage, (tokens, weights) = self.of(step), self._sources(tile)
+        self.tokens.start_load(stage, tokens, step)
+        self.weights.start_load(stage, weights, step)
+        if self.config.scale_bytes:
+            self._start_scales(tile, step, stage + self.weights.end)
+        ptx.commit_copies()
+
+    def _sources(self, tile: Tile) -> tuple[Window, Window]:
+        config, args = self.config, self.args
+        _, _, features, columns = args.problem
+
+        def group_rows(operand: Operand, row_bytes: Int32) -> Window:
+            address = operand.address + Int64(tile.row) * operand.row_stride
+            return Window(address, operand.row_stride, tile.rows, row_bytes)
+
+        if config.order == "gradient":
+            return (
+                group_rows(args.tokens, 2 * columns).moved(0, 2 * tile.column),
+                group_rows(args.weights, 2 * features).moved(0, 2 * tile.feature),
+            )
+        tokens = group_rows(args.tokens, columns * (config.token_row_bytes // config.depth))
+        if config.storage.decoded:
+            reordered = SetupKernel(config.storage, config.depth).reordered(args)
+            tokens = group_rows(reordered, Int32(reordered.row_stride))
+        address, row_stride, group_stride = args.weights
+        matrix = address + Int64(tile.group) * group_stride, row_stride
+        if config.order == "columns":
+            return tokens, Window(*matrix, columns, 2 * features).moved(0, 2 * tile.feature)
+        row_bytes = divide(columns * (2 * config.weight_row_bytes // config.depth), 2)
+        return tokens, Window(*matrix, features, row_bytes).moved(tile.feature, 0)
+
+    @cute.jit
+    def _start_scales(self, tile: Tile, step: Int32, target: Int32) -> None:
+        config, args, warp = self.config, self.args, cute.arch.thread_idx()[0] >> 5
+        if step < self.steps(tile):
+            if cutlass.const_expr(config.storage.decoded):
+                if 32 * warp < config.features:
+                    share = tile._replace(feature=tile.feature + 32 * warp)
+                    words = config.scale_words
+                    column, place = step * config.depth, target + 32 * warp * 4 * words
+                    scales.copy_byte_scales(args, config.storage, share, column, (32, words), place)
+            elif warp == 0:
+                scales.copy_token_scales(args, tile, step, config.tokens, target)
+            elif warp == 1:
+                count, after = config.feature_scales, target + 4 * config.tokens
+                scales.copy_feature_scales(args, config.storage, tile, step, count, after)

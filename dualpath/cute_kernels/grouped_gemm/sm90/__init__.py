@@ -1,0 +1,1 @@
+"""The grouped GEMM on Hopper, with TMA and wgmma."""

@@ -1,0 +1,180 @@
+"""What the warps of one Hopper block share: descriptors, shared memory and its rings."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Int32, Int64, cute
+from cutlass.cute.nvgpu import cpasync
+
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.panels import Descriptor
+from dualpath.cute_kernels.common.pipeline import Ring
+from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments, Operand
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import Tile, count_steps
+from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
+from dualpath.cute_kernels.grouped_gemm.sm90.config import (
+    FEATURES,
+    PANEL_BYTES,
+    WARPGROUPS,
+    GemmConfig,
+)
+from dualpath.cute_kernels.grouped_gemm.sm90.tma import Box
+
+_TILE_SLOTS = 4
+_TILE_BYTES = 4 * len(Tile._fields)
+WARP_STAGING_BYTES = 16 * PANEL_BYTES
+
+
+class Descriptors(NamedTuple):
+    tokens: Descriptor
+    weights: Descriptor
+    out: Descriptor
+
+
+def token_box(config: GemmConfig) -> Box:
+    return Box(config.depth if config.order == "gradient" else config.box_rows)
+
+
+def weight_box(config: GemmConfig) -> Box:
+    if config.order != "rows":
+        return Box(config.depth)
+    return Box(FEATURES, min(config.weight_row_bytes, PANEL_BYTES))
+
+
+def out_box(config: GemmConfig) -> Box:
+    return Box(config.box_rows)
+
+
+def describe(config: GemmConfig, args: Arguments) -> Descriptors:
+    groups, rows, features, columns = args.problem
+    load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
+    shared_load = cpasync.CopyBulkTensorTileG2SMulticastOp() if config.cluster > 1 else load
+    box, out = weight_box(config), Operand(args.out, Int64(2 * features), Int64(0))
+    if config.order == "gradient":
+        return Descriptors(
+            box.describe_clipped(shared_load, args.tokens, 2 * columns, rows),
+            box.describe_clipped(load, args.weights, 2 * features, rows),
+            out_box(config).describe_clipped(store, out, 2 * features, groups * columns),
+        )
+    tokens, token_bytes = args.tokens, columns * (config.token_row_bytes // config.depth)
+    if config.storage.decoded:
+        tokens = SetupKernel(config.storage, config.depth).reordered(args)
+        token_bytes = Int32(tokens.row_stride)
+    if config.order == "columns":
+        matrix = 2 * features, columns
+    else:
+        matrix = columns * (2 * config.weight_row_bytes // config.depth) // 2, features
+    return Descriptors(
+        # A token reaches only its own row of the result, so it is enough to clip the stores.
+        token_box(config).describe(shared_load, tokens[:2], (token_bytes, rows)),
+        box.describe(load, args.weights, (*matrix, groups)),
+        out_box(config).describe_clipped(store, out, 2 * features, rows),
+    )
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Equal pieces of shared memory."""
+
+    base: Int32
+    bytes: int
+
+    def address(self, slot: Int32) -> Int32:
+        return self.base + slot * self.bytes
+
+
+@dataclass(frozen=True)
+class Block:
+    config: GemmConfig
+    args: Arguments
+    descriptors: Descriptors
+    tokens: Slots  # by stage, like the weights and the scales
+    weights: Slots
+    staging: Slots  # by maths warpgroup
+    scales: Slots
+    tiles: Slots
+    stage_ring: Ring
+    tile_ring: Ring  # only the first block of a cluster writes tiles, so all release them to it
+    claim_barrier: cute.Pointer  # completes once per tile, when the next one should be claimed
+
+    @staticmethod
+    def allocate(config: GemmConfig, args: Arguments, descriptors: Descriptors) -> "Block":
+        shared = cutlass.memory.SmemAllocator()
+
+        def slots(count: int, size: int, alignment: int = 1024) -> Slots:
+            base = shared.allocate(max(count * size, 16), byte_alignment=alignment)
+            return Slots(Int32(base.toint()), size)
+
+        scale_words, staging = 0, 2 * out_box(config).bytes
+        if config.storage.decoded:
+            scale_words = FEATURES * config.scale_words
+        elif config.storage.fp8_mma:
+            scale_words, staging = config.tokens + FEATURES, 4 * WARP_STAGING_BYTES
+        return Block(
+            config,
+            args,
+            descriptors,
+            slots(config.stages, config.tokens * config.token_row_bytes),
+            slots(config.stages, FEATURES * config.weight_row_bytes),
+            slots(WARPGROUPS, staging),
+            slots(config.stages, 4 * scale_words, 16),
+            slots(_TILE_SLOTS, _TILE_BYTES, 16),
+            Ring.allocate(shared, config.stages),
+            Ring.allocate(shared, _TILE_SLOTS),
+            shared.allocate_array(Int64, 1),
+        )
+
+    def initialize(self) -> None:
+        """For one thread, before a cluster-wide barrier."""
+        config, has_scales = self.config, self.config.storage.b is not None
+        maths_warps = 4 * WARPGROUPS
+        # Every lane of the warp that copies scales arrives by itself.
+        self.stage_ring.initialize(config.cluster * maths_warps, 2 + 32 * has_scales)
+        self.tile_ring.initialize(config.cluster * (maths_warps + 2 + has_scales))
+        cute.arch.mbarrier_init(self.claim_barrier, 1)
+        cute.arch.mbarrier_init_fence()
+
+    @property
+    def rank(self) -> Int32:
+        return cute.arch.block_idx()[0] % self.config.cluster
+
+    def steps(self, tile: Tile) -> Int32:
+        return count_steps(self.config, self.args, tile)
+
+    def release_stage(self, item: Int32) -> None:
+        """Every block of the cluster loads into it, so each must hear of this."""
+        if self.config.cluster == 1:
+            self.stage_ring.release(item)
+        else:
+            lane = cute.arch.lane_idx()
+            barrier = self.stage_ring.empty_barrier(item)
+            ptx.arrive_in_cluster_if(lane < self.config.cluster, lane, Int32(barrier.toint()))
+
+    @cute.jit
+    def publish(self, item: Int32, tile: Tile) -> None:
+        """Lane r sends the tile to the block of rank r."""
+        address, lane = self.tiles.address(self.tile_ring.slot(item)), cute.arch.lane_idx()
+        barrier = self.tile_ring.full_barrier(item)
+        self.tile_ring.wait_empty(item)
+        if lane < self.config.cluster:
+            if cutlass.const_expr(self.config.cluster == 1):
+                for i in cutlass.range_constexpr(len(tile)):
+                    ptx.store_shared(address + 4 * i, [tile[i]])
+                cute.arch.mbarrier_arrive(barrier)
+            else:
+                ptx.send_in_cluster(lane, address, Int32(barrier.toint()), tile)
+        cute.arch.sync_warp()
+
+    def receive(self, item: Int32) -> Tile:
+        self.tile_ring.wait_full(item)
+        address = self.tiles.address(self.tile_ring.slot(item))
+        words = (ptx.read_shared(address + at, 4)[0] for at in range(0, _TILE_BYTES, 4))
+        tile = Tile(*map(cute.arch.make_warp_uniform, words))
+        cute.arch.sync_warp()
+        if self.config.cluster == 1:
+            self.tile_ring.release(item)
+        else:
+            barrier = Int32(self.tile_ring.empty_barrier(item).toint())
+            ptx.arrive_in_cluster_if(cute.arch.lane_idx() == 0, Int32(0), barrier)
+        return tile._replace(feature=tile.feature + self.rank * FEATURES)

@@ -1,0 +1,99 @@
+"""Grouped GEMM for Hopper: persistent blocks of one loader and two maths warpgroups."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import cute
+from cutlass.cute.nvgpu import cpasync
+
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import clear_tail
+from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
+from dualpath.cute_kernels.grouped_gemm.sm90 import producer
+from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, Descriptors, describe
+from dualpath.cute_kernels.grouped_gemm.sm90.config import (
+    LOADER_REGISTERS,
+    MATHS_REGISTERS,
+    WARPGROUPS,
+    GemmConfig,
+)
+from dualpath.cute_kernels.grouped_gemm.sm90.consumer import MathsWarpgroup
+from dualpath.cute_kernels.grouped_gemm.sm90.consumer_fp8 import BlockFP8Warpgroup
+from dualpath.cute_kernels.jit.placeholders import placeholder
+
+
+@dataclass(frozen=True)
+class GemmKernel:
+    config: GemmConfig
+
+    @cute.jit
+    def __call__(self, args: Arguments, stream: CUstream) -> None:
+        config = self.config
+        descriptors = describe(config, args)
+        SetupKernel(config.storage, config.depth).launch(args, stream)
+        self.grouped_gemm(args, descriptors).launch(
+            grid=[args.blocks, 1, 1],
+            block=[128 * (1 + WARPGROUPS), 1, 1],
+            cluster=[config.cluster, 1, 1] if config.cluster > 1 else None,
+            min_blocks_per_mp=1,
+            stream=stream,
+            use_pdl=True,
+        )
+
+    @cute.kernel
+    def grouped_gemm(self, args: Arguments, descriptors: Descriptors) -> None:
+        config = self.config
+        block = Block.allocate(config, args, descriptors)
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        if warp == 0:
+            with cute.arch.elect_one():
+                block.initialize()
+        elif warp == 1:
+            for descriptor in descriptors:
+                cpasync.prefetch_descriptor(descriptor.atom)
+        self._sync_cluster()
+
+        if warp < 4:
+            cute.arch.setmaxregister_decrease(LOADER_REGISTERS)
+            self._load(block, warp)
+        else:
+            cute.arch.setmaxregister_increase(MATHS_REGISTERS)
+            maths = BlockFP8Warpgroup if config.storage.fp8_mma else MathsWarpgroup.create
+            end = maths(block, warp // 4 - 1, warp % 4).run()
+            if cutlass.const_expr(config.order != "gradient"):
+                thread = cute.arch.thread_idx()[0] - 128
+                clear_tail(args, end.row, thread, 128 * WARPGROUPS)
+        if cutlass.const_expr(config.cluster > 1):
+            # A block's barriers must outlive the arrivals that other blocks send them.
+            self._sync_cluster()
+
+    @cute.jit
+    def _load(self, block: Block, warp: cutlass.Int32) -> None:
+        if warp == 0:
+            if block.rank == 0:
+                producer.schedule_tiles(block)
+        elif warp == 1:
+            producer.run_loader(block, producer.load_weights)
+        elif warp == 2:
+            if cutlass.const_expr(self.config.storage.decoded):
+                ptx.wait_for_previous_kernel()
+            producer.run_loader(block, producer.load_tokens)
+        else:
+            if cutlass.const_expr(self.config.storage.b is not None):
+                producer.run_loader(block, producer.load_scales)
+
+    def _sync_cluster(self) -> None:
+        if self.config.cluster == 1:
+            cute.arch.sync_threads()
+        else:
+            cute.arch.sync_warp()
+            cute.arch.cluster_arrive()
+            cute.arch.cluster_wait()
+
+
+def entry_point(config: GemmConfig) -> tuple[Any, ...]:
+    """The function to compile and the arguments to compile it against."""
+    return GemmKernel(config), placeholder(Arguments), cute.runtime.make_fake_stream()

@@ -1,0 +1,111 @@
+"""The loader warpgroup: a warp each for claiming tiles, tokens, weights and scales."""
+
+import cutlass
+from cutlass import Boolean, Int16, Int32, cute
+
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.integers import divide_up
+from dualpath.cute_kernels.grouped_gemm.common import scales
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import Cursor, Schedule, Tile, claim_if
+from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, token_box, weight_box
+from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, PANEL_BYTES
+
+# A tile claimed early can't go to a block that frees up sooner; one claimed late stalls the loads.
+_CLAIM_AHEAD_STEPS = 2
+
+
+@cute.jit
+def schedule_tiles(block: Block) -> None:
+    config, args = block.config, block.args
+    schedule = Schedule(
+        args,
+        config.tokens,
+        config.granule,
+        config.cluster * FEATURES,
+        config.order == "gradient",
+    )
+    # The first tile needs no claim, so it doesn't wait for the setup kernel.
+    index, cursor = cute.arch.block_idx()[0] // config.cluster, Cursor.before_first()
+    item, running = Int32(0), Boolean(True)
+    while running:
+        tile, cursor = schedule.locate(cursor, index)
+        block.publish(item, tile)
+        ptx.wait_for_previous_kernel()
+        running = tile.group >= 0
+        if running:
+            cute.arch.mbarrier_wait(block.claim_barrier, item & 1)
+            before = claim_if(cute.arch.lane_idx() == 0, args)
+            index = args.blocks // config.cluster + cute.arch.shuffle_sync(before, 0)
+        item += 1
+
+
+@cute.jit
+def run_loader(block: Block, load_stage: cutlass.Constexpr) -> None:
+    item, count = Int32(0), Int32(0)
+    tile = block.receive(item)
+    while tile.group >= 0:
+        for step in cutlass.range(block.steps(tile), unroll=1):
+            block.stage_ring.wait_empty(count)
+            load_stage(block, tile, step, count)
+            count += 1
+        item += 1
+        tile = block.receive(item)
+
+
+@cute.jit
+def load_tokens(block: Block, tile: Tile, step: Int32, count: Int32) -> None:
+    """Blocks of a cluster take turns at the boxes, and each box goes to all of them."""
+    config, ring, box = block.config, block.stage_ring, token_box(block.config)
+    target, barrier = block.tokens.address(ring.slot(count)), ring.full_barrier(count)
+    everyone = Int16((1 << config.cluster) - 1)
+    if cutlass.const_expr(config.order == "gradient"):
+        ring.expect_bytes(count, block.tokens.bytes)
+        row = step * config.depth
+        for turn in cutlass.range_constexpr(0, block.tokens.bytes // box.bytes, config.cluster):
+            panel = turn + block.rank
+            byte = 2 * tile.column + panel * PANEL_BYTES
+            place = box.clipped(byte, tile.row + row, tile.rows - row)
+            piece = target + panel * box.bytes
+            box.load(block.descriptors.tokens, place, piece, barrier, mcast_mask=everyone)
+    else:
+        boxes = divide_up(tile.rows, box.rows)
+        ring.expect_bytes(count, boxes * (box.rows * config.token_row_bytes))
+        for i in cutlass.range(block.rank, boxes, config.cluster, unroll=1):
+            for byte in cutlass.range_constexpr(0, config.token_row_bytes, PANEL_BYTES):
+                place = (step * config.token_row_bytes + byte, tile.row + i * box.rows)
+                piece = target + byte * config.tokens + i * box.bytes
+                box.load(block.descriptors.tokens, place, piece, barrier, mcast_mask=everyone)
+
+
+@cute.jit
+def load_weights(block: Block, tile: Tile, step: Int32, count: Int32) -> None:
+    config, ring, box = block.config, block.stage_ring, weight_box(block.config)
+    target, barrier = block.weights.address(ring.slot(count)), ring.full_barrier(count)
+    ring.expect_bytes(count, block.weights.bytes)
+    for panel in cutlass.range_constexpr(block.weights.bytes // box.bytes):
+        byte, row = panel * box.row_bytes, step * config.depth
+        if cutlass.const_expr(config.order == "rows"):
+            place = (step * config.weight_row_bytes + byte, tile.feature, tile.group)
+        elif cutlass.const_expr(config.order == "columns"):
+            place = (2 * tile.feature + byte, row, tile.group)
+        else:
+            place = box.clipped(2 * tile.feature + byte, tile.row + row, tile.rows - row)
+        piece = target + panel * box.bytes
+        box.load(block.descriptors.weights, place, piece, barrier)
+    if step == cutlass.max(block.steps(tile) - _CLAIM_AHEAD_STEPS, 0):
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(block.claim_barrier)
+
+
+def load_scales(block: Block, tile: Tile, step: Int32, count: Int32) -> None:
+    config, args, ring = block.config, block.args, block.stage_ring
+    target = block.scales.address(ring.slot(count))
+    if config.storage.decoded:
+        shape = FEATURES, config.scale_words
+        scales.copy_byte_scales(args, config.storage, tile, step * config.depth, shape, target)
+    else:
+        scales.copy_token_scales(args, tile, step, config.tokens, target)
+        features = FEATURES if config.scale_per_feature else 32
+        target += 4 * config.tokens
+        scales.copy_feature_scales(args, config.storage, tile, step, features, target)
+    cute.arch.cp_async_mbarrier_arrive_noinc(ring.full_barrier(count))

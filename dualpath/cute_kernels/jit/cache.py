@@ -1,0 +1,174 @@
+"""Compiles CuTe kernels, and keeps them on disk so that the next process doesn't have to.
+
+An entry is an object file followed by its SHA-256. Loading a damaged object file could crash the
+process, so the digest is checked first.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import platform
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dualpath.cute_kernels.jit.target import Target, tracing
+from dualpath.errors import BuildError
+from dualpath.runtime import settings
+from dualpath.runtime.files import published
+
+_PACKAGE = Path(__file__).parents[2]
+_DIGEST_BYTES = 32
+
+
+class Build(NamedTuple):
+    """What `module.entry_point(config)` compiles to for `target`."""
+
+    module: str
+    config: Any  # hashable, and its repr says all there is to it
+    target: Target
+
+
+_lock = threading.Lock()  # the DSL traces through global state
+_loaded: dict[Build, Callable[..., Any]] = {}
+_failed: dict[Build, str] = {}
+_libraries: list[Any] = []  # a function's code lives as long as the library it came from
+
+
+@functools.cache
+def unavailable() -> str | None:
+    """Why the DSL can't be used here, or None."""
+    for module, package in (("tvm_ffi", "apache-tvm-ffi"), ("cutlass.cute", "nvidia-cutlass-dsl")):
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            return f"{package} does not import: {_summary(error)}"
+    return None
+
+
+def failures() -> Mapping[Build, str]:
+    """Why each kernel that failed to build in this process did."""
+    return _failed
+
+
+def kernel(key: Build) -> Callable[..., Any]:
+    found = _loaded.get(key)
+    if found is not None:
+        return found
+    with _lock:
+        if key in _failed:
+            raise BuildError(_failed[key])
+        if key not in _loaded:
+            with _recording_failure(key, "build"):
+                function = _load_or_build(key)
+            _loaded[key] = functools.partial(_first_launch, key, function)
+        return _loaded[key]
+
+
+def _first_launch(key: Build, function: Callable[..., Any], *args: Any) -> None:
+    """The driver sees the code only now, so this is where one that is too old refuses it."""
+    with _recording_failure(key, "load"):
+        function(*args)
+    _loaded[key] = function
+
+
+@contextlib.contextmanager
+def _recording_failure(key: Build, step: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _loaded.pop(key, None)
+        _failed[key] = f"it failed to {step}: {_summary(error)}"
+        raise BuildError(_failed[key]) from error
+
+
+def compile_kernel(build: Build, options: str = "") -> Any:
+    from cutlass import cute
+
+    entry_point = importlib.import_module(build.module).entry_point(build.config)
+    options = f"--enable-tvm-ffi --gpu-arch {build.target.name} {options}"
+    with tracing(build.target):
+        return cute.compile(*entry_point, options=options)
+
+
+def entry_path(build: Build) -> Path:
+    """Where a kernel is kept. What is known about it lies beside it, under another suffix."""
+    identity = repr((build, _toolchain(), _source_digest()))
+    name = f"dualpath_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    return settings.cache_directory() / f"{name}.o"
+
+
+def has(build: Build) -> bool:
+    try:
+        entry = entry_path(build).read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(entry[:-_DIGEST_BYTES]).digest() == entry[-_DIGEST_BYTES:]
+
+
+def store(build: Build) -> None:
+    """Puts a kernel on disk without loading it. Here an unwritable cache is an error."""
+    path = entry_path(build)
+    try:
+        with _lock, _exported(build, path) as built:
+            _publish(built, path)
+    except OSError:
+        raise
+    except Exception as error:
+        where = f"{build.module} for {build.target.name}"
+        raise BuildError(f"{where} failed to build: {_summary(error)}") from error
+
+
+def _load_or_build(build: Build) -> Any:
+    path = entry_path(build)
+    with contextlib.suppress(Exception):  # whatever is wrong with an entry, it is a miss
+        if has(build):
+            return _load(path)
+    with _exported(build, path) as built:
+        with contextlib.suppress(OSError):
+            _publish(built, path)
+        return _load(built)
+
+
+@contextlib.contextmanager
+def _exported(build: Build, path: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder) / path.name
+        compile_kernel(build).export_to_c(str(built), function_name=path.stem)
+        yield built
+
+
+def _publish(built: Path, path: Path) -> None:
+    code = built.read_bytes()
+    with published(path) as scratch:
+        scratch.write_bytes(code + hashlib.sha256(code).digest())
+
+
+def _load(path: Path) -> Any:
+    from cutlass import cute
+
+    _libraries.append(cute.runtime.load_module(str(path), enable_tvm_ffi=True))
+    return getattr(_libraries[-1], path.stem)
+
+
+def _toolchain() -> tuple[str, ...]:
+    import cutlass
+    import tvm_ffi
+
+    return cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__, platform.machine()
+
+
+@functools.cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for pattern in ("cute_kernels/**/*.py", "specs/*.py", "formats.py"):
+        for source in sorted(_PACKAGE.glob(pattern)):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

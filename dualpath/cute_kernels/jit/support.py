@@ -1,0 +1,39 @@
+"""The parts of a support rule that all CuTe kernels share. Imports no DSL."""
+
+from collections.abc import Callable
+
+from dualpath.cute_kernels.jit import cache
+from dualpath.cute_kernels.jit.cache import Build
+from dualpath.runtime.architectures import (
+    ADA,
+    AMPERE,
+    BLACKWELL,
+    BLACKWELL_RTX,
+    HOPPER,
+    Architecture,
+)
+
+WARP_MMA_FAMILIES = (AMPERE, ADA, BLACKWELL_RTX)
+FAMILIES = (HOPPER, BLACKWELL, *WARP_MMA_FAMILIES)
+HOPPER_TILE_BYTES = HOPPER.shared_bytes - 1024  # barriers and unit records take the rest
+
+
+def hopper_objections(arch: Architecture) -> list[str]:
+    return [] if arch.family is HOPPER else [f"it needs a Hopper GPU (sm_90), not {arch.name}"]
+
+
+def warp_mma_objections(arch: Architecture) -> list[str]:
+    fits = arch.family in WARP_MMA_FAMILIES
+    return [] if fits else [f"it is for sm_8x and sm_12x, not {arch.name}"]
+
+
+def nvidia_objections(arch: Architecture) -> list[str]:
+    fits = arch.family in FAMILIES
+    return [] if fits else [f"it is for sm_80 to sm_12x, not {arch.name}"]
+
+
+def build_objections(build: Callable[[], Build]) -> list[str]:
+    """Why this kernel failed to build earlier in the process, if it did."""
+    failures = cache.failures()
+    failure = failures.get(build()) if failures else None
+    return [failure] if failure else []

@@ -1,0 +1,1 @@
+"""Packed and dense attention, forward and backward."""

@@ -1,0 +1,1 @@
+"""Merging attention results, forward and backward."""

@@ -1,0 +1,1 @@
+"""Making MXFP8 attention operands."""

@@ -1,0 +1,1 @@
+"""What every op shares: declarations, plans, torch registration, settings and GPUs."""

@@ -1,0 +1,1 @@
+"""What more than one Triton kernel family uses."""

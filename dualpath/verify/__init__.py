@@ -1,0 +1,1 @@
+"""The second opinion: debug mode's cross-check, mismatch dumps and the first-use check."""

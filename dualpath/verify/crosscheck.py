@@ -1,0 +1,97 @@
+"""Runs a call on two paths, and reports a disagreement."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from dualpath.errors import BuildError, CrossCheckError
+from dualpath.formats import QuantizedTensor
+from dualpath.runtime import settings
+from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.registry import Call, Kernel, Op, Outputs
+from dualpath.verify import dumps
+from dualpath.verify.comparison import Result
+
+
+def run(
+    op: Op, arch: Architecture, call: Call, kernel: Kernel, others: Sequence[Kernel]
+) -> Outputs:
+    """`kernel`'s outputs, if the first of `others` that builds agrees with them."""
+    untouched = op.isolate(call)
+    chosen = result_of(op, arch, call, kernel)
+    for other in others:
+        try:
+            second = result_of(op, arch, op.isolate(untouched), other)
+        except BuildError:
+            continue
+        text = mismatch(op, arch, untouched, chosen, second)
+        if text:
+            raise CrossCheckError(text + dump(op, call, text))
+        break
+    return chosen.outputs
+
+
+def result_of(op: Op, arch: Architecture, call: Call, kernel: Kernel) -> Result:
+    """Fresh outputs start as NaN or FF, so that an element left unwritten can't pass by luck."""
+    outputs = op.allocate(call)
+    for output in outputs:
+        if output is not None and not any(output is argument for argument in call):
+            output.fill_(math.nan if output.is_floating_point() else 255)
+    kernel.run(arch, call, outputs)
+
+    def rerun(variant: Call) -> Outputs:
+        takers = (
+            k for k in op.kernels if k.path == kernel.path and not k.objections(arch, variant)
+        )
+        return result_of(op, arch, op.isolate(variant), next(takers, op.reference)).outputs
+
+    return Result(kernel.path, kernel.name, outputs, rerun)
+
+
+def mismatch(op: Op, arch: Architecture, call: Call, first: Result, second: Result) -> str | None:
+    """Describes how two results disagree, with the reference as the judge. None if they agree."""
+    found = op.differences(call, first, second)
+    if not found:
+        return None
+    lines = [f"{op.name} on {arch.name}: {first.kernel} and {second.kernel} disagree."]
+    lines += [f"  {name}: {describe(value)}" for name, value in op.arguments(call).items()]
+    for name, count, total, worst in found:
+        lines.append(f"{name}: {count} of {total} elements differ. The worst:")
+        lines += [
+            f"  {name}{list(place)}: {first.path} {a:.6g}, {second.path} {b:.6g}"
+            for place, a, b in worst
+        ]
+    kernels = [result for result in (first, second) if result.path != "reference"]
+    if len(kernels) == 1:
+        lines.append(
+            f"The reference is one of the two, so {kernels[0].kernel} is the one in error."
+        )
+    else:
+        truth = result_of(op, arch, op.isolate(call), op.reference)
+        right = [result.kernel for result in kernels if not op.differences(call, result, truth)]
+        lines.append(f"The reference agrees with {' and '.join(right) or 'neither'}.")
+    return "\n".join(lines)
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, QuantizedTensor):
+        return f"{value.format} of shape {list(value.shape)}"
+    if isinstance(value, tuple) and value and isinstance(value[0], Tensor):
+        return "; ".join(map(describe, value))
+    if not isinstance(value, Tensor):
+        return repr(value)
+    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}, strides {value.stride()}"
+
+
+def dump(op: Op, call: Call, text: str) -> str:
+    """Saves the call if asked to. Returns the line that says what happened."""
+    directory = settings.dump_directory()
+    if directory is None:
+        return "\nSet DUALPATH_DUMP_DIR to save the inputs."
+    try:
+        path = dumps.save(directory, op.name, op.arguments(call), text)
+    except (OSError, RuntimeError) as error:
+        return f"\nThe inputs could not be saved in {directory}: {error}"
+    return f"\nTo run it again: dualpath compare --replay {path}"

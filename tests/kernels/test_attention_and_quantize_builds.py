@@ -1,0 +1,175 @@
+"""What the compiled attention and quantization kernels use, read on a machine with no GPU."""
+
+import itertools
+
+import pytest
+import torch
+
+import dualpath
+from dualpath import MXFP8, BlockFP8, dispatch
+from dualpath.cute_kernels.attention.sm90.backward import config as backward_config
+from dualpath.cute_kernels.attention.sm90.backward import launch as backward_launch
+from dualpath.cute_kernels.attention.sm90.forward import config as config_sm90
+from dualpath.cute_kernels.attention.sm90.forward import launch as launch_sm90
+from dualpath.cute_kernels.jit.cache import Build
+from dualpath.cute_kernels.jit.target import SM90
+from dualpath.cute_kernels.quantize import launch as quantize_launch
+from dualpath.runtime import architectures, registry
+from dualpath.triton_kernels.attention import tiles
+from tests.support import TUNED_HEAD_DIMS, offline
+from tests.support.kernel_families import CALLS
+from tests.support.quantize import BOTH, E5M2
+
+pytestmark = pytest.mark.offline
+
+
+BF16, FP16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
+PLAIN = {"dtype": BF16, "group": 1, "softcap": False}
+CAPPED = {"dtype": FP16, "group": 8, "softcap": True}
+FP8 = PLAIN | {"dtype": E4M3, "out_dtype": BF16}
+MX = CAPPED | {"dtype": E5M2, "out_dtype": FP16, "microscaled": True}
+
+
+def further(*values, spills=None):
+    """A case that only `-m matrix` runs."""
+    return pytest.param(*values, marks=[pytest.mark.matrix, *filter(None, [spills])])
+
+
+@pytest.mark.parametrize(
+    ("dims", "options"),
+    [
+        ((128, 128), PLAIN),
+        further((320, 264), CAPPED | {"page_size": 16}),
+        ((128, 128), FP8 | {"group": 4, "page_size": 16, "out_dtype": E4M3}),
+        ((128, 128), MX | {"softcap": False}),
+        *(further((d, d), PLAIN | {"group": 8, "window": 128}) for d in (64, 128)),
+        *(further(dims, PLAIN) for dims in ((64, 64), (192, 128), (512, 512))),
+        *(further(dims, CAPPED) for dims in ((192, 192), (64, 256), (256, 256))),
+        *(further(dims, CAPPED | {"page_size": 16}) for dims in ((64, 64), (128, 128))),
+        *(further((d, d), PLAIN | {"group": 7}) for d in (80, 112, 128)),
+        *(further(dims, CAPPED) for dims in ((112, 112), (192, 128))),
+        further((192, 128), FP8),
+        further((256, 256), FP8 | {"softcap": True}),
+        further((256, 256), MX),
+        further((128, 128), MX, spills=pytest.mark.xfail(reason="72 bytes with CuTe DSL 4.9")),
+    ],
+    ids=str,
+)
+def test_hopper_kernel_has_no_spills_or_serialised_products(dims, options):
+    config = config_sm90.choose(head_dim=dims[0], head_dim_v=dims[1], **options)
+    code, _, spilled, _ = offline.cute_kernel(Build(launch_sm90.MODULE, config, SM90))
+    # With MXFP8's five warpgroups, a few counters and scales don't fit. The softmax must.
+    assert spilled <= 64 * config.microscaled
+    assert all(x in code for x in ("QGMMA" if config.fp8 else "HGMMA", "UTMALDG", "USETMAXREG"))
+    # When ptxas gives up on a pipeline, it fences every wgmma instead of every product.
+    assert code.count("WARPGROUP.ARRIVE") <= 6
+    # In the main loop, which comes first, the softmax lies between the waits for QK and for PV.
+    beneath_pv = code.split("gsb0, 0x1")[1].split("gsb0, 0x0")[0]
+    instruction, scores_each = ("VIMNMX3", 2) if config.fp8 else ("MUFU.EX2", 1)
+    assert scores_each * beneath_pv.count(instruction) >= config.tile_keys // 2 - 2
+    assert "STL" not in beneath_pv
+
+
+@pytest.mark.parametrize(
+    ("dims", "plain"),
+    [
+        ((128, 128), True),
+        further((192, 128), False),
+        *(further(dims, True) for dims in ((64, 64), (192, 128), (256, 256), (64, 256))),
+        *(further(dims, False) for dims in ((64, 64), (256, 256), (64, 128))),
+        further(
+            (128, 128),
+            False,
+            spills=pytest.mark.xfail(
+                reason="with a softcap it spills 32 bytes, once per unit", strict=True
+            ),
+        ),
+    ],
+    ids=str,
+)
+def test_hopper_backward_has_no_spills_or_serialised_products(dims, plain):
+    variant = (1, False, False) if plain else (8, True, True)
+    config = backward_config.choose(torch.bfloat16 if plain else torch.float16, *dims, *variant)
+    code, _, spilled, _ = offline.cute_kernel(Build(backward_launch.MODULE, config, SM90))
+    assert not spilled
+    assert 0 < 4 * code.count("WARPGROUP.ARRIVE") <= code.count("HGMMA")
+
+
+def test_every_hopper_configuration_fits_shared_memory():
+    sizes, wide = range(8, 257, 8), range(8, 513, 8)
+    configs = [config_sm90.choose(FP16, d, dv, 1, False) for d in wide for dv in wide]
+    for d, dv, out_dtype, microscaled in itertools.product(
+        sizes, sizes, [BF16, E4M3], [False, True]
+    ):
+        configs.append(config_sm90.choose(E4M3, d, dv, 1, False, out_dtype, microscaled))
+    configs += [
+        backward_config.choose(torch.float16, d, dv, 1, False, False) for d in sizes for dv in sizes
+    ]
+    assert max(config.tile_bytes for config in configs) + 1024 <= architectures.HOPPER.shared_bytes
+
+
+def operands(dims):
+    q, k, v = (torch.ones(16, 2, size, dtype=torch.bfloat16) for size in (dims[0], *dims))
+    return {"q": q, "k": k, "v": v, "cu_seqlens_q": torch.tensor([0, 16], dtype=torch.int32)}
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("dims", TUNED_HEAD_DIMS, ids=str)
+@pytest.mark.parametrize("name", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
+def test_a_multiprocessor_holds_as_many_triton_programs_as_planned(name, dims):
+    family = architectures.named(name).family
+    (op, given), (backward_op, results) = (
+        CALLS[f"{x} {dims[0]}"] for x in ("attention", "backward")
+    )
+    kernels = offline.triton_kernels(name, op, **given)[1:]
+    kernels += offline.triton_kernels(name, backward_op, **results)[1::2]
+    planned = tiles.choose(family, *dims), *tiles.choose_backward(family, *dims)
+    for kernel, chosen in zip(kernels, planned, strict=True):
+        assert 0 < kernel.metadata.shared * chosen.resident <= family.shared_bytes
+
+
+def test_interpreter_leaves_triton_able_to_compile(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    given = operands((16, 16))
+    with dualpath.force("triton"):
+        assert torch.equal(dualpath.varlen_attention(**given), given["v"])
+    assert "mma.sync" in offline.triton_kernels("sm_86", **given)[1].asm["ptx"]
+
+
+MATRIX = torch.ones(128, 512, dtype=torch.bfloat16)
+QUANTIZE_CALLS = [
+    ("quantize", {"x": MATRIX, "fmt": BOTH, "with_amax": True}),
+    ("fake_quantize", {"x": MATRIX.half(), "fmt": BlockFP8((128, 128))}),
+    (
+        "activation_backward",
+        {"dy": MATRIX.float(), "x": MATRIX.float(), "kind": "gelu", "dbias": True},
+    ),
+    (
+        "gated_activation",
+        {"x": MATRIX, "kind": "situ_glu", "fmt": BlockFP8(columnwise=True), "interleave": 1},
+    ),
+    (
+        "gated_activation_backward",
+        {"dy": MATRIX[:, :256], "x": MATRIX, "kind": "swiglu", "fmt": BOTH},
+    ),
+    (
+        "gated_activation_backward",
+        {"dy": MATRIX[:, :9], "x": MATRIX[:, :18], "kind": "clamped_swiglu", "fmt": MXFP8(E5M2)},
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "vectorized"),
+    [
+        (*call, vectorized) if vectorized == (i % 2 == 0) else further(*call, vectorized)
+        for i, call in enumerate(QUANTIZE_CALLS)
+        for vectorized in (True, False)
+    ],
+)
+def test_hopper_quantizer_has_no_spills(name, arguments, vectorized):
+    build = quantize_launch.vector_build if vectorized else quantize_launch.general_build
+    call = dispatch.prepare(registry.find(name), **arguments)
+    compiled = offline.cute_kernel(build(architectures.named("sm_90"), call))
+    assert not compiled.spilled
+    assert ("LDG.E.128" in compiled.code) == vectorized

@@ -1,0 +1,94 @@
+"""The on-disk cache of CuTe kernels, tried on a small function that needs no GPU."""
+
+import pytest
+import torch
+from cutlass import Int64, cute
+
+import dualpath
+from dualpath import dispatch
+from dualpath.cute_kernels.attention.sm90.forward import launch as launch_sm90
+from dualpath.cute_kernels.jit import cache
+from dualpath.cute_kernels.jit.cache import Build
+from dualpath.cute_kernels.jit.target import SM90, Target
+from dualpath.errors import BuildError
+from dualpath.runtime import architectures, registry
+
+pytestmark = pytest.mark.offline
+
+
+def entry_point(factor):
+    @cute.jit
+    def multiply(address: Int64):
+        value = cute.make_tensor(cute.make_ptr(Int64, address), cute.make_layout(1))
+        value[0] *= factor
+
+    return multiply, Int64(0)
+
+
+@pytest.fixture
+def process(monkeypatch, tmp_path):
+    """`process(factor)` loads as a new process would, and says whether it had to compile."""
+    monkeypatch.setenv("DUALPATH_CACHE_DIR", str(tmp_path / "cache"))
+    compiles, compile_kernel = [], cache.compile_kernel
+    monkeypatch.setattr(
+        cache, "compile_kernel", lambda *args: compiles.append(1) or compile_kernel(*args)
+    )
+
+    def load(factor, target=SM90):
+        compiles.clear()
+        value = torch.tensor(7)
+        cache._load_or_build(Build(__name__, factor, target))(value.data_ptr())
+        assert value == 7 * factor
+        return bool(compiles)
+
+    return load
+
+
+def test_key_covers_options_target_toolchain_and_source(process, monkeypatch):
+    assert [process(2), process(2), process(3), process(2, Target(90, 80))] == [
+        True,
+        False,
+        True,
+        True,
+    ]
+    monkeypatch.setattr(cache, "_toolchain", lambda: "newer")
+    assert process(2)
+    monkeypatch.setattr(cache, "_source_digest", lambda: "edited")
+    assert process(2)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda _: b"", lambda b: b[: len(b) // 2], lambda b: b[:200] + bytes([b[200] ^ 1]) + b[201:]],
+)
+def test_damaged_entry_is_a_miss_and_is_replaced(process, tmp_path, damage):
+    process(2)
+    (entry,) = (tmp_path / "cache").iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [process(2), process(2)] == [True, False]
+
+
+def test_unwritable_cache_still_runs(process, tmp_path):
+    (tmp_path / "cache").touch()
+    assert [process(2), process(2)] == [True, True]
+
+
+@pytest.mark.parametrize("step", ["build", "load"])
+def test_failure_is_remembered_and_explained(monkeypatch, pretend, step):
+    def fail(*_):
+        raise RuntimeError("driver too old")
+
+    pretend("sm_90")
+    monkeypatch.setattr(cache, "_loaded", {})
+    monkeypatch.setattr(cache, "_failed", {})
+    monkeypatch.setattr(cache, "_load_or_build", fail if step == "build" else lambda *_: fail)
+    op = registry.find("attention")
+    arguments = op.typical(torch.device("cpu"))
+    build = launch_sm90.build(architectures.named("sm_90"), dispatch.prepare(op, **arguments))
+    with pytest.raises(BuildError):
+        cache.kernel(build)()
+    explanation = dualpath.explain("attention", **arguments)
+    assert explanation.path == "triton"
+    assert explanation.rejected["cute_attention_sm90"] == (
+        f"it failed to {step}: RuntimeError: driver too old",
+    )

@@ -1,0 +1,114 @@
+"""One call on CPU tensors for each family of kernels that dispatch can pick."""
+
+import torch
+
+import dualpath
+from dualpath import MXFP8, NVFP4, BlockFP8
+from dualpath.runtime import settings
+
+BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
+BOTH, SQUARES = MXFP8(columnwise=True, swizzle=True), BlockFP8((128, 128), columnwise=True)
+GRADIENT = NVFP4(columnwise=True, swizzle=True, hadamard=True, stochastic=True)
+GPUS = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121", "gfx942"]
+HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)]
+
+_MATRIX, _LENGTH, _SIZES = (
+    torch.ones(128, 512, dtype=BF16),
+    torch.tensor([16]),
+    torch.tensor([9, 7]),
+)
+
+
+def _attention(dims, dtype=BF16):
+    q, k, v = (torch.ones(16, 2, size).to(dtype) for size in (dims[0], *dims))
+    return {"q": q, "k": k, "v": v, "seqlens_q": _LENGTH}
+
+
+def _backward(dims):
+    given = _attention(dims)
+    return given | {"out": given["v"], "dout": given["v"], "lse": torch.zeros(2, 16)}
+
+
+def _fp8(size):
+    scales = dict.fromkeys(("q_descale", "k_descale", "v_descale"), torch.ones(1))
+    return _attention((size, size), E4M3) | scales
+
+
+def _paged(given):
+    pages = {"k": given["k"][None], "v": given["v"][None], "page_table": torch.tensor([[0]])}
+    return given | pages | {"seqlens_k": _LENGTH}
+
+
+def _mxfp8(size):
+    given = _attention((size, size))
+    for x in "qkv":
+        given[x], given[f"{x}_descale"] = dualpath.quantize_sequences(given[x], x, seqlens=_LENGTH)
+    return given
+
+
+def _gemm(weights, rows):
+    a, b = torch.ones(rows, 128, dtype=BF16), torch.ones(1, 128, 128, dtype=BF16)
+    if isinstance(weights, BlockFP8):
+        a = dualpath.quantize(a, BlockFP8())
+    b = (
+        {"rows": b.mT, "columns": b}[weights]
+        if weights in ("rows", "columns")
+        else dualpath.quantize(b, weights)
+    )
+    return {"a": a, "b": b, "offsets": torch.tensor([rows], dtype=torch.int32)}
+
+
+def _dequantize(fmt, **options):
+    return {"qt": dualpath.quantize(_MATRIX, fmt, **options), "columnwise": fmt.columnwise}
+
+
+def _calls():
+    x, half, fp8_out = _MATRIX, _MATRIX[:, :256], {"out_dtype": E4M3, "out_scale": torch.ones(1)}
+    for dims in HEAD_DIMS:
+        yield f"attention {dims[0]}", "varlen_attention", _attention(dims)
+        yield f"backward {dims[0]}", "varlen_attention_backward", _backward(dims)
+    for name, given in {
+        "paged": _paged(_attention((128, 128), FP16)) | {"softcap": 30.0},
+        "fp8 128": _paged(_fp8(128)) | fp8_out | {"return_amax": True},
+        "fp8 256": _fp8(256),
+        "mxfp8 128": _mxfp8(128),
+        "mxfp8 256": _mxfp8(256),
+    }.items():
+        yield f"attention {name}", "varlen_attention", given
+    for operand in "kv":
+        given = {"x": _attention((128, 128))["q"], "operand": operand, "seqlens": _LENGTH}
+        yield f"sequences {operand}", "quantize_sequences", given
+
+    parts = {"outs": torch.ones(2, 16, 8, 128, dtype=BF16), "lses": torch.ones(2, 8, 16)}
+    yield "merge", "merge_attention", parts
+    upstream = {"dout": parts["outs"][0], "dlse": parts["lses"][0]}
+    yield "merge backward", "merge_attention_backward", parts | upstream
+
+    yield "mxfp8", "quantize", {"x": x, "fmt": BOTH, "with_amax": True}
+    yield "groups", "quantize", {"x": x, "fmt": BlockFP8(columnwise=True), "group_sizes": _SIZES}
+    yield "fake", "fake_quantize", {"x": x.half(), "fmt": SQUARES}
+    yield "gated", "gated_activation", {"x": x, "kind": "situ_glu", "fmt": SQUARES, "interleave": 1}
+    gated = {"dy": half, "x": x, "kind": "swiglu", "fmt": BOTH}
+    yield "gated backward", "gated_activation_backward", gated
+    odd = {"dy": x[:, :9], "x": x[:, :18], "kind": "clamped_swiglu", "fmt": MXFP8(E5M2)}
+    yield "general", "gated_activation_backward", odd
+    wide = {"dy": x.float(), "x": x.float(), "kind": "gelu", "fmt": SQUARES, "dbias": True}
+    yield "dbias", "activation_backward", wide
+    yield "nvfp4", "quantize", {"x": x, "fmt": NVFP4()}
+    random = {"x": x, "fmt": GRADIENT, "group_sizes": _SIZES, "rng_state": _SIZES}
+    yield "nvfp4 gradient", "quantize", random
+    yield "nvfp4 general", "fake_quantize", {"x": x.float()[:, :45], "fmt": NVFP4(block_2d=True)}
+    yield "dequantize", "dequantize", _dequantize(BOTH)
+    yield "dequantize nvfp4", "dequantize", _dequantize(NVFP4(columnwise=True), group_sizes=_SIZES)
+
+    formats = {"mxfp8": MXFP8(), "nvfp4": NVFP4(), "squares": SQUARES, "strips": BlockFP8()}
+    for name, weights in ({"rows": "rows", "columns": "columns"} | formats).items():
+        yield f"gemm {name} few", "grouped_gemm", _gemm(weights, 8)
+        yield f"gemm {name} many", "grouped_gemm", _gemm(weights, 200)
+    given = _gemm("rows", 200)
+    both = {"left": given["a"], "right": given["a"], "offsets": given["offsets"]}
+    yield "weight gradient", "grouped_gemm_weight_gradient", both
+
+
+with settings.overridden("reference", False):
+    CALLS = {family: (op, given) for family, op, given in _calls()}
