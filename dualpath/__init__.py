@@ -19,6 +19,9 @@ from dualpath.ops.quantize.api import (
 from dualpath.ops.quantize_sequences.api import quantize_sequences
 from dualpath.runtime.settings import cross_check, force
 
+# isort: split
+from dualpath.ops import legacy as _legacy  # noqa: F401
+
 __version__ = "0.1.0"
 
 __all__ = [

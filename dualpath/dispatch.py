@@ -1,6 +1,6 @@
 """Picks a kernel for each call, and says why."""
 
-import inspect
+import contextlib
 import re
 import sys
 import textwrap
@@ -10,16 +10,27 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dualpath.errors import BuildError, FallbackWarning, UnsupportedError
-from dualpath.runtime import architectures, registry, settings
+from dualpath.runtime import (
+    architectures,
+    plans,
+    records,
+    registry,
+    settings,
+    torch_private,
+    tracing,
+)
 from dualpath.runtime.architectures import Architecture
-from dualpath.runtime.registry import Call, Kernel, Op, Outputs
+from dualpath.runtime.registry import AnyOp, Args, Call, Kernel, OnDevice, Op, Outputs
 from dualpath.verify import crosscheck, first_use
 
+Watcher = Callable[[AnyOp, Any], None]
 Rejections = dict[str, tuple[str, ...]]
 
 _warned: set[str] = set()
+_watchers: list[Watcher] = []
 
 
 @dataclass(frozen=True)
@@ -44,17 +55,15 @@ class Explanation:
     __repr__ = __str__
 
 
-def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+def explain(op: str | Callable[..., object], /, *args: object, **kwargs: object) -> Explanation:
     """Says which kernel `op(*args, **kwargs)` would take and why, without running it."""
     found, name = registry.find(op), settings.architecture()
     call = prepare(found, *args, **kwargs)
-    device = call[0].device
-    return explain_on(
-        architectures.supposed(name, device) if name else architectures.of(device), found, call
-    )
+    arch = architectures.supposed(name, call.device) if name else architectures.of(call.device)
+    return explain_on(arch, found, call)
 
 
-def explain_on(arch: Architecture, op: Op, call: Call) -> Explanation:
+def explain_on(arch: Architecture, op: AnyOp, call: Call) -> Explanation:
     forced = settings.forced_path()
     rejected: Rejections = {}
     chosen = next(_candidates(op, arch, call, forced, rejected, running=False), None)
@@ -68,10 +77,9 @@ def explain_on(arch: Architecture, op: Op, call: Call) -> Explanation:
     return Explanation(op.name, arch.name, chosen.path, chosen.name, rejected)
 
 
-def prepare(op: Op, /, *args: Any, **kwargs: Any) -> Call:
-    bound = inspect.signature(op.function).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return op.prepare(bound.arguments)
+def prepare(op: Op[Any, Call, Any], /, *args: Any, **kwargs: Any) -> Call:
+    """The call that kernels get for these arguments of the public function."""
+    return op.lower(op.bind(*args, **kwargs))
 
 
 def objections(kernel: Kernel, arch: Architecture, call: Call) -> tuple[str, ...]:
@@ -83,17 +91,54 @@ def objections(kernel: Kernel, arch: Architecture, call: Call) -> tuple[str, ...
     return (missing,) if missing else ()
 
 
-def run(op: Op, call: Call) -> Outputs:
-    device = call[0].device
-    arch = architectures.of(device)
-    if call[0].is_cuda and device.index != torch._C._cuda_getDevice():
+def run(op: Op[Args, Any, Outputs], args: Args) -> Outputs:
+    """Runs valid arguments on the best kernel that takes them. Plans are traced through this."""
+    call, buffer = op.lower(args), op.buffer(args)
+    device = call.device
+    if device.type == "cuda" and device.index != tracing.replayed(torch_private.current_device)():
+        tracing.stop()
         with torch.cuda.device(device):
-            return run(op, call)
+            return run(op, args)
+    for watcher in _watchers:
+        tracing.stop()
+        watcher(op, args)
+    if buffer is None:
+        return _run_call(op, args, call)
 
-    forced, on_fallback = settings.forced_path(), settings.on_fallback()
-    checking = settings.cross_checking() and not _skips_check(call)
+    inputs = [x for path, x in records.tensors(call).items() if path != op.writes]
+    if any(_storage_address(x) == _storage_address(buffer) for x in inputs):
+        # One block could overwrite what another has yet to read.
+        outputs: Any = _run_call(op, args, op.isolate(call))
+        return outputs._replace(**{op.writes: buffer.copy_(op.buffer(outputs))})  # type: ignore[no-any-return]
+    outputs = _run_call(op, args, call)
+    tracing.replayed(torch.autograd.graph.increment_version)(buffer)
+    return outputs  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Within the block, `watcher` sees the op and the arguments of every call before it runs."""
+    _watchers.append(watcher)
+    plans.clear()
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+        plans.clear()
+
+
+def _storage_address(tensor: Tensor) -> int:
+    return tensor.data_ptr() - tensor.storage_offset() * tensor.itemsize  # type: ignore[return-value]
+
+
+def _run_call(op: Op[Args, Call, Outputs], args: Args, call: Call) -> Outputs:
+    arch = architectures.of(call.device)
+    forced, on_fallback, checking = settings.forced_path(), settings.on_fallback(), False
+    if settings.cross_checking():
+        tracing.stop()
+        checking = not _skips_check(call)
     if checking:
-        op.check_values(call)
+        op.checks.values(call)
     rejected: Rejections = {}
     for kernel in _candidates(op, arch, call, forced, rejected):
         fallback = rejected and forced == "auto" and kernel.path != op.kernels[0].path
@@ -104,17 +149,24 @@ def run(op: Op, call: Call) -> Outputs:
                 others = [
                     k for k in op.kernels if k.path != kernel.path and not objections(k, arch, call)
                 ]
-                return crosscheck.run(op, arch, call, kernel, others)
+                return crosscheck.run(op, arch, args, call, kernel, others)
             outputs = op.allocate(call)
-            kernel.run(arch, call, outputs)
+            inlined = getattr(kernel.run, "inlined", False)
+            (kernel.run if inlined else tracing.replayed(kernel.run))(arch, call, outputs)
             return outputs
         except BuildError as error:
+            tracing.postpone()
             rejected[kernel.name] = (str(error),)
     raise _unsupported(op, arch, forced, rejected)
 
 
 def _candidates(
-    op: Op, arch: Architecture, call: Call, forced: str, rejected: Rejections, running: bool = True
+    op: AnyOp,
+    arch: Architecture,
+    call: Call,
+    forced: str,
+    rejected: Rejections,
+    running: bool = True,
 ) -> Iterator[Kernel]:
     """The kernels that may take the call, best first. Notes in `rejected` why others may not."""
     for kernel in op.kernels:
@@ -133,9 +185,8 @@ def _candidates(
             and not reasons
             and _why_slower(op, kernel, arch, call)
         ):
-            continue  # that is a choice, not a fallback
-        unproven = arch.family is not architectures.HOPPER and kernel.path == "cute"
-        if unproven and forced == "auto" and not reasons:
+            continue  # That is a choice and not a fallback, so it leaves no reason.
+        if kernel.needs_first_use_check(arch) and forced == "auto" and not reasons:
             reasons = first_use.objections(op, kernel, arch, call, running)
         if reasons:
             rejected[kernel.name] = tuple(reasons)
@@ -143,7 +194,7 @@ def _candidates(
             yield kernel
 
 
-def _why_slower(op: Op, kernel: Kernel, arch: Architecture, call: Call) -> str | None:
+def _why_slower(op: AnyOp, kernel: Kernel, arch: Architecture, call: Call) -> str | None:
     reason = kernel.slower(call) if kernel.slower else None
     faster = (k for k in op.kernels if k.path == "triton" and not objections(k, arch, call))
     return reason if reason and any(faster) else None
@@ -154,12 +205,14 @@ def _listing(rejected: Rejections) -> str:
     return textwrap.indent("\n".join(lines), "  ")
 
 
-def _unsupported(op: Op, arch: Architecture, forced: str, rejected: Rejections) -> UnsupportedError:
+def _unsupported(
+    op: AnyOp, arch: Architecture, forced: str, rejected: Rejections
+) -> UnsupportedError:
     path = "any path" if forced == "auto" else f"the forced {forced} path"
     return UnsupportedError(f"{op.name} can't take {path} on {arch.name}:\n{_listing(rejected)}")
 
 
-def _report_fallback(op: Op, kernel: Kernel, rejected: Rejections, on_fallback: str) -> None:
+def _report_fallback(op: AnyOp, kernel: Kernel, rejected: Rejections, on_fallback: str) -> None:
     if on_fallback == "ignore":
         return
     why = _listing(rejected)
@@ -173,8 +226,8 @@ def _report_fallback(op: Op, kernel: Kernel, rejected: Rejections, on_fallback: 
     )
 
 
-def _skips_check(call: Call) -> bool:
-    capturing = call[0].is_cuda and torch.cuda.is_current_stream_capturing()
+def _skips_check(call: OnDevice) -> bool:
+    capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     if capturing:
         _warn_once("dualpath skips its debug checks while a CUDA graph is captured", UserWarning)
     return capturing

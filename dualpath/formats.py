@@ -3,6 +3,8 @@
 Saved files name these classes by module and name, so they can't move.
 """
 
+import functools
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,13 +28,16 @@ class _Saved:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = dict(state)
-        version = fields.pop("version")
-        if version > _SAVED_VERSION:
-            raise ValueError(
-                f"this {type(self).__name__} was saved in format version {version}, and this "
-                f"dualpath reads up to {_SAVED_VERSION}; upgrade dualpath"
-            )
+        _check_version(type(self), fields.pop("version"))
         type(self).__init__(self, **fields)
+
+
+def _check_version(kind: type, version: int) -> None:
+    if version > _SAVED_VERSION:
+        raise ValueError(
+            f"this {kind.__name__} was saved in format version {version}, and this dualpath reads "
+            f"up to {_SAVED_VERSION}; upgrade dualpath"
+        )
 
 
 def _check_format(dtype: torch.dtype, **flags: bool) -> None:
@@ -143,6 +148,31 @@ def encoding_of(fmt: Format) -> Encoding:
     return fmt._encoding()._replace(rowwise=fmt.rowwise, columnwise=fmt.columnwise)
 
 
+def to_text(fmt: Format) -> str:
+    """The format as an argument of a torch op. Saved `torch.export` programs hold this text."""
+    words = [type(fmt).__name__]
+    for name in type(fmt).__annotations__:
+        value = getattr(fmt, name)
+        if isinstance(value, tuple):
+            value = "128x128" if value[0] == 128 else "1x128"
+        words.append(f"{name}={_FP8_NAMES.get(value, value)}")
+    return " ".join(words)
+
+
+@functools.cache
+def from_text(text: str) -> Format:
+    kinds = {kind.__name__: kind for kind in FORMATS}
+    values: dict[str, Any] = {
+        "True": True,
+        "False": False,
+        "1x128": (1, 128),
+        "128x128": (128, 128),
+    }
+    values |= {name: dtype for dtype, name in _FP8_NAMES.items()}
+    kind, *fields = text.split()
+    return kinds[kind](**{name: values[value] for name, value in (x.split("=") for x in fields)})
+
+
 @dataclass(frozen=True, eq=False)
 class QuantizedTensor(_Saved):
     """The buffers of a quantized tensor, whose leading dimensions are folded into the rows.
@@ -209,7 +239,24 @@ def _unflatten(tensors: Any, context: Any) -> QuantizedTensor:
     return QuantizedTensor(fmt, shape, **dict(zip(names, tensors, strict=True)))
 
 
+def _dump_context(context: Any) -> str:
+    fmt, shape, names = context
+    return json.dumps([_SAVED_VERSION, to_text(fmt), [int(size) for size in shape], names])
+
+
+def _load_context(text: Any) -> Any:
+    version, fmt, shape, names = json.loads(text)
+    _check_version(QuantizedTensor, version)
+    return from_text(fmt), torch.Size(shape), tuple(names)
+
+
 pytree.register_pytree_node(
-    QuantizedTensor, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys
+    QuantizedTensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name="dualpath.formats.QuantizedTensor",
+    to_dumpable_context=_dump_context,
+    from_dumpable_context=_load_context,
+    flatten_with_keys_fn=_flatten_with_keys,
 )
 torch.serialization.add_safe_globals([*FORMATS, QuantizedTensor])

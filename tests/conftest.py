@@ -12,7 +12,7 @@ from dualpath import dispatch
 from dualpath.cute_kernels.jit.support import FAMILIES, WARP_MMA_FAMILIES
 from dualpath.runtime import architectures
 from dualpath.verify import first_use
-from tests.support import DEVICE, HAS_GPU
+from tests.support import ALLOCATORS, DEVICE, HAS_GPU, forget_plans
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -64,21 +64,27 @@ def _clean_state(monkeypatch):
         if name.startswith("DUALPATH_") and name not in kept:
             monkeypatch.delenv(name)
     monkeypatch.setattr(dispatch, "_warned", set())
+    forget_plans(monkeypatch)
     torch.manual_seed(0)
 
 
 @pytest.fixture
 def allocations(monkeypatch):
     """Fills every output and workspace with FF bytes, since fresh memory hides faults."""
-    new_empty, made = torch.Tensor.new_empty, []
+    made = []
 
-    def poisoned(self, *args, **kwargs):
-        tensor = new_empty(self, *args, **kwargs)
-        tensor.view(-1).view(torch.uint8).fill_(0xFF)
-        made[:] = [tensor]
-        return tensor
+    def poisoning(allocate):
+        def poisoned(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            dense = tensor if tensor.is_contiguous() else tensor.mT
+            dense.view(-1).view(torch.uint8).fill_(0xFF)
+            made[:] = [tensor]
+            return tensor
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+        return poisoned
+
+    for owner, name in ALLOCATORS:
+        monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))
     return made
 
 
@@ -112,9 +118,12 @@ def kernel_path(request):
 def pretend(monkeypatch):
     """`pretend("sm_90")` makes the dispatcher take any tensor's device for that GPU."""
     monkeypatch.delenv("DUALPATH_ARCH", raising=False)
-    return lambda name: monkeypatch.setattr(
-        architectures, "of", lambda _: architectures.named(name)
-    )
+
+    def switch(name):
+        monkeypatch.setattr(architectures, "of", lambda _: architectures.named(name))
+        forget_plans(monkeypatch)
+
+    return switch
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import dualpath
-from dualpath.cute_kernels.jit.target import Target, target_of
+from dualpath.cute_kernels.jit.target import target_of
 from dualpath.errors import BuildError
 from dualpath.runtime import architectures, registry
-from tests.support import python
+from tests.support import python, replace_kernels
 
 CUTE, TRITON = "cute_attention_sm90", "triton_attention"
 
@@ -43,7 +43,7 @@ def ran(monkeypatch):
     """Replaces the kernels with ones that only note their path."""
     paths, op = [], registry.find("varlen_attention")
     kernels = [dataclasses.replace(k, run=lambda *_, k=k: paths.append(k.path)) for k in op.kernels]
-    monkeypatch.setattr(op, "kernels", kernels)
+    replace_kernels(monkeypatch, op, kernels)
     return paths
 
 
@@ -82,10 +82,10 @@ def test_explain_answers_for_a_gpu_that_is_not_here(monkeypatch, ran, text, name
 @pytest.mark.parametrize(
     ("name", "present", "target"),
     [
-        ("sm_120", "sm_90", Target(90, 90)),
-        ("sm_80", "sm_90", Target(90, 80)),
-        ("sm_89", "sm_121", Target(121, 89)),
-        ("sm_86", "sm_80", Target(80, 80)),
+        ("sm_120", "sm_90", ("sm_90", 90)),
+        ("sm_80", "sm_90", ("sm_90", 80)),
+        ("sm_89", "sm_121", ("sm_121", 89)),
+        ("sm_86", "sm_80", ("sm_80", 80)),
         ("sm_89", "sm_80", None),
         ("sm_80", "sm_89", None),
         ("sm_90", "sm_100", None),
@@ -101,7 +101,7 @@ def test_a_gpu_plays_only_parts_whose_kernels_it_can_run(monkeypatch, name, pres
         return
     arch = architectures.of(torch.device("cuda", 0))
     assert (arch.family, arch.multiprocessors) == (architectures.named(name).family, 7)
-    assert target_of(arch) == target
+    assert (target_of(arch).present, target_of(arch).capability) == target
 
 
 @pytest.mark.parametrize("text", ["hopper", "12.0", "sm_", "sm_9", "cpu"])
@@ -187,7 +187,9 @@ def test_a_kernel_that_fails_to_build_gives_way(pretend, ran, monkeypatch):
 
     pretend("sm_90")
     op = registry.find("varlen_attention")
-    op.kernels[0] = dataclasses.replace(op.kernels[0], run=fail)
+    replace_kernels(
+        monkeypatch, op, [dataclasses.replace(op.kernels[0], run=fail), *op.kernels[1:]]
+    )
     with pytest.warns(dualpath.FallbackWarning, match="no ptxas"):
         attend()
     with dualpath.force("cute"), pytest.raises(dualpath.UnsupportedError, match="no ptxas"):
@@ -258,7 +260,8 @@ from dualpath.runtime import architectures
 from dualpath.runtime import registry
 dualpath.cli.main(["info"])
 architectures.of = lambda _: architectures.named("sm_90")
-print("path:", dualpath.explain("attention", **registry.find("attention").typical("cpu")).path)
+typical = registry.find("attention").checks.typical("cpu")
+print("path:", dualpath.explain("attention", **typical).path)
 """
     output = python("-c", code, COLUMNS="200").stdout
     assert "nvidia-cutlass-dsl does not import: OSError: libcute.so is missing" in output
@@ -271,7 +274,7 @@ print("path:", dualpath.explain("attention", **registry.find("attention").typica
 def test_auto_takes_triton_where_it_is_faster(monkeypatch, pretend, heads, left, path):
     op, paths = registry.find("varlen_attention_backward"), []
     kernels = [dataclasses.replace(k, run=lambda *_, k=k: paths.append(k.path)) for k in op.kernels]
-    monkeypatch.setattr(op, "kernels", kernels)
+    replace_kernels(monkeypatch, op, kernels)
     monkeypatch.setenv("DUALPATH_ON_FALLBACK", "error")
     pretend("sm_90")
     q = zeros(8, heads, 64)
@@ -283,5 +286,6 @@ def test_auto_takes_triton_where_it_is_faster(monkeypatch, pretend, heads, left,
     with dualpath.force("cute"):
         op.function(**given)
     kernels[1] = dataclasses.replace(kernels[1], unavailable=lambda: "no triton")
+    replace_kernels(monkeypatch, op, kernels)
     op.function(**given)
     assert paths == [path, "cute", "cute"]

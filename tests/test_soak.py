@@ -64,7 +64,7 @@ def test_there_are_enough_random_calls():
 def test_random_calls_in_debug_mode(allocations, name, kind):
     op, gap = registry.find(name), (8, 24, 8, 3)[kind]
     for index in range(CALLS_OF_A_KIND):
-        given = op.sample(Draws(f"{name} {kind}", index), DEVICE)
+        given = op.checks.sample(Draws(f"{name} {kind}", index), DEVICE)
         if index % 2:
             given = {key: spread_out(value, gap) for key, value in given.items()}
         with dualpath.cross_check():

@@ -17,10 +17,10 @@ import dualpath
 from dualpath import dispatch
 from dualpath.cli.common import add_json_option, default_device, positive, versions, write_json
 from dualpath.cli.compare import compare
-from dualpath.cli.scripts import run_script, watching_calls
+from dualpath.cli.scripts import run_script
 from dualpath.errors import UnsupportedError
-from dualpath.runtime import architectures
-from dualpath.runtime.registry import Call, Op
+from dualpath.runtime import architectures, records
+from dualpath.runtime.registry import AnyOp
 from dualpath.verify import crosscheck
 
 _PATHS = ("cute", "triton")
@@ -79,15 +79,15 @@ def run(options: argparse.Namespace) -> int:
     console = Console(markup=False, highlight=False, stderr=options.json == "-")
     timings: dict[str, Timing] = {}
 
-    def note(op: Op, call: Call) -> None:
-        if call[0].is_cuda and not torch.cuda.is_current_stream_capturing():
-            key = f"{op.name} {list(map(crosscheck.describe, op.arguments(call).values()))}"
+    def note(op: AnyOp, args: object) -> None:
+        if op.lower(args).device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            key = f"{op.name} {list(map(crosscheck.describe, records.to_arguments(args).values()))}"
             if key not in timings:
-                timings[key] = _time(op, call)
+                timings[key] = _time(op, args)
 
     # What a script prints must not end up in the JSON.
     printed = sys.stderr if options.json == "-" else sys.stdout
-    with watching_calls(note), contextlib.redirect_stdout(printed):
+    with dispatch.watching(note), contextlib.redirect_stdout(printed):
         if options.script:
             run_script(options.script)
         else:
@@ -131,10 +131,11 @@ def _run_layer(layer: argparse.Namespace, device: torch.device) -> None:
 
 
 @torch.no_grad()
-def _time(op: Op, call: Call) -> Timing:
+def _time(op: AnyOp, args: object) -> Timing:
     """Checks the paths against each other first, which also compiles them."""
-    arch = architectures.of(call[0].device)
-    checked = compare(op, "", op.arguments(call), with_reference=False)
+    call = op.lower(args)
+    arch = architectures.of(call.device)
+    checked = compare(op, "", records.to_arguments(args), with_reference=False)
     times: dict[str, float] = {}
     for kernel in op.kernels:
         untimed = kernel.path in _PATHS and kernel.path not in times and kernel.is_listed(arch)

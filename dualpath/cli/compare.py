@@ -17,8 +17,8 @@ from rich.table import Table
 from dualpath import dispatch
 from dualpath.cli.common import add_json_option, default_device, positive, versions, write_json
 from dualpath.errors import BuildError, UnsupportedError
-from dualpath.runtime import architectures, registry
-from dualpath.runtime.registry import Op, Outputs
+from dualpath.runtime import architectures, records, registry
+from dualpath.runtime.registry import AnyOp
 from dualpath.verify import crosscheck, dumps
 from dualpath.verify.comparison import Result, distance
 
@@ -76,21 +76,22 @@ def run(options: argparse.Namespace) -> int:
 
 def _cases(
     options: argparse.Namespace, device: torch.device
-) -> Iterator[tuple[Op, str, dict[str, Any]]]:
+) -> Iterator[tuple[AnyOp, str, dict[str, Any]]]:
     if options.replay:
         name, arguments = dumps.load(options.replay, device)
         yield registry.find(name), options.replay.name, arguments
         return
     for name, index in itertools.product(options.op or registry.OPS, range(options.cases)):
         op, case = registry.find(name), f"{options.seed}.{index}"
-        yield op, case, op.sample(random.Random(f"{name} {case}"), device)
+        yield op, case, op.checks.sample(random.Random(f"{name} {case}"), device)
 
 
 def compare(
-    op: Op, case: str, arguments: dict[str, Any], with_reference: bool = True
+    op: AnyOp, case: str, arguments: dict[str, Any], with_reference: bool = True
 ) -> Comparison:
-    call = dispatch.prepare(op, **arguments)
-    arch = architectures.of(call[0].device)
+    args = op.prepare(op.bind(**arguments))
+    call, arguments = op.lower(args), records.to_arguments(args)
+    arch = architectures.of(call.device)
     results: dict[str, Result] = {}
     skipped = {}
     for kernel in op.kernels if with_reference else op.kernels[:-1]:
@@ -108,18 +109,18 @@ def compare(
 
     pairs = itertools.combinations(results.values(), 2)
     mismatch = next(
-        filter(None, (crosscheck.mismatch(op, arch, call, *pair) for pair in pairs)), None
+        filter(None, (crosscheck.mismatch(op, arch, call, a, b, arguments) for a, b in pairs)), None
     )
     if mismatch:
-        mismatch += crosscheck.dump(op, call, mismatch)
+        mismatch += crosscheck.dump(op, args, mismatch)
     errors = {}
     if truth := results.pop("reference", None):
         errors = {path: _errors(result.outputs, truth.outputs) for path, result in results.items()}
-    described = {name: crosscheck.describe(value) for name, value in op.arguments(call).items()}
+    described = {name: crosscheck.describe(value) for name, value in arguments.items()}
     return Comparison(op.name, case, described, errors, skipped, mismatch)
 
 
-def _errors(outputs: Outputs, truth: Outputs) -> dict[str, float | None]:
+def _errors(outputs: Any, truth: Any) -> dict[str, float | None]:
     errors = {}
     for name, result, expected in zip(outputs._fields, outputs, truth, strict=True):
         if result is not None and result.numel():

@@ -11,8 +11,8 @@ import dualpath
 from dualpath import dispatch
 from dualpath.cli.common import default_device, versions
 from dualpath.runtime import architectures, registry, settings
-from dualpath.runtime.architectures import Architecture, Family
-from dualpath.runtime.registry import Op
+from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.registry import AnyOp
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,8 +47,8 @@ def _system_table(device: torch.device, supposed: Architecture | None) -> Table:
     rows = {"GPU": gpu}
     if supposed:
         rows["Answering for"] = f"{supposed.name}, {supposed.family.name}; nothing is run"
-    if (family := (supposed or arch).family).mma:
-        rows["Features"] = _features(family)
+    if (supposed or arch).family.mma:
+        rows["Features"] = _features(supposed or arch)
     rows |= {name: version or "not installed" for name, version in versions().items()}
     for kernel in (kernel for op in registry.OPS.values() for kernel in op.kernels):
         rows[f"{kernel.path} path"] = kernel.unavailable() or "imports"
@@ -67,14 +67,14 @@ def _system_table(device: torch.device, supposed: Architecture | None) -> Table:
     return table
 
 
-def _features(family: Family) -> str:
-    extras = {"TMA": family.tma, "FP4 conversion": family.fp4_conversion}
-    basics = f"{family.shared_bytes // 1024} KiB of shared memory, {family.mma}"
+def _features(arch: Architecture) -> str:
+    extras = {"TMA": arch.has_tma, "FP4 conversion": arch.converts_microscaling}
+    basics = f"{arch.family.shared_bytes // 1024} KiB of shared memory, {arch.family.mma}"
     return ", ".join([basics, *(name for name, present in extras.items() if present)])
 
 
-def _verdicts(op: Op, device: torch.device, supposed: Architecture | None) -> dict[str, str]:
-    arguments = op.typical(torch.device("cpu") if supposed else device)
+def _verdicts(op: AnyOp, device: torch.device, supposed: Architecture | None) -> dict[str, str]:
+    arguments = op.checks.typical(torch.device("cpu") if supposed else device)
     try:
         if supposed is None:
             # A toolchain that imports may still fail to build, and only a real call finds out.

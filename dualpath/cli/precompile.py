@@ -12,17 +12,18 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
+from dualpath import dispatch
 from dualpath.cli.common import default_device, positive
-from dualpath.cli.scripts import run_script, watching_calls
+from dualpath.cli.scripts import run_script
 from dualpath.cute_kernels.jit import cache
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.errors import BuildError, UnsupportedError
 from dualpath.runtime import architectures, settings
 from dualpath.runtime.architectures import Architecture
-from dualpath.runtime.registry import Call, Op
+from dualpath.runtime.registry import AnyOp
 
 _COMMON_CALLS = Path(__file__).with_name("common_calls.py")
-_MOST_JOBS = 8  # by default. Each is a process with torch and the DSL in it.
+_MOST_JOBS = 8  # This limits the default. Each is a process with torch and the DSL in it.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +53,8 @@ def run(options: argparse.Namespace) -> int:
     wanted: dict[Build, tuple[str, str]] = {}
     left_out: dict[str, None] = {}
 
-    def note(op: Op, call: Call) -> None:
+    def note(op: AnyOp, args: object) -> None:
+        call = op.lower(args)
         for arch in gpus:
             listed = [k for k in op.kernels if k.path == "cute" and k.is_listed(arch)]
             kernel = next((k for k in listed if not k.objections(arch, call)), None)
@@ -65,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
                 )
 
     # The reference gives the script real results to go on with.
-    with watching_calls(note), settings.overridden("reference", False):
+    with dispatch.watching(note), settings.overridden("reference", False):
         run_script(options.script)
     if not wanted:
         why = "\n".join(left_out) or f"{options.script} made no dualpath call"

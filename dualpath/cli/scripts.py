@@ -1,41 +1,9 @@
-"""Runs a user's script, and watches the calls that it makes."""
+"""Runs a user's script."""
 
-import contextlib
-import dataclasses
 import runpy
 import sys
-import threading
 import traceback
-from collections.abc import Callable, Iterator
 from pathlib import Path
-
-from dualpath.runtime import registry
-from dualpath.runtime.architectures import Architecture
-from dualpath.runtime.registry import Call, Kernel, Op, Outputs
-
-
-@contextlib.contextmanager
-def watching_calls(note: Callable[[Op, Call], None]) -> Iterator[None]:
-    """`note` sees each call before a kernel does. Kernels that it runs itself are not watched."""
-    noting = threading.local()
-
-    def watched(op: Op, kernel: Kernel) -> Kernel:
-        def run(arch: Architecture, call: Call, outputs: Outputs) -> None:
-            if not getattr(noting, "busy", False):
-                noting.busy = True
-                try:
-                    note(op, call)
-                finally:
-                    noting.busy = False
-            kernel.run(arch, call, outputs)
-
-        return dataclasses.replace(kernel, run=run)
-
-    with contextlib.ExitStack() as stack:
-        for op in registry.OPS.values():
-            stack.callback(setattr, op, "kernels", op.kernels)
-            op.kernels = [watched(op, kernel) for kernel in op.kernels]
-        yield
 
 
 def run_script(script: Path) -> None:

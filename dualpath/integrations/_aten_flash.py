@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dualpath.ops.attention.api import attention, varlen_attention
-from dualpath.ops.attention.autograd import attention_backward, varlen_attention_backward
+from dualpath.ops.attention.backward import attention_backward, varlen_attention_backward
 from dualpath.specs.attention import MAX_ROWS
 
 _LARGEST_HEAD_DIM = 256  # torch's own, so that larger ones raise what they always did

@@ -1,1 +1,1 @@
-"""One module per op family: validation, allocation, registration with torch, and tolerance."""
+"""A package for each op family, which declares its ops and has their public functions."""

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dualpath.runtime.schema import SymbolicFloat
+from dualpath.runtime.stand_ins import TracedNumber
 from dualpath.specs.activations import FLOAT32_MAX
 
 
@@ -30,18 +32,28 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], why: str) -> 
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}: {why}")
 
 
+def check_choice(name: str, value: Any, choices: tuple[str, str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be {choices[0]!r} or {choices[1]!r}")
+
+
 def integer(name: str, value: Any) -> Any:
-    if isinstance(value, (int, torch.SymInt)):
+    if isinstance(value.value if isinstance(value, TracedNumber) else value, (int, torch.SymInt)):
         return value
     if not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be an int or None")
     return operator.index(value)
 
 
-def number(name: str, value: Any) -> float:
-    if not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
+def number(name: str, value: Any, negative: str | None = None) -> Any:
+    """`value` as a float. If it may not be negative, `negative` says what it must be instead."""
+    if isinstance(value, SymbolicFloat):
+        return value  # It is checked when the compiled code runs.
+    if not isinstance(value, (float, int, torch.SymFloat, TracedNumber, numbers.Real)):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a Python number")
-    converted = float(value)
+    converted = value * 1.0 if isinstance(value, TracedNumber) else float(value)
     if not -FLOAT32_MAX <= converted <= FLOAT32_MAX:
         raise ValueError(f"{name} is {converted}; it must be finite in FP32")
+    if negative and converted < 0:
+        raise ValueError(f"{name} is {converted}; it must {negative}")
     return converted

@@ -49,9 +49,9 @@ def compute(call: AttentionCall, outputs: AttentionOutputs, dtype: torch.dtype) 
         result = weighted_sum(logits.softmax(-1)[..., :-1].where(visible, 0), chunk.v)
         if amax is not None and result.numel():
             amax.clamp_(min=result.abs().nan_to_num(0, math.inf).max())
-        if call.serving and call.serving.out_scale is not None:
+        if call.out_scale is not None:
             largest = torch.finfo(out.dtype).max
-            result = (result * call.serving.out_scale.reshape(())).clamp(-largest, largest)
+            result = (result * call.out_scale.reshape(())).clamp(-largest, largest)
         out[chunk.rows] = result.to(out.dtype)
         if lse is not None:
             lse[chunk.rows] = logits.logsumexp(-1)
@@ -91,7 +91,7 @@ def _read(
 ) -> Tensor:
     """One sequence of the operand `name`, times its descale, or its scales from `tile` on."""
     values = getattr(call, name).detach()[rows]
-    descale = getattr(call.serving, f"{name}_descale", None)
+    descale = getattr(call, f"{name}_descale")
     if descale is None:
         return values.to(dtype)
     if call.microscaled:
@@ -104,9 +104,9 @@ def _read(
 def logits_of(call: AttentionCall, chunk: Chunk) -> tuple[Tensor, Tensor]:
     """(query, head, key) logits, and which of them the mask lets through."""
     q, k = chunk.q, chunk.k
-    logits = products(q, k) * call.scale
-    if call.softcap:
-        logits = call.softcap * torch.tanh(logits / call.softcap)
+    logits = products(q, k) * call.softmax_scale
+    if call.cap:
+        logits = call.cap * torch.tanh(logits / call.cap)
     diagonals = chunk.diagonal + torch.arange(len(q), device=q.device)
     offset = torch.arange(len(k), device=q.device) - diagonals[:, None, None]
     return logits, (offset >= -call.left) & (offset <= call.right)

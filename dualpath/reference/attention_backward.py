@@ -28,6 +28,7 @@ class Terms:
     sink_weights: Tensor
 
 
+@torch.no_grad()
 def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
     sums = zeros(call)
     for terms in all_terms(call):
@@ -41,7 +42,7 @@ def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
 
 
 def zeros(call: BackwardCall) -> list[Tensor]:
-    q, k, v = call.forward[:3]
+    q, k, v = call.forward.q, call.forward.k, call.forward.v
     shapes = (q.shape, k.shape, v.shape, q.shape[-2:-1])
     return [q.new_zeros(shape, dtype=widest_dtype(q.device)) for shape in shapes]
 
@@ -61,7 +62,7 @@ def all_terms(call: BackwardCall) -> Iterator[Terms]:
         logits, visible = attention.logits_of(forward, chunk)
         weights = (logits - lse).exp().where(visible, 0)
         dlogits = (weights * (attention.products(dout, chunk.v) - delta)).where(visible, 0)
-        slope = forward.scale * (1 - (logits / forward.softcap) ** 2 if forward.softcap else 1)
+        slope = forward.softmax_scale * (1 - (logits / forward.cap) ** 2 if forward.cap else 1)
         sinks = attention.sinks_of(forward, dtype)[:, None]
         sink_weights = (sinks - lse).exp().where(lse != -math.inf, 0)
         yield Terms(chunk, dout, out, lse, delta, visible, weights, dlogits, slope, sink_weights)

@@ -24,7 +24,7 @@ def products(
     """For each group with rows: its place in the result, and the two matrices that give it."""
     start = 0
     for group, given in enumerate(call.offsets.tolist()):
-        rows = slice(start, min(max(given, start), call[0].shape[0]))
+        rows = slice(start, min(max(given, start), call.operands[0].shape[0]))
         start = rows.stop
         if rows.start == rows.stop:
             continue

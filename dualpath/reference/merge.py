@@ -20,24 +20,28 @@ def run(arch: Architecture, call: MergeCall, outputs: Part) -> None:
 
 @torch.no_grad()
 def run_backward(arch: Architecture, call: MergeBackwardCall, outputs: Gradients) -> None:
-    outs, lses = stacked(call)
+    forward = call.forward
+    outs, lses = stacked(forward)
     shares, live = weights(lses)[0], lses != -math.inf
-    dout, dlse = call.dout.to(outs.dtype), by_token(call, call.dlse).to(outs.dtype)
+    dout, dlse = call.dout.to(outs.dtype), by_token(forward, call.dlse).to(outs.dtype)
     dots = (outs * dout).sum(-1).where(live, 0)
     dlses = shares * (dots - (shares * dots).sum(0) + dlse)
     outputs.douts.copy_((shares[..., None] * dout).where(live[..., None], 0))
-    by_token(call, outputs.dlses).copy_(dlses.where(live, 0))
+    by_token(forward, outputs.dlses).copy_(dlses.where(live, 0))
 
 
-def by_token(call: MergeCall | MergeBackwardCall, lse: Tensor) -> Tensor:
+def by_token(call: MergeCall, lse: Tensor) -> Tensor:
     """A token-major view of an LSE in the call's layout, or the reverse."""
     return lse if call.lse_token_major else lse.mT
 
 
-def stacked(call: MergeCall | MergeBackwardCall) -> tuple[Tensor, Tensor]:
+def stacked(call: MergeCall) -> tuple[Tensor, Tensor]:
     """The outs, with 0 in rows that saw no key, and the token-major LSEs."""
-    dtype = widest_dtype(call[0].device)
-    outs, lses = torch.stack(call.outs).to(dtype), by_token(call, torch.stack(call.lses)).to(dtype)
+    dtype = widest_dtype(call.device)
+    outs, lses = (
+        torch.stack(list(call.outs)).to(dtype),
+        by_token(call, torch.stack(list(call.lses))).to(dtype),
+    )
     return outs.where(lses[..., None] != -math.inf, 0), lses
 
 

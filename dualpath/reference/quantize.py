@@ -39,7 +39,7 @@ def _write(values: Tensor, call: FusedCall, outputs: FusedOutputs, group: int) -
     encoding, by_direction = call.encoding, [values, values.T]
     if encoding is None:
         assert outputs.values is not None
-        outputs.values.copy_(values)
+        outputs.values.view(values.shape).copy_(values)
         return
     if encoding.hadamard:
         by_direction[1] = nvfp4.hadamard(values.T).to(call.x.dtype).float()
@@ -47,7 +47,7 @@ def _write(values: Tensor, call: FusedCall, outputs: FusedOutputs, group: int) -
         found = torch.stack([pad(_magnitude(x).flatten(), (0, 1)).max() for x in by_direction])
         found = found if call.given_amax is None else call.given_amax
         outputs.amax.copy_(found if encoding.tensor_scale else found[0])
-    for columnwise, data, scales in ((False, *outputs[1:3]), (True, *outputs[3:5])):
+    for columnwise, data, scales in outputs.directions:
         if not (encoding.columnwise if columnwise else encoding.rowwise):
             continue
         lines, amax = (
@@ -63,7 +63,7 @@ def _write(values: Tensor, call: FusedCall, outputs: FusedOutputs, group: int) -
             elements, block_scales = nvfp4.encode(lines, encoding, amax, noise)
         if outputs.values is not None:
             lines = _decode(elements, block_scales, encoding, amax, lines.shape[1])
-            outputs.values.copy_(lines.T if columnwise else lines)
+            outputs.values.view(values.shape).copy_(lines.T if columnwise else lines)
             continue
         assert data is not None and scales is not None
         data.view(torch.uint8).copy_(
@@ -89,7 +89,7 @@ def _run_groups(call: FusedCall, outputs: FusedOutputs) -> None:
     outputs.group_sizes.copy_(_clamped(call.group_sizes, rows))
     for index, group in enumerate(place_groups(encoding, outputs.group_sizes.tolist())):
         views: list[Tensor | None] = []
-        for columnwise, data, scales in ((False, *outputs[1:3]), (True, *outputs[3:5])):
+        for columnwise, data, scales in outputs.directions:
             if data is None or scales is None:
                 views += None, None
             else:
@@ -100,6 +100,7 @@ def _run_groups(call: FusedCall, outputs: FusedOutputs) -> None:
         _write(values, call._replace(given_amax=given), own, index)
 
 
+@torch.no_grad()
 def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: DequantizeOutputs) -> None:
     encoding, columnwise, (rows, columns) = call.encoding, call.columnwise, call.shape
     if call.group_sizes is not None:
@@ -111,14 +112,14 @@ def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: Dequantize
             alone = DequantizeCall(
                 *views, encoding, columnwise, call.dtype, group.rows, columns, amax
             )
-            values = outputs.values.narrow(0, group.first, group.rows)
+            values = outputs.values.view(rows, columns).narrow(0, group.first, group.rows)
             run_dequantize(arch, alone, DequantizeOutputs(values))
         return
     elements = call.data.view(torch.uint8)
     elements = elements.T if columnwise and not encoding.transposes else elements
     scales = _by_line(call.scales, encoding, columnwise).flatten(3).flatten(0, 2)
     lines = _decode(elements, scales, encoding, call.amax, rows if columnwise else columns)
-    outputs.values.copy_(lines.T if columnwise else lines)
+    outputs.values.view(rows, columns).copy_(lines.T if columnwise else lines)
 
 
 def _by_line(scales: Tensor, encoding: Encoding, columnwise: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""GPU families, described once."""
+"""The one description of a GPU, which dispatch, tile choice and device code all go by."""
 
 import functools
 from dataclasses import dataclass
@@ -12,18 +12,18 @@ _KIB = 1024
 
 @dataclass(frozen=True)
 class Family:
+    """GPUs that take the same kernels and tiles."""
+
     name: str
-    shared_bytes: int  # the most one block may have
-    mma: str | None  # the kind of matrix instruction; None: no GPU that we have kernels for
-    tma: bool = False
-    fp4_conversion: bool = False
+    shared_bytes: int  # The most shared memory that one block may have.
+    mma: str | None  # The kind of MMA instruction, or None if we have no kernels for the family.
 
 
 AMPERE = Family("Ampere (8.0, 8.7)", 163 * _KIB, "mma.sync")
 ADA = Family("Ampere and Ada (8.6, 8.9)", 99 * _KIB, "mma.sync")
-HOPPER = Family("Hopper (9.0)", 227 * _KIB, "wgmma", tma=True)
-BLACKWELL = Family("Blackwell (10.x, 11.x)", 227 * _KIB, "tcgen05", tma=True, fp4_conversion=True)
-BLACKWELL_RTX = Family("Blackwell (12.x)", 99 * _KIB, "mma.sync", tma=True, fp4_conversion=True)
+HOPPER = Family("Hopper (9.0)", 227 * _KIB, "wgmma")
+BLACKWELL = Family("Blackwell (10.x, 11.x)", 227 * _KIB, "tcgen05")
+BLACKWELL_RTX = Family("Blackwell (12.x)", 99 * _KIB, "mma.sync")
 LATER_NVIDIA = Family("NVIDIA, after 12.x", 99 * _KIB, "mma.sync")
 AMD = Family("AMD", 64 * _KIB, "mfma")
 CPU = Family("CPU", 0, None)
@@ -34,15 +34,49 @@ _BY_MAJOR = {8: ADA, 9: HOPPER, 10: BLACKWELL, 11: BLACKWELL, 12: BLACKWELL_RTX}
 
 @dataclass(frozen=True)
 class Architecture:
-    name: str  # "sm_90", "gfx942", or a torch device type
+    """A GPU's family, size and instructions.
+
+    Attributes:
+        name: "sm_90", "gfx942", or a torch device type.
+        present: The GPU that kernels are compiled for. It is `name` unless `DUALPATH_ARCH` is set.
+    """
+
+    name: str
     family: Family
     multiprocessors: int
-    present: str  # the GPU that kernels are compiled for: `name`, unless DUALPATH_ARCH differs
+    present: str
 
     @property
-    def converts_to_fp8(self) -> bool:
-        """It has NVIDIA's instruction for that, which came within a family: at 8.9."""
-        return self.name.startswith("sm_") and int(self.name[3:]) >= 89
+    def capability(self) -> int:
+        """NVIDIA's compute capability, such as 89. It is 0 for any other device."""
+        return int(self.name[3:]) if self.name.startswith("sm_") else 0
+
+    @property
+    def compares_magnitudes(self) -> bool:
+        """Whether it has `min.xorsign.abs` and `max.xorsign.abs`."""
+        return self.capability >= 86
+
+    @property
+    def converts_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
+    def multiplies_bfloat(self) -> bool:
+        return self.capability >= 90
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.capability >= 90
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= 90
+
+    @property
+    def converts_microscaling(self) -> bool:
+        """Whether it has the instructions that convert to E8M0 and E2M1."""
+        return self.capability >= 100
 
 
 def named(name: str, multiprocessors: int = 1, present: str | None = None) -> Architecture:
@@ -74,7 +108,7 @@ def _played(name: str, gpu: Architecture) -> Architecture:
     role = named(name, gpu.multiprocessors, gpu.name)
     if (
         role.family.shared_bytes > gpu.family.shared_bytes
-        or role.converts_to_fp8 > gpu.converts_to_fp8
+        or role.converts_fp8 > gpu.converts_fp8
         or (role.family is HOPPER and gpu.family is not HOPPER)
         or (name.startswith("sm_") and gpu.family is AMD)
     ):

@@ -1,44 +1,83 @@
-"""What the dispatcher, the cross-check and the command line need to know about an op.
+"""How an op is declared, and the table of all ops.
 
-A *call* is an op's own named tuple of validated arguments, starting with a tensor on the device
-where it runs. *Outputs* are a named tuple of tensors, or None where one was not asked for.
+An op has three records, each a named tuple:
+
+- Its *arguments* are those of its public function. The torch schema, the saved tensors, the plan
+  key and the mismatch dump all follow from their fields.
+- Its *call* is what the kernels take, and has a `device`. It may be the same record.
+- Its *outputs* are tensors, or None where one was not asked for.
 """
 
+import enum
+import inspect
 import random
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from dualpath.cute_kernels.jit.cache import Build
-from dualpath.runtime.architectures import Architecture
+from dualpath.runtime import records
+from dualpath.runtime.architectures import Architecture, Family
+from dualpath.runtime.schema import Schema
 from dualpath.verify.comparison import Difference, Result
 
-Call = Any
-Outputs = Any
+
+class OnDevice(Protocol):
+    @property
+    def device(self) -> torch.device: ...
+
+
+Args = TypeVar("Args")
+Call = TypeVar("Call", bound=OnDevice)
+Outputs = TypeVar("Outputs")
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+class Evidence(enum.Enum):
+    """How much is known about a kernel on a GPU family. The values are the support table's."""
+
+    NATIVE = "N"
+    PLAYED = "H"  # It ran on Hopper under that family's limits.
+    COMPILED = "C"
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Kernel(Generic[Call, Outputs]):
+    """One implementation of an op.
+
+    Attributes:
+        objections: The support rule. It returns the reasons why the kernel can't take a call, and
+            reads no tensor's values.
+        evidence: `auto` takes a CuTe kernel that hasn't run natively only after a first-use check.
+        unavailable: It returns why the toolchain can't be used here, and may import the toolchain.
+        mma: If given, only GPUs with this kind of MMA instruction list the kernel at all.
+        build: It names the compiled CuTe kernel that would serve a call.
+        builds: It names all that a call may need at any size, where that is more than `build`.
+        slower: It returns why Triton is faster on a call, or None. `auto` then takes Triton.
+    """
+
     path: str
     name: str
-    # Why it can't take the call; empty if it can. Looks at no tensor's values and at no device.
     objections: Callable[[Architecture, Call], Sequence[str]]
     run: Callable[[Architecture, Call, Outputs], None]
-    # Why its toolchain can't be used here, or None. May import the toolchain.
+    evidence: Mapping[Family, Evidence] = field(default_factory=dict)
     unavailable: Callable[[], str | None] = lambda: None
-    # If given, GPUs whose family has another kind of matrix instruction don't list it at all.
     mma: str | None = None
-    # What would serve the call. A CuTe kernel needs it to be chosen on GPUs other than Hopper.
     build: Callable[[Architecture, Call], Build] | None = None
-    # All that the same call may need at any size, where that is more than `build`.
     builds: Callable[[Architecture, Call], Sequence[Build]] | None = None
-    # Why Triton is faster on a call that this one takes, or None. `auto` then goes there.
     slower: Callable[[Call], str | None] | None = None
 
     def is_listed(self, arch: Architecture) -> bool:
         return self.mma in (None, arch.family.mma)
+
+    def needs_first_use_check(self, arch: Architecture) -> bool:
+        return self.path == "cute" and self.evidence.get(arch.family) is not Evidence.NATIVE
 
     def every_build(self, arch: Architecture, call: Call) -> Sequence[Build]:
         if self.builds is not None:
@@ -46,43 +85,128 @@ class Kernel:
         return [] if self.build is None else [self.build(arch, call)]
 
 
-@dataclass
-class Op:
-    function: Callable[..., Any]
-    kernels: Sequence[Kernel]  # fastest first, so the reference is last
-    prepare: Callable[[dict[str, Any]], Call]  # validates all of `function`'s arguments
-    arguments: Callable[[Call], dict[str, Any]]  # the reverse
-    allocate: Callable[[Call], Outputs]
-    # Where two results differ by more than two right ones could.
+@dataclass(frozen=True)
+class Gradient(Generic[Args, Outputs]):
+    """How an op is differentiated.
+
+    Attributes:
+        inputs: The paths of the tensors that get a gradient.
+        backward: It takes the arguments, the saved outputs, the outputs' gradients and the paths
+            that need a gradient. It returns gradients by path.
+        saved_outputs: The outputs that `backward` needs. Each maps to the flag that makes the op
+            compute it, or to None if the op always does.
+        saves_inputs: If false, `backward` gets None in place of every input tensor.
+        applies: Whether a call is differentiable at all. Quantized results are not.
+    """
+
+    inputs: Collection[str]
+    backward: Callable[[Args, Outputs, Outputs, Collection[str]], Mapping[str, Tensor | None]]
+    saved_outputs: Mapping[str, str | None] = field(default_factory=dict)
+    saves_inputs: bool = True
+    applies: Callable[[Args], bool] = lambda _: True
+
+
+class Split(NamedTuple):
+    """One way to divide a call among ranks with no communication.
+
+    Attributes:
+        inputs: The axis that each tensor is sharded along, by path. The others are replicated.
+        outputs: The axis that each output is sharded along, or "sum" or "max" if each rank has a
+            partial result.
+        multiple: Each rank's share of the first input's axis must be a multiple of this, and every
+            input must divide evenly. With 0, any shares will do.
+        localize: It finishes a rank's arguments, given the rank's index and the number of shares.
+    """
+
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int | str]
+    multiple: int = 1
+    localize: Callable[[Any, int, int], Any] | None = None
+
+
+@dataclass(frozen=True)
+class Checks(Generic[Call]):
+    """What debug mode, the first-use check and `dualpath compare` need from an op.
+
+    Attributes:
+        differences: The tolerance. It finds where two results differ more than right ones can.
+        typical: It makes the public arguments of a small, ordinary call.
+        sample: It makes random public arguments.
+        values: It reads tensors on the host, and raises ValueError for a value that kernels clamp.
+        miniature: It makes a small call on made-up values that has the same `Kernel.build`.
+    """
+
     differences: Callable[[Call, Result, Result], list[Difference]]
-    # Arguments for `function`: those of a small, ordinary call, and random ones.
     typical: Callable[[torch.device], dict[str, Any]]
     sample: Callable[[random.Random, torch.device], dict[str, Any]]
-    # The same call, writing to copies of any buffers that the caller supplied.
-    isolate: Callable[[Call], Call] = lambda call: call
-    # Reads tensor values on the host, and raises ValueError for one that kernels would clamp.
-    check_values: Callable[[Call], None] = lambda call: None
-    # A small call on made-up values that has the same `Kernel.build`.
+    values: Callable[[Call], None] = lambda _: None
     miniature: Callable[[Call], Call] | None = None
 
-    @property
-    def name(self) -> str:
-        return self.function.__name__
+
+@dataclass(eq=False)
+class Op(Generic[Args, Call, Outputs]):
+    """The declaration of an op.
+
+    Attributes:
+        validate: It raises for bad arguments, and returns them in their fields' declared types.
+        allocate: It makes the outputs. The torch op's fake is this function on fake tensors.
+        kernels: The fastest comes first, so the reference is last.
+        lower: It turns valid arguments into the call.
+        prepare: It runs first, on the user's side of the torch op, as drawing a random seed must.
+        writes: The field, if any, in which the caller may pass the buffer for the output of the
+            same name.
+        autocast: The fields that autocast applies to.
+        flops: It counts floating-point operations for `FlopCounterMode`.
+        splits: It lists the ways to shard a call on DTensors, best first.
+        prepare_shards: It runs before a split is chosen.
+    """
+
+    function: Callable[..., Any]
+    arguments: type[Args]
+    outputs: type[Outputs]
+    validate: Callable[[Args], Args]
+    allocate: Callable[[Call], Outputs]
+    kernels: Sequence[Kernel[Call, Outputs]]
+    checks: Checks[Call]
+    lower: Callable[[Args], Call] = _unchanged
+    prepare: Callable[[Args], Args] = _unchanged
+    writes: str | None = None
+    gradient: Gradient[Args, Outputs] | None = None
+    autocast: Callable[[Args], Sequence[str]] = lambda _: ()
+    flops: Callable[[Call], int] | None = None
+    splits: Callable[[Args], Sequence[Split]] = lambda _: ()
+    prepare_shards: Callable[[Args], Args] = _unchanged
+
+    def __post_init__(self) -> None:
+        self.name: str = self.function.__name__
+        self.schema = Schema(self.arguments)
 
     @property
-    def reference(self) -> Kernel:
+    def reference(self) -> Kernel[Call, Outputs]:
         return self.kernels[-1]
 
+    def bind(self, /, *args: Any, **kwargs: Any) -> Args:
+        """The validated record for these arguments of the public function."""
+        bound = inspect.signature(self.function).bind(*args, **kwargs)
+        given = dict(zip(bound.arguments, bound.args, strict=False)) | bound.kwargs
+        return self.validate(records.from_arguments(self.arguments, given))
 
-OPS: dict[str, Op] = {}
+    def buffer(self, record: Args | Call) -> Tensor | None:
+        """The output buffer that the caller passed, if any."""
+        return getattr(record, self.writes) if self.writes else None
+
+    def isolate(self, call: Call) -> Call:
+        """The same call, writing to a copy of the caller's buffer."""
+        buffer = self.buffer(call)
+        return call if buffer is None else call._replace(**{self.writes: buffer.clone()})  # type: ignore[attr-defined]
 
 
-def register(op: Op) -> Op:
-    OPS[op.name] = op
-    return op
+AnyOp = Op[Any, Any, Any]
+
+OPS: dict[str, AnyOp] = {}
 
 
-def find(op: str | Callable[..., Any]) -> Op:
+def find(op: str | Callable[..., object]) -> AnyOp:
     for name, candidate in OPS.items():
         if op == name or op is candidate.function:
             return candidate

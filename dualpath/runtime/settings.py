@@ -18,6 +18,8 @@ _ON_FALLBACK = {name: name for name in ("ignore", "warn", "error")}
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
+_VARIABLES = ("DUALPATH_FORCE", "DUALPATH_DEBUG", "DUALPATH_ON_FALLBACK", "DUALPATH_ARCH")
+_TABLE_KEYS = tuple(map(os.environ.encodekey, _VARIABLES))
 _ARCHITECTURE = re.compile(r"(sm_[1-9][0-9]{1,2})[af]?|(gfx[0-9][0-9a-f]{2,3})")
 
 
@@ -66,28 +68,36 @@ def cross_check(enabled: bool = True) -> contextlib.AbstractContextManager[None]
     return overridden(None, bool(enabled))
 
 
+def snapshot() -> tuple[object, ...]:
+    """A cheap value that changes whenever a setting that affects dispatch does."""
+    # `os.environ.get` takes 1 us to say that a variable is unset, so this reads its own table.
+    table: Any = getattr(os.environ, "_data", None)
+    values = map(os.environ.get, _VARIABLES) if table is None else map(table.get, _TABLE_KEYS)
+    return overrides.path, overrides.cross_check, *values
+
+
 def forced_path() -> str:
     if overrides.path:
         return overrides.path
-    text = _text("DUALPATH_FORCE", b"DUALPATH_FORCE")
+    text = _text("DUALPATH_FORCE")
     return _parse("DUALPATH_FORCE", text, _FORCE) if text else "auto"
 
 
 def cross_checking() -> bool:
     if overrides.cross_check is not None:
         return overrides.cross_check
-    text = _text("DUALPATH_DEBUG", b"DUALPATH_DEBUG")
+    text = _text("DUALPATH_DEBUG")
     return _parse("DUALPATH_DEBUG", text, _SWITCH) if text else False
 
 
 def on_fallback() -> str:
-    text = _text("DUALPATH_ON_FALLBACK", b"DUALPATH_ON_FALLBACK")
+    text = _text("DUALPATH_ON_FALLBACK")
     return _parse("DUALPATH_ON_FALLBACK", text, _ON_FALLBACK) if text else "warn"
 
 
 def architecture() -> str | None:
     """The GPU that dispatch should behave as on, if not the one present."""
-    text = _text("DUALPATH_ARCH", b"DUALPATH_ARCH")
+    text = _text("DUALPATH_ARCH")
     return parse_architecture("DUALPATH_ARCH", text) if text else None
 
 
@@ -112,12 +122,8 @@ def _directory(name: str) -> Path | None:
     return Path(os.path.expanduser(text)) if text else None
 
 
-def _text(name: str, encoded: bytes) -> str:
+def _text(name: str) -> str:
     """A variable's value, or "" if it is unset or blank."""
-    # Every call reads four variables, mostly unset, and os.environ.get takes 1 us to say so.
-    raw: Any = getattr(os.environ, "_data", None)
-    if raw is not None and encoded not in raw and os.supports_bytes_environ:
-        return ""
     text = os.environ.get(name, "")
     return text if text.strip() else ""
 

@@ -1,11 +1,13 @@
-"""The validated attention call that all three implementations take."""
+"""Attention's arguments, which are also the call that all three paths take."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
+from dualpath.runtime.tracing import same
 from dualpath.specs import attention_metadata
+from dualpath.specs.fields import Hint, Runtime
 
 LSE_LAYOUTS = ("head_major", "token_major")
 SMALLEST_PAGE = 16
@@ -15,74 +17,125 @@ MAX_ROWS = 1 << 29
 UNBOUNDED = MAX_ROWS
 
 
-class Serving(NamedTuple):
-    """What a paged or FP8 call adds. Such a call has no gradients."""
-
-    page_table: Tensor | None  # with it, K and V are (pages, page size, H, D)
-    q_descale: Tensor | None  # FP32: one value, or (B, Hkv). uint8: MXFP8 scales
-    k_descale: Tensor | None
-    v_descale: Tensor | None
-    out_scale: Tensor | None
-    out_dtype: torch.dtype
-    return_amax: bool
-
-
 class AttentionCall(NamedTuple):
-    """Tensors are packed `(T, H, D)` or dense `(B, S, H, D)`. Defaults are already resolved."""
+    """The fields are the arguments of `dualpath.varlen_attention`, which describes them.
+
+    Tensors are packed `(T, H, D)` or dense `(B, S, H, D)`. Kernels get a call in which the keys
+    have lengths of their own and MXFP8 scales are bytes. The properties resolve the other defaults.
+    """
 
     q: Tensor
     k: Tensor
     v: Tensor
-    cu_seqlens_q: Tensor | None
-    cu_seqlens_k: Tensor | None
-    seqlens_q: Tensor | None
-    seqlens_k: Tensor | None
-    sinks: Tensor | None
-    batch: int
-    rebase: bool
-    bottom_right: bool
-    left: int
-    right: int
-    scale: float
-    softcap: float  # 0: none
-    return_lse: bool
-    lse_token_major: bool
-    deterministic: bool  # a sequence's result must not depend on the rest of the batch
-    out: Tensor | None  # the caller's buffer, whose rows outside every sequence stay as they are
-    serving: Serving | None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    seqlens_q: Tensor | None = None
+    seqlens_k: Tensor | None = None
+    rebase: bool = True
+    max_seqlen_q: Annotated[int | Tensor | None, Hint] = None
+    max_seqlen_k: Annotated[int | Tensor | None, Hint] = None
+    causal: bool = False
+    align: str = "bottom_right"
+    window: tuple[int | None, int | None] = (None, None)
+    scale: Annotated[float | None, Runtime] = None
+    softcap: Annotated[float | None, Runtime] = None
+    sinks: Tensor | None = None
+    return_lse: bool = False
+    lse_layout: str = "head_major"
+    out: Tensor | None = None
+    deterministic: bool = False
+    page_table: Tensor | None = None
+    q_descale: Tensor | None = None
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+    out_dtype: torch.dtype | None = None
+    out_scale: Tensor | None = None
+    return_amax: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
 
     @property
     def dense(self) -> bool:
         return self.q.ndim == 4
 
     @property
-    def page_table(self) -> Tensor | None:
-        return self.serving.page_table if self.serving else None
+    def batch(self) -> int:
+        if self.cu_seqlens_q is not None:
+            return self.cu_seqlens_q.shape[0] - 1
+        return (self.q if self.dense or self.seqlens_q is None else self.seqlens_q).shape[0]
+
+    @property
+    def bottom_right(self) -> bool:
+        return self.align == "bottom_right"
+
+    @property
+    def left(self) -> int:
+        """How many keys a query sees left of its diagonal."""
+        return _bound(self.window[0])
+
+    @property
+    def right(self) -> int:
+        return 0 if self.causal else _bound(self.window[1])
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.q.shape[-1] ** -0.5 if self.scale is None else self.scale
+
+    @property
+    def cap(self) -> float:
+        """The softcap, or 0 for none."""
+        return 0.0 if self.softcap is None else self.softcap
+
+    @property
+    def lse_token_major(self) -> bool:
+        return self.lse_layout == "token_major"
+
+    @property
+    def group(self) -> int:
+        """The number of query heads that share a KV head. Kernels are compiled for it."""
+        return int(self.q.shape[-2]) // int(self.k.shape[-2])
+
+    @property
+    def head_dims(self) -> tuple[int, int]:
+        """The head sizes of Q and K, and of V. Kernels are compiled for them."""
+        return int(self.q.shape[-1]), int(self.v.shape[-1])
+
+    @property
+    def fp8(self) -> bool:
+        return self.q.dtype.itemsize == 1
 
     @property
     def microscaled(self) -> bool:
         """Whether the operands are MXFP8."""
-        descale = self.serving.q_descale if self.serving else None
-        return descale is not None and descale.dtype == torch.uint8
+        return self.q_descale is not None and self.q_descale.dtype != torch.float32
 
     @property
     def may_split(self) -> bool:
-        """False only if shapes alone show that no sequence is split, so no slots are needed.
+        """False only if the shapes alone show that no sequence is split along its keys.
 
-        In self-attention, a sequence whose queries fit one tile has too few keys.
+        In self-attention, a sequence whose queries fit one tile has too few keys for that.
         """
         rows = self.key_rows
-        return rows >= 2 * attention_metadata.SHORTEST_SPLIT and not (
-            self.cu_seqlens_k is self.cu_seqlens_q
-            and self.seqlens_k is self.seqlens_q
-            and self.q.shape[-3] == rows
-        )
+        if same(self.cu_seqlens_k, self.cu_seqlens_q) and same(self.seqlens_k, self.seqlens_q):  # noqa: SIM102
+            if self.q.shape[-3] == rows:
+                return False
+        return rows >= 2 * attention_metadata.SHORTEST_SPLIT
 
     @property
     def key_rows(self) -> int:
-        """What the keys' lengths are clamped to."""
+        """The number that the keys' lengths are clamped to."""
         table, (*pages, rows, _, _) = self.page_table, self.k.shape
         return rows if table is None else table.shape[1] * rows if pages[0] else 0
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        if self.out_dtype is not None:
+            return self.out_dtype
+        if not self.fp8:
+            return self.q.dtype
+        return self.out.dtype if isinstance(self.out, Tensor) else torch.bfloat16
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -92,6 +145,45 @@ class AttentionCall(NamedTuple):
     def lse_shape(self) -> tuple[int, ...]:
         *batch, rows, heads, _ = self.q.shape
         return (*batch, rows, heads) if self.lse_token_major else (*batch, heads, rows)
+
+
+class DenseOptions(TypedDict, total=False):
+    """The record's optional fields, for type checkers alone. A test keeps the two in step."""
+
+    seqlens_q: Tensor | None
+    seqlens_k: Tensor | None
+    causal: bool
+    align: str
+    window: tuple[int | None, int | None]
+    scale: float | None
+    softcap: float | None
+    sinks: Tensor | None
+    lse_layout: str
+    out: Tensor | None
+    deterministic: bool
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+    out_dtype: torch.dtype | None
+    out_scale: Tensor | None
+
+
+class PackedOptions(DenseOptions, total=False):
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    rebase: bool
+    max_seqlen_q: int | Tensor | None
+    max_seqlen_k: int | Tensor | None
+    page_table: Tensor | None
+
+
+PACKED_ONLY = tuple(
+    x for x in PackedOptions.__annotations__ if x not in DenseOptions.__annotations__
+)
+
+
+def _bound(keys: int | None) -> int:
+    return UNBOUNDED if keys is None else keys
 
 
 class AttentionOutputs(NamedTuple):
@@ -106,13 +198,13 @@ def total_rows(tensor: Tensor) -> int:
 
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:
-    """(batch, token, head, feature) strides. Packed tensors count as a batch of one."""
+    """The batch, token, head and feature strides. A packed tensor counts as a batch of one."""
     strides = tensor.stride()
     return strides if len(strides) == 4 else (0, *strides)
 
 
 def lse_strides(lse: Tensor | None, token_major: bool) -> tuple[int, int, int]:
-    """(batch, token, head) strides of either layout."""
+    """The batch, token and head strides of an LSE in either layout."""
     if lse is None:
         return 0, 0, 0
     batch, outer, inner = (0, *lse.stride())[-3:]

@@ -1,31 +1,36 @@
-"""The validated call of attention's backward pass, and the parts that both kernel paths share."""
+"""The call of attention's backward pass, and the steps that both kernel paths share."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dualpath.runtime.tracing import maximum, minimum, replayed
 from dualpath.specs.attention import AttentionCall, total_rows
+from dualpath.specs.buffers import ceil_div
 
 # A part of fewer query rows than this costs more in partial sums than it gains.
 _FEWEST_ROWS_IN_PART = 512
-_UNITS_WANTED_PER_BLOCK = 2
+_WORK_TILES_WANTED_PER_BLOCK = 2
 
 
 class BackwardCall(NamedTuple):
+    """The forward call, its results, and their gradients."""
+
     dout: Tensor
     out: Tensor
     lse: Tensor
-    dlse: Tensor | None
     forward: AttentionCall
-    deterministic: bool
+    dlse: Tensor | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.forward.device
 
 
 class Gradients(NamedTuple):
-    """Contiguous, and 0 in rows that are in no sequence."""
+    """Each is contiguous, and 0 in rows that are in no sequence."""
 
     dq: Tensor
     dk: Tensor
@@ -34,33 +39,36 @@ class Gradients(NamedTuple):
 
 
 def query_parts(call: AttentionCall, tile_keys: int, blocks: int) -> int:
-    """How many units share a key tile's queries. More than 1 only if blocks would stand idle."""
-    kv_heads = call.k.shape[-2]
-    units = max(-(-total_rows(call.k) // tile_keys), call.batch, 1) * kv_heads
-    tokens = min(total_rows(call.q) // max(call.batch, 1), call.left + call.right + tile_keys)
-    rows = tokens * (call.q.shape[-2] // kv_heads)
-    return max(1, min(_UNITS_WANTED_PER_BLOCK * blocks // units, rows // _FEWEST_ROWS_IN_PART))
+    """How many work tiles share a key tile's queries. It is 1 unless blocks would stand idle."""
+    batch = maximum(call.batch, 1)
+    work_tiles = maximum(ceil_div(total_rows(call.k), tile_keys), batch) * call.k.shape[-2]
+    tokens = minimum(total_rows(call.q) // batch, call.left + call.right + tile_keys)
+    most = tokens * call.group // _FEWEST_ROWS_IN_PART
+    return maximum(1, minimum(_WORK_TILES_WANTED_PER_BLOCK * blocks // work_tiles, most))
 
 
-@contextlib.contextmanager
-def partial_sums(gradients: Gradients, parts: int) -> Iterator[list[Tensor]]:
-    """dK and dV with `parts` heads for each of theirs. Leaving the block adds those up."""
+def partial_gradients(gradients: Gradients, parts: int) -> list[Tensor]:
+    """Buffers for dK and dV, with `parts` heads for each of theirs."""
     totals = [gradients.dk, gradients.dv]
     if parts == 1:
-        yield totals
-        return
-    partials = [x.new_empty(*x.shape[:-2], x.shape[-2] * parts, x.shape[-1]) for x in totals]
-    yield partials
-    for partial, total in zip(partials, totals, strict=True):
+        return totals
+    return [x.new_empty((*x.shape[:-2], x.shape[-2] * parts, x.shape[-1])) for x in totals]
+
+
+@replayed
+def add_parts(partials: list[Tensor], gradients: Gradients, parts: int) -> None:
+    for partial, total in zip(partials, (gradients.dk, gradients.dv), strict=True):
         torch.sum(partial.unflatten(-2, (-1, parts)), -2, out=total)
 
 
 def new_delta(call: BackwardCall) -> Tensor:
-    """For each row's `dout . out - dlse`, head-major. A logit's gradient is p * (dp - delta)."""
+    """A head-major buffer for each row's `dout . out - dlse`. Then dS is P * (dP - delta)."""
     *batch, rows, heads, _ = call.out.shape
-    return call.out.new_empty(*batch, heads, rows, dtype=torch.float32)
+    return call.out.new_empty((*batch, heads, rows), dtype=torch.float32)
 
 
+@replayed
+@torch.no_grad()
 def write_sink_gradient(call: BackwardCall, delta: Tensor, dsinks: Tensor) -> None:
     """A sink is a logit whose value is 0. `delta` may hold anything in rows of no sequence."""
     sinks = call.forward.sinks
@@ -75,8 +83,10 @@ def is_empty(call: AttentionCall) -> bool:
     return call.batch == 0 or call.q.numel() == 0 or call.k.numel() == 0
 
 
+@replayed
+@torch.no_grad()
 def write_empty(call: BackwardCall, gradients: Gradients) -> None:
-    for gradient in gradients[:3]:
+    for gradient in (gradients.dq, gradients.dk, gradients.dv):
         gradient.zero_()
     if gradients.dsinks is not None:
         delta = new_delta(call).zero_()

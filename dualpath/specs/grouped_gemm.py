@@ -1,4 +1,4 @@
-"""The validated grouped GEMM calls.
+"""The calls that the grouped GEMM's kernels take.
 
 On every path, group g ends at the largest of `offsets[: g + 1]`, limited to the rows there are, and
 starts where the group before it ends. So groups never overlap, whatever the offsets hold.
@@ -12,9 +12,9 @@ from torch import Tensor
 from dualpath.specs.buffers import GROUP_PADDING, round_up
 from dualpath.specs.encoding import Encoding
 
-MAX_EXTENT = (1 << 29) - 1  # kernels keep four times an extent in 32 bits
+MAX_EXTENT = (1 << 29) - 1  # Kernels keep four times an extent in 32 bits.
 
-NVFP4_RANGE = 2688.0  # the largest element times the largest block scale
+NVFP4_RANGE = 2688.0  # This is the largest element times the largest block scale.
 
 _NARROW_ROWS = 24
 
@@ -64,21 +64,31 @@ class Storage(NamedTuple):
 def as_operand(encoding: Encoding) -> Encoding:
     """Without the fields that matter only while quantizing, so that they pick no kernel."""
     square = encoding.scale_order == "squares"
-    return encoding._replace(square=square, columnwise=False, hadamard=False, stochastic=False)
+    return encoding._replace(
+        square=square, rowwise=True, columnwise=False, hadamard=False, stochastic=False
+    )
 
 
 class GemmCall(NamedTuple):
-    """`out[rows of g] = a[rows of g] @ weights[g].T`. Quantized operands are given as bytes."""
+    """`out[rows of g] = a[rows of g] @ weights[g].T`. A quantized operand is its data."""
 
     a: Tensor  # (M, K)
-    weights: Tensor  # (G, N, K), or K / 2 wide for NVFP4
+    weights: Tensor  # (G, N, K), or K / 2 wide for 4-bit elements
     offsets: Tensor
-    dtype: torch.dtype  # of the result
+    dtype: torch.dtype  # The result has this type.
     storage: Storage = Storage()
     a_scales: Tensor | None = None
-    weight_scales: Tensor | None = None  # dense
-    amax: Tensor | None = None  # NVFP4's, () or (G,)
-    group_sizes: Tensor | None = None  # if the weights were quantized in groups; each must be N
+    weight_scales: Tensor | None = None  # These are dense.
+    amax: Tensor | None = None  # The weights' tensor scale is () or (G,).
+    group_sizes: Tensor | None = None  # Weights quantized in groups must have N rows in each.
+
+    @property
+    def device(self) -> torch.device:
+        return self.a.device
+
+    @property
+    def operands(self) -> tuple[Tensor, Tensor]:
+        return self.a, self.weights
 
     @property
     def scale_lines(self) -> int:
@@ -89,7 +99,7 @@ class GemmCall(NamedTuple):
 
     @property
     def extents(self) -> tuple[int, int, int, int]:
-        """(G, M, N, K)."""
+        """The numbers of groups, rows and features, and the depth: G, M, N and K."""
         return self.weights.shape[0], self.a.shape[0], self.weights.shape[1], self.a.shape[1]
 
     @property
@@ -117,14 +127,22 @@ class WeightGradientCall(NamedTuple):
     right: Tensor
     offsets: Tensor
 
+    @property
+    def device(self) -> torch.device:
+        return self.left.device
+
+    @property
+    def operands(self) -> tuple[Tensor, Tensor]:
+        return self.left, self.right
+
 
 class GemmOutputs(NamedTuple):
-    out: Tensor  # contiguous
+    out: Tensor  # It is contiguous.
 
 
-def has_products(call: GemmCall | WeightGradientCall, outputs: GemmOutputs) -> bool:
+def has_work(call: GemmCall | WeightGradientCall, outputs: GemmOutputs) -> bool:
     """False if an empty operand leaves kernels nothing to do. The result is then zeroed here."""
-    if call[0].numel() and call[1].numel() and call.offsets.numel():
+    if all(x.numel() for x in (*call.operands, call.offsets)):
         return True
     outputs.out.zero_()
     return False

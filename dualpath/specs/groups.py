@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     padded_rows: Any
     packed_first: Any
     packed_rows: Any
-    live_rows: Any  # how many to read: `rows`, or 0 past the last group
+    live_rows: Any  # This many are read: `rows`, or 0 past the last group.
     group: Any
 
 
@@ -34,9 +34,16 @@ class Table(NamedTuple):
     packed_rows: int
 
 
-def allocate_table(encoding: Encoding, rows: int, group_sizes: Tensor) -> Table:
-    padded, packed = group_capacity(encoding, rows, len(group_sizes))
-    entries = group_sizes.new_empty(padded // GROUP_PADDING, len(Entry._fields), dtype=torch.int32)
+def allocate_table(
+    encoding: Encoding | None, rows: int, group_sizes: Tensor | None
+) -> Table | None:
+    """None for a call without groups."""
+    if encoding is None or group_sizes is None:
+        return None
+    padded, packed = group_capacity(encoding, rows, group_sizes.shape[0])
+    entries = group_sizes.new_empty(
+        (padded // GROUP_PADDING, len(Entry._fields)), dtype=torch.int32
+    )
     return Table(entries, padded, packed)
 
 

@@ -1,4 +1,4 @@
-"""The validated merge calls, and how both kernel paths split one into launches."""
+"""The merge's calls, and how both kernel paths split one into launches."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,18 +14,29 @@ MOST_PARTS = 8
 
 
 class MergeCall(NamedTuple):
-    first: Tensor  # `outs[0]`, where the dispatcher looks for the device
-    outs: tuple[Tensor, ...]  # each packed `(T, H, D)` or dense `(B, S, H, D)`
-    lses: tuple[Tensor, ...]
-    lse_token_major: bool
+    """The fields are the arguments of `dualpath.merge_attention`. Valid ones hold tuples."""
+
+    outs: Sequence[Tensor] | Tensor
+    lses: Sequence[Tensor] | Tensor
+    lse_layout: str = "head_major"
+
+    @property
+    def device(self) -> torch.device:
+        return self.outs[0].device
+
+    @property
+    def lse_token_major(self) -> bool:
+        return self.lse_layout == "token_major"
 
 
 class MergeBackwardCall(NamedTuple):
     dout: Tensor
     dlse: Tensor
-    outs: tuple[Tensor, ...]
-    lses: tuple[Tensor, ...]
-    lse_token_major: bool
+    forward: MergeCall
+
+    @property
+    def device(self) -> torch.device:
+        return self.dout.device
 
 
 class Part(NamedTuple):
@@ -36,7 +47,7 @@ class Part(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Contiguous, with the parts along the first axis."""
+    """Each is contiguous, with the parts along the first axis."""
 
     douts: Tensor
     dlses: Tensor
@@ -61,7 +72,7 @@ class Launch(NamedTuple):
 
     @property
     def extents(self) -> tuple[int, ...]:
-        """(rows, tokens, heads, head size), where a row is one head of one token of one entry."""
+        """The rows, tokens, heads and head size. A row is one head of one token of one entry."""
         shape = self.merged.out.shape
         return math.prod(shape[:-1]), *shape[-3:]
 
@@ -71,12 +82,16 @@ class Launch(NamedTuple):
         width = 16 // min(self.parts[0].out.itemsize, self.merged.out.itemsize)
         for out, _ in (*self.parts, self.merged):
             *outer, inner = out.stride()
-            if inner != 1 or out.data_ptr() % 16 or math.gcd(out.shape[-1], *outer) % width:
+            if (
+                inner != 1
+                or out.data_ptr() % 16
+                or any(size % width for size in (out.shape[-1], *outer))
+            ):
                 return 1
         return width
 
     def strides(self, part: Part) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """(entry, token, head, feature) strides of its out, and (entry, token, head) of its LSE."""
+        """The part's `dense_strides` and `lse_strides`."""
         return dense_strides(part.out), lse_strides(part.lse, self.lse_token_major)
 
 
@@ -85,10 +100,11 @@ Launcher = Callable[[Launch], None]
 
 def whole(call: MergeCall | MergeBackwardCall, outputs: Part | Gradients) -> Launch:
     """The call as one launch, which may have too many parts."""
-    parts = list(map(Part, call.outs, call.lses))
+    forward = call if isinstance(call, MergeCall) else call.forward
+    parts = list(map(Part, forward.outs, forward.lses))
     if isinstance(call, MergeCall):
-        return Launch(parts, Part(*outputs), call.lse_token_major)
-    return Launch(parts, Part(call.dout, call.dlse), call.lse_token_major, Gradients(*outputs))
+        return Launch(parts, Part(*outputs), forward.lse_token_major)
+    return Launch(parts, Part(call.dout, call.dlse), forward.lse_token_major, Gradients(*outputs))
 
 
 def run_in_groups(launcher: Launcher, launch: Launch) -> None:
@@ -102,9 +118,12 @@ def run_in_groups(launcher: Launcher, launch: Launch) -> None:
     groups = [slice(first, first + MOST_PARTS) for first in range(0, len(parts), MOST_PARTS)]
 
     def one_per_group() -> list[Tensor]:
-        return [x.new_empty(len(groups), *x.shape, dtype=torch.float32) for x in merged]
+        return [x.new_empty((len(groups), *x.shape), dtype=torch.float32) for x in merged]
 
-    results = list(map(Part, *one_per_group()))
+    def unstacked(outs: Tensor, lses: Tensor) -> list[Part]:
+        return [Part(outs[i], lses[i]) for i in range(len(groups))]
+
+    results = unstacked(*one_per_group())
     for group, result in zip(groups, results, strict=True):
         launcher(Launch(parts[group], result, token_major))
     if gradients is None:
@@ -112,6 +131,6 @@ def run_in_groups(launcher: Launcher, launch: Launch) -> None:
         return
     of_results = Gradients(*one_per_group())
     run_in_groups(launcher, Launch(results, merged, token_major, of_results))
-    for group, upstream in zip(groups, map(Part, *of_results), strict=True):
+    for group, upstream in zip(groups, unstacked(*of_results), strict=True):
         of_group = Gradients(gradients.douts[group], gradients.dlses[group])
         launcher(Launch(parts[group], upstream, token_major, of_group))

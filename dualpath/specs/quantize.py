@@ -1,4 +1,4 @@
-"""The validated calls of the quantization family. Leading dimensions are already folded."""
+"""The calls that the quantization kernels take. Leading dimensions are folded into the rows."""
 
 from typing import NamedTuple
 
@@ -6,30 +6,35 @@ import torch
 from torch import Tensor
 
 from dualpath.specs.activations import Activation
-from dualpath.specs.buffers import group_capacity, round_up
+from dualpath.specs.buffers import ceil_div, group_capacity, round_up
 from dualpath.specs.encoding import Encoding
 
-MAX_EXTENT = 1 << 30  # kernels keep a row or a column in 32 bits, and offsets in 64
+MAX_EXTENT = 1 << 30  # Kernels keep a row or a column in 32 bits, and offsets in 64.
 
 # A BlockFP8 scale and its reciprocal are both normal numbers. Only an infinite amax meets the top.
 SMALLEST_BLOCK_SCALE, LARGEST_BLOCK_SCALE = 2.0**-126, 2.0**125
 
 
 class FusedCall(NamedTuple):
-    """An activation or its backward (or neither), then quantization (or none)."""
+    """An optional activation or its backward pass, followed by optional quantization."""
 
     x: Tensor
-    dy: Tensor | None  # given: the backward
-    activation: Activation
-    encoding: Encoding | None
-    fake: bool  # decode again, and write plain values. The encoding has one direction.
-    amax: bool
-    dbias: bool
-    # Only without an activation. The last two are NVFP4's, whose encoding may have no direction:
-    # then the amax is the only result.
+    dy: Tensor | None = None  # With it, this is the activation's backward pass.
+    activation: Activation = Activation()
+    encoding: Encoding | None = None
+    fake: bool = False  # The one direction is decoded again, and written as plain values.
+    amax: bool = False
+    dbias: bool = False
+    leading: tuple[int, ...] | None = None  # The shape that the rows of plain values unfold to.
+    # The rest come only without an activation. The last two need a tensor scale, whose encoding may
+    # have no direction. The amax is then the only result.
     group_sizes: Tensor | None = None
-    given_amax: Tensor | None = None  # (2,) or (2, G), with any strides
-    rng_state: Tensor | None = None  # int64 (seed, offset)
+    given_amax: Tensor | None = None  # It is (2,) or (2, G), with any strides.
+    rng_state: Tensor | None = None  # It holds an int64 seed and offset.
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
 
     @property
     def tensor_scale(self) -> bool:
@@ -46,7 +51,7 @@ class FusedCall(NamedTuple):
 
     @property
     def columns(self) -> int:
-        """Of the result."""
+        """The number of columns in the result."""
         halved = self.activation.gated and self.dy is None
         return self.x.shape[1] // 2 if halved else self.x.shape[1]
 
@@ -61,7 +66,7 @@ class FusedCall(NamedTuple):
         return self.encoding is None or self.run % self.encoding.block == 0
 
     def tiles(self, tile_rows: int, tile_columns: int, paired: bool) -> tuple[int, int]:
-        """(down, across) to cover the result and its scales' padding.
+        """How many tiles, down and across, cover the result and its scales' padding.
 
         A paired tile computes both gradients of a gated backward, so it counts a column once.
         """
@@ -69,8 +74,8 @@ class FusedCall(NamedTuple):
         columns = round_up(self.columns, padding) - (self.columns // 2 if paired else 0)
         rows = round_up(self.x.shape[0], padding)
         if self.encoding is not None and self.group_sizes is not None:
-            rows = group_capacity(self.encoding, self.x.shape[0], len(self.group_sizes))[0]
-        return -(-rows // tile_rows), -(-columns // tile_columns)
+            rows = group_capacity(self.encoding, self.x.shape[0], self.group_sizes.shape[0])[0]
+        return ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
 
 
 class FusedOutputs(NamedTuple):
@@ -79,9 +84,15 @@ class FusedOutputs(NamedTuple):
     rowwise_scales: Tensor | None
     columnwise_data: Tensor | None
     columnwise_scales: Tensor | None
-    amax: Tensor | None  # (), or (G,). NVFP4 has a first axis: rowwise, then columnwise.
+    amax: Tensor | None  # It is () or (G,), after an axis for the two directions in NVFP4.
     dbias: Tensor | None
-    group_sizes: Tensor | None  # clamped
+    group_sizes: Tensor | None  # These are clamped to the rows there are.
+
+    @property
+    def directions(self) -> tuple[tuple[bool, Tensor | None, Tensor | None], ...]:
+        """For each direction: whether it is columnwise, its data and its scales."""
+        rowwise = False, self.rowwise_data, self.rowwise_scales
+        return rowwise, (True, self.columnwise_data, self.columnwise_scales)
 
 
 class DequantizeCall(NamedTuple):
@@ -94,8 +105,13 @@ class DequantizeCall(NamedTuple):
     dtype: torch.dtype
     rows: int
     columns: int
-    amax: Tensor | None = None  # NVFP4's
+    amax: Tensor | None = None  # Only an encoding with a tensor scale has it.
     group_sizes: Tensor | None = None
+    leading: tuple[int, ...] | None = None  # The shape that the result's rows unfold to.
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
 
     @property
     def transposed(self) -> bool:

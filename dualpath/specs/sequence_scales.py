@@ -1,4 +1,4 @@
-"""The scales of MXFP8 attention operands, and the validated call that makes them.
+"""The scales of MXFP8 attention operands, and the call that makes them.
 
 Scales are `(heads, tiles, 512 * panels)` bytes. Every sequence starts a new *tile* of 128 tokens,
 and a *panel* is 128 features. Of the 512 bytes of a tile and a panel, byte
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import MXFP8, encoding_of
+from dualpath.runtime.tracing import maximum, minimum
 from dualpath.specs.attention import total_rows
+from dualpath.specs.buffers import ceil_div
 from dualpath.specs.encoding import Encoding
 
 BLOCK = 32
@@ -21,15 +23,29 @@ ATOM_BYTES = 512
 
 
 class SequencesCall(NamedTuple):
-    """`x` is packed `(T, H, D)` or dense `(B, S, H, D)`."""
+    """The fields are the arguments of `dualpath.quantize_sequences`, which describes them."""
 
     x: Tensor
-    cu_seqlens: Tensor | None
-    seqlens: Tensor | None
-    batch: int
-    rebase: bool
-    along_tokens: bool  # as V is
-    dtype: torch.dtype
+    operand: str
+    cu_seqlens: Tensor | None = None
+    seqlens: Tensor | None = None
+    rebase: bool = True
+    dtype: torch.dtype = torch.float8_e4m3fn
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
+    @property
+    def batch(self) -> int:
+        if self.cu_seqlens is not None:
+            return self.cu_seqlens.shape[0] - 1
+        return (self.x if self.dense or self.seqlens is None else self.seqlens).shape[0]
+
+    @property
+    def along_tokens(self) -> bool:
+        """Whether blocks run along the tokens, as V's do."""
+        return self.operand == "v"
 
     @property
     def dense(self) -> bool:
@@ -41,7 +57,7 @@ class SequencesCall(NamedTuple):
 
 
 class SequencesOutputs(NamedTuple):
-    """Contiguous, and 0 wherever no element of a sequence is."""
+    """Each is contiguous, and 0 wherever no element of a sequence is."""
 
     data: Tensor
     scales: Tensor
@@ -63,7 +79,9 @@ def quantizer_grid(call: SequencesCall, scanned: int, resident_blocks: int) -> i
     """
     heads, tiles, tile_bytes = scales_shape(call.x, call.batch)
     work_tiles = (tiles + 1) * heads * tile_bytes // ATOM_BYTES
-    return min(work_tiles, max(resident_blocks, work_tiles // -(-call.batch // scanned)))
+    return minimum(
+        work_tiles, maximum(resident_blocks, work_tiles // ceil_div(call.batch, scanned))
+    )
 
 
 def start_outputs(call: SequencesCall, outputs: SequencesOutputs) -> bool:

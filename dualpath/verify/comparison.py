@@ -55,3 +55,9 @@ def differences(
     places = list(zip(*axes, strict=True)) or [()]
     worst = [(place, as_numbers(a[place]).item(), as_numbers(b[place]).item()) for place in places]
     return [Difference(name, count, a.numel(), worst)]
+
+
+def exact_differences(call: object, first: Result, second: Result) -> list[Difference]:
+    """The tolerance of an op whose paths must write the same bytes."""
+    outputs = zip(first.outputs._fields, first.outputs, second.outputs, strict=True)
+    return [found for name, a, b in outputs for found in differences(name, a, b)]

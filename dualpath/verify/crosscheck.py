@@ -1,22 +1,29 @@
 """Runs a call on two paths, and reports a disagreement."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dualpath.errors import BuildError, CrossCheckError
 from dualpath.formats import QuantizedTensor
-from dualpath.runtime import settings
+from dualpath.runtime import records, settings
 from dualpath.runtime.architectures import Architecture
-from dualpath.runtime.registry import Call, Kernel, Op, Outputs
+from dualpath.runtime.registry import AnyOp, Args, Call, Kernel, Op, Outputs
 from dualpath.verify import dumps
 from dualpath.verify.comparison import Result
 
 
+@torch.no_grad()
 def run(
-    op: Op, arch: Architecture, call: Call, kernel: Kernel, others: Sequence[Kernel]
+    op: Op[Args, Call, Outputs],
+    arch: Architecture,
+    args: Args,
+    call: Call,
+    kernel: Kernel,
+    others: Sequence[Kernel],
 ) -> Outputs:
     """`kernel`'s outputs, if the first of `others` that builds agrees with them."""
     untouched = op.isolate(call)
@@ -26,22 +33,22 @@ def run(
             second = result_of(op, arch, op.isolate(untouched), other)
         except BuildError:
             continue
-        text = mismatch(op, arch, untouched, chosen, second)
+        text = mismatch(op, arch, untouched, chosen, second, records.to_arguments(args))
         if text:
-            raise CrossCheckError(text + dump(op, call, text))
+            raise CrossCheckError(text + dump(op, args, text))
         break
     return chosen.outputs
 
 
-def result_of(op: Op, arch: Architecture, call: Call, kernel: Kernel) -> Result:
+def result_of(op: AnyOp, arch: Architecture, call: Call, kernel: Kernel) -> Result:
     """Fresh outputs start as NaN or FF, so that an element left unwritten can't pass by luck."""
     outputs = op.allocate(call)
     for output in outputs:
-        if output is not None and not any(output is argument for argument in call):
+        if output is not None and output is not op.buffer(call):
             output.fill_(math.nan if output.is_floating_point() else 255)
     kernel.run(arch, call, outputs)
 
-    def rerun(variant: Call) -> Outputs:
+    def rerun(variant: Call) -> Any:
         takers = (
             k for k in op.kernels if k.path == kernel.path and not k.objections(arch, variant)
         )
@@ -50,13 +57,20 @@ def result_of(op: Op, arch: Architecture, call: Call, kernel: Kernel) -> Result:
     return Result(kernel.path, kernel.name, outputs, rerun)
 
 
-def mismatch(op: Op, arch: Architecture, call: Call, first: Result, second: Result) -> str | None:
+def mismatch(
+    op: AnyOp,
+    arch: Architecture,
+    call: Call,
+    first: Result,
+    second: Result,
+    arguments: Mapping[str, object],
+) -> str | None:
     """Describes how two results disagree, with the reference as the judge. None if they agree."""
-    found = op.differences(call, first, second)
+    found = op.checks.differences(call, first, second)
     if not found:
         return None
     lines = [f"{op.name} on {arch.name}: {first.kernel} and {second.kernel} disagree."]
-    lines += [f"  {name}: {describe(value)}" for name, value in op.arguments(call).items()]
+    lines += [f"  {name}: {describe(value)}" for name, value in arguments.items()]
     for name, count, total, worst in found:
         lines.append(f"{name}: {count} of {total} elements differ. The worst:")
         lines += [
@@ -70,7 +84,9 @@ def mismatch(op: Op, arch: Architecture, call: Call, first: Result, second: Resu
         )
     else:
         truth = result_of(op, arch, op.isolate(call), op.reference)
-        right = [result.kernel for result in kernels if not op.differences(call, result, truth)]
+        right = [
+            result.kernel for result in kernels if not op.checks.differences(call, result, truth)
+        ]
         lines.append(f"The reference agrees with {' and '.join(right) or 'neither'}.")
     return "\n".join(lines)
 
@@ -78,20 +94,20 @@ def mismatch(op: Op, arch: Architecture, call: Call, first: Result, second: Resu
 def describe(value: Any) -> str:
     if isinstance(value, QuantizedTensor):
         return f"{value.format} of shape {list(value.shape)}"
-    if isinstance(value, tuple) and value and isinstance(value[0], Tensor):
+    if isinstance(value, (tuple, list)) and value and isinstance(value[0], Tensor):
         return "; ".join(map(describe, value))
     if not isinstance(value, Tensor):
         return repr(value)
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}, strides {value.stride()}"
 
 
-def dump(op: Op, call: Call, text: str) -> str:
+def dump(op: Op[Args, Any, Any], args: Args, text: str) -> str:
     """Saves the call if asked to. Returns the line that says what happened."""
     directory = settings.dump_directory()
     if directory is None:
         return "\nSet DUALPATH_DUMP_DIR to save the inputs."
     try:
-        path = dumps.save(directory, op.name, op.arguments(call), text)
+        path = dumps.save(directory, op.name, records.to_arguments(args), text)
     except (OSError, RuntimeError) as error:
         return f"\nThe inputs could not be saved in {directory}: {error}"
     return f"\nTo run it again: dualpath compare --replay {path}"

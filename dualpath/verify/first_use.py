@@ -1,4 +1,4 @@
-"""Trust on first use: off Hopper, a CuTe kernel has to agree with Triton before it is chosen.
+"""A CuTe kernel that has never run on this GPU family must agree with Triton before it is chosen.
 
 Each compiled kernel is tried once, on its op's miniature call. The verdict is kept beside it.
 """
@@ -12,9 +12,10 @@ import torch
 from dualpath.cute_kernels.jit import cache
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.errors import BuildError
+from dualpath.runtime import tracing
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.files import published
-from dualpath.runtime.registry import Call, Kernel, Op
+from dualpath.runtime.registry import AnyOp, Kernel, OnDevice
 from dualpath.verify import crosscheck
 from dualpath.verify.comparison import Result
 
@@ -25,15 +26,19 @@ _verdicts: dict[Build, tuple[str, ...]] = {}
 
 
 def objections(
-    op: Op, kernel: Kernel, arch: Architecture, call: Call, running: bool
+    op: AnyOp, kernel: Kernel, arch: Architecture, call: OnDevice, running: bool
 ) -> tuple[str, ...]:
-    """For a kernel that takes the call. Unless `running`, an untried one is presumed to pass."""
-    if kernel.build is None or op.miniature is None:
+    """Why a kernel that takes the call may not be chosen.
+
+    Unless the call is `running`, an untried kernel is presumed to pass.
+    """
+    if kernel.build is None or op.checks.miniature is None:
         return (f"it has never run on {arch.name}, and has no first-use check",)
     build = kernel.build(arch, call)
     known = _verdicts.get(build)
     if known is not None:
         return known
+    tracing.postpone()
     path = cache.entry_path(build).with_suffix(".verdict")
     fault = _read(path)
     if fault is None:
@@ -41,7 +46,7 @@ def objections(
             return ()
         if _is_capturing(call):
             return ("its first-use check can't run while a CUDA graph is captured",)
-        small = op.miniature(call)
+        small = op.checks.miniature(call)
         if kernel.objections(arch, small) or kernel.build(arch, small) != build:
             return (f"it has never run on {arch.name}, and has no first-use check for this call",)
         try:
@@ -55,8 +60,8 @@ def objections(
     return _verdicts.setdefault(build, reasons if fault else ())
 
 
-def _is_capturing(call: Call) -> bool:
-    return bool(call[0].is_cuda and torch.cuda.is_current_stream_capturing())
+def _is_capturing(call: OnDevice) -> bool:
+    return call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _read(path: Path) -> str | None:
@@ -68,17 +73,17 @@ def _read(path: Path) -> str | None:
     return None
 
 
-def _try(op: Op, kernel: Kernel, arch: Architecture, call: Call) -> str:
+def _try(op: AnyOp, kernel: Kernel, arch: Architecture, call: OnDevice) -> str:
     """How the kernel disagrees with its judge, or ""."""
     with torch.no_grad():
         tried = crosscheck.result_of(op, arch, op.isolate(call), kernel)
-        report = crosscheck.mismatch(op, arch, call, tried, _judge(op, arch, call))
-    # The indented lines give the made-up arguments and single elements.
+        report = crosscheck.mismatch(op, arch, call, tried, _judge(op, arch, call), {})
+    # The indented lines give single elements of a made-up input, which would tell the user nothing.
     lines = (line for line in (report or "").splitlines() if not line.startswith(" "))
     return " ".join(line.removesuffix(" The worst:") for line in lines)
 
 
-def _judge(op: Op, arch: Architecture, call: Call) -> Result:
+def _judge(op: AnyOp, arch: Architecture, call: OnDevice) -> Result:
     """Triton's result, or the reference's where Triton is missing or fails on this GPU too."""
     for other in op.kernels:
         if other.path == "triton" and not (other.objections(arch, call) or other.unavailable()):

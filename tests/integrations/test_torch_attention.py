@@ -43,16 +43,11 @@ def active():
 
 
 @pytest.fixture
-def ran(monkeypatch):
+def ran():
     """The names of the dualpath ops that have run."""
-    names, run = [], dispatch.run
-
-    def recorded(op, call):
-        names.append(op.function.__name__)
-        return run(op, call)
-
-    monkeypatch.setattr(dispatch, "run", recorded)
-    return names
+    names = []
+    with dispatch.watching(lambda op, _: names.append(op.name)):
+        yield names
 
 
 def leaves(*shapes, dtype=torch.bfloat16):

@@ -282,15 +282,13 @@ def test_masks_that_are_not_a_band_are_refused():
     [(kind, {}) for kind in (*DECODERS, "phi3", "mixtral")]
     + [("llama", {"hidden_act": name}) for name in ("gelu_new", "quick_gelu", "relu2", "sigmoid")],
 )
-def test_swapped_activations(monkeypatch, kind, options):
+def test_swapped_activations(kind, options):
     models, ids = build(kind, **options), tokens(2, 13)
-    names, ran, run = list(models[0].state_dict()), set(), dispatch.run
+    names, ran = list(models[0].state_dict()), set()
     assert [integration.swap_gated_activations(models[0]) for _ in range(2)] == [2, 2]
     assert list(models[0].state_dict()) == names
-    monkeypatch.setattr(
-        dispatch, "run", lambda op, call: ran.add(op.function.__name__) or run(op, call)
-    )
-    assert_as_accurate(models, lambda model: with_gradients(model, model(ids).logits))
+    with dispatch.watching(lambda op, _: ran.add(op.name)):
+        assert_as_accurate(models, lambda model: with_gradients(model, model(ids).logits))
     assert {"gated_activation", "gated_activation_backward"} <= ran
     mlp, x = models[0].model.layers[0].mlp, torch.randn(1, 3, 64, device=DEVICE).half()
     assert_same(pickle.loads(pickle.dumps(mlp))(x), mlp(x))

@@ -7,9 +7,9 @@ from cutlass import Int64, cute
 import dualpath
 from dualpath import dispatch
 from dualpath.cute_kernels.attention.sm90.forward import launch as launch_sm90
-from dualpath.cute_kernels.jit import cache
+from dualpath.cute_kernels.jit import cache, sources
 from dualpath.cute_kernels.jit.cache import Build
-from dualpath.cute_kernels.jit.target import SM90, Target
+from dualpath.cute_kernels.jit.target import SM90
 from dualpath.errors import BuildError
 from dualpath.runtime import architectures, registry
 
@@ -45,7 +45,12 @@ def process(monkeypatch, tmp_path):
 
 
 def test_key_covers_options_target_toolchain_and_source(process, monkeypatch):
-    assert [process(2), process(2), process(3), process(2, Target(90, 80))] == [
+    assert [
+        process(2),
+        process(2),
+        process(3),
+        process(2, architectures.named("sm_80", present="sm_90")),
+    ] == [
         True,
         False,
         True,
@@ -53,7 +58,7 @@ def test_key_covers_options_target_toolchain_and_source(process, monkeypatch):
     ]
     monkeypatch.setattr(cache, "_toolchain", lambda: "newer")
     assert process(2)
-    monkeypatch.setattr(cache, "_source_digest", lambda: "edited")
+    monkeypatch.setattr(sources, "digest", lambda _: "edited")
     assert process(2)
 
 
@@ -83,10 +88,10 @@ def test_failure_is_remembered_and_explained(monkeypatch, pretend, step):
     monkeypatch.setattr(cache, "_failed", {})
     monkeypatch.setattr(cache, "_load_or_build", fail if step == "build" else lambda *_: fail)
     op = registry.find("attention")
-    arguments = op.typical(torch.device("cpu"))
+    arguments = op.checks.typical(torch.device("cpu"))
     build = launch_sm90.build(architectures.named("sm_90"), dispatch.prepare(op, **arguments))
     with pytest.raises(BuildError):
-        cache.kernel(build)()
+        cache.kernel(build).launch()
     explanation = dualpath.explain("attention", **arguments)
     assert explanation.path == "triton"
     assert explanation.rejected["cute_attention_sm90"] == (

@@ -76,9 +76,9 @@ def test_cute(family, gpu, record_property):
     assert max(compiled.shared) <= limits.shared_bytes
     if family in ("mxfp8", "nvfp4"):
         instruction = "ue8m0x2" if family == "mxfp8" else "e2m1x2"
-        assert (instruction in compiled.code) == limits.fp4_conversion
+        assert (instruction in compiled.code) == architectures.named(gpu).converts_microscaling
     if family == "mxfp8":
-        assert ("e4m3x2" in compiled.code) == architectures.named(gpu).converts_to_fp8
+        assert ("e4m3x2" in compiled.code) == architectures.named(gpu).converts_fp8
 
 
 @cells("triton")

@@ -11,7 +11,6 @@ from dualpath import dispatch
 from dualpath.cli.compare import compare
 from dualpath.cute_kernels.common import fp8, ptx
 from dualpath.cute_kernels.jit import cache
-from dualpath.cute_kernels.jit.target import Target
 from dualpath.runtime import architectures, registry
 from tests.support import DEVICE, ROOT, sanitize
 from tests.support.kernel_families import GPUS
@@ -27,7 +26,7 @@ def test_random_calls_agree_on_every_path(play, gpu, name):
     play(gpu)
     op = registry.find(name)
     # The same call for each, so that parts with the same tiles share a compiled kernel.
-    result = compare(op, gpu, op.sample(random.Random(name), DEVICE))
+    result = compare(op, gpu, op.checks.sample(random.Random(name), DEVICE))
     assert result.mismatch is None
     assert "triton" in result.errors
     assert not any("failed to" in reason for reason in result.skipped.values())
@@ -65,7 +64,8 @@ def entry_point(e5m2):
 @pytest.mark.parametrize("e5m2", [False, True])
 def test_arithmetic_equals_the_fp8_instructions_for_every_float(play, e5m2):
     play("sm_80")
-    kernels = [cache.compile_kernel(cache.Build(__name__, e5m2, Target(90, x))) for x in (80, 90)]
+    targets = [architectures.named(name, present="sm_90") for name in ("sm_80", "sm_90")]
+    kernels = [cache.compile_kernel(cache.Build(__name__, e5m2, target)) for target in targets]
     run, wrong = torch.arange(1 << 26, dtype=torch.int32, device=DEVICE), 0
     for first in range(-(1 << 31), 1 << 31, len(run)):
         results = [(run + first).view(-1, 4) for _ in kernels]
@@ -96,10 +96,12 @@ def test_the_support_table_is_what_dispatch_does():
     assert set(table) == {(op, gpu) for op in registry.OPS for gpu in GPUS}
     for (name, gpu), (kernel, evidence) in table.items():
         op, arch = registry.find(name), architectures.named(gpu)
-        call = dispatch.prepare(op, **op.typical(torch.device("cpu")))
+        call = dispatch.prepare(op, **op.checks.typical(torch.device("cpu")))
         chosen = dispatch.explain_on(arch, op, call)
         suffix = re.search(r"(_sm\d+)?$", chosen.kernel)[0]
         assert kernel == chosen.path + suffix, (name, gpu)
         # Hopper can't run Blackwell's conversions, or what the compiler makes for AMD.
-        unplayable = gpu == "gfx942" or (kernel == "cute" and arch.family.fp4_conversion)
+        unplayable = gpu == "gfx942" or (kernel == "cute" and arch.converts_microscaling)
         assert evidence == ("N" if gpu == "sm_90" else "C" if unplayable else "H"), (name, gpu)
+        (entry,) = (each for each in op.kernels if each.name == chosen.kernel)
+        assert entry.evidence[arch.family].value == evidence, (name, gpu)

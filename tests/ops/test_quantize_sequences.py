@@ -17,6 +17,7 @@ from tests.support import (
     capture,
     ints,
     offline,
+    opcheck,
     operand,
     prefix,
 )
@@ -154,10 +155,7 @@ def test_no_synchronisation_and_a_replay_follows_the_lengths(kernel_path, alloca
 
 
 def test_opcheck():
-    arguments = (uneven([(0, 40)]), None, ints([30]), 1, True, True, E4M3, None, None)
-    # The schema test compares results with `allclose`, which takes no FP8.
-    checks = ("test_faketensor", "test_autograd_registration")
-    torch.library.opcheck(torch.ops.dualpath._quantize_sequences, arguments, test_utils=checks)
+    opcheck("quantize_sequences", None, uneven([(0, 40)]), "v", seqlens=ints([30]))
 
 
 def test_debug_mode_names_a_bad_length():

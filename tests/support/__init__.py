@@ -13,12 +13,18 @@ import pytest
 import torch
 
 import dualpath
-from dualpath.runtime import registry
+from dualpath.formats import FP8_DTYPES
+from dualpath.runtime import plans, records, registry, torch_private
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 ROOT = Path(__file__).parents[2]
 DTYPES = [torch.bfloat16, torch.float16]
+ALLOCATORS = [
+    (torch.Tensor, "new_empty"),
+    (torch.Tensor, "new_empty_strided"),
+    (torch_private, "empty_strided_cuda"),
+]
 TUNED_HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
 
 
@@ -192,6 +198,31 @@ def assert_same(first, second):
     torch.testing.assert_close(first, second, atol=0, rtol=0)
 
 
+def forget_plans(monkeypatch):
+    """Plans hold the kernels and the GPU that they were made for. Undoing brings those back."""
+    monkeypatch.setattr(plans, "_plans", {})
+
+
+def replace_kernels(monkeypatch, op, kernels):
+    monkeypatch.setattr(op, "kernels", kernels)
+    forget_plans(monkeypatch)
+
+
+def opcheck(name, path, /, *args, **kwargs):
+    """Runs torch's checks on the torch op that a call of the public function becomes."""
+    op = registry.find(name)
+    record = op.prepare(op.bind(*args, **kwargs))
+    function = getattr(torch.ops.dualpath, name if op.buffer(record) is None else f"{name}_out")
+    values = (*op.schema.flatten(record), path, None)
+    checks = ["test_autograd_registration", "test_faketensor"]
+    # The other two checks compare tensors with `allclose`, which takes no FP8.
+    tensors = records.tensors((record, op.allocate(op.lower(record)))).values()
+    if all(x.dtype not in FP8_DTYPES for x in tensors):
+        checks += ["test_schema", "test_aot_dispatch_dynamic"]
+    results = torch.library.opcheck(function, values, test_utils=checks)
+    assert results == dict.fromkeys(checks, "SUCCESS")
+
+
 def plant(monkeypatch, path, damage):
     """Makes a path's kernel apply `damage` to its outputs."""
 
@@ -203,9 +234,7 @@ def plant(monkeypatch, path, damage):
         return dataclasses.replace(kernel, run=run)
 
     for op in registry.OPS.values():
-        monkeypatch.setattr(
-            op, "kernels", [damaged(k) if k.path == path else k for k in op.kernels]
-        )
+        replace_kernels(monkeypatch, op, [damaged(k) if k.path == path else k for k in op.kernels])
 
 
 def python(*arguments, before=(), check=True, **variables):

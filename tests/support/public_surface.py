@@ -69,7 +69,7 @@ def command():
 
 
 def surface():
-    explanation = dualpath.explain(dualpath.activation, torch.ones(1), "relu")
+    explanation = dualpath.explain("activation", torch.ones(1), "relu")
     modules = map(importlib.import_module, MODULES)
     return {
         **{m.__name__: {x: describe(getattr(m, x)) for x in m.__all__} for m in modules},

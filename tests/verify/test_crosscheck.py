@@ -11,7 +11,7 @@ import torch
 import dualpath
 from dualpath.runtime import registry
 from dualpath.verify import dumps
-from tests.support import DEVICE, DTYPES, HAS_GPU, Batch, assert_same, ints, plant
+from tests.support import DEVICE, DTYPES, HAS_GPU, Batch, assert_same, ints, plant, replace_kernels
 from tests.support.quantize import assert_same_bits
 
 
@@ -53,8 +53,8 @@ def test_planted_fault_is_caught(kernel_path, monkeypatch, batch, fault):
 def test_report_says_whom_the_reference_agrees_with(pretend, monkeypatch, batch, wrong, right):
     pretend("sm_90")
     op = registry.find("varlen_attention")
-    monkeypatch.setattr(
-        op, "kernels", [dataclasses.replace(k, run=op.reference.run) for k in op.kernels]
+    replace_kernels(
+        monkeypatch, op, [dataclasses.replace(k, run=op.reference.run) for k in op.kernels]
     )
     plant(monkeypatch, wrong, nudge)
     monkeypatch.setenv("DUALPATH_DEBUG", "1")
@@ -95,7 +95,7 @@ def test_no_false_alarm(kernel_path, kind, dtype):
 def test_samples_pass(name):
     op = registry.find(name)
     for seed in range(4 if HAS_GPU else 2):
-        arguments = op.sample(random.Random(seed), DEVICE)
+        arguments = op.checks.sample(random.Random(seed), DEVICE)
         with dualpath.cross_check(), dualpath.force("triton" if HAS_GPU else "auto"):
             checked = op.function(**arguments)
             with dualpath.cross_check(False):

@@ -14,9 +14,9 @@ from dualpath.cute_kernels.attention.sm80 import launch as launch_sm80
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.errors import BuildError
-from dualpath.runtime import architectures, registry
+from dualpath.runtime import architectures, plans, registry
 from dualpath.verify import first_use
-from tests.support import DEVICE, Batch, assert_same, plant
+from tests.support import DEVICE, Batch, assert_same, plant, replace_kernels
 from tests.support.kernel_families import CALLS
 from tests.support.serving import E5M2, FP8, PAGED, PLAIN, Flavour
 
@@ -44,12 +44,13 @@ def ran(monkeypatch, pretend):
         return dataclasses.replace(kernel, run=run)
 
     pretend("sm_120")
-    monkeypatch.setattr(OP, "kernels", [*map(stand_in, OP.kernels[:-1]), OP.reference])
+    replace_kernels(monkeypatch, OP, [*map(stand_in, OP.kernels[:-1]), OP.reference])
     return paths
 
 
 def new_process(ran):
     first_use._verdicts.clear()
+    plans.clear()
     dispatch._warned.clear()
     ran.clear()
 
@@ -67,6 +68,7 @@ def wrong_row(outputs):
 
 
 def replace_kernel(**changes):
+    plans.clear()
     OP.kernels[:] = [
         dataclasses.replace(k, **changes) if k.name == KERNEL else k for k in OP.kernels
     ]
@@ -179,8 +181,8 @@ def test_the_miniature_is_a_valid_call_of_the_same_kernel(flavour, heads, softca
     if flavour is FP8:
         given |= {"out_dtype": E5M2, "out_scale": torch.ones(1, device=DEVICE)}
     call = dispatch.prepare(OP, **given, softcap=softcap)
-    miniature = dispatch.prepare(OP, **OP.arguments(OP.miniature(call)))
-    OP.check_values(miniature)
+    miniature = OP.validate(OP.checks.miniature(call))
+    OP.checks.values(miniature)
     assert launch_sm80.build(arch, miniature) == launch_sm80.build(arch, call)
 
 
@@ -189,7 +191,7 @@ def unproven_gpu(play):
     play("sm_120")
 
 
-_CHECKED = [family for family, (name, _) in CALLS.items() if registry.find(name).miniature]
+_CHECKED = [family for family, (name, _) in CALLS.items() if registry.find(name).checks.miniature]
 
 
 @pytest.mark.parametrize("family", _CHECKED)
@@ -199,20 +201,20 @@ def test_every_kernel_has_a_valid_miniature(family):
     call = dispatch.prepare(op, **given)
     takers = [k for k in op.kernels if k.path == "cute" and not k.objections(arch, call)]
     for kernel in takers:
-        miniature = op.miniature(call)
-        op.check_values(miniature)
+        miniature = op.checks.miniature(call)
+        op.checks.values(miniature)
         assert not kernel.objections(arch, miniature)
         assert kernel.build(arch, miniature) == kernel.build(arch, call)
     assert takers or "512" in family or "attention mxfp8" in family
 
 
-@pytest.mark.parametrize("name", [x for x, op in registry.OPS.items() if op.miniature])
+@pytest.mark.parametrize("name", [x for x, op in registry.OPS.items() if op.checks.miniature])
 def test_random_calls_keep_their_kernel_in_miniature(name):
     op, arch, tried = registry.find(name), architectures.named("sm_89"), 0
     for seed in range(12):
-        call = dispatch.prepare(op, **op.sample(random.Random(seed), torch.device("cpu")))
+        call = dispatch.prepare(op, **op.checks.sample(random.Random(seed), torch.device("cpu")))
         for kernel in (k for k in op.kernels if k.build and not k.objections(arch, call)):
-            miniature, tried = op.miniature(call), tried + 1
+            miniature, tried = op.checks.miniature(call), tried + 1
             assert not kernel.objections(arch, miniature)
             assert kernel.build(arch, miniature) == kernel.build(arch, call)
     assert tried

@@ -1,1 +1,1 @@
-"""Compiling, caching and launching CuTe kernels. No module here imports the DSL until it runs."""
+"""Compiling, caching and launching CuTe kernels. Only `entry` needs the DSL to import."""

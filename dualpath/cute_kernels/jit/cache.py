@@ -15,12 +15,13 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dualpath.cute_kernels.jit.target import Target, tracing
+from dualpath.cute_kernels.jit import sources
+from dualpath.cute_kernels.jit.target import compiler_name, tracing
 from dualpath.errors import BuildError
 from dualpath.runtime import settings
+from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.files import published
 
-_PACKAGE = Path(__file__).parents[2]
 _DIGEST_BYTES = 32
 
 
@@ -28,14 +29,27 @@ class Build(NamedTuple):
     """What `module.entry_point(config)` compiles to for `target`."""
 
     module: str
-    config: Any  # hashable, and its repr says all there is to it
-    target: Target
+    config: Any  # It must be hashable, and its repr must say all there is to it.
+    target: Architecture
 
 
-_lock = threading.Lock()  # the DSL traces through global state
-_loaded: dict[Build, Callable[..., Any]] = {}
+class Loaded:
+    """A kernel in this process. Look `launch` up each time, since it changes after the first."""
+
+    def __init__(self, build: Build, function: Callable[..., Any]) -> None:
+        self.launch: Callable[..., Any] = functools.partial(self._first_launch, build, function)
+
+    def _first_launch(self, build: Build, function: Callable[..., Any], *args: Any) -> None:
+        """The driver sees the code only now, so this is where one that is too old refuses it."""
+        with _recording_failure(build, "load"):
+            function(*args)
+        self.launch = function
+
+
+_lock = threading.Lock()  # The DSL traces through global state.
+_loaded: dict[Build, Loaded] = {}
 _failed: dict[Build, str] = {}
-_libraries: list[Any] = []  # a function's code lives as long as the library it came from
+_libraries: list[Any] = []  # A function's code lives only as long as its library.
 
 
 @functools.cache
@@ -54,7 +68,7 @@ def failures() -> Mapping[Build, str]:
     return _failed
 
 
-def kernel(key: Build) -> Callable[..., Any]:
+def kernel(key: Build) -> Loaded:
     found = _loaded.get(key)
     if found is not None:
         return found
@@ -64,15 +78,8 @@ def kernel(key: Build) -> Callable[..., Any]:
         if key not in _loaded:
             with _recording_failure(key, "build"):
                 function = _load_or_build(key)
-            _loaded[key] = functools.partial(_first_launch, key, function)
+            _loaded[key] = Loaded(key, function)
         return _loaded[key]
-
-
-def _first_launch(key: Build, function: Callable[..., Any], *args: Any) -> None:
-    """The driver sees the code only now, so this is where one that is too old refuses it."""
-    with _recording_failure(key, "load"):
-        function(*args)
-    _loaded[key] = function
 
 
 @contextlib.contextmanager
@@ -89,14 +96,17 @@ def compile_kernel(build: Build, options: str = "") -> Any:
     from cutlass import cute
 
     entry_point = importlib.import_module(build.module).entry_point(build.config)
-    options = f"--enable-tvm-ffi --gpu-arch {build.target.name} {options}"
     with tracing(build.target):
-        return cute.compile(*entry_point, options=options)
+        return cute.compile(*entry_point, options=f"{_options(build)} {options}")
+
+
+def _options(build: Build) -> str:
+    return f"--enable-tvm-ffi --gpu-arch {compiler_name(build.target)}"
 
 
 def entry_path(build: Build) -> Path:
     """Where a kernel is kept. What is known about it lies beside it, under another suffix."""
-    identity = repr((build, _toolchain(), _source_digest()))
+    identity = repr((build, _options(build), _toolchain(), sources.digest(build.module)))
     name = f"dualpath_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     return settings.cache_directory() / f"{name}.o"
 
@@ -118,13 +128,13 @@ def store(build: Build) -> None:
     except OSError:
         raise
     except Exception as error:
-        where = f"{build.module} for {build.target.name}"
+        where = f"{build.module} for {compiler_name(build.target)}"
         raise BuildError(f"{where} failed to build: {_summary(error)}") from error
 
 
 def _load_or_build(build: Build) -> Any:
     path = entry_path(build)
-    with contextlib.suppress(Exception):  # whatever is wrong with an entry, it is a miss
+    with contextlib.suppress(Exception):  # Whatever is wrong with an entry, it is a miss.
         if has(build):
             return _load(path)
     with _exported(build, path) as built:
@@ -159,15 +169,6 @@ def _toolchain() -> tuple[str, ...]:
     import tvm_ffi
 
     return cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__, platform.machine()
-
-
-@functools.cache
-def _source_digest() -> str:
-    digest = hashlib.sha256()
-    for pattern in ("cute_kernels/**/*.py", "specs/*.py", "formats.py"):
-        for source in sorted(_PACKAGE.glob(pattern)):
-            digest.update(source.read_bytes())
-    return digest.hexdigest()
 
 
 def _summary(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""The parts of a support rule that all CuTe kernels share. Imports no DSL."""
+"""The parts of a support rule that all CuTe kernels share. This module imports no DSL."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,6 @@ from dualpath.runtime.architectures import (
 
 WARP_MMA_FAMILIES = (AMPERE, ADA, BLACKWELL_RTX)
 FAMILIES = (HOPPER, BLACKWELL, *WARP_MMA_FAMILIES)
-HOPPER_TILE_BYTES = HOPPER.shared_bytes - 1024  # barriers and unit records take the rest
 
 
 def hopper_objections(arch: Architecture) -> list[str]:

@@ -11,7 +11,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, Uint64, cute
 
 from dualpath.cute_kernels.common import elements, lanes, ptx
-from dualpath.cute_kernels.jit.placeholders import placeholder
+from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.cute_kernels.merge.config import BLOCK_ROWS, LANES, MergeConfig
 
 
@@ -207,5 +207,4 @@ def _store_float(valid: Boolean, address: Int64, value: Float32) -> None:
 
 
 def entry_point(config: MergeConfig) -> tuple[Any, ...]:
-    parts = tuple(placeholder(Part) for _ in range(config.slots))
-    return MergeKernel(config), parts, placeholder(Arguments), cute.runtime.make_fake_stream()
+    return entry_point_of(MergeKernel(config), (Part,) * config.slots, Arguments)

@@ -1,15 +1,12 @@
-"""Launches of the CuTe merge kernel, which takes any call on Hopper. Imports the DSL lazily."""
+"""Launches of the CuTe merge kernel, which takes any call on Hopper. It imports the DSL lazily."""
 
-from typing import Any
-
-import torch
-
-from dualpath.cute_kernels.jit import cache
+from dualpath.cute_kernels.jit import cache, launcher
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.support import hopper_objections
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.cute_kernels.merge.config import MergeConfig
 from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.tracing import inlined
 from dualpath.specs import merge as spec
 from dualpath.specs.attention import lse_strides
 from dualpath.specs.merge import Gradients, Launch, MergeBackwardCall, MergeCall, Part
@@ -23,6 +20,7 @@ def objections(arch: Architecture, call: MergeCall | MergeBackwardCall) -> list[
     return hopper_objections(arch) or failures[:1]
 
 
+@inlined
 def run(arch: Architecture, call: MergeCall | MergeBackwardCall, outputs: Part | Gradients) -> None:
     spec.run_in_groups(_launch, spec.whole(call, outputs))
 
@@ -39,20 +37,29 @@ def _build(launch: Launch) -> Build:
     return Build(MODULE, config, SM90)
 
 
-def arguments(launch: Launch) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    def operand(part: Part) -> tuple[Any, ...]:
-        (*outer, inner), of_lse = launch.strides(part)
-        return (part.out.data_ptr(), *outer), inner, (part.lse.data_ptr(), *of_lse)
-
-    gradients = 0, (0, 0, 0, 0)
-    if launch.gradients is not None:
-        douts, dlses = launch.gradients
-        strides = lse_strides(dlses[0], launch.lse_token_major)
-        gradients = douts.data_ptr(), (dlses.data_ptr(), *strides)
-    parts = tuple(map(operand, launch.filled_slots))
-    return parts, (operand(launch.merged), *gradients, len(launch.parts), *launch.extents)
-
-
 def _launch(launch: Launch) -> None:
-    stream = torch._C._cuda_getCurrentRawStream(launch.merged.out.get_device())
-    cache.kernel(_build(launch))(*arguments(launch), stream)
+    from dualpath.cute_kernels.merge import kernel
+
+    def part_of(part: Part) -> kernel.Part:
+        (*outer, inner), of_lse = launch.strides(part)
+        out, lse = (
+            kernel.Rows(part.out.data_ptr(), *outer),
+            kernel.Rows(part.lse.data_ptr(), *of_lse),
+        )
+        return kernel.Part(out=out, feature_stride=inner, lse=lse)
+
+    douts, dlses = launch.gradients or (None, None)
+    dlse_strides = lse_strides(None if dlses is None else dlses[0], launch.lse_token_major)
+    rows, tokens, heads, features = launch.extents
+    arguments = kernel.Arguments(
+        merged=part_of(launch.merged),
+        douts=launcher.address(douts),
+        dlses=kernel.Rows(launcher.address(dlses), *dlse_strides),
+        count=len(launch.parts),
+        rows=rows,
+        tokens=tokens,
+        heads=heads,
+        features=features,
+    )
+    parts = tuple(map(part_of, launch.filled_slots))
+    launcher.launch(_build(launch), launch.merged.out.device, parts, arguments)

@@ -9,7 +9,7 @@ from cutlass import Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels.common import elements, ptx, scales
 from dualpath.cute_kernels.common.integers import divide
-from dualpath.cute_kernels.jit.placeholders import placeholder
+from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.cute_kernels.quantize import e2m1, groups
 from dualpath.cute_kernels.quantize.arguments import Grouping
 from dualpath.cute_kernels.quantize.config import DequantizeConfig
@@ -135,4 +135,4 @@ class DequantizeKernel:
 
 
 def entry_point(config: DequantizeConfig) -> tuple[Any, ...]:
-    return DequantizeKernel(config), placeholder(Arguments), cute.runtime.make_fake_stream()
+    return entry_point_of(DequantizeKernel(config), Arguments)

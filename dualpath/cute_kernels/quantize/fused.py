@@ -11,7 +11,7 @@ from dualpath.cute_kernels.common import elements, ptx
 from dualpath.cute_kernels.common.control import either
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide
-from dualpath.cute_kernels.jit.placeholders import placeholder
+from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.cute_kernels.jit.target import traced
 from dualpath.cute_kernels.quantize import groups
 from dualpath.cute_kernels.quantize.arguments import Arguments
@@ -116,4 +116,4 @@ class FusedKernel:
 
 
 def entry_point(config: FusedConfig) -> tuple[Any, ...]:
-    return FusedKernel(config), placeholder(Arguments), cute.runtime.make_fake_stream()
+    return entry_point_of(FusedKernel(config), Arguments)

@@ -1,17 +1,18 @@
-"""Which quantization calls the CuTe kernels take, and their launches. Imports the DSL lazily."""
+"""Which quantization calls the CuTe kernels take, and their launches. It imports the DSL lazily."""
 
 import torch
 from torch import Tensor
 
-from dualpath.cute_kernels.jit import cache
+from dualpath.cute_kernels.jit import launcher
 from dualpath.cute_kernels.jit.cache import Build
+from dualpath.cute_kernels.jit.launcher import address
 from dualpath.cute_kernels.jit.support import build_objections, nvidia_objections
 from dualpath.cute_kernels.jit.target import target_of
 from dualpath.cute_kernels.quantize import config as configs
 from dualpath.runtime.architectures import Architecture
-from dualpath.specs.buffers import GROUP_PADDING, round_up
-from dualpath.specs.encoding import Encoding
-from dualpath.specs.groups import Table, allocate_table
+from dualpath.runtime.tracing import inlined, maximum
+from dualpath.specs.buffers import GROUP_PADDING, ceil_div, round_up
+from dualpath.specs.groups import allocate_table
 from dualpath.specs.quantize import (
     DequantizeCall,
     DequantizeOutputs,
@@ -93,10 +94,12 @@ def _layout_objections(name: str, tensor: Tensor | None) -> list[str]:
     return reasons
 
 
+@inlined
 def run_vector(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
     (_run_nvfp4 if call.tensor_scale else _run_fused)(arch, call, outputs, vector_build(arch, call))
 
 
+@inlined
 def run_general(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
     (_run_nvfp4 if call.tensor_scale else _run_fused)(
         arch, call, outputs, general_build(arch, call)
@@ -104,70 +107,50 @@ def run_general(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> N
 
 
 def _run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chosen: Build) -> None:
-    x = call.x
+    from dualpath.cute_kernels.quantize.arguments import Arguments, Grouping, Matrix, Outputs
+
+    x, config = call.x, chosen.config
     if not start_reductions(call, outputs) and not call.groups:
         return
-    kernel, config = cache.kernel(chosen), chosen.config
     bands, across = call.tiles(config.tile_rows, config.tile_columns, config.paired)
-    band_sums = x.new_empty(bands, call.columns, dtype=torch.float32) if call.dbias else None
-    _table, grouping = _place_groups(
-        call.encoding, x.shape[0], call.group_sizes, outputs.group_sizes
+    band_sums = x.new_empty((bands, call.columns), dtype=torch.float32) if call.dbias else None
+    table = allocate_table(call.encoding, x.shape[0], call.group_sizes)
+    arguments = Arguments(
+        x=Matrix.of(x),
+        dy=Matrix.of(call.dy),
+        outputs=Outputs.of(outputs),
+        band_sums=address(band_sums),
+        rows=x.shape[0],
+        columns=call.columns,
+        run=call.run,
+        bands=bands,
+        tiles_across=maximum(across, 1),  # Without columns, the sizes still have to be written.
+        wave=arch.multiprocessors * config.resident,
+        grouping=Grouping.of(call.group_sizes, outputs.group_sizes, table),
     )
-    arguments = (
-        _matrix(x),
-        _matrix(call.dy),
-        tuple(map(_address, outputs[:7])),
-        _address(band_sums),
-        x.shape[0],
-        call.columns,
-        call.run,
-        bands,
-        max(across, 1),  # without columns, the sizes still have to be written
-        arch.multiprocessors * config.resident,
-        grouping,
-    )
-    kernel(arguments, torch._C._cuda_getCurrentRawStream(x.get_device()))
+    launcher.launch(chosen, call.device, arguments)
 
 
 def _run_nvfp4(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chosen: Build) -> None:
-    x, given = call.x, call.given_amax
+    from dualpath.cute_kernels.quantize.arguments import Grouping, Matrix, NVFP4Arguments, Outputs
+
     if not call.has_work and not call.groups:
         start_reductions(call, outputs)
         return
-    kernel = cache.kernel(chosen)
-    table, grouping = _place_groups(
-        call.encoding, x.shape[0], call.group_sizes, outputs.group_sizes
+    rows, columns = call.x.shape
+    table = allocate_table(call.encoding, rows, call.group_sizes)
+    arguments = NVFP4Arguments(
+        x=Matrix.of(call.x),
+        outputs=Outputs.of(outputs),
+        given_amax=Matrix.of(call.given_amax),
+        rng_state=address(call.rng_state),
+        rows=rows,
+        columns=columns,
+        padded_rows=table.padded_rows if table else round_up(rows, GROUP_PADDING),
+        groups=1 if call.groups is None else call.groups,
+        grouping=Grouping.of(call.group_sizes, outputs.group_sizes, table),
     )
-    arguments = (
-        _matrix(x),
-        tuple(map(_address, outputs[:7])),
-        (0, 0, 0) if given is None else (given.data_ptr(), given.stride(0), given.stride(-1)),
-        _address(call.rng_state),
-        *x.shape,
-        table.padded_rows if table else round_up(x.shape[0], GROUP_PADDING),
-        1 if call.groups is None else call.groups,
-        grouping,
-    )
-    kernel(arguments, torch._C._cuda_getCurrentRawStream(x.get_device()))
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _matrix(tensor: Tensor | None) -> tuple[int, ...]:
-    return (0, 0, 0) if tensor is None else (tensor.data_ptr(), *tensor.stride())
-
-
-def _place_groups(
-    encoding: Encoding | None, rows: int, sizes: Tensor | None, clamped: Tensor | None
-) -> tuple[Table | None, tuple[int, ...]]:
-    """A table, which must be kept until the launch, and the `Grouping` to fill it."""
-    if encoding is None or sizes is None:
-        return None, (0,) * 8
-    table, size = allocate_table(encoding, rows, sizes), sizes.itemsize
-    given = (sizes.data_ptr(), sizes.stride(0) * size, size, sizes.shape[0])
-    return table, (*given, _address(clamped), table.entries.data_ptr(), *table[1:])
+    launcher.launch(chosen, call.device, arguments)
 
 
 def dequantize_build(arch: Architecture, call: DequantizeCall) -> Build:
@@ -182,16 +165,25 @@ def dequantize_objections(arch: Architecture, call: DequantizeCall) -> list[str]
     return nvidia_objections(arch) or build_objections(lambda: dequantize_build(arch, call))
 
 
+@inlined
 def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: DequantizeOutputs) -> None:
+    from dualpath.cute_kernels.quantize.arguments import Grouping
+    from dualpath.cute_kernels.quantize.dequantize import Arguments
+
     if outputs.values.numel() == 0:
         return
     chosen = dequantize_build(arch, call)
-    kernel = cache.kernel(chosen)
-    table, grouping = _place_groups(call.encoding, call.rows, call.group_sizes, None)
-    covered = (table.padded_rows if table else call.rows, call.columns)
-    tiles = (-(-extent // tile) for extent, tile in zip(covered, chosen.config.tile, strict=True))
-    addresses = map(_address, (call.data, call.scales, call.amax, outputs.values))
-    kernel(
-        (*addresses, *call.shape, *tiles, grouping),
-        torch._C._cuda_getCurrentRawStream(call.data.get_device()),
+    tile_rows, tile_columns = chosen.config.tile
+    table = allocate_table(call.encoding, call.rows, call.group_sizes)
+    arguments = Arguments(
+        data=address(call.data),
+        scales=address(call.scales),
+        amax=address(call.amax),
+        values=address(outputs.values),
+        rows=call.rows,
+        columns=call.columns,
+        bands=ceil_div(table.padded_rows if table else call.rows, tile_rows),
+        tiles_across=ceil_div(call.columns, tile_columns),
+        grouping=Grouping.of(call.group_sizes, None, table),
     )
+    launcher.launch(chosen, call.device, arguments)

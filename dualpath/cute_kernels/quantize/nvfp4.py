@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels.common import elements, ptx
 from dualpath.cute_kernels.common.integers import divide
-from dualpath.cute_kernels.jit.placeholders import placeholder
+from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.cute_kernels.jit.target import traced
 from dualpath.cute_kernels.quantize import e2m1, groups
 from dualpath.cute_kernels.quantize.arguments import NVFP4Arguments
@@ -129,4 +129,4 @@ class NVFP4Kernel:
 
 
 def entry_point(config: NVFP4Config) -> tuple[Any, ...]:
-    return NVFP4Kernel(config), placeholder(NVFP4Arguments), cute.runtime.make_fake_stream()
+    return entry_point_of(NVFP4Kernel(config), NVFP4Arguments)

@@ -43,26 +43,24 @@ def miniature(call: AttentionCall) -> AttentionCall:
         seqlens_q=None,
         seqlens_k=None,
         sinks=normal(kv_heads * group).to(device),
-        batch=len(_QUERIES),
-        bottom_right=True,
-        left=_LEFT,
-        right=0,
-        scale=call.q.shape[-1] ** -0.5,
-        softcap=3.0 if call.softcap else 0.0,
+        causal=True,
+        align="bottom_right",
+        window=(_LEFT, None),
+        scale=None,
+        softcap=3.0 if call.cap else None,
         return_lse=True,
         deterministic=False,
         out=None,
+        out_dtype=call.result_dtype,
     )
-    if call.serving is None:
-        return small
     factors = {
         name: torch.tensor(value, dtype=torch.float32, device=device)
         for name, value in dict(q_descale=0.7, k_descale=1.3, v_descale=0.6, out_scale=9.0).items()
-        if getattr(call.serving, name) is not None
+        if getattr(call, name) is not None
     }
-    serving = call.serving._replace(return_amax=bool(factors), **factors)  # type: ignore[arg-type]
-    if serving.page_table is None:
-        return small._replace(serving=serving)
+    small = small._replace(return_amax=bool(factors), **factors)  # type: ignore[arg-type]
+    if call.page_table is None:
+        return small
     # The sequences share pages, which lie in reverse order.
     page_size = min(call.k.shape[1], _LARGEST_PAGE)
     pages = -(-max(_KEYS) // page_size)
@@ -76,7 +74,7 @@ def miniature(call: AttentionCall) -> AttentionCall:
         v=v,
         cu_seqlens_k=None,
         seqlens_k=torch.tensor(_KEYS, device=device),
-        serving=serving._replace(page_table=table),
+        page_table=table,
     )
 
 
@@ -84,4 +82,4 @@ def sequences_miniature(call: SequencesCall) -> SequencesCall:
     rows, heads, size = sum(_QUERIES) + _SPARE_ROWS, 2, call.x.shape[-1]
     x = testing_values(rows, heads * size, call.x).view(rows, heads, size)
     lengths = torch.tensor(_QUERIES, device=x.device)
-    return call._replace(x=x, cu_seqlens=None, seqlens=lengths, batch=len(_QUERIES))
+    return call._replace(x=x, cu_seqlens=None, seqlens=lengths)

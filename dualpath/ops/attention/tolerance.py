@@ -1,6 +1,5 @@
-"""What debug mode needs from attention: checks of tensor values, and the tolerance."""
+"""When two attention results agree."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,6 @@ from dualpath.reference import attention_backward as reference
 from dualpath.reference.attention import products
 from dualpath.specs.attention import AttentionCall
 from dualpath.specs.attention_backward import BackwardCall, Gradients
-from dualpath.specs.sequence_scales import SequencesCall
 from dualpath.verify import comparison
 from dualpath.verify.comparison import Difference, Result
 
@@ -23,70 +21,6 @@ _FP8_WEIGHT_ERROR = 2**-4 + 128 * _FP8_SUM_STEP
 _FP8_UNDERFLOW = 2**-10 / 128
 
 Rerun = Callable[[AttentionCall], Any]
-
-
-def isolate(call: AttentionCall) -> AttentionCall:
-    return call if call.out is None else call._replace(out=call.out.clone())
-
-
-def check_values(call: AttentionCall) -> None:
-    """Names the first length or page that kernels would have to clamp."""
-    of_q = ("cu_seqlens_q", call.cu_seqlens_q), ("seqlens_q", call.seqlens_q)
-    of_k = ("cu_seqlens_k", call.cu_seqlens_k), ("seqlens_k", call.seqlens_k)
-    prefix, lengths = (q if q[1] is k[1] else k for q, k in zip(of_q, of_k, strict=True))
-    check_side(call, "q", *of_q, call.q.shape[-3], not call.dense)
-    check_side(
-        call, "k", prefix, lengths, call.key_rows, not call.dense and call.page_table is None
-    )
-    if call.page_table is not None and call.seqlens_k is not None:
-        _check_pages(call.page_table, call.seqlens_k, *call.k.shape[:2])
-
-
-def _check_pages(table: Tensor, lengths: Tensor, pages: int, page_size: int) -> None:
-    used = torch.arange(table.shape[1], device=table.device) * page_size < lengths[:, None]
-    for sequence, slot in (used & ((table < 0) | (table >= pages))).nonzero()[:1].tolist():
-        raise ValueError(
-            f"page_table[{sequence}, {slot}] is {int(table[sequence, slot])}; k has {pages} pages"
-        )
-
-
-def check_side(
-    call: AttentionCall | SequencesCall,
-    side: str,
-    named_prefix: tuple[str, Tensor | None],
-    named_lengths: tuple[str, Tensor | None],
-    rows: int,
-    shares_rows: bool,
-) -> None:
-    """Without `shares_rows`, each sequence has `rows` rows of its own."""
-    (prefix_name, cu_seqlens), (name, seqlens) = named_prefix, named_lengths
-    room = [rows] * call.batch
-    if cu_seqlens is not None:
-        prefix = cu_seqlens.tolist()
-        base = prefix[0] if call.rebase else 0
-        for i, entry in enumerate(prefix):
-            if i and entry < prefix[i - 1]:
-                raise ValueError(
-                    f"{prefix_name}[{i}] is {entry}, after {prefix[i - 1]}; it must not decrease"
-                )
-            if not 0 <= entry - base <= rows:
-                raise ValueError(
-                    f"{prefix_name}[{i}] is {entry}, which is row {entry - base}; "
-                    f"{side} has {rows} rows"
-                )
-        room = [end - start for start, end in itertools.pairwise(prefix)]
-    total = 0
-    for i, length in enumerate([] if seqlens is None else seqlens.tolist()):
-        total += length
-        if length < 0:
-            raise ValueError(f"{name}[{i}] is {length}; it must not be negative")
-        if cu_seqlens is None and shares_rows and total > rows:
-            raise ValueError(
-                f"{name}[{i}] is {length}, which brings the total to {total}; "
-                f"{side} has {rows} rows"
-            )
-        if length > room[i]:
-            raise ValueError(f"{name}[{i}] is {length}; its slot in {side} has {room[i]} rows")
 
 
 def differences(call: AttentionCall, first: Result, second: Result) -> list[Difference]:
@@ -111,8 +45,8 @@ def differences(call: AttentionCall, first: Result, second: Result) -> list[Diff
         weight_error += _FP8_WEIGHT_ERROR
     sum_error = magnitude * (weight_error + 2 * logit_error.unsqueeze(-1)) + underflow
     amax_error = sum_error.nan_to_num(0.0, 0.0).max() if sum_error.numel() else None
-    if call.serving and call.serving.out_scale is not None:
-        sum_error = sum_error * call.serving.out_scale.reshape(()).abs()
+    if call.out_scale is not None:
+        sum_error = sum_error * call.out_scale.reshape(()).abs()
     outs, step = (
         [x.outputs.out.float() for x in (first, second)],
         torch.finfo(first.outputs.out.dtype),
@@ -127,14 +61,14 @@ def differences(call: AttentionCall, first: Result, second: Result) -> list[Diff
 
 
 def _over_magnitudes(call: AttentionCall) -> AttentionCall:
-    probe, serving = call._replace(out=None, return_lse=True, lse_token_major=True), call.serving
-    if serving is None or serving.v_descale is None:
+    probe = call._replace(out=None, return_lse=True, lse_layout="token_major")
+    if call.v_descale is None:
         return probe._replace(v=call.v.abs())
     return probe._replace(
         v=_fp8_magnitudes(call.v),
-        serving=serving._replace(
-            v_descale=serving.v_descale.abs(), out_scale=None, out_dtype=torch.bfloat16
-        ),
+        v_descale=call.v_descale.abs(),
+        out_scale=None,
+        out_dtype=torch.bfloat16,
     )
 
 
@@ -153,17 +87,15 @@ def _fp8_logit_error(probe: AttentionCall, rerun: Rerun) -> Tensor:
     average less than 2^-13 of that, and many products lose nothing: D / 8 steps cover it. An LSE
     over magnitudes is at least the largest `scale * |q| . |k|`.
     """
-    serving = probe.serving
-    assert serving and serving.q_descale is not None and serving.k_descale is not None
+    assert probe.q_descale is not None and probe.k_descale is not None
     largest = probe._replace(
         q=_fp8_magnitudes(probe.q),
         k=_fp8_magnitudes(probe.k),
-        scale=abs(probe.scale),
+        scale=abs(probe.softmax_scale),
         softcap=0.0,
         sinks=None,
-        serving=serving._replace(
-            q_descale=serving.q_descale.abs(), k_descale=serving.k_descale.abs()
-        ),
+        q_descale=probe.q_descale.abs(),
+        k_descale=probe.k_descale.abs(),
     )
     lse: Tensor = rerun(largest).lse
     return lse.nan_to_num(0.0, 0.0, 0.0) * (probe.q.shape[-1] / 8 * _FP8_SUM_STEP)
@@ -173,7 +105,7 @@ def _fp8_underflow(probe: AttentionCall, lse: Tensor, rerun: Rerun) -> Tensor:
     """Every weight may lose a fixed share of the row's largest, which is at most their norm."""
     mean, log_count, _ = rerun(probe._replace(scale=0.0, sinks=None))
     sinks = None if probe.sinks is None else 2 * probe.sinks.float()
-    doubled = probe._replace(scale=2 * probe.scale, softcap=2 * probe.softcap, sinks=sinks)
+    doubled = probe._replace(scale=2 * probe.softmax_scale, softcap=2 * probe.cap, sinks=sinks)
     log_norm = rerun(doubled).lse / 2 - lse
     lost: Tensor = (log_count + log_norm).exp().nan_to_num(0.0) * _FP8_UNDERFLOW
     return lost.unsqueeze(-1).mul(mean)
@@ -181,7 +113,7 @@ def _fp8_underflow(probe: AttentionCall, lse: Tensor, rerun: Rerun) -> Tensor:
 
 def _logit_error(call: AttentionCall, lse: Tensor) -> Tensor:
     """Logits differ by FP32 summation order, and more under a hardware tanh."""
-    return (lse.nan_to_num(0.0, 0.0, 0.0).abs() + 8) * (2**-15 if call.softcap else 2**-18)
+    return (lse.nan_to_num(0.0, 0.0, 0.0).abs() + 8) * (2**-15 if call.cap else 2**-18)
 
 
 def gradient_differences(call: BackwardCall, first: Result, second: Result) -> list[Difference]:
@@ -208,7 +140,9 @@ def _sum_errors(call: BackwardCall) -> list[Tensor]:
         underflow = terms.visible * (info.tiny * info.eps)
         delta = (dout * terms.out.abs()).sum(-1, keepdim=True) + terms.delta.abs()
         cancelled = terms.weights * (products(dout, chunk.v.abs()) + delta) * _FP32_SUM_ERROR
-        dscores = (terms.dlogits.abs() * relative + cancelled + underflow) * abs(forward.scale)
+        dscores = (terms.dlogits.abs() * relative + cancelled + underflow) * abs(
+            forward.softmax_scale
+        )
         weights = terms.weights * relative + underflow
         reference.accumulate(errors, chunk, dscores, weights, (chunk.q.abs(), chunk.k.abs(), dout))
         errors[3] += (terms.sink_weights * delta * logit_error).sum((0, 2))

@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from dualpath.formats import BlockFP8
-from dualpath.ops.grouped_gemm import validate as arguments
-from dualpath.ops.quantize.api import quantize
-from dualpath.runtime import settings
+from dualpath.ops.quantize.lower import allocate
+from dualpath.reference import quantize as reference
+from dualpath.runtime import architectures
+from dualpath.specs.encoding import Encoding
 from dualpath.specs.grouped_gemm import GemmCall, WeightGradientCall
+from dualpath.specs.quantize import FusedCall
 
 # Tiles of every height, an empty group, and more steps than there are stages.
 _NARROW_SIZES, _SIZES = (30, 0, 5, 40), (250, 0, 70, 40, 9)
@@ -24,17 +25,26 @@ def forward(call: GemmCall) -> GemmCall:
     # With these few fewer, a group's weights straddle BlockFP8's squares.
     features = _FEATURES - 8 * (call.scale_per_feature or not storage.fp8_mma)
     weights = (_normal((len(sizes), features, _DEPTH), generator) / _DEPTH**0.5).to(a)
+    small = GemmCall(a, weights, offsets, call.dtype, storage)
     if storage.b is None:
-        b = weights.mT.contiguous() if call.by_column else weights.mT
-        return arguments.forward(a, b, offsets, None)
-    with settings.overridden("reference", False):
-        tokens = (
-            quantize(a, BlockFP8(dtype=storage.activations.element_type.dtype))
-            if storage.fp8_mma
-            else a
-        )
-        quantized = quantize(weights, storage.weights.format)
-    return arguments.forward(tokens, quantized, offsets, call.dtype)
+        return small._replace(weights=weights.mT.contiguous().mT) if call.by_column else small
+    if storage.a is not None:
+        data, scales, _ = _quantized(a, storage.a)
+        small = small._replace(a=data, a_scales=scales)
+    data, scales, amax = _quantized(weights.flatten(0, 1), storage.b)
+    return small._replace(
+        weights=data.unflatten(0, (len(sizes), features)), weight_scales=scales, amax=amax
+    )
+
+
+def _quantized(x: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The rowwise data, scales and amax, by the reference."""
+    call = FusedCall(x, encoding=encoding)
+    outputs = allocate(call)
+    reference.run_fused(architectures.real(x.device), call, outputs)
+    assert outputs.rowwise_data is not None and outputs.rowwise_scales is not None
+    amax = None if outputs.amax is None else outputs.amax[0]
+    return outputs.rowwise_data, outputs.rowwise_scales, amax
 
 
 def weight_gradient(call: WeightGradientCall) -> WeightGradientCall:

@@ -12,7 +12,7 @@ from dualpath.verify.comparison import Difference, Result
 
 
 def check_values(call: GemmCall | WeightGradientCall) -> None:
-    rows, previous = call[0].shape[0], 0
+    rows, previous = call.operands[0].shape[0], 0
     for i, end in enumerate(call.offsets.tolist()):
         if end < previous:
             floor = f"offsets[{i - 1}], which is {previous}" if i else "0"

@@ -1,24 +1,19 @@
-"""Merging attention results: the public function, its gradients, and their registration."""
+"""Merging attention results: the public function, its gradients, and their declarations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dualpath import dispatch
-from dualpath.cute_kernels.jit import cache
 from dualpath.cute_kernels.merge import launch as cute
-from dualpath.ops.merge import samples
-from dualpath.ops.merge import tolerance as debug
-from dualpath.ops.merge import validate as arguments
-from dualpath.ops.tensors import needs_torch_dispatch
-from dualpath.reference import accepts_all
+from dualpath.ops import kernels
+from dualpath.ops.merge import samples, tolerance, validate
 from dualpath.reference import merge as reference
-from dualpath.runtime import registry, settings
-from dualpath.runtime.registry import Kernel, Op
+from dualpath.runtime import frontend, library
+from dualpath.runtime.autograd import no_second_derivative
+from dualpath.runtime.registry import Checks, Gradient, Kernel, Op, Split
 from dualpath.specs.merge import Gradients, MergeBackwardCall, MergeCall, Part
-from dualpath.triton_kernels.common import runtime
 from dualpath.triton_kernels.merge import launch as triton
 
 
@@ -41,12 +36,7 @@ def merge_attention(
         `(out, lse)` of attention over all the keys, both differentiable. A row that saw no key in
         any part has output 0 and LSE -inf.
     """
-    call = arguments.forward(outs, lses, lse_layout)
-    if needs_torch_dispatch(*call.outs, *call.lses):
-        path, cross_check = settings.current_overrides()
-        out, lse = _merge(list(call.outs), list(call.lses), call.lse_token_major, path, cross_check)
-    else:
-        out, lse = dispatch.run(_FORWARD, call)
+    out, lse = frontend.call(FORWARD, MergeCall(outs, lses, lse_layout))
     return out, lse
 
 
@@ -59,116 +49,80 @@ def merge_attention_backward(
     lse_layout: str = "head_major",
 ) -> tuple[Tensor, Tensor]:
     """The stacked gradients of `outs` and `lses`, as the command line and dumps name the pass."""
-    douts, dlses = dispatch.run(_BACKWARD, arguments.backward(dout, dlse, outs, lses, lse_layout))
+    call = MergeBackwardCall(dout, dlse, MergeCall(outs, lses, lse_layout))
+    douts, dlses = frontend.call(BACKWARD, call)
     return douts, dlses
 
 
 def _allocate(call: MergeCall) -> Part:
-    return Part(call.first.new_empty(call.first.shape), call.lses[0].new_empty(call.lses[0].shape))
+    return Part._make(parts[0].new_empty(parts[0].shape) for parts in (call.outs, call.lses))
 
 
 def _allocate_gradients(call: MergeBackwardCall) -> Gradients:
-    return Gradients(*(x.new_empty(len(call.outs), *x.shape) for x in (call.dout, call.dlse)))
+    count = len(call.forward.outs)
+    return Gradients._make(x.new_empty((count, *x.shape)) for x in (call.dout, call.dlse))
 
 
-@torch.library.custom_op("dualpath::_merge", mutates_args=())
-def _merge(
-    outs: list[Tensor],
-    lses: list[Tensor],
-    lse_token_major: bool,
-    path: str | None,
-    cross_check: bool | None,
-) -> tuple[Tensor, Tensor]:
-    call = MergeCall(outs[0], tuple(outs), tuple(lses), lse_token_major)
-    with settings.overridden(path, cross_check):
-        out, lse = dispatch.run(_FORWARD, call)
-    return out, lse
+def _differentiate(
+    call: MergeCall, _: Part, upstream: Part, paths: Collection[str]
+) -> dict[str, Tensor]:
+    dout = torch.zeros_like(call.outs[0]) if upstream.out is None else upstream.out
+    dlse = torch.zeros_like(call.lses[0]) if upstream.lse is None else upstream.lse
+    douts, dlses = frontend.call(BACKWARD, MergeBackwardCall(dout, dlse, call))
+    stacks = {"outs": douts, "lses": dlses}
+    return {
+        f"{name}[{i}]": x for name, stack in stacks.items() for i, x in enumerate(stack.unbind())
+    }
 
 
-@torch.library.custom_op("dualpath::_merge_backward", mutates_args=())
-def _merge_backward(
-    dout: Tensor,
-    dlse: Tensor,
-    outs: list[Tensor],
-    lses: list[Tensor],
-    lse_token_major: bool,
-    path: str | None,
-    cross_check: bool | None,
-) -> tuple[Tensor, Tensor]:
-    call = MergeBackwardCall(dout, dlse, tuple(outs), tuple(lses), lse_token_major)
-    with settings.overridden(path, cross_check):
-        douts, dlses = dispatch.run(_BACKWARD, call)
-    return douts, dlses
-
-
-@_merge.register_fake
-def _(outs: list[Tensor], lses: list[Tensor], token_major: bool, *_: Any) -> tuple[Tensor, ...]:
-    return tuple(_allocate(MergeCall(outs[0], tuple(outs), tuple(lses), token_major)))
-
-
-@_merge_backward.register_fake
-def _(*traced: Any) -> tuple[Tensor, ...]:
-    return tuple(_allocate_gradients(MergeBackwardCall(*traced[:-2])))
-
-
-def _remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    outs, lses, *ctx.options = inputs
-    ctx.save_for_backward(*outs, *lses)
-
-
-def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Any, ...]:
-    saved = list(ctx.saved_tensors)
-    count = len(saved) // 2
-    douts, dlses = _merge_backward(dout, dlse, saved[:count], saved[count:], *ctx.options)
-    return list(douts.unbind()), list(dlses.unbind()), None, None, None
-
-
-def _no_second_derivative(*_: Any) -> None:
-    raise NotImplementedError("dualpath.merge_attention has no second derivative")
-
-
-_merge.register_autograd(_differentiate, setup_context=_remember)
-_merge_backward.register_autograd(_no_second_derivative)
+def _splits(call: MergeCall) -> list[Split]:
+    """Rows are independent, so the heads, the tokens and a batch can each be divided."""
+    heads, tokens = (-1, -2) if call.lse_token_major else (-2, -1)
+    axes = [(-2, heads), (-3, tokens), (-4, -3)]
+    return [Split({"outs": a, "lses": b}, {"out": a, "lse": b}, multiple=0) for a, b in axes]
 
 
 def _kernels(
     name: str, allocate: Callable[..., Any], run_reference: Callable[..., None]
 ) -> tuple[Kernel, ...]:
+    def builds(_: object, call: Any) -> Any:
+        return cute.builds(call, allocate(call))
+
     return (
-        Kernel(
-            "cute",
-            f"cute_{name}_sm90",
-            cute.objections,
-            cute.run,
-            cache.unavailable,
-            builds=lambda _, call: cute.builds(call, allocate(call)),
-        ),
-        Kernel("triton", f"triton_{name}", runtime.objections, triton.run, runtime.unavailable),
-        Kernel("reference", f"reference_{name}", accepts_all, run_reference),
+        kernels.cute(f"{name}_sm90", cute, kernels.ON_HOPPER, builds=builds),
+        kernels.triton(name, triton.run),
+        kernels.reference(name, run_reference),
     )
 
 
-_FORWARD = registry.register(
-    Op(
-        function=merge_attention,
-        kernels=_kernels("merge", _allocate, reference.run),
-        prepare=lambda given: arguments.forward(**given),
-        arguments=arguments.public,
+FORWARD = library.register(
+    Op[MergeCall, MergeCall, Part](
+        merge_attention,
+        arguments=MergeCall,
+        outputs=Part,
+        validate=validate.forward,
         allocate=_allocate,
-        differences=debug.differences,
-        typical=samples.typical,
-        sample=samples.sample,
+        kernels=_kernels("merge", _allocate, reference.run),
+        gradient=Gradient(("outs", "lses"), _differentiate),
+        splits=_splits,
+        prepare_shards=validate.unstacked,
+        checks=Checks(tolerance.differences, samples.typical, samples.sample),
     )
 )
-_BACKWARD = registry.register(
-    Op(
-        function=merge_attention_backward,
-        kernels=_kernels("merge_backward", _allocate_gradients, reference.run_backward),
-        prepare=lambda given: arguments.backward(**given),
-        arguments=arguments.public,
+BACKWARD = library.register(
+    Op[MergeBackwardCall, MergeBackwardCall, Gradients](
+        merge_attention_backward,
+        arguments=MergeBackwardCall,
+        outputs=Gradients,
+        validate=validate.backward,
         allocate=_allocate_gradients,
-        differences=debug.backward_differences,
-        typical=samples.typical_backward,
-        sample=samples.sample_backward,
+        kernels=_kernels("merge_backward", _allocate_gradients, reference.run_backward),
+        gradient=Gradient(
+            ("dout", "dlse", "forward.outs", "forward.lses"),
+            no_second_derivative("merge_attention"),
+        ),
+        checks=Checks(
+            tolerance.backward_differences, samples.typical_backward, samples.sample_backward
+        ),
     )
 )

@@ -29,13 +29,14 @@ def differences(call: MergeCall, first: Result, second: Result) -> list[Differen
 def backward_differences(
     call: MergeBackwardCall, first: Result, second: Result
 ) -> list[Difference]:
-    outs, lses = reference.stacked(call)
+    forward = call.forward
+    outs, lses = reference.stacked(forward)
     shares, lse = reference.weights(lses)
     share_error, dout = _share_error(shares, lses, lse), call.dout.abs()
     dots = (outs.abs() * dout).sum(-1)
-    terms = dots + (shares * dots).sum(0) + reference.by_token(call, call.dlse).abs()
+    terms = dots + (shares * dots).sum(0) + reference.by_token(forward, call.dlse).abs()
     dlse_error = reference.by_token(
-        call, share_error * terms + shares * (share_error * dots).sum(0)
+        forward, share_error * terms + shares * (share_error * dots).sum(0)
     )
     return [
         *_compare(

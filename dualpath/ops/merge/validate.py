@@ -1,4 +1,4 @@
-"""Turns the merge's public arguments into a validated call, and back. Reads no tensor's values."""
+"""Checks the merge's arguments, without reading any tensor's values."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualpath.ops.checks import check_shape, check_tensor
+from dualpath.ops.checks import check_choice, check_shape, check_tensor
 from dualpath.specs.attention import LSE_LAYOUTS
 from dualpath.specs.merge import MergeBackwardCall, MergeCall
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def forward(outs: Any, lses: Any, lse_layout: Any) -> MergeCall:
-    if lse_layout not in LSE_LAYOUTS:
-        raise ValueError(f"lse_layout is {lse_layout!r}; it must be 'head_major' or 'token_major'")
-    token_major = lse_layout == "token_major"
-    outs, lses = _parts("outs", outs), _parts("lses", lses)
+def forward(call: MergeCall) -> MergeCall:
+    check_choice("lse_layout", call.lse_layout, LSE_LAYOUTS)
+    call = unstacked(call)
+    outs, lses, token_major = call.outs, call.lses, call.lse_token_major
     if len(outs) != len(lses):
         raise ValueError(f"outs has {len(outs)} parts and lses has {len(lses)}; they must pair up")
     first = outs[0]
@@ -29,18 +28,17 @@ def forward(outs: Any, lses: Any, lse_layout: Any) -> MergeCall:
         )
     for i, (out, lse) in enumerate(zip(outs, lses, strict=True)):
         _check_part(f"outs[{i}]", out, f"lses[{i}]", lse, first, token_major)
-    return MergeCall(first, outs, lses, token_major)
+    return call
 
 
-def backward(dout: Any, dlse: Any, outs: Any, lses: Any, lse_layout: Any) -> MergeBackwardCall:
-    call = forward(outs, lses, lse_layout)
-    _check_part("dout", dout, "dlse", dlse, call.first, call.lse_token_major)
-    return MergeBackwardCall(dout, dlse, call.outs, call.lses, call.lse_token_major)
+def backward(call: MergeBackwardCall) -> MergeBackwardCall:
+    merge = forward(call.forward)
+    _check_part("dout", call.dout, "dlse", call.dlse, merge.outs[0], merge.lse_token_major)
+    return call._replace(forward=merge)
 
 
-def public(call: MergeCall | MergeBackwardCall) -> dict[str, Any]:
-    given = {"outs": call.outs, "lses": call.lses, "lse_layout": LSE_LAYOUTS[call.lse_token_major]}
-    return given if isinstance(call, MergeCall) else {"dout": call.dout, "dlse": call.dlse, **given}
+def unstacked(call: MergeCall) -> MergeCall:
+    return call._replace(outs=_parts("outs", call.outs), lses=_parts("lses", call.lses))
 
 
 def _parts(name: str, value: Any) -> tuple[Tensor, ...]:

@@ -1,27 +1,28 @@
-"""Quantization, alone or fused with an activation: the public functions and their registration."""
+"""Quantization, alone or fused with an activation: the public functions and their declarations."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from dualpath.cute_kernels.jit import cache
-from dualpath.cute_kernels.quantize import launch as cute
 from dualpath.formats import NVFP4, Format, QuantizedTensor
-from dualpath.ops.quantize import autograd as calls
-from dualpath.ops.quantize import miniature, samples
-from dualpath.ops.quantize import tolerance as debug
-from dualpath.ops.quantize import validate as arguments
-from dualpath.reference import accepts_all
-from dualpath.reference import quantize as reference
-from dualpath.runtime import registry
-from dualpath.runtime.registry import Kernel, Op
-from dualpath.specs.encoding import Encoding
-from dualpath.specs.quantize import FusedCall, FusedOutputs
-from dualpath.triton_kernels.common import runtime
-from dualpath.triton_kernels.quantize import launch as triton
+from dualpath.ops.quantize import autograd, declare, sharding, validate
+from dualpath.ops.quantize.arguments import (
+    ActivationArguments,
+    ActivationBackwardArguments,
+    AmaxArguments,
+    DequantizeArguments,
+    FakeQuantizeArguments,
+    GatedArguments,
+    GatedBackwardArguments,
+    GatedParameters,
+    QuantizeArguments,
+)
+from dualpath.runtime import frontend
+from dualpath.specs.quantize import FusedOutputs
+
+Result = Tensor | QuantizedTensor
 
 
 def quantize(
@@ -46,9 +47,8 @@ def quantize(
         rng_state: For stochastic rounding, an int64 `(seed, offset)` on the device. By default it
             is drawn from torch's generator.
     """
-    call = arguments.quantize(x, fmt, group_sizes, with_amax, amax, rng_state)
-    result: QuantizedTensor = _fused("quantize", call, x, fmt)
-    return result
+    args = QuantizeArguments(x, fmt, group_sizes, with_amax, amax, rng_state)
+    return _quantized(frontend.call(_QUANTIZE, args), fmt, x.shape)
 
 
 def amax(x: Tensor, fmt: NVFP4, *, group_sizes: Tensor | None = None) -> Tensor:
@@ -56,7 +56,7 @@ def amax(x: Tensor, fmt: NVFP4, *, group_sizes: Tensor | None = None) -> Tensor:
 
     It is FP32, `(2,)` or `(2, G)`: rowwise, then columnwise. They differ only with `hadamard`.
     """
-    found = calls.fused("amax", arguments.amax(x, fmt, group_sizes)).amax
+    found = frontend.call(_AMAX, AmaxArguments(x, fmt, group_sizes)).amax
     assert found is not None
     return found
 
@@ -65,7 +65,7 @@ def dequantize(
     qt: QuantizedTensor, dtype: torch.dtype = torch.bfloat16, *, columnwise: bool = False
 ) -> Tensor:
     """Decodes the rowwise buffers of `qt`, or the columnwise ones, to a tensor of `qt.shape`."""
-    return _unfolded(calls.dequantize(arguments.dequantize(qt, dtype, columnwise)), qt.shape)
+    return frontend.call(_DEQUANTIZE, DequantizeArguments(qt, dtype, columnwise)).values
 
 
 def fake_quantize(
@@ -75,18 +75,77 @@ def fake_quantize(
 
     It decodes the rowwise direction if the format has one, and otherwise the columnwise.
     """
-    result: Tensor = _fused("fake_quantize", arguments.fake_quantize(x, fmt, amax, rng_state), x)
-    return result
+    values = frontend.call(_FAKE_QUANTIZE, FakeQuantizeArguments(x, fmt, amax, rng_state)).values
+    assert values is not None
+    return values
 
 
-def activation(x: Tensor, kind: str, fmt: Format | None = None, *, with_amax: bool = False) -> Any:
+@overload
+def activation(x: Tensor, kind: str, fmt: None = None, *, with_amax: bool = False) -> Tensor: ...
+@overload
+def activation(
+    x: Tensor, kind: str, fmt: Format, *, with_amax: bool = False
+) -> QuantizedTensor: ...
+def activation(
+    x: Tensor, kind: str, fmt: Format | None = None, *, with_amax: bool = False
+) -> Result:
     """Applies "gelu" (tanh form), "silu", "qgelu", "relu" or "srelu".
 
     Returns a differentiable tensor, or with `fmt` exactly what quantizing that tensor gives.
     """
-    return _fused("activation", arguments.activation(x, kind, fmt, with_amax), x, fmt)
+    return _result(frontend.call(_ACTIVATION, ActivationArguments(x, kind, fmt, with_amax)), fmt, x)
 
 
+@overload
+def activation_backward(
+    dy: Tensor,
+    x: Tensor | None,
+    kind: str,
+    fmt: None = None,
+    *,
+    dbias: Literal[False] = False,
+    with_amax: bool = False,
+) -> Tensor: ...
+@overload
+def activation_backward(
+    dy: Tensor,
+    x: Tensor | None,
+    kind: str,
+    fmt: Format,
+    *,
+    dbias: Literal[False] = False,
+    with_amax: bool = False,
+) -> QuantizedTensor: ...
+@overload
+def activation_backward(
+    dy: Tensor,
+    x: Tensor | None,
+    kind: str,
+    fmt: None = None,
+    *,
+    dbias: Literal[True],
+    with_amax: bool = False,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def activation_backward(
+    dy: Tensor,
+    x: Tensor | None,
+    kind: str,
+    fmt: Format,
+    *,
+    dbias: Literal[True],
+    with_amax: bool = False,
+) -> tuple[QuantizedTensor, Tensor]: ...
+@overload
+def activation_backward(
+    dy: Tensor,
+    x: Tensor | None,
+    kind: str,
+    fmt: Format | None = None,
+    *,
+    dbias: bool,
+    with_amax: bool = False,
+) -> Result | tuple[Result, Tensor]: ...
 def activation_backward(
     dy: Tensor,
     x: Tensor | None,
@@ -95,23 +154,39 @@ def activation_backward(
     *,
     dbias: bool = False,
     with_amax: bool = False,
-) -> Any:
+) -> Result | tuple[Result, Tensor]:
     """The gradient `dx` of `activation`, quantized if `fmt` is given.
 
     With `dbias` it returns `(dx, dbias)`: the column sums of `dx` before rounding, the same on
     every run. For the kind "identity", `dx` is `dy` and `x` may be None.
     """
-    return _fused(
-        "activation_backward",
-        arguments.activation_backward(dy, x, kind, fmt, dbias, with_amax),
-        dy,
-        fmt,
-    )
+    args = ActivationBackwardArguments(dy, x, kind, fmt, dbias, with_amax)
+    outputs = frontend.call(_ACTIVATION_BACKWARD, args)
+    dx = _result(outputs, fmt, dy)
+    return dx if outputs.dbias is None else (dx, outputs.dbias)
 
 
+@overload
 def gated_activation(
-    x: Tensor, kind: str, fmt: Format | None = None, *, with_amax: bool = False, **params: Any
-) -> Any:
+    x: Tensor,
+    kind: str,
+    fmt: None = None,
+    *,
+    with_amax: bool = False,
+    **params: Unpack[GatedParameters],
+) -> Tensor: ...
+@overload
+def gated_activation(
+    x: Tensor, kind: str, fmt: Format, *, with_amax: bool = False, **params: Unpack[GatedParameters]
+) -> QuantizedTensor: ...
+def gated_activation(
+    x: Tensor,
+    kind: str,
+    fmt: Format | None = None,
+    *,
+    with_amax: bool = False,
+    **params: Unpack[GatedParameters],
+) -> Result:
     """`f(a) * g(b)`, where `a` is the first half of the last axis of `x` and `b` the second.
 
     Args:
@@ -121,11 +196,32 @@ def gated_activation(
             `limit` (7), `alpha` (1.702) and `offset` (1). For "situ_glu", `beta1` (4) and `beta2`
             (25).
     """
-    return _fused(
-        "gated_activation", arguments.gated_activation(x, kind, fmt, with_amax, params), x, fmt
-    )
+    if params:
+        validate.check_parameter_names(kind, params)
+    outputs = frontend.call(_GATED, GatedArguments(x, kind, fmt, with_amax, **params))
+    return _result(outputs, fmt, x, halved=True)
 
 
+@overload
+def gated_activation_backward(
+    dy: Tensor,
+    x: Tensor,
+    kind: str,
+    fmt: None = None,
+    *,
+    with_amax: bool = False,
+    **params: Unpack[GatedParameters],
+) -> Tensor: ...
+@overload
+def gated_activation_backward(
+    dy: Tensor,
+    x: Tensor,
+    kind: str,
+    fmt: Format,
+    *,
+    with_amax: bool = False,
+    **params: Unpack[GatedParameters],
+) -> QuantizedTensor: ...
 def gated_activation_backward(
     dy: Tensor,
     x: Tensor,
@@ -133,125 +229,60 @@ def gated_activation_backward(
     fmt: Format | None = None,
     *,
     with_amax: bool = False,
-    **params: Any,
-) -> Any:
+    **params: Unpack[GatedParameters],
+) -> Result:
     """The gradient of `gated_activation`, laid out like `x`, and quantized as one tensor."""
-    call = arguments.gated_activation_backward(dy, x, kind, fmt, with_amax, params)
-    return _fused("gated_activation_backward", call, x, fmt)
+    if params:
+        validate.check_parameter_names(kind, params)
+    args = GatedBackwardArguments(dy, GatedArguments(x, kind, fmt, with_amax, **params))
+    return _result(frontend.call(_GATED_BACKWARD, args), fmt, x)
 
 
-def _fused(name: str, call: FusedCall, unfolded: Tensor, fmt: Format | None = None) -> Any:
-    """`fmt` is an activation's format. NVFP4 can't be fused with it, and comes after."""
-    if isinstance(fmt, NVFP4) and torch.is_grad_enabled():
-        with torch.no_grad():
-            return _fused(name, call, unfolded, fmt)
-    outputs = calls.fused(name, call)
-    shape = torch.Size((*unfolded.shape[:-1], call.columns))
-    result: Any
+def _result(
+    outputs: FusedOutputs, fmt: Format | None, like: Tensor, halved: bool = False
+) -> Result:
+    """An activation's result. A format that could not be fused with it is applied here."""
     if outputs.values is not None:
-        result = _unfolded(outputs.values, shape)
-        if isinstance(fmt, NVFP4):
-            result = quantize(result, fmt)
-    else:
-        assert call.encoding is not None
-        result = _quantized(call.encoding, fmt, shape, outputs)
-    return (result, outputs.dbias) if call.dbias else result
+        return outputs.values if fmt is None else quantize(outputs.values, fmt)
+    assert fmt is not None
+    shape = like.shape
+    return _quantized(outputs, fmt, torch.Size((*shape[:-1], shape[-1] // 2)) if halved else shape)
 
 
-def _quantized(
-    encoding: Encoding, fmt: Any, shape: torch.Size, outputs: FusedOutputs
-) -> QuantizedTensor:
-    amax, rowwise, columnwise = outputs.amax, None, None
-    if encoding.tensor_scale and amax is not None:
-        rowwise = amax[0] if encoding.rowwise else None
-        columnwise = amax[1] if encoding.columnwise else None
+def _quantized(outputs: FusedOutputs, fmt: Format, shape: torch.Size) -> QuantizedTensor:
+    amax, rowwise_amax, columnwise_amax = outputs.amax, None, None
+    if isinstance(fmt, NVFP4) and amax is not None:
+        rowwise_amax = amax[0] if fmt.rowwise else None
+        columnwise_amax = amax[1] if fmt.columnwise else None
         amax = None
     return QuantizedTensor(
-        fmt, shape, *outputs[1:5], amax, rowwise, columnwise, outputs.group_sizes
+        fmt,
+        shape,
+        outputs.rowwise_data,
+        outputs.rowwise_scales,
+        outputs.columnwise_data,
+        outputs.columnwise_scales,
+        amax,
+        rowwise_amax,
+        columnwise_amax,
+        outputs.group_sizes,
     )
 
 
-def _unfolded(matrix: Tensor, shape: torch.Size) -> Tensor:
-    return matrix if len(shape) == 2 else matrix.view(shape)
-
-
-def _register(function: Callable[..., Any], kernels: tuple[Kernel, ...], **parts: Any) -> None:
-    name = function.__name__
-    prepare = getattr(arguments, name)
-    registry.register(
-        Op(
-            function,
-            kernels,
-            prepare=lambda given: prepare(**given),
-            check_values=debug.check_values,
-            typical=functools.partial(samples.typical, name),
-            sample=functools.partial(samples.sample, name),
-            **parts,
-        )
-    )
-
-
-_FUSED_KERNELS = (
-    Kernel(
-        "cute",
-        "cute_quantize",
-        cute.vector_objections,
-        cute.run_vector,
-        cache.unavailable,
-        build=cute.vector_build,
-    ),
-    Kernel(
-        "cute",
-        "cute_quantize_general",
-        cute.general_objections,
-        cute.run_general,
-        cache.unavailable,
-        build=cute.general_build,
-    ),
-    Kernel("triton", "triton_quantize", runtime.objections, triton.run_fused, runtime.unavailable),
-    Kernel("reference", "reference_quantize", accepts_all, reference.run_fused),
-)
-_DEQUANTIZE_KERNELS = (
-    Kernel(
-        "cute",
-        "cute_dequantize",
-        cute.dequantize_objections,
-        cute.run_dequantize,
-        cache.unavailable,
-        build=cute.dequantize_build,
-    ),
-    Kernel(
-        "triton",
-        "triton_dequantize",
-        runtime.objections,
-        triton.run_dequantize,
-        runtime.unavailable,
-    ),
-    Kernel("reference", "reference_dequantize", accepts_all, reference.run_dequantize),
-)
-_FUSED: tuple[Callable[..., Any], ...] = (
-    quantize,
-    amax,
+_QUANTIZE = declare.quantizer(quantize, QuantizeArguments, splits=sharding.fused_splits)
+_AMAX = declare.fused(amax, AmaxArguments, splits=sharding.value_splits, autocast=declare.autocast)
+_FAKE_QUANTIZE = declare.quantizer(
     fake_quantize,
-    activation,
-    activation_backward,
-    gated_activation,
-    gated_activation_backward,
+    FakeQuantizeArguments,
+    splits=sharding.value_splits,
+    gradient=autograd.FAKE_QUANTIZE,
 )
-for _function in _FUSED:
-    _register(
-        _function,
-        _FUSED_KERNELS,
-        arguments=functools.partial(arguments.public, _function.__name__),
-        allocate=calls.allocate_fused,
-        differences=debug.fused_differences,
-        miniature=miniature.fused,
-    )
-_register(
-    dequantize,
-    _DEQUANTIZE_KERNELS,
-    arguments=arguments.public_dequantize,
-    allocate=calls.allocate_dequantized,
-    differences=debug.dequantize_differences,
-    miniature=miniature.dequantize,
+_ACTIVATION = declare.activation(activation, ActivationArguments, autograd.ACTIVATION)
+_ACTIVATION_BACKWARD = declare.activation(
+    activation_backward, ActivationBackwardArguments, autograd.ACTIVATION_BACKWARD
 )
+_GATED = declare.activation(gated_activation, GatedArguments, autograd.GATED)
+_GATED_BACKWARD = declare.activation(
+    gated_activation_backward, GatedBackwardArguments, autograd.GATED_BACKWARD
+)
+_DEQUANTIZE = declare.dequantize(dequantize)

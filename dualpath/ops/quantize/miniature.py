@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from dualpath.ops.quantize import validate as arguments
-from dualpath.ops.quantize.samples import random_bytes
+from dualpath.ops.quantize.samples import random_buffer
+from dualpath.specs.buffers import buffers, laid_out
 from dualpath.specs.quantize import DequantizeCall, FusedCall
 
 # More than one tile each way. A call's own remainders are added, since they pick the kernel.
@@ -34,7 +34,7 @@ def fused(call: FusedCall) -> FusedCall:
         # Runs must be whole, and as wide as a block.
         run = activation.interleave or 256
         columns = 2 * run * -(-_COLUMNS // run)
-    small = call._replace(x=testing_values(rows, columns, x))
+    small = call._replace(x=testing_values(rows, columns, x), leading=None)
     if call.dy is not None:
         small = small._replace(dy=testing_values(rows, columns >> activation.gated, x).flip(0))
     if call.group_sizes is not None:
@@ -54,7 +54,9 @@ def dequantize(call: DequantizeCall) -> DequantizeCall:
     sizes = None if call.group_sizes is None else torch.tensor(_SIZES, device=device)
     # An odd width picks the same kernel as a misaligned address does.
     columns = _COLUMNS + (call.columns | call.data.data_ptr()) % 4
-    qt = random_bytes(
-        call.encoding.format, _ROWS + call.rows % 4, columns, generator, device, sizes
-    )
-    return arguments.dequantize(qt, call.dtype, call.columnwise)
+    rows, groups = _ROWS + call.rows % 4, None if sizes is None else len(sizes)
+    layouts = buffers(call.encoding, rows, columns, call.columnwise, groups)
+    data, scales = (laid_out(random_buffer(x, generator).to(device), x) for x in layouts)
+    amax = torch.rand(() if sizes is None else sizes.shape, generator=generator).to(device)
+    small = call._replace(data=data, scales=scales, rows=rows, columns=columns, leading=None)
+    return small._replace(amax=None if call.amax is None else amax, group_sizes=sizes)

@@ -10,7 +10,7 @@ from torch import Tensor
 from dualpath.formats import MXFP8, NVFP4, BlockFP8, Format, QuantizedTensor, encoding_of
 from dualpath.ops.quantize.validate import DTYPES
 from dualpath.specs.activations import GATED_KINDS, PLAIN_KINDS
-from dualpath.specs.buffers import buffers
+from dualpath.specs.buffers import Buffer, buffers
 
 
 def typical(name: str, device: torch.device) -> dict[str, Any]:
@@ -90,6 +90,14 @@ def _nvfp4(rng: random.Random) -> NVFP4:
     return NVFP4(rowwise, columnwise, swizzle, block_2d, hadamard and columnwise, stochastic)
 
 
+def random_buffer(buffer: Buffer, generator: torch.Generator) -> Tensor:
+    if buffer.dtype == torch.float32:
+        return torch.rand(buffer.shape, generator=generator)
+    return torch.randint(256, buffer.shape, generator=generator, dtype=torch.uint8).view(
+        buffer.dtype
+    )
+
+
 def random_bytes(
     fmt: Format,
     rows: int,
@@ -102,12 +110,7 @@ def random_bytes(
     groups = None if sizes is None else len(sizes)
     for wanted, columnwise in ((fmt.rowwise, False), (fmt.columnwise, True)):
         for buffer in buffers(encoding_of(fmt), rows, columns, columnwise, groups):
-            if buffer.dtype == torch.float32:
-                tensor = torch.rand(buffer.shape, generator=generator)
-            else:
-                tensor = torch.randint(
-                    256, buffer.shape, generator=generator, dtype=torch.uint8
-                ).view(buffer.dtype)
+            tensor = random_buffer(buffer, generator)
             tensors.append(tensor.to(device) if wanted else None)
     tensors.append(None)
     for wanted in (fmt.rowwise, fmt.columnwise):

@@ -29,11 +29,8 @@ def check_values(call: FusedCall | DequantizeCall) -> None:
             raise ValueError(f"amax holds {wrong[0].item()}; it must not be negative or NaN")
 
 
-def dequantize_differences(call: DequantizeCall, first: Result, second: Result) -> list[Difference]:
-    return differences("values", first.outputs.values, second.outputs.values)
-
-
 def fused_differences(call: FusedCall, first: Result, second: Result) -> list[Difference]:
+    call = call._replace(leading=None)
     plain = call._replace(encoding=None, amax=False, dbias=False)
     found, a, b = [], first.outputs, second.outputs
     if call.dbias:
@@ -44,7 +41,9 @@ def fused_differences(call: FusedCall, first: Result, second: Result) -> list[Di
         )
     if "reference" in (first.path, second.path) and call.activation.function != "identity":
         values_a, values_b = (
-            result.rerun(plain).values if call.encoding else result.outputs.values
+            result.rerun(plain).values
+            if call.encoding
+            else result.outputs.values.view(call.x.shape[0], call.columns)
             for result in (first, second)
         )
         found += differences("values", values_a, values_b, _step(values_b) + _floor(call))

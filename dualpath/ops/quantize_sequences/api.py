@@ -1,30 +1,23 @@
-"""Making MXFP8 attention operands: the public function and its registration."""
-
-from typing import Any
+"""Making MXFP8 attention operands: the public function and its declaration."""
 
 import torch
 from torch import Tensor
 
-from dualpath import dispatch
 from dualpath.cute_kernels.attention.quantize_sequences import launch as cute
-from dualpath.cute_kernels.jit import cache
 from dualpath.formats import FP8_DTYPES
+from dualpath.ops import kernels
 from dualpath.ops.attention import samples
 from dualpath.ops.attention.miniature import sequences_miniature
-from dualpath.ops.attention.tolerance import check_side
 from dualpath.ops.attention.validate import check_lengths
+from dualpath.ops.attention.values import check_side
 from dualpath.ops.checks import check_tensor
-from dualpath.ops.tensors import is_intercepted
-from dualpath.reference import accepts_all
 from dualpath.reference import sequence_scales as reference
-from dualpath.runtime import registry, settings
-from dualpath.runtime.registry import Kernel, Op
+from dualpath.runtime import frontend, library
+from dualpath.runtime.registry import Checks, Op, Split
 from dualpath.specs.attention import MAX_HEAD_DIM, MAX_ROWS, total_rows
 from dualpath.specs.sequence_scales import SequencesCall, SequencesOutputs, scales_shape
 from dualpath.triton_kernels.attention.quantize_sequences import launch as triton
-from dualpath.triton_kernels.common import runtime
 from dualpath.verify import comparison
-from dualpath.verify.comparison import Difference, Result
 
 
 def quantize_sequences(
@@ -50,20 +43,12 @@ def quantize_sequences(
         `(data, scales)`, to pass to attention as the operand and its descale. Rows in no sequence
         and the scales' padding are 0.
     """
-    given = dict(
-        x=x, operand=operand, cu_seqlens=cu_seqlens, seqlens=seqlens, rebase=rebase, dtype=dtype
-    )
-    call = _prepare(given)
-    if is_intercepted(x, cu_seqlens, seqlens):
-        data, scales = _quantize(x.detach(), *call[1:], *settings.current_overrides())
-    else:
-        data, scales = dispatch.run(_OP, call)
+    data, scales = frontend.call(OP, SequencesCall(x, operand, cu_seqlens, seqlens, rebase, dtype))
     return data, scales
 
 
-def _prepare(given: dict[str, Any]) -> SequencesCall:
-    x, operand, dtype = given["x"], given["operand"], given["dtype"]
-    cu_seqlens, seqlens = given["cu_seqlens"], given["seqlens"]
+def _validate(call: SequencesCall) -> SequencesCall:
+    x, operand, cu_seqlens, seqlens, rebase, dtype = call
     check_tensor("x", x, (torch.bfloat16, torch.float16), None, "x")
     if x.ndim not in (3, 4):
         raise ValueError(
@@ -82,17 +67,8 @@ def _prepare(given: dict[str, Any]) -> SequencesCall:
         raise ValueError("cu_seqlens was given, but x is dense; give its lengths as seqlens")
     if x.ndim == 3 and cu_seqlens is None and seqlens is None:
         raise ValueError("x has no lengths; give cu_seqlens, seqlens or both")
-    known = (x.shape[0], "x's shape") if x.ndim == 4 else None
-    batch = check_lengths(given, ("cu_seqlens", "seqlens"), x.device, known, "x")
-    return SequencesCall(
-        x, cu_seqlens, seqlens, batch, bool(given["rebase"]), operand == "v", dtype
-    )
-
-
-def _public(call: SequencesCall) -> dict[str, Any]:
-    given = {name: getattr(call, name) for name in ("x", "cu_seqlens", "seqlens", "rebase")}
-    given |= {"operand": "v" if call.along_tokens else "k", "dtype": call.dtype}
-    return {name: value for name, value in given.items() if value is not None}
+    check_lengths(call, ("cu_seqlens",), ("seqlens",), "x")
+    return call._replace(rebase=bool(rebase))
 
 
 def _allocate(call: SequencesCall) -> SequencesOutputs:
@@ -108,52 +84,26 @@ def _check_values(call: SequencesCall) -> None:
     check_side(call, "x", *lengths, call.x.shape[-3], shares_rows=not call.dense)
 
 
-def _differences(call: SequencesCall, first: Result, second: Result) -> list[Difference]:
-    pairs = zip(SequencesOutputs._fields, first.outputs, second.outputs, strict=True)
-    return [found for pair in pairs for found in comparison.differences(*pair)]
-
-
-@torch.library.custom_op(
-    "dualpath::_quantize_sequences",
-    mutates_args=(),
-    schema="(Tensor x, Tensor? cu_seqlens, Tensor? seqlens, SymInt batch, bool rebase, "
-    "bool along_tokens, ScalarType dtype, str? path, bool? cross_check) -> (Tensor, Tensor)",
-)
-def _quantize(*traced: Any) -> tuple[Tensor, ...]:
-    with settings.overridden(*traced[-2:]):
-        return tuple(dispatch.run(_OP, SequencesCall._make(traced[:-2])))
-
-
-_quantize.register_fake(lambda *traced: tuple(_allocate(SequencesCall._make(traced[:-2]))))
-
-_OP = registry.register(
-    Op(
-        function=quantize_sequences,
-        kernels=(
-            Kernel(
-                "cute",
-                "cute_quantize_sequences",
-                cute.objections,
-                cute.run,
-                cache.unavailable,
-                build=cute.build,
-            ),
-            Kernel(
-                "triton",
-                "triton_quantize_sequences",
-                runtime.objections,
-                triton.run,
-                runtime.unavailable,
-            ),
-            Kernel("reference", "reference_quantize_sequences", accepts_all, reference.run),
-        ),
-        prepare=_prepare,
-        arguments=_public,
+OP = library.register(
+    Op[SequencesCall, SequencesCall, SequencesOutputs](
+        quantize_sequences,
+        arguments=SequencesCall,
+        outputs=SequencesOutputs,
+        validate=_validate,
         allocate=_allocate,
-        check_values=_check_values,
-        differences=_differences,
-        miniature=sequences_miniature,
-        typical=samples.typical_sequences,
-        sample=samples.sequences,
+        kernels=(
+            kernels.cute("quantize_sequences", cute, kernels.OF_QUANTIZERS),
+            kernels.triton("quantize_sequences", triton.run),
+            kernels.reference("quantize_sequences", reference.run),
+        ),
+        autocast=lambda _: ("x",),
+        splits=lambda _: [Split({"x": -2}, {"data": -2, "scales": 0})],
+        checks=Checks(
+            comparison.exact_differences,
+            typical=samples.typical_sequences,
+            sample=samples.sequences,
+            values=_check_values,
+            miniature=sequences_miniature,
+        ),
     )
 )

@@ -1,4 +1,4 @@
-"""The launch of the Triton attention kernel, which takes any call. Imports Triton lazily."""
+"""The launch of the Triton attention kernel, which takes any call. It imports Triton lazily."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dualpath.runtime.architectures import AMD, CPU, HOPPER, Architecture
+from dualpath.runtime.tracing import inlined, maximum, minimum
 from dualpath.specs import attention_metadata
 from dualpath.specs.attention import (
     UNBOUNDED,
@@ -35,14 +36,14 @@ class Shape(NamedTuple):
     tail_width: int
     width_v: int
     stride_unit: int
-    huge_strides: bool  # a tile of columns spans 2^31 elements
+    huge_strides: bool  # A tile of columns spans 2^31 elements or more.
     softcap: bool
-    scale_first: bool  # the maximum of unscaled scores serves only if the scale is positive
+    scale_first: bool  # The maximum of unscaled scores serves only if the scale is positive.
     paged: bool
-    page_per_tile: bool  # no tile of columns crosses from one page to the next
-    exponent_bits: int  # of FP8 inputs; 0: they have 16 bits
-    descaled: bool  # FP8 inputs have FP32 descales
-    microscaled: bool  # or MXFP8 scales
+    page_per_tile: bool  # No tile of columns crosses from one page to the next.
+    exponent_bits: int  # FP8 inputs have this many. It is 0 for 16-bit inputs.
+    descaled: bool  # FP8 inputs have FP32 descales.
+    microscaled: bool  # FP8 inputs have MXFP8 scales.
     out_exponent_bits: int
     fp8_conversion: bool
 
@@ -52,25 +53,25 @@ class Work(NamedTuple):
 
     workspace: Tensor
     tiles: Tiles
-    most_units: int
+    most_work_tiles: int
 
 
+@inlined
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
     if outputs.amax is not None:
         outputs.amax.zero_()
     if outputs.out.numel() == 0:
         return
-    size = call.v.shape[-1]
-    tiles = tile_choice.choose(arch.family, call.q.shape[-1], size)
+    (head_dim, size) = call.head_dims
+    tiles = tile_choice.choose(arch.family, head_dim, size)
     if size <= tiles.values:
         _run(arch, call, outputs, tiles)
         return
     for first in range(0, size, tiles.values):
-        features, serving = slice(first, first + tiles.values), call.serving
-        if call.microscaled and serving and serving.v_descale is not None:
-            scales = serving.v_descale[..., first // TILE * ATOM_BYTES :]
-            serving = serving._replace(v_descale=scales)
-        part = call._replace(v=call.v[..., features], serving=serving)
+        features = slice(first, first + tiles.values)
+        part = call._replace(v=call.v[..., features])
+        if call.microscaled and call.v_descale is not None:
+            part = part._replace(v_descale=call.v_descale[..., first // TILE * ATOM_BYTES :])
         _run(arch, part, outputs._replace(out=outputs.out[..., features]), tiles)
 
 
@@ -82,8 +83,8 @@ def _run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs, til
     work = schedule_queries(arch, call, tiles, slots)
     stand_in = partials = work.workspace.view(torch.float32)
     if slots:
-        width = tile_choice.feature_widths(call.q.shape[-1], call.v.shape[-1])[2]
-        partials = stand_in.new_empty(slots * tiles.rows * (width + 2))
+        width = tile_choice.feature_widths(*call.head_dims)[2]
+        partials = stand_in.new_empty((slots * tiles.rows * (width + 2),))
     launch(
         arch,
         attention_forward,
@@ -105,14 +106,13 @@ def _run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs, til
 
 
 def _serving_arguments(call: AttentionCall) -> dict[str, Any]:
-    if call.serving is None:
-        return {}
-    table, arguments = call.page_table, dict[str, Any](out_scale=call.serving.out_scale)
+    table, arguments = call.page_table, dict[str, Any](out_scale=call.out_scale)
     if table is not None:
         arguments |= dict(table=table, table_row=table.stride(0), table_column=table.stride(1))
-        arguments |= dict(last_page=len(call.k) - 1, page_bits=call.k.shape[1].bit_length() - 1)
+        arguments |= dict(last_page=call.k.shape[0] - 1)
+        arguments["page_bits"] = int(call.k.shape[1]).bit_length() - 1
     for name in "qkv":
-        descale = getattr(call.serving, f"{name}_descale")
+        descale = getattr(call, f"{name}_descale")
         if descale is not None:
             strides = () if descale.numel() == 1 else descale.stride()
             for axis, stride in zip(("row", "column", "byte"), (*strides, 0, 0, 0), strict=False):
@@ -123,7 +123,7 @@ def _serving_arguments(call: AttentionCall) -> dict[str, Any]:
 
 def rows_in_cache(call: AttentionCall) -> int:
     """How many rows of K and V, or of Q and dO, may be in use at once and stay in L2."""
-    return attention_metadata.L2_BYTES_IN_USE // (2 * (call.q.shape[-1] + call.v.shape[-1]))
+    return attention_metadata.L2_BYTES_IN_USE // (2 * sum(call.head_dims))
 
 
 def _blocks(arch: Architecture, tiles: Tiles) -> int:
@@ -132,7 +132,7 @@ def _blocks(arch: Architecture, tiles: Tiles) -> int:
 
 def schedule_queries(arch: Architecture, call: AttentionCall, tiles: Tiles, slots: int = 0) -> Work:
     kv_heads = call.k.shape[-2]
-    return schedule(arch, call, tiles, kv_heads, call.q.shape[-2] // kv_heads, slots)
+    return schedule(arch, call, tiles, kv_heads, call.group, slots)
 
 
 def schedule(
@@ -140,8 +140,9 @@ def schedule(
 ) -> Work:
     from dualpath.triton_kernels.attention.metadata import attention_setup
 
-    words = attention_metadata.workspace_words(call.batch) + 2 * slots
-    workspace = call.q.new_empty(words, dtype=torch.int32)
+    batch = call.batch
+    words = attention_metadata.workspace_words(batch) + 2 * slots
+    workspace = call.q.new_empty((words,), dtype=torch.int32)
     lengths = (call.cu_seqlens_q, call.cu_seqlens_k, call.seqlens_q, call.seqlens_k)
     runtime.launch(
         arch,
@@ -150,7 +151,7 @@ def schedule(
         workspace,
         *lengths,
         *(0 if tensor is None else tensor.stride(0) for tensor in lengths),
-        batch=call.batch,
+        batch=batch,
         rows_q=call.q.shape[-3],
         rows_k=call.key_rows,
         rebase=int(call.rebase),
@@ -171,13 +172,13 @@ def schedule(
         DENSE=call.dense,
         PAGED=call.page_table is not None,
         MICROSCALED=call.microscaled,
-        BLOCK=16 if arch.family is CPU else 512,  # the interpreter scans element by element
+        BLOCK=16 if arch.family is CPU else 512,  # The interpreter scans element by element.
         num_warps=8,
         enable_fp_fusion=False,
     )
     rows, heads = total_rows(call.q), kv_heads * group
-    units = attention_metadata.max_work_tiles(rows, call.batch, heads, group, tiles.rows)
-    return Work(workspace, tiles, units * (attention_metadata.MOST_SPLITS if slots else 1))
+    work_tiles = attention_metadata.max_work_tiles(rows, batch, heads, group, tiles.rows)
+    return Work(workspace, tiles, work_tiles * (attention_metadata.MOST_SPLITS if slots else 1))
 
 
 def launch(
@@ -191,7 +192,8 @@ def launch(
     **kwargs: Any,
 ) -> None:
     """Passes what the attention kernels have in common: `tensors` with strides, and the problem."""
-    (rows_q, heads, head_dim), (rows_k, kv_heads, head_dim_v) = call.q.shape[-3:], call.v.shape[-3:]
+    rows_q, (rows_k, kv_heads, _) = call.q.shape[-3], call.v.shape[-3:]
+    head_dim, head_dim_v = call.head_dims
     operands = [(x.view(torch.uint8) if x.itemsize == 1 else x, dense_strides(x)) for x in tensors]
     tiles, unit = work.tiles, 16 // call.q.itemsize
     if any(stride % unit for _, strides in operands for stride in strides[:3]):
@@ -205,7 +207,7 @@ def launch(
     runtime.launch(
         arch,
         kernel,
-        max(1, min(work.most_units, _blocks(arch, tiles))),
+        maximum(1, minimum(work.most_work_tiles, _blocks(arch, tiles))),
         work.workspace,
         *(
             argument
@@ -219,12 +221,12 @@ def launch(
         rows_q=rows_q,
         rows_k=rows_k,
         kv_heads=kv_heads,
-        group=heads // kv_heads,
+        group=call.group,
         bottom_right=int(call.bottom_right),
         left=call.left,
         right=call.right,
-        scale=call.scale,
-        softcap=call.softcap,
+        scale=call.softmax_scale,
+        softcap=call.cap,
         SHAPE=Shape(
             tiles.rows,
             tiles.columns,
@@ -232,16 +234,16 @@ def launch(
             head_dim_v,
             *tile_choice.feature_widths(head_dim, head_dim_v),
             stride_unit=unit,
-            huge_strides=max(strides[1] for _, strides in operands) * tiles.columns >= 1 << 31,
-            softcap=call.softcap > 0,
-            scale_first=call.scale < 1e-30 or descaled,  # a descale may have any sign
+            huge_strides=any(strides[1] * tiles.columns >= 1 << 31 for _, strides in operands),
+            softcap=call.cap > 0,
+            scale_first=call.softmax_scale < 1e-30 or descaled,  # A descale may have any sign.
             paged=paged,
             page_per_tile=page_per_tile,
             exponent_bits=exponent_bits,
             descaled=descaled,
             microscaled=microscaled,
             out_exponent_bits=_EXPONENT_BITS.get(tensors[-1].dtype, 0),
-            fp8_conversion=arch.converts_to_fp8,
+            fp8_conversion=arch.converts_fp8,
         ),
         num_warps=tiles.warps,
         num_stages=stages,

@@ -1,6 +1,7 @@
-"""The launches of attention's two backward kernels, which take any call. Imports Triton lazily."""
+"""Launches attention's two backward kernels, which take any call. It imports Triton lazily."""
 
 from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.tracing import inlined
 from dualpath.specs import attention_backward as spec
 from dualpath.specs.attention import AttentionCall, lse_strides
 from dualpath.specs.attention_backward import BackwardCall, Gradients
@@ -13,6 +14,7 @@ from dualpath.triton_kernels.attention.launch import (
 )
 
 
+@inlined
 def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
     from dualpath.triton_kernels.attention.backward_keys import attention_backward_keys
     from dualpath.triton_kernels.attention.backward_queries import attention_backward_queries
@@ -21,10 +23,10 @@ def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
     if spec.is_empty(forward):
         spec.write_empty(call, gradients)
         return
-    q, k, v = forward[:3]
-    query_tiles, key_tiles = tile_choice.choose_backward(arch.family, q.shape[-1], v.shape[-1])
+    q, k, v = forward.q, forward.k, forward.v
+    query_tiles, key_tiles = tile_choice.choose_backward(arch.family, *forward.head_dims)
     lse_in_base_2, delta = spec.new_delta(call), spec.new_delta(call)
-    dlse = call.lse if call.dlse is None else call.dlse  # a stand-in of the same type
+    dlse = call.lse if call.dlse is None else call.dlse  # Triton needs a tensor of the same type.
     launch(
         arch,
         attention_backward_queries,
@@ -40,17 +42,19 @@ def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
 
     kv_heads = k.shape[-2]
     parts = spec.query_parts(forward, key_tiles.rows, arch.multiprocessors * key_tiles.resident)
-    with spec.partial_sums(gradients, parts) as partials:
-        launch(
-            arch,
-            attention_backward_keys,
-            forward,
-            schedule(arch, _with_sides_swapped(forward), key_tiles, kv_heads * parts, 1),
-            (q, k, v, call.dout),
-            *(*partials, lse_in_base_2, delta),
-            parts=parts,
-            in_cache=rows_in_cache(forward) * parts * kv_heads // q.shape[-2],
-        )
+    partials = spec.partial_gradients(gradients, parts)
+    launch(
+        arch,
+        attention_backward_keys,
+        forward,
+        schedule(arch, _with_sides_swapped(forward), key_tiles, kv_heads * parts, 1),
+        (q, k, v, call.dout),
+        *(*partials, lse_in_base_2, delta),
+        parts=parts,
+        in_cache=rows_in_cache(forward) * parts * kv_heads // q.shape[-2],
+    )
+    if parts > 1:
+        spec.add_parts(partials, gradients, parts)
     if gradients.dsinks is not None:
         spec.write_sink_gradient(call, delta, gradients.dsinks)
 

@@ -6,6 +6,7 @@ import threading
 from typing import Any
 
 from dualpath.runtime.architectures import CPU, OTHER, Architecture
+from dualpath.runtime.tracing import replayed
 
 # The interpreter patches Triton for the whole process, which would derail a compile beside it.
 _lock = threading.RLock()
@@ -28,12 +29,12 @@ def objections(arch: Architecture, call: Any) -> list[str]:
     return []
 
 
-def launch(arch: Architecture, kernel: Any, programs: int, /, *args: Any, **kwargs: Any) -> Any:
-    """Returns the compiled kernel, or None from the interpreter."""
+@replayed
+def launch(arch: Architecture, kernel: Any, programs: int, /, *args: Any, **kwargs: Any) -> None:
     with _lock:
         if arch.family is not CPU:
-            return kernel[(programs,)](*args, **kwargs)
+            kernel[(programs,)](*args, **kwargs)
+            return
         from dualpath.triton_kernels.common.interpreter import interpret
 
         interpret(kernel, programs, args, kwargs)
-        return None

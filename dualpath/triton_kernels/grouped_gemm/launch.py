@@ -1,17 +1,19 @@
-"""Launches of the Triton grouped GEMM kernels, which take any call. Imports Triton lazily."""
+"""Launches of the Triton grouped GEMM kernels, which take any call. It imports Triton lazily."""
 
-import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from dualpath.runtime.architectures import CPU, Architecture
+from dualpath.runtime.tracing import inlined, minimum
+from dualpath.specs.encoding import Encoding
 from dualpath.specs.grouped_gemm import (
     GemmCall,
     GemmOutputs,
     Storage,
     WeightGradientCall,
-    has_products,
+    has_work,
 )
 from dualpath.specs.scale_layout import ScaleLayout
 from dualpath.triton_kernels.common import runtime
@@ -27,8 +29,8 @@ class Shape(NamedTuple):
     depth: int
     unit: int
     chunk: int
-    by_column: bool = False  # the weights are contiguous along N
-    one_scale: bool = False  # a tile of weights lies in one BlockFP8 square
+    by_column: bool = False  # The weights are contiguous along N.
+    one_scale: bool = False  # A tile of weights lies in one BlockFP8 square.
     # The rest describe quantized operands, as the fields of an `Encoding` do.
     a_element: str = ""
     b_element: str = ""
@@ -37,10 +39,11 @@ class Shape(NamedTuple):
     scale_layout: ScaleLayout | None = None
 
 
+@inlined
 def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
     from dualpath.triton_kernels.grouped_gemm.kernels import grouped_gemm
 
-    if not has_products(call, outputs):
+    if not has_work(call, outputs):
         return
     (groups, rows, features, depth), storage = call.extents, call.storage
     a, weights = call.a, call.weights
@@ -48,11 +51,12 @@ def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
     if storage.weight_bits == 4 and depth % 2:
         unit = 1
     tiles = tile_choice.choose(arch.family, storage, call.narrow, unit > 1)
-    if arch.converts_to_fp8 and storage.weight_bits == 8:
-        weights = weights.view(storage.weights.element_type.dtype)
-        a = a.view(storage.activations.element_type.dtype) if storage.fp8_mma else a
+    # Triton has no FP8 type where the GPU can't convert it, so there the kernel takes bytes.
+    if storage.weight_bits == 8:
+        weights = _as_fp8(arch, weights, storage.weights)
+        a = _as_fp8(arch, a, storage.activations) if storage.fp8_mma else a
     # Every group may end in a partial tile, and so may the rows after them.
-    most_down = min(groups + 1, rows) + rows // tiles.rows
+    most_down = minimum(groups + 1, rows) + rows // tiles.rows
     runtime.launch(
         arch,
         grouped_gemm,
@@ -64,7 +68,9 @@ def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
         *(call.a_scales, call.weight_scales, call.scale_lines, call.amax),
         call.amax.stride(0) if call.amax is not None and call.amax.ndim else 0,
         SHAPE=Shape(
-            *tiles[:3],
+            tiles.rows,
+            tiles.features,
+            tiles.depth,
             unit,
             _chunk(arch),
             call.by_column and unit > 1,
@@ -75,10 +81,11 @@ def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
     )
 
 
+@inlined
 def run_weight_gradient(arch: Architecture, call: WeightGradientCall, outputs: GemmOutputs) -> None:
     from dualpath.triton_kernels.grouped_gemm.kernels import weight_gradient
 
-    if not has_products(call, outputs):
+    if not has_work(call, outputs):
         return
     (left, right, offsets), (groups, height, width) = call, outputs.out.shape
     unit = _unit(left, right, height, width)
@@ -89,8 +96,8 @@ def run_weight_gradient(arch: Architecture, call: WeightGradientCall, outputs: G
         groups * -(-height // tiles.rows) * -(-width // tiles.features),
         outputs.out,
         *(left, *_strides(left, unit), right, *_strides(right, unit)),
-        *(offsets, offsets.stride(0), len(left), height // unit, width // unit),
-        SHAPE=Shape(*tiles[:3], unit, _chunk(arch)),
+        *(offsets, offsets.stride(0), left.shape[0], height // unit, width // unit),
+        SHAPE=Shape(tiles.rows, tiles.features, tiles.depth, unit, _chunk(arch)),
         **_options(tiles),
     )
 
@@ -99,12 +106,17 @@ def _unit(first: Tensor, second: Tensor, *extents: int) -> int:
     """Elements in 16 bytes of `second`, if all that counts elements is a multiple; else 1."""
     unit = 16 // second.itemsize
     (*outer, inner), (*second_outer, second_inner) = first.stride(), second.stride()
-    aligned = inner == second_inner == 1 and math.gcd(*outer, *second_outer, *extents) % unit == 0
+    counts = *outer, *second_outer, *extents
+    aligned = inner == second_inner == 1 and not any(count % unit for count in counts)
     return unit if aligned else 1
 
 
 def _strides(tensor: Tensor, unit: int) -> list[int]:
     return [stride // unit for stride in tensor.stride()]
+
+
+def _as_fp8(arch: Architecture, data: Tensor, encoding: Encoding) -> Tensor:
+    return data.view(encoding.element_type.dtype if arch.converts_fp8 else torch.uint8)
 
 
 def _quantization(storage: Storage) -> dict[str, Any]:
@@ -117,7 +129,7 @@ def _quantization(storage: Storage) -> dict[str, Any]:
 
 
 def _chunk(arch: Architecture) -> int:
-    return 8 if arch.family is CPU else 256  # the interpreter scans element by element
+    return 8 if arch.family is CPU else 256  # The interpreter scans element by element.
 
 
 def _options(tiles: Tiles) -> dict[str, Any]:

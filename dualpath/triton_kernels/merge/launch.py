@@ -1,15 +1,17 @@
-"""Launches of the Triton merge kernels, which take any call. Imports Triton lazily."""
+"""Launches of the Triton merge kernels, which take any call. It imports Triton lazily."""
 
 import functools
 from typing import Any
 
 from dualpath.runtime.architectures import CPU, Architecture
+from dualpath.runtime.tracing import inlined
 from dualpath.specs import merge as spec
 from dualpath.specs.attention import lse_strides
 from dualpath.specs.merge import Gradients, Launch, MergeBackwardCall, MergeCall, Part
 from dualpath.triton_kernels.common import runtime
 
 
+@inlined
 def run(arch: Architecture, call: MergeCall | MergeBackwardCall, outputs: Part | Gradients) -> None:
     spec.run_in_groups(functools.partial(_launch, arch), spec.whole(call, outputs))
 

@@ -1,6 +1,5 @@
-"""Launches of the Triton quantization kernels, which take any call. Imports Triton lazily."""
+"""Launches of the Triton quantization kernels, which take any call. It imports Triton lazily."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from dualpath.formats import MXFP8, encoding_of
 from dualpath.runtime.architectures import CPU, HOPPER, Architecture
+from dualpath.runtime.tracing import inlined
 from dualpath.specs.encoding import Encoding
 from dualpath.specs.groups import Table, allocate_table
 from dualpath.specs.quantize import (
@@ -28,7 +28,7 @@ class Tiles(NamedTuple):
     rows: int
     columns: int
     warps: int
-    registers: int | None = None  # a limit for each thread
+    registers: int | None = None  # This limits each thread.
 
     def options(self, early: bool) -> dict[str, Any]:
         """Those that only NVIDIA's backend takes are left out unless they are set."""
@@ -42,25 +42,25 @@ class Shape(NamedTuple):
 
     rows: int
     columns: int
-    unit: int  # divides the columns and every row stride
-    run_unit: int  # divides the runs of gated operands too
+    unit: int  # It divides the columns and every row stride.
+    run_unit: int  # It divides the runs of gated operands too.
     row_unit: int
     backward: bool
-    paired: bool  # a program computes both gradients of a gated backward
+    paired: bool  # A program computes both gradients of a gated backward pass.
     quantized: bool
     fake: bool
     row_layout: ScaleLayout
     column_layout: ScaleLayout
     ptx: bool
     fp8_conversion: bool
-    early: bool  # it may start before the kernel ahead has ended, and waits to read the table
+    early: bool  # It may start before the kernel ahead has ended, and waits to read the table.
 
 
 class NVFP4Shape(NamedTuple):
     rows: int
     columns: int
     unit: int
-    whole_columns: bool  # a line of the transposed data is a whole number of blocks
+    whole_columns: bool  # A line of the transposed data is a whole number of blocks.
     fake: bool
     row_layout: ScaleLayout
     column_layout: ScaleLayout
@@ -70,7 +70,7 @@ class NVFP4Shape(NamedTuple):
 
 
 def choose_nvfp4_tiles(arch: Architecture, encoding: Encoding) -> tuple[Tiles, Tiles]:
-    """For the amax, then for quantizing."""
+    """The tiles of the pass that finds the amax, and of the pass that quantizes."""
     if arch.family is CPU:
         return Tiles(128, 256, 4), Tiles(128, 256, 4)
     return Tiles(64, 128, 4), Tiles(32, 128 if encoding.columnwise else 256, 4)
@@ -86,7 +86,7 @@ def choose_tiles(arch: Architecture, call: FusedCall) -> Tiles:
         light = light and _unit(x.shape[1], x.stride(0), x.data_ptr()) == 16
         return Tiles(128, 128, 16, 64 if light and arch.family is HOPPER else None)
     if arch.family is CPU:
-        return Tiles(32, 512, 4)  # the interpreter pays per operation, not per element
+        return Tiles(32, 512, 4)  # The interpreter pays per operation, not per element.
     wide = call.x.dtype == torch.float32
     if encoding and encoding.columnwise:
         # Column maxima cost less among fewer warps.
@@ -94,6 +94,7 @@ def choose_tiles(arch: Architecture, call: FusedCall) -> Tiles:
     return Tiles(32, 128, 8 if wide else 4)
 
 
+@inlined
 def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
     from dualpath.triton_kernels.quantize.fused import fused_quantize, sum_bands
 
@@ -108,7 +109,7 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
         _run_nvfp4(arch, call, outputs, table)
         return
     x, dy = call.x, call.x if call.dy is None else call.dy
-    encoding = call.encoding or encoding_of(MXFP8())  # unused without one
+    encoding = call.encoding or encoding_of(MXFP8())  # A call without one doesn't use it.
     gated, backward = call.activation.gated, call.dy is not None
     paired = gated and backward and call.splits_into_blocks
     tiles, early = choose_tiles(arch, call), table is not None and arch.family is HOPPER
@@ -116,7 +117,7 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
     pairs = x.shape[1] // 2 if gated else 0
     unit = _unit(call.columns, pairs, x.stride(0), dy.stride(0))
     row_unit = _unit(x.shape[0]) if encoding.columnwise and encoding.transposes else 1
-    band_sums = x.new_empty(bands, call.columns, dtype=torch.float32) if call.dbias else None
+    band_sums = x.new_empty((bands, call.columns), dtype=torch.float32) if call.dbias else None
     runtime.launch(
         arch,
         fused_quantize,
@@ -124,7 +125,10 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
         *(x, x.stride(0) // unit, x.stride(1)),
         *(dy, dy.stride(0) // unit, dy.stride(1)),
         # Triton can't put None in a tuple, so x stands in for what isn't written.
-        *(x if output is None else _as_bytes(output) for output in outputs[:6]),
+        *(
+            x if output is None else _as_bytes(output)
+            for output in (*_results(outputs), outputs.amax)
+        ),
         has_amax=int(call.amax),
         band_sums=band_sums,
         table=table and table.entries,
@@ -148,7 +152,7 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
             encoding.scale_layout(False),
             encoding.scale_layout(True),
             ptx=arch.name.startswith("sm_"),
-            fp8_conversion=arch.converts_to_fp8,
+            fp8_conversion=arch.converts_fp8,
             early=early,
         ),
         **tiles.options(early),
@@ -165,11 +169,14 @@ def _place_groups(
     from dualpath.triton_kernels.quantize.groups import place_groups
 
     table = allocate_table(encoding, rows, sizes)
+    assert table is not None
     runtime.launch(
         arch,
         place_groups,
         2 if arch.family is CPU else _TABLE_PROGRAMS,
-        *(sizes, sizes.stride(0), clamped, table.entries, len(sizes), rows, *table[1:]),
+        *(sizes, sizes.stride(0), clamped, table.entries, sizes.shape[0], rows),
+        table.padded_rows,
+        table.packed_rows,
         PACKING=encoding.packing,
         EARLY=arch.family is HOPPER,
         num_warps=8,
@@ -201,14 +208,15 @@ def _run_nvfp4(
             *others,
             ENCODING=options,
             SHAPE=NVFP4Shape(
-                *tiles[:2],
+                tiles.rows,
+                tiles.columns,
                 unit,
                 whole,
                 call.fake and kernel is nvfp4.quantize,
                 options.scale_layout(False),
                 options.scale_layout(True),
                 ptx=arch.name.startswith("sm_"),
-                fp8_conversion=arch.converts_to_fp8,
+                fp8_conversion=arch.converts_fp8,
                 early=early,
             ),
             **tiles.options(early),
@@ -218,9 +226,10 @@ def _run_nvfp4(
     if call.given_amax is None:
         launch(nvfp4.find_amax, amax_tiles, encoding.amax_only)
     if encoding.rowwise or encoding.columnwise:
-        launch(nvfp4.quantize, tiles, encoding, call.rng_state, *outputs[:5])
+        launch(nvfp4.quantize, tiles, encoding, call.rng_state, *_results(outputs))
 
 
+@inlined
 def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: DequantizeOutputs) -> None:
     from dualpath.triton_kernels.quantize.dequantize import DEPTH, LINES, dequantize
 
@@ -257,8 +266,12 @@ def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: Dequantize
 
 def _unit(*extents: int) -> int:
     """An alignment class. There are few, so that changing sizes don't mean compiling again."""
-    common = math.gcd(16, *extents)
-    return common if common >= 8 else 1
+    return next(unit for unit in (16, 8, 1) if unit == 1 or not any(x % unit for x in extents))
+
+
+def _results(outputs: FusedOutputs) -> tuple[Tensor | None, ...]:
+    rowwise = outputs.rowwise_data, outputs.rowwise_scales
+    return outputs.values, *rowwise, outputs.columnwise_data, outputs.columnwise_scales
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

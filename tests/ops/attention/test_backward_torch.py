@@ -5,27 +5,29 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import dualpath
-from dualpath import dispatch
 from dualpath.cli import main
 from dualpath.cute_kernels.jit import cache
-from dualpath.runtime import registry
-from tests.support import DEVICE, HAS_GPU, Batch, assert_same, capture, plant, prefix, sanitize
+from tests.support import (
+    DEVICE,
+    HAS_GPU,
+    Batch,
+    assert_same,
+    capture,
+    opcheck,
+    plant,
+    prefix,
+    sanitize,
+)
 
 
 def test_opcheck(kernel_path):
     batch = Batch.of([20, 9])
     qkv, sinks = [x.requires_grad_() for x in batch.qkv], torch.randn(4, device=DEVICE)
-    call = dispatch.prepare(
-        registry.find("varlen_attention"), *qkv, **batch.prefixes, sinks=sinks, return_lse=True
-    )
-    forward = (*call[:-3], True, kernel_path, None)
-    assert set(torch.library.opcheck(torch.ops.dualpath._attention, forward).values()) == {
-        "SUCCESS"
-    }
-    out, lse = torch.ops.dualpath._attention(*forward)
-    backward = [x.detach() if torch.is_tensor(x) else x for x in (out, out, lse, lse, *forward)]
-    results = torch.library.opcheck(torch.ops.dualpath._attention_backward, tuple(backward))
-    assert set(results.values()) == {"SUCCESS"}
+    options = batch.prefixes | {"sinks": sinks, "deterministic": True}
+    opcheck("varlen_attention", kernel_path, *qkv, **options)
+    out, lse = (x.detach() for x in batch.run(sinks=sinks))
+    operands = [x.detach() for x in qkv]
+    opcheck("varlen_attention_backward", kernel_path, out, *operands, out, lse, dlse=lse, **options)
 
 
 def test_one_dynamic_graph_trains_every_size(kernel_path):

@@ -10,31 +10,35 @@ from dualpath import dispatch
 from dualpath.integrations import flash_attn
 from dualpath.runtime import architectures, registry
 from dualpath.specs import attention_metadata as layout
-from tests.support import DEVICE, HAS_GPU, Batch, assert_same, ints
+from tests.support import ALLOCATORS, DEVICE, HAS_GPU, Batch, assert_same, ints
 from tests.support.serving import FLAVOURS, KINDS, MXFP8, PAGED, PLAIN, flavours
 
 
 @pytest.fixture
 def splits(monkeypatch, allocations):
-    """`splits(batch)` reads each sequence's pieces per unit from the last call's workspace."""
-    new_empty, workspaces = torch.Tensor.new_empty, []
+    """`splits(batch)` reads each sequence's number of KV splits from the last call's workspace."""
+    workspaces = []
 
-    def recorded(self, *args, **kwargs):
-        tensor = new_empty(self, *args, **kwargs)
-        workspaces.extend([tensor] * (tensor.dtype == torch.int32))
-        return tensor
+    def recording(allocate):
+        def recorded(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            workspaces.extend([tensor] * (tensor.dtype == torch.int32))
+            return tensor
+
+        return recorded
 
     def read(batch):
         spans = workspaces[-1][layout.SPANS : layout.order_offset(batch)]
         return spans.view(batch, -1)[:, layout.SPLITS].tolist()
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", recorded)
+    for owner, name in ALLOCATORS:
+        monkeypatch.setattr(owner, name, recording(getattr(owner, name)))
     return read
 
 
 @pytest.fixture
 def shrink(monkeypatch):
-    """What to divide lengths by. In the interpreter, pieces are that much shorter."""
+    """What to divide lengths by. In the interpreter, splits are that much shorter."""
     if HAS_GPU:
         return 1
     for name in ("SHORTEST_SPLIT", "SHORTEST_DETERMINISTIC_SPLIT"):
@@ -63,13 +67,13 @@ def test_decodes_of_a_group_that_is_no_power_of_two(kernel_path, flavour, splits
 @flavours([PLAIN, *KINDS], without_gpu=[MXFP8])
 def test_only_keys_in_sight_are_shared_out(kernel_path, flavour, shrink, splits):
     case = flavour.case([3], [20_000 // shrink], heads=(4, 1))
-    for options, pieces in (
+    for options, count in (
         ({"window": (5200 // shrink, 1)}, 10),
         ({"window": (900 // shrink, 0)}, 1),
         ({"window": (None, 1100 // shrink), "align": "top_left"}, 2),
     ):
         case.check(kernel_path, **options)
-        assert splits(1) == [pieces]
+        assert splits(1) == [count]
 
 
 @pytest.mark.gpu

@@ -5,9 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import dualpath
-from dualpath import dispatch
-from dualpath.runtime import registry
-from tests.support import DEVICE, HAS_GPU, Batch, assert_same, ints
+from tests.support import DEVICE, HAS_GPU, Batch, assert_same, ints, opcheck
 
 
 @pytest.fixture(autouse=True)
@@ -19,16 +17,12 @@ def _fresh_compiler():
 @pytest.mark.parametrize("with_out", [False, True])
 def test_opcheck(kernel_path, with_out, return_lse):
     batch = Batch.of([20, 9])
-    op = registry.find("varlen_attention")
-    call = dispatch.prepare(op, *batch.qkv, **batch.prefixes, causal=True, return_lse=return_lse)
-    arguments = (*call[:-2], kernel_path, None)
-    if with_out:
-        results = torch.library.opcheck(
-            torch.ops.dualpath._attention_out, (batch.q.clone(), *arguments, *[None] * 6, False)
-        )
-    else:
-        results = torch.library.opcheck(torch.ops.dualpath._attention, arguments)
-    assert set(results.values()) == {"SUCCESS"}
+    options = {
+        "causal": True,
+        "return_lse": return_lse,
+        "out": batch.q.clone() if with_out else None,
+    }
+    opcheck("varlen_attention", kernel_path, *batch.qkv, **batch.prefixes, **options)
 
 
 def packed(q, k, v, lengths, sinks):

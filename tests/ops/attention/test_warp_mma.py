@@ -10,7 +10,6 @@ from dualpath.cli.common import versions
 from dualpath.cute_kernels.attention.sm80 import config as config_sm80
 from dualpath.cute_kernels.attention.sm80 import launch as launch_sm80
 from dualpath.cute_kernels.jit.cache import Build
-from dualpath.cute_kernels.jit.target import Target
 from dualpath.runtime import architectures
 from tests.support import DEVICE, TUNED_HEAD_DIMS, Batch, assert_same, offline, sanitize
 from tests.support.serving import E4M3, E5M2, FP8, MXFP8, PAGED, PLAIN, WIDE, Flavour, flavours
@@ -31,7 +30,7 @@ BF16, FP16 = torch.bfloat16, torch.float16
     ]
 )
 def test_prefills_decodes_and_empty_sequences(warp_mma, flavour):
-    if flavour.dtype.itemsize == 1 and not architectures.of(DEVICE).converts_to_fp8:
+    if flavour.dtype.itemsize == 1 and not architectures.of(DEVICE).converts_fp8:
         pytest.skip("FP8 needs sm_89 or later")
     case = flavour.case(
         [1, 300, 4, 70, 2, 0, *[33] * 300], [9001, 1500, 5000, 20, 0, 9, *[50] * 300]
@@ -102,4 +101,6 @@ def test_every_configuration_fits_the_smallest_multiprocessor():
 )
 def test_it_builds_without_spills(gpu, dtype, dims):
     config = config_sm80.choose(dtype, *dims, 4, False, BF16)
-    assert not offline.cute_kernel(Build(launch_sm80.MODULE, config, Target(gpu, gpu))).spilled
+    assert not offline.cute_kernel(
+        Build(launch_sm80.MODULE, config, architectures.named(f"sm_{gpu}"))
+    ).spilled

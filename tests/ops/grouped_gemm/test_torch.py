@@ -7,10 +7,9 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import dualpath
-from dualpath import MXFP8, NVFP4, BlockFP8, dispatch
+from dualpath import MXFP8, NVFP4, BlockFP8
 from dualpath.cli import main
-from dualpath.runtime import registry
-from tests.support import DEVICE, HAS_GPU, assert_same, ints, plant
+from tests.support import DEVICE, HAS_GPU, assert_same, ints, opcheck, plant
 from tests.support.gemm import SQUARES, Problem, encoded
 
 
@@ -159,19 +158,15 @@ def test_hopper_kernel_says_what_it_cannot_take(pretend, weights, depth, feature
     "weights", ["columns", pytest.param(NVFP4(), marks=pytest.mark.gpu), SQUARES], ids=str
 )
 def test_opcheck(kernel_path, weights):
-    call = dispatch.prepare(registry.find("grouped_gemm"), **arguments(weights))
-    for tensor in call[:2]:
-        tensor.requires_grad_(tensor.is_floating_point())
-    traced = (*call[:3], *call[5:], call.dtype, *call.storage, kernel_path, None)
-    results = torch.library.opcheck(torch.ops.dualpath._grouped_gemm, traced)
-    assert set(results.values()) == {"SUCCESS"}
+    given = arguments(weights)
+    for operand in filter(torch.is_tensor, (given["a"], given["b"])):
+        operand.requires_grad_()
+    opcheck("grouped_gemm", kernel_path, **given)
 
 
 def test_opcheck_of_the_weight_gradient(kernel_path):
     left, right = (arguments()["a"].requires_grad_() for _ in range(2))
-    traced = (left, right, ints([5, 14]), kernel_path, None)
-    results = torch.library.opcheck(torch.ops.dualpath._grouped_gemm_weight_gradient, traced)
-    assert set(results.values()) == {"SUCCESS"}
+    opcheck("grouped_gemm_weight_gradient", kernel_path, left, right, ints([5, 14]))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from dualpath import MXFP8, NVFP4, BlockFP8
 from dualpath.cute_kernels.grouped_gemm.sm80 import config as config_sm80
 from dualpath.cute_kernels.grouped_gemm.sm80 import launch as launch_sm80
 from dualpath.cute_kernels.jit.cache import Build
-from dualpath.cute_kernels.jit.target import Target
+from dualpath.formats import encoding_of
 from dualpath.runtime import architectures
 from dualpath.specs.grouped_gemm import Storage
 from tests.ops.grouped_gemm.test_results import check_gradients
@@ -27,7 +27,7 @@ KERNEL = "cute_grouped_gemm_sm80"
     "weights", ["rows", "columns", MXFP8(E5M2, swizzle=True), NVFP4(), SQUARES, BlockFP8()], ids=str
 )
 def test_every_height_over_several_waves(warp_mma, weights, sizes):
-    if isinstance(weights, BlockFP8) and not architectures.of(DEVICE).converts_to_fp8:
+    if isinstance(weights, BlockFP8) and not architectures.of(DEVICE).converts_fp8:
         pytest.skip("FP8 needs sm_89 or later")
     problem = Problem.of(sizes, 544, 1408, weights, tail=700)
     assert dualpath.explain("grouped_gemm", problem.a, problem.b, problem.offsets).kernel == KERNEL
@@ -71,8 +71,10 @@ def test_rows_must_be_whole_copies(pretend):
     assert reasons[0] == "a has rows of 40 bytes; it needs a multiple of 16"
 
 
-_KINDS = [("plain", "rows"), ("plain", "columns"), ("plain", "gradient")]
-_KINDS += [(weights, "rows") for weights in ("mxfp8", "nvfp4", "squares", "strips")]
+_STRIPS = encoding_of(BlockFP8())
+_KINDS = [(Storage(), order) for order in ("rows", "columns", "gradient")]
+_KINDS += [(Storage(b=encoding_of(fmt)), "rows") for fmt in (MXFP8(), NVFP4())]
+_KINDS += [(Storage(_STRIPS, b), "rows") for b in (encoding_of(BlockFP8((128, 128))), _STRIPS)]
 
 
 @pytest.mark.offline
@@ -80,7 +82,9 @@ _KINDS += [(weights, "rows") for weights in ("mxfp8", "nvfp4", "squares", "strip
 @pytest.mark.parametrize("tokens", config_sm80.HEIGHTS)
 @pytest.mark.parametrize(("kind", "gpu"), list(itertools.product(_KINDS, [89, 120])), ids=str)
 def test_it_builds_without_spills(kind, gpu, tokens):
-    weights, order = kind
-    config = config_sm80.choose(torch.float16, Storage(weights), order, weights == "strips", tokens)
+    storage, order = kind
+    config = config_sm80.choose(torch.float16, storage, order, storage.b == _STRIPS, tokens)
     assert config.stages >= 2
-    assert not offline.cute_kernel(Build(launch_sm80.MODULE, config, Target(gpu, gpu))).spilled
+    assert not offline.cute_kernel(
+        Build(launch_sm80.MODULE, config, architectures.named(f"sm_{gpu}"))
+    ).spilled

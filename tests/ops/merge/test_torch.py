@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import dualpath
 from dualpath.cli import main
 from dualpath.verify import dumps
-from tests.support import DEVICE, HAS_GPU, assert_same, plant
+from tests.support import DEVICE, HAS_GPU, assert_same, opcheck, plant
 
 
 @pytest.fixture(autouse=True)
@@ -23,14 +23,10 @@ def leaves(count=2, tokens=9, dtype=torch.bfloat16):
 
 def test_opcheck(kernel_path):
     outs, lses = leaves()
-    options = (False, kernel_path, None)
     plain = [[x.detach() for x in group] for group in (outs, lses)]
     upstream = [torch.randn_like(group[0]) for group in plain]
-    for op, arguments in (
-        (torch.ops.dualpath._merge, (outs, lses, *options)),
-        (torch.ops.dualpath._merge_backward, (*upstream, *plain, *options)),
-    ):
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+    opcheck("merge_attention", kernel_path, outs, lses)
+    opcheck("merge_attention_backward", kernel_path, *upstream, *plain)
 
 
 @pytest.mark.parametrize("stacked", [False, True])

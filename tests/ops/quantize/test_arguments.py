@@ -9,6 +9,7 @@ import torch
 import dualpath
 from dualpath import MXFP8, NVFP4, BlockFP8
 from dualpath.runtime import registry
+from tests.support import replace_kernels
 
 X = torch.zeros(4, 64, dtype=torch.bfloat16)
 SIZES, AMAX = torch.tensor([1, 2, 1]), torch.ones(())
@@ -204,7 +205,7 @@ def test_general_kernel_is_no_fallback(pretend, monkeypatch):
     pretend("sm_90")
     op, ran = registry.find("quantize"), []
     kernels = [dataclasses.replace(k, run=lambda *_, k=k: ran.append(k.name)) for k in op.kernels]
-    monkeypatch.setattr(op, "kernels", kernels)
+    replace_kernels(monkeypatch, op, kernels)
     monkeypatch.setenv("DUALPATH_ON_FALLBACK", "error")
     dualpath.quantize(X[:, :60], MXFP8())
     assert ran == [GENERAL]

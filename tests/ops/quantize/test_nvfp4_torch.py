@@ -10,8 +10,18 @@ from dualpath import NVFP4, BlockFP8, dispatch
 from dualpath.cli import main
 from dualpath.cute_kernels.quantize import launch
 from dualpath.runtime import architectures, registry
-from dualpath.specs.encoding import Encoding
-from tests.support import DEVICE, HAS_GPU, ROOT, capture, ints, offline, on_gpu, plant, sanitize
+from tests.support import (
+    DEVICE,
+    HAS_GPU,
+    ROOT,
+    capture,
+    ints,
+    offline,
+    on_gpu,
+    opcheck,
+    plant,
+    sanitize,
+)
 from tests.support.quantize import (
     BOTH,
     GRADIENT,
@@ -41,21 +51,12 @@ def test_opcheck(name, fmt, grouped):
     x = varied(40, 48).requires_grad_(name == "fake_quantize")
     given = {"group_sizes": ints([19, 7])} if grouped else {}
     given |= random_state(fmt) if name == "quantize" else {}
-    call = dispatch.prepare(registry.find(name), x, fmt, **given)
-    tensors, encoding = (x, call.group_sizes, None, call.rng_state), list(map(int, call.encoding))
-    arguments = (*tensors, encoding, call.fake, False, name, None, None)
-    assert set(torch.library.opcheck(torch.ops.dualpath._quantize, arguments).values()) == {
-        "SUCCESS"
-    }
+    opcheck(name, None, x, fmt, **given)
 
 
 def test_opcheck_of_dequantize():
     qt = dualpath.quantize(varied(40, 48), GRADIENT, group_sizes=ints([19, 7]))
-    call = dispatch.prepare(registry.find("dequantize"), qt, columnwise=True)
-    arguments = (*call[:2], list(map(int, Encoding.of(GRADIENT))), *call[3:], None, None)
-    assert set(torch.library.opcheck(torch.ops.dualpath._dequantize, arguments).values()) == {
-        "SUCCESS"
-    }
+    opcheck("dequantize", None, qt, columnwise=True)
 
 
 def everything(x, sizes, state):

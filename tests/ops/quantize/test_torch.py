@@ -1,7 +1,6 @@
 """Quantization under torch.compile, autograd, pytrees, saving and debug mode."""
 
 import dataclasses
-import random
 
 import pytest
 import torch
@@ -9,11 +8,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils import _pytree as pytree
 
 import dualpath
-from dualpath import MXFP8, BlockFP8, dispatch, formats
+from dualpath import MXFP8, BlockFP8, formats
 from dualpath.cli import main
 from dualpath.runtime import registry
 from dualpath.specs.activations import Activation
-from tests.support import HAS_GPU, ROOT, on_gpu, plant
+from tests.support import HAS_GPU, ROOT, on_gpu, opcheck, plant, replace_kernels
 from tests.support.quantize import BOTH, assert_quantizes, assert_same_bits, name_of, varied
 
 STRIPS = BlockFP8(columnwise=True)
@@ -35,36 +34,12 @@ def _fresh_compiler():
 )
 def test_opcheck(kernel_path, name, fmt, dbias):
     x, dy = (varied(8, 160).requires_grad_(fmt is None) for _ in range(2))
-    encoding = [int(field) for field in formats.Encoding.of(fmt)] if fmt else []
-    flags = (False, fmt is not None, dbias)
-    arguments = (
-        x,
-        dy if dbias else None,
-        *Activation("gelu"),
-        encoding,
-        *flags,
-        name,
-        kernel_path,
-        None,
-    )
-    assert set(torch.library.opcheck(torch.ops.dualpath._fused, arguments).values()) == {"SUCCESS"}
+    operands = (dy, x) if dbias else (x,)
+    opcheck(name, kernel_path, *operands, "gelu", fmt, **{"dbias": True} if dbias else {})
 
 
 def test_opcheck_of_dequantize(kernel_path):
-    call = dispatch.prepare(registry.find("dequantize"), dualpath.quantize(varied(8, 160), BOTH))
-    arguments = (
-        call.data,
-        call.scales,
-        [int(field) for field in call.encoding],
-        False,
-        torch.float16,
-        *call[5:],
-        kernel_path,
-        None,
-    )
-    assert set(torch.library.opcheck(torch.ops.dualpath._dequantize, arguments).values()) == {
-        "SUCCESS"
-    }
+    opcheck("dequantize", kernel_path, dualpath.quantize(varied(8, 160), BOTH), torch.float16)
 
 
 def quantizing(x):
@@ -174,20 +149,6 @@ def test_wrong_activation_is_caught_though_its_bytes_are_consistent(kernel_path,
         return dataclasses.replace(kernel, run=run) if kernel.path == kernel_path else kernel
 
     op = registry.find("activation")
-    monkeypatch.setattr(op, "kernels", [confused(kernel) for kernel in op.kernels])
+    replace_kernels(monkeypatch, op, [confused(kernel) for kernel in op.kernels])
     with dualpath.cross_check(), pytest.raises(dualpath.CrossCheckError):
         dualpath.activation(varied(40, 96), "gelu", BOTH)
-
-
-@pytest.mark.parametrize("name", registry.OPS)
-def test_a_calls_public_arguments_give_the_same_call(name):
-    op = registry.find(name)
-    for seed in range(10):
-        call = dispatch.prepare(op, **op.sample(random.Random(seed), torch.device("cpu")))
-        again = dispatch.prepare(op, **op.arguments(call))
-        for before, after in zip(call, again, strict=True):
-            assert (
-                before.data_ptr() == after.data_ptr()
-                if torch.is_tensor(before)
-                else before == after
-            )

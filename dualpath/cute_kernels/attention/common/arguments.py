@@ -1,6 +1,6 @@
-"""Launch arguments: their layout in a kernel, and how the host packs a call into it.
+"""The attention kernels' launch arguments: their records, and how a call fills them.
 
-Addresses stand in for tensors so that rank, length dtypes and optional inputs are run-time facts
+Addresses stand in for tensors, so that rank, length dtypes and optional inputs are run-time facts
 and one compiled kernel serves them all.
 """
 
@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import cutlass
 import torch
 from cutlass import Float32, Int32, Int64, cute
+from torch import Tensor
 
 from dualpath.cute_kernels.common import ptx
-from dualpath.specs.attention import AttentionCall, AttentionOutputs, lse_strides
+from dualpath.cute_kernels.jit.launcher import address
+from dualpath.specs.attention import AttentionCall, dense_strides, lse_strides
 
 _DTYPE_CODES = {
     dtype: code
@@ -39,11 +41,11 @@ class Vector(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    """One side's sequences."""
+    """Where the sequences of the queries, or of the keys, lie."""
 
     cu_seqlens: Vector
     seqlens: Vector
-    rows: Int32  # of one batch entry when dense or paged, else of the whole buffer
+    rows: Int32  # This counts one batch entry when dense or paged, and else the whole buffer.
 
 
 class Problem(NamedTuple):
@@ -57,7 +59,7 @@ class Problem(NamedTuple):
     bottom_right: Int32
     left: Int32
     right: Int32
-    clear_out: Int32  # write zeros to output rows that are in no sequence
+    clear_out: Int32  # Output rows that are in no sequence get zeros.
     scale: Float32
     softcap: Float32
 
@@ -80,11 +82,11 @@ class PageTable(NamedTuple):
     first_row: Vector
     row_bytes: Int64
     pages: Int32
-    page_bits: Int32  # log2 of the page size
+    page_bits: Int32  # The page size is `1 << page_bits`.
 
 
 class Descale(NamedTuple):
-    """FP32 by (sequence, KV head), or MXFP8 scales by (head, tile). Strides count bytes."""
+    """Descales by sequence and KV head, or MXFP8 scales by head and tile. Strides count bytes."""
 
     address: Int64
     outer_stride: Int64
@@ -96,109 +98,101 @@ class Scaling(NamedTuple):
     k: Descale
     v: Descale
     out_scale: Int64
-    amax: Int64  # 0: not wanted
+    amax: Int64  # It is 0 if the amax is not wanted.
 
 
 class Splitting(NamedTuple):
-    slots: Int32  # 0: no sequence is split
+    slots: Int32  # It is 0 if no sequence is split.
     address: Int64
     deterministic: Int32
 
 
 class Serving(NamedTuple):
-    """What only the forward kernel takes."""
+    """The arguments that only the forward kernel takes."""
 
     table: PageTable
     scaling: Scaling
     splitting: Splitting
 
 
-_NO_TABLE, _NO_SCALING = ((0, 0, 0), 0, 0, 0), (*[(0, 0, 0)] * 3, 0, 0)
-
-
-def pack_serving(
-    call: AttentionCall, amax: torch.Tensor | None, slots: int, slots_address: int
-) -> tuple[Any, ...]:
-    serving, splitting = call.serving, (slots, slots_address, int(call.deterministic))
-    if serving is None:
-        return _NO_TABLE, _NO_SCALING, splitting
-    table, (pages, page_size, *_) = serving.page_table, call.k.shape
-    paging = _NO_TABLE
-    if table is not None:
-        first_row = (table.data_ptr(), table.stride(1), _DTYPE_CODES[table.dtype])
-        paging = (first_row, table.stride(0) * table.itemsize, pages, page_size.bit_length() - 1)
-    descales = map(_descale, (serving.q_descale, serving.k_descale, serving.v_descale))
-    addresses = (0 if x is None else x.data_ptr() for x in (serving.out_scale, amax))
-    return paging, (*descales, *addresses), splitting
-
-
-def _descale(tensor: torch.Tensor | None) -> tuple[int, int, int]:
-    if tensor is None:
-        return 0, 0, 0
-    outer, inner = (0, 0) if tensor.numel() == 1 else tensor.stride()[:2]
-    return tensor.data_ptr(), outer * tensor.itemsize, inner * tensor.itemsize
-
-
-def pack(
-    call: AttentionCall, outputs: AttentionOutputs, workspace: torch.Tensor, blocks: int
-) -> tuple[Any, ...]:
-    """`Arguments`, as plain tuples: building named ones would double the host time."""
-    q, k, v = call.q, call.k, call.v
-    q_shape, v_shape = q.shape, v.shape
-    out, lse, _ = outputs
-    q_address = q.data_ptr()
-    return (
-        pack_operand(q, q_address),
-        # An empty buffer has a null address, which no TMA descriptor takes. It is never read.
-        pack_operand(k, k.data_ptr() or q_address),
-        pack_operand(v, v.data_ptr() or q_address),
-        pack_operand(out, out.data_ptr()),
-        pack_per_row(lse, call.lse_token_major),
-        _vector(call.sinks),
-        (_vector(call.cu_seqlens_q), _vector(call.seqlens_q), q_shape[-3]),
-        (
-            _vector(call.cu_seqlens_k),
-            _vector(call.seqlens_k),
-            call.key_rows if call.serving else v_shape[-3],
-        ),
-        (
-            call.batch,
-            len(q_shape) - 3,
-            q_shape[-2],
-            v_shape[-2],
-            q_shape[-1],
-            v_shape[-1],
-            int(call.rebase),
-            int(call.bottom_right),
-            call.left,
-            call.right,
-            int(call.out is None),
-            call.scale,
-            call.softcap,
-        ),
-        workspace.data_ptr(),
-        blocks,
+def arguments_of(
+    call: AttentionCall, out: Tensor, lse: Tensor | None, workspace: Tensor, blocks: int
+) -> Arguments:
+    head_dim, head_dim_v = call.head_dims
+    problem = Problem(
+        batch=call.batch,
+        dense=call.dense,
+        heads_q=call.q.shape[-2],
+        heads_kv=call.k.shape[-2],
+        head_dim=head_dim,
+        head_dim_v=head_dim_v,
+        rebase=call.rebase,
+        bottom_right=call.bottom_right,
+        left=call.left,
+        right=call.right,
+        clear_out=call.out is None,
+        scale=call.softmax_scale,
+        softcap=call.cap,
+    )
+    # An empty buffer has a null address, which no TMA descriptor takes. It is never read.
+    k, v = (operand_of(x)._replace(address=address(x) or address(call.q)) for x in (call.k, call.v))
+    return Arguments(
+        q=operand_of(call.q),
+        k=k,
+        v=v,
+        out=operand_of(out),
+        lse=per_row_operand(lse, call.lse_token_major),
+        sinks=_vector(call.sinks),
+        queries=Lengths(_vector(call.cu_seqlens_q), _vector(call.seqlens_q), call.q.shape[-3]),
+        keys=Lengths(_vector(call.cu_seqlens_k), _vector(call.seqlens_k), call.key_rows),
+        problem=problem,
+        workspace=address(workspace),
+        blocks=blocks,
     )
 
 
-def pack_operand(tensor: torch.Tensor, address: int) -> tuple[int, ...]:
-    strides = tensor.stride()
-    batch = strides[0] if len(strides) == 4 else 0
+def serving_of(call: AttentionCall, amax: Tensor | None, slots: int, slots_address: int) -> Serving:
+    table, paging = call.page_table, PageTable(_vector(None), row_bytes=0, pages=0, page_bits=0)
+    if table is not None:
+        paging = PageTable(
+            first_row=Vector(address(table), table.stride(1), _DTYPE_CODES[table.dtype]),
+            row_bytes=table.stride(0) * table.itemsize,
+            pages=call.k.shape[0],
+            page_bits=int(call.k.shape[1]).bit_length() - 1,
+        )
+    scaling = Scaling(
+        q=_descale(call.q_descale),
+        k=_descale(call.k_descale),
+        v=_descale(call.v_descale),
+        out_scale=address(call.out_scale),
+        amax=address(amax),
+    )
+    return Serving(paging, scaling, Splitting(slots, slots_address, call.deterministic))
+
+
+def operand_of(tensor: Tensor) -> Operand:
+    batch, token, head, _ = dense_strides(tensor)
     # The support rule lets an odd stride through only where its extent is 1. TMA still checks it.
     whole = -16 // tensor.itemsize
-    return address, batch & whole, strides[-3] & whole, strides[-2] & whole
+    return Operand(address(tensor), batch & whole, token & whole, head & whole)
 
 
-def pack_per_row(tensor: torch.Tensor | None, token_major: bool) -> tuple[int, ...]:
-    return (
-        (0, 0, 0, 0) if tensor is None else (tensor.data_ptr(), *lse_strides(tensor, token_major))
-    )
+def per_row_operand(tensor: Tensor | None, token_major: bool) -> Operand:
+    """For a tensor that has one value for each token and head, as the LSE does."""
+    return Operand(address(tensor), *lse_strides(tensor, token_major))
 
 
-def _vector(tensor: torch.Tensor | None) -> tuple[int, int, int]:
+def _vector(tensor: Tensor | None) -> Vector:
     if tensor is None:
-        return 0, 0, 0
-    return tensor.data_ptr(), tensor.stride(0), _DTYPE_CODES[tensor.dtype]
+        return Vector(address=0, stride=0, dtype=0)
+    return Vector(address(tensor), tensor.stride(0), _DTYPE_CODES[tensor.dtype])
+
+
+def _descale(tensor: Tensor | None) -> Descale:
+    if tensor is None or tensor.numel() == 1:
+        return Descale(address(tensor), outer_stride=0, inner_stride=0)
+    size = tensor.itemsize
+    return Descale(address(tensor), tensor.stride(0) * size, tensor.stride(1) * size)
 
 
 def element_address(

@@ -1,13 +1,14 @@
-"""The layouts that the forward kernels take, and their launch. Imports no DSL until it runs."""
+"""The layouts that the forward kernels take, and their launch. It imports the DSL lazily."""
 
 import functools
-from typing import Any
+import operator
 
 import torch
 from torch import Tensor
 
-from dualpath.cute_kernels.jit import cache
+from dualpath.cute_kernels.jit import launcher
 from dualpath.cute_kernels.jit.cache import Build
+from dualpath.runtime.tracing import maximum, minimum
 from dualpath.specs import attention_metadata
 from dualpath.specs.attention import AttentionCall, AttentionOutputs, total_rows
 from dualpath.specs.buffers import round_up
@@ -19,19 +20,12 @@ _MAX_STRIDE = (1 << 36) - 1
 def operand_objections(call: AttentionCall) -> list[str]:
     reasons = []
     for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v), ("out", call.out)):
-        if tensor is None:
-            continue
-        strides, bad_bits = tensor.stride(), ~_MAX_STRIDE | 15 // tensor.itemsize
-        if (
-            strides[-1] != 1
-            or (strides[0] | strides[-3] | strides[-2] | tensor.shape[-1]) & bad_bits
-            or tensor.data_ptr() & 15
-        ):
+        if tensor is not None:
             reasons += layout_objections(name, tensor)
-    if call.serving and call.microscaled:
+    if call.microscaled:
         reasons += _scale_objections(call)
     # With per-tensor FP8 the kernel looks at the sign, since a descale may have any.
-    if call.scale < 1e-30 and not call.softcap and (call.q.itemsize == 2 or call.microscaled):
+    if (not call.fp8 or call.microscaled) and call.softmax_scale < 1e-30 and not call.cap:
         reasons.append(f"scale is {call.scale}; it needs a positive one")
     return reasons
 
@@ -41,7 +35,9 @@ def layout_objections(name: str, tensor: Tensor) -> list[str]:
     unit = 16 // tensor.itemsize
     if head_dim % unit:
         return [f"{name} has head size {head_dim}; it needs a multiple of {unit}"]
-    if tensor.numel() == 0:
+    # This covers the usual tensor with two tests, which is all that its plan then repeats.
+    irregular = functools.reduce(operator.or_, strides) & (~_MAX_STRIDE | unit - 1)
+    if (feature_stride == 1 and not irregular | tensor.data_ptr() & 15) or tensor.numel() == 0:
         return []
     reasons = []
     if feature_stride != 1:
@@ -60,7 +56,7 @@ def layout_objections(name: str, tensor: Tensor) -> list[str]:
 def _scale_objections(call: AttentionCall) -> list[str]:
     reasons = []
     for name in ("q_descale", "k_descale", "v_descale"):
-        scales = getattr(call.serving, name)
+        scales = getattr(call, name)
         head, tile, byte = scales.stride()
         if byte != 1 or (head | tile | scales.data_ptr()) % 4:
             reasons.append(f"{name} needs a contiguous last axis, aligned to 4 bytes")
@@ -68,33 +64,25 @@ def _scale_objections(call: AttentionCall) -> list[str]:
 
 
 def launch(chosen: Build, blocks: int, call: AttentionCall, outputs: AttentionOutputs) -> None:
-    """The GPU holds `blocks` of it at once."""
-    q = call.q
+    """`blocks` is how many blocks of the kernel the GPU holds at once."""
+    from dualpath.cute_kernels.attention.common.arguments import arguments_of, serving_of
+
+    q, config = call.q, chosen.config
     if outputs.out.numel() == 0:
         if outputs.amax is not None:
             outputs.amax.zero_()
         return
-    kernel, config = cache.kernel(chosen), chosen.config
     words = round_up(attention_metadata.workspace_words(call.batch), 4)
-    slots, slot_words = 0, 0
-    if call.may_split:
-        slots = attention_metadata.split_slots(blocks)
-        slot_words = slots * config.piece_words
-    else:
-        units = attention_metadata.max_work_tiles(
+    slots = attention_metadata.split_slots(blocks) if call.may_split else 0
+    if not slots:
+        work_tiles = attention_metadata.max_work_tiles(
             total_rows(q), call.batch, q.shape[-2], config.narrow_heads, config.tile_rows
         )
-        blocks = max(1, min(units, blocks))
-    workspace, packers = q.new_empty(words + slot_words, dtype=torch.int32), _packers()
-    kernel(
-        packers.pack(call, outputs, workspace, blocks),
-        packers.pack_serving(call, outputs.amax, slots, workspace.data_ptr() + 4 * words),
-        torch._C._cuda_getCurrentRawStream(q.get_device()),
+        blocks = maximum(1, minimum(work_tiles, blocks))
+    workspace = q.new_empty((words + slots * config.piece_words,), dtype=torch.int32)
+    launcher.launch(
+        chosen,
+        call.device,
+        arguments_of(call, outputs.out, outputs.lse, workspace, blocks),
+        serving_of(call, outputs.amax, slots, workspace.data_ptr() + 4 * words),
     )
-
-
-@functools.cache
-def _packers() -> Any:
-    from dualpath.cute_kernels.attention.common import arguments
-
-    return arguments

@@ -1,8 +1,9 @@
-"""Launch arguments. The host passes plain tuples in this order."""
+"""The kernel's launch arguments."""
 
 from typing import NamedTuple
 
 from cutlass import Int32, Int64
+from torch import Tensor
 
 from dualpath.cute_kernels.attention.common.arguments import Operand
 from dualpath.cute_kernels.common import ptx
@@ -26,14 +27,20 @@ class Arguments(NamedTuple):
     batch: Int32
     dense: Int32
     rebase: Int32
-    rows: Int32  # of one batch entry when dense, else of the whole buffer
+    rows: Int32  # This counts one batch entry when dense, and else the whole buffer.
     heads: Int32
     size: Int32
     blocks: Int32
 
 
+def integers_of(tensor: Tensor | None) -> Integers:
+    if tensor is None:
+        return Integers(address=0, byte_stride=0, itemsize=0)
+    return Integers(tensor.data_ptr(), tensor.stride(0) * tensor.itemsize, tensor.itemsize)
+
+
 def load_integer(vector: Integers, index: Int32) -> Int64:
-    """0 if it is absent. With no branch, several of these are in flight at once."""
+    """An absent vector gives 0. There is no branch, so several loads can be in flight at once."""
     address, present = vector.address + Int64(index) * vector.byte_stride, vector.address != 0
     (low,) = ptx.load_if(present, address, 4)
     (high,) = ptx.load_if(present & (vector.itemsize == 8), address + 4, 4)

@@ -18,7 +18,7 @@ from dualpath.cute_kernels.attention.quantize_sequences.work_tile import Band, U
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import clamp, divide
 from dualpath.cute_kernels.common.lanes import block_scan
-from dualpath.cute_kernels.jit.placeholders import placeholder
+from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.specs.sequence_scales import ATOM_BYTES, TILE
 
 _ATOM_WORDS = ATOM_BYTES // 4
@@ -137,4 +137,4 @@ class QuantizeKernel:
 
 
 def entry_point(config: Config) -> tuple[Any, ...]:
-    return QuantizeKernel(config), placeholder(Arguments), cute.runtime.make_fake_stream()
+    return entry_point_of(QuantizeKernel(config), Arguments)

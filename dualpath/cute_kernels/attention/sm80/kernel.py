@@ -17,6 +17,7 @@ from dualpath.cute_kernels.attention.sm80.mainloop import Warp
 from dualpath.cute_kernels.attention.sm80.rows import Band
 from dualpath.cute_kernels.attention.sm80.tiles import Queries, Tile, packing_of
 from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.cute_kernels.jit.placeholders import placeholder
 from dualpath.cute_kernels.jit.target import traced
 from dualpath.specs.attention import SMALLEST_PAGE
@@ -154,5 +155,4 @@ class ForwardKernel:
 
 def entry_point(config: ForwardConfig) -> tuple[Any, ...]:
     """The function to compile and the arguments to compile it against."""
-    arguments = placeholder(Arguments), placeholder(Serving)
-    return ForwardKernel(config), *arguments, cute.runtime.make_fake_stream()
+    return entry_point_of(ForwardKernel(config), Arguments, Serving)

@@ -1,4 +1,4 @@
-"""Which attention calls the warp-MMA kernel takes, and its launch. Imports no DSL until it runs."""
+"""Which attention calls the warp-MMA kernel takes, and its launch. It imports the DSL lazily."""
 
 from dualpath.cute_kernels.attention.common.launch import launch, operand_objections
 from dualpath.cute_kernels.attention.sm80 import config as configs
@@ -6,6 +6,7 @@ from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.support import build_objections, warp_mma_objections
 from dualpath.cute_kernels.jit.target import target_of
 from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.tracing import inlined
 from dualpath.specs.attention import AttentionCall, AttentionOutputs
 
 MODULE = "dualpath.cute_kernels.attention.sm80.kernel"
@@ -16,24 +17,18 @@ def objections(arch: Architecture, call: AttentionCall) -> list[str]:
         return reasons
     if call.microscaled:
         return ["it takes no MXFP8"]
-    if call.q.itemsize == 1 and not arch.converts_to_fp8:
+    if call.fp8 and not arch.converts_fp8:
         return [f"FP8 needs sm_89 or later, not {arch.name}"]
-    head_dim = max(call.q.shape[-1], call.v.shape[-1])
+    head_dim = max(call.head_dims)
     if head_dim > configs.LARGEST_HEAD_DIM:
         return [f"head size is {head_dim}; it takes up to {configs.LARGEST_HEAD_DIM}"]
     return operand_objections(call) or build_objections(lambda: build(arch, call))
 
 
 def configure(call: AttentionCall) -> configs.ForwardConfig:
-    q_shape, v_shape, serving = call.q.shape, call.v.shape, call.serving
+    paged = call.page_table is not None
     return configs.choose(
-        call.q.dtype,
-        q_shape[-1],
-        v_shape[-1],
-        q_shape[-2] // v_shape[-2],
-        call.softcap > 0,
-        serving.out_dtype if serving else None,
-        call.page_table is not None,
+        call.q.dtype, *call.head_dims, call.group, call.cap > 0, call.result_dtype, paged
     )
 
 
@@ -41,6 +36,7 @@ def build(arch: Architecture, call: AttentionCall) -> Build:
     return Build(MODULE, configure(call), target_of(arch))
 
 
+@inlined
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
     chosen = build(arch, call)
     launch(chosen, arch.multiprocessors * chosen.config.resident, call, outputs)

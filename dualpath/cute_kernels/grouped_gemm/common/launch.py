@@ -1,23 +1,21 @@
-"""What the grouped GEMM's kernels all need of a call, and their launch. Imports no DSL."""
-
-from typing import Any
+"""What every grouped GEMM kernel needs of a call, and the launch. It imports the DSL lazily."""
 
 import torch
 from torch import Tensor
 
-from dualpath.cute_kernels.jit import cache
+from dualpath.cute_kernels.jit import launcher
 from dualpath.cute_kernels.jit.cache import Build
-from dualpath.specs.buffers import round_up
+from dualpath.runtime.tracing import maximum, minimum
+from dualpath.specs.buffers import ceil_div, round_up
 from dualpath.specs.grouped_gemm import (
     GemmCall,
     GemmOutputs,
     Storage,
     WeightGradientCall,
-    has_products,
+    has_work,
 )
 
-_MAX_STRIDE = 1 << 34  # in bytes: what a descriptor that clips a group can take
-_ABSENT = (0, 0)
+_MAX_STRIDE = 1 << 34  # A TMA descriptor that clips a group takes strides below this many bytes.
 
 Call = GemmCall | WeightGradientCall
 
@@ -37,10 +35,10 @@ def operands(call: Call) -> dict[str, Tensor]:
 
 
 def operand_objections(call: Call) -> list[str]:
-    if not (call[0].numel() and call[1].numel()):
+    if not all(x.numel() for x in call.operands):
         return []
     reasons = [why for operand in operands(call).items() for why in _layout_objections(*operand)]
-    features = call[1].shape[1]
+    features = call.operands[1].shape[1]
     if features % 8:
         reasons.append(f"the result has {features} columns; it needs a multiple of 8")
     if isinstance(call, GemmCall):
@@ -67,7 +65,7 @@ def _layout_objections(name: str, tensor: Tensor) -> list[str]:
 
 
 def _byte_strides(tensor: Tensor) -> tuple[int, int]:
-    """(row, group). An axis of one element may have any stride in torch, so it gets a valid one."""
+    """The row and group strides. torch allows any for an axis of size 1, so that gets 16."""
     shape, strides, size = tensor.shape, tensor.stride(), tensor.itemsize
     row = strides[-2] * size if shape[-2] > 1 else 16
     return row, strides[0] * size if len(shape) == 3 and shape[0] > 1 else 16
@@ -81,38 +79,39 @@ def launch(
     chosen: Build, blocks: int, tile_features: int, cluster: int, call: Call, outputs: GemmOutputs
 ) -> None:
     """The GPU holds `blocks` at once. Each `cluster` of them shares tiles of `tile_features`."""
-    if not has_products(call, outputs):
-        return
-    kernel, config = cache.kernel(chosen), chosen.config
-    (tokens, weights), out = operands(call).values(), outputs.out
-    (rows, columns), groups, features = tokens.shape, len(call.offsets), out.shape[-1]
-    counter = reordered = tokens.new_empty(1, dtype=torch.int32)
-    if config.storage.decoded:
-        reordered = tokens.new_empty(rows, round_up(columns, config.depth))
-    if config.order == "gradient":
-        most_down = groups * -(-columns // config.tokens)
-    else:
-        most_down = min(groups, rows) + rows // config.tokens
-    most_tiles = most_down * -(-features // tile_features)
-    arguments = (
-        (groups, rows, features, columns),
-        (tokens.data_ptr(), *_byte_strides(tokens)),
-        (weights.data_ptr(), *_byte_strides(weights)),
-        _array(call.offsets, 0),
-        *(_scales(call) if isinstance(call, GemmCall) else (_ABSENT, _ABSENT, _ABSENT, 0)),
-        *(out.data_ptr(), counter.data_ptr(), reordered.data_ptr()),
-        max(1, min(most_tiles, blocks // cluster)) * cluster,
+    from dualpath.cute_kernels.grouped_gemm.common.arguments import (
+        Arguments,
+        Operand,
+        Problem,
+        array_of,
     )
-    kernel(arguments, torch._C._cuda_getCurrentRawStream(tokens.get_device()))
 
-
-def _array(tensor: Tensor | None, axis: int) -> tuple[int, int]:
-    if tensor is None:
-        return _ABSENT
-    return tensor.data_ptr(), tensor.stride(axis) * tensor.itemsize if tensor.ndim else 0
-
-
-def _scales(call: GemmCall) -> tuple[Any, ...]:
-    axis = 1 if call.storage.scale_order == "strips" else 0
-    arrays = _array(call.a_scales, 1), _array(call.weight_scales, axis), _array(call.amax, 0)
-    return *arrays, call.scale_lines
+    if not has_work(call, outputs):
+        return
+    config, (tokens, weights), out = chosen.config, operands(call).values(), outputs.out
+    (rows, columns), groups, features = tokens.shape, call.offsets.shape[0], out.shape[-1]
+    counter = reordered = tokens.new_empty((1,), dtype=torch.int32)
+    if config.storage.decoded:
+        reordered = tokens.new_empty((rows, round_up(columns, config.depth)))
+    if config.order == "gradient":
+        most_down = groups * ceil_div(columns, config.tokens)
+    else:
+        most_down = minimum(groups, rows) + rows // config.tokens
+    most_tiles = most_down * ceil_div(features, tile_features)
+    forward = call if isinstance(call, GemmCall) else None
+    scale_axis = 1 if config.storage.scale_order == "strips" else 0
+    arguments = Arguments(
+        problem=Problem(groups=groups, rows=rows, features=features, columns=columns),
+        tokens=Operand(tokens.data_ptr(), *_byte_strides(tokens)),
+        weights=Operand(weights.data_ptr(), *_byte_strides(weights)),
+        offsets=array_of(call.offsets, 0),
+        token_scales=array_of(forward.a_scales if forward else None, 1),
+        weight_scales=array_of(forward.weight_scales if forward else None, scale_axis),
+        amax=array_of(forward.amax if forward else None, 0),
+        scale_lines=forward.scale_lines if forward else 0,
+        out=out.data_ptr(),
+        counter=counter.data_ptr(),
+        reordered=reordered.data_ptr(),
+        blocks=maximum(1, minimum(most_tiles, blocks // cluster)) * cluster,
+    )
+    launcher.launch(chosen, call.device, arguments)

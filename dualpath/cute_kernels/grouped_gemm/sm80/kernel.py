@@ -21,7 +21,7 @@ from dualpath.cute_kernels.grouped_gemm.sm80 import mainloop
 from dualpath.cute_kernels.grouped_gemm.sm80.config import CLAIM_BYTES, THREADS, GemmConfig
 from dualpath.cute_kernels.grouped_gemm.sm80.mainloop import Warp
 from dualpath.cute_kernels.grouped_gemm.sm80.stages import Stages
-from dualpath.cute_kernels.jit.placeholders import placeholder
+from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.cute_kernels.jit.target import traced
 
 
@@ -104,4 +104,4 @@ class GemmKernel:
 
 def entry_point(config: GemmConfig) -> tuple[Any, ...]:
     """The function to compile and the arguments to compile it against."""
-    return GemmKernel(config), placeholder(Arguments), cute.runtime.make_fake_stream()
+    return entry_point_of(GemmKernel(config), Arguments)

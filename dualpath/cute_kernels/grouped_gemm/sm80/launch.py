@@ -1,4 +1,4 @@
-"""Which calls the warp-MMA grouped GEMM takes, and with what tiles. Imports no DSL."""
+"""Which calls the warp-MMA grouped GEMM takes, and with what tiles. It imports the DSL lazily."""
 
 from dualpath.cute_kernels.grouped_gemm.common.launch import (
     Call,
@@ -12,6 +12,7 @@ from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.support import build_objections, warp_mma_objections
 from dualpath.cute_kernels.jit.target import target_of
 from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.tracing import inlined
 from dualpath.specs.grouped_gemm import GemmCall, GemmOutputs
 
 MODULE = "dualpath.cute_kernels.grouped_gemm.sm80.kernel"
@@ -20,7 +21,7 @@ MODULE = "dualpath.cute_kernels.grouped_gemm.sm80.kernel"
 def objections(arch: Architecture, call: Call) -> list[str]:
     if reasons := warp_mma_objections(arch):
         return reasons
-    if isinstance(call, GemmCall) and call.storage.fp8_mma and not arch.converts_to_fp8:
+    if isinstance(call, GemmCall) and call.storage.fp8_mma and not arch.converts_fp8:
         return [f"FP8 needs sm_89 or later, not {arch.name}"]
     return (
         operand_objections(call)
@@ -52,6 +53,7 @@ def _build(arch: Architecture, call: Call, tokens: int) -> Build:
     return Build(MODULE, configs.choose(*kind(call), tokens), target_of(arch))
 
 
+@inlined
 def run(arch: Architecture, call: Call, outputs: GemmOutputs) -> None:
     chosen = build(arch, call)
     launch(chosen, arch.multiprocessors, chosen.config.features, 1, call, outputs)

@@ -22,7 +22,7 @@ from dualpath.cute_kernels.grouped_gemm.sm90.config import (
 )
 from dualpath.cute_kernels.grouped_gemm.sm90.consumer import MathsWarpgroup
 from dualpath.cute_kernels.grouped_gemm.sm90.consumer_fp8 import BlockFP8Warpgroup
-from dualpath.cute_kernels.jit.placeholders import placeholder
+from dualpath.cute_kernels.jit.entry import entry_point_of
 
 
 @dataclass(frozen=True)
@@ -96,4 +96,4 @@ class GemmKernel:
 
 def entry_point(config: GemmConfig) -> tuple[Any, ...]:
     """The function to compile and the arguments to compile it against."""
-    return GemmKernel(config), placeholder(Arguments), cute.runtime.make_fake_stream()
+    return entry_point_of(GemmKernel(config), Arguments)

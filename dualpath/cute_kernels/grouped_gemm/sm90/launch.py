@@ -1,4 +1,4 @@
-"""Which calls the Hopper grouped GEMM takes, and with what tiles. Imports no DSL."""
+"""Which calls the Hopper grouped GEMM takes, and with what tiles. It imports the DSL lazily."""
 
 from dualpath.cute_kernels.grouped_gemm.common.launch import Call, kind, launch, operand_objections
 from dualpath.cute_kernels.grouped_gemm.sm90 import config as configs
@@ -6,11 +6,12 @@ from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.support import build_objections, hopper_objections
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.tracing import inlined
 from dualpath.specs.grouped_gemm import GemmCall, GemmOutputs
 
 MODULE = "dualpath.cute_kernels.grouped_gemm.sm90.kernel"
 
-_MIDDLING_ROWS = 96  # per group, on average
+_MIDDLING_ROWS = 96  # Up to this many rows in an average group take the middle tile height.
 
 
 def objections(arch: Architecture, call: Call) -> list[str]:
@@ -25,7 +26,7 @@ def build(arch: Architecture, call: Call) -> Build:
     low, middling, tall = configs.HEIGHTS
     if not isinstance(call, GemmCall):
         return _build(call, tall)
-    groups, rows = call.extents[:2]
+    groups, rows, _, _ = call.extents
     return _build(
         call, low if call.narrow else middling if rows <= _MIDDLING_ROWS * groups else tall
     )
@@ -39,6 +40,7 @@ def _build(call: Call, tokens: int) -> Build:
     return Build(MODULE, configs.choose(*kind(call), tokens), SM90)
 
 
+@inlined
 def run(arch: Architecture, call: Call, outputs: GemmOutputs) -> None:
     chosen = build(arch, call)
     cluster = chosen.config.cluster

@@ -1,10 +1,11 @@
-"""The launch of the Triton kernel, which takes any call. Imports Triton lazily."""
+"""The launch of the Triton kernel, which takes any call. It imports Triton lazily."""
 
 from typing import NamedTuple
 
 import torch
 
 from dualpath.runtime.architectures import CPU, Architecture
+from dualpath.runtime.tracing import inlined
 from dualpath.specs import sequence_scales as spec
 from dualpath.specs.attention import dense_strides, total_rows
 from dualpath.specs.sequence_scales import SequencesCall, SequencesOutputs
@@ -18,7 +19,7 @@ class Shape(NamedTuple):
     """Everything that is fixed at compile time."""
 
     size: int
-    rows: int  # of a unit, at a time
+    rows: int  # A work tile is handled this many rows at a time.
     width: int
     stride_unit: int
     scanned: int
@@ -27,6 +28,7 @@ class Shape(NamedTuple):
     fp8_conversion: bool
 
 
+@inlined
 def run(arch: Architecture, call: SequencesCall, outputs: SequencesOutputs) -> None:
     from dualpath.triton_kernels.attention.quantize_sequences.kernel import quantize_sequences
 
@@ -35,8 +37,9 @@ def run(arch: Architecture, call: SequencesCall, outputs: SequencesOutputs) -> N
     x, lengths = call.x, (call.cu_seqlens, call.seqlens)
     (*strides, feature_stride), (rows, heads, size) = dense_strides(x), x.shape[-3:]
     unit = 1 if any(stride % 8 for stride in strides) else 8
-    warps = 2 if call.along_tokens else 4  # there, the maxima cross warps
-    scanned = 16 if arch.family is CPU else 32 * warps  # the interpreter scans element by element
+    warps = 2 if call.along_tokens else 4  # Along the tokens, the maxima cross warps.
+    # The interpreter scans element by element.
+    scanned = 16 if arch.family is CPU else 32 * warps
     runtime.launch(
         arch,
         quantize_sequences,
@@ -52,14 +55,14 @@ def run(arch: Architecture, call: SequencesCall, outputs: SequencesOutputs) -> N
         rebase=int(call.rebase),
         ENCODING=call.encoding,
         SHAPE=Shape(
-            size,
+            int(size),
             2 * _ROWS if arch.family is CPU else _ROWS,
             64 if size <= 64 else spec.TILE,
             unit,
             scanned,
             call.dense,
             call.along_tokens,
-            arch.converts_to_fp8,
+            arch.converts_fp8,
         ),
         num_warps=warps,
         enable_fp_fusion=False,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from dualpath.cute_kernels.jit.support import HOPPER_TILE_BYTES
+from dualpath.cute_kernels.common.limits import HOPPER_TILE_BYTES
 
 TILE_ROWS = 64  # (token, query head) pairs in a step
 WARPGROUP_KEYS = 64

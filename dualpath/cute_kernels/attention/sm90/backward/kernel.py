@@ -18,7 +18,7 @@ from dualpath.cute_kernels.attention.sm90.backward.arguments import BackwardArgu
 from dualpath.cute_kernels.attention.sm90.backward.block import Block, Descriptors, describe
 from dualpath.cute_kernels.attention.sm90.backward.config import BackwardConfig
 from dualpath.cute_kernels.attention.sm90.backward.consumer import MathsWarpgroup
-from dualpath.cute_kernels.jit.placeholders import placeholder
+from dualpath.cute_kernels.jit.entry import entry_point_of
 
 _MOVER_REGISTERS, _MATHS_REGISTERS = 24, 240
 
@@ -79,4 +79,4 @@ class BackwardKernel:
 
 def entry_point(config: BackwardConfig) -> tuple[Any, ...]:
     """The function to compile and the arguments to compile it against."""
-    return BackwardKernel(config), placeholder(BackwardArguments), cute.runtime.make_fake_stream()
+    return entry_point_of(BackwardKernel(config), BackwardArguments)

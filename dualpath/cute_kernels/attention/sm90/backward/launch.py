@@ -1,4 +1,4 @@
-"""Which backward calls the Hopper kernel takes, and its launch. Imports no DSL until it runs."""
+"""Which backward calls the Hopper kernel takes, and its launch. It imports the DSL lazily."""
 
 import torch
 from torch import Tensor
@@ -7,11 +7,12 @@ from dualpath.cute_kernels.attention.common.launch import layout_objections
 from dualpath.cute_kernels.attention.sm90.backward import config as configs
 from dualpath.cute_kernels.attention.sm90.forward.config import LARGEST_HEAD_DIM
 from dualpath.cute_kernels.attention.sm90.forward.launch import input_objections
-from dualpath.cute_kernels.jit import cache
+from dualpath.cute_kernels.jit import launcher
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.support import build_objections
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.tracing import inlined, minimum
 from dualpath.specs import attention_backward as spec
 from dualpath.specs import attention_metadata
 from dualpath.specs.attention import total_rows
@@ -28,20 +29,19 @@ def objections(arch: Architecture, call: BackwardCall) -> list[str]:
 
 
 def slower(call: BackwardCall) -> str | None:
-    """With so few keys a query, clearing and rounding dQ's sums costs more than two products."""
+    """With few keys, clearing and rounding dQ's accumulator costs more than two GEMMs."""
     forward = call.forward
     if forward.left + forward.right >= _NARROW_WINDOW:
         return None
-    (*_, heads, size), (*_, kv_heads, size_v) = forward.q.shape, forward.v.shape
-    if heads < 4 * kv_heads or max(size, size_v) > 128:
+    if forward.group < 4 or max(forward.head_dims) > 128:
         return None
     return f"Triton is faster for grouped heads and windows of up to {_NARROW_WINDOW} keys"
 
 
 def configure(call: BackwardCall) -> configs.BackwardConfig:
-    q, _, v = call.forward[:3]
-    sizes = (q.shape[-1], v.shape[-1], q.shape[-2] // v.shape[-2])
-    return configs.choose(q.dtype, *sizes, call.forward.softcap > 0, call.deterministic)
+    forward = call.forward
+    options = forward.group, forward.cap > 0, forward.deterministic
+    return configs.choose(forward.q.dtype, *forward.head_dims, *options)
 
 
 def build(arch: Architecture, call: BackwardCall) -> Build:
@@ -55,35 +55,45 @@ def _readable(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
+@inlined
 def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
-    from dualpath.cute_kernels.attention.sm90.backward.arguments import pack
+    from dualpath.cute_kernels.attention.common import arguments as common
+    from dualpath.cute_kernels.attention.sm90.backward.arguments import BackwardArguments
 
     forward, q = call.forward, call.forward.q
     if spec.is_empty(forward):
         spec.write_empty(call, gradients)
         return
     chosen = build(arch, call)
-    kernel, config = cache.kernel(chosen), chosen.config
-    call = call._replace(dout=_readable("dout", call.dout), out=_readable("out", call.out))
+    config, dout, out = chosen.config, _readable("dout", call.dout), _readable("out", call.out)
     parts = spec.query_parts(forward, config.tile_keys, arch.multiprocessors)
-    units = attention_metadata.max_work_tiles(
+    work_tiles = attention_metadata.max_work_tiles(
         total_rows(forward.k), forward.batch, forward.k.shape[-2] * parts, 1, config.tile_keys
     )
-    rows = total_rows(q) * q.shape[-2]
-    scratch = (
-        q.new_empty(attention_metadata.workspace_words(forward.batch), dtype=torch.int32),
-        q.new_empty(2 * rows, dtype=torch.float32),
-        q.new_empty(rows * config.panels * configs.SUM_ROW_BYTES, dtype=torch.uint8),
-        q.new_empty(
-            rows * config.panels * config.ordered // config.packed_heads, dtype=torch.int32
-        ),
-    )
+    blocks, rows = minimum(work_tiles, arch.multiprocessors), total_rows(q) * q.shape[-2]
+    workspace = q.new_empty((attention_metadata.workspace_words(forward.batch),), dtype=torch.int32)
+    statistics = q.new_empty((2 * rows,), dtype=torch.float32)
+    sums = q.new_empty((rows * config.panels * configs.SUM_ROW_BYTES,), dtype=torch.uint8)
+    counters = rows * config.panels * config.ordered // config.packed_heads
+    turns = q.new_empty((counters,), dtype=torch.int32)
     delta = None if gradients.dsinks is None else spec.new_delta(call)
-    with spec.partial_sums(gradients, parts) as partials:
-        counts = (parts, min(units, arch.multiprocessors))
-        kernel(
-            pack(call, (gradients.dq, *partials), delta, scratch, counts),
-            torch._C._cuda_getCurrentRawStream(q.get_device()),
-        )
+    dk, dv = spec.partial_gradients(gradients, parts)
+    arguments = BackwardArguments(
+        forward=common.arguments_of(forward, out, call.lse, workspace, blocks),
+        dout=common.operand_of(dout),
+        dlse=common.per_row_operand(call.dlse, forward.lse_token_major),
+        delta=common.per_row_operand(delta, token_major=False),
+        dq=common.operand_of(gradients.dq),
+        dk=common.operand_of(dk),
+        dv=common.operand_of(dv),
+        statistics=statistics.data_ptr(),
+        sums=sums.data_ptr(),
+        turns=turns.data_ptr(),
+        parts=parts,
+        tokens=total_rows(q),
+    )
+    launcher.launch(chosen, call.device, arguments)
+    if parts > 1:
+        spec.add_parts([dk, dv], gradients, parts)
     if delta is not None and gradients.dsinks is not None:
         spec.write_sink_gradient(call, delta, gradients.dsinks)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from dualpath.cute_kernels.jit.support import HOPPER_TILE_BYTES
+from dualpath.cute_kernels.common.limits import HOPPER_TILE_BYTES
 from dualpath.specs import sequence_scales
 from dualpath.specs.attention_metadata import head_packs
 from dualpath.specs.buffers import round_up

@@ -27,7 +27,7 @@ from dualpath.cute_kernels.attention.sm90.forward.consumer import MathsWarpgroup
 from dualpath.cute_kernels.attention.sm90.forward.decoder import decode_keys, decode_values
 from dualpath.cute_kernels.attention.sm90.forward.transposer import transpose_values
 from dualpath.cute_kernels.common import ptx
-from dualpath.cute_kernels.jit.placeholders import placeholder
+from dualpath.cute_kernels.jit.entry import entry_point_of
 
 # (decoder, maths) warpgroups -> registers per thread of (the loaders, each decoder, the maths).
 # Together they are what a block gets.
@@ -119,5 +119,4 @@ def _decode(block: Block, warp: Int32, registers: cutlass.Constexpr) -> None:
 
 def entry_point(config: ForwardConfig) -> tuple[Any, ...]:
     """The function to compile and the arguments to compile it against."""
-    arguments = placeholder(Arguments), placeholder(Serving)
-    return ForwardKernel(config), *arguments, cute.runtime.make_fake_stream()
+    return entry_point_of(ForwardKernel(config), Arguments, Serving)

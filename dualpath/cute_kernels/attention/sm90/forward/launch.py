@@ -1,4 +1,4 @@
-"""Which attention calls the Hopper kernel takes, and its launch. Imports no DSL until it runs."""
+"""Which attention calls the Hopper kernel takes, and its launch. It imports the DSL lazily."""
 
 from dualpath.cute_kernels.attention.common.launch import launch, operand_objections
 from dualpath.cute_kernels.attention.sm90.forward import config as configs
@@ -6,6 +6,7 @@ from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.support import build_objections, hopper_objections
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.tracing import inlined
 from dualpath.specs.attention import AttentionCall, AttentionOutputs
 
 MODULE = "dualpath.cute_kernels.attention.sm90.forward.kernel"
@@ -18,25 +19,25 @@ def objections(arch: Architecture, call: AttentionCall) -> list[str]:
 
 def input_objections(arch: Architecture, call: AttentionCall, largest_head_dim: int) -> list[str]:
     reasons = hopper_objections(arch)
-    head_dim = max(call.q.shape[-1], call.v.shape[-1])
+    head_dim = max(call.head_dims)
     if head_dim > largest_head_dim:
         reasons.append(f"head size is {head_dim}; it takes up to {largest_head_dim}")
     return reasons or operand_objections(call)
 
 
 def configure(call: AttentionCall) -> configs.ForwardConfig:
-    q_shape, v_shape, serving = call.q.shape, call.v.shape, call.serving
-    common = (call.q.dtype, q_shape[-1], v_shape[-1], q_shape[-2] // v_shape[-2], call.softcap > 0)
-    if serving is None:
-        window = min(call.left + call.right + 1, configs.WIDE_WINDOW)
-        return configs.choose(*common, window=window)
-    page_size = 0 if serving.page_table is None else v_shape[1]
-    return configs.choose(*common, serving.out_dtype, call.microscaled, page_size)
+    common = (call.q.dtype, *call.head_dims, call.group, call.cap > 0)
+    if not call.fp8 and call.page_table is None:
+        window = call.left + call.right + 1
+        return configs.choose(*common, window=int(min(window, configs.WIDE_WINDOW)))
+    page_size = 0 if call.page_table is None else int(call.v.shape[1])
+    return configs.choose(*common, call.result_dtype, call.microscaled, page_size)
 
 
 def build(arch: Architecture, call: AttentionCall) -> Build:
     return Build(MODULE, configure(call), SM90)
 
 
+@inlined
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
     launch(build(arch, call), arch.multiprocessors, call, outputs)

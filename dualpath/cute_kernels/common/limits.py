@@ -1,0 +1,5 @@
+"""What a kernel's configuration must fit. This module imports no DSL."""
+
+from dualpath.runtime.architectures import HOPPER
+
+HOPPER_TILE_BYTES = HOPPER.shared_bytes - 1024  # Barriers and work tile records take the rest.

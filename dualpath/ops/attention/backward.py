@@ -1,0 +1,116 @@
+"""Attention's backward pass, which is an op of its own that autograd calls.
+
+Its two functions aren't exported. Their arguments are what a mismatch dump stores.
+"""
+
+import functools
+import random
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dualpath.cute_kernels.attention.sm90.backward import launch as sm90
+from dualpath.ops import kernels
+from dualpath.ops.attention import flops, samples, tolerance, validate, values
+from dualpath.reference import attention_backward as reference
+from dualpath.runtime import frontend, library, tracing
+from dualpath.runtime.autograd import no_second_derivative
+from dualpath.runtime.registry import Checks, Gradient, Op
+from dualpath.specs.attention import AttentionCall, AttentionOutputs
+from dualpath.specs.attention_backward import BackwardCall, Gradients
+from dualpath.triton_kernels.attention import launch_backward as triton
+
+
+def varlen_attention_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *,
+    dlse: Tensor | None = None, **options: Any,
+) -> Gradients:  # fmt: skip
+    """The gradients of the `varlen_attention` call with these options that gave `out` and `lse`."""
+    forward = AttentionCall(q, k, v, **options)
+    return frontend.call(PACKED, BackwardCall(dout, out, lse, forward, dlse))
+
+
+def attention_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *,
+    dlse: Tensor | None = None, **options: Any,
+) -> Gradients:  # fmt: skip
+    """The gradients of the `attention` call with these options that gave `out` and `lse`."""
+    forward = AttentionCall(q, k, v, **options)
+    return frontend.call(DENSE, BackwardCall(dout, out, lse, forward, dlse))
+
+
+def differentiate(
+    forward: AttentionCall, saved: AttentionOutputs, upstream: AttentionOutputs, _: Collection[str]
+) -> dict[str, Tensor | None]:
+    assert saved.lse is not None
+    dout = torch.zeros_like(saved.out) if upstream.out is None else upstream.out
+    call = BackwardCall(dout, saved.out, saved.lse, forward, upstream.lse)
+    gradients = frontend.call(DENSE if forward.dense else PACKED, call)
+    return {"q": gradients.dq, "k": gradients.dk, "v": gradients.dv, "sinks": gradients.dsinks}
+
+
+def _lower(call: BackwardCall) -> BackwardCall:
+    forward = validate.lower(call.forward)
+    if not forward.deterministic and tracing.replayed(torch.are_deterministic_algorithms_enabled)():
+        forward = forward._replace(deterministic=True)
+    return call._replace(forward=forward)
+
+
+def _allocate(call: BackwardCall) -> Gradients:
+    inputs = call.forward.q, call.forward.k, call.forward.v, call.forward.sinks
+    return Gradients._make(None if x is None else x.new_empty(x.shape) for x in inputs)
+
+
+_KERNELS = (
+    kernels.cute("attention_backward_sm90", sm90, kernels.ON_HOPPER),
+    kernels.triton("attention_backward", triton.run),
+    kernels.reference("attention_backward", reference.run),
+)
+_DIFFERENTIABLE = (
+    "dout",
+    "out",
+    "lse",
+    "dlse",
+    "forward.q",
+    "forward.k",
+    "forward.v",
+    "forward.sinks",
+)
+
+
+def _register(
+    function: Callable[..., Gradients],
+    validate_forward: Callable[[AttentionCall], AttentionCall],
+    typical: Callable[..., dict[str, Any]],
+    sample: Callable[..., dict[str, Any]],
+) -> Op[BackwardCall, BackwardCall, Gradients]:
+    with_results = functools.partial(
+        samples.of_backward, function.__name__.removesuffix("_backward")
+    )
+    return library.register(
+        Op(
+            function,
+            arguments=BackwardCall,
+            outputs=Gradients,
+            validate=lambda call: validate.backward(call, validate_forward),
+            lower=_lower,
+            allocate=_allocate,
+            kernels=_KERNELS,
+            gradient=Gradient(_DIFFERENTIABLE, no_second_derivative("attention")),
+            flops=flops.backward,
+            checks=Checks(
+                tolerance.gradient_differences,
+                typical=lambda device: with_results(typical(device), random.Random(0)),
+                sample=lambda rng, device: with_results(sample(rng, device), rng),
+                values=lambda call: values.check(call.forward),
+            ),
+        )
+    )
+
+
+PACKED = _register(
+    varlen_attention_backward, validate.packed, samples.typical_packed, samples.packed
+)
+DENSE = _register(attention_backward, validate.dense, samples.typical_dense, samples.dense)

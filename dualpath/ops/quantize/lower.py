@@ -1,0 +1,157 @@
+"""Turns the family's valid arguments into the calls that its two kernels take, and allocates."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from dualpath.formats import Format, encoding_of
+from dualpath.ops.quantize.arguments import (
+    ActivationArguments,
+    ActivationBackwardArguments,
+    AmaxArguments,
+    DequantizeArguments,
+    FakeQuantizeArguments,
+    GatedArguments,
+    GatedBackwardArguments,
+    QuantizeArguments,
+)
+from dualpath.specs.activations import GATED_KINDS, PARAMETERS, Activation
+from dualpath.specs.buffers import Buffer, buffers, laid_out
+from dualpath.specs.encoding import Encoding
+from dualpath.specs.quantize import DequantizeCall, DequantizeOutputs, FusedCall, FusedOutputs
+
+
+def quantize(args: QuantizeArguments) -> FusedCall:
+    call = _call(args.x, encoding_of(args.fmt), args.with_amax)._replace(
+        group_sizes=args.group_sizes
+    )
+    if args.amax is not None:
+        shape = (2,) if call.groups is None else (2, call.groups)
+        call = call._replace(given_amax=args.amax.detach().expand(shape))
+    return call if args.rng_state is None else call._replace(rng_state=args.rng_state.contiguous())
+
+
+def amax(args: AmaxArguments) -> FusedCall:
+    return _call(args.x, encoding_of(args.fmt).amax_only)._replace(group_sizes=args.group_sizes)
+
+
+def fake_quantize(args: FakeQuantizeArguments) -> FusedCall:
+    call = quantize(QuantizeArguments(args.x, args.fmt, amax=args.amax, rng_state=args.rng_state))
+    return call._replace(encoding=fake_encoding(args.fmt), fake=True)
+
+
+def fake_encoding(fmt: Format) -> Encoding:
+    """The one direction that `fake_quantize` decodes."""
+    encoding, columnwise = encoding_of(fmt).unswizzled, not fmt.rowwise
+    return encoding._replace(columnwise=columnwise, hadamard=columnwise and encoding.hadamard)
+
+
+def activation(args: ActivationArguments) -> FusedCall:
+    return _call(args.x, _fused(args.fmt), args.with_amax)._replace(
+        activation=Activation(args.kind)
+    )
+
+
+def activation_backward(args: ActivationBackwardArguments) -> FusedCall:
+    if args.kind == "identity" or args.x is None:
+        return _call(args.dy, _fused(args.fmt), args.with_amax)._replace(dbias=args.dbias)
+    call = activation(ActivationArguments(args.x, args.kind, args.fmt, args.with_amax))
+    return call._replace(dy=_matrix(args.dy), dbias=args.dbias)
+
+
+def gated_activation(args: GatedArguments) -> FusedCall:
+    return _call(args.x, _fused(args.fmt), args.with_amax)._replace(activation=gated(args))
+
+
+def gated(args: GatedArguments) -> Activation:
+    function = GATED_KINDS[args.kind]
+    given = {name: getattr(args, name) for name in PARAMETERS.get(function, ())}
+    parameters = {name: float(value) for name, value in given.items() if value is not None}
+    return Activation(function, True, int(args.interleave or 0), **parameters)
+
+
+def gated_activation_backward(args: GatedBackwardArguments) -> FusedCall:
+    return gated_activation(args.forward)._replace(dy=_matrix(args.dy))
+
+
+def dequantize(args: DequantizeArguments) -> DequantizeCall:
+    qt, direction = args.qt, "columnwise" if args.columnwise else "rowwise"
+    encoding, rows, columns = encoding_of(qt.format), math.prod(qt.shape[:-1]), qt.shape[-1]
+    groups = None if qt.group_sizes is None else qt.group_sizes.shape[0]
+    data, scales = buffers(encoding, rows, columns, args.columnwise, groups)
+    return DequantizeCall(
+        data=laid_out(getattr(qt, f"{direction}_data"), data),
+        scales=laid_out(getattr(qt, f"{direction}_scales"), scales),
+        encoding=encoding,
+        columnwise=args.columnwise,
+        dtype=args.dtype,
+        rows=rows,
+        columns=columns,
+        amax=getattr(qt, f"{direction}_amax").contiguous() if encoding.tensor_scale else None,
+        group_sizes=qt.group_sizes,
+        leading=tuple(qt.shape[:-1]),
+    )
+
+
+def allocate(call: FusedCall) -> FusedOutputs:
+    x, rows, encoding = call.x, call.x.shape[0], None if call.fake else call.encoding
+    per_group = () if call.groups is None else (call.groups,)
+
+    def direction(columnwise: bool) -> list[Tensor | None]:
+        if encoding is None or not (encoding.columnwise if columnwise else encoding.rowwise):
+            return [None, None]
+        return [
+            _empty(x, y) for y in buffers(encoding, rows, call.columns, columnwise, call.groups)
+        ]
+
+    (rowwise_data, rowwise_scales), (columnwise_data, columnwise_scales) = map(
+        direction, (False, True)
+    )
+    amax_shape = (2, *per_group) if call.tensor_scale else per_group
+    return FusedOutputs(
+        values=x.new_empty(_unfolded(call.leading, rows, call.columns))
+        if encoding is None
+        else None,
+        rowwise_data=rowwise_data,
+        rowwise_scales=rowwise_scales,
+        columnwise_data=columnwise_data,
+        columnwise_scales=columnwise_scales,
+        amax=x.new_empty(amax_shape, dtype=torch.float32)
+        if call.amax or call.tensor_scale
+        else None,
+        dbias=x.new_empty((call.columns,)) if call.dbias else None,
+        group_sizes=x.new_empty(per_group, dtype=torch.int32) if per_group else None,
+    )
+
+
+def allocate_dequantized(call: DequantizeCall) -> DequantizeOutputs:
+    shape = _unfolded(call.leading, call.rows, call.columns)
+    return DequantizeOutputs(call.data.new_empty(shape, dtype=call.dtype))
+
+
+def _call(x: Tensor, encoding: Encoding | None, with_amax: bool = False) -> FusedCall:
+    return FusedCall(_matrix(x), encoding=encoding, amax=with_amax, leading=tuple(x.shape[:-1]))
+
+
+def _matrix(tensor: Tensor) -> Tensor:
+    """This copies only if no single stride steps through all the leading dimensions."""
+    if tensor.ndim == 2:
+        return tensor
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _fused(fmt: Format | None) -> Encoding | None:
+    """A tensor scale needs the whole result's amax first, so it takes a second call."""
+    encoding = None if fmt is None else encoding_of(fmt)
+    return None if encoding is None or encoding.tensor_scale else encoding
+
+
+def _unfolded(leading: tuple[int, ...] | None, rows: int, columns: int) -> tuple[int, ...]:
+    return (rows, columns) if leading is None else (*leading, columns)
+
+
+def _empty(like: Tensor, buffer: Buffer) -> Tensor:
+    if buffer.column_major:
+        return like.new_empty_strided(buffer.shape, (1, buffer.shape[0]), dtype=buffer.dtype)
+    return like.new_empty(buffer.shape, dtype=buffer.dtype)

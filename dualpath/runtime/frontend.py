@@ -1,0 +1,96 @@
+"""The way from a public function to its outputs.
+
+A plain eager call runs from a plan and skips torch's dispatcher, which alone would cost more host
+time than all the rest. A call that something in torch has to see goes through the torch op.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dualpath import dispatch
+from dualpath.runtime import (
+    autograd,
+    flops,
+    library,
+    plans,
+    records,
+    settings,
+    torch_private,
+    tracing,
+)
+from dualpath.runtime.registry import AnyOp, Args, Op, Outputs
+from dualpath.runtime.stand_ins import TracedTensor
+
+_is_compiling, _is_watching = torch.compiler.is_compiling, torch_private.is_watching
+_PLAIN = (*tracing.PLAIN_TENSORS, TracedTensor)
+
+
+def call(op: Op[Args, Any, Outputs], args: Args) -> Outputs:
+    outputs: Outputs
+    if _is_compiling() or _is_watching():
+        outputs = _through_torch(op, args)
+    else:
+        outputs = plans.run(_eager, op, args)
+    return outputs
+
+
+def _eager(op: AnyOp, args: Any) -> Any:
+    """This is what a plan is traced from."""
+    if any(map(_needs_torch, records.tensors(args).values())):
+        tracing.stop()
+        return _through_torch(op, args)
+    args = _prepared(op, args)
+    inputs = autograd.inputs_needing_gradients(op, args)
+    if not inputs:
+        return dispatch.run(op, args)
+    overrides = settings.current_overrides()
+    return autograd.run_recorded(op, args, inputs, overrides, lambda full: dispatch.run(op, full))
+
+
+def _needs_torch(tensor: Tensor) -> bool:
+    """Whether its memory doesn't hold its values as they are."""
+    return type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg()
+
+
+def _through_torch(op: AnyOp, args: Any) -> Any:
+    if not _is_compiling():
+        flops.inform_counters()
+    if any(_is_distributed(tensor) for tensor in records.tensors(args).values()):
+        from dualpath.runtime import sharding
+
+        return sharding.run(op, args, call)
+    return library.call(op, _prepared(op, args), settings.current_overrides())
+
+
+def _is_distributed(tensor: Tensor) -> bool:
+    """Importing DTensor takes long, so this looks only at the tensor."""
+    return hasattr(tensor, "device_mesh") and hasattr(tensor, "placements")
+
+
+def _prepared(op: AnyOp, args: Any) -> Any:
+    return op.prepare(op.validate(_autocast(op, args) if torch_private.any_autocast() else args))
+
+
+def _autocast(op: AnyOp, args: Any) -> Any:
+    """Casts FP32 or mixed operands. Those that share a 16-bit type are valid, and keep it."""
+    operands = {name: getattr(args, name) for name in op.autocast(args)}
+    operands = {name: x for name, x in operands.items() if isinstance(x, Tensor)}
+    dtypes = {x.dtype for x in operands.values()}
+    if not dtypes <= {torch.float32, torch.bfloat16, torch.float16}:
+        return args
+    if len(dtypes) < 2 and torch.float32 not in dtypes:
+        return args
+    device = next(iter(operands.values())).device.type
+    dtype = _autocast_dtype(device)
+    if dtype == torch.float32:
+        return args
+    return args._replace(**{name: x.to(dtype) for name, x in operands.items()})
+
+
+@tracing.replayed
+def _autocast_dtype(device: str) -> torch.dtype:
+    """FP32 stands for a device on which autocast is off."""
+    enabled = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if enabled else torch.float32

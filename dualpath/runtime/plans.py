@@ -1,0 +1,90 @@
+"""The cache of plans.
+
+The key is the function, the op, the settings, the type of each field of the record, and the value
+of each option. A key has a few plans, whose guards tell apart dtypes, head shapes, alignments and
+whatever else the traced code branched on.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+
+from dualpath.runtime import settings, torch_private, tracing
+from dualpath.runtime.program import MISS, Plan
+from dualpath.runtime.registry import Op
+
+Args = TypeVar("Args")
+Outputs = TypeVar("Outputs")
+
+MOST_KEYS, MOST_PLANS_PER_KEY = 512, 16
+
+# Readers take no lock, so an entry is replaced and never changed.
+_plans: dict[Hashable, tuple[Plan, ...]] = {}
+_lock = threading.Lock()
+
+
+def run(
+    function: Callable[[Op[Args, Any, Outputs], Args], Outputs],
+    op: Op[Args, Any, Outputs],
+    args: Any,
+) -> Outputs:
+    """`function(op, args)`, by a plan if one fits."""
+    key = (
+        function,
+        op,
+        settings.snapshot(),
+        torch.is_grad_enabled(),
+        torch_private.any_autocast(),
+        op.schema.options(args),
+        *map(type, args),
+    )
+    try:
+        candidates = _plans.get(key, ())
+    except TypeError:  # An option is unhashable, so it is probably bad input.
+        return function(op, args)
+    for plan in candidates:
+        outputs: Outputs = plan.run(args)
+        if outputs is not MISS:
+            return outputs
+    return _run_and_plan(function, op, args, key)
+
+
+def clear() -> None:
+    with _lock:
+        _plans.clear()
+
+
+def _run_and_plan(function: Callable[..., Outputs], op: Op, args: Any, key: Hashable) -> Outputs:
+    if not all(isinstance(args[index], tracing.CONSTANTS) for index in op.schema.option_fields):
+        return function(op, args)
+    trace, failure = tracing.Trace(), None
+    try:
+        outputs: Outputs = trace.run(function, op, trace.take(args, op.schema.option_fields))
+    except tracing.Stopped as stopped:
+        if stopped.lasting:
+            trace.program.finish_with_call(function, op)
+            _store(key, trace.program.compile())
+    except Exception as error:
+        if trace.in_call:
+            raise
+        failure = repr(error)
+    else:
+        _store(key, trace.program.compile())
+        return outputs
+    # On the real arguments, bad input raises an error that speaks of no stand-in.
+    outputs = function(op, args)
+    if failure:
+        message = f"dualpath could not plan this {op.name} call, which costs host time: {failure}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return outputs
+
+
+def _store(key: Hashable, plan: Plan) -> None:
+    """The newest plan is tried first. The oldest plans and keys make room."""
+    with _lock:
+        _plans[key] = (plan, *_plans.pop(key, ()))[:MOST_PLANS_PER_KEY]
+        if len(_plans) > MOST_KEYS:
+            del _plans[next(iter(_plans))]

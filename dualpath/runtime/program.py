@@ -1,0 +1,120 @@
+"""Collects a plan's steps and guards, drops those it doesn't need, and compiles the rest."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+# A plan returns this when one of its guards fails.
+MISS: Any = object()
+
+_VARIABLE = re.compile(r"\bv\d+\b")
+
+
+class _Step(NamedTuple):
+    text: str
+    writes: tuple[str, ...]
+    reads: frozenset[str]
+    required: bool  # It is a guard or has an effect, so it stays even if nothing reads it.
+    pure: bool  # It depends on nothing but the numbers that it reads.
+
+
+class Plan(NamedTuple):
+    run: Callable[[Any], Any]
+    source: str
+
+
+class Program:
+    """Variables are called `v0`, `v1` and so on, and constants `c0`, `c1` and so on."""
+
+    argument = "v0"
+
+    def __init__(self) -> None:
+        self._steps: list[_Step] = []
+        self._guards: set[str] = set()
+        self._constants: dict[str, Any] = {"MISS": MISS, "__name__": __name__}
+        self._pinned: dict[str, str] = {}
+        self._variables = 1
+
+    def constant(self, value: Any) -> str:
+        if value is None or type(value) in (bool, int):
+            return f"({value})" if value and value < 0 else repr(value)
+        for name, known in self._constants.items():
+            if known is value:
+                return name
+        name = f"c{len(self._constants)}"
+        self._constants[name] = value
+        return name
+
+    def assign(self, code: str, pure: bool = False, effect: bool = False) -> str:
+        (name,) = self._new_variables(1)
+        self._add(f"{name} = {code}", code, (name,), effect, pure)
+        return name
+
+    def unpack(self, sequence: str, count: int) -> list[str]:
+        """This is also a guard on the sequence's length."""
+        names = self._new_variables(count)
+        text = f"try: [{', '.join(names)}] = {sequence}\nexcept ValueError: return MISS"
+        self._add(text, sequence, tuple(names), required=True)
+        return names
+
+    def guard(self, condition: str, holds: bool = True) -> None:
+        if condition not in self._guards:
+            self._guards.add(condition)
+            text = f"if {'not ' * holds}({condition}): return MISS"
+            self._add(text, condition, (), required=True, pure=True)
+
+    def pin(self, variable: str, value: float) -> None:
+        """Guards that a number has this value, which settles all that follows from it."""
+        self._pinned[variable] = self.constant(value)
+
+    def finish(self, result: str) -> None:
+        self._add(f"return {result}", result, (), required=True)
+
+    def finish_with_call(self, function: Callable[..., Any], first: Any) -> None:
+        """Ends the plan with `function(first, the plan's argument)`."""
+        self.finish(f"{self.constant(function)}({self.constant(first)}, {self.argument})")
+
+    def compile(self) -> Plan:
+        constants = dict(self._constants)
+        steps = _without_unused(self._without_settled(constants))
+        body = "\n".join(step.text for step in steps).replace("\n", "\n    ")
+        source = f"def plan({self.argument}):\n    {body}\n"
+        exec(compile(source, "<dualpath plan>", "exec"), constants)
+        return Plan(constants["plan"], source)
+
+    def _without_settled(self, constants: dict[str, Any]) -> list[_Step]:
+        """Moves what follows from pinned numbers alone out of the plan and into `constants`."""
+        settled: dict[str, Any] = {}
+        steps = []
+        for step in self._steps:
+            if step.pure and step.reads <= settled.keys():
+                if step.writes:
+                    exec(step.text, constants, settled)
+                    constants[step.writes[0]] = settled[step.writes[0]]
+                continue
+            steps.append(step)
+            for name in step.writes:
+                if name in self._pinned:
+                    text = f"if {name} != {self._pinned[name]}: return MISS"
+                    steps.append(_Step(text, (), frozenset([name]), required=True, pure=False))
+                    settled[name] = eval(self._pinned[name], constants)
+        return steps
+
+    def _add(
+        self, text: str, code: str, writes: tuple[str, ...], required: bool, pure: bool = False
+    ) -> None:
+        self._steps.append(_Step(text, writes, frozenset(_VARIABLE.findall(code)), required, pure))
+
+    def _new_variables(self, count: int) -> list[str]:
+        first, self._variables = self._variables, self._variables + count
+        return [f"v{number}" for number in range(first, self._variables)]
+
+
+def _without_unused(steps: list[_Step]) -> list[_Step]:
+    used: set[str] = set()
+    kept = []
+    for step in reversed(steps):
+        if step.required or used.intersection(step.writes):
+            used |= step.reads
+            kept.append(step)
+    return kept[::-1]

@@ -1,0 +1,54 @@
+"""Every private torch call that the runtime makes, so that a new torch is checked in one place."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import guards
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+# This allocates on the current device, as Inductor's code does, in a third of `new_empty`'s time.
+empty_strided_cuda = guards._empty_strided_cuda  # type: ignore[attr-defined]
+# Builds without CUDA lack these two, and never call them.
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+any_autocast = torch._C._is_any_autocast_enabled
+dispatch_modes = _get_current_dispatch_mode_stack
+single_level_autograd = enable_single_level_autograd_function
+
+_mode_count = torch._C._len_torch_dispatch_stack
+_transforming = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
+
+
+def is_watching() -> bool:
+    """Whether a dispatch mode, `torch.func`, forward AD or the JIT tracer has to see each op."""
+    return (
+        bool(_mode_count() or _transforming() or _jit_tracing()) or forward_ad._current_level >= 0
+    )
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Autograd may pass a gradient of zeros that has no memory."""
+    return tensor._is_zerotensor()
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python wrapper that routes it through `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def below_autograd(op: Any, keys: Any) -> Iterator[Callable[..., Any]]:
+    """For an op's autograd kernel. It yields the op as the remaining dispatch keys run it."""
+    with torch._C._AutoDispatchBelowAutograd():
+        yield lambda *values: op.redispatch(keys & torch._C._after_autograd_keyset, *values)

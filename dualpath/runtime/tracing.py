@@ -1,0 +1,268 @@
+"""Turns one run of a host function into a *plan*: straight-line Python that repeats its effects.
+
+The function runs once on stand-ins for its tensors and numbers. Arithmetic on them becomes steps of
+the plan, and each branch on them becomes a *guard*. The plan returns `MISS` if a guard fails, and
+otherwise does just what the function would have done. So validation, support rules and launch code
+stay ordinary code, and a plan can't accept an input that they would have treated differently.
+
+Traced code keeps to three rules:
+
+- `int(size)` ties the plan to that value. Use it for what picks a kernel, such as a head size, and
+  never for a token count. `minimum` and `maximum` don't branch, and so serve counts better than
+  `min` and `max`.
+- It may call a tensor's methods. Anything else that takes a tensor, has an effect, or reads state
+  that can change, goes in a function marked `replayed`.
+- It compares tensors' identities with `same`, not `is`.
+"""
+
+import functools
+import numbers
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dualpath.formats import FORMATS
+from dualpath.runtime import records, torch_private
+from dualpath.runtime.program import Program
+from dualpath.runtime.stand_ins import TracedNumber, TracedTensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Values of these types can't change, so comparing one is a sound guard.
+CONSTANTS = (type(None), bool, str, torch.dtype, torch.device, numbers.Number, np.generic, *FORMATS)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+class Stopped(BaseException):
+    """Ends a trace. The function then runs on its real arguments."""
+
+    def __init__(self, lasting: bool) -> None:
+        self.lasting = lasting
+
+
+class _Active(threading.local):
+    trace: "Trace | None" = None
+
+
+_active = _Active()
+
+
+def stop() -> None:
+    """Every call that gets this far runs without a plan. Outside a trace, this does nothing."""
+    if _active.trace is not None:
+        raise Stopped(lasting=True)
+
+
+def postpone() -> None:
+    """This call runs without a plan, and the next one like it is traced again."""
+    if _active.trace is not None:
+        raise Stopped(lasting=False)
+
+
+def replayed(function: Function) -> Function:
+    """Marks a function that a plan calls each time, on real values, instead of tracing into it."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        trace = _active.trace
+        if trace is None:
+            return function(*args, **kwargs)
+        return trace.call(trace.program.constant(function), function, args, kwargs, effect=True)
+
+    return cast(Function, call)
+
+
+def inlined(run: Function) -> Function:
+    """Marks a kernel's `run` as code that keeps to the rules above. Any other is `replayed`."""
+    run.inlined = True  # type: ignore[attr-defined]
+    return run
+
+
+def same(first: Tensor | None, second: Tensor | None) -> bool:
+    if isinstance(first, TracedTensor) and isinstance(second, TracedTensor):
+        return first is second or first.trace.test("{} is {}", operator.is_, first, second)
+    return first is second
+
+
+def minimum(first: int, second: int) -> int:
+    return _pick("{0} if {0} < {1} else {1}", min, first, second)
+
+
+def maximum(first: int, second: int) -> int:
+    return _pick("{0} if {0} > {1} else {1}", max, first, second)
+
+
+def _pick(code: str, choose: Callable[[Any, Any], Any], *operands: Any) -> Any:
+    traced = [x for x in operands if isinstance(x, TracedNumber)]
+    return traced[0].trace.compute(code, choose, *operands) if traced else choose(*operands)
+
+
+class Trace:
+    """Runs operations on real values, and writes the steps that repeat them into `program`."""
+
+    def __init__(self) -> None:
+        self.program = Program()
+        self.in_call = False  # An error raised while it is set came from a call on real values.
+        self._known: dict[str, Any] = {}
+        # A container that is passed on unchanged needn't be rebuilt.
+        self._containers: dict[int, tuple[Any, str, Any]] = {}
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Traces `function`, whose result becomes the plan's. Returns the real result."""
+        outer, _active.trace = _active.trace, self
+        try:
+            result = function(*args)
+        finally:
+            _active.trace = outer
+        self.program.finish(self.code(result))
+        return self.real(result)
+
+    def take(self, record: Any, keyed: Sequence[int]) -> Any:
+        """Stands in for the plan's argument, given its fields' types and the `keyed` values."""
+        names, fields = self.program.unpack(self.program.argument, len(record)), []
+        for index, (name, value) in enumerate(zip(names, record, strict=True)):
+            if value is None or (index in keyed and isinstance(value, CONSTANTS)):
+                fields.append(value)
+            else:
+                fields.append(self._stand_in(name, value, typed=True))
+        return self._remember(record._make(fields), self.program.argument, record)
+
+    def compute(self, code: str, function: Callable[..., Any], *operands: Any) -> Any:
+        """The stand-in for a number that depends on nothing but `operands`."""
+        code = code.format(*map(self.code, operands))
+        if code not in self._known:
+            value = function(*map(self.real, operands))
+            self._known[code] = TracedNumber(self, self.program.assign(code, pure=True), value)
+        return self._known[code]
+
+    def test(self, code: str, function: Callable[..., Any], *operands: Any) -> bool:
+        outcome = bool(function(*map(self.real, operands)))
+        self.program.guard(code.format(*map(self.code, operands)), outcome)
+        return outcome
+
+    def read(self, code: str, value: Any) -> Any:
+        """The stand-in for a fact about a tensor."""
+        if code not in self._known:
+            self._known[code] = self._stand_in(self.program.assign(code), value, typed=True)
+        return self._known[code]
+
+    def call(
+        self, callee: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any], effect: bool
+    ) -> Any:
+        """A call without an `effect` is left out of the plan if nothing uses its result."""
+        listed = [*map(self.code, args), *(f"{key}={self.code(x)}" for key, x in kwargs.items())]
+        code, _active.trace = f"{callee}({', '.join(listed)})", None
+        try:
+            self.in_call = True
+            value = function(*map(self.real, args), **{k: self.real(x) for k, x in kwargs.items()})
+            self.in_call = False
+        finally:
+            _active.trace = self
+        if not effect and not isinstance(value, Tensor):
+            return self.read(code, value)
+        name = self.program.assign(code, effect=effect)
+        # A function that returned None once is taken to have no result.
+        return None if value is None else self._stand_in(name, value, typed=True)
+
+    def allocate(
+        self, like: "TracedTensor", shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype
+    ) -> Tensor:
+        layout = tuple(shape), tuple(strides)
+        if like.is_cuda:
+            function: Any = torch_private.empty_strided_cuda
+            tensor = self.call(
+                self.program.constant(function), function, (*layout, dtype), {}, False
+            )
+        else:
+            function, options = Tensor.new_empty_strided, {"dtype": dtype}
+            tensor = self.call(
+                self.program.constant(function), function, (like, *layout), options, False
+            )
+        facts = {"shape": layout[0], "stride()": layout[1], "dtype": dtype, "device": like.device}
+        self._known |= {f"{tensor.variable}.{fact}": value for fact, value in facts.items()}
+        return cast(Tensor, tensor)
+
+    def code(self, value: Any) -> str:
+        """An expression for `value`, which may hold stand-ins."""
+        if isinstance(value, (TracedNumber, TracedTensor)):
+            return value.variable
+        if id(value) in self._containers:
+            return self._containers[id(value)][1]
+        if not _holds_stand_in(value):
+            return self.program.constant(value)
+        items, kind = "".join(f"{self.code(x)}, " for x in _items(value)), type(value)
+        if kind in (tuple, list):
+            return f"({items})" if kind is tuple else f"[{items}]"
+        if isinstance(value, tuple):
+            return (
+                f"{self.program.constant(tuple.__new__)}({self.program.constant(kind)}, ({items}))"
+            )
+        return f"{self.program.constant(kind)}({items})"
+
+    def real(self, value: Any) -> Any:
+        if isinstance(value, (TracedNumber, TracedTensor)):
+            return value.value
+        if id(value) in self._containers:
+            return self._containers[id(value)][2]
+        return (
+            _rebuilt(value, list(map(self.real, _items(value))))
+            if _holds_stand_in(value)
+            else value
+        )
+
+    def _stand_in(self, name: str, value: Any, typed: bool = False) -> Any:
+        """For the variable `name`. With `typed`, its type is known to be the same each time."""
+        kind, program = type(value), self.program
+        if value is None or kind in (bool, torch.dtype):
+            program.guard(f"{name} is {program.constant(value)}")
+            return value
+        if not typed:
+            program.guard(f"type({name}) is {program.constant(kind)}")
+        if kind in (int, float):
+            return TracedNumber(self, name, value)
+        if kind in PLAIN_TENSORS:
+            return TracedTensor.of(self, name, value)
+        if isinstance(value, CONSTANTS):
+            program.guard(f"{name} == {program.constant(value)}")
+            return value
+        if kind in (tuple, list, torch.Size) or (
+            isinstance(value, tuple) and records.field_names(kind)
+        ):
+            names = program.unpack(name, len(value))
+        elif records.field_names(kind):
+            names = [program.assign(f"{name}.{field}") for field in records.field_names(kind)]
+        else:
+            raise Stopped(lasting=True)
+        items = [
+            self._stand_in(n, x, kind is torch.Size)
+            for n, x in zip(names, _items(value), strict=True)
+        ]
+        return self._remember(_rebuilt(value, items), name, value)
+
+    def _remember(self, stand_in: Any, name: str, value: Any) -> Any:
+        if stand_in != ():
+            self._containers[id(stand_in)] = stand_in, name, value
+        return stand_in
+
+
+def _items(value: Any) -> Sequence[Any]:
+    if isinstance(value, (tuple, list)):
+        return value
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
+    return [getattr(value, name) for name in records.field_names(type(value))]
+
+
+def _rebuilt(container: Any, items: list[Any]) -> Any:
+    kind = tuple if type(container) is torch.Size else type(container)
+    return kind(items) if kind in (tuple, list) else kind(*items)
+
+
+def _holds_stand_in(value: Any) -> bool:
+    stands_in = isinstance(value, (TracedNumber, TracedTensor))
+    return stands_in or any(map(_holds_stand_in, _items(value)))
