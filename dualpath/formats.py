@@ -3,7 +3,6 @@
 Saved files name these classes by module and name, so they can't move.
 """
 
-import functools
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -159,7 +158,6 @@ def to_text(fmt: Format) -> str:
     return " ".join(words)
 
 
-@functools.cache
 def from_text(text: str) -> Format:
     kinds = {kind.__name__: kind for kind in FORMATS}
     values: dict[str, Any] = {
@@ -221,12 +219,10 @@ class QuantizedTensor(_Saved):
 
 
 def _flatten_with_keys(qt: QuantizedTensor) -> tuple[list[tuple[Any, Any]], Any]:
+    """The context has the format as text, since `torch.export` can't rebuild a dataclass there."""
     names = tuple(name for name in _TENSORS if getattr(qt, name) is not None)
-    return [(pytree.GetAttrKey(name), getattr(qt, name)) for name in names], (
-        qt.format,
-        qt.shape,
-        names,
-    )
+    entries = [(pytree.GetAttrKey(name), getattr(qt, name)) for name in names]
+    return entries, (to_text(qt.format), qt.shape, names)
 
 
 def _flatten(qt: QuantizedTensor) -> tuple[list[Any], Any]:
@@ -236,18 +232,18 @@ def _flatten(qt: QuantizedTensor) -> tuple[list[Any], Any]:
 
 def _unflatten(tensors: Any, context: Any) -> QuantizedTensor:
     fmt, shape, names = context
-    return QuantizedTensor(fmt, shape, **dict(zip(names, tensors, strict=True)))
+    return QuantizedTensor(from_text(fmt), shape, **dict(zip(names, tensors, strict=True)))
 
 
 def _dump_context(context: Any) -> str:
     fmt, shape, names = context
-    return json.dumps([_SAVED_VERSION, to_text(fmt), [int(size) for size in shape], names])
+    return json.dumps([_SAVED_VERSION, fmt, [int(size) for size in shape], names])
 
 
 def _load_context(text: Any) -> Any:
     version, fmt, shape, names = json.loads(text)
     _check_version(QuantizedTensor, version)
-    return from_text(fmt), torch.Size(shape), tuple(names)
+    return fmt, torch.Size(shape), tuple(names)
 
 
 pytree.register_pytree_node(

@@ -40,6 +40,11 @@ def _eager(op: AnyOp, args: Any) -> Any:
     """This is what a plan is traced from."""
     if any(map(_needs_torch, records.tensors(args).values())):
         tracing.stop()
+        buffer = op.buffer(args)
+        if isinstance(buffer, Tensor) and buffer.is_neg():
+            # torch resolves a negated buffer only for an op that returns it.
+            outputs = call(op, args._replace(**{op.writes: buffer.resolve_neg()}))
+            return outputs._replace(**{op.writes: buffer.copy_(op.buffer(outputs))})
         return _through_torch(op, args)
     args = _prepared(op, args)
     inputs = autograd.inputs_needing_gradients(op, args)

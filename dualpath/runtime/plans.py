@@ -74,6 +74,8 @@ def _run_and_plan(function: Callable[..., Outputs], op: Op, args: Any, key: Hash
     else:
         _store(key, trace.program.compile())
         return outputs
+    finally:
+        trace.close()
     # On the real arguments, bad input raises an error that speaks of no stand-in.
     outputs = function(op, args)
     if failure:

@@ -4,6 +4,7 @@ Each field becomes parameters that carry its name. A field with a default become
 saved `torch.export` program holds arguments by name, so it still loads after a field is added.
 """
 
+import functools
 import operator
 import types
 import typing
@@ -27,6 +28,7 @@ _SIMPLE = {
     torch.dtype: "ScalarType",
     torch.Size: "SymInt[]",
 }
+_format_of = functools.cache(formats.from_text)
 _OPTIONS = {bool, str, torch.dtype, *formats.FORMATS}
 
 
@@ -74,7 +76,7 @@ class _Format(_Field):
 
     def unflatten(self, values: Iterator[Any]) -> Any:
         text = next(values)
-        return None if text is None else formats.from_text(text)
+        return None if text is None else _format_of(text)
 
 
 class _RuntimeFloat(_Field):

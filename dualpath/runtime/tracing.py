@@ -122,6 +122,11 @@ class Trace:
         self.program.finish(self.code(result))
         return self.real(result)
 
+    def close(self) -> None:
+        """Stand-ins refer back to the trace, and that cycle would keep the real tensors alive."""
+        self._known.clear()
+        self._containers.clear()
+
     def take(self, record: Any, keyed: Sequence[int]) -> Any:
         """Stands in for the plan's argument, given its fields' types and the `keyed` values."""
         names, fields = self.program.unpack(self.program.argument, len(record)), []

@@ -26,7 +26,7 @@ y = dualpath.grouped_gemm(out.flatten(1), x.new_ones(1, 8, 256).mT, offsets)
 y.sum().backward()
 assert (y == 256).all() and q.grad.isfinite().all()
 """
-NO_COMPILING = "from dualpath.cute_kernels import cache\ncache.compile_kernel = None\n"
+NO_COMPILING = "from dualpath.cute_kernels.jit import cache\ncache.compile_kernel = None\n"
 
 
 @pytest.fixture(autouse=True)

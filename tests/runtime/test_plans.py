@@ -1,0 +1,306 @@
+"""A warm call does what a cold one does, with little Python, at any size."""
+
+import gc
+import random
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dualpath
+from dualpath import MXFP8, NVFP4, BlockFP8
+from dualpath.runtime import plans, records, registry
+from tests.support import DEVICE, HAS_GPU, Batch, assert_same, launches
+from tests.support.quantize import assert_same_bits
+
+CPU = torch.device("cpu")
+
+
+def zeros(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype)
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def plan_count():
+    return sum(map(len, plans._plans.values()))
+
+
+def arguments(name, tokens):
+    """A usual call of each op. Dense tensors are laid out as a KV cache is, so strides grow too."""
+    x, lengths = zeros(tokens, 256), {"cu_seqlens_q": ints(0, 1, tokens), "causal": True}
+    packed = {"q": zeros(tokens, 8, 64), "k": zeros(tokens, 2, 64), "v": zeros(tokens, 2, 64)}
+    cached = zeros(2, 2, tokens, 64).transpose(1, 2)
+    dense = {"q": zeros(2, 1, 8, 64), "k": cached, "v": cached}
+    lse = torch.zeros(8, tokens)
+    parts = {"outs": [packed["q"]] * 2, "lses": [lse] * 2}
+    results = {"dout": dense["q"], "out": dense["q"], "lse": torch.zeros(2, 8, 1)}
+    return {
+        "varlen_attention": packed | lengths | {"max_seqlen_q": tokens, "scale": 1 / tokens},
+        "attention": dense,
+        "varlen_attention_backward": packed
+        | lengths
+        | dict(dout=packed["q"], out=packed["q"], lse=lse),
+        "attention_backward": dense | results,
+        "merge_attention": parts,
+        "merge_attention_backward": parts | {"dout": packed["q"], "dlse": lse},
+        "quantize_sequences": {"x": packed["v"], "operand": "v", "seqlens": ints(tokens)},
+        "quantize": {"x": x, "fmt": MXFP8()},
+        "amax": {"x": x, "fmt": NVFP4()},
+        "fake_quantize": {"x": x, "fmt": BlockFP8()},
+        "dequantize": {
+            "qt": dualpath.QuantizedTensor(
+                MXFP8(), x.shape, x.byte(), zeros(-(-tokens // 128) * 128, 8, dtype=torch.uint8)
+            )
+        },
+        "activation": {"x": x[None], "kind": "gelu"},
+        "activation_backward": {"dy": x, "x": x, "kind": "gelu", "dbias": True},
+        "gated_activation": {"x": x, "kind": "swiglu"},
+        "gated_activation_backward": {"dy": x[:, :128], "x": x, "kind": "swiglu"},
+        "grouped_gemm": {"a": x, "b": zeros(2, 64, 256).mT, "offsets": ints(1, tokens)},
+        "grouped_gemm_weight_gradient": {"left": x, "right": x, "offsets": ints(1, tokens)},
+    }[name]
+
+
+def calls_in(function):
+    """The numbers of calls to Python functions and to built-ins."""
+    events = []
+    gc.collect()  # A finalizer would count too.
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return events.count("call") - 1, events.count("c_call") - 1
+
+
+# The most calls to Python functions and to built-ins, without and with gradients.
+BUDGETS = {
+    "varlen_attention": ((0, 0), (0, 0)),
+    "attention": ((0, 0), (0, 0)),
+    "varlen_attention_backward": ((0, 0), None),
+    "attention_backward": ((0, 0), None),
+    "merge_attention": ((0, 0), (0, 0)),
+    "merge_attention_backward": ((0, 0), None),
+    "quantize_sequences": ((0, 0), None),
+    "quantize": ((0, 0), None),
+    "amax": ((0, 0), None),
+    "fake_quantize": ((0, 0), (0, 0)),
+    "dequantize": ((0, 0), None),
+    "activation": ((0, 0), (0, 0)),
+    "activation_backward": ((0, 0), None),
+    "gated_activation": ((0, 0), (0, 0)),
+    "gated_activation_backward": ((0, 0), None),
+    "grouped_gemm": ((0, 0), (0, 0)),
+    "grouped_gemm_weight_gradient": ((0, 0), None),
+}
+
+
+@pytest.mark.parametrize("name", registry.OPS)
+def test_a_warm_call_keeps_to_its_budget_at_a_new_size(monkeypatch, name):
+    launches.pretend_hopper(monkeypatch)
+    function = registry.find(name).function
+    for trains, budget in enumerate(BUDGETS[name]):
+        first, second = arguments(name, 40), arguments(name, 44)
+        for tensor in records.tensors([*first.values(), *second.values()]).values():
+            tensor.requires_grad_(bool(trains) and tensor.is_floating_point())
+        if budget is not None:
+            function(**first)
+            python, builtin = calls_in(lambda: function(**second))  # noqa: B023
+            print("BUDGET", name, trains, python, builtin)
+            assert python <= budget[0] and builtin <= budget[1]
+
+
+@pytest.mark.parametrize("path", ["cute", "triton"])
+@pytest.mark.parametrize("name", registry.OPS)
+def test_a_growing_sequence_makes_few_plans(monkeypatch, name, path):
+    launches.record_launches(monkeypatch)
+    with dualpath.force(path):
+        for tokens in (*range(2, 40), *range(40, 1200, 37)):
+            registry.find(name).function(**arguments(name, tokens))
+    # A few sizes pick another kernel: the GEMM's three tile heights, and splitting along the keys.
+    assert 0 < plan_count() <= 3
+
+
+def _resized(tensor, axis, change):
+    shape = list(tensor.shape)
+    shape[axis] = max(shape[axis] + change, 0)
+    return tensor.new_zeros(shape)
+
+
+def _shifted(tensor):
+    return tensor.new_zeros(tensor.numel() + 1)[1:].view(tensor.shape)
+
+
+TENSOR_CHANGES = [
+    *(
+        lambda x, a=a, c=c: _resized(x, a % x.ndim, c)
+        for a in range(4)
+        for c in (1, 16, -(1 << 20))
+    ),
+    *(lambda x, t=t: x.to(t) for t in (torch.float16, torch.float32, torch.int64)),
+    lambda x: _resized(x, -1, 3)[..., : x.shape[-1]],
+    lambda x: _resized(x, -1, x.shape[-1])[..., ::2],
+    lambda x: x[:1].expand(x.shape),
+    lambda x: x[None],
+    lambda x: x.clone(),
+    lambda x: x.detach().requires_grad_(x.is_floating_point()),
+    lambda x: None,
+    _shifted,
+]
+OTHER_VALUES = [
+    None,
+    True,
+    False,
+    0,
+    1,
+    -1,
+    3,
+    0.0,
+    -2.0,
+    0.5,
+    float("inf"),
+    "x",
+    (5, None),
+    (0, 0),
+]
+
+
+@settings(max_examples=25 if HAS_GPU else 12)
+@given(rng=st.randoms(use_true_random=True), path=st.sampled_from(["auto", "triton"]))
+@pytest.mark.parametrize("name", registry.OPS)
+def test_a_changed_call_does_the_same_on_a_warm_cache_as_with_no_plan(name, rng, path):
+    op = registry.find(name)
+    first = op.checks.sample(rng, CPU)
+
+    def changed():
+        key = rng.choice([key for key, value in first.items() if value is not None])
+        inside = [at for at, x in records.tensors(first[key]).items() if x.ndim and x.numel()]
+        if not inside:
+            return first | {key: rng.choice(OTHER_VALUES)}
+        place, change = rng.choice(inside), rng.choice(TENSOR_CHANGES)
+        value = records.replace(
+            first[key], torch.Tensor, lambda at, x: change(x) if at == place else x
+        )
+        return first | {key: value}
+
+    def outcome(call):
+        launched.clear()
+        try:
+            result = op.function(**call)
+        except (TypeError, ValueError) as error:
+            return repr(error)
+        gradients = [x.requires_grad for x in records.tensors(result).values()]
+        return launches.comparable(
+            [launched, list(records.tensors(result).items())], list(call.values())
+        ), gradients
+
+    with pytest.MonkeyPatch.context() as patch, dualpath.force(path):
+        launched = launches.record_launches(patch)
+        for call in (first, first, *(changed() for _ in range(6))):
+            planned = outcome(call)
+            with pytest.MonkeyPatch.context() as unplanned:
+                unplanned.setattr(plans, "run", lambda function, *args: function(*args))
+                assert planned == outcome(call)
+
+
+@pytest.mark.parametrize("name", registry.OPS)
+def test_a_plan_gives_the_bits_of_its_first_call(path, name):
+    op = registry.find(name)
+    for seed in range(6 if HAS_GPU else 1):
+        call = op.checks.sample(random.Random(seed), DEVICE)
+        call |= {"deterministic": True} if "dout" in call and "q" in call else {}
+        try:
+            cold = records.replace(op.function(**call), torch.Tensor, lambda _, x: x.clone())
+        except dualpath.UnsupportedError:
+            assert path == "cute"
+            continue
+        made = plan_count()
+        assert_same_bits(op.function(**call), cold)
+        assert plan_count() == made > 0
+
+
+def test_settings_hold_on_the_next_call(monkeypatch):
+    launched, call = launches.record_launches(monkeypatch), arguments("attention", 9)
+
+    def takes_triton():
+        dualpath.attention(**call)
+        return launched[-1][0] == "attention_forward"
+
+    for _ in range(2):
+        assert not takes_triton()
+        with dualpath.force("triton"):
+            assert takes_triton()
+        monkeypatch.setenv("DUALPATH_FORCE", "Triton")
+        assert takes_triton()
+        monkeypatch.setenv("DUALPATH_FORCE", "trition")
+        with pytest.raises(ValueError, match="DUALPATH_FORCE is 'trition'"):
+            takes_triton()
+        monkeypatch.delenv("DUALPATH_FORCE")
+
+
+def test_torchs_deterministic_mode_holds_on_the_next_call(monkeypatch):
+    launched, call = launches.record_launches(monkeypatch), arguments("attention_backward", 9)
+    try:
+        for deterministic in (False, True, False, True):
+            torch.use_deterministic_algorithms(deterministic)
+            registry.find("attention_backward").function(**call)
+            assert launched[-1][0].config.ordered == deterministic
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_buffer_that_becomes_an_input_is_seen():
+    batch = Batch.of([9], heads=(2, 2))
+    expected = batch.run(out=torch.empty_like(batch.q))
+    assert_same(batch.run(out=batch.k), expected)
+
+
+def test_the_cache_is_bounded(monkeypatch):
+    launches.pretend_hopper(monkeypatch)
+    monkeypatch.setattr(plans, "MOST_KEYS", 3)
+    for limit in range(plans.MOST_PLANS_PER_KEY + 4):
+        dualpath.gated_activation(zeros(1, 16), "clamped_swiglu", limit=limit)
+    assert plan_count() == plans.MOST_PLANS_PER_KEY
+    for kind in ("gelu", "silu", "relu", "srelu"):
+        dualpath.activation(zeros(1, 16), kind)
+    assert (len(plans._plans), plan_count()) == (3, 3)
+
+
+def test_a_plan_keeps_no_tensor_alive():
+    gc.disable()
+    try:
+        for _ in range(2):
+            x = torch.ones(4, 16, requires_grad=True)
+            references = [weakref.ref(each) for each in (x, dualpath.activation(x, "gelu"))]
+            del x
+            assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_threads_share_a_cache_that_keeps_overflowing(monkeypatch):
+    monkeypatch.setattr(plans, "MOST_KEYS", 2)
+    x, kinds = torch.randn(4, 32, device=DEVICE), ["gelu", "silu", "relu", "srelu"]
+    with dualpath.force("reference"):
+        expected = {kind: dualpath.activation(x, kind) for kind in kinds}
+
+    def work(seed):
+        with dualpath.force("reference"):
+            for kind in random.Random(seed).choices(kinds, k=40):
+                assert_same(dualpath.activation(x, kind), expected[kind])
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(plans._plans) == 2
