@@ -1,1 +1,1 @@
-"""The fast path. Support rules and launchers import without CuTe DSL; kernel modules need it."""
+"""The CuTe DSL path. Launchers and configs import without the DSL, but kernels need it."""

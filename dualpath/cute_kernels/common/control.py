@@ -20,7 +20,7 @@ def when(condition: Boolean, action: cutlass.Constexpr) -> None:
 
 @cute.jit
 def rarely(condition: Boolean, action: cutlass.Constexpr) -> None:
-    """For the whole warp if one lane asks."""
+    """Runs `action` in the whole warp if `condition` holds in any of its lanes."""
     if cute.arch.vote_any_sync(condition):
         # Without this, ptxas replaces the branch with predicated instructions, which all issue.
         cute.arch.sync_warp()

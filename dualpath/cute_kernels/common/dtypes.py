@@ -1,4 +1,4 @@
-"""The DSL's type for each of torch's."""
+"""Maps torch's dtypes to the DSL's element types."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Moves runs of elements between global memory and FP32 registers, and converts them."""
+"""Moves vectors of elements between global memory and FP32 registers, and converts them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,10 +29,10 @@ def load_one(address: Int64, valid: Boolean, dtype: torch.dtype) -> Float32:
     return widen(ptx.load_if(valid, address, dtype.itemsize), dtype)[0]
 
 
-def store_run(
+def store_vector(
     address: Int64, words: Sequence[Int32], element_bytes: int, room: Int32, whole: bool
 ) -> None:
-    """Stores the first `room` elements of `words`. If `whole`, that is all of them or none."""
+    """Stores the first `room` elements of `words`. If `whole`, `room` covers all or none."""
     if whole:
         ptx.store_if(room > 0, address, 4 * len(words), words)
         return

@@ -7,7 +7,7 @@ from cutlass import Int32, Uint32
 
 
 def divide(a: Int32, b: Any) -> Int32:
-    """Of values that are not negative. A signed division would cost instructions to round down."""
+    """Divides non-negative values. A signed division would cost instructions to round down."""
     return Int32(Uint32(a) // Uint32(b))
 
 
@@ -16,6 +16,6 @@ def divide_up(a: Int32, b: Any) -> Int32:
 
 
 def clamp(value: Any, limit: Any) -> Int32:
-    """To between 0 and `limit`, from 32 or 64 bits."""
+    """Clamps a 32-bit or 64-bit value to between 0 and `limit`."""
     kind = type(value)
     return Int32(cutlass.min(cutlass.max(value, kind(0)), kind(limit)))

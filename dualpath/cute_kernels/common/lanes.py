@@ -1,7 +1,7 @@
 """Reductions and prefix scans over the lanes of a warp, and the threads of a block."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int32, cute
@@ -11,15 +11,24 @@ from dualpath.cute_kernels.common import ptx
 Combine = Callable[[Any, Any], Any]
 
 
+class Scan(NamedTuple):
+    exclusive: Int32
+    inclusive: Int32
+    total: Int32
+
+
 def reduce(value: Any, combine: Combine, distances: Iterable[int]) -> Any:
-    """Over the lanes whose numbers differ only in the bits `distances`. All get the result."""
+    """Reduces over the lanes whose indices differ only in the bits `distances`.
+
+    It uses butterfly shuffles, so every lane gets the result.
+    """
     for distance in distances:
         value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
     return value
 
 
 def neighbours(count: int) -> list[int]:
-    """The `distances` within each run of `count` lanes, a power of two."""
+    """Returns the `distances` that reduce over `count` adjacent lanes, a power of two."""
     return [1 << bit for bit in range(count.bit_length() - 1)]
 
 
@@ -33,8 +42,8 @@ def warp_scan(value: Int32, combine: Combine) -> Int32:
 @cute.jit
 def block_scan(
     value: Int32, carry: Int32, combine: cutlass.Constexpr, warp_totals: cute.Tensor
-) -> tuple[Int32, Int32, Int32]:
-    """(exclusive, inclusive, total) of a scan that starts from `carry`. 0 must be neutral.
+) -> Scan:
+    """Scans over the block's threads, starting from `carry`. 0 must be neutral for `combine`.
 
     `warp_totals` is shared memory with one word per warp.
     """
@@ -49,4 +58,4 @@ def block_scan(
     inclusive = combine(before_warp, in_warp)
     previous = cute.arch.shuffle_sync_up(inclusive, 1, mask_and_clamp=0)
     exclusive = ptx.select(lane > 0, previous, before_warp)
-    return exclusive, inclusive, cute.arch.shuffle_sync(through_warp, warps - 1)
+    return Scan(exclusive, inclusive, cute.arch.shuffle_sync(through_warp, warps - 1))

@@ -1,11 +1,15 @@
-"""Tiles in shared memory as TMA writes them and wgmma reads them: swizzled panels."""
+"""Tiles in shared memory, as TMA writes them and wgmma reads them.
+
+A *panel* is the part of a tile that is one swizzle atom wide and has all of its rows. A wider tile
+is several panels, one after another.
+"""
 
 from typing import Any, NamedTuple
 
 from cutlass import cute
 
-ROW_BYTES = 128  # of one swizzle atom; a tile is a row of such panels
-PANEL = 64  # 16-bit columns in a panel
+ROW_BYTES = 128  # The width of a swizzle atom, and so of a panel.
+PANEL = 64  # Columns per panel, for 16-bit elements.
 
 
 class Descriptor(NamedTuple):
@@ -18,7 +22,7 @@ def panel_columns(dtype: Any) -> int:
 
 
 def chunk_offset(row: Any, chunk: Any) -> Any:
-    """Where 16-byte `chunk` of `row` lies in a swizzled panel."""
+    """Returns the byte offset of a row's 16-byte `chunk` in a swizzled panel."""
     return row * ROW_BYTES + ((chunk ^ (row & 7)) << 4)
 
 

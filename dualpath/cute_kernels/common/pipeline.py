@@ -1,4 +1,4 @@
-"""A ring of shared-memory slots, handed between warps through mbarriers."""
+"""A pipeline of shared-memory stages, which producers hand to consumers through mbarriers."""
 
 import functools
 import operator
@@ -10,57 +10,64 @@ from cutlass import Int32, Int64, Uint32, cute
 
 
 @dataclass(frozen=True)
-class Ring:
-    """Holds no position: each side counts the items it has handled and passes that count."""
+class Pipeline:
+    """Works as CUTLASS's pipelines do, but with a count in place of a `PipelineState`.
 
-    barriers: cute.Pointer  # `slots` "full" barriers, then `slots` "empty" ones
-    slots: int
+    Each side counts the items that it has handled, and the stage and phase follow from that count.
+    """
+
+    barriers: cute.Pointer  # The full barrier of each stage, then the empty barrier of each.
+    stages: int
 
     @staticmethod
-    def allocate(shared: Any, slots: int) -> "Ring":
-        return Ring(shared.allocate_array(Int64, 2 * slots), slots)
+    def allocate(shared: Any, stages: int) -> "Pipeline":
+        return Pipeline(shared.allocate_array(Int64, 2 * stages), stages)
 
-    def initialize(self, reader_warps: int, writer_warps: int = 1) -> None:
-        for slot in range(self.slots):
-            cute.arch.mbarrier_init(self.barriers + slot, writer_warps)
-            cute.arch.mbarrier_init(self.barriers + self.slots + slot, reader_warps)
+    def initialize(self, consumer_warps: int, producer_warps: int = 1) -> None:
+        for stage in range(self.stages):
+            cute.arch.mbarrier_init(self.barriers + stage, producer_warps)
+            cute.arch.mbarrier_init(self.barriers + self.stages + stage, consumer_warps)
 
-    def slot(self, item: Int32) -> Int32:
-        return Int32(Uint32(item) % self.slots)
+    def stage(self, count: Int32) -> Int32:
+        return Int32(Uint32(count) % self.stages)
 
-    def full_barrier(self, item: Int32) -> cute.Pointer:
-        return self.barriers + self.slot(item)
+    def full_barrier(self, count: Int32) -> cute.Pointer:
+        return self.barriers + self.stage(count)
 
-    def wait_empty(self, item: Int32) -> None:
-        # A fresh barrier counts as having completed the odd phase, so the first lap doesn't wait.
-        cute.arch.mbarrier_wait(self.empty_barrier(item), self._parity(item) ^ 1)
+    def producer_acquire(self, count: Int32) -> None:
+        # A fresh barrier counts as having completed the odd phase, so a stage's first use doesn't
+        # wait.
+        cute.arch.mbarrier_wait(self.empty_barrier(count), self._phase(count) ^ 1)
 
-    def expect_bytes(self, item: Int32, count: int) -> None:
+    def producer_expect_tx(self, count: Int32, size: int) -> None:
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(self.full_barrier(item), count)
+            cute.arch.mbarrier_arrive_and_expect_tx(self.full_barrier(count), size)
 
-    def publish(self, item: Int32) -> None:
-        """For a warp that has written its share of the slot itself."""
+    def producer_commit(self, count: Int32) -> None:
+        """Commits a warp's own writes to the stage. TMA copies use `producer_expect_tx` instead."""
         cute.arch.sync_warp()
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(self.full_barrier(item))
+            cute.arch.mbarrier_arrive(self.full_barrier(count))
 
-    def wait_full(self, item: Int32) -> None:
-        cute.arch.mbarrier_wait(self.full_barrier(item), self._parity(item))
+    def consumer_wait(self, count: Int32) -> None:
+        cute.arch.mbarrier_wait(self.full_barrier(count), self._phase(count))
 
-    def release(self, item: Int32) -> None:
+    def consumer_release(self, count: Int32) -> None:
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(self.empty_barrier(item))
+            cute.arch.mbarrier_arrive(self.empty_barrier(count))
 
     @cute.jit
-    def release_after(self, item: Int32, loaded: Sequence[Int32]) -> None:
-        """TMA can overtake loads that are under way, so their values pick the arriving lane."""
+    def consumer_release_after(self, count: Int32, loaded: Sequence[Int32]) -> None:
+        """Releases the stage once the values in `loaded` have arrived from it.
+
+        TMA can overtake loads that are in flight, so their values pick the lane that arrives.
+        """
         lane = cute.arch.shuffle_sync(functools.reduce(operator.xor, loaded), 0) & 31
         if cute.arch.lane_idx() == lane:
-            cute.arch.mbarrier_arrive(self.empty_barrier(item))
+            cute.arch.mbarrier_arrive(self.empty_barrier(count))
 
-    def empty_barrier(self, item: Int32) -> cute.Pointer:
-        return self.barriers + self.slots + self.slot(item)
+    def empty_barrier(self, count: Int32) -> cute.Pointer:
+        return self.barriers + self.stages + self.stage(count)
 
-    def _parity(self, item: Int32) -> Int32:
-        return Int32(Uint32(item) // self.slots) & 1
+    def _phase(self, count: Int32) -> Int32:
+        return Int32(Uint32(count) // self.stages) & 1

@@ -1,4 +1,4 @@
-"""Single instructions that the DSL lacks, and stand-ins for those that an older GPU lacks."""
+"""PTX instructions that the DSL lacks, and fallbacks for those that an older GPU lacks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +13,14 @@ _REGISTER_CLASS = {Float32: "f", Float64: "d", Int32: "r", Int64: "l"}
 _ACCESS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 _PAIR_MAGNITUDES = 0x7FFF7FFF
 _TWICE_MINUS_ZERO = ~_PAIR_MAGNITUDES
-EVEN_BYTES, ODD_BYTES = 0x6420, 0x7531  # for `pick_bytes`
+EVEN_BYTES, ODD_BYTES = 0x6420, 0x7531  # Selectors for `prmt`.
 
 
-def pure(result: Any, instruction: str, *operands: Any, in_order: bool = False) -> Any:
-    """`in_order` stops LLVM from sinking it to its use, past a wait that it is meant to hide."""
+def asm(result: Any, instruction: str, *operands: Any, volatile: bool = False) -> Any:
+    """Emits inline PTX with one result.
+
+    `volatile` stops LLVM from sinking it to its use, past a wait whose latency it should hide.
+    """
     classes = [_REGISTER_CLASS[type(operand)] for operand in operands]
     return result(
         llvm.inline_asm(
@@ -25,20 +28,20 @@ def pure(result: Any, instruction: str, *operands: Any, in_order: bool = False) 
             [operand.ir_value() for operand in operands],
             instruction,
             ",".join([f"={_REGISTER_CLASS[result]}", *classes]),
-            has_side_effects=in_order,
+            has_side_effects=volatile,
         )
     )
 
 
 def _arithmetic(opcode: str, first: Any, *others: Any) -> Any:
-    """An instruction on FP32 or FP64 operands, in the precision of the first."""
+    """Emits an instruction on FP32 or FP64 operands, in the precision of the first."""
     real = type(first)
     registers = ", ".join(f"${i}" for i in range(len(others) + 2))
-    return pure(real, f"{opcode}.f{real.width} {registers};", first, *map(real, others))
+    return asm(real, f"{opcode}.f{real.width} {registers};", first, *map(real, others))
 
 
-def exp2(x: Float32, in_order: bool = True) -> Float32:
-    return pure(Float32, "ex2.approx.ftz.f32 $0, $1;", x, in_order=in_order)
+def exp2(x: Float32, volatile: bool = True) -> Float32:
+    return asm(Float32, "ex2.approx.ftz.f32 $0, $1;", x, volatile=volatile)
 
 
 def log2(x: Float32) -> Float32:
@@ -54,7 +57,7 @@ def reciprocal(x: Any) -> Any:
 
 
 def refined_reciprocal(x: Any) -> Any:
-    """One Newton step on `reciprocal`.
+    """Improves `reciprocal` by one Newton step.
 
     In FP32 it equals the correctly rounded `1 / x` from 2^-126 to 2^125, which a test shows value
     by value. In FP64 it has about 40 bits.
@@ -64,7 +67,7 @@ def refined_reciprocal(x: Any) -> Any:
 
 
 def add(a: Any, b: Any) -> Any:
-    """Unlike `+`, never fused with a product."""
+    """Unlike `+`, this is never fused into an FMA."""
     return _arithmetic("add.rn", a, b)
 
 
@@ -81,8 +84,8 @@ def multiply_toward_zero(a: Any, b: Any) -> Any:
 
 
 def multiply_wide(a: Int32, b: int) -> tuple[Int32, Int32]:
-    """The low and the high word of an unsigned product."""
-    product = pure(Int64, f"mul.wide.u32 $0, $1, {b};", a)
+    """Returns the low and the high word of an unsigned multiplication."""
+    product = asm(Int64, f"mul.wide.u32 $0, $1, {b};", a)
     return Int32(product), Int32(product >> 32)
 
 
@@ -103,8 +106,8 @@ def minimum_or_nan(a: Float32, b: Any) -> Float32:
 
 
 def maximum(a: Int32, b: Int32) -> Int32:
-    """LLVM would reorder a tree of these."""
-    return pure(Int32, "max.s32 $0, $1, $2;", a, b)
+    """This is inline PTX because LLVM would reorder a tree of its own maxima."""
+    return asm(Int32, "max.s32 $0, $1, $2;", a, b)
 
 
 def reinterpret(value: Any, kind: Any) -> Any:
@@ -112,75 +115,76 @@ def reinterpret(value: Any, kind: Any) -> Any:
 
 
 def bits_from(position: Int32) -> Int32:
-    """Bits `position` and up. Unlike a shift in LLVM, it is defined (as 0) from 32 on."""
-    return pure(Int32, "shl.b32 $0, 0xFFFFFFFF, $1;", position)
+    """Sets the bits from `position` up. Unlike a shift in LLVM, it is defined (as 0) from 32 on."""
+    return asm(Int32, "shl.b32 $0, 0xFFFFFFFF, $1;", position)
 
 
-def pick_bits(mask: int, where_set: Int32, elsewhere: Int32) -> Int32:
-    return pure(Int32, f"lop3.b32 $0, $1, $2, {mask}, 0xE4;", where_set, elsewhere)
+def lop3_select(mask: int, where_set: Int32, elsewhere: Int32) -> Int32:
+    """Takes the bits of `mask` from `where_set`, and the others from `elsewhere`."""
+    return asm(Int32, f"lop3.b32 $0, $1, $2, {mask}, 0xE4;", where_set, elsewhere)
 
 
-def lane_here() -> Int32:
-    """The lane, read anew, so that what follows from it isn't kept in registers through a loop."""
-    return pure(Int32, "mov.u32 $0, %laneid;", in_order=True)
+def lane_idx_volatile() -> Int32:
+    """Rereads the lane index, so that values derived from it aren't kept live through a loop."""
+    return asm(Int32, "mov.u32 $0, %laneid;", volatile=True)
 
 
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:
-    """A branch-free choice, of the type of `if_true`."""
+    """Chooses without a branch. The result has the type of `if_true`."""
     kind = type(if_true)
     return kind(cutlass.select_(condition, if_true, kind(if_false)))
 
 
-def keep_bits(word: Int32, mask: Int32) -> Int32:
-    """`word & mask`, which LLVM can't fold away."""
-    return pure(Int32, "and.b32 $0, $1, $2;", word, mask, in_order=True)
+def and_volatile(word: Int32, mask: Int32) -> Int32:
+    """Returns `word & mask` in a way that LLVM can't fold away."""
+    return asm(Int32, "and.b32 $0, $1, $2;", word, mask, volatile=True)
 
 
 def pack_pair(low: Float32, high: Float32, dtype: Any) -> Int32:
-    """Two floats rounded to a 16-bit type, in one register."""
+    """Rounds two floats to a 16-bit type, and packs them into one register."""
     kind = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
-    return pure(Int32, f"cvt.rn.{kind}.f32 $0, $2, $1;", low, high)
+    return asm(Int32, f"cvt.rn.{kind}.f32 $0, $2, $1;", low, high)
 
 
 def unpack_pair(word: Int32, dtype: Any) -> list[Float32]:
     if dtype is cutlass.BFloat16:
         return [reinterpret(word << 16, Float32), reinterpret(word & -65536, Float32)]
     split = "{ .reg .b16 low, high; mov.b32 {low, high}, $1;"
-    return [pure(Float32, f"{split} cvt.f32.f16 $0, {half}; }}", word) for half in ("low", "high")]
+    return [asm(Float32, f"{split} cvt.f32.f16 $0, {half}; }}", word) for half in ("low", "high")]
 
 
 def multiply_pairs(a: Int32, b: Int32, dtype: Any) -> Int32:
     kind = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
     if dtype is cutlass.BFloat16 and not target.traced().multiplies_bfloat:
-        return on_bfloat_pairs("fma.rn", a, b, _TWICE_MINUS_ZERO)
-    return pure(Int32, f"mul.rn.{kind} $0, $1, $2;", a, b)
+        return bf16x2("fma.rn", a, b, _TWICE_MINUS_ZERO)
+    return asm(Int32, f"mul.rn.{kind} $0, $1, $2;", a, b)
 
 
 def larger_magnitudes(a: Int32, b: Int32, dtype: Any) -> Int32:
-    """Of two pairs of 16-bit floats. Skips NaN, and leaves the signs arbitrary."""
+    """Compares two pairs of 16-bit floats by magnitude. It skips NaN, and signs are arbitrary."""
     kind = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
     if not target.traced().compares_magnitudes:
-        return pure(Int32, f"max.{kind} $0, $1, $2;", a & _PAIR_MAGNITUDES, b & _PAIR_MAGNITUDES)
-    return pure(Int32, f"max.xorsign.abs.{kind} $0, $1, $2;", a, b)
+        return asm(Int32, f"max.{kind} $0, $1, $2;", a & _PAIR_MAGNITUDES, b & _PAIR_MAGNITUDES)
+    return asm(Int32, f"max.xorsign.abs.{kind} $0, $1, $2;", a, b)
 
 
 def truncate_to_halves(low: Float32, high: Float32, limit: Int32) -> Int32:
-    """Two FP16 values, no larger in magnitude than the two in `limit`. NaN becomes the limit."""
+    """Truncates to two FP16 values, clamped in magnitude to `limit`'s. NaN becomes the limit."""
     if not target.traced().compares_magnitudes:
-        pair = pure(Int32, "cvt.rz.f16x2.f32 $0, $2, $1;", low, high)
-        limited = pure(Int32, "min.f16x2 $0, $1, $2;", pair & _PAIR_MAGNITUDES, limit)
-        return pick_bits(_PAIR_MAGNITUDES, limited, pair)
+        pair = asm(Int32, "cvt.rz.f16x2.f32 $0, $2, $1;", low, high)
+        limited = asm(Int32, "min.f16x2 $0, $1, $2;", pair & _PAIR_MAGNITUDES, limit)
+        return lop3_select(_PAIR_MAGNITUDES, limited, pair)
     steps = "cvt.rz.f16x2.f32 pair, $2, $1; min.xorsign.abs.f16x2 $0, pair, $3;"
-    return pure(Int32, f"{{ .reg .b32 pair; {steps} }}", low, high, limit)
+    return asm(Int32, f"{{ .reg .b32 pair; {steps} }}", low, high, limit)
 
 
-def pick_bytes(low: Int32, high: Int32, nibbles: Any) -> Int32:
-    return pure(Int32, "prmt.b32 $0, $1, $2, $3;", low, high, Int32(nibbles))
+def prmt(low: Int32, high: Int32, selector: Any) -> Int32:
+    return asm(Int32, "prmt.b32 $0, $1, $2, $3;", low, high, Int32(selector))
 
 
-def on_bfloat_pairs(opcode: str, *words: Any) -> Int32:
+def bf16x2(opcode: str, *words: Any) -> Int32:
     registers = ", ".join(f"${i}" for i in range(len(words) + 1))
-    return pure(Int32, f"{opcode}.bf16x2 {registers};", *map(Int32, words))
+    return asm(Int32, f"{opcode}.bf16x2 {registers};", *map(Int32, words))
 
 
 def _registers(first: int, count: int) -> str:
@@ -192,7 +196,7 @@ def _predicated(flag: int, instruction: str) -> str:
     return f"{{ .reg .pred p; setp.ne.b32 p, ${flag}, 0; @p {instruction} }}"
 
 
-def _effect(instruction: str, *operands: Any) -> None:
+def _asm_with_effect(instruction: str, *operands: Any) -> None:
     classes = [_REGISTER_CLASS[type(operand)] for operand in operands]
     values = [operand.ir_value() for operand in operands]
     llvm.inline_asm(
@@ -200,7 +204,7 @@ def _effect(instruction: str, *operands: Any) -> None:
     )
 
 
-def _read(count: int, instruction: str, *operands: Any) -> list[Int32]:
+def _asm_load(count: int, instruction: str, *operands: Any) -> list[Int32]:
     word = Int32.mlir_type
     loaded = llvm.inline_asm(
         word if count == 1 else llvm.StructType.get_literal([word] * count),
@@ -215,49 +219,55 @@ def _read(count: int, instruction: str, *operands: Any) -> list[Int32]:
 
 
 def load_if(condition: Boolean, address: Int64, size: int, fresh: bool = False) -> list[Int32]:
-    """`size` bytes of global memory, or zeros. Unless `fresh`, no running kernel may write them."""
+    """Loads `size` bytes of global memory, or returns zeros.
+
+    Unless `fresh`, the load is non-coherent, so no running kernel may write those bytes.
+    """
     count = -(-size // 4)
     zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(count))
     access = f"{'cg' if fresh else 'nc'}.{_ACCESS[size]}"
     load = f"ld.global.{access} {_registers(0, count)}, [${count + 1}];"
-    return _read(count, f"{zeros} {_predicated(count, load)}", Int32(condition), address)
+    return _asm_load(count, f"{zeros} {_predicated(count, load)}", Int32(condition), address)
 
 
 def load_acquire(address: Int64) -> Int32:
-    return _read(1, "ld.acquire.gpu.global.b32 $0, [$1];", address)[0]
+    return _asm_load(1, "ld.acquire.gpu.global.b32 $0, [$1];", address)[0]
 
 
 def store_release(address: Int64, value: Int32) -> None:
-    _effect("st.release.gpu.global.b32 [$0], $1;", address, value)
+    _asm_with_effect("st.release.gpu.global.b32 [$0], $1;", address, value)
 
 
-def count_up(address: Int64, last: Int32) -> Int32:
-    """Returns a counter and increments it. After `last` it starts again at 0."""
-    return _read(1, "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;", address, last)[0]
+def atom_inc(address: Int64, last: Int32) -> Int32:
+    """Increments a counter and returns its old value. After `last` it wraps to 0."""
+    return _asm_load(1, "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;", address, last)[0]
 
 
-def read_shared(address: Int32, size: int) -> list[Int32]:
+def load_shared(address: Int32, size: int) -> list[Int32]:
     count = -(-size // 4)
-    return _read(count, f"ld.shared.{_ACCESS[size]} {_registers(0, count)}, [${count}];", address)
+    return _asm_load(
+        count, f"ld.shared.{_ACCESS[size]} {_registers(0, count)}, [${count}];", address
+    )
 
 
-def read_shared_floats(address: Int32, count: int) -> list[Float32]:
-    return [reinterpret(word, Float32) for word in read_shared(address, 4 * count)]
+def load_shared_floats(address: Int32, count: int) -> list[Float32]:
+    return [reinterpret(word, Float32) for word in load_shared(address, 4 * count)]
 
 
-def read_matrices(shared_address: Int32, transposed: bool) -> list[Int32]:
-    """The reverse of `store_matrices`."""
+def ldmatrix(shared_address: Int32, transposed: bool) -> list[Int32]:
+    """Loads four 8 x 8 matrices, addressed as in `stmatrix`."""
     shape = f"m8n8.x4{'.trans' if transposed else ''}"
     load = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_registers(0, 4)}, [$4];"
-    return _read(4, load, shared_address)
+    return _asm_load(4, load, shared_address)
 
 
-def copy_to_shared_if(
-    condition: Boolean, shared_address: Int32, address: Int64, ahead: int = 0
+def cp_async_if(
+    condition: Boolean, shared_address: Int32, address: Int64, l2_prefetch: int = 0
 ) -> None:
-    """Starts a copy of 16 bytes, or of zeros. The `ahead` bytes around them come as far as L2."""
-    copy = f"cp.async.cg.shared.global{f'.L2::{ahead}B' if ahead else ''} [$1], [$2], 16, p;"
-    _effect(
+    """Starts a copy of 16 bytes, or of zeros. It brings `l2_prefetch` bytes around them to L2."""
+    hint = f".L2::{l2_prefetch}B" if l2_prefetch else ""
+    copy = f"cp.async.cg.shared.global{hint} [$1], [$2], 16, p;"
+    _asm_with_effect(
         f"{{ .reg .pred p; setp.eq.b32 p, $0, 0; {copy} }}",
         Int32(condition),
         shared_address,
@@ -265,116 +275,121 @@ def copy_to_shared_if(
     )
 
 
-def wait_for_copies() -> None:
-    _effect("cp.async.wait_all;")
+def cp_async_wait_all() -> None:
+    _asm_with_effect("cp.async.wait_all;")
 
 
-def commit_copies() -> None:
+def cp_async_commit_group() -> None:
     """Closes a group of copies, which may be empty."""
-    _effect("cp.async.commit_group;")
+    _asm_with_effect("cp.async.commit_group;")
 
 
-def wait_for_copy_groups(pending: int) -> None:
-    _effect(f"cp.async.wait_group {pending};")
+def cp_async_wait_group(pending: int) -> None:
+    _asm_with_effect(f"cp.async.wait_group {pending};")
 
 
-def let_next_kernel_start() -> None:
-    """If that one is launched with `use_pdl`. It then has to `wait_for_previous_kernel`."""
+def griddepcontrol_launch_dependents() -> None:
+    """Lets the next kernel start, if it has `use_pdl`. That one must then `griddepcontrol_wait`."""
     if target.traced().overlaps_launches:
         cute.arch.griddepcontrol_launch_dependents()
 
 
-def wait_for_previous_kernel() -> None:
+def griddepcontrol_wait() -> None:
+    """Waits for the previous kernel to end. Before sm_90 it always has."""
     if target.traced().overlaps_launches:
         cute.arch.griddepcontrol_wait()
 
 
 def load_cached(address: Int64, size: int) -> list[Int32]:
-    """Through L1, yet never moved ahead of a wait for the kernel that wrote it."""
+    """Loads through L1, but is never moved ahead of the wait for the kernel that wrote it."""
     count = -(-size // 4)
-    return _read(count, f"ld.global.{_ACCESS[size]} {_registers(0, count)}, [${count}];", address)
+    return _asm_load(
+        count, f"ld.global.{_ACCESS[size]} {_registers(0, count)}, [${count}];", address
+    )
 
 
-def reread_shared(address: Int32) -> Int32:
-    """A word that ptxas would otherwise keep in a register from an earlier read."""
-    return _read(1, "ld.volatile.shared.b32 $0, [$1];", address)[0]
+def load_shared_volatile(address: Int32) -> Int32:
+    """Reloads a word that ptxas would otherwise keep in a register from an earlier load."""
+    return _asm_load(1, "ld.volatile.shared.b32 $0, [$1];", address)[0]
 
 
-def prefetch_if(condition: Boolean, address: Int64) -> None:
-    _effect(_predicated(0, "prefetch.global.L2 [$1];"), Int32(condition), address)
+def prefetch_l2_if(condition: Boolean, address: Int64) -> None:
+    _asm_with_effect(_predicated(0, "prefetch.global.L2 [$1];"), Int32(condition), address)
 
 
-def prefetch_near(address: Int64) -> None:
-    _effect("prefetch.global.L1 [$0];", address)
+def prefetch_l1(address: Int64) -> None:
+    _asm_with_effect("prefetch.global.L1 [$0];", address)
 
 
 def store_if(condition: Any, address: Int64, size: int, words: Sequence[Int32]) -> None:
     store = f"st.global.{_ACCESS[size]} [$1], {_registers(2, len(words))};"
-    _effect(_predicated(0, store), Int32(condition), address, *words)
+    _asm_with_effect(_predicated(0, store), Int32(condition), address, *words)
 
 
-def store_matrices(shared_address: Int32, words: Sequence[Int32]) -> None:
-    """Four 8 x 8 matrices; lane i gives the address of row i % 8 of matrix i // 8."""
-    _effect(
+def stmatrix(shared_address: Int32, words: Sequence[Int32]) -> None:
+    """Stores four 8 x 8 matrices. Lane i gives the address of row i % 8 of matrix i // 8."""
+    _asm_with_effect(
         f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {_registers(1, 4)};",
         shared_address,
         *words,
     )
 
 
-def store_matrices_transposed(shared_address: Int32, words: Sequence[Int32]) -> None:
+def stmatrix_trans(shared_address: Int32, words: Sequence[Int32]) -> None:
     store = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {_registers(1, 4)};"
-    _effect(store, shared_address, *words)
+    _asm_with_effect(store, shared_address, *words)
 
 
 def store_shared(address: Int32, words: Sequence[Int32]) -> None:
-    _effect(
+    _asm_with_effect(
         f"st.shared.{_ACCESS[4 * len(words)]} [$0], {_registers(1, len(words))};", address, *words
     )
 
 
 def store_shared_half(address: Int32, word: Int32) -> None:
-    _effect("st.shared.u16 [$0], $1;", address, word)
+    _asm_with_effect("st.shared.u16 [$0], $1;", address, word)
 
 
-def bulk_add(address: Int64, shared_address: Int32, size: Int32) -> None:
+def cp_reduce_async_bulk_add(address: Int64, shared_address: Int32, size: Int32) -> None:
     """Has TMA add `size` bytes of FP32 values to global memory."""
     add = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32"
-    _effect(f"{add} [$0], [$1], $2;", address, shared_address, size)
+    _asm_with_effect(f"{add} [$0], [$1], $2;", address, shared_address, size)
 
 
-def copy_word(shared_address: Int32, address: Int64, *size: Int32) -> None:
-    """Asynchronously. With a `size`, only that many bytes are read, and the rest become 0."""
+def cp_async_word(shared_address: Int32, address: Int64, *size: Int32) -> None:
+    """Starts a copy of 4 bytes. With a `size`, it reads only that many, and the rest become 0."""
     copy = f"cp.async.ca.shared.global [$0], [$1], 4{', $2' * len(size)};"
-    _effect(copy, shared_address, address, *size)
+    _asm_with_effect(copy, shared_address, address, *size)
 
 
-def _in_block(rank: Int32, shared_address: Int32) -> Int32:
-    return pure(Int32, "mapa.shared::cluster.u32 $0, $1, $2;", shared_address, rank)
+def _mapa(rank: Int32, shared_address: Int32) -> Int32:
+    return asm(Int32, "mapa.shared::cluster.u32 $0, $1, $2;", shared_address, rank)
 
 
-def arrive_in_cluster_if(condition: Any, rank: Int32, barrier: Int32) -> None:
+def mbarrier_arrive_cluster_if(condition: Any, rank: Int32, barrier: Int32) -> None:
     """Arrives at the barrier that the block of `rank` has at this shared address."""
     arrive = _predicated(0, "mbarrier.arrive.shared::cluster.b64 _, [$1];")
-    _effect(arrive, Int32(condition), _in_block(rank, barrier))
+    _asm_with_effect(arrive, Int32(condition), _mapa(rank, barrier))
 
 
-def send_in_cluster(rank: Int32, place: Int32, barrier: Int32, words: Sequence[Int32]) -> None:
+def st_async_cluster(rank: Int32, address: Int32, barrier: Int32, words: Sequence[Int32]) -> None:
     """Writes to the shared memory of the block of `rank`, and counts as one arrival there."""
-    place, barrier = _in_block(rank, place), _in_block(rank, barrier)
-    _effect(f"mbarrier.arrive.expect_tx.shared::cluster.b64 _, [$0], {4 * len(words)};", barrier)
+    address, barrier = _mapa(rank, address), _mapa(rank, barrier)
+    _asm_with_effect(
+        f"mbarrier.arrive.expect_tx.shared::cluster.b64 _, [$0], {4 * len(words)};", barrier
+    )
     store = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];"
     for i, word in enumerate(words):
-        _effect(store, place + 4 * i, word, barrier)
+        _asm_with_effect(store, address + 4 * i, word, barrier)
 
 
-def fence_bulk_and_global() -> None:
+def fence_proxy_async_global() -> None:
     """Orders TMA's accesses to global memory with ordinary ones."""
-    _effect("fence.proxy.async.global;")
+    _asm_with_effect("fence.proxy.async.global;")
 
 
 def global_array(dtype: Any, address: Int64, alignment: int | None = None) -> cute.Tensor:
-    """Global memory from `address` on, to be indexed by element."""
+    """Views global memory from `address` on as an array of `dtype`."""
     pointer = cute.make_ptr(
         dtype, address, cutlass.AddressSpace.gmem, assumed_align=alignment or dtype.width // 8
     )

@@ -107,7 +107,7 @@ class MergeKernel:
         lses = [ptx.select(valid, x, -math.inf) for valid, x in zip(present, loaded, strict=True)]
         largest = functools.reduce(cute.arch.fmax, lses)
         shift = ptx.select(largest == -math.inf, Float32(0), largest)
-        terms = [ptx.exp2((lse - shift) * math.log2(math.e), in_order=False) for lse in lses]
+        terms = [ptx.exp2((lse - shift) * math.log2(math.e), volatile=False) for lse in lses]
         total = sum(terms[1:], terms[0])
         inverse = ptx.refined_reciprocal(ptx.select(total == 0.0, Float32(1), total))
         sources = [

@@ -72,7 +72,7 @@ def _sigmoid(x: Real, gain: float) -> Real:
         x = ptx.select(ptx.magnitude(x) > limit, ptx.copy_sign(limit, x), x)
         return _wide_sigmoid_and_slope(x, gain)[0]
     shift, limit = constants.SIGMOID_SHIFT_32, constants.SIGMOID_LIMIT_32
-    power = ptx.exp2(_at_most(ptx.fma(x, -gain * LOG2_E, -shift), limit), in_order=False)
+    power = ptx.exp2(_at_most(ptx.fma(x, -gain * LOG2_E, -shift), limit), volatile=False)
     return _times(ptx.refined_reciprocal(ptx.add(power, 2.0**-shift)), 2.0**-shift)
 
 

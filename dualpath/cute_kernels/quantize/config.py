@@ -23,7 +23,7 @@ class FusedConfig:
     thread_rows: int
     across: int
     tile_rows: int
-    resident: int  # blocks that the compiler must leave registers for
+    blocks_per_sm: int  # blocks that the compiler must leave registers for
     prefetch_rows: int  # of a thread's in the next wave's tile, which it fetches into L2
     grouped: bool = False
 
@@ -75,17 +75,21 @@ def choose(
     # 16-bit inputs do best with 1024 threads a multiprocessor, at 64 registers each.
     if width == 8:
         if tall:
-            resident, ahead = (1, 4) if paired else (2, 0)
-            return config(4, across, tile_rows=128, resident=resident, prefetch_rows=ahead)
+            blocks_per_sm, ahead = (1, 4) if paired else (2, 0)
+            return config(
+                4, across, tile_rows=128, blocks_per_sm=blocks_per_sm, prefetch_rows=ahead
+            )
         rows = 2 if paired else 4
-        return config(rows, across, tile_rows=32, resident=2 * rows, prefetch_rows=0)
+        return config(rows, across, tile_rows=32, blocks_per_sm=2 * rows, prefetch_rows=0)
     # FP64 arithmetic needs more registers, and takes so long that too few loads are in flight.
     if tall:
         # Only half a wave of paired tiles fits L2.
         rows, ahead = (4, 2) if paired else (8, 8 * vectorized)
-        return config(rows, across, tile_rows=128, resident=1, prefetch_rows=ahead)
-    resident = 2 if paired else 4
-    return config(4, across, tile_rows=32, resident=resident, prefetch_rows=4 * vectorized)
+        return config(rows, across, tile_rows=128, blocks_per_sm=1, prefetch_rows=ahead)
+    blocks_per_sm = 2 if paired else 4
+    return config(
+        4, across, tile_rows=32, blocks_per_sm=blocks_per_sm, prefetch_rows=4 * vectorized
+    )
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class NVFP4Config:
     grouped: bool
     vectorized: bool  # 16-byte loads, and rows of whole blocks; otherwise any strides and width
     whole_columns: bool  # a line of the transposed data is a whole number of blocks
-    resident: int
+    blocks_per_sm: int
 
 
 NVFP4_TILE = (64, 128)  # in both passes. Each of four warps loads 16 rows.
@@ -114,8 +118,8 @@ def choose_nvfp4(
     options = (dtype, encoding, fake, grouped, vectorized, whole_columns)
     # The most that leave each thread enough registers not to spill.
     roomy = dtype == torch.float32 or not vectorized or (fake and encoding.columnwise)
-    resident = 6 if roomy else 7 if encoding.hadamard else 8
-    return NVFP4Config(*options, resident)
+    blocks_per_sm = 6 if roomy else 7 if encoding.hadamard else 8
+    return NVFP4Config(*options, blocks_per_sm)
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ class DequantizeKernel:
             room = ptx.select(row + i < group.rows, args.columns - column, 0)
             offset = elements.matrix_offset(group.first + row + i, column, args.columns)
             words = elements.narrow(decoded, config.dtype)
-            elements.store_run(args.values + offset * size, words, size, room, config.vectorized)
+            elements.store_vector(args.values + offset * size, words, size, room, config.vectorized)
 
     def _square(
         self, args: Arguments, group: Entry, row: Int32, column: Int32

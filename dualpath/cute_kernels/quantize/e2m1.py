@@ -72,7 +72,7 @@ def _convert(eight: Sequence[Float32]) -> Int32:
     """Blackwell's instruction puts its first source in the high half of a byte."""
     convert = "cvt.rn.satfinite.e2m1x2.f32"
     steps = " ".join(f"{convert} b{i}, ${2 * i + 2}, ${2 * i + 1};" for i in range(4))
-    return ptx.pure(Int32, f"{{ .reg .b8 b<4>; {steps} mov.b32 $0, {{b0, b1, b2, b3}}; }}", *eight)
+    return ptx.asm(Int32, f"{{ .reg .b8 b<4>; {steps} mov.b32 $0, {{b0, b1, b2, b3}}; }}", *eight)
 
 
 def encode(
@@ -89,7 +89,7 @@ def encode(
         if noise is None:
             return halves + _HALF_STEPS
         selector = 0x4341 if first % 2 else 0x4240
-        return halves + 2 * ptx.pick_bytes(noise[first // 4], Int32(0), selector)
+        return halves + 2 * ptx.prmt(noise[first // 4], Int32(0), selector)
 
     def merged(low: Int32, high: Int32) -> Int32:
         return (low & 0x0F0F0F0F) | (high & ~0x0F0F0F0F)
@@ -97,7 +97,7 @@ def encode(
     words = []
     for first in range(0, len(values), 8):
         # A top byte is the sign, three zeros, the code, and one bit of no use.
-        even, odd = (ptx.pick_bytes(rounded(i), rounded(i + 4), 0x7531) for i in (first, first + 1))
+        even, odd = (ptx.prmt(rounded(i), rounded(i + 4), 0x7531) for i in (first, first + 1))
         signs = merged(even >> 4, odd)
         words.append((signs & ~0x77777777) | ((merged(even, odd << 4) >> 1) & 0x77777777))
     return words
@@ -107,7 +107,7 @@ def decode(word: Int32, count: int = 8) -> list[Float32]:
     if target.traced().converts_microscaling:
         split = "{ .reg .b8 b<4>; mov.b32 {b0, b1, b2, b3}, $1;"
         steps = (f"{split} cvt.rn.f16x2.e2m1x2 $0, b{i}; }}" for i in range(count // 2))
-        return elements.widen([ptx.pure(Int32, step, word) for step in steps], torch.float16)
+        return elements.widen([ptx.asm(Int32, step, word) for step in steps], torch.float16)
     # In FP32, a code's bits are its value over 2^126.
     bits = (((word << (28 - 4 * i)) >> 6) & _signed(0x81C00000) for i in range(count))
     return [ptx.reinterpret(value, Float32) * 2.0**126 for value in bits]

@@ -35,7 +35,7 @@ class FusedKernel:
         self.fused_quantize(args).launch(
             grid=[args.bands * args.tiles_across, 1, 1],
             block=[self.config.threads, 1, 1],
-            min_blocks_per_mp=self.config.resident,
+            min_blocks_per_mp=self.config.blocks_per_sm,
             # Left out, the DSL would ask a GPU for this while it compiles.
             preferred_smem_carveout=_SHARED_PERCENT,
             stream=stream,
@@ -76,7 +76,7 @@ class FusedKernel:
             return band, group, Source(config, inputs, first_row, column, column + x * config.width)
 
         if config.grouped:
-            ptx.wait_for_previous_kernel()
+            ptx.griddepcontrol_wait()
         band, group, own = source(tile)
         writer = TileWriter(config, args, shared, group, band, thread, x, y)
 

@@ -43,7 +43,7 @@ class TableWriter:
 
     @cute.kernel
     def place_groups(self, grouping: Grouping, rows: Int32) -> None:
-        ptx.let_next_kernel_start()
+        ptx.griddepcontrol_launch_dependents()
         self.write(grouping, rows)
 
     @cute.jit

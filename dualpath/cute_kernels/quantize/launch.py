@@ -123,7 +123,7 @@ def _run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chose
         call.run,
         bands,
         max(across, 1),  # without columns, the sizes still have to be written
-        arch.multiprocessors * config.resident,
+        arch.multiprocessors * config.blocks_per_sm,
         grouping,
     )
     kernel(arguments, torch._C._cuda_getCurrentRawStream(x.get_device()))

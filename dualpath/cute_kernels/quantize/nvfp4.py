@@ -46,7 +46,7 @@ class NVFP4Kernel:
                 self.nvfp4_quantize(args, across).launch(
                     grid=[tiles, 1, 1],
                     block=[32 * _WARPS, 1, 1],
-                    min_blocks_per_mp=config.resident,
+                    min_blocks_per_mp=config.blocks_per_sm,
                     preferred_smem_carveout=100,
                     stream=stream,
                     use_pdl=overlapped,
@@ -55,7 +55,7 @@ class NVFP4Kernel:
     @cute.kernel
     def nvfp4_setup(self, args: NVFP4Arguments) -> None:
         """Starts each amax at 0, or at what was given."""
-        ptx.let_next_kernel_start()
+        ptx.griddepcontrol_launch_dependents()
         if cutlass.const_expr(self.config.grouped):
             groups.TableWriter(self.config.encoding.packing).write(args.grouping, args.rows)
         thread = cute.arch.block_idx()[0] * groups.THREADS + cute.arch.thread_idx()[0]
@@ -75,9 +75,9 @@ class NVFP4Kernel:
             Int32, cute.make_layout((_WARPS, 2))
         )
         if cutlass.const_expr(config.grouped):
-            ptx.wait_for_previous_kernel()
+            ptx.griddepcontrol_wait()
         # From here on the table is whole, for the next kernel too.
-        ptx.let_next_kernel_start()
+        ptx.griddepcontrol_launch_dependents()
         tile = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
         place = self._place(args, tile, tiles_across)
         if place.row < place.group.live_rows:
@@ -91,7 +91,7 @@ class NVFP4Kernel:
                     bits = cutlass.max(bits, maxima[warp, thread])
                 target = ptx.global_array(Int32, args.outputs.amax).iterator
                 target += thread * args.groups + place.group.group
-                ptx.wait_for_previous_kernel()
+                ptx.griddepcontrol_wait()
                 cute.arch.atomic_max(target, bits, sem="relaxed", scope="gpu")
 
     def _thread_maxima(self, place: Place, thread: Int32) -> list[Int32]:
@@ -114,7 +114,7 @@ class NVFP4Kernel:
         config = self.config
         if cutlass.const_expr(config.grouped):  # noqa: SIM102
             if args.given_amax.address != 0:  # then the kernel ahead is the table's writer
-                ptx.wait_for_previous_kernel()
+                ptx.griddepcontrol_wait()
         place = self._place(args, cute.arch.block_idx()[0], tiles_across)
         Tile.allocate(config, args, place).run()
 

@@ -62,7 +62,7 @@ def _swap_bytes(word: Int32, lane: Int32) -> Int32:
     """Among four neighbouring lanes, lane i gets byte i of each."""
     for distance, (lower, upper) in ((1, (0x6240, 0x3715)), (2, (0x5410, 0x3276))):
         other = cute.arch.shuffle_sync_bfly(word, distance)
-        word = ptx.pick_bytes(word, other, ptx.select(lane & distance == 0, Int32(lower), upper))
+        word = ptx.prmt(word, other, ptx.select(lane & distance == 0, Int32(lower), upper))
     return word
 
 
@@ -98,7 +98,7 @@ class Tile:
                 self._store_columns(step, [Int32(0)] * 6, None)
             self._store_column_scales(Int32(0))
         # The kernels that follow rely on this one ending after those ahead of it.
-        ptx.wait_for_previous_kernel()
+        ptx.griddepcontrol_wait()
 
     def _zero_rows(self) -> None:
         if not self.config.fake:
@@ -112,11 +112,11 @@ class Tile:
         random = None
         if encoding.stochastic:
             random = e2m1.Random.load(self.args.rng_state, self.place.group.group)
-        ptx.wait_for_previous_kernel()
+        ptx.griddepcontrol_wait()
         wanted = (encoding.rowwise, encoding.columnwise)
         amaxes = [self._amax(direction) for direction in range(2) if wanted[direction]]
         gains = [e2m1.Gain.of(amax) for amax in amaxes]
-        ptx.wait_for_copies()
+        ptx.cp_async_wait_all()
         if encoding.columnwise:
             cute.arch.sync_threads()
         else:
@@ -149,7 +149,7 @@ class Tile:
         address = place.address(16 * self.warp + row, column)
         for i in range(0, 16, step):
             valid = place.has(16 * self.warp + row + i, column)
-            ptx.copy_to_shared_if(valid, self._at(self.warp, row + i, column), address)
+            ptx.cp_async_if(valid, self._at(self.warp, row + i, column), address)
             address += place.x.row_stride * (step * self.config.dtype.itemsize)
 
     @cute.jit
@@ -170,7 +170,7 @@ class Tile:
             for step in cutlass.range(0, 16, 4, unroll=1):
                 results = self._encode_row(step + (self.lane >> 3), square, gain, random)
                 self._store_row(step, results, gain)
-                scales = ptx.pick_bytes(scales, results[2], 0x4321)
+                scales = ptx.prmt(scales, results[2], 0x4321)
             self._store_row_scales(scales)
         else:
             self._zero_rows()
@@ -184,7 +184,7 @@ class Tile:
         return [
             word
             for column in range(0, 16, width)
-            for word in ptx.read_shared(self._at(self.warp, row, 16 * (self.lane & 7) + column), 16)
+            for word in ptx.load_shared(self._at(self.warp, row, 16 * (self.lane & 7) + column), 16)
         ]
 
     def _square_amax(self) -> Float32:
@@ -228,7 +228,7 @@ class Tile:
         if not config.fake:
             offset = elements.matrix_offset(group.first + row, column >> 1, (args.columns + 1) >> 1)
             room = room if config.vectorized else (room + 1) >> 1
-            elements.store_run(
+            elements.store_vector(
                 args.outputs.rowwise_data + offset, codes, 1, room, config.vectorized
             )
             return
@@ -237,7 +237,7 @@ class Tile:
         target = args.outputs.values + elements.matrix_offset(row, column, args.columns) * size
         for i in range(0, len(words), 4):
             left = room - 4 * i // size
-            elements.store_run(target + 4 * i, words[i : i + 4], size, left, config.vectorized)
+            elements.store_vector(target + 4 * i, words[i : i + 4], size, left, config.vectorized)
 
     @cute.jit
     def _quantize_columns(self, gain: cutlass.Constexpr, random: cutlass.Constexpr) -> None:
@@ -245,7 +245,7 @@ class Tile:
         for step in cutlass.range(0, 32, 16, unroll=1):
             results = self._encode_columns(self._first_column(step), gain, random)
             self._store_columns(step, results, gain)
-            scales = ptx.pick_bytes(scales, ptx.pick_bytes(results[2], results[5], 0x40), 0x5432)
+            scales = ptx.prmt(scales, ptx.prmt(results[2], results[5], 0x40), 0x5432)
         self._store_column_scales(scales)
 
     def _first_column(self, step: Any) -> Int32:
@@ -257,7 +257,7 @@ class Tile:
 
     def _column_words(self, column: Int32) -> list[list[Int32]]:
         size = 2 * self.config.dtype.itemsize
-        return [ptx.read_shared(self._at(self.lane & 3, i, column), size) for i in range(16)]
+        return [ptx.load_shared(self._at(self.lane & 3, i, column), size) for i in range(16)]
 
     def _encode_columns(
         self, column: Int32, gain: e2m1.Gain, random: e2m1.Random | None
@@ -289,7 +289,7 @@ class Tile:
         return rows
 
     def _untransformed(self, column: Int32) -> list[list[Int32]]:
-        return [[ptx.reread_shared(self._at(self.lane & 3, i, column))] for i in range(16)]
+        return [[ptx.load_shared_volatile(self._at(self.lane & 3, i, column))] for i in range(16)]
 
     def _transform(self, rows: list[list[Int32]]) -> list[list[Int32]]:
         runs = zip(*(elements.widen(row, self.config.dtype) for row in rows), strict=True)
@@ -307,7 +307,7 @@ class Tile:
                 room = ptx.select(row + i < args.rows, args.columns - column, 0)
                 target = elements.matrix_offset(row + i, column, args.columns) * size
                 words = elements.narrow(pair, config.dtype)
-                elements.store_run(
+                elements.store_vector(
                     args.outputs.values + target, words, size, room, config.vectorized
                 )
             return
@@ -316,7 +316,7 @@ class Tile:
         for i in range(2):
             room = ptx.select(column + i < args.columns, pitch - (row >> 1), 0)
             target = data + elements.matrix_offset(column + i, row >> 1, pitch)
-            elements.store_run(target, results[3 * i : 3 * i + 2], 1, room, config.whole_columns)
+            elements.store_vector(target, results[3 * i : 3 * i + 2], 1, room, config.whole_columns)
 
     def _store_scales(self, scales: Int32, line: Int32, block: Int32, columnwise: bool) -> None:
         """`line` and `block` are those of the word that this lane has after the swap."""

@@ -158,7 +158,7 @@ class Source:
             return (row < self.args.rows) & (Uint32(at) < Uint32(columns))
 
         if self.only_to_cache:
-            ptx.prefetch_if(valid(column), self._address(matrix, row, column))
+            ptx.prefetch_l2_if(valid(column), self._address(matrix, row, column))
             return []
         if self.config.vectorized:
             words = ptx.load_if(

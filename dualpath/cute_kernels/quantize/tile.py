@@ -241,7 +241,7 @@ class TileWriter:
             room = ptx.select(row < self.group.rows, args.columns - column, 0)
             offset = elements.matrix_offset(self.group.first + row, column, args.columns)
             target = address + offset * element_bytes
-            elements.store_run(target, words, element_bytes, room, self.config.vectorized)
+            elements.store_vector(target, words, element_bytes, room, self.config.vectorized)
 
     def _store_transposed(self, encoding: Encoding, scaled: Grid, place: Place) -> None:
         """Through shared memory, so that a warp writes one column's 128 bytes at once."""
@@ -271,7 +271,7 @@ class TileWriter:
             word, column = word_of(local), first_column + local
             room = ptx.select(column < args.columns, depth - row, 0)
             target = data + elements.matrix_offset(column, row, depth)
-            elements.store_run(target, [word], 1, room, config.vectorized)
+            elements.store_vector(target, [word], 1, room, config.vectorized)
 
     @cute.jit
     def _merge_amax(self, maxima: cutlass.Constexpr) -> None:

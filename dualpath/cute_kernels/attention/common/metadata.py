@@ -151,7 +151,7 @@ class SetupKernel:
     @cute.kernel
     def attention_setup(self, args: Arguments, serving: Any) -> None:
         # Lets the main kernel start up now. It waits for this one to end before it reads anything.
-        ptx.let_next_kernel_start()
+        ptx.griddepcontrol_launch_dependents()
         shared = cutlass.memory.SmemAllocator()
         buckets = shared.allocate_tensor(Int32, cute.make_layout(layout.BUCKETS))
         warp_totals = shared.allocate_tensor(Int32, cute.make_layout(_WARPS))
@@ -205,8 +205,8 @@ class SetupKernel:
                 live_rows += q_length
                 live_keys += k_length
                 work = _add_work(work, self._work(problem, q_length, k_length))
-        live_rows = block_scan(live_rows, Int32(0), _add, warp_totals)[2]
-        live_keys = block_scan(live_keys, Int32(0), _add, warp_totals)[2]
+        live_rows = block_scan(live_rows, Int32(0), _add, warp_totals).total
+        live_keys = block_scan(live_keys, Int32(0), _add, warp_totals).total
         if thread == 0:
             metadata.words[layout.LIVE_ROWS] = live_rows
             metadata.words[layout.LIVE_KEYS] = live_keys
@@ -229,7 +229,7 @@ class SetupKernel:
         count = Int32(0)
         if thread < layout.BUCKETS:
             count = buckets[thread]
-        first = block_scan(count, Int32(0), _add, warp_totals)[0]
+        first = block_scan(count, Int32(0), _add, warp_totals).exclusive
         if thread < layout.BUCKETS:
             buckets[thread] = first
         cute.arch.sync_threads()
@@ -255,7 +255,7 @@ class SetupKernel:
         problem, metadata, thread = args.problem, Metadata.of(args), cute.arch.thread_idx()[0]
         for word in cutlass.range(thread, splitting.slots * self.counter_words, THREADS, unroll=1):
             ptx.global_array(Int32, splitting.address)[word] = 0
-        all_work, total = block_scan(work, Int32(0), _add_work, warp_totals)[2], Int32(0)
+        all_work, total = block_scan(work, Int32(0), _add_work, warp_totals).total, Int32(0)
         alone = splitting.deterministic != 0
         shortest = ptx.select(
             alone, Int32(layout.SHORTEST_DETERMINISTIC_SPLIT), layout.SHORTEST_SPLIT

@@ -12,7 +12,7 @@ from dualpath.cute_kernels.attention.common.metadata import Metadata
 from dualpath.cute_kernels.attention.common.packing import Packing
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide
-from dualpath.cute_kernels.common.pipeline import Ring
+from dualpath.cute_kernels.common.pipeline import Pipeline
 from dualpath.cute_kernels.jit.placeholders import placeholder
 from dualpath.specs import attention_metadata as layout
 from dualpath.specs import sequence_scales
@@ -84,7 +84,7 @@ def _locate(metadata: Metadata, index: Int32, position: Int32) -> tuple[Int32, I
         candidate = cutlass.min(position + cute.arch.lane_idx(), metadata.batch - 1)
         sequence, end = order[candidate], unit_ends[candidate]
         # The next few claims will be among these. With short sequences, claims set the pace.
-        ptx.prefetch_near(metadata.span(sequence).iterator.toint())
+        ptx.prefetch_l1(metadata.span(sequence).iterator.toint())
         passed = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(end <= index)))
         position += passed
     return position, *(cute.arch.shuffle_sync(value, passed) for value in (sequence, end))
@@ -199,7 +199,7 @@ class Schedule:
 class UnitRing:
     """Units in shared memory. A reader may read one again until it releases it."""
 
-    ring: Ring
+    pipeline: Pipeline
     record: Any  # a named tuple of Int32, whose first two fields steer loops
     records: cute.Tensor  # (field, slot)
 
@@ -207,16 +207,16 @@ class UnitRing:
     def allocate(shared: Any, record: Any, slots: int) -> "UnitRing":
         fields = len(record._fields)
         records = cute.make_layout((fields, slots), stride=(1, round_up(fields, 4)))
-        ring = Ring.allocate(shared, slots)
-        return UnitRing(ring, record, shared.allocate_tensor(Int32, records, byte_alignment=16))
+        pipeline = Pipeline.allocate(shared, slots)
+        return UnitRing(pipeline, record, shared.allocate_tensor(Int32, records, byte_alignment=16))
 
     @cute.jit
-    def publish(self, item: Int32, unit: Any) -> None:
-        self.ring.wait_empty(item)
+    def send(self, item: Int32, unit: Any) -> None:
+        self.pipeline.producer_acquire(item)
         with cute.arch.elect_one():
             for field in cutlass.range_constexpr(len(unit)):
-                self.records[field, self.ring.slot(item)] = unit[field]
-            cute.arch.mbarrier_arrive(self.ring.full_barrier(item))
+                self.records[field, self.pipeline.stage(item)] = unit[field]
+            cute.arch.mbarrier_arrive(self.pipeline.full_barrier(item))
 
     @cute.jit
     def for_each(self, handle: cutlass.Constexpr, counts: Any) -> None:
@@ -230,15 +230,15 @@ class UnitRing:
             unit = self.receive(item)
 
     def receive(self, item: Int32) -> Any:
-        self.ring.wait_full(item)
+        self.pipeline.consumer_wait(item)
         return self.read(item)
 
     def read(self, item: Int32) -> Any:
-        loaded = self.records[None, self.ring.slot(item)].load()
+        loaded = self.records[None, self.pipeline.stage(item)].load()
         fields = [loaded[field] for field in range(len(self.record._fields))]
         # Known to be uniform, loop bounds keep ring positions in uniform registers.
         return self.record(*map(cute.arch.make_warp_uniform, fields[:2]), *fields[2:])
 
     def release(self, item: Int32) -> None:
         cute.arch.sync_warp()
-        self.ring.release(item)
+        self.pipeline.consumer_release(item)

@@ -149,12 +149,12 @@ class Softmax:
         for row in range(2):
             _scale_row(output, row, self.correction[row])
 
-    def weigh(self, scores: cute.Tensor, to_base_2: Float32, in_order: bool) -> None:
+    def weigh(self, scores: cute.Tensor, to_base_2: Float32, volatile: bool) -> None:
         """Turns scores that have not outgrown the peaks into weights, in place."""
         for row in range(2):
             elements, shift = row_elements(scores, row), -_finite_or_zero(self.peak[row])
             for i in elements:
-                scores[i] = ptx.exp2(ptx.fma(scores[i], to_base_2, shift), in_order)
+                scores[i] = ptx.exp2(ptx.fma(scores[i], to_base_2, shift), volatile)
             self.total[row] += _reduce(_row(scores, row), operator.add)
 
     def restart(self, peaks: Sequence[Float32]) -> None:

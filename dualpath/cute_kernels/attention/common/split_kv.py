@@ -46,7 +46,7 @@ class Pieces:
         cute.arch.sync_warp()
         earlier = Int32(0)
         if lane == 0:
-            earlier = ptx.count_up(self._counter(unit.first_piece, _ARRIVALS), unit.splits - 1)
+            earlier = ptx.atom_inc(self._counter(unit.first_piece, _ARRIVALS), unit.splits - 1)
         last = cute.arch.shuffle_sync(earlier, 0) == unit.splits - 1
         if last:
             cute.arch.sync_warp()

@@ -21,6 +21,6 @@ class Config:
         return 128 * self.warps_across
 
     @property
-    def resident(self) -> int:
+    def blocks_per_sm(self) -> int:
         """Blocks that the compiler must leave registers for."""
         return 1024 // self.threads

@@ -63,7 +63,7 @@ class QuantizeKernel:
         self.quantize_sequences(args).launch(
             grid=[args.blocks, 1, 1],
             block=[self.config.threads, 1, 1],
-            min_blocks_per_mp=self.config.resident,
+            min_blocks_per_mp=self.config.blocks_per_sm,
             preferred_smem_carveout=25,
             stream=stream,
         )

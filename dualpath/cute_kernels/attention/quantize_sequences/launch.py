@@ -42,7 +42,7 @@ def run(arch: Architecture, call: SequencesCall, outputs: SequencesOutputs) -> N
         _integers(call.cu_seqlens),
         _integers(call.seqlens),
         *(call.batch, int(call.dense), int(call.rebase), *x.shape[-3:]),
-        spec.quantizer_grid(call, config.threads, arch.multiprocessors * config.resident),
+        spec.quantizer_grid(call, config.threads, arch.multiprocessors * config.blocks_per_sm),
     )
     kernel = cache.kernel(chosen)
     kernel(arguments, torch._C._cuda_getCurrentRawStream(x.get_device()))

@@ -34,7 +34,9 @@ class ForwardConfig:
     bands: int = 1  # per warp. With two, each read of K or V serves two products.
     held_groups: int = 0  # of Q, kept in registers. The others wait in shared memory.
     warps: int = 4
-    resident: int = 2  # blocks per multiprocessor: one's softmax falls under another's products
+    blocks_per_sm: int = (
+        2  # blocks per multiprocessor: one's softmax falls under another's products
+    )
 
     @property
     def fp8(self) -> bool:
@@ -64,7 +66,7 @@ class ForwardConfig:
     def shared_bytes(self) -> int:
         """Of a multiprocessor, with all its blocks."""
         keys_and_values = self.tile_keys * (self.panels + self.panels_v) * PANEL_BYTES
-        return self.resident * (self.query_bytes + keys_and_values + _OTHER_BYTES)
+        return self.blocks_per_sm * (self.query_bytes + keys_and_values + _OTHER_BYTES)
 
     @property
     def piece_words(self) -> int:

@@ -50,14 +50,14 @@ class Units:
 
     def read(self, item: Int32) -> Unit:
         places = range(0, _UNIT_BYTES, 16)
-        words = [word for i in places for word in ptx.read_shared(self._slot(item) + i, 16)]
+        words = [word for i in places for word in ptx.load_shared(self._slot(item) + i, 16)]
         # Those that steer loops are made known to be uniform.
         return Unit(*map(cute.arch.make_warp_uniform, words[:3]), *words[3 : len(Unit._fields)])
 
     @cute.jit
     def write_next(self, item: Int32, keys: Int32, schedule: Schedule) -> None:
         """For one warp. `item` is the unit under way, and `keys` are its keys."""
-        unit, cursor = _pause(), Cursor(*ptx.read_shared(self._cursor(), 8))
+        unit, cursor = _pause(), Cursor(*ptx.load_shared(self._cursor(), 8))
         if keys <= _SHORT_KEYS:
             unit, cursor = claim(Metadata.of(schedule.args), cursor, Unit, schedule.describe)
         cute.arch.sync_warp()
@@ -97,7 +97,7 @@ class ForwardKernel:
         self.attention_forward_mma(args, serving).launch(
             grid=[args.blocks, 1, 1],
             block=[32 * config.warps, 1, 1],
-            min_blocks_per_mp=config.resident,
+            min_blocks_per_mp=config.blocks_per_sm,
             preferred_smem_carveout=100,
             stream=stream,
             use_pdl=traced().overlaps_launches,
@@ -111,7 +111,7 @@ class ForwardKernel:
         schedule = self._schedule(args, serving)
         if cute.arch.thread_idx()[0] == 0:
             units.begin()
-        ptx.wait_for_previous_kernel()
+        ptx.griddepcontrol_wait()
         cute.arch.sync_threads()
 
         item = Int32(0)

@@ -43,4 +43,4 @@ def build(arch: Architecture, call: AttentionCall) -> Build:
 
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
     chosen = build(arch, call)
-    launch(chosen, arch.multiprocessors * chosen.config.resident, call, outputs)
+    launch(chosen, arch.multiprocessors * chosen.config.blocks_per_sm, call, outputs)

@@ -22,7 +22,7 @@ from dualpath.cute_kernels.attention.sm80.tiles import Queries, Tile, packing_of
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.control import rarely, when
 from dualpath.cute_kernels.common.integers import divide
-from dualpath.cute_kernels.common.mma import multiply_add
+from dualpath.cute_kernels.common.mma import mma_sync
 
 # Warps meet from different places in the code, which the block's own barrier 0 doesn't allow.
 _BARRIER = 1
@@ -63,7 +63,7 @@ class Warp:
         if unit.keys == 0:
             self._meet()
         # The last step started a tile of zeros, which must not land on the next unit's keys.
-        ptx.wait_for_copies()
+        ptx.cp_async_wait_all()
 
     def finish(self, unit: Unit) -> None:
         for band in self.bands:
@@ -85,7 +85,7 @@ class Warp:
         return cute.arch.make_warp_uniform(begin), cute.arch.make_warp_uniform(end)
 
     def _meet(self) -> None:
-        ptx.wait_for_copies()
+        ptx.cp_async_wait_all()
         cute.arch.barrier(barrier_id=_BARRIER, number_of_threads=32 * self.config.warps)
 
     def _step(self, unit: Unit, key: Int32, in_sight: bool) -> None:
@@ -117,7 +117,7 @@ class Warp:
                     for i, words in keys.items():
                         for band, a in zip(self.bands, queries, strict=True):
                             b, sums = words[2 * half : 2 * half + 2], _four(band.scores, i)
-                            _set_four(band.scores, i, multiply_add(a[half], b, sums, dtype, dtype))
+                            _set_four(band.scores, i, mma_sync(a[half], b, sums, dtype, dtype))
 
     def _weigh(self, unit: Unit, key: Int32) -> None:
         """Every branch comes before the exponentials, which can then mix with the PV product."""
@@ -147,7 +147,7 @@ class Warp:
         outgrown = (band.softmax.is_outgrown(row_maxima(band.scores), factor) for band in bands)
         rarely(functools.reduce(operator.or_, outgrown), move_peaks)
         for band in bands:
-            band.softmax.weigh(band.scores, factor, in_order=False)
+            band.softmax.weigh(band.scores, factor, volatile=False)
 
     def _multiply_values(self) -> None:
         config, dtype = self.config, self.config.dtype
@@ -157,7 +157,7 @@ class Warp:
                 words = self.values.read_values(16 * step, 16 * pair)
                 for i, b in enumerate((words[:2], words[2:]), pair):
                     for band, a in zip(self.bands, weights, strict=True):
-                        sums = multiply_add(a, b, _four(band.output, i), dtype, dtype)
+                        sums = mma_sync(a, b, _four(band.output, i), dtype, dtype)
                         _set_four(band.output, i, sums)
 
     def _multiply_fp8_values(self) -> None:
@@ -169,12 +169,12 @@ class Warp:
             for i in range(4):
                 # A transposed word has two features of two keys. The instruction wants one of four.
                 pick, first = ptx.ODD_BYTES if i % 2 else ptx.EVEN_BYTES, i // 2 * 2
-                words = [ptx.pick_bytes(x[first], x[first + 1], pick) for x in read]
+                words = [ptx.prmt(x[first], x[first + 1], pick) for x in read]
                 for band, a in zip(self.bands, weights, strict=True):
                     sums = [Float32(0)] * 4
                     for step in steps:
                         b = words[2 * step : 2 * step + 2]
-                        sums = multiply_add(a[step], b, sums, torch.float8_e4m3fn, config.dtype)
+                        sums = mma_sync(a[step], b, sums, torch.float8_e4m3fn, config.dtype)
                     earlier = _four(band.output, byte // 8 + i)
                     sums = list(map(operator.add, earlier, sums))
                     _set_four(band.output, byte // 8 + i, sums)

@@ -84,7 +84,7 @@ class Tile:
                 address += Int64(_CHUNK * chunk)
             live = step < unit.keys - key - row
             for panel in range(self.panels):
-                ptx.copy_to_shared_if(
+                ptx.cp_async_if(
                     live & in_head if panel == self.panels - 1 else live,
                     target + self._offset(panel, step),
                     address + panel * PANEL_BYTES,
@@ -94,14 +94,14 @@ class Tile:
         """The B operands of two instructions, for 8 keys and a group of features."""
         lane = cute.arch.lane_idx()
         address = self._address(lane // 4, lane % 4) ^ (group % 2 * GROUP_BYTES)
-        return ptx.read_shared(address + self._offset(group // 2, first_key), _CHUNK)
+        return ptx.load_shared(address + self._offset(group // 2, first_key), _CHUNK)
 
     def read_values(self, first_key: int, byte: int) -> list[Int32]:
         """16 keys by 32 bytes, as transposed matrices of 16-bit elements. Keys run fastest."""
         lane = cute.arch.lane_idx()
         address = self._address(lane % 16, lane // 16) ^ (byte % PANEL_BYTES)
         offset = self._offset(byte // PANEL_BYTES, first_key)
-        return ptx.read_matrices(address + offset, transposed=True)
+        return ptx.ldmatrix(address + offset, transposed=True)
 
     def _address(self, row: Int32, chunk: Int32) -> Int32:
         """Eight lanes read one chunk of eight values, or four chunks of two keys."""
@@ -158,14 +158,14 @@ class Queries:
         for band in range(self.config.bands):
             for step in range(2 * self.config.held_groups):
                 for i, word in enumerate(self._held(band, step)):
-                    self.words[i, step, band] = ptx.keep_bits(word, mask)
+                    self.words[i, step, band] = ptx.and_volatile(word, mask)
             for step in range(2 * self.config.held_groups, 2 * self.config.groups):
                 ptx.store_shared(self._place(band, step), self._held(band, step))
 
     def operand(self, band: int, step: int) -> list[Int32]:
         if step < 2 * self.config.held_groups:
             return self._held(band, step)
-        return ptx.read_shared(self._place(band, step), _CHUNK)
+        return ptx.load_shared(self._place(band, step), _CHUNK)
 
     def _held(self, band: int, step: int) -> list[Int32]:
         return [self.words[i, step, band] for i in range(4)]

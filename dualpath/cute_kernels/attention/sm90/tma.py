@@ -25,7 +25,7 @@ from dualpath.cute_kernels.common.panels import (
     swizzle,
     swizzled,
 )
-from dualpath.cute_kernels.common.pipeline import Ring
+from dualpath.cute_kernels.common.pipeline import Pipeline
 
 REACH = 256  # the most rows a TMA box can have
 
@@ -144,10 +144,10 @@ class Tiles:
             ptx.store_shared(address, [Int32(0)] * 4)
         cute.arch.fence_view_async_shared()
 
-    def load(self, ring: Ring, item: Int32, tile: Int32, place: tuple[Int32, ...]) -> None:
-        ring.wait_empty(item)
-        ring.expect_bytes(item, self.bytes)
-        self.copy_in(ring.full_barrier(item), tile, place)
+    def load(self, pipeline: Pipeline, item: Int32, tile: Int32, place: tuple[Int32, ...]) -> None:
+        pipeline.producer_acquire(item)
+        pipeline.producer_expect_tx(item, self.bytes)
+        self.copy_in(pipeline.full_barrier(item), tile, place)
 
     def copy_in(
         self,

@@ -23,9 +23,7 @@ def reorder(words: list[Int32], weights: Encoding) -> list[Int32]:
     """Eight 16-bit values, paired as eight weights are when they are decoded."""
     if weights.per_byte == 1:
         return words
-    return [
-        ptx.pick_bytes(words[i // 2], words[i // 2 + 2], (0x5410, 0x7632)[i % 2]) for i in range(4)
-    ]
+    return [ptx.prmt(words[i // 2], words[i // 2 + 2], (0x5410, 0x7632)[i % 2]) for i in range(4)]
 
 
 def read_factors(tiling: Tiling, row_scales: Int32, step: Int32, dtype: Any) -> list[Int32]:
@@ -33,7 +31,7 @@ def read_factors(tiling: Tiling, row_scales: Int32, step: Int32, dtype: Any) -> 
     length, quarter = tiling.storage.weights.block, tiling.depth // 4
     blocks, first = max(quarter // length, 1), (4 * step + cute.arch.lane_idx() % 4) * quarter
     byte = divide(first, length) & (4 * tiling.scale_words - 1)
-    scales = ptx.read_shared(row_scales + byte, blocks)
+    scales = ptx.load_shared(row_scales + byte, blocks)
     if tiling.storage.weights.scale == "e4m3":
         return [factor for word in scales for factor in _nvfp4_factors(word, dtype)]
     return [_mxfp8_factor(scales[0] >> 8 * i & 255, dtype) for i in range(blocks)]
@@ -67,10 +65,10 @@ def _nvfp4_factors(scales: Int32, dtype: Any) -> list[Int32]:
         if dtype is cutlass.BFloat16:
             for scale in ptx.unpack_pair(halves, cutlass.Float16):
                 bits = ptx.reinterpret(scale * 2.0**118, Int32)
-                factors.append(ptx.pick_bytes(bits, bits, 0x3232))
+                factors.append(ptx.prmt(bits, bits, 0x3232))
         else:
             both = ptx.multiply_pairs(halves, Int32(0x58005800), dtype)  # by 2^7
-            factors += [ptx.pick_bytes(both, both, half) for half in (0x1010, 0x3232)]
+            factors += [ptx.prmt(both, both, half) for half in (0x1010, 0x3232)]
     return factors
 
 
@@ -82,12 +80,12 @@ def _nvfp4(word: Int32, factor: Int32, dtype: Any) -> list[Int32]:
     a time first get their signs moved that much away.
     """
     if dtype is cutlass.BFloat16:
-        low = ptx.pick_bits(0x00770077, word, word << 6)
-        high = ptx.pick_bits(0x01DC01DC, Int32(Uint32(word) >> 6), word)
+        low = ptx.lop3_select(0x00770077, word, word << 6)
+        high = ptx.lop3_select(0x01DC01DC, Int32(Uint32(word) >> 6), word)
         placed, mask = [low << 6, low << 2, high << 4, high], 0x81C081C0
     else:
-        even = ptx.pick_bits(0x07070707, word, word << 3)
-        odd = ptx.pick_bits(0x0E0E0E0E, Int32(Uint32(word) >> 3), word)
+        even = ptx.lop3_select(0x07070707, word, word << 3)
+        odd = ptx.lop3_select(0x0E0E0E0E, Int32(Uint32(word) >> 3), word)
         placed, mask = [even << 9, odd << 8, even << 1, odd], 0x8E008E00
     return [ptx.multiply_pairs(bits & (mask - 2**32), factor, dtype) for bits in placed]
 
@@ -95,7 +93,7 @@ def _nvfp4(word: Int32, factor: Int32, dtype: Any) -> list[Int32]:
 def _mxfp8_factor(exponent: Int32, dtype: Any) -> Int32:
     """What `_mxfp8` takes for an E8M0 scale: a pair in BF16, whose range suffices, or FP32."""
     bits = ptx.select(exponent == 255, Int32(0x7FC00000), cutlass.max(exponent << 23, 1 << 22))
-    return ptx.pick_bytes(bits, bits, 0x3232) if dtype is cutlass.BFloat16 else bits
+    return ptx.prmt(bits, bits, 0x3232) if dtype is cutlass.BFloat16 else bits
 
 
 def _mxfp8(word: Int32, factor: Int32, e5m2: bool, dtype: Any) -> list[Int32]:
@@ -104,9 +102,7 @@ def _mxfp8(word: Int32, factor: Int32, e5m2: bool, dtype: Any) -> list[Int32]:
     for two in (word, word >> 16):
         low, high = ptx.unpack_pair(fp8.pair_to_halves(two, e5m2), cutlass.Float16)
         if dtype is cutlass.BFloat16:
-            exact = ptx.pick_bytes(
-                ptx.reinterpret(low, Int32), ptx.reinterpret(high, Int32), 0x7632
-            )
+            exact = ptx.prmt(ptx.reinterpret(low, Int32), ptx.reinterpret(high, Int32), 0x7632)
             pairs.append(ptx.multiply_pairs(exact, factor, dtype))
         else:
             scale = ptx.reinterpret(factor, Float32)

@@ -49,14 +49,14 @@ def copy_byte_scales(
         address += _line_offset(line, stride, storage.weights.swizzle)
         for i in cutlass.range_constexpr(features // lines):
             further = _line_offset(Int32(i * lines), stride, storage.weights.swizzle)
-            ptx.copy_word(target + 128 * i, address + further)
+            ptx.cp_async_word(target + 128 * i, address + further)
     else:
         # Other libraries leave the padding of compact scales undefined, so it is not read.
         size = cutlass.min(cutlass.max(blocks - 4 * word, 0), 4)
         # Unrolled in full, this would keep more addresses than a loader has registers.
         for _ in cutlass.range(features // lines, unroll=2):
             offset = _line_offset(line, stride, storage.weights.swizzle)
-            ptx.copy_word(target, address + offset, ptx.select(lines_left > 0, size, 0))
+            ptx.cp_async_word(target, address + offset, ptx.select(lines_left > 0, size, 0))
             target += 128
             line += lines
             lines_left -= lines
@@ -73,7 +73,7 @@ def copy_token_scales(args: Arguments, tile: Tile, step: Int32, tokens: int, tar
     address = scales.address + Int64(step) * scales.stride + Int64(tile.row + lane) * 4
     for first in range(0, tokens, 32):
         wanted = ptx.select(lane < tile.rows - first, Int32(4), 0)
-        ptx.copy_word(target + 4 * (lane + first), address + 4 * first, wanted)
+        ptx.cp_async_word(target + 4 * (lane + first), address + 4 * first, wanted)
 
 
 def copy_feature_scales(
@@ -87,4 +87,4 @@ def copy_feature_scales(
         major, minor = (line >> 7, step) if storage.scale_order == "squares" else (step, line)
         address = scales.address + Int64(major) * scales.stride + Int64(minor) * 4
         wanted = ptx.select(feature < args.problem.features, Int32(4), 0)
-        ptx.copy_word(target + 4 * (lane + first), address, wanted)
+        ptx.cp_async_word(target + 4 * (lane + first), address, wanted)

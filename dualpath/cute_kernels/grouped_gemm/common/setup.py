@@ -40,7 +40,7 @@ class SetupKernel:
     @cute.kernel
     def grouped_gemm_setup(self, args: Arguments) -> None:
         # The main kernel may start now. It waits for this one before it uses what is written here.
-        ptx.let_next_kernel_start()
+        ptx.griddepcontrol_launch_dependents()
         thread = Int64(cute.arch.block_idx()[0]) * _THREADS + Int64(cute.arch.thread_idx()[0])
         ptx.store_if(thread == 0, args.counter, 4, [Int32(0)])
         if cutlass.const_expr(self.storage.decoded):

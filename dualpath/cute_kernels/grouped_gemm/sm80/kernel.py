@@ -51,11 +51,11 @@ class GemmKernel:
 
         # Every warp finds the block's tile for itself. The first needs no claim.
         tile, cursor = schedule.locate(Cursor.before_first(), cute.arch.block_idx()[0])
-        ptx.wait_for_previous_kernel()
+        ptx.griddepcontrol_wait()
         stages.start_tile(tile)
         while tile.group >= 0:
             self._compute_lowest(warp, tile, claimed, config.tokens)
-            index = cute.arch.make_warp_uniform(ptx.read_shared(claimed, 4)[0])
+            index = cute.arch.make_warp_uniform(ptx.load_shared(claimed, 4)[0])
             following, cursor = schedule.locate(cursor, args.blocks + index)
             # The next tile's first operands arrive while this one's results leave.
             stages.start_tile(following)
@@ -90,13 +90,13 @@ class GemmKernel:
         if claims:
             ptx.store_shared(claimed, [before])
         # Stages of zeros may be on their way, and must not land on the next tile's.
-        ptx.wait_for_copies()
+        ptx.cp_async_wait_all()
         cute.arch.sync_threads()
         warp.finish(bands)
 
     def _step(self, warp: Warp, tile: Tile, step: Int32, bands: int) -> None:
         stages, ahead = warp.stages, self.config.stages - 1
-        ptx.wait_for_copy_groups(ahead - 1)
+        ptx.cp_async_wait_group(ahead - 1)
         # Past it, this step's stage is whole, and nobody reads the last step's any more.
         cute.arch.sync_threads()
         warp.step(stages.of(step), step, bands, lambda: stages.start_load(tile, step + ahead))

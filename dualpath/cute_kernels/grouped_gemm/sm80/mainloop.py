@@ -54,7 +54,7 @@ class Warp:
         """After the last step. It may not read shared memory."""
 
     def store(self, tile: Tile) -> None:
-        config, args, lane = self.config, self.stages.args, ptx.lane_here()
+        config, args, lane = self.config, self.stages.args, ptx.lane_idx_volatile()
         dtype, features = element_type(config.dtype), args.problem.features
         first_row, rows = result_rows(config, args, tile)
         token = self.first_token + (lane >> 2)
@@ -82,7 +82,7 @@ class Warp:
 
     def _add(self, a: Words, b: Words, eight: int, band: int) -> None:
         dtype = self.config.dtype
-        for i, value in enumerate(mma.multiply_add(a, b, self._four(eight, band), dtype, dtype)):
+        for i, value in enumerate(mma.mma_sync(a, b, self._four(eight, band), dtype, dtype)):
             self.sums[i, eight, band] = value
 
     def _read_tokens(self, stage: Int32, band: int, piece: int) -> list[Int32]:
@@ -148,7 +148,7 @@ class DecodingWarp(Warp):
         row, size, words = self.first_feature + (lane >> 2), config.weight_row_bytes // 4, []
         for byte in range(0, size, 16):
             offset = panel.offset(row, (lane & 3) * size + byte) + line * panel.row_bytes
-            words += ptx.read_shared(stage + offset, min(size, 16))
+            words += ptx.load_shared(stage + offset, min(size, 16))
         scales = stage + panel.end + (row + line) * 4 * config.scale_words
         return words, decoding.read_factors(config, scales, step, element_type(config.dtype))
 
@@ -165,13 +165,13 @@ class BlockFP8Warp(Warp):
         feature_scales = token_scales + 4 * config.tokens
         if config.scale_per_feature:
             feature_scales += 4 * (self.first_feature + 2 * (lane & 3))
-            columns = [ptx.read_shared_floats(feature_scales + 32 * eight, 2) for eight in eights]
+            columns = [ptx.load_shared_floats(feature_scales + 32 * eight, 2) for eight in eights]
         else:
-            (square,) = ptx.read_shared_floats(feature_scales, 1)
+            (square,) = ptx.load_shared_floats(feature_scales, 1)
         for band in range(bands):
             products = self._multiply(stage, band, weights)
             token = self.first_token + self._band_token(band) + (lane >> 2)
-            rows = [ptx.read_shared_floats(token_scales + 4 * (token + i), 1)[0] for i in (0, 8)]
+            rows = [ptx.load_shared_floats(token_scales + 4 * (token + i), 1)[0] for i in (0, 8)]
             if not config.scale_per_feature:
                 rows = [scale * square for scale in rows]
             for eight in eights:
@@ -190,7 +190,7 @@ class BlockFP8Warp(Warp):
         for piece, operands in enumerate(weights):
             a = self._read_tokens(stage, band, piece)
             products = [
-                mma.multiply_add(a, b, sums, *dtypes)
+                mma.mma_sync(a, b, sums, *dtypes)
                 for b, sums in zip(operands, products, strict=True)
             ]
         return products

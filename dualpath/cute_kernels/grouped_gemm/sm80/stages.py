@@ -67,7 +67,7 @@ class Panel:
         rows, target = ptx.select(mine.bytes > 0, mine.rows, 0), stage + self.offset(row, byte)
         for lower in range(0, self.rows, THREADS // chunks):
             address = mine.address + lower * mine.row_stride
-            ptx.copy_to_shared_if(lower < rows, target + lower * self.row_bytes, address, ahead=128)
+            ptx.cp_async_if(lower < rows, target + lower * self.row_bytes, address, l2_prefetch=128)
 
     def read(self, stage: Int32, first: Int32, line: int, piece: int, as_a: bool) -> list[Int32]:
         """Lines `first + line` to 16 further, by the 32 bytes of `piece`. No bit is in both terms.
@@ -84,7 +84,7 @@ class Panel:
         else:
             mine, lower, right = self.offset(first + row, byte), line, 32 * piece
         further = lower * self.row_bytes + right // _BANK_BYTES * _BANK_BYTES
-        return ptx.read_matrices(stage + (mine ^ right % _BANK_BYTES) + further, self.transposed)
+        return ptx.ldmatrix(stage + (mine ^ right % _BANK_BYTES) + further, self.transposed)
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Stages:
         self.weights.start_load(stage, weights, step)
         if self.config.scale_bytes:
             self._start_scales(tile, step, stage + self.weights.end)
-        ptx.commit_copies()
+        ptx.cp_async_commit_group()
 
     def _sources(self, tile: Tile) -> tuple[Window, Window]:
         config, args = self.config, self.args

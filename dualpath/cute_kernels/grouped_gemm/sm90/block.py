@@ -9,7 +9,7 @@ from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.panels import Descriptor
-from dualpath.cute_kernels.common.pipeline import Ring
+from dualpath.cute_kernels.common.pipeline import Pipeline
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments, Operand
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import Tile, count_steps
 from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
@@ -94,8 +94,10 @@ class Block:
     staging: Slots  # by maths warpgroup
     scales: Slots
     tiles: Slots
-    stage_ring: Ring
-    tile_ring: Ring  # only the first block of a cluster writes tiles, so all release them to it
+    pipeline: Pipeline
+    tile_pipeline: (
+        Pipeline  # only the first block of a cluster writes tiles, so all release them to it
+    )
     claim_barrier: cute.Pointer  # completes once per tile, when the next one should be claimed
 
     @staticmethod
@@ -120,18 +122,18 @@ class Block:
             slots(WARPGROUPS, staging),
             slots(config.stages, 4 * scale_words, 16),
             slots(_TILE_SLOTS, _TILE_BYTES, 16),
-            Ring.allocate(shared, config.stages),
-            Ring.allocate(shared, _TILE_SLOTS),
+            Pipeline.allocate(shared, config.stages),
+            Pipeline.allocate(shared, _TILE_SLOTS),
             shared.allocate_array(Int64, 1),
         )
 
     def initialize(self) -> None:
         """For one thread, before a cluster-wide barrier."""
         config, has_scales = self.config, self.config.storage.b is not None
-        maths_warps = 4 * WARPGROUPS
+        consumer_warps = 4 * WARPGROUPS
         # Every lane of the warp that copies scales arrives by itself.
-        self.stage_ring.initialize(config.cluster * maths_warps, 2 + 32 * has_scales)
-        self.tile_ring.initialize(config.cluster * (maths_warps + 2 + has_scales))
+        self.pipeline.initialize(config.cluster * consumer_warps, 2 + 32 * has_scales)
+        self.tile_pipeline.initialize(config.cluster * (consumer_warps + 2 + has_scales))
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
 
@@ -145,36 +147,36 @@ class Block:
     def release_stage(self, item: Int32) -> None:
         """Every block of the cluster loads into it, so each must hear of this."""
         if self.config.cluster == 1:
-            self.stage_ring.release(item)
+            self.pipeline.consumer_release(item)
         else:
             lane = cute.arch.lane_idx()
-            barrier = self.stage_ring.empty_barrier(item)
-            ptx.arrive_in_cluster_if(lane < self.config.cluster, lane, Int32(barrier.toint()))
+            barrier = self.pipeline.empty_barrier(item)
+            ptx.mbarrier_arrive_cluster_if(lane < self.config.cluster, lane, Int32(barrier.toint()))
 
     @cute.jit
-    def publish(self, item: Int32, tile: Tile) -> None:
+    def send_tile(self, item: Int32, tile: Tile) -> None:
         """Lane r sends the tile to the block of rank r."""
-        address, lane = self.tiles.address(self.tile_ring.slot(item)), cute.arch.lane_idx()
-        barrier = self.tile_ring.full_barrier(item)
-        self.tile_ring.wait_empty(item)
+        address, lane = self.tiles.address(self.tile_pipeline.stage(item)), cute.arch.lane_idx()
+        barrier = self.tile_pipeline.full_barrier(item)
+        self.tile_pipeline.producer_acquire(item)
         if lane < self.config.cluster:
             if cutlass.const_expr(self.config.cluster == 1):
                 for i in cutlass.range_constexpr(len(tile)):
                     ptx.store_shared(address + 4 * i, [tile[i]])
                 cute.arch.mbarrier_arrive(barrier)
             else:
-                ptx.send_in_cluster(lane, address, Int32(barrier.toint()), tile)
+                ptx.st_async_cluster(lane, address, Int32(barrier.toint()), tile)
         cute.arch.sync_warp()
 
-    def receive(self, item: Int32) -> Tile:
-        self.tile_ring.wait_full(item)
-        address = self.tiles.address(self.tile_ring.slot(item))
-        words = (ptx.read_shared(address + at, 4)[0] for at in range(0, _TILE_BYTES, 4))
+    def receive_tile(self, item: Int32) -> Tile:
+        self.tile_pipeline.consumer_wait(item)
+        address = self.tiles.address(self.tile_pipeline.stage(item))
+        words = (ptx.load_shared(address + at, 4)[0] for at in range(0, _TILE_BYTES, 4))
         tile = Tile(*map(cute.arch.make_warp_uniform, words))
         cute.arch.sync_warp()
         if self.config.cluster == 1:
-            self.tile_ring.release(item)
+            self.tile_pipeline.consumer_release(item)
         else:
-            barrier = Int32(self.tile_ring.empty_barrier(item).toint())
-            ptx.arrive_in_cluster_if(cute.arch.lane_idx() == 0, Int32(0), barrier)
+            barrier = Int32(self.tile_pipeline.empty_barrier(item).toint())
+            ptx.mbarrier_arrive_cluster_if(cute.arch.lane_idx() == 0, Int32(0), barrier)
         return tile._replace(feature=tile.feature + self.rank * FEATURES)

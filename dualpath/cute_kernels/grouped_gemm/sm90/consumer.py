@@ -27,28 +27,28 @@ from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
 
 
 @dataclass(frozen=True)
-class MathsWarpgroup:
+class Consumer:
     block: Block
     index: Int32
     warp: Int32  # within the warpgroup
     epilogue: Epilogue
 
     @staticmethod
-    def create(block: Block, index: Int32, warp: Int32) -> "MathsWarpgroup":
-        return MathsWarpgroup(block, index, warp, Epilogue.create(block, index, warp))
+    def create(block: Block, index: Int32, warp: Int32) -> "Consumer":
+        return Consumer(block, index, warp, Epilogue.create(block, index, warp))
 
     @cute.jit
     def run(self) -> Tile:
         """Returns the record that ended the work."""
         block, config = self.block, self.block.config
         item, count = Int32(0), Int32(0)
-        tile = block.receive(item)
+        tile = block.receive_tile(item)
         while tile.group >= 0:
             self.epilogue.store_all_but(block.steps(tile))  # each step stores a box
             self._compute_narrowest(tile, count, config.tokens)
             count += block.steps(tile)
             item += 1
-            tile = block.receive(item)
+            tile = block.receive_tile(item)
         self.epilogue.finish()
         return tile
 
@@ -72,12 +72,12 @@ class MathsWarpgroup:
         if config.storage.tensor_scale:
             factor = decoding.nvfp4_gain(self.block.args.amax, tile.group, self._dtype)
         if config.storage.decoded:
-            product = wgmma.product(self._dtype, width, "registers")
+            product = wgmma.tiled_mma(self._dtype, width, "registers")
             sums = self._multiply_decoded(product, tile, count)
         else:
             a = "rows" if config.order == "rows" else "columns"
             b = "columns" if config.order == "gradient" else "rows"
-            sums = self._multiply(wgmma.product(self._dtype, width, a, b), tile, count)
+            sums = self._multiply(wgmma.tiled_mma(self._dtype, width, a, b), tile, count)
         values = sums.load()
         if factor is not None:
             values *= factor
@@ -91,9 +91,11 @@ class MathsWarpgroup:
         base, stages = shared_pointer(self._dtype, slots.base), (config.stages, slots.bytes // 2)
         if config.order == "gradient":
             panels = config.tokens // PANEL, config.depth * PANEL
-            return wgmma.as_b(product, wgmma.matrices(base, config.depth, panels, stages, True))
+            return wgmma.fragment_b(
+                product, wgmma.matrices(base, config.depth, panels, stages, True)
+            )
         panels, width = (config.depth // PANEL, config.tokens * PANEL), product.op.shape_mnk[1]
-        return wgmma.as_b(product, wgmma.matrices(base, width, panels, stages))
+        return wgmma.fragment_b(product, wgmma.matrices(base, width, panels, stages))
 
     def _weights(self, product: cute.TiledMma) -> cute.Tensor:
         config, slots = self.block.config, self.block.weights
@@ -102,17 +104,17 @@ class MathsWarpgroup:
         panels = config.depth // PANEL if config.order == "rows" else 1, FEATURES * PANEL
         stages = config.stages, slots.bytes // 2
         matrices = wgmma.matrices(base, rows, panels, stages, config.order != "rows")
-        return wgmma.as_a(product, matrices)
+        return wgmma.fragment_a(product, matrices)
 
     @cute.jit
     def _multiply(self, product: cute.TiledMma, tile: Tile, first: Int32) -> cute.Tensor:
-        block, ring = self.block, self.block.stage_ring
+        block, pipeline = self.block, self.block.pipeline
         weights, tokens = self._weights(product), self._tokens(product)
         sums, end = _zeros(product), first + block.steps(tile)
         for count in cutlass.range(first, end, unroll=1):
-            ring.wait_full(count)
-            stage = (None, None, None, ring.slot(count))
-            wgmma.issue(product, sums, weights[stage], tokens[stage], block.config.depth, True)
+            pipeline.consumer_wait(count)
+            stage = (None, None, None, pipeline.stage(count))
+            wgmma.gemm(product, sums, weights[stage], tokens[stage], block.config.depth, True)
             warpgroup.wait_group(1)
             if count > first:
                 block.release_stage(count - 1)
@@ -124,11 +126,11 @@ class MathsWarpgroup:
     @cute.jit
     def _multiply_decoded(self, product: cute.TiledMma, tile: Tile, first: Int32) -> cute.Tensor:
         """While this warpgroup decodes, another one has the tensor cores."""
-        block, ring = self.block, self.block.stage_ring
+        block, pipeline = self.block, self.block.pipeline
         tokens, sums = self._tokens(product), _zeros(product)
         for count in cutlass.range(first, first + block.steps(tile), unroll=1):
-            ring.wait_full(count)
-            slot = ring.slot(count)
+            pipeline.consumer_wait(count)
+            slot = pipeline.stage(count)
             self._multiply_stage(product, sums, tokens[None, None, None, slot], slot, count - first)
             block.release_stage(count)
         return sums
@@ -147,7 +149,7 @@ class MathsWarpgroup:
         for lower, row in enumerate([self._load_quarter(slot, step, lower) for lower in (0, 8)]):
             for i, pair in enumerate(decoding.decode(config.storage, *row, self._dtype)):
                 words[2 * i + lower] = pair
-        wgmma.issue(product, sums, weights, tokens, config.depth, True)
+        wgmma.gemm(product, sums, weights, tokens, config.depth, True)
         self.epilogue.store_one()
         warpgroup.wait_group(0)
 
@@ -164,7 +166,7 @@ class MathsWarpgroup:
             if row_bytes == PANEL_BYTES:
                 byte = (byte & -128) * FEATURES + (byte & 127 ^ lane // 4 * 16)
             address = block.weights.address(slot) + row * row_bytes + byte
-            words += ptx.read_shared(address, min(size, 16))
+            words += ptx.load_shared(address, min(size, 16))
 
         scales = block.scales.address(slot) + row * (4 * config.scale_words)
         return words, decoding.read_factors(config, scales, step, self._dtype)

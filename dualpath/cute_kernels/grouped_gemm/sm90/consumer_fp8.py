@@ -40,7 +40,7 @@ class BlockFP8Warpgroup:
         """Returns the record that ended the work."""
         block, config = self.block, self.block.config
         item, count = Int32(0), Int32(0)
-        tile = block.receive(item)
+        tile = block.receive_tile(item)
         while tile.group >= 0:
             stride = _RUN * WARPGROUPS
             own = divide_up(tile.rows - self.index * _RUN, stride)
@@ -49,7 +49,7 @@ class BlockFP8Warpgroup:
                     self._compute(tile, count, runs)
             count += block.steps(tile)
             item += 1
-            tile = block.receive(item)
+            tile = block.receive_tile(item)
         return tile
 
     def _token(self, run: int) -> Int32:
@@ -76,24 +76,24 @@ class BlockFP8Warpgroup:
         partial = wgmma.accumulator(self._product())
         partial.fill(0.0)
         for count in cutlass.range(first, first + block.steps(tile), unroll=1):
-            block.stage_ring.wait_full(count)
+            block.pipeline.consumer_wait(count)
             self._step(sums, partial, count, runs)
         for run in cutlass.range_constexpr(runs):
             self._store(sums[None, run], tile, run)
 
     def _step(self, sums: cute.Tensor, partial: cute.Tensor, count: Int32, runs: int) -> None:
         block, config, lane = self.block, self.block.config, cute.arch.lane_idx()
-        slot, per_feature = block.stage_ring.slot(count), config.scale_per_feature
+        slot, per_feature = block.pipeline.stage(count), config.scale_per_feature
         token_scales = block.scales.address(slot) + 4 * (16 * self.warp + lane // 4)
         feature_scales = block.scales.address(slot) + 4 * config.tokens
         for run in range(runs):
             self._issue(partial, slot, run)
             rows = [
-                ptx.read_shared_floats(token_scales + 4 * (self._token(run) + i), 1)[0]
+                ptx.load_shared_floats(token_scales + 4 * (self._token(run) + i), 1)[0]
                 for i in (0, 8)
             ]
             if not per_feature:
-                (square,) = ptx.read_shared_floats(feature_scales, 1)
+                (square,) = ptx.load_shared_floats(feature_scales, 1)
                 rows = [scale * square for scale in rows]
             warpgroup.wait_group(0)
             if run == runs - 1 and not per_feature:
@@ -101,7 +101,7 @@ class BlockFP8Warpgroup:
                 block.release_stage(count)
             for first in range(0, cute.size(partial), 4):
                 if per_feature:
-                    columns = ptx.read_shared_floats(feature_scales + 8 * (first + lane % 4), 2)
+                    columns = ptx.load_shared_floats(feature_scales + 8 * (first + lane % 4), 2)
                 for i in range(first, first + 4):
                     term = partial[i] * columns[i % 2] if per_feature else partial[i]
                     sums[i, run] = ptx.fma(term, rows[i // 2 % 2], sums[i, run])
@@ -113,16 +113,16 @@ class BlockFP8Warpgroup:
         block, config, product = self.block, self.block.config, self._product()
         tokens = self._stages(block.tokens, self._token(run), _RUN, config.storage.activations.e5m2)
         weights = self._stages(block.weights, 0, FEATURES, config.storage.weights.e5m2)
-        a, b = wgmma.as_a(product, tokens), wgmma.as_b(product, weights)
+        a, b = wgmma.fragment_a(product, tokens), wgmma.fragment_b(product, weights)
         stage = None, None, None, slot
-        wgmma.issue(product, partial, a[stage], b[stage], config.depth, False)
+        wgmma.gemm(product, partial, a[stage], b[stage], config.depth, False)
 
     def _store(self, sums: cute.Tensor, tile: Tile, run: int) -> None:
         """Each warp turns its 16 rows into whole lines through shared memory.
 
         There is room for one panel only, so waiting for TMA to read it would stall the next.
         """
-        args, config, lane = self.block.args, self.block.config, ptx.lane_here()
+        args, config, lane = self.block.args, self.block.config, ptx.lane_idx_volatile()
         dtype, features = element_type(config.dtype), args.problem.features
         staging = self.block.staging.address(self.index) + self.warp * WARP_STAGING_BYTES
         token = self._token(run) + 16 * self.warp + lane // 8
@@ -130,12 +130,12 @@ class BlockFP8Warpgroup:
             starts = range(first // 2, (first + PANEL) // 2, 2)
             words = [ptx.pack_pair(sums[i], sums[i + 1], dtype) for i in starts]
             cute.arch.sync_warp()
-            wgmma.stage_panel(shared_pointer(dtype, staging), words)
+            wgmma.stmatrix_panel(shared_pointer(dtype, staging), words)
             cute.arch.sync_warp()
             feature = tile.feature + first + lane % 8 * 8
             for lower in range(0, 16, 4):
                 row = lane // 8 + lower
-                line = ptx.read_shared(staging + row * PANEL_BYTES + 16 * (lane % 8 ^ row % 8), 16)
+                line = ptx.load_shared(staging + row * PANEL_BYTES + 16 * (lane % 8 ^ row % 8), 16)
                 element = Int64(tile.row + token + lower) * Int64(features) + Int64(feature)
                 inside = (token + lower < tile.rows) & (feature < features)
                 ptx.store_if(inside, args.out + 2 * element, 16, line)

@@ -64,7 +64,7 @@ class Epilogue:
         address = staging + (lane // 16 * 8 + lane % 8) * PANEL_BYTES + 16 * chunk
         for token in cutlass.range_constexpr(0, box.rows, 16):
             four = [words[token // 4 + i] for i in range(4)]
-            ptx.store_matrices_transposed(address + token * PANEL_BYTES, four)
+            ptx.stmatrix_trans(address + token * PANEL_BYTES, four)
         cute.arch.fence_view_async_shared()
         # Past the barrier, every warp then knows that the other slot is free.
         cute.arch.cp_async_bulk_wait_group(0, read=True)

@@ -20,7 +20,7 @@ from dualpath.cute_kernels.grouped_gemm.sm90.config import (
     WARPGROUPS,
     GemmConfig,
 )
-from dualpath.cute_kernels.grouped_gemm.sm90.consumer import MathsWarpgroup
+from dualpath.cute_kernels.grouped_gemm.sm90.consumer import Consumer
 from dualpath.cute_kernels.grouped_gemm.sm90.consumer_fp8 import BlockFP8Warpgroup
 from dualpath.cute_kernels.jit.placeholders import placeholder
 
@@ -61,7 +61,7 @@ class GemmKernel:
             self._load(block, warp)
         else:
             cute.arch.setmaxregister_increase(MATHS_REGISTERS)
-            maths = BlockFP8Warpgroup if config.storage.fp8_mma else MathsWarpgroup.create
+            maths = BlockFP8Warpgroup if config.storage.fp8_mma else Consumer.create
             end = maths(block, warp // 4 - 1, warp % 4).run()
             if cutlass.const_expr(config.order != "gradient"):
                 thread = cute.arch.thread_idx()[0] - 128
@@ -79,7 +79,7 @@ class GemmKernel:
             producer.run_loader(block, producer.load_weights)
         elif warp == 2:
             if cutlass.const_expr(self.config.storage.decoded):
-                ptx.wait_for_previous_kernel()
+                ptx.griddepcontrol_wait()
             producer.run_loader(block, producer.load_tokens)
         else:
             if cutlass.const_expr(self.config.storage.b is not None):

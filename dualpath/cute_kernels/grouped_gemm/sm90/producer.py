@@ -29,8 +29,8 @@ def schedule_tiles(block: Block) -> None:
     item, running = Int32(0), Boolean(True)
     while running:
         tile, cursor = schedule.locate(cursor, index)
-        block.publish(item, tile)
-        ptx.wait_for_previous_kernel()
+        block.send_tile(item, tile)
+        ptx.griddepcontrol_wait()
         running = tile.group >= 0
         if running:
             cute.arch.mbarrier_wait(block.claim_barrier, item & 1)
@@ -42,24 +42,24 @@ def schedule_tiles(block: Block) -> None:
 @cute.jit
 def run_loader(block: Block, load_stage: cutlass.Constexpr) -> None:
     item, count = Int32(0), Int32(0)
-    tile = block.receive(item)
+    tile = block.receive_tile(item)
     while tile.group >= 0:
         for step in cutlass.range(block.steps(tile), unroll=1):
-            block.stage_ring.wait_empty(count)
+            block.pipeline.producer_acquire(count)
             load_stage(block, tile, step, count)
             count += 1
         item += 1
-        tile = block.receive(item)
+        tile = block.receive_tile(item)
 
 
 @cute.jit
 def load_tokens(block: Block, tile: Tile, step: Int32, count: Int32) -> None:
     """Blocks of a cluster take turns at the boxes, and each box goes to all of them."""
-    config, ring, box = block.config, block.stage_ring, token_box(block.config)
-    target, barrier = block.tokens.address(ring.slot(count)), ring.full_barrier(count)
+    config, pipeline, box = block.config, block.pipeline, token_box(block.config)
+    target, barrier = block.tokens.address(pipeline.stage(count)), pipeline.full_barrier(count)
     everyone = Int16((1 << config.cluster) - 1)
     if cutlass.const_expr(config.order == "gradient"):
-        ring.expect_bytes(count, block.tokens.bytes)
+        pipeline.producer_expect_tx(count, block.tokens.bytes)
         row = step * config.depth
         for turn in cutlass.range_constexpr(0, block.tokens.bytes // box.bytes, config.cluster):
             panel = turn + block.rank
@@ -69,7 +69,7 @@ def load_tokens(block: Block, tile: Tile, step: Int32, count: Int32) -> None:
             box.load(block.descriptors.tokens, place, piece, barrier, mcast_mask=everyone)
     else:
         boxes = divide_up(tile.rows, box.rows)
-        ring.expect_bytes(count, boxes * (box.rows * config.token_row_bytes))
+        pipeline.producer_expect_tx(count, boxes * (box.rows * config.token_row_bytes))
         for i in cutlass.range(block.rank, boxes, config.cluster, unroll=1):
             for byte in cutlass.range_constexpr(0, config.token_row_bytes, PANEL_BYTES):
                 place = (step * config.token_row_bytes + byte, tile.row + i * box.rows)
@@ -79,9 +79,9 @@ def load_tokens(block: Block, tile: Tile, step: Int32, count: Int32) -> None:
 
 @cute.jit
 def load_weights(block: Block, tile: Tile, step: Int32, count: Int32) -> None:
-    config, ring, box = block.config, block.stage_ring, weight_box(block.config)
-    target, barrier = block.weights.address(ring.slot(count)), ring.full_barrier(count)
-    ring.expect_bytes(count, block.weights.bytes)
+    config, pipeline, box = block.config, block.pipeline, weight_box(block.config)
+    target, barrier = block.weights.address(pipeline.stage(count)), pipeline.full_barrier(count)
+    pipeline.producer_expect_tx(count, block.weights.bytes)
     for panel in cutlass.range_constexpr(block.weights.bytes // box.bytes):
         byte, row = panel * box.row_bytes, step * config.depth
         if cutlass.const_expr(config.order == "rows"):
@@ -98,8 +98,8 @@ def load_weights(block: Block, tile: Tile, step: Int32, count: Int32) -> None:
 
 
 def load_scales(block: Block, tile: Tile, step: Int32, count: Int32) -> None:
-    config, args, ring = block.config, block.args, block.stage_ring
-    target = block.scales.address(ring.slot(count))
+    config, args, pipeline = block.config, block.args, block.pipeline
+    target = block.scales.address(pipeline.stage(count))
     if config.storage.decoded:
         shape = FEATURES, config.scale_words
         scales.copy_byte_scales(args, config.storage, tile, step * config.depth, shape, target)
@@ -108,4 +108,4 @@ def load_scales(block: Block, tile: Tile, step: Int32, count: Int32) -> None:
         features = FEATURES if config.scale_per_feature else 32
         target += 4 * config.tokens
         scales.copy_feature_scales(args, config.storage, tile, step, features, target)
-    cute.arch.cp_async_mbarrier_arrive_noinc(ring.full_barrier(count))
+    cute.arch.cp_async_mbarrier_arrive_noinc(pipeline.full_barrier(count))

@@ -22,7 +22,7 @@ from dualpath.cute_kernels.attention.sm90.tma import Box, Tiles
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.panels import PANEL, Descriptor
-from dualpath.cute_kernels.common.pipeline import Ring
+from dualpath.cute_kernels.common.pipeline import Pipeline
 
 _UNIT_SLOTS = 4
 _MATHS_WARPS = 8
@@ -68,11 +68,11 @@ class Block:
     dscores: cute.Pointer  # per slot, one panel of keys by queries
     staging: cute.Pointer  # per writer, one panel of dQ
     statistics: cute.Pointer  # travels with Q
-    kv_ring: Ring
-    q_ring: Ring
-    dout_ring: Ring
-    dscore_ring: Ring
-    staging_ring: Ring
+    kv_pipeline: Pipeline
+    q_pipeline: Pipeline
+    dout_pipeline: Pipeline
+    ds_pipeline: Pipeline
+    dq_pipeline: Pipeline
     units: UnitRing
     claim_barrier: cute.Pointer  # completes once per unit, when the next one should be claimed
 
@@ -95,11 +95,11 @@ class Block:
             cute.recast_ptr(shared.allocate(dscore_bytes, byte_alignment=1024), dtype=q_box.dtype),
             shared.allocate(WRITERS * _STAGED_BYTES, byte_alignment=SUM_ROW_BYTES),
             cute.recast_ptr(shared.allocate(4 * config.q_slots * STATISTICS, 16), dtype=Float32),
-            Ring.allocate(shared, config.kv_slots),
-            Ring.allocate(shared, config.q_slots),
-            Ring.allocate(shared, config.dout_slots),
-            Ring.allocate(shared, config.dscore_slots),
-            Ring.allocate(shared, WRITERS),
+            Pipeline.allocate(shared, config.kv_slots),
+            Pipeline.allocate(shared, config.q_slots),
+            Pipeline.allocate(shared, config.dout_slots),
+            Pipeline.allocate(shared, config.dscore_slots),
+            Pipeline.allocate(shared, WRITERS),
             UnitRing.allocate(shared, Unit, _UNIT_SLOTS),
             shared.allocate_array(Int64, 1),
         )
@@ -107,21 +107,23 @@ class Block:
     def initialize(self) -> None:
         """For one thread, before a block-wide barrier."""
         config = self.config
-        self.kv_ring.initialize(_MATHS_WARPS)
-        self.q_ring.initialize(_MATHS_WARPS, writer_warps=2)  # once for Q, once for its statistics
-        self.dout_ring.initialize(_MATHS_WARPS)
-        self.dscore_ring.initialize(
-            reader_warps=4 if config.wide else 4 * config.panels,
-            writer_warps=4 if config.wide else 8,
+        self.kv_pipeline.initialize(_MATHS_WARPS)
+        self.q_pipeline.initialize(
+            _MATHS_WARPS, producer_warps=2
+        )  # once for Q, once for its statistics
+        self.dout_pipeline.initialize(_MATHS_WARPS)
+        self.ds_pipeline.initialize(
+            consumer_warps=4 if config.wide else 4 * config.panels,
+            producer_warps=4 if config.wide else 8,
         )
-        self.staging_ring.initialize(reader_warps=1, writer_warps=4)
-        self.units.ring.initialize(_MATHS_WARPS + 1 + WRITERS)
+        self.dq_pipeline.initialize(consumer_warps=1, producer_warps=4)
+        self.units.pipeline.initialize(_MATHS_WARPS + 1 + WRITERS)
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
 
     def staged_panel(self, item: Int32) -> Int32:
         """Its address."""
-        return Int32(self.staging.toint()) + self.staging_ring.slot(item) * _STAGED_BYTES
+        return Int32(self.staging.toint()) + self.dq_pipeline.stage(item) * _STAGED_BYTES
 
     def tile_statistics(self, item: Int32) -> cute.Pointer:
-        return self.statistics + cute.assume(self.q_ring.slot(item) * STATISTICS, STATISTICS)
+        return self.statistics + cute.assume(self.q_pipeline.stage(item) * STATISTICS, STATISTICS)

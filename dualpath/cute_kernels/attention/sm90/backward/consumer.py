@@ -38,8 +38,8 @@ class Sum(NamedTuple):
 
     @staticmethod
     def over(tiles: Tiles) -> "Sum":
-        product = wgmma.product(tiles.box.dtype, PANEL * tiles.panels, "registers", "columns")
-        rows = wgmma.as_b(product, _squares(tiles, TILE_ROWS, tiles.panels, transposed=True))
+        product = wgmma.tiled_mma(tiles.box.dtype, PANEL * tiles.panels, "registers", "columns")
+        rows = wgmma.fragment_b(product, _squares(tiles, TILE_ROWS, tiles.panels, transposed=True))
         return Sum(product, rows, wgmma.accumulator(product))
 
 
@@ -49,7 +49,7 @@ def _squares(tiles: Tiles, rows: int, panels: int, transposed: bool = False) -> 
 
 
 @dataclass(frozen=True)
-class MathsWarpgroup:
+class Consumer:
     block: Block
     warp: Int32  # among the maths warps
     first_key: Int32  # of this warp, within the unit
@@ -57,10 +57,10 @@ class MathsWarpgroup:
     dv: Sum | None
 
     @staticmethod
-    def create(block: Block, warp: Int32, with_dk: bool, with_dv: bool) -> "MathsWarpgroup":
+    def create(block: Block, warp: Int32, with_dk: bool, with_dv: bool) -> "Consumer":
         first_key = 16 * (warp & 3 if block.config.wide else warp)
         dk, dv = Sum.over(block.q) if with_dk else None, Sum.over(block.dout) if with_dv else None
-        return MathsWarpgroup(block, warp, first_key, dk, dv)
+        return Consumer(block, warp, first_key, dk, dv)
 
     @cute.jit
     def run(self) -> None:
@@ -71,9 +71,9 @@ class MathsWarpgroup:
         while unit.keys > 0:
             self._clear()
             if unit.steps > 0:
-                block.kv_ring.wait_full(kv_item)
+                block.kv_pipeline.consumer_wait(kv_item)
                 self._run_steps(unit, kv_item, count)
-                block.kv_ring.release(kv_item)
+                block.kv_pipeline.consumer_release(kv_item)
                 kv_item += 1
                 count += unit.steps
             store_key_gradients(block, block.units.read(item), self.first_key, *self._totals())
@@ -99,59 +99,61 @@ class MathsWarpgroup:
     def _step(self, unit: Unit, step: Step, kv_item: Int32, count: Int32, with_dq: bool) -> None:
         """Issues S, dP, dV, the previous step's dQ, and dK. A wait names how many may still run."""
         block, dk, dv = self.block, self.dk, self.dv
-        block.q_ring.wait_full(count)
-        scores = self._issue_scores(block.k, block.q, kv_item, block.q_ring.slot(count))
-        block.dout_ring.wait_full(count)
+        block.q_pipeline.consumer_wait(count)
+        scores = self._issue_scores(block.k, block.q, kv_item, block.q_pipeline.stage(count))
+        block.dout_pipeline.consumer_wait(count)
         if dk:
-            dweights = self._issue_scores(block.v, block.dout, kv_item, block.dout_ring.slot(count))
+            dweights = self._issue_scores(
+                block.v, block.dout, kv_item, block.dout_pipeline.stage(count)
+            )
         warpgroup.wait_group(1 if dk else 0)
         weights = self._weigh(scores, unit, step, count)
         if dv:
-            self._issue_sum(dv, weights, block.dout, block.dout_ring.slot(count))
+            self._issue_sum(dv, weights, block.dout, block.dout_pipeline.stage(count))
         if dk:
             warpgroup.wait_group(1 if dv else 0)
             dscores = self._share_dscores(scores, dweights, count)
         if with_dq:
             dq = self._start_dq(kv_item, count - 1)
         if dk:
-            self._issue_sum(dk, dscores, block.q, block.q_ring.slot(count))
+            self._issue_sum(dk, dscores, block.q, block.q_pipeline.stage(count))
             cute.arch.fence_view_async_shared()
-            block.dscore_ring.publish(count)
+            block.ds_pipeline.producer_commit(count)
         else:
             cute.arch.sync_warp()
-            block.q_ring.release(count)
+            block.q_pipeline.consumer_release(count)
         warpgroup.wait_group(int(with_dq) + (1 if dk else 0))
-        block.dout_ring.release(count)
+        block.dout_pipeline.consumer_release(count)
         if with_dq:
             self._finish_dq(dq, unit, kv_item, count - 1, later=1 if dk else 0)
         if dk:
             warpgroup.wait_group(0)
-            block.q_ring.release(count)
+            block.q_pipeline.consumer_release(count)
 
     def _issue_scores(self, keys: Tiles, rows: Tiles, kv_item: Int32, slot: Int32) -> cute.Tensor:
         """S from K and Q, or dP from V and dO."""
-        product = wgmma.product(keys.box.dtype, TILE_ROWS)
-        a = wgmma.as_a(product, _squares(keys, WARPGROUP_KEYS, keys.panels))
-        b = wgmma.as_b(product, _squares(rows, TILE_ROWS, rows.panels))
+        product = wgmma.tiled_mma(keys.box.dtype, TILE_ROWS)
+        a = wgmma.fragment_a(product, _squares(keys, WARPGROUP_KEYS, keys.panels))
+        b = wgmma.fragment_b(product, _squares(rows, TILE_ROWS, rows.panels))
         square = self._key_square(keys, kv_item, 0) + (self.first_key >> 6)
         a, b = a[None, None, None, square], b[None, None, None, slot * rows.panels]
         result = wgmma.accumulator(product)
-        wgmma.issue(product, result, a, b, PANEL * keys.panels, add=False)
+        wgmma.gemm(product, result, a, b, PANEL * keys.panels, accumulate=False)
         return result
 
     def _key_square(self, tiles: Tiles, kv_item: Int32, panel: Int32) -> Int32:
-        panels_before = self.block.kv_ring.slot(kv_item) * tiles.panels + panel
+        panels_before = self.block.kv_pipeline.stage(kv_item) * tiles.panels + panel
         return panels_before * (tiles.box.elements // _SQUARE)
 
     def _issue_sum(self, into: Sum, a: cute.Tensor, rows: Tiles, slot: Int32) -> None:
         b = into.rows[None, None, None, slot * rows.panels]
-        wgmma.issue(into.product, into.total, a, b, TILE_ROWS, add=True)
+        wgmma.gemm(into.product, into.total, a, b, TILE_ROWS, accumulate=True)
 
     def _converted(self, values: cute.Tensor) -> cute.Tensor:
         dtype = self.block.q.box.dtype
-        shape = wgmma.product(dtype, PANEL, "registers").partition_shape_A((64, TILE_ROWS))
+        shape = wgmma.tiled_mma(dtype, PANEL, "registers").partition_shape_A((64, TILE_ROWS))
         operand = cute.make_rmem_tensor(shape, dtype)
-        wgmma.convert(values, operand)
+        wgmma.acc_to_operand(values, operand)
         return operand
 
     def _statistic(self, count: Int32, first: int) -> list[Float32]:
@@ -172,7 +174,7 @@ class MathsWarpgroup:
         self._mask(scores, unit, step)
         weights = cute.make_fragment_like(scores)
         for i, lse in enumerate(self._statistic(count, 0)):
-            weights[i] = ptx.exp2(ptx.fma(scores[i], to_base_2, -lse), in_order=False)
+            weights[i] = ptx.exp2(ptx.fma(scores[i], to_base_2, -lse), volatile=False)
             # A masked score is -inf, and its derivative must be 0.
             slope = cute.arch.fmax(ptx.fma(-scores[i], scores[i], 1.0), 0.0) if softcap else None
             scores[i] = weights[i] if slope is None else weights[i] * slope
@@ -199,14 +201,16 @@ class MathsWarpgroup:
         self, weights: cute.Tensor, dweights: cute.Tensor, count: Int32
     ) -> cute.Tensor:
         """Returns dS, and writes it to shared memory for dQ."""
-        block, ring = self.block, self.block.dscore_ring
+        block, pipeline = self.block, self.block.ds_pipeline
         for i, delta in enumerate(self._statistic(count, TILE_ROWS)):
             dweights[i] = weights[i] * (dweights[i] - delta)
         dscores = self._converted(dweights)
         words = cute.recast_tensor(dscores, Int32)
-        row = ring.slot(count) * block.config.tile_keys + self.first_key
-        ring.wait_empty(count)
-        wgmma.stage_panel(block.dscores + row * PANEL, [words[i] for i in range(cute.size(words))])
+        row = pipeline.stage(count) * block.config.tile_keys + self.first_key
+        pipeline.producer_acquire(count)
+        wgmma.stmatrix_panel(
+            block.dscores + row * PANEL, [words[i] for i in range(cute.size(words))]
+        )
         return dscores
 
     def _owns_dq(self, count: Int32) -> cutlass.Boolean:
@@ -223,19 +227,21 @@ class MathsWarpgroup:
         return [self.warp >> 2]
 
     def _start_dq(self, kv_item: Int32, count: Int32) -> cute.Tensor:
-        self.block.dscore_ring.wait_full(count)
+        self.block.ds_pipeline.consumer_wait(count)
         return self._issue_dq(kv_item, count, self._dq_panels()[0])
 
     def _issue_dq(self, kv_item: Int32, count: Int32, panel: Int32) -> cute.Tensor:
         block, keys = self.block, self.block.config.tile_keys
-        product = wgmma.product(block.k.box.dtype, PANEL, "columns", "columns")
+        product = wgmma.tiled_mma(block.k.box.dtype, PANEL, "columns", "columns")
         slots = (block.config.dscore_slots, keys * PANEL)
-        a = wgmma.as_a(product, wgmma.matrices(block.dscores, keys, (1, 0), slots, transposed=True))
-        b = wgmma.as_b(product, _squares(block.k, keys, 1, transposed=True))
-        a = a[None, None, None, block.dscore_ring.slot(count)]
+        a = wgmma.fragment_a(
+            product, wgmma.matrices(block.dscores, keys, (1, 0), slots, transposed=True)
+        )
+        b = wgmma.fragment_b(product, _squares(block.k, keys, 1, transposed=True))
+        a = a[None, None, None, block.ds_pipeline.stage(count)]
         b = b[None, None, None, self._key_square(block.k, kv_item, panel)]
         dq = wgmma.accumulator(product)
-        wgmma.issue(product, dq, a, b, keys, add=False)
+        wgmma.gemm(product, dq, a, b, keys, accumulate=False)
         return dq
 
     def _finish_dq(
@@ -251,7 +257,7 @@ class MathsWarpgroup:
             if index:
                 dq = self._issue_dq(kv_item, count, panel)
             item = count * block.config.panels + panel
-            block.staging_ring.wait_empty(item)
+            block.dq_pipeline.producer_acquire(item)
             warpgroup.wait_group(later)
             words, target = cute.recast_tensor(dq, Int32), block.staged_panel(item) + offset
             for i in range(0, cute.size(words), 2):
@@ -259,8 +265,8 @@ class MathsWarpgroup:
                 address = (target ^ chunk % 4 * 32) + chunk // 4 * 128 + lower * 8 * SUM_ROW_BYTES
                 ptx.store_shared(address, [words[i], words[i + 1]])
             cute.arch.fence_view_async_shared()
-            block.staging_ring.publish(item)
-        block.dscore_ring.release(count)
+            block.dq_pipeline.producer_commit(item)
+        block.ds_pipeline.consumer_release(count)
 
     def _clear(self) -> None:
         for gradient in filter(None, (self.dk, self.dv)):

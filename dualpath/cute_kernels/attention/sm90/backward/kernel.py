@@ -17,7 +17,7 @@ from dualpath.cute_kernels.attention.sm90.backward import arguments, producer, q
 from dualpath.cute_kernels.attention.sm90.backward.arguments import BackwardArguments
 from dualpath.cute_kernels.attention.sm90.backward.block import Block, Descriptors, describe
 from dualpath.cute_kernels.attention.sm90.backward.config import BackwardConfig
-from dualpath.cute_kernels.attention.sm90.backward.consumer import MathsWarpgroup
+from dualpath.cute_kernels.attention.sm90.backward.consumer import Consumer
 from dualpath.cute_kernels.jit.placeholders import placeholder
 
 _MOVER_REGISTERS, _MATHS_REGISTERS = 24, 240
@@ -70,11 +70,11 @@ class BackwardKernel:
         else:
             cute.arch.setmaxregister_increase(_MATHS_REGISTERS)
             if cutlass.const_expr(not self.config.wide):
-                MathsWarpgroup.create(block, warp - 4, with_dk=True, with_dv=True).run()
+                Consumer.create(block, warp - 4, with_dk=True, with_dv=True).run()
             elif warp < 8:
-                MathsWarpgroup.create(block, warp - 4, with_dk=False, with_dv=True).run()
+                Consumer.create(block, warp - 4, with_dk=False, with_dv=True).run()
             else:
-                MathsWarpgroup.create(block, warp - 4, with_dk=True, with_dv=False).run()
+                Consumer.create(block, warp - 4, with_dk=True, with_dv=False).run()
 
 
 def entry_point(config: BackwardConfig) -> tuple[Any, ...]:

@@ -16,15 +16,15 @@ _INFINITY = 0x7F800000  # as the LSE of a row past the end, it makes every weigh
 
 
 def _load_keys(block: Block, unit: Unit, count: Int32) -> None:
-    ring, place = block.kv_ring, (unit.entry, unit.k_row, unit.keys, unit.kv_head)
+    pipeline, place = block.kv_pipeline, (unit.entry, unit.k_row, unit.keys, unit.kv_head)
     if block.config.kv_slots == 1:
         # The only slot frees late, so bring the tiles as far as L2 now.
         block.k.prefetch(place)
         block.v.prefetch(place)
-    ring.wait_empty(count)
-    ring.expect_bytes(count, block.k.bytes + block.v.bytes)
+    pipeline.producer_acquire(count)
+    pipeline.producer_expect_tx(count, block.k.bytes + block.v.bytes)
     for tiles in (block.k, block.v):
-        tiles.copy_in(ring.full_barrier(count), ring.slot(count), place)
+        tiles.copy_in(pipeline.full_barrier(count), pipeline.stage(count), place)
 
 
 @cute.jit
@@ -34,7 +34,7 @@ def schedule_and_load_keys(block: Block) -> None:
     running = cutlass.Boolean(True)
     while running:
         unit, cursor = claim(metadata, cursor, Unit, block.schedule.describe)
-        block.units.publish(item, unit)
+        block.units.send(item, unit)
         if unit.steps > 0:
             _load_keys(block, unit, count)
             count += 1
@@ -57,15 +57,15 @@ def _load_queries(block: Block, unit: Unit, step: Step, count: Int32) -> None:
     source = block.scratch.statistics(pack, unit.q_start + token) + 16 * lane
     live = [2 * lane + i < live_rows for i in range(2)]
     loaded = [ptx.load_if(live[i], source + 8 * i, 8) for i in range(2)]
-    block.q.load(block.q_ring, count, block.q_ring.slot(count), place)
+    block.q.load(block.q_pipeline, count, block.q_pipeline.stage(count), place)
 
     # In this order, a maths thread finds its four values from 16 rows side by side.
     position = (lane & 24) | (lane & 3) << 1 | (lane & 4) >> 2
     target = Int32(block.tile_statistics(count).toint()) + 8 * position
     ptx.store_shared(target, [ptx.select(live[i], loaded[i][0], _INFINITY) for i in range(2)])
     ptx.store_shared(target + 4 * TILE_ROWS, [delta for _, delta in loaded])
-    block.q_ring.publish(count)
-    block.dout.load(block.dout_ring, count, block.dout_ring.slot(count), place)
+    block.q_pipeline.producer_commit(count)
+    block.dout.load(block.dout_pipeline, count, block.dout_pipeline.stage(count), place)
 
 
 @cute.jit
@@ -92,7 +92,7 @@ def load_queries(block: Block) -> None:
 
 @cute.jit
 def _add_panel(block: Block, unit: Unit, step: Step, panel: Int32, count: Int32) -> None:
-    ring, schedule, ordered = block.staging_ring, block.schedule, block.config.ordered
+    pipeline, schedule, ordered = block.dq_pipeline, block.schedule, block.config.ordered
     place = (schedule.pack(unit, step), panel, unit.q_start + schedule.token(step))
     counter, turn = (
         ptx.global_array(Int32, block.scratch.turns(*place)).iterator,
@@ -102,18 +102,18 @@ def _add_panel(block: Block, unit: Unit, step: Step, panel: Int32, count: Int32)
         finished = Int32(0)
         while finished < turn:
             finished = cute.arch.load(counter, Int32, sem="acquire", scope="gpu")
-        ptx.fence_bulk_and_global()
-    ring.wait_full(count)
+        ptx.fence_proxy_async_global()
+    pipeline.consumer_wait(count)
     with cute.arch.elect_one():
         size = schedule.live_rows(unit, step) * SUM_ROW_BYTES
-        ptx.bulk_add(block.scratch.sums(*place), block.staged_panel(count), size)
+        ptx.cp_reduce_async_bulk_add(block.scratch.sums(*place), block.staged_panel(count), size)
     cute.arch.cp_async_bulk_commit_group()
     cute.arch.cp_async_bulk_wait_group(0, read=True)
     cute.arch.sync_warp()
-    ring.release(count)
+    pipeline.consumer_release(count)
     if cutlass.const_expr(ordered):
         cute.arch.cp_async_bulk_wait_group(0)
-        ptx.fence_bulk_and_global()
+        ptx.fence_proxy_async_global()
         with cute.arch.elect_one():
             cute.arch.store(counter, turn + 1, sem="release", scope="gpu")
 

@@ -24,7 +24,7 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.control import either
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.panels import PANEL, Descriptor
-from dualpath.cute_kernels.common.pipeline import Ring
+from dualpath.cute_kernels.common.pipeline import Pipeline
 
 WARP_ROWS = 16
 _UNIT_SLOTS = 8
@@ -88,44 +88,44 @@ class Stream:
 
     live_panels: int
     raw: Tiles
-    raw_ring: Ring
+    raw_pipeline: Pipeline
     ready: Tiles
-    ring: Ring
+    pipeline: Pipeline
     converted: bool
 
     @staticmethod
     def of(
         shared: Any, config: ForwardConfig, live_panels: int, raw: Tiles, ready: Tiles | None
     ) -> "Stream":
-        raw_ring = Ring.allocate(shared, raw.count)
+        raw_pipeline = Pipeline.allocate(shared, raw.count)
         if ready is None:
-            return Stream(live_panels, raw, raw_ring, raw, raw_ring, False)
-        ring = Ring.allocate(shared, config.kv_slots)
-        return Stream(live_panels, raw, raw_ring, ready, ring, True)
+            return Stream(live_panels, raw, raw_pipeline, raw, raw_pipeline, False)
+        pipeline = Pipeline.allocate(shared, config.kv_slots)
+        return Stream(live_panels, raw, raw_pipeline, ready, pipeline, True)
 
-    def initialize(self, maths_warps: int, converter_warps: int) -> None:
-        self.ring.initialize(maths_warps, converter_warps if self.converted else 1)
+    def initialize(self, consumer_warps: int, converter_warps: int) -> None:
+        self.pipeline.initialize(consumer_warps, converter_warps if self.converted else 1)
         if self.converted:
-            self.raw_ring.initialize(converter_warps)
+            self.raw_pipeline.initialize(converter_warps)
 
     def convert(
         self, tile: Int32, steps: Sequence[Any], load: Callable[[Any], list[Int32]], ahead: int
     ) -> Iterator[tuple[Any, list[Int32]]]:
         """Yields what each step loads from the raw tile, for the caller to write out converted."""
-        self.raw_ring.wait_full(tile)
+        self.raw_pipeline.consumer_wait(tile)
         loaded, last = loaded_ahead(steps, load, ahead), min(ahead, len(steps))
         for index in range(len(steps) - last):
             step = next(loaded)
             if index == 0:
-                self.ring.wait_empty(tile)
+                self.pipeline.producer_acquire(tile)
             yield step
         rest = list(loaded)
-        self.raw_ring.release_after(tile, [words[0] for _, words in rest])
+        self.raw_pipeline.consumer_release_after(tile, [words[0] for _, words in rest])
         if last == len(steps):
-            self.ring.wait_empty(tile)
+            self.pipeline.producer_acquire(tile)
         yield from rest
         cute.arch.fence_view_async_shared()
-        self.ring.publish(tile)
+        self.pipeline.producer_commit(tile)
 
 
 def _converted_tiles(shared: Any, config: ForwardConfig) -> tuple[Tiles | None, Tiles | None]:
@@ -191,16 +191,16 @@ class Block:
 
     def initialize(self) -> None:
         """For one thread, before a block-wide barrier."""
-        config, maths_warps = self.config, 4 * self.config.warpgroups
+        config, consumer_warps = self.config, 4 * self.config.warpgroups
         converter_warps = 1 if config.fp8 else 4
         for warpgroup in range(config.warpgroups):
-            self.q_ring(warpgroup).initialize(4, 2 if config.microscaled else 1)
+            self.q_pipeline(warpgroup).initialize(4, 2 if config.microscaled else 1)
             if config.microscaled:
-                self.raw_q_ring(warpgroup).initialize(1)
-        self.k.initialize(maths_warps, converter_warps)
-        self.v.initialize(maths_warps, converter_warps)
+                self.raw_q_pipeline(warpgroup).initialize(1)
+        self.k.initialize(consumer_warps, converter_warps)
+        self.v.initialize(consumer_warps, converter_warps)
         # Two loader warps and any decoders read units too.
-        self.units.ring.initialize(maths_warps + 2 + 4 * config.decoders)
+        self.units.pipeline.initialize(consumer_warps + 2 + 4 * config.decoders)
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
 
@@ -238,15 +238,15 @@ class Block:
         base = cute.recast_ptr(self.q.base, dtype=box.dtype)
         return Tiles(None, box, 2 * self.q.panels, self.q.count, base)
 
-    def q_ring(self, warpgroup: Int32) -> Ring:
-        return Ring(self.q_barriers + 2 * self.config.q_slots * warpgroup, self.config.q_slots)
+    def q_pipeline(self, warpgroup: Int32) -> Pipeline:
+        return Pipeline(self.q_barriers + 2 * self.config.q_slots * warpgroup, self.config.q_slots)
 
-    def raw_q_ring(self, warpgroup: Int32) -> Ring:
+    def raw_q_pipeline(self, warpgroup: Int32) -> Pipeline:
         """Says when TMA has filled a slot. Only `q_ring` says when one is empty."""
-        return self.q_ring(warpgroup + self.config.warpgroups * self.config.microscaled)
+        return self.q_pipeline(warpgroup + self.config.warpgroups * self.config.microscaled)
 
     def q_tile(self, warpgroup: Int32, item: Int32) -> Int32:
-        return warpgroup * self.config.q_slots + self.q_ring(warpgroup).slot(item)
+        return warpgroup * self.config.q_slots + self.q_pipeline(warpgroup).stage(item)
 
     def first_token(self, unit: Unit, warpgroup: Int32) -> Int32:
         tokens = self.packing.per_pack(unit.heads, lambda heads: WARPGROUP_ROWS // heads)

@@ -42,7 +42,7 @@ class Carry:
 
     def _add_to(self, output: cute.Tensor) -> None:
         for vector in range(cute.size(output) // 8):
-            for i, word in enumerate(ptx.read_shared(self.address + vector * self.stride, 16)):
+            for i, word in enumerate(ptx.load_shared(self.address + vector * self.stride, 16)):
                 for element, value in enumerate(
                     ptx.unpack_pair(word, BFloat16), 8 * vector + 2 * i
                 ):

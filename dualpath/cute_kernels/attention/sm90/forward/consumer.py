@@ -46,7 +46,7 @@ def _value_matrices(block: Block) -> cute.Tensor:
 
 
 @dataclass(frozen=True)
-class MathsWarpgroup:
+class Consumer:
     block: Block
     index: Int32
     mask: Mask
@@ -61,29 +61,30 @@ class MathsWarpgroup:
     weights: cute.Tensor
     output: cute.Tensor
     carry: Carry | None
-    held: tuple[cute.TiledMma, cute.Tensor] | None
+    held: wgmma.RegisterA | None
 
     @staticmethod
-    def create(block: Block, warp: Int32) -> "MathsWarpgroup":
+    def create(block: Block, warp: Int32) -> "Consumer":
         config, problem, dtype = block.config, block.args.problem, block.k.ready.box.dtype
-        qk = wgmma.product(dtype, config.tile_keys)
+        qk = wgmma.tiled_mma(dtype, config.tile_keys)
         # ptxas refuses an instruction with more operands than a thread has registers at launch.
         columns = min(config.head_dim_v, 128 if config.decoders else 256)
         # A product may end within a panel, but only whole ones can be partitioned.
         pv, whole_pv = (
-            wgmma.product(dtype, width, "registers", "rows" if config.fp8 else "columns")
+            wgmma.tiled_mma(dtype, width, "registers", "rows" if config.fp8 else "columns")
             for width in (columns, round_up(columns, PANEL))
         )
         first_row = (warp & 3 if config.sharers > 1 else warp) * WARP_ROWS
         carry, held = None, None
         if config.held_features:
-            from_registers = wgmma.product(dtype, config.tile_keys, "registers")
-            held = from_registers, wgmma.register_operand(from_registers, config.held_features)
+            from_registers = wgmma.tiled_mma(dtype, config.tile_keys, "registers")
+            fragment = wgmma.register_operand(from_registers, config.held_features)
+            held = wgmma.RegisterA(from_registers, fragment)
         if config.fp8:
             address = block.scratch + 16 * (32 * warp + cute.arch.lane_idx())
             factors = cute.make_rmem_tensor(2, Float32)
             carry = Carry(address, 16 * 128 * config.warpgroups, factors)
-        return MathsWarpgroup(
+        return Consumer(
             block,
             warp >> 2,
             Mask(problem.left, problem.right, first_row, block.packing, config.tile_keys),
@@ -91,9 +92,9 @@ class MathsWarpgroup:
             Epilogue(block, warp, first_row, cute.make_rmem_tensor(2, Float32)),
             qk,
             pv,
-            wgmma.as_a(qk, _as_matrices(block.ready_q)),
-            wgmma.as_b(qk, _as_matrices(block.k.ready, config.sharers)),
-            wgmma.as_b(whole_pv, _value_matrices(block)),
+            wgmma.fragment_a(qk, _as_matrices(block.ready_q)),
+            wgmma.fragment_b(qk, _as_matrices(block.k.ready, config.sharers)),
+            wgmma.fragment_b(whole_pv, _value_matrices(block)),
             wgmma.accumulator(qk),
             wgmma.register_operand(pv, config.tile_keys),
             wgmma.accumulator(pv, config.head_dim_v),
@@ -162,7 +163,7 @@ class MathsWarpgroup:
                     item += 1
         self._issue_output(tile - 1, several_tiles)
         warpgroup.wait_group(0)
-        block.v.ring.release(tile - 1)
+        block.v.pipeline.consumer_release(tile - 1)
         return item, q_item, tile
 
     def _step(self, unit: Unit, key: Int32, q_item: Int32, tile: Int32) -> None:
@@ -200,31 +201,31 @@ class MathsWarpgroup:
         for _ in cutlass.range(0, unit.keys, block.config.tile_keys, unroll=1):
             self._take_turn()
             self._pass_turn()
-            for ring in (block.k.ring, block.v.ring):
-                ring.wait_full(tile)
-                ring.release(tile)
+            for pipeline in (block.k.pipeline, block.v.pipeline):
+                pipeline.consumer_wait(tile)
+                pipeline.consumer_release(tile)
             tile += 1
         return tile
 
     def _receive_queries(self, q_item: Int32) -> None:
         block, lane = self.block, cute.arch.lane_idx()
-        block.q_ring(self.index).wait_full(q_item)
+        block.q_pipeline(self.index).consumer_wait(q_item)
         if self.held is not None:
-            tiles, words = block.ready_q, cute.recast_tensor(self.held[1], Int32)
+            tiles, words = block.ready_q, cute.recast_tensor(self.held.fragment, Int32)
             row = (self.epilogue.warp & 3) * WARP_ROWS + lane % 16
             first = tiles.address(block.q_tile(self.index, q_item)) + chunk_offset(row, lane // 16)
             for step in range(cute.size(words) // 4):
                 address = (first ^ (step % 4 << 5)) + step // 4 * tiles.panel_bytes
-                for i, word in enumerate(ptx.read_matrices(address, transposed=False), 4 * step):
+                for i, word in enumerate(ptx.ldmatrix(address, transposed=False), 4 * step):
                     words[i] = word
 
     def _issue_scores(self, q_item: Int32, tile: Int32) -> None:
         block = self.block
         queries = self.queries[None, None, None, block.q_tile(self.index, q_item)]
         keys = self.keys[None, None, None, self._matrix(tile)]
-        block.k.ring.wait_full(tile)
+        block.k.pipeline.consumer_wait(tile)
         self._take_turn()
-        wgmma.issue(self.qk, self.scores, queries, keys, block.config.head_dim, False, self.held)
+        wgmma.gemm(self.qk, self.scores, queries, keys, block.config.head_dim, False, self.held)
 
     def _issue_output(self, tile: Int32, add: cutlass.Boolean) -> None:
         block = self.block
@@ -232,8 +233,8 @@ class MathsWarpgroup:
         moved = (correction[0] != 1.0) | (correction[1] != 1.0)
         rarely(moved, self._correct)
         values = self.values[None, None, None, self._matrix(tile)]
-        block.v.ring.wait_full(tile)
-        wgmma.issue(self.pv, self.output, self.weights, values, block.config.tile_keys, add)
+        block.v.pipeline.consumer_wait(tile)
+        wgmma.gemm(self.pv, self.output, self.weights, values, block.config.tile_keys, add)
 
     def _correct(self) -> None:
         self.softmax.correct(self.output)
@@ -242,15 +243,15 @@ class MathsWarpgroup:
 
     def _matrix(self, tile: Int32) -> Int32:
         block = self.block
-        return block.k.ring.slot(tile) * block.config.sharers + block.share(self.index)
+        return block.k.pipeline.stage(tile) * block.config.sharers + block.share(self.index)
 
     def _finish_output(self, tile: Int32, end_block: bool = True) -> None:
         # This wait never blocks, but its loop ends a basic block. Without that, ptxas hoists the
         # wait for the PV product above the softmax that should run beneath it.
         if end_block:
-            self.block.v.ring.wait_full(tile)
+            self.block.v.pipeline.consumer_wait(tile)
         warpgroup.wait_group(0)
-        self.block.v.ring.release(tile)
+        self.block.v.pipeline.consumer_release(tile)
 
     def _weigh(
         self,
@@ -269,12 +270,12 @@ class MathsWarpgroup:
         last, masked = unit.keys - key <= config.tile_keys, self.mask.may_hide(*place)
 
         def handle_edges() -> None:
-            when(last, lambda: self.block.q_ring(self.index).release(q_item))
+            when(last, lambda: self.block.q_pipeline(self.index).consumer_release(q_item))
             softmax.scale_early(scores, descale)
             self.mask.apply(scores, *place)
 
         warpgroup.wait_group(int(over_output))
-        self.block.k.ring.release(tile)
+        self.block.k.pipeline.consumer_release(tile)
         if config.sharers > 1:
             self._add_other_share(tile)
         softmax.cap(scores, descale)
@@ -288,10 +289,10 @@ class MathsWarpgroup:
         # An FP8 product is over by now, and the conversions can then fall among the exponentials.
         if over_output and config.fp8:
             self._finish_output(tile - 1, end_block=first)
-        softmax.weigh(scores, to_base_2, in_order=True)
+        softmax.weigh(scores, to_base_2, volatile=True)
         if over_output and not config.fp8:
             self._finish_output(tile - 1)
-        wgmma.convert(scores, self.weights)
+        wgmma.acc_to_operand(scores, self.weights)
 
     def _add_other_share(self, tile: Int32) -> None:
         """Swaps partial scores with the other warpgroup's warp of the same rows.
@@ -310,7 +311,7 @@ class MathsWarpgroup:
             ptx.store_shared(ours + 4 * 128 * i, words)
         cute.arch.barrier(barrier_id=_FIRST_EXCHANGE_BARRIER + warp, number_of_threads=64)
         for i in vectors:
-            for j, word in enumerate(ptx.read_shared(theirs + 4 * 128 * i, 16)):
+            for j, word in enumerate(ptx.load_shared(theirs + 4 * 128 * i, 16)):
                 scores[i + j] += ptx.reinterpret(word, Float32)
 
     def _take_turn(self) -> None:

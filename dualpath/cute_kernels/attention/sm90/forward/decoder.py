@@ -36,12 +36,12 @@ def _row_scales(scales: Descale, head: Int32, row: Int32, panel: Int32) -> Int32
 
 def _scale_pair(low: Int32, high: Int32, nibbles: int) -> Int32:
     """The two E8M0 bytes that `nibbles` picks, as BF16."""
-    scales = ptx.on_bfloat_pairs("max", ptx.pick_bytes(low, high, nibbles) << 7, _LEAST_SCALES)
-    return ptx.on_bfloat_pairs("fma.rn", scales, 0, scales)  # turns FF's infinity into NaN
+    scales = ptx.bf16x2("max", ptx.prmt(low, high, nibbles) << 7, _LEAST_SCALES)
+    return ptx.bf16x2("fma.rn", scales, 0, scales)  # turns FF's infinity into NaN
 
 
 def _read_chunk(row_address: Int32, chunk: int) -> list[Int32]:
-    return ptx.read_shared(row_address ^ chunk << 4, 16)
+    return ptx.load_shared(row_address ^ chunk << 4, 16)
 
 
 def _thread(count: Int32) -> Int32:
@@ -51,7 +51,7 @@ def _thread(count: Int32) -> Int32:
 def _decode(config: ForwardConfig, words: list[Int32], factors: list[Int32]) -> list[Int32]:
     e5m2 = config.dtype == torch.float8_e5m2
     pairs = [pair for word in words for pair in fp8.to_bfloat_pairs(word, e5m2)]
-    return [ptx.on_bfloat_pairs("mul.rn", *x) for x in zip(pairs, factors, strict=True)]
+    return [ptx.bf16x2("mul.rn", *x) for x in zip(pairs, factors, strict=True)]
 
 
 def _chunks(config: ForwardConfig) -> range:
@@ -79,14 +79,14 @@ def _decode_queries(block: Block, unit: Unit, warpgroup: Int32, item: Int32) -> 
     token = cutlass.min(token, unit.tokens - 1)
     place = (block.serving.scaling.q, unit.head + head, unit.q_scale_row + token)
     scales = [_row_scales(*place, panel) for panel in range(q.panels)]
-    block.raw_q_ring(warpgroup).wait_full(item)
+    block.raw_q_pipeline(warpgroup).consumer_wait(item)
     first = q.address(block.q_tile(warpgroup, item)) + chunk_offset(row, 0)
     for panel in range(q.panels):
         address = first + panel * q.panel_bytes
         loaded = loaded_ahead(_chunks(config), functools.partial(_read_chunk, address), 1)
         _write_row(config, loaded, address, q.box.bytes, scales[panel])
     cute.arch.fence_view_async_shared()
-    block.q_ring(warpgroup).publish(item)
+    block.q_pipeline(warpgroup).producer_commit(item)
 
 
 def _key_place(config: ForwardConfig, count: Int32) -> tuple[Int32, Int32]:
@@ -103,8 +103,8 @@ def _key_scales(block: Block, unit: Unit, first: Int32) -> Int32:
 def _decode_key_tile(block: Block, tile: Int32, scales: Int32) -> None:
     config, k, (row, panel) = block.config, block.k, _key_place(block.config, tile)
     offset = chunk_offset(row, 0)
-    source = k.raw.address(k.raw_ring.slot(tile)) + panel * k.raw.panel_bytes + offset
-    target = k.ready.address(k.ring.slot(tile)) + 2 * panel * k.ready.panel_bytes + offset
+    source = k.raw.address(k.raw_pipeline.stage(tile)) + panel * k.raw.panel_bytes + offset
+    target = k.ready.address(k.pipeline.stage(tile)) + 2 * panel * k.ready.panel_bytes + offset
     loaded = k.convert(tile, _chunks(config), functools.partial(_read_chunk, source), 2)
     _write_row(config, loaded, target, k.ready.panel_bytes, scales)
 
@@ -141,16 +141,16 @@ def _value_scales(block: Block, unit: Unit, first: Int32) -> list[Int32]:
 
 def _decode_value_tile(block: Block, tile: Int32, scales: list[Int32]) -> None:
     v, (first, keys, column) = block.v, _value_place(block.config, tile)
-    source = v.raw.address(v.raw_ring.slot(tile)) + (column >> 4) * v.raw.panel_bytes
+    source = v.raw.address(v.raw_pipeline.stage(tile)) + (column >> 4) * v.raw.panel_bytes
     source += chunk_offset(first, column >> 1 & 7) + column % 2 * 8
-    target = v.ready.address(v.ring.slot(tile)) + (column >> 3) * v.ready.panel_bytes
+    target = v.ready.address(v.pipeline.stage(tile)) + (column >> 3) * v.ready.panel_bytes
     target += chunk_offset(first, column & 7)
 
     def below(address: Int32, rows: int) -> Int32:
         return (address ^ rows % 8 << 4) + rows * ROW_BYTES
 
     def load(key: int) -> list[Int32]:
-        return ptx.read_shared(below(source, key), 8)
+        return ptx.load_shared(below(source, key), 8)
 
     for key, words in v.convert(tile, range(keys), load, 4):
         factors = [_scale_pair(scales[i], scales[i + 1], 0x5410) for i in (0, 2, 4, 6)]

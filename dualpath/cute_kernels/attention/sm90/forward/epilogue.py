@@ -82,7 +82,7 @@ class Epilogue:
         if dtype.width == 16:
             chunks = range(cute.size(output) // 4)[8 * panel : 8 * panel + 8]
             words = [self._word(output, chunk, row) for chunk in chunks for row in range(2)]
-            wgmma.stage_panel(pointer, words)
+            wgmma.stmatrix_panel(pointer, words)
             return
         first = Int32(pointer.toint()) + chunk_offset(lane // 4, 0) + lane % 4 * 2
         for chunk in range(cute.size(output) // 4)[16 * panel : 16 * panel + 16]:
@@ -120,7 +120,7 @@ class Epilogue:
 
     def _send_rows(self, unit: Unit, first_panel: Int32, panels: int) -> None:
         """In a wide pack a warp's rows are no box. Two lanes take each."""
-        block, lane = self.block, ptx.lane_here()
+        block, lane = self.block, ptx.lane_idx_volatile()
         args, size = block.args, block.config.out_dtype.itemsize
         row, chunk = lane >> 1, lane & 1
         token, head = block.packing.token_and_head(self.first_row + row, block.packing.wide)
@@ -130,5 +130,5 @@ class Epilogue:
         source = block.out.address(self.warp) + chunk_offset(row, chunk)
         for byte in range(0, panels * ROW_BYTES, 32):
             place = (source ^ byte % ROW_BYTES) + byte // ROW_BYTES * block.out.panel_bytes
-            words = ptx.read_shared(place, 16)
+            words = ptx.load_shared(place, 16)
             ptx.store_if(byte < room, target + Int64(first) + byte, 16, words)

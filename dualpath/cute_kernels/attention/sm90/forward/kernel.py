@@ -23,7 +23,7 @@ from dualpath.cute_kernels.attention.sm90.forward.block import (
     packing_of,
 )
 from dualpath.cute_kernels.attention.sm90.forward.config import WARPGROUP_ROWS, ForwardConfig
-from dualpath.cute_kernels.attention.sm90.forward.consumer import MathsWarpgroup
+from dualpath.cute_kernels.attention.sm90.forward.consumer import Consumer
 from dualpath.cute_kernels.attention.sm90.forward.decoder import decode_keys, decode_values
 from dualpath.cute_kernels.attention.sm90.forward.transposer import transpose_values
 from dualpath.cute_kernels.common import ptx
@@ -85,13 +85,13 @@ class ForwardKernel:
             _decode(block, warp, registers)
         else:
             cute.arch.setmaxregister_increase(registers[-1])
-            MathsWarpgroup.create(block, warp - first_maths_warp).run()
+            Consumer.create(block, warp - first_maths_warp).run()
 
 
 @cute.jit
 def _load(block: Block, warp: Int32) -> None:
     # Waits for the setup kernel. Other warps touch no global memory before they get a unit.
-    ptx.wait_for_previous_kernel()
+    ptx.griddepcontrol_wait()
     if warp == 0:
         producer.schedule_and_load_queries(block)
     elif warp == 1:

@@ -26,13 +26,15 @@ def _q_source(block: Block, unit: Unit, warpgroup: int) -> tuple[Place, range]:
 
 
 def _load_queries(block: Block, unit: Unit, warpgroup: int, count: Int32) -> None:
-    ring, (place, panels) = block.raw_q_ring(warpgroup), _q_source(block, unit, warpgroup)
+    pipeline, (place, panels) = block.raw_q_pipeline(warpgroup), _q_source(block, unit, warpgroup)
 
     def load(tiles: Tiles) -> None:
-        ring.expect_bytes(count, len(panels) * tiles.moved.bytes)
-        tiles.copy_in(ring.full_barrier(count), block.q_tile(warpgroup, count), place, 0, panels)
+        pipeline.producer_expect_tx(count, len(panels) * tiles.moved.bytes)
+        tiles.copy_in(
+            pipeline.full_barrier(count), block.q_tile(warpgroup, count), place, 0, panels
+        )
 
-    block.q_ring(warpgroup).wait_empty(count)
+    block.q_pipeline(warpgroup).producer_acquire(count)
     block.by_pack(unit, lambda: load(block.q), lambda: load(block.wide_q))
 
 
@@ -63,7 +65,7 @@ def schedule_and_load_queries(block: Block) -> None:
     cursor, item, running = Cursor(Int32(0), Int32(0)), Int32(0), cutlass.Boolean(True)
     while running:
         unit, cursor = claim(Metadata.of(block.args), cursor, Unit, schedule.describe)
-        block.units.publish(item, unit)
+        block.units.send(item, unit)
         if cutlass.const_expr(config.q_slots == 1):
             # The only slot frees late, so bring the tile as far as L2 now.
             for warpgroup in cutlass.range_constexpr(config.warpgroups):
@@ -99,15 +101,15 @@ def _paged_places(block: Block, unit: Unit, first: Int32, boxes: int) -> Iterato
 
 
 def _load_tile(block: Block, stream: Stream, unit: Unit, key: Int32, count: Int32) -> None:
-    tiles, ring = stream.raw, stream.raw_ring
+    tiles, pipeline = stream.raw, stream.raw_pipeline
     places: Iterable[Place] = [(unit.entry, unit.k_row + key, unit.keys - key, unit.kv_head)]
     if block.config.page_rows:
         places = _paged_places(block, unit, key, tiles.stack)
-    ring.wait_empty(count)
-    ring.expect_bytes(count, stream.live_panels * tiles.panel_bytes)
+    pipeline.producer_acquire(count)
+    pipeline.producer_expect_tx(count, stream.live_panels * tiles.panel_bytes)
     for level, place in enumerate(places):
         panels = range(stream.live_panels)
-        tiles.copy_in(ring.full_barrier(count), ring.slot(count), place, level, panels)
+        tiles.copy_in(pipeline.full_barrier(count), pipeline.stage(count), place, level, panels)
 
 
 @cute.jit
