@@ -1,4 +1,4 @@
-"""The largest magnitude in an output, before its scale."""
+"""Tracks the largest magnitude in the output, before the output's scale is applied."""
 
 import functools
 
@@ -9,21 +9,24 @@ from dualpath.cute_kernels.attention.common.mask import row_elements
 from dualpath.cute_kernels.common import ptx
 
 
-def _largest_magnitude(output: cute.Tensor, row: int) -> Float32:
-    """Skips NaN."""
-    magnitudes = (ptx.magnitude(output[i]) for i in row_elements(output, row))
+def _largest_magnitude(acc_o: cute.Tensor, row: int) -> Float32:
+    """Returns the largest magnitude in one of this thread's rows, skipping NaN."""
+    magnitudes = (ptx.magnitude(acc_o[i]) for i in row_elements(acc_o, row))
     return functools.reduce(cute.arch.fmax, magnitudes)
 
 
 @cute.jit
-def raise_amax(
-    amax: Int64, output: cute.Tensor, factors: cute.Tensor, is_live: cutlass.Constexpr
+def update_amax(
+    amax: Int64, acc_o: cute.Tensor, factors: cute.Tensor, is_live: cutlass.Constexpr
 ) -> None:
-    """For one warp. `factors` normalise a thread's two rows, and address 0 means none is wanted."""
+    """Raises the amax at address `amax` to cover one warp's rows. Address 0 means no amax.
+
+    `factors` normalise this thread's two rows.
+    """
     if amax != 0:
         largest = Float32(0)
         for row in cutlass.range_constexpr(2):
-            in_row = _largest_magnitude(output, row) * ptx.magnitude(factors[row])
+            in_row = _largest_magnitude(acc_o, row) * ptx.magnitude(factors[row])
             largest = cute.arch.fmax(largest, ptx.select(is_live(row), in_row, 0.0))
         # Non-negative floats order as their bits do.
         bits = cute.arch.warp_redux_sync(ptx.reinterpret(largest, Int32), "max")

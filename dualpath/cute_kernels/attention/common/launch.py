@@ -79,7 +79,7 @@ def launch(chosen: Build, blocks: int, call: AttentionCall, outputs: AttentionOu
     slots, slot_words = 0, 0
     if call.may_split:
         slots = attention_metadata.split_slots(blocks)
-        slot_words = slots * config.piece_words
+        slot_words = slots * config.split_slot_words
     else:
         units = attention_metadata.max_work_tiles(
             total_rows(q), call.batch, q.shape[-2], config.narrow_heads, config.tile_rows

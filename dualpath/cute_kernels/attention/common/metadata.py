@@ -1,7 +1,7 @@
-"""The setup kernel: clamps the lengths, sorts the sequences and counts the work, in one block."""
+"""The one-block setup kernel, which clamps lengths, sorts sequences and counts work tiles."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
@@ -23,13 +23,22 @@ from dualpath.specs import sequence_scales
 
 THREADS = 512
 _WARPS = THREADS // 32
-# Work is summed in steps of this many keys, and saturates, to stay within 32 bits.
-_WORK_KEYS, _MOST_WORK = 64, 1 << 29
+# A sequence's cost is its work tiles times its keys. Keys count in steps of `_COST_KEYS`, and sums
+# saturate, so that costs fit 32 bits.
+_COST_KEYS, _MAX_COST = 64, 1 << 29
+
+
+class GivenLengths(NamedTuple):
+    """What the caller gave for one sequence, with each value clamped to the buffer."""
+
+    origin: Int32  # The first row of the first sequence.
+    end: Int32  # Where `cu_seqlens` starts the next sequence.
+    length: Int32
 
 
 @dataclass(frozen=True)
 class Metadata:
-    """Typed access to the workspace."""
+    """A view of the workspace that `specs.attention_metadata` lays out."""
 
     words: cute.Tensor
     batch: Int32
@@ -45,7 +54,7 @@ class Metadata:
     def order(self) -> cute.Tensor:
         return cute.domain_offset(layout.order_offset(self.batch), self.words)
 
-    def unit_ends(self) -> cute.Tensor:
+    def work_ends(self) -> cute.Tensor:
         return cute.domain_offset(layout.work_ends_offset(self.batch), self.words)
 
 
@@ -53,48 +62,49 @@ def _add(a: Int32, b: Int32) -> Int32:
     return a + b
 
 
-def _add_work(a: Int32, b: Int32) -> Int32:
-    return cutlass.min(a + b, _MOST_WORK)
+def _add_costs(a: Int32, b: Int32) -> Int32:
+    return cutlass.min(a + b, _MAX_COST)
 
 
 @cute.jit
-def _read_entry(side: Lengths, problem: Problem, sequence: Int32) -> tuple[Int32, Int32, Int32]:
-    """(first row of all, end of this slot, length), each clamped to the buffer."""
-    first, slot_end, length = Int64(0), Int64(0), Int64(0)
+def _read_lengths(side: Lengths, problem: Problem, sequence: Int32) -> GivenLengths:
+    first, end, length = Int64(0), Int64(0), Int64(0)
     if sequence < problem.batch:
         length = Int64(side.rows)
         if side.seqlens.address != 0:
             length = load_integer(side.seqlens, sequence)
     if side.cu_seqlens.address != 0:
         first = load_integer(side.cu_seqlens, 0)
-        slot_end = load_integer(side.cu_seqlens, cutlass.min(sequence + 1, problem.batch))
+        end = load_integer(side.cu_seqlens, cutlass.min(sequence + 1, problem.batch))
         if problem.rebase != 0:
-            slot_end -= first
+            end -= first
             first = Int64(0)
-    return clamp(first, side.rows), clamp(slot_end, side.rows), clamp(length, side.rows)
+    return GivenLengths(*(clamp(value, side.rows) for value in (first, end, length)))
 
 
-def _place(
+def _locate_sequence(
     side: Lengths,
     problem: Problem,
     sequence: Int32,
-    entry: tuple[Int32, Int32, Int32],
+    given: GivenLengths,
     carry: Int32,
     warp_totals: cute.Tensor,
 ) -> tuple[Int32, Int32, Int32]:
-    """(start, length, new carry). A prefix becomes its running maximum, so slots never overlap."""
-    first, slot_end, length = entry
+    """Returns a sequence's start and length, and the carry for the next scan.
+
+    `cu_seqlens` is replaced by its running maximum, so that sequences never overlap.
+    """
     has_prefix = side.cu_seqlens.address != 0
 
     def combine(a: Int32, b: Int32) -> Int32:
         return ptx.select(has_prefix, cutlass.max(a, b), cutlass.min(a + b, side.rows))
 
-    value = ptx.select(has_prefix, slot_end, length)
-    start, end, carry = block_scan(value, cutlass.max(carry, first), combine, warp_totals)
+    value = ptx.select(has_prefix, given.end, given.length)
+    start, end, carry = block_scan(value, cutlass.max(carry, given.origin), combine, warp_totals)
     dense = problem.dense != 0
     return (
         ptx.select(dense, sequence * side.rows, start),
-        ptx.select(dense, length, cutlass.min(length, end - start)),
+        ptx.select(dense, given.length, cutlass.min(given.length, end - start)),
         carry,
     )
 
@@ -122,7 +132,7 @@ def _bucket_of(queue: Int32, keys: Int32) -> Int32:
 def _write_scale_tiles(
     metadata: Metadata, length: cutlass.Constexpr, tile: cutlass.Constexpr, warp_totals: cute.Tensor
 ) -> None:
-    """MXFP8 scales pad each sequence to whole tiles."""
+    """Writes each sequence's first tile of MXFP8 scales, which pad it to whole tiles."""
     total = Int32(0)
     for base in cutlass.range(0, metadata.batch, THREADS, unroll=1):
         sequence, tiles = base + cute.arch.thread_idx()[0], Int32(0)
@@ -136,21 +146,21 @@ def _write_scale_tiles(
 @dataclass(frozen=True)
 class SetupKernel:
     packing: Packing
-    split_rows: int = 0  # a sequence whose packs have more rows is never split
-    counter_words: int = 0  # of a slot for pieces
+    split_rows: int = 0  # A sequence with more rows than this per pack is never split.
+    counter_words: int = 0  # Counter words per split-KV slot.
     paged: bool = False
     microscaled: bool = False
 
     @cute.jit
     def launch(self, args: Arguments, stream: Any, serving: Any = None) -> None:
-        """`serving` is the forward kernel's `Serving`."""
+        """Launches the setup. Only a forward kernel passes its `Serving`."""
         self.attention_setup(args, serving).launch(
             grid=[1, 1, 1], block=[THREADS, 1, 1], stream=stream
         )
 
     @cute.kernel
     def attention_setup(self, args: Arguments, serving: Any) -> None:
-        # Lets the main kernel start up now. It waits for this one to end before it reads anything.
+        # The main kernel may start now. It waits for this one to end before it reads anything.
         ptx.griddepcontrol_launch_dependents()
         shared = cutlass.memory.SmemAllocator()
         buckets = shared.allocate_tensor(Int32, cute.make_layout(layout.BUCKETS))
@@ -159,7 +169,7 @@ class SetupKernel:
         thread = cute.arch.thread_idx()[0]
         if thread < layout.BUCKETS:
             buckets[thread] = 0
-        work = self._write_spans(args, metadata, buckets, warp_totals)
+        cost = self._write_spans(args, metadata, buckets, warp_totals)
         if cutlass.const_expr(self.microscaled):
             _write_scale_tiles(metadata, layout.Q_LENGTH, layout.Q_SCALE_TILE, warp_totals)
             _write_scale_tiles(metadata, layout.K_LENGTH, layout.K_SCALE_TILE, warp_totals)
@@ -167,32 +177,35 @@ class SetupKernel:
         if cutlass.const_expr(serving is not None):
             if (thread == 0) & (serving.scaling.amax != 0):
                 ptx.global_array(Float32, serving.scaling.amax)[0] = 0.0
-            # The sort has left each bucket's end. Later sequences are too short to split.
+            # The sort has left each bucket's end in `buckets`. Sequences past this end are too
+            # short to split.
             shortest = Int32(2 * layout.SHORTEST_SPLIT - self.split_rows)
-            long = memory_first, buckets[_bucket_of(Int32(layout.MEMORY_QUEUE), shortest)]
-            if (serving.splitting.slots > 0) & (long[0] < long[1]):
-                self._write_splits(args, serving.splitting, work, long, warp_totals)
-        self._write_unit_ends(args.problem, metadata, memory_first, warp_totals)
+            long_end = buckets[_bucket_of(Int32(layout.MEMORY_QUEUE), shortest)]
+            if (serving.splitting.slots > 0) & (memory_first < long_end):
+                self._write_splits(
+                    args, serving.splitting, cost, memory_first, long_end, warp_totals
+                )
+        self._write_work_ends(args.problem, metadata, memory_first, warp_totals)
 
     @cute.jit
     def _write_spans(
         self, args: Arguments, metadata: Metadata, buckets: cute.Tensor, warp_totals: cute.Tensor
     ) -> Int32:
-        """Returns the work of this thread's sequences."""
-        problem, thread, work = args.problem, cute.arch.thread_idx()[0], Int32(0)
+        """Writes every sequence's span, and returns the cost of this thread's sequences."""
+        problem, thread, cost = args.problem, cute.arch.thread_idx()[0], Int32(0)
         q_carry, k_carry, live_rows, live_keys = Int32(0), Int32(0), Int32(0), Int32(0)
         for base in cutlass.range(0, problem.batch, THREADS, unroll=1):
             sequence = base + thread
             # Both sides are read before either scan, so that their latencies overlap.
-            q_entry = _read_entry(args.queries, problem, sequence)
-            k_entry = _read_entry(args.keys, problem, sequence)
-            q_start, q_length, q_carry = _place(
-                args.queries, problem, sequence, q_entry, q_carry, warp_totals
+            q_given = _read_lengths(args.queries, problem, sequence)
+            k_given = _read_lengths(args.keys, problem, sequence)
+            q_start, q_length, q_carry = _locate_sequence(
+                args.queries, problem, sequence, q_given, q_carry, warp_totals
             )
-            k_start, k_length = Int32(0), k_entry[2]
+            k_start, k_length = Int32(0), k_given.length
             if cutlass.const_expr(not self.paged):
-                k_start, k_length, k_carry = _place(
-                    args.keys, problem, sequence, k_entry, k_carry, warp_totals
+                k_start, k_length, k_carry = _locate_sequence(
+                    args.keys, problem, sequence, k_given, k_carry, warp_totals
                 )
             if sequence < problem.batch:
                 span = metadata.span(sequence)
@@ -204,27 +217,27 @@ class SetupKernel:
                 )
                 live_rows += q_length
                 live_keys += k_length
-                work = _add_work(work, self._work(problem, q_length, k_length))
+                cost = _add_costs(cost, self._cost(problem, q_length, k_length))
         live_rows = block_scan(live_rows, Int32(0), _add, warp_totals).total
         live_keys = block_scan(live_keys, Int32(0), _add, warp_totals).total
         if thread == 0:
             metadata.words[layout.LIVE_ROWS] = live_rows
             metadata.words[layout.LIVE_KEYS] = live_keys
-        return work
+        return cost
 
-    def _units(self, problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
+    def _work_tiles(self, problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
         heads = self.packing.choose(problem, q_length, k_length)
-        return self.packing.units(problem, q_length, heads)
+        return self.packing.work_tiles(problem, q_length, heads)
 
-    def _work(self, problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
-        steps = cute.ceil_div(_keys_seen(problem, q_length, k_length), _WORK_KEYS)
-        return clamp(Int64(self._units(problem, q_length, k_length)) * Int64(steps), _MOST_WORK)
+    def _cost(self, problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
+        steps = cute.ceil_div(_keys_seen(problem, q_length, k_length), _COST_KEYS)
+        return clamp(Int64(self._work_tiles(problem, q_length, k_length)) * Int64(steps), _MAX_COST)
 
     @cute.jit
     def _write_order(
         self, problem: Problem, metadata: Metadata, buckets: cute.Tensor, warp_totals: cute.Tensor
     ) -> Int32:
-        """Counting sort. Returns where the memory queue starts."""
+        """Counting-sorts the sequences, and returns where the memory queue starts."""
         thread = cute.arch.thread_idx()[0]
         count = Int32(0)
         if thread < layout.BUCKETS:
@@ -248,53 +261,57 @@ class SetupKernel:
         self,
         args: Arguments,
         splitting: Splitting,
-        work: Int32,
-        positions: tuple[Int32, Int32],
+        cost: Int32,
+        first_position: Int32,
+        end_position: Int32,
         warp_totals: cute.Tensor,
     ) -> None:
+        """Clears the slots' counters, and splits the sequences in a range of the order."""
         problem, metadata, thread = args.problem, Metadata.of(args), cute.arch.thread_idx()[0]
         for word in cutlass.range(thread, splitting.slots * self.counter_words, THREADS, unroll=1):
             ptx.global_array(Int32, splitting.address)[word] = 0
-        all_work, total = block_scan(work, Int32(0), _add_work, warp_totals).total, Int32(0)
-        alone = splitting.deterministic != 0
+        batch_cost, total = block_scan(cost, Int32(0), _add_costs, warp_totals).total, Int32(0)
+        deterministic = splitting.deterministic != 0
         shortest = ptx.select(
-            alone, Int32(layout.SHORTEST_DETERMINISTIC_SPLIT), layout.SHORTEST_SPLIT
+            deterministic, Int32(layout.SHORTEST_DETERMINISTIC_SPLIT), layout.SHORTEST_SPLIT
         )
-        for base in cutlass.range(positions[0], positions[1], THREADS, unroll=1):
-            position, pieces = base + thread, Int32(0)
+        for base in cutlass.range(first_position, end_position, THREADS, unroll=1):
+            position, all_splits = base + thread, Int32(0)
             span = metadata.span(metadata.order()[cutlass.min(position, problem.batch - 1)])
             q_length, k_length = span[layout.Q_LENGTH], span[layout.K_LENGTH]
-            counted = ptx.select(alone, self._work(problem, q_length, k_length), all_work)
-            share = clamp(Int64(counted) * _WORK_KEYS // Int64(args.blocks), _MOST_WORK)
-            splits = _keys_seen(problem, q_length, k_length) // cutlass.max(share, shortest)
+            counted = ptx.select(deterministic, self._cost(problem, q_length, k_length), batch_cost)
+            cost_per_block = clamp(Int64(counted) * _COST_KEYS // Int64(args.blocks), _MAX_COST)
+            splits = _keys_seen(problem, q_length, k_length) // cutlass.max(
+                cost_per_block, shortest
+            )
             splits = cutlass.min(splits, layout.MOST_SPLITS)
             heads = self.packing.choose(problem, q_length, k_length)
             few_rows = q_length <= self.split_rows // heads
-            if (position < positions[1]) & few_rows & (splits > 1):
-                pieces = splits * self.packing.units(problem, q_length, heads)
-            first, _, total = block_scan(pieces, total, _add, warp_totals)
-            if pieces > 0:
+            if (position < end_position) & few_rows & (splits > 1):
+                all_splits = splits * self.packing.work_tiles(problem, q_length, heads)
+            first, _, total = block_scan(all_splits, total, _add, warp_totals)
+            if all_splits > 0:
                 span[layout.SPLITS], span[layout.FIRST_SPLIT] = splits, first
         cute.arch.sync_threads()
 
     @cute.jit
-    def _write_unit_ends(
+    def _write_work_ends(
         self, problem: Problem, metadata: Metadata, memory_first: Int32, warp_totals: cute.Tensor
     ) -> None:
         thread = cute.arch.thread_idx()[0]
-        words, order, unit_ends = metadata.words, metadata.order(), metadata.unit_ends()
+        words, order, work_ends = metadata.words, metadata.order(), metadata.work_ends()
         total = Int32(0)
-        # One position past the end, which is where an empty memory queue starts.
+        # The loop goes one position past the end, which is where an empty memory queue starts.
         for base in cutlass.range(0, problem.batch + 1, THREADS, unroll=1):
             position = base + thread
-            units = Int32(0)
+            work_tiles = Int32(0)
             if position < problem.batch:
                 span = metadata.span(order[position])
-                units = self._units(problem, span[layout.Q_LENGTH], span[layout.K_LENGTH])
-                units *= span[layout.SPLITS]
-            first, end, total = block_scan(units, total, _add, warp_totals)
+                work_tiles = self._work_tiles(problem, span[layout.Q_LENGTH], span[layout.K_LENGTH])
+                work_tiles *= span[layout.SPLITS]
+            first, end, total = block_scan(work_tiles, total, _add, warp_totals)
             if position < problem.batch:
-                unit_ends[position] = end
+                work_ends[position] = end
             if position == memory_first:
                 words[layout.QUEUE_END + layout.COMPUTE_QUEUE] = first
                 words[layout.NEXT_WORK_TILE + layout.MEMORY_QUEUE] = first

@@ -13,6 +13,8 @@ from dualpath.specs import attention_metadata as layout
 
 @dataclass(frozen=True)
 class Side:
+    """The workspace's words that describe the queries, or those that describe the keys."""
+
     start: int
     length: int
     live_rows: int
@@ -40,7 +42,7 @@ def is_padding(metadata: Metadata, side: cutlass.Constexpr, row: Int32) -> Boole
 
 @cute.jit
 def _clear_out_row(args: Arguments, entry: Int32, token: Int32, size: cutlass.Constexpr) -> None:
-    """Eight lanes take a head, 16 bytes each."""
+    """Zeroes one token's output. Eight lanes take a head, with 16 bytes each."""
     lane = cute.arch.lane_idx()
     for head in cutlass.range(lane // 8, args.problem.heads_q, 4, unroll=1):
         address = element_address(args.out, entry, token, head, size)
@@ -50,7 +52,7 @@ def _clear_out_row(args: Arguments, entry: Int32, token: Int32, size: cutlass.Co
 
 @cute.jit
 def clear_padding(args: Arguments, metadata: Metadata, element_bytes: cutlass.Constexpr) -> None:
-    """For one warp of every block. A lane looks at one row at a time."""
+    """One warp of every block calls this. Each lane checks one row at a time."""
     problem, side = args.problem, _QUERY_SIDE
     rows = args.queries.rows * ptx.select(problem.dense != 0, problem.batch, 1)
     wanted = (problem.clear_out != 0) | (args.lse.address != 0)

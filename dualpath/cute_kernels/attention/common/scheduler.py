@@ -1,4 +1,4 @@
-"""Claims units from the metadata's counters, and hands them to the other warps of the block."""
+"""The dynamic tile scheduler: claims work tiles, and hands them to the block's other warps."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,25 +19,28 @@ from dualpath.specs import sequence_scales
 from dualpath.specs.buffers import round_up
 
 
-class Unit(NamedTuple):
-    """One tile of queries and the keys it sees, or a piece of them. Rows count within `entry`."""
+class WorkTile(NamedTuple):
+    """One tile of queries with the keys that it sees, or with one KV split of them.
 
-    tokens: Int32  # 0: there is no more work
+    Rows count from the start of `entry`.
+    """
+
+    tokens: Int32  # Query tokens, or 0 when there is no more work.
     keys: Int32
-    diagonal: Int32  # of the first token, counted from `k_row`
-    heads: Int32  # in its pack
-    entry: Int32  # the dense batch index; 0 when packed
+    diagonal: Int32  # The key on the first token's diagonal, counted from `k_row`.
+    heads: Int32  # Query heads in the pack.
+    entry: Int32  # The batch index of a dense call, or 0 in a packed one.
     q_row: Int32
-    head: Int32  # the first of the pack
+    head: Int32  # The first query head of the pack.
     k_row: Int32
     kv_head: Int32
     sequence: Int32
     splits: Int32
-    piece: Int32
-    first_piece: Int32
-    logit_descale: Int32  # the bits of two floats, for FP8
+    split: Int32  # This KV split's number in the batch.
+    first_split: Int32  # The number of the work tile's first KV split.
+    logit_descale: Int32  # The bits of two floats, used in FP8.
     value_descale: Int32
-    q_scale_row: Int32  # `q_row` and `k_row` among the padded rows of MXFP8 scales
+    q_scale_row: Int32  # `q_row` and `k_row` among the padded rows of the MXFP8 scales.
     k_scale_row: Int32
 
 
@@ -52,7 +55,11 @@ class Cursor(NamedTuple):
 def claim(
     metadata: Metadata, cursor: Cursor, record: cutlass.Constexpr, describe: cutlass.Constexpr
 ) -> tuple[Any, Cursor]:
-    """For one whole warp: `describe(sequence, units after this one in it)`, or a `record` of 0s."""
+    """Claims the next work tile, and returns it with the new cursor. A whole warp calls this.
+
+    The work tile is `describe(sequence, later work tiles in that sequence)`, or a `record` of zeros
+    once both queues are empty.
+    """
     words = metadata.words
     drained, position = cursor
     preferred = Int32(cute.arch.block_idx()[0] % 8 < layout.MEMORY_BLOCKS_IN_8)
@@ -68,22 +75,25 @@ def claim(
         if index >= end:
             index, position = Int32(-1), Int32(0)
             drained += 1
-    unit = placeholder(record)
+    work = placeholder(record)
     if index >= 0:
         position, sequence, end = _locate(metadata, index, position)
-        unit = describe(sequence, end - 1 - index)
-    return unit, Cursor(drained, position)
+        work = describe(sequence, end - 1 - index)
+    return work, Cursor(drained, position)
 
 
 @cute.jit
 def _locate(metadata: Metadata, index: Int32, position: Int32) -> tuple[Int32, Int32, Int32]:
-    """(position, sequence, end of its units) for unit `index`, 32 candidates at a time."""
-    order, unit_ends = metadata.order(), metadata.unit_ends()
+    """Finds the sequence of work tile `index`, trying 32 candidates at a time.
+
+    Returns its position in the order, the sequence, and the end of its work tiles.
+    """
+    order, work_ends = metadata.order(), metadata.work_ends()
     passed, sequence, end = Int32(32), Int32(0), Int32(0)
     while passed == 32:
         candidate = cutlass.min(position + cute.arch.lane_idx(), metadata.batch - 1)
-        sequence, end = order[candidate], unit_ends[candidate]
-        # The next few claims will be among these. With short sequences, claims set the pace.
+        sequence, end = order[candidate], work_ends[candidate]
+        # The next few claims will be among these. With short sequences, claiming is the bottleneck.
         ptx.prefetch_l1(metadata.span(sequence).iterator.toint())
         passed = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(end <= index)))
         position += passed
@@ -91,40 +101,43 @@ def _locate(metadata: Metadata, index: Int32, position: Int32) -> tuple[Int32, I
 
 
 def tile_and_pack(
-    units_after: Int32, tiles: Int32, section_packs: Int32, all_packs: Int32
+    work_tiles_after: Int32, tiles: Int32, section_packs: Int32, all_packs: Int32
 ) -> tuple[Int32, Int32]:
-    """Packs of heads go in sections, and within a section the highest tile is claimed first."""
+    """Returns the tile and the pack of heads for a work tile.
+
+    Packs go in sections, and within a section the highest tile is claimed first.
+    """
     # Counting from the end leaves the odd-sized section first, away from the grid's tail.
-    first_pack = divide(units_after, section_packs * tiles) * section_packs
+    first_pack = divide(work_tiles_after, section_packs * tiles) * section_packs
     packs = cutlass.min(section_packs, all_packs - first_pack)
-    in_section = units_after - first_pack * tiles
+    in_section = work_tiles_after - first_pack * tiles
     tile = divide(in_section, packs)
     return tile, first_pack + in_section - tile * packs
 
 
 @dataclass(frozen=True)
-class Schedule:
+class TileScheduler:
     args: Arguments
     packing: Packing
-    keys_in_cache: int  # how many rows of K and V may be in use at once and stay in L2
+    keys_in_cache: int  # The most rows of K and V that can be in use at once and stay in L2.
     tile_keys: int
-    key_alignment: int  # a unit's first key is a multiple of this within its sequence
-    descales: Scaling | None  # if they are per tensor or head
+    key_alignment: int  # A work tile's first key is a multiple of this within its sequence.
+    descales: Scaling | None  # Present only if they are per tensor or per head.
     microscaled: bool
 
     @cute.jit
-    def describe(self, sequence: Int32, units_after: Int32) -> Unit:
+    def describe(self, sequence: Int32, work_tiles_after: Int32) -> WorkTile:
         span = Metadata.of(self.args).span(sequence).load()
-        splits, whole_units_after = span[layout.SPLITS], units_after
+        splits, unsplit_after = span[layout.SPLITS], work_tiles_after
         if splits > 1:
-            whole_units_after = divide(units_after, splits)
-        unit = self._whole_unit(sequence, span, whole_units_after)
+            unsplit_after = divide(work_tiles_after, splits)
+        work = self._unsplit(sequence, span, unsplit_after)
         if splits > 1:
-            unit = self._piece(unit, units_after, units_after - whole_units_after * splits)
-        return unit
+            work = self._split(work, work_tiles_after, work_tiles_after - unsplit_after * splits)
+        return work
 
-    def _whole_unit(self, sequence: Int32, span: Any, units_after: Int32) -> Unit:
-        """Within a sequence, heads go in sections that fit L2, and a section's last rows first."""
+    def _unsplit(self, sequence: Int32, span: Any, work_tiles_after: Int32) -> WorkTile:
+        """Heads go in sections that fit L2, and a section's last rows go first."""
         problem, packing = self.args.problem, self.packing
         q_length, k_length = span[layout.Q_LENGTH], span[layout.K_LENGTH]
         heads = packing.choose(problem, q_length, k_length)
@@ -134,7 +147,7 @@ class Schedule:
 
         kv_heads = cutlass.min(divide(self.keys_in_cache, k_length + 1), problem.heads_kv)
         section_packs = cutlass.max(kv_heads, 1) * packing.packs(group, heads)
-        tile, pack = tile_and_pack(units_after, tiles, section_packs, all_packs)
+        tile, pack = tile_and_pack(work_tiles_after, tiles, section_packs, all_packs)
         head = pack * heads
         kv_head = divide(head, group)
 
@@ -146,7 +159,7 @@ class Schedule:
         first_key, keys = first_key - lead, keys + lead
         logit_descale, value_descale = self._descales(sequence, kv_head, keys)
         entry = problem.dense * sequence
-        return Unit(
+        return WorkTile(
             tokens=tokens,
             keys=keys,
             diagonal=diagonal - first_key,
@@ -158,26 +171,29 @@ class Schedule:
             kv_head=kv_head,
             sequence=sequence,
             splits=span[layout.SPLITS],
-            piece=span[layout.FIRST_SPLIT],
-            first_piece=span[layout.FIRST_SPLIT],
+            split=span[layout.FIRST_SPLIT],
+            first_split=span[layout.FIRST_SPLIT],
             logit_descale=logit_descale,
             value_descale=value_descale,
             q_scale_row=self._scale_row(span[layout.Q_SCALE_TILE], token),
             k_scale_row=self._scale_row(span[layout.K_SCALE_TILE], first_key),
         )
 
-    def _piece(self, whole: Unit, pieces_after: Int32, parts_after: Int32) -> Unit:
-        """An even share of the key tiles. `pieces_after` counts through the sequence."""
-        part, tiles = whole.splits - 1 - parts_after, cute.ceil_div(whole.keys, self.tile_keys)
-        begin, end = (divide(tiles * i, whole.splits) * self.tile_keys for i in (part, part + 1))
-        pieces = self.packing.packs(self.args.problem.heads_q, whole.heads) * whole.splits
-        piece = whole.piece + pieces - 1 - pieces_after
+    def _split(self, whole: WorkTile, splits_after: Int32, later_splits: Int32) -> WorkTile:
+        """Returns one KV split of `whole`, with an even share of its key tiles.
+
+        `splits_after` counts through the sequence, and `later_splits` only within `whole`.
+        """
+        index, tiles = whole.splits - 1 - later_splits, cute.ceil_div(whole.keys, self.tile_keys)
+        begin, end = (divide(tiles * i, whole.splits) * self.tile_keys for i in (index, index + 1))
+        all_splits = self.packing.packs(self.args.problem.heads_q, whole.heads) * whole.splits
+        split = whole.split + all_splits - 1 - splits_after
         return whole._replace(
             keys=cutlass.min(end, whole.keys) - begin,
             diagonal=whole.diagonal - begin,
             k_row=whole.k_row + begin,
-            piece=piece,
-            first_piece=piece - part,
+            split=split,
+            first_split=split - index,
             k_scale_row=whole.k_scale_row + begin * self.microscaled,
         )
 
@@ -185,60 +201,62 @@ class Schedule:
         return tile * sequence_scales.TILE + row if self.microscaled else Int32(0)
 
     def _descales(self, sequence: Int32, kv_head: Int32, keys: Int32) -> tuple[Int32, Int32]:
-        """Those of a sequence without keys may be NaN, and are not read."""
+        """The descales of a sequence without keys may be NaN, so they are not read."""
         if self.descales is None:
             return Int32(0), Int32(0)
         q, k, v = (
             ptx.load_if(keys > 0, descale_address(descale, sequence, kv_head), 4)[0]
-            for descale in self.descales[:3]
+            for descale in (self.descales.q, self.descales.k, self.descales.v)
         )
         return ptx.reinterpret(ptx.reinterpret(q, Float32) * ptx.reinterpret(k, Float32), Int32), v
 
 
 @dataclass(frozen=True)
-class UnitRing:
-    """Units in shared memory. A reader may read one again until it releases it."""
+class WorkTilePipeline:
+    """Passes work tiles through shared memory. A consumer may reread one until it releases it."""
 
     pipeline: Pipeline
-    record: Any  # a named tuple of Int32, whose first two fields steer loops
-    records: cute.Tensor  # (field, slot)
+    record: Any  # A named tuple of Int32 whose first two fields control loops.
+    records: cute.Tensor  # Indexed by (field, stage).
 
     @staticmethod
-    def allocate(shared: Any, record: Any, slots: int) -> "UnitRing":
+    def allocate(shared: Any, record: Any, stages: int) -> "WorkTilePipeline":
         fields = len(record._fields)
-        records = cute.make_layout((fields, slots), stride=(1, round_up(fields, 4)))
-        pipeline = Pipeline.allocate(shared, slots)
-        return UnitRing(pipeline, record, shared.allocate_tensor(Int32, records, byte_alignment=16))
+        records = cute.make_layout((fields, stages), stride=(1, round_up(fields, 4)))
+        pipeline = Pipeline.allocate(shared, stages)
+        return WorkTilePipeline(
+            pipeline, record, shared.allocate_tensor(Int32, records, byte_alignment=16)
+        )
 
     @cute.jit
-    def send(self, item: Int32, unit: Any) -> None:
-        self.pipeline.producer_acquire(item)
+    def send(self, count: Int32, work: Any) -> None:
+        self.pipeline.producer_acquire(count)
         with cute.arch.elect_one():
-            for field in cutlass.range_constexpr(len(unit)):
-                self.records[field, self.pipeline.stage(item)] = unit[field]
-            cute.arch.mbarrier_arrive(self.pipeline.full_barrier(item))
+            for field in cutlass.range_constexpr(len(work)):
+                self.records[field, self.pipeline.stage(count)] = work[field]
+            cute.arch.mbarrier_arrive(self.pipeline.full_barrier(count))
 
     @cute.jit
-    def for_each(self, handle: cutlass.Constexpr, counts: Any) -> None:
-        """Runs `counts = handle(unit, counts)` on every unit, for a warp that reads each once."""
-        item = Int32(0)
-        unit = self.receive(item)
-        while unit[0] > 0:
-            self.release(item)
-            counts = handle(unit, counts)
-            item += 1
-            unit = self.receive(item)
+    def for_each(self, process: cutlass.Constexpr, state: Any) -> None:
+        """Runs `state = process(work, state)` on each forward work tile, reading it only once."""
+        count = Int32(0)
+        work = self.receive(count)
+        while work.tokens > 0:
+            self.release(count)
+            state = process(work, state)
+            count += 1
+            work = self.receive(count)
 
-    def receive(self, item: Int32) -> Any:
-        self.pipeline.consumer_wait(item)
-        return self.read(item)
+    def receive(self, count: Int32) -> Any:
+        self.pipeline.consumer_wait(count)
+        return self.read(count)
 
-    def read(self, item: Int32) -> Any:
-        loaded = self.records[None, self.pipeline.stage(item)].load()
+    def read(self, count: Int32) -> Any:
+        loaded = self.records[None, self.pipeline.stage(count)].load()
         fields = [loaded[field] for field in range(len(self.record._fields))]
-        # Known to be uniform, loop bounds keep ring positions in uniform registers.
+        # Loop bounds that are known to be uniform keep pipeline counts in uniform registers.
         return self.record(*map(cute.arch.make_warp_uniform, fields[:2]), *fields[2:])
 
-    def release(self, item: Int32) -> None:
+    def release(self, count: Int32) -> None:
         cute.arch.sync_warp()
-        self.pipeline.consumer_release(item)
+        self.pipeline.consumer_release(count)

@@ -14,7 +14,7 @@ class Config:
     dtype: torch.dtype
     encoding: Encoding
     along_tokens: bool
-    warps_across: int  # 1 if the head size leaves a panel's second half empty
+    warps_across: int  # This is 1 if the head size leaves a panel's second half empty.
 
     @property
     def threads(self) -> int:
@@ -22,5 +22,5 @@ class Config:
 
     @property
     def blocks_per_sm(self) -> int:
-        """Blocks that the compiler must leave registers for."""
+        """The compiler must leave registers for this many blocks."""
         return 1024 // self.threads

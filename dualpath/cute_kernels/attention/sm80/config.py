@@ -10,11 +10,11 @@ from dualpath.specs.attention_metadata import head_packs
 from dualpath.specs.buffers import round_up
 
 LARGEST_HEAD_DIM = 256
-BAND_ROWS = 16  # of one instruction
-PANEL_BYTES = 128  # a tile in shared memory is panels of rows this wide
-GROUP_BYTES = 64  # of a query or key, that the four lanes of a row read at once
-PIECE_BANDS = 4
-# What a block takes beside its tiles: unit records, and 1 KiB that the driver keeps.
+MMA_ROWS = 16  # Rows of one `mma.sync`, and so of an M tile.
+PANEL_BYTES = 128  # The width of a panel of K or V in shared memory.
+FEATURE_BLOCK_BYTES = 64  # The bytes of a query or key that a row's four lanes read at once.
+SPLIT_M_TILES = 4  # The most M tiles that a KV split can have.
+# A block's shared memory beside its tiles: work tiles, and 1 KiB that the driver keeps.
 _OTHER_BYTES = 1024 + 512
 
 
@@ -24,19 +24,17 @@ class ForwardConfig:
 
     dtype: torch.dtype
     out_dtype: torch.dtype
-    narrow_heads: int  # query heads of one KV head that may share a tile; see `Packing`
+    narrow_heads: int  # Query heads of one KV head that may share a tile. See `Packing`.
     wide_heads: int
     softcap: bool
     paged: bool
-    head_dim: int  # rounded up to whole groups; the true size is padded with zeros
-    head_dim_v: int  # a multiple of 32
+    head_dim: int  # Rounded up to whole feature blocks. The true size is padded with zeros.
+    head_dim_v: int  # Rounded up to a multiple of 32.
     tile_keys: int = 64
-    bands: int = 1  # per warp. With two, each read of K or V serves two products.
-    held_groups: int = 0  # of Q, kept in registers. The others wait in shared memory.
+    m_tiles: int = 1  # M tiles per warp. With two, each read of K or V serves two MMAs.
+    q_register_blocks: int = 0  # Feature blocks of Q in registers. The rest are in shared memory.
     warps: int = 4
-    blocks_per_sm: int = (
-        2  # blocks per multiprocessor: one's softmax falls under another's products
-    )
+    blocks_per_sm: int = 2  # With two, one block's softmax overlaps the other's MMAs.
 
     @property
     def fp8(self) -> bool:
@@ -44,11 +42,11 @@ class ForwardConfig:
 
     @property
     def tile_rows(self) -> int:
-        return self.warps * self.bands * BAND_ROWS
+        return self.warps * self.m_tiles * MMA_ROWS
 
     @property
-    def groups(self) -> int:
-        return self.head_dim * self.dtype.itemsize // GROUP_BYTES
+    def feature_blocks(self) -> int:
+        return self.head_dim * self.dtype.itemsize // FEATURE_BLOCK_BYTES
 
     @property
     def panels(self) -> int:
@@ -60,18 +58,18 @@ class ForwardConfig:
 
     @property
     def query_bytes(self) -> int:
-        return self.tile_rows * (self.groups - self.held_groups) * GROUP_BYTES
+        return self.tile_rows * (self.feature_blocks - self.q_register_blocks) * FEATURE_BLOCK_BYTES
 
     @property
     def shared_bytes(self) -> int:
-        """Of a multiprocessor, with all its blocks."""
+        """Shared memory that all the blocks of a multiprocessor take together."""
         keys_and_values = self.tile_keys * (self.panels + self.panels_v) * PANEL_BYTES
         return self.blocks_per_sm * (self.query_bytes + keys_and_values + _OTHER_BYTES)
 
     @property
-    def piece_words(self) -> int:
-        """Of a slot: each band's two counters, and each thread's output, peaks and totals."""
-        return PIECE_BANDS * (2 + 32 * (self.head_dim_v // 2 + 4))
+    def split_slot_words(self) -> int:
+        """Words per split-KV slot: each M tile's counters, and each thread's output and state."""
+        return SPLIT_M_TILES * (2 + 32 * (self.head_dim_v // 2 + 4))
 
 
 @functools.cache
@@ -84,17 +82,20 @@ def choose(
     out_dtype: torch.dtype | None = None,
     paged: bool = False,
 ) -> ForwardConfig:
-    """Two blocks fit the 100 KiB of the smallest multiprocessor, and all GPUs get the same."""
-    sizes = round_up(head_dim, GROUP_BYTES // dtype.itemsize), round_up(head_dim_v, 32)
+    """Every GPU gets the same tiles: two blocks fit the smallest multiprocessor's 100 KiB."""
+    sizes = round_up(head_dim, FEATURE_BLOCK_BYTES // dtype.itemsize), round_up(head_dim_v, 32)
     config = ForwardConfig(dtype, out_dtype or dtype, *head_packs(group), softcap, paged, *sizes)
-    bands, keys, held = _shape(config)
+    m_tiles, keys, register_blocks = _shape(config)
     return dataclasses.replace(
-        config, bands=bands, tile_keys=keys, held_groups=min(held, config.groups)
+        config,
+        m_tiles=m_tiles,
+        tile_keys=keys,
+        q_register_blocks=min(register_blocks, config.feature_blocks),
     )
 
 
 def _shape(config: ForwardConfig) -> tuple[int, int, int]:
-    """(bands, keys, held groups): as much as the registers hold beside the output."""
+    """Returns the most M tiles, keys and Q feature blocks that fit in registers with the output."""
     if config.fp8:
         return 1, 64 if config.head_dim_v <= 128 else 32, 0
     if config.head_dim <= 128 and config.head_dim_v <= 128 and not config.softcap:

@@ -1,7 +1,7 @@
-"""The warp-MMA kernel's operands: how they arrive, and how a warp reads them.
+"""Loads the warp-MMA kernel's operands, and reads them as MMA fragments.
 
 A dot product takes its terms in any order, so a lane reads 16 adjacent bytes of a query or a key
-and uses them in two instructions. That lets Q go from global memory straight to registers.
+and uses them in two MMAs. That lets Q go from global memory straight to registers.
 """
 
 from dataclasses import dataclass
@@ -17,18 +17,18 @@ from dualpath.cute_kernels.attention.common.arguments import (
     element_address,
     load_integer,
 )
-from dualpath.cute_kernels.attention.common.packing import Packing
-from dualpath.cute_kernels.attention.common.scheduler import Unit
+from dualpath.cute_kernels.attention.common.packing import Packing, Query
+from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.sm80.config import (
-    BAND_ROWS,
-    GROUP_BYTES,
+    FEATURE_BLOCK_BYTES,
+    MMA_ROWS,
     PANEL_BYTES,
     ForwardConfig,
 )
 from dualpath.cute_kernels.common import ptx
 from dualpath.specs.attention import SMALLEST_PAGE
 
-_CHUNK = 16  # bytes of one copy
+_CHUNK = 16  # Bytes per `cp.async`.
 _ROW_THREADS = PANEL_BYTES // _CHUNK
 
 
@@ -36,15 +36,15 @@ def packing_of(config: ForwardConfig) -> Packing:
     return Packing(config.tile_rows, config.tile_rows, config.narrow_heads, config.wide_heads)
 
 
-def token_and_head(config: ForwardConfig, unit: Unit, first_row: Int32) -> tuple[Int32, Int32]:
-    """Of this thread's row among the eight from `first_row` of the unit on."""
+def token_and_head(config: ForwardConfig, work: WorkTile, first_row: Int32) -> Query:
+    """Returns the query of this thread's row, among the work tile's eight from `first_row` on."""
     row = first_row + cute.arch.lane_idx() // 4
-    token, head = packing_of(config).token_and_head(row, unit.heads)
-    return token, unit.head + head
+    token, head = packing_of(config).token_and_head(row, work.heads)
+    return Query(token, work.head + head)
 
 
 @dataclass(frozen=True)
-class Tile:
+class KVTile:
     """One tile of keys or values in shared memory, which all the block's threads fill."""
 
     config: ForwardConfig
@@ -58,31 +58,31 @@ class Tile:
     @staticmethod
     def allocate(
         shared: Any, config: ForwardConfig, args: Arguments, table: PageTable, values: bool
-    ) -> "Tile":
+    ) -> "KVTile":
         source, features, panels = args.k, args.problem.head_dim, config.panels
         if values:
             source, features, panels = args.v, args.problem.head_dim_v, config.panels_v
         base = shared.allocate(panels * config.tile_keys * PANEL_BYTES, PANEL_BYTES).toint()
-        return Tile(config, source, table, features, panels, values, Int32(base))
+        return KVTile(config, source, table, features, panels, values, Int32(base))
 
-    def start_load(self, unit: Unit, key: Int32) -> None:
-        """Rows past the unit's keys and features past the head size become zeros."""
+    def start_load(self, work: WorkTile, key: Int32) -> None:
+        """Rows past the work tile's keys and features past the head size become zeros."""
         config, thread = self.config, Uint32(cute.arch.thread_idx()[0])
         size, rows_at_once = config.dtype.itemsize, 32 * config.warps // _ROW_THREADS
         row, chunk = Int32(thread // _ROW_THREADS), Int32(thread % _ROW_THREADS)
         target = self._address(row, chunk)
         in_head = (self.panels - 1) * PANEL_BYTES + _CHUNK * chunk < self.features * size
-        pages = self._pages(unit, key) if config.paged else None
-        first = element_address(self.source, unit.entry, unit.k_row + row, unit.kv_head, size)
+        pages = self._pages(work, key) if config.paged else None
+        first = element_address(self.source, work.entry, work.k_row + row, work.kv_head, size)
         first += Int64(_CHUNK * chunk) + Int64(key) * (self.source.token_stride * size)
         for step in range(0, config.tile_keys, rows_at_once):
             address = first + self.source.token_stride * (step * size)
             if pages is not None:
                 page = cute.arch.shuffle_sync(pages, (step + row) // SMALLEST_PAGE)
-                in_page = (unit.k_row + key + step + row) & ((Int32(1) << self.table.page_bits) - 1)
-                address = element_address(self.source, page, in_page, unit.kv_head, size)
+                in_page = (work.k_row + key + step + row) & ((Int32(1) << self.table.page_bits) - 1)
+                address = element_address(self.source, page, in_page, work.kv_head, size)
                 address += Int64(_CHUNK * chunk)
-            live = step < unit.keys - key - row
+            live = step < work.keys - key - row
             for panel in range(self.panels):
                 ptx.cp_async_if(
                     live & in_head if panel == self.panels - 1 else live,
@@ -90,87 +90,92 @@ class Tile:
                     address + panel * PANEL_BYTES,
                 )
 
-    def read_keys(self, first_key: int, group: int) -> list[Int32]:
-        """The B operands of two instructions, for 8 keys and a group of features."""
+    def read_keys(self, first_key: int, feature_block: int) -> list[Int32]:
+        """Returns the B operands of two MMAs, for 8 keys and one feature block."""
         lane = cute.arch.lane_idx()
-        address = self._address(lane // 4, lane % 4) ^ (group % 2 * GROUP_BYTES)
-        return ptx.load_shared(address + self._offset(group // 2, first_key), _CHUNK)
+        address = self._address(lane // 4, lane % 4) ^ (feature_block % 2 * FEATURE_BLOCK_BYTES)
+        return ptx.load_shared(address + self._offset(feature_block // 2, first_key), _CHUNK)
 
     def read_values(self, first_key: int, byte: int) -> list[Int32]:
-        """16 keys by 32 bytes, as transposed matrices of 16-bit elements. Keys run fastest."""
+        """Loads 16 keys by 32 bytes as transposed 16-bit matrices, with keys varying fastest."""
         lane = cute.arch.lane_idx()
         address = self._address(lane % 16, lane // 16) ^ (byte % PANEL_BYTES)
         offset = self._offset(byte // PANEL_BYTES, first_key)
         return ptx.ldmatrix(address + offset, transposed=True)
 
     def _address(self, row: Int32, chunk: Int32) -> Int32:
-        """Eight lanes read one chunk of eight values, or four chunks of two keys."""
+        """Swizzles so that eight lanes can read a chunk of eight values, or four of two keys."""
         swizzle = row & 7 if self.values else (row & 1) << 2
         return self.base + row * PANEL_BYTES + (chunk ^ swizzle) * _CHUNK
 
     def _offset(self, panel: int, row: int) -> int:
         return (panel * self.config.tile_keys + row) * PANEL_BYTES
 
-    def _pages(self, unit: Unit, key: Int32) -> Int32:
-        """Lane i has the page of the tile's keys from 16 i on, or of the unit's last key."""
+    def _pages(self, work: WorkTile, key: Int32) -> Int32:
+        """Gives lane i the page of key `16 * i` of the tile, or of the work tile's last key."""
         table = self.table
-        row = table.first_row.address + Int64(unit.sequence) * table.row_bytes
-        key = cutlass.min(key + cute.arch.lane_idx() * SMALLEST_PAGE, unit.keys - 1)
+        row = table.first_row.address + Int64(work.sequence) * table.row_bytes
+        key = cutlass.min(key + cute.arch.lane_idx() * SMALLEST_PAGE, work.keys - 1)
         entry = load_integer(
-            table.first_row._replace(address=row), (unit.k_row + key) >> table.page_bits
+            table.first_row._replace(address=row), (work.k_row + key) >> table.page_bits
         )
         return Int32(cutlass.min(cutlass.max(entry, Int64(0)), Int64(table.pages - 1)))
 
 
 @dataclass(frozen=True)
-class Queries:
-    """A warp's rows of Q as A operands. Each thread parks those that registers can't hold."""
+class QFragments:
+    """A warp's rows of Q as A operands. What doesn't fit in registers goes to shared memory."""
 
     config: ForwardConfig
     words: cute.Tensor
-    parking: Int32
+    shared_base: Int32
 
     @staticmethod
-    def allocate(shared: Any, config: ForwardConfig) -> "Queries":
+    def allocate(shared: Any, config: ForwardConfig) -> "QFragments":
         base = shared.allocate(config.query_bytes, _CHUNK).toint() if config.query_bytes else 0
-        words = cute.make_rmem_tensor((4, 2 * config.groups, config.bands), Int32)
-        return Queries(config, words, Int32(base) + _CHUNK * cute.arch.thread_idx()[0])
+        words = cute.make_rmem_tensor((4, 2 * config.feature_blocks, config.m_tiles), Int32)
+        return QFragments(config, words, Int32(base) + _CHUNK * cute.arch.thread_idx()[0])
 
-    def load(self, args: Arguments, unit: Unit, first_row: Int32) -> None:
+    def load(self, args: Arguments, work: WorkTile, first_row: Int32) -> None:
         config, size = self.config, self.config.dtype.itemsize
         byte = cute.arch.lane_idx() % 4 * _CHUNK
-        in_head = (config.groups - 1) * GROUP_BYTES + byte < args.problem.head_dim * size
-        for band in range(config.bands):
+        in_head = (
+            config.feature_blocks - 1
+        ) * FEATURE_BLOCK_BYTES + byte < args.problem.head_dim * size
+        for m_tile in range(config.m_tiles):
             for row in range(2):
-                token, head = token_and_head(config, unit, first_row + BAND_ROWS * band + 8 * row)
-                address = element_address(args.q, unit.entry, unit.q_row + token, head, size)
-                live = (token < unit.tokens) & (unit.keys > 0)
-                for group in range(config.groups):
-                    wanted = live & in_head if group == config.groups - 1 else live
-                    place = address + Int64(byte) + group * GROUP_BYTES
-                    for i, word in enumerate(ptx.load_if(wanted, place, _CHUNK)):
-                        self.words[i % 2 * 2 + row, 2 * group + i // 2, band] = word
+                token, head = token_and_head(config, work, first_row + MMA_ROWS * m_tile + 8 * row)
+                address = element_address(args.q, work.entry, work.q_row + token, head, size)
+                live = (token < work.tokens) & (work.keys > 0)
+                for feature_block in range(config.feature_blocks):
+                    wanted = live & in_head if feature_block == config.feature_blocks - 1 else live
+                    source = address + Int64(byte) + feature_block * FEATURE_BLOCK_BYTES
+                    for i, word in enumerate(ptx.load_if(wanted, source, _CHUNK)):
+                        self.words[i % 2 * 2 + row, 2 * feature_block + i // 2, m_tile] = word
 
-    def park(self, unit: Unit) -> None:
+    def distribute(self, work: WorkTile) -> None:
+        """Moves what `load` fetched to where the main loop reads it: registers or shared memory."""
         # An operand's registers must be adjacent, and so must a load's. Given a plain copy between
-        # the two, ptxas repeats it before every product. This mask is all ones if there are any.
-        mask = -unit.keys >> 31
-        for band in range(self.config.bands):
-            for step in range(2 * self.config.held_groups):
-                for i, word in enumerate(self._held(band, step)):
-                    self.words[i, step, band] = ptx.and_volatile(word, mask)
-            for step in range(2 * self.config.held_groups, 2 * self.config.groups):
-                ptx.store_shared(self._place(band, step), self._held(band, step))
+        # the two, ptxas repeats it before every MMA. This mask is all ones if there are any keys.
+        mask = -work.keys >> 31
+        for m_tile in range(self.config.m_tiles):
+            for step in range(2 * self.config.q_register_blocks):
+                for i, word in enumerate(self._in_registers(m_tile, step)):
+                    self.words[i, step, m_tile] = ptx.and_volatile(word, mask)
+            for step in range(2 * self.config.q_register_blocks, 2 * self.config.feature_blocks):
+                ptx.store_shared(
+                    self._shared_address(m_tile, step), self._in_registers(m_tile, step)
+                )
 
-    def operand(self, band: int, step: int) -> list[Int32]:
-        if step < 2 * self.config.held_groups:
-            return self._held(band, step)
-        return ptx.load_shared(self._place(band, step), _CHUNK)
+    def operand(self, m_tile: int, step: int) -> list[Int32]:
+        if step < 2 * self.config.q_register_blocks:
+            return self._in_registers(m_tile, step)
+        return ptx.load_shared(self._shared_address(m_tile, step), _CHUNK)
 
-    def _held(self, band: int, step: int) -> list[Int32]:
-        return [self.words[i, step, band] for i in range(4)]
+    def _in_registers(self, m_tile: int, step: int) -> list[Int32]:
+        return [self.words[i, step, m_tile] for i in range(4)]
 
-    def _place(self, band: int, step: int) -> Int32:
+    def _shared_address(self, m_tile: int, step: int) -> Int32:
         config = self.config
-        index = (step - 2 * config.held_groups) * config.bands + band
-        return self.parking + index * 32 * config.warps * _CHUNK
+        index = (step - 2 * config.q_register_blocks) * config.m_tiles + m_tile
+        return self.shared_base + index * 32 * config.warps * _CHUNK

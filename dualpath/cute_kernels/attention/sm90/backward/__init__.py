@@ -1,1 +1,1 @@
-"""Attention's backward pass. Metadata, TMA and masks come from the forward package."""
+"""The attention backward kernels for Hopper."""

@@ -1,4 +1,4 @@
-"""What the warps of one backward block share: descriptors, shared memory and its rings."""
+"""What the warps of one backward block share: TMA descriptors, shared memory and pipelines."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,16 +7,16 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
-from dualpath.cute_kernels.attention.common.scheduler import UnitRing
+from dualpath.cute_kernels.attention.common.scheduler import WorkTilePipeline
 from dualpath.cute_kernels.attention.sm90.backward.arguments import BackwardArguments
 from dualpath.cute_kernels.attention.sm90.backward.config import (
+    DQ_ACCUM_ROW_BYTES,
+    DQ_WRITERS,
     STATISTICS,
-    SUM_ROW_BYTES,
     TILE_ROWS,
-    WRITERS,
     BackwardConfig,
 )
-from dualpath.cute_kernels.attention.sm90.backward.scheduler import Schedule, Unit
+from dualpath.cute_kernels.attention.sm90.backward.scheduler import TileScheduler, WorkTile
 from dualpath.cute_kernels.attention.sm90.backward.scratch import Scratch
 from dualpath.cute_kernels.attention.sm90.tma import Box, Tiles
 from dualpath.cute_kernels.common import ptx
@@ -24,9 +24,9 @@ from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.panels import PANEL, Descriptor
 from dualpath.cute_kernels.common.pipeline import Pipeline
 
-_UNIT_SLOTS = 4
-_MATHS_WARPS = 8
-_STAGED_BYTES = TILE_ROWS * SUM_ROW_BYTES
+_WORK_STAGES = 4
+_CONSUMER_WARPS = 8
+_STAGED_BYTES = TILE_ROWS * DQ_ACCUM_ROW_BYTES
 
 
 class Descriptors(NamedTuple):
@@ -59,22 +59,22 @@ def describe(config: BackwardConfig, args: BackwardArguments) -> Descriptors:
 class Block:
     config: BackwardConfig
     args: BackwardArguments
-    schedule: Schedule
+    scheduler: TileScheduler
     scratch: Scratch
     q: Tiles
     k: Tiles
     v: Tiles
     dout: Tiles
-    dscores: cute.Pointer  # per slot, one panel of keys by queries
-    staging: cute.Pointer  # per writer, one panel of dQ
-    statistics: cute.Pointer  # travels with Q
+    ds: cute.Pointer  # Each stage is one panel of keys by queries.
+    staging: cute.Pointer  # Each dQ writer has one panel.
+    statistics: cute.Pointer  # The LSE and delta, which share Q's pipeline.
     kv_pipeline: Pipeline
     q_pipeline: Pipeline
     dout_pipeline: Pipeline
     ds_pipeline: Pipeline
     dq_pipeline: Pipeline
-    units: UnitRing
-    claim_barrier: cute.Pointer  # completes once per unit, when the next one should be claimed
+    work_tiles: WorkTilePipeline
+    claim_barrier: cute.Pointer  # Completes once per work tile, when it is time to claim the next.
 
     @staticmethod
     def allocate(
@@ -82,48 +82,47 @@ class Block:
     ) -> "Block":
         shared = cutlass.memory.SmemAllocator()
         q_box, kv_box = _boxes(config)
-        dscore_bytes = 2 * config.dscore_slots * config.tile_keys * PANEL
+        ds_bytes = 2 * config.ds_stages * config.tile_keys * PANEL
         return Block(
             config,
             args,
-            Schedule.of(config, args),
+            TileScheduler.of(config, args),
             Scratch(config, args),
-            Tiles.allocate(shared, descriptors.q, q_box, config.panels, config.q_slots),
-            Tiles.allocate(shared, descriptors.k, kv_box, config.panels, config.kv_slots),
-            Tiles.allocate(shared, descriptors.v, kv_box, config.panels_v, config.kv_slots),
-            Tiles.allocate(shared, descriptors.dout, q_box, config.panels_v, config.dout_slots),
-            cute.recast_ptr(shared.allocate(dscore_bytes, byte_alignment=1024), dtype=q_box.dtype),
-            shared.allocate(WRITERS * _STAGED_BYTES, byte_alignment=SUM_ROW_BYTES),
-            cute.recast_ptr(shared.allocate(4 * config.q_slots * STATISTICS, 16), dtype=Float32),
-            Pipeline.allocate(shared, config.kv_slots),
-            Pipeline.allocate(shared, config.q_slots),
-            Pipeline.allocate(shared, config.dout_slots),
-            Pipeline.allocate(shared, config.dscore_slots),
-            Pipeline.allocate(shared, WRITERS),
-            UnitRing.allocate(shared, Unit, _UNIT_SLOTS),
+            Tiles.allocate(shared, descriptors.q, q_box, config.panels, config.q_stages),
+            Tiles.allocate(shared, descriptors.k, kv_box, config.panels, config.kv_stages),
+            Tiles.allocate(shared, descriptors.v, kv_box, config.panels_v, config.kv_stages),
+            Tiles.allocate(shared, descriptors.dout, q_box, config.panels_v, config.dout_stages),
+            cute.recast_ptr(shared.allocate(ds_bytes, byte_alignment=1024), dtype=q_box.dtype),
+            shared.allocate(DQ_WRITERS * _STAGED_BYTES, byte_alignment=DQ_ACCUM_ROW_BYTES),
+            cute.recast_ptr(shared.allocate(4 * config.q_stages * STATISTICS, 16), dtype=Float32),
+            Pipeline.allocate(shared, config.kv_stages),
+            Pipeline.allocate(shared, config.q_stages),
+            Pipeline.allocate(shared, config.dout_stages),
+            Pipeline.allocate(shared, config.ds_stages),
+            Pipeline.allocate(shared, DQ_WRITERS),
+            WorkTilePipeline.allocate(shared, WorkTile, _WORK_STAGES),
             shared.allocate_array(Int64, 1),
         )
 
     def initialize(self) -> None:
-        """For one thread, before a block-wide barrier."""
+        """One thread calls this, before a block-wide barrier."""
         config = self.config
-        self.kv_pipeline.initialize(_MATHS_WARPS)
-        self.q_pipeline.initialize(
-            _MATHS_WARPS, producer_warps=2
-        )  # once for Q, once for its statistics
-        self.dout_pipeline.initialize(_MATHS_WARPS)
+        self.kv_pipeline.initialize(_CONSUMER_WARPS)
+        # The producer arrives once for Q and once for its statistics.
+        self.q_pipeline.initialize(_CONSUMER_WARPS, producer_warps=2)
+        self.dout_pipeline.initialize(_CONSUMER_WARPS)
         self.ds_pipeline.initialize(
             consumer_warps=4 if config.wide else 4 * config.panels,
             producer_warps=4 if config.wide else 8,
         )
         self.dq_pipeline.initialize(consumer_warps=1, producer_warps=4)
-        self.units.pipeline.initialize(_MATHS_WARPS + 1 + WRITERS)
+        self.work_tiles.pipeline.initialize(_CONSUMER_WARPS + 1 + DQ_WRITERS)
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
 
-    def staged_panel(self, item: Int32) -> Int32:
-        """Its address."""
-        return Int32(self.staging.toint()) + self.dq_pipeline.stage(item) * _STAGED_BYTES
+    def staged_panel(self, count: Int32) -> Int32:
+        """Returns the address of a dQ panel's staging buffer."""
+        return Int32(self.staging.toint()) + self.dq_pipeline.stage(count) * _STAGED_BYTES
 
-    def tile_statistics(self, item: Int32) -> cute.Pointer:
-        return self.statistics + cute.assume(self.q_pipeline.stage(item) * STATISTICS, STATISTICS)
+    def tile_statistics(self, count: Int32) -> cute.Pointer:
+        return self.statistics + cute.assume(self.q_pipeline.stage(count) * STATISTICS, STATISTICS)

@@ -8,11 +8,11 @@ import torch
 
 from dualpath.cute_kernels.jit.support import HOPPER_TILE_BYTES
 
-TILE_ROWS = 64  # (token, query head) pairs in a step
+TILE_ROWS = 64  # Pairs of a token and a query head in one step.
 WARPGROUP_KEYS = 64
-SUM_ROW_BYTES = 64 * 4  # dQ is summed in FP32, in panels of 64 columns
-STATISTICS = 2 * TILE_ROWS  # floats per tile: each row's LSE, then each row's delta
-WRITERS = 2  # warps that add dQ panels to global memory, each from a staging buffer of its own
+DQ_ACCUM_ROW_BYTES = 64 * 4  # dQ is accumulated in FP32, in panels of 64 columns.
+STATISTICS = 2 * TILE_ROWS  # Floats per tile: each row's LSE, then each row's delta.
+DQ_WRITERS = 2  # Warps that add dQ panels to global memory. Each has its own staging buffer.
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,15 @@ class BackwardConfig:
     """Everything that is fixed at compile time."""
 
     dtype: torch.dtype
-    panels: int  # of 64 columns in Q and K; TMA pads the true size with zeros
+    panels: int  # Panels of 64 columns in Q and K. TMA pads the true size with zeros.
     panels_v: int
     packed_heads: int
     softcap: bool
-    ordered: bool  # key tiles add to a dQ tile in turn, so its bits don't depend on timing
-    kv_slots: int
-    q_slots: int
-    dout_slots: int
-    dscore_slots: int
+    deterministic: bool  # Key tiles add to a dQ tile in order, so its bits don't depend on timing.
+    kv_stages: int
+    q_stages: int
+    dout_stages: int
+    ds_stages: int
 
     @property
     def wide(self) -> bool:
@@ -45,23 +45,28 @@ class BackwardConfig:
 
     @property
     def tile_bytes(self) -> int:
-        key_side = self.kv_slots * (self.panels + self.panels_v) + self.dscore_slots
-        query_side = self.q_slots * self.panels + self.dout_slots * self.panels_v
-        rest = WRITERS * TILE_ROWS * SUM_ROW_BYTES + 4 * self.q_slots * STATISTICS
+        key_side = self.kv_stages * (self.panels + self.panels_v) + self.ds_stages
+        query_side = self.q_stages * self.panels + self.dout_stages * self.panels_v
+        rest = DQ_WRITERS * TILE_ROWS * DQ_ACCUM_ROW_BYTES + 4 * self.q_stages * STATISTICS
         return 128 * (key_side * self.tile_keys + query_side * TILE_ROWS) + rest
 
 
-# (K and V, Q, dO, dS), best first.
-_SLOTS = ((2, 4, 4, 3), (2, 3, 3, 3), (1, 3, 3, 3), (1, 2, 2, 3), (1, 2, 1, 3))
+# Each entry has the stages of K and V, of Q, of dO and of dS. The best comes first.
+_STAGES = ((2, 4, 4, 3), (2, 3, 3, 3), (1, 3, 3, 3), (1, 2, 2, 3), (1, 2, 1, 3))
 
 
 @functools.cache
 def choose(
-    dtype: torch.dtype, head_dim: int, head_dim_v: int, group: int, softcap: bool, ordered: bool
+    dtype: torch.dtype,
+    head_dim: int,
+    head_dim_v: int,
+    group: int,
+    softcap: bool,
+    deterministic: bool,
 ) -> BackwardConfig:
     panels = (-(-head_dim // 64), -(-head_dim_v // 64))
     candidates = (
-        BackwardConfig(dtype, *panels, math.gcd(group, 16), softcap, ordered, *slots)
-        for slots in _SLOTS
+        BackwardConfig(dtype, *panels, math.gcd(group, 16), softcap, deterministic, *stages)
+        for stages in _STAGES
     )
     return next(each for each in candidates if each.tile_bytes <= HOPPER_TILE_BYTES)

@@ -6,23 +6,23 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels.attention.common.arguments import element_address
 from dualpath.cute_kernels.attention.sm90.backward.block import Block
-from dualpath.cute_kernels.attention.sm90.backward.scheduler import Unit
+from dualpath.cute_kernels.attention.sm90.backward.scheduler import WorkTile
 from dualpath.cute_kernels.common import ptx
 
 
 def store_key_gradients(
-    block: Block, unit: Unit, first_key: Int32, dk: cute.Tensor | None, dv: cute.Tensor | None
+    block: Block, work: WorkTile, first_key: Int32, dk: cute.Tensor | None, dv: cute.Tensor | None
 ) -> None:
     args, problem = block.args, block.args.forward.problem
-    for total, factor, target, columns in (
+    for acc, factor, target, columns in (
         (dv, Float32(1), args.dv, problem.head_dim_v),
         (dk, problem.scale, args.dk, problem.head_dim),
     ):
-        for row in range(0 if total is None else 2):
+        for row in range(0 if acc is None else 2):
             key = first_key + cute.arch.lane_idx() // 4 + 8 * row
-            address = element_address(target, unit.entry, unit.k_row + key, unit.head, 2)
-            room = ptx.select(key < unit.keys, columns, 0)
-            _store_row(total, row, factor, block.q.box.dtype, address, room)
+            address = element_address(target, work.entry, work.k_row + key, work.head, 2)
+            room = ptx.select(key < work.keys, columns, 0)
+            _store_row(acc, row, factor, block.q.box.dtype, address, room)
 
 
 def _store_row(

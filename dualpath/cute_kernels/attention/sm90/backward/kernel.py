@@ -1,6 +1,7 @@
-"""Attention backward for Hopper: persistent blocks of one moving and two maths warpgroups.
+"""Attention backward for Hopper: persistent blocks of a producer and two consumer warpgroups.
 
-A block keeps a key tile's dK and dV in registers, and adds its share of dQ to FP32 sums in memory.
+A block keeps a key tile's dK and dV in registers, and adds its share of dQ to an FP32 accumulator
+in global memory.
 """
 
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from dualpath.cute_kernels.attention.sm90.backward.config import BackwardConfig
 from dualpath.cute_kernels.attention.sm90.backward.consumer import Consumer
 from dualpath.cute_kernels.jit.placeholders import placeholder
 
-_MOVER_REGISTERS, _MATHS_REGISTERS = 24, 240
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class BackwardKernel:
         rows.attention_backward_finish(args).launch(
             grid=[cutlass.max(rows.blocks(args), 8 * blocks), 1, 1],
             block=[query_rows.THREADS, 1, 1],
-            min_blocks_per_mp=1,  # or ptxas spills to reach an occupancy that this doesn't need
+            # Without this, ptxas spills to reach an occupancy that isn't needed.
+            min_blocks_per_mp=1,
             stream=stream,
         )
 
@@ -60,15 +62,15 @@ class BackwardKernel:
         cute.arch.sync_threads()
 
         if warp < 4:
-            cute.arch.setmaxregister_decrease(_MOVER_REGISTERS)
+            cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
             if warp == 0:
                 producer.schedule_and_load_keys(block)
             elif warp == 1:
                 producer.load_queries(block)
             else:
-                producer.write_sums(block, warp - 2)
+                producer.write_dq_accum(block, warp - 2)
         else:
-            cute.arch.setmaxregister_increase(_MATHS_REGISTERS)
+            cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
             if cutlass.const_expr(not self.config.wide):
                 Consumer.create(block, warp - 4, with_dk=True, with_dv=True).run()
             elif warp < 8:
@@ -78,5 +80,5 @@ class BackwardKernel:
 
 
 def entry_point(config: BackwardConfig) -> tuple[Any, ...]:
-    """The function to compile and the arguments to compile it against."""
+    """Returns the function to compile and the arguments to compile it against."""
     return BackwardKernel(config), placeholder(BackwardArguments), cute.runtime.make_fake_stream()

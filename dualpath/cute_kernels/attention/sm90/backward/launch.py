@@ -73,9 +73,9 @@ def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
     scratch = (
         q.new_empty(attention_metadata.workspace_words(forward.batch), dtype=torch.int32),
         q.new_empty(2 * rows, dtype=torch.float32),
-        q.new_empty(rows * config.panels * configs.SUM_ROW_BYTES, dtype=torch.uint8),
+        q.new_empty(rows * config.panels * configs.DQ_ACCUM_ROW_BYTES, dtype=torch.uint8),
         q.new_empty(
-            rows * config.panels * config.ordered // config.packed_heads, dtype=torch.int32
+            rows * config.panels * config.deterministic // config.packed_heads, dtype=torch.int32
         ),
     )
     delta = None if gradients.dsinks is None else spec.new_delta(call)

@@ -1,4 +1,4 @@
-"""The kernels before and after the main one. A block takes 64 rows, and eight lanes share a row."""
+"""The preprocess and postprocess kernels. A block takes 64 rows, with eight lanes to a row."""
 
 import operator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from dualpath.cute_kernels.attention.common.metadata import Metadata
 from dualpath.cute_kernels.attention.sm90.backward import arguments
 from dualpath.cute_kernels.attention.sm90.backward.arguments import BackwardArguments
 from dualpath.cute_kernels.attention.sm90.backward.config import (
-    SUM_ROW_BYTES,
+    DQ_ACCUM_ROW_BYTES,
     TILE_ROWS,
     BackwardConfig,
 )
@@ -28,9 +28,9 @@ _PASSES = TILE_ROWS * 8 // THREADS
 
 
 class Row(NamedTuple):
-    live: Boolean  # it belongs to a sequence
+    live: Boolean  # Whether the row belongs to a sequence.
     pack: Int32
-    token: Int32  # counted through the whole buffer
+    token: Int32  # The token's index in the whole buffer.
     in_pack: Int32
 
 
@@ -40,7 +40,7 @@ def _lane_in_row() -> Int32:
 
 @cute.jit
 def _is_live(args: BackwardArguments, token: Int32) -> Boolean:
-    # The metadata's keys are our queries.
+    # The metadata describes the transposed problem, so its keys are the queries here.
     metadata, side, live = Metadata.of(args.forward), padding.KEY_SIDE, token < args.tokens
     if metadata.words[side.live_rows] < args.tokens:
         live &= Int32(padding.is_padding(metadata, side, token)) == 0
@@ -56,12 +56,12 @@ class QueryRows:
 
     @cute.kernel
     def attention_backward_prepare(self, args: BackwardArguments) -> None:
-        """Writes each row's statistics, and clears its sums."""
+        """Writes each row's LSE and delta, and clears its dQ accumulator."""
         self._prepare(args)
 
     @cute.kernel
     def attention_backward_finish(self, args: BackwardArguments) -> None:
-        """Turns the sums into dQ, and clears the gradients' rows that are in no sequence."""
+        """Rounds the accumulator into dQ, and clears the gradients' rows outside any sequence."""
         self._write_dq(args)
         problem, warp = args.forward.problem, cute.arch.warp_idx()
         if warp == 0:
@@ -73,29 +73,29 @@ class QueryRows:
         return divide(args.forward.problem.heads_q, self.config.packed_heads)
 
     def _rows(self, args: BackwardArguments) -> tuple[Row, list[Row]]:
-        """(the row that this lane looks after, all that it shares)."""
+        """Returns the row whose statistics this lane writes, and all the rows that it shares."""
         block, packs, heads = cute.arch.block_idx()[0], self._packs(args), self.config.packed_heads
         tile = divide(block, packs)
 
-        def place(index: Int32) -> tuple[Int32, Int32, Int32]:
+        def locate(index: Int32) -> tuple[Int32, Int32, Int32]:
             row = index * (THREADS // 8) + (cute.arch.thread_idx()[0] >> 3)
             token = tile * self.config.tile_tokens + divide(row, heads)
             return block - tile * packs, token, row & (heads - 1)
 
-        own = place(_lane_in_row() % _PASSES)
-        live, first_lane = _is_live(args, own[1]), cute.arch.lane_idx() & 24
+        pack, token, in_pack = locate(_lane_in_row() % _PASSES)
+        live, first_lane = _is_live(args, token), cute.arch.lane_idx() & 24
         lives = cute.arch.vote_ballot_sync(live) >> first_lane
-        shared = [Row((lives & (1 << i)) != 0, *place(Int32(i))) for i in range(_PASSES)]
-        return Row(live & (_lane_in_row() < _PASSES), *own), shared
+        shared = [Row((lives & (1 << i)) != 0, *locate(Int32(i))) for i in range(_PASSES)]
+        return Row(live & (_lane_in_row() < _PASSES), pack, token, in_pack), shared
 
     def _address(self, args: BackwardArguments, operand: Operand, row: Row, size: int) -> Int64:
         rows = args.forward.queries.rows
         entry, head = divide(row.token, rows), row.pack * self.config.packed_heads + row.in_pack
         return element_address(operand, entry, row.token - entry * rows, head, size)
 
-    def _sums(self, args: BackwardArguments, row: Row, panel: int) -> Int64:
-        first = Scratch(self.config, args).sums(row.pack, Int32(panel), row.token)
-        return first + row.in_pack * SUM_ROW_BYTES
+    def _dq_accum(self, args: BackwardArguments, row: Row, panel: int) -> Int64:
+        first = Scratch(self.config, args).dq_accum(row.pack, Int32(panel), row.token)
+        return first + row.in_pack * DQ_ACCUM_ROW_BYTES
 
     def _prepare(self, args: BackwardArguments) -> None:
         (own, rows), scratch = self._rows(args), Scratch(self.config, args)
@@ -107,15 +107,15 @@ class QueryRows:
         for panel in range(self.config.panels):
             for row in rows:
                 for offset in (0, 128):
-                    target = self._sums(args, row, panel) + _lane_in_row() * 16 + offset
+                    target = self._dq_accum(args, row, panel) + _lane_in_row() * 16 + offset
                     ptx.store_if(row.live, target, 16, [Int32(0)] * 4)
-            if self.config.ordered:
-                turns = scratch.turns(own.pack, Int32(panel), own.token)
-                ptx.store_if(own.live & (own.in_pack == 0), turns, 4, [Int32(0)])
+            if self.config.deterministic:
+                semaphore = scratch.semaphore(own.pack, Int32(panel), own.token)
+                ptx.store_if(own.live & (own.in_pack == 0), semaphore, 4, [Int32(0)])
         delta = Float32(0)
         for i, pairs in enumerate(loaded):
             delta = ptx.select(_lane_in_row() == i, self._dot(pairs), delta)
-        # Against an LSE of +inf, every weight is 0.
+        # With an LSE of +inf, all of a row's P is 0.
         lse = ptx.select(lse != -Float32.inf, lse * LOG2_E, Float32.inf)
         words = [ptx.reinterpret(value, Int32) for value in (lse, delta - dlse)]
         ptx.store_if(own.live, scratch.statistics(own.pack, own.token) + own.in_pack * 8, 8, words)
@@ -123,7 +123,7 @@ class QueryRows:
         ptx.store_if(wanted, self._address(args, args.delta, own, 4), 4, words[1:])
 
     def _load_results(self, args: BackwardArguments, row: Row) -> list[tuple[Int32, Int32]]:
-        """Words of the output, each with that of its gradient."""
+        """Returns words of the output, each paired with the same word of its gradient."""
         pairs: list[tuple[Int32, Int32]] = []
         for panel in range(self.config.panels_v):
             column = panel * PANEL + _lane_in_row() * 8
@@ -136,19 +136,19 @@ class QueryRows:
         return pairs
 
     def _dot(self, pairs: list[tuple[Int32, Int32]]) -> Float32:
-        total, dtype = Float32(0), element_type(self.config.dtype)
+        acc, dtype = Float32(0), element_type(self.config.dtype)
         for words in pairs:
             for a, b in zip(*(ptx.unpack_pair(word, dtype) for word in words), strict=True):
-                total = ptx.fma(a, b, total)
-        return lanes.reduce(total, operator.add, (1, 2, 4))
+                acc = ptx.fma(a, b, acc)
+        return lanes.reduce(acc, operator.add, (1, 2, 4))
 
     def _write_dq(self, args: BackwardArguments) -> None:
-        config, problem, rows = self.config, args.forward.problem, self._rows(args)[1]
+        config, problem, (_, rows) = self.config, args.forward.problem, self._rows(args)
         for panel in range(config.panels):
             column = panel * PANEL + _lane_in_row() * 8
-            for row, words in [(row, self._load_sums(args, row, panel)) for row in rows]:
-                sums = [ptx.reinterpret(word, Float32) * problem.scale for word in words]
-                pairs = zip(sums[::2], sums[1::2], strict=True)
+            for row, words in [(row, self._load_dq_accum(args, row, panel)) for row in rows]:
+                dq = [ptx.reinterpret(word, Float32) * problem.scale for word in words]
+                pairs = zip(dq[::2], dq[1::2], strict=True)
                 ptx.store_if(
                     (row.token < args.tokens) & (column < problem.head_dim),
                     self._address(args, args.dq, row, 2) + column * 2,
@@ -156,9 +156,9 @@ class QueryRows:
                     [ptx.pack_pair(low, high, element_type(config.dtype)) for low, high in pairs],
                 )
 
-    def _load_sums(self, args: BackwardArguments, row: Row, panel: int) -> list[Int32]:
+    def _load_dq_accum(self, args: BackwardArguments, row: Row, panel: int) -> list[Int32]:
         offset = chunk_offset(row.token * self.config.packed_heads + row.in_pack, _lane_in_row())
-        address = self._sums(args, row, panel) + offset
+        address = self._dq_accum(args, row, panel) + offset
         return ptx.load_if(row.live, address, 16) + ptx.load_if(row.live, address + 16, 16)
 
 

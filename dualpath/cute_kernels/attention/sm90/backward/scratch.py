@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from cutlass import Int32, Int64
 
 from dualpath.cute_kernels.attention.sm90.backward.arguments import BackwardArguments
-from dualpath.cute_kernels.attention.sm90.backward.config import SUM_ROW_BYTES, BackwardConfig
+from dualpath.cute_kernels.attention.sm90.backward.config import DQ_ACCUM_ROW_BYTES, BackwardConfig
 
 
 @dataclass(frozen=True)
@@ -18,16 +18,16 @@ class Scratch:
     args: BackwardArguments
 
     def statistics(self, pack: Int32, token: Int32) -> Int64:
-        """Per row: the LSE in base 2, and delta."""
+        """Each row has its LSE in base 2, and its delta."""
         return self.args.statistics + self._index(pack, token) * (8 * self.config.packed_heads)
 
-    def sums(self, pack: Int32, panel: Int32, token: Int32) -> Int64:
-        """Per row: 64 columns of dQ in FP32, in the order of `chunk_offset`."""
+    def dq_accum(self, pack: Int32, panel: Int32, token: Int32) -> Int64:
+        """Each row has 64 columns of dQ in FP32, in the order of `chunk_offset`."""
         index = self._index(pack * self.config.panels + panel, token)
-        return self.args.sums + index * (SUM_ROW_BYTES * self.config.packed_heads)
+        return self.args.sums + index * (DQ_ACCUM_ROW_BYTES * self.config.packed_heads)
 
-    def turns(self, pack: Int32, panel: Int32, token: Int32) -> Int64:
-        """How many key tiles have added to the panel whose tile starts at `token`."""
+    def semaphore(self, pack: Int32, panel: Int32, token: Int32) -> Int64:
+        """It counts the key tiles that have added to the panel whose tile starts at `token`."""
         return self.args.turns + self._index(pack * self.config.panels + panel, token) * 4
 
     def _index(self, array: Int32, token: Int32) -> Int64:
@@ -35,5 +35,5 @@ class Scratch:
 
 
 def chunk_offset(row: Int32, chunk: Int32) -> Int32:
-    """Where a row keeps eight of its sums. Shuffled, so that staging them has no bank conflicts."""
+    """Returns the byte offset of eight of a row's dQ values, swizzled against bank conflicts."""
     return ((row & 3) ^ chunk) * 32

@@ -1,4 +1,4 @@
-"""What the warps of one Hopper block share: descriptors, shared memory and its rings."""
+"""What the warps of one Hopper block share: TMA descriptors, shared memory and pipelines."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.attention.common.arguments import Arguments, Serving
 from dualpath.cute_kernels.attention.common.packing import Packing
-from dualpath.cute_kernels.attention.common.scheduler import Unit, UnitRing
+from dualpath.cute_kernels.attention.common.scheduler import WorkTile, WorkTilePipeline
 from dualpath.cute_kernels.attention.sm90.forward.config import (
     TRANSPOSED_KEYS,
     WARPGROUP_ROWS,
@@ -27,7 +27,7 @@ from dualpath.cute_kernels.common.panels import PANEL, Descriptor
 from dualpath.cute_kernels.common.pipeline import Pipeline
 
 WARP_ROWS = 16
-_UNIT_SLOTS = 8
+_WORK_STAGES = 8
 
 
 class Descriptors(NamedTuple):
@@ -51,7 +51,7 @@ def _q_box(config: ForwardConfig, heads: int) -> Box:
 
 
 def _boxes(config: ForwardConfig) -> tuple[Box, Box, Box]:
-    """Q moves by the warpgroup, K and V by the tile or page, and the output by the warp."""
+    """Q is copied per warpgroup, K and V per tile or page, and the output per warp."""
     dtype, heads = element_type(config.dtype), config.narrow_heads
     return (
         _q_box(config, heads),
@@ -83,8 +83,11 @@ def describe(config: ForwardConfig, args: Arguments, serving: Serving) -> Descri
 
 
 @dataclass(frozen=True)
-class Stream:
-    """Key or value tiles. TMA fills the `raw` ones; unless converted, they are the `ready` ones."""
+class KVStages:
+    """The stages of K or of V. TMA fills the `raw` tiles, and wgmma reads the `ready` ones.
+
+    They are the same tiles unless `converted`.
+    """
 
     live_panels: int
     raw: Tiles
@@ -96,12 +99,12 @@ class Stream:
     @staticmethod
     def of(
         shared: Any, config: ForwardConfig, live_panels: int, raw: Tiles, ready: Tiles | None
-    ) -> "Stream":
+    ) -> "KVStages":
         raw_pipeline = Pipeline.allocate(shared, raw.count)
         if ready is None:
-            return Stream(live_panels, raw, raw_pipeline, raw, raw_pipeline, False)
-        pipeline = Pipeline.allocate(shared, config.kv_slots)
-        return Stream(live_panels, raw, raw_pipeline, ready, pipeline, True)
+            return KVStages(live_panels, raw, raw_pipeline, raw, raw_pipeline, False)
+        pipeline = Pipeline.allocate(shared, config.kv_stages)
+        return KVStages(live_panels, raw, raw_pipeline, ready, pipeline, True)
 
     def initialize(self, consumer_warps: int, converter_warps: int) -> None:
         self.pipeline.initialize(consumer_warps, converter_warps if self.converted else 1)
@@ -109,39 +112,39 @@ class Stream:
             self.raw_pipeline.initialize(converter_warps)
 
     def convert(
-        self, tile: Int32, steps: Sequence[Any], load: Callable[[Any], list[Int32]], ahead: int
+        self, count: Int32, steps: Sequence[Any], load: Callable[[Any], list[Int32]], ahead: int
     ) -> Iterator[tuple[Any, list[Int32]]]:
         """Yields what each step loads from the raw tile, for the caller to write out converted."""
-        self.raw_pipeline.consumer_wait(tile)
+        self.raw_pipeline.consumer_wait(count)
         loaded, last = loaded_ahead(steps, load, ahead), min(ahead, len(steps))
         for index in range(len(steps) - last):
             step = next(loaded)
             if index == 0:
-                self.pipeline.producer_acquire(tile)
+                self.pipeline.producer_acquire(count)
             yield step
         rest = list(loaded)
-        self.raw_pipeline.consumer_release_after(tile, [words[0] for _, words in rest])
+        self.raw_pipeline.consumer_release_after(count, [words[0] for _, words in rest])
         if last == len(steps):
-            self.pipeline.producer_acquire(tile)
+            self.pipeline.producer_acquire(count)
         yield from rest
         cute.arch.fence_view_async_shared()
-        self.pipeline.producer_commit(tile)
+        self.pipeline.producer_commit(count)
 
 
 def _converted_tiles(shared: Any, config: ForwardConfig) -> tuple[Tiles | None, Tiles | None]:
-    """K and V as the tensor cores need them, where that is not as they arrive."""
+    """Allocates K and V as the tensor cores need them, if TMA can't deliver them that way."""
     if config.microscaled:
         box = Box(cutlass.BFloat16, 1, config.tile_keys)
         k, v = (
-            Tiles.allocate(shared, None, box, panels, config.kv_slots)
+            Tiles.allocate(shared, None, box, panels, config.kv_stages)
             for panels in (2 * config.panels, config.head_dim_v // PANEL)
         )
         return k, v
     if config.fp8:
-        # A row per feature, in panels of half the usual width.
+        # Transposed V has a row per feature, in panels of half the usual width.
         box = Box(element_type(config.dtype), 1, config.head_dim_v // 2)
         panels = -(-config.tile_keys // TRANSPOSED_KEYS)
-        return None, Tiles.allocate(shared, None, box, panels, config.kv_slots)
+        return None, Tiles.allocate(shared, None, box, panels, config.kv_stages)
     return None, None
 
 
@@ -150,15 +153,15 @@ class Block:
     config: ForwardConfig
     args: Arguments
     serving: Serving
-    q: Tiles  # slot s of warpgroup w is tile w * q_slots + s
+    q: Tiles  # Stage s of warpgroup w is tile w * q_stages + s.
     wide_descriptor: Descriptor | None
-    out: Tiles  # one tile per maths warp
-    scratch: Int32  # the address of the FP8 carry, or of the sharers' exchange
-    k: Stream
-    v: Stream
+    out: Tiles  # One staging tile per consumer warp.
+    scratch: Int32  # The address of the FP8 carry, or of the buffers that exchange scores.
+    k: KVStages
+    v: KVStages
     q_barriers: cute.Pointer
-    units: UnitRing
-    claim_barrier: cute.Pointer  # completes once per unit, when the next one should be claimed
+    work_tiles: WorkTilePipeline
+    claim_barrier: cute.Pointer  # Completes once per work tile, when it is time to claim the next.
 
     @staticmethod
     def allocate(
@@ -167,30 +170,31 @@ class Block:
         shared = cutlass.memory.SmemAllocator()
         q_box, kv_box, out_box = _boxes(config)
         tiles = functools.partial(Tiles.allocate, shared)
-        q_tiles, stack = config.warpgroups * config.q_slots, config.tile_keys // kv_box.tokens
-        ready = _converted_tiles(shared, config)
-        k_slots, v_slots = (slots or config.kv_slots for slots in config.raw_slots)
-        k = tiles(descriptors.k, kv_box, config.sharers * config.panels, k_slots, stack)
-        v = tiles(descriptors.v, kv_box, config.sharers * config.panels_v, v_slots, stack)
+        q_tiles, stack = config.warpgroups * config.q_stages, config.tile_keys // kv_box.tokens
+        ready_k, ready_v = _converted_tiles(shared, config)
+        k_stages = config.raw_k_stages or config.kv_stages
+        v_stages = config.raw_v_stages or config.kv_stages
+        k = tiles(descriptors.k, kv_box, config.feature_splits * config.panels, k_stages, stack)
+        v = tiles(descriptors.v, kv_box, config.feature_splits * config.panels_v, v_stages, stack)
         scratch_bytes = config.carry_bytes + config.exchange_bytes
         return Block(
             config,
             args,
             serving,
-            # MXFP8 queries are decoded where they land, to twice their size.
+            # MXFP8 queries are decoded in place, to twice their size.
             tiles(descriptors.q, q_box, config.panels, q_tiles, 1 + config.microscaled),
             descriptors.wide_q,
             tiles(descriptors.out, out_box, config.staging_panels, 4 * config.warpgroups),
             Int32(shared.allocate(scratch_bytes, 16).toint() if scratch_bytes else 0),
-            Stream.of(shared, config, config.live_panels[0], k, ready[0]),
-            Stream.of(shared, config, config.live_panels[1], v, ready[1]),
+            KVStages.of(shared, config, config.live_panels_k, k, ready_k),
+            KVStages.of(shared, config, config.live_panels_v, v, ready_v),
             shared.allocate_array(Int64, 2 * q_tiles * (1 + config.microscaled)),
-            UnitRing.allocate(shared, Unit, _UNIT_SLOTS),
+            WorkTilePipeline.allocate(shared, WorkTile, _WORK_STAGES),
             shared.allocate_array(Int64, 1),
         )
 
     def initialize(self) -> None:
-        """For one thread, before a block-wide barrier."""
+        """One thread calls this, before a block-wide barrier."""
         config, consumer_warps = self.config, 4 * self.config.warpgroups
         converter_warps = 1 if config.fp8 else 4
         for warpgroup in range(config.warpgroups):
@@ -199,13 +203,13 @@ class Block:
                 self.raw_q_pipeline(warpgroup).initialize(1)
         self.k.initialize(consumer_warps, converter_warps)
         self.v.initialize(consumer_warps, converter_warps)
-        # Two loader warps and any decoders read units too.
-        self.units.pipeline.initialize(consumer_warps + 2 + 4 * config.decoders)
+        # Two producer warps and any decoders read work tiles too.
+        self.work_tiles.pipeline.initialize(consumer_warps + 2 + 4 * config.decoders)
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
 
     def clear_unloaded(self) -> None:
-        """For all threads, before a block-wide barrier.
+        """Zeroes what TMA never writes. All threads call this, before a block-wide barrier.
 
         QK sums over unloaded panels too, and NaN in a dead row would rescale its warp's output.
         """
@@ -222,11 +226,11 @@ class Block:
     @property
     def wide_q(self) -> Tiles:
         box = _q_box(self.config, self.config.wide_heads)
-        return dataclasses.replace(self.q, descriptor=self.wide_descriptor, shorter_box=box)
+        return dataclasses.replace(self.q, descriptor=self.wide_descriptor, partial_box=box)
 
-    def by_pack(self, unit: Unit, narrow: Callable[[], None], wide: Callable[[], None]) -> None:
+    def by_pack(self, work: WorkTile, narrow: Callable[[], None], wide: Callable[[], None]) -> None:
         if self.packing.has_choice:
-            either(self.packing.is_wide(unit.heads), wide, narrow)
+            either(self.packing.is_wide(work.heads), wide, narrow)
         else:
             narrow()
 
@@ -239,26 +243,28 @@ class Block:
         return Tiles(None, box, 2 * self.q.panels, self.q.count, base)
 
     def q_pipeline(self, warpgroup: Int32) -> Pipeline:
-        return Pipeline(self.q_barriers + 2 * self.config.q_slots * warpgroup, self.config.q_slots)
+        return Pipeline(
+            self.q_barriers + 2 * self.config.q_stages * warpgroup, self.config.q_stages
+        )
 
     def raw_q_pipeline(self, warpgroup: Int32) -> Pipeline:
-        """Says when TMA has filled a slot. Only `q_ring` says when one is empty."""
+        """Only its full barriers are used, for TMA. `q_pipeline` says when a stage is empty."""
         return self.q_pipeline(warpgroup + self.config.warpgroups * self.config.microscaled)
 
-    def q_tile(self, warpgroup: Int32, item: Int32) -> Int32:
-        return warpgroup * self.config.q_slots + self.q_pipeline(warpgroup).stage(item)
+    def q_tile(self, warpgroup: Int32, q_count: Int32) -> Int32:
+        return warpgroup * self.config.q_stages + self.q_pipeline(warpgroup).stage(q_count)
 
-    def first_token(self, unit: Unit, warpgroup: Int32) -> Int32:
-        tokens = self.packing.per_pack(unit.heads, lambda heads: WARPGROUP_ROWS // heads)
-        return 0 if self.config.sharers > 1 else warpgroup * tokens
+    def first_token(self, work: WorkTile, warpgroup: Int32) -> Int32:
+        tokens = self.packing.per_pack(work.heads, lambda heads: WARPGROUP_ROWS // heads)
+        return 0 if self.config.feature_splits > 1 else warpgroup * tokens
 
-    def share(self, warpgroup: Int32) -> Int32:
-        """Which part of the features the warpgroup has."""
-        return warpgroup if self.config.sharers > 1 else 0
+    def feature_split(self, warpgroup: Int32) -> Int32:
+        """Returns which part of the features the warpgroup has."""
+        return warpgroup if self.config.feature_splits > 1 else 0
 
-    def has_rows(self, unit: Unit, warpgroup: Int32) -> cutlass.Boolean:
-        return unit.tokens > self.first_token(unit, warpgroup)
+    def has_rows(self, work: WorkTile, warpgroup: Int32) -> cutlass.Boolean:
+        return work.tokens > self.first_token(work, warpgroup)
 
-    def has_work(self, unit: Unit, warpgroup: Int32) -> cutlass.Boolean:
-        """Only then does the warpgroup get a Q tile."""
-        return self.has_rows(unit, warpgroup) & (unit.keys > 0)
+    def has_work(self, work: WorkTile, warpgroup: Int32) -> cutlass.Boolean:
+        """A warpgroup gets a Q tile only if this holds."""
+        return self.has_rows(work, warpgroup) & (work.keys > 0)

@@ -1,7 +1,7 @@
-"""A maths warpgroup: 64 query rows against a stream of key tiles.
+"""A consumer warpgroup, which runs 64 query rows against a stream of key tiles.
 
-Each step issues this tile's QK product and the previous tile's PV product, and runs the softmax
-beneath them. The stream doesn't stop between units: the previous tile may be another unit's last.
+Each step issues this tile's QK GEMM and the previous tile's PV GEMM, and overlaps the softmax with
+them. The stream doesn't stop between work tiles: the previous key tile may be another's last.
 """
 
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from dualpath.cute_kernels.attention.common.mask import Mask
-from dualpath.cute_kernels.attention.common.scheduler import Unit
+from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.common.softmax import Softmax
-from dualpath.cute_kernels.attention.common.split_kv import Pieces
+from dualpath.cute_kernels.attention.common.split_kv import KVSplits
 from dualpath.cute_kernels.attention.sm90.forward.block import WARP_ROWS, Block
 from dualpath.cute_kernels.attention.sm90.forward.carry import Carry
 from dualpath.cute_kernels.attention.sm90.forward.config import TRANSPOSED_KEYS
@@ -25,13 +25,13 @@ from dualpath.cute_kernels.common.panels import PANEL, ROW_BYTES, chunk_offset
 from dualpath.specs.buffers import round_up
 
 # Barrier 0 is the block's.
-_FIRST_TURN_BARRIER, _FIRST_EXCHANGE_BARRIER = 1, 4
+_FIRST_PING_PONG_BARRIER, _FIRST_EXCHANGE_BARRIER = 1, 4
 
 
-def _as_matrices(tiles: Tiles, sharers: int = 1, transposed: bool = False) -> cute.Tensor:
-    """Each sharer's panels of a tile are a matrix of their own."""
-    panels, panel = tiles.panels // sharers, tiles.stack * tiles.box.elements
-    choices = (tiles.count * sharers, panels * panel)
+def _as_matrices(tiles: Tiles, feature_splits: int = 1, transposed: bool = False) -> cute.Tensor:
+    """The panels of each feature split of a tile form a matrix of their own."""
+    panels, panel = tiles.panels // feature_splits, tiles.stack * tiles.box.elements
+    choices = (tiles.count * feature_splits, panels * panel)
     rows = tiles.panel_bytes // ROW_BYTES
     return wgmma.matrices(tiles.base, rows, (panels, panel), choices, transposed)
 
@@ -39,10 +39,10 @@ def _as_matrices(tiles: Tiles, sharers: int = 1, transposed: bool = False) -> cu
 def _value_matrices(block: Block) -> cute.Tensor:
     config, tiles = block.config, block.v.ready
     if not config.fp8:
-        return _as_matrices(tiles, config.sharers, transposed=True)
+        return _as_matrices(tiles, config.feature_splits, transposed=True)
     panel = tiles.box.elements
-    panels, slots = (tiles.panels, panel), (tiles.count, tiles.panels * panel)
-    return wgmma.matrices(tiles.base, config.head_dim_v, panels, slots, row_bytes=TRANSPOSED_KEYS)
+    panels, stages = (tiles.panels, panel), (tiles.count, tiles.panels * panel)
+    return wgmma.matrices(tiles.base, config.head_dim_v, panels, stages, row_bytes=TRANSPOSED_KEYS)
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ class Consumer:
     keys: cute.Tensor
     values: cute.Tensor
     scores: cute.Tensor
-    weights: cute.Tensor
-    output: cute.Tensor
+    probs: cute.Tensor
+    acc_o: cute.Tensor
     carry: Carry | None
-    held: wgmma.RegisterA | None
+    q_registers: wgmma.RegisterA | None
 
     @staticmethod
     def create(block: Block, warp: Int32) -> "Consumer":
@@ -69,17 +69,17 @@ class Consumer:
         qk = wgmma.tiled_mma(dtype, config.tile_keys)
         # ptxas refuses an instruction with more operands than a thread has registers at launch.
         columns = min(config.head_dim_v, 128 if config.decoders else 256)
-        # A product may end within a panel, but only whole ones can be partitioned.
+        # An MMA may end within a panel, but only whole panels can be partitioned.
         pv, whole_pv = (
             wgmma.tiled_mma(dtype, width, "registers", "rows" if config.fp8 else "columns")
             for width in (columns, round_up(columns, PANEL))
         )
-        first_row = (warp & 3 if config.sharers > 1 else warp) * WARP_ROWS
-        carry, held = None, None
-        if config.held_features:
+        first_row = (warp & 3 if config.feature_splits > 1 else warp) * WARP_ROWS
+        carry, q_registers = None, None
+        if config.q_register_features:
             from_registers = wgmma.tiled_mma(dtype, config.tile_keys, "registers")
-            fragment = wgmma.register_operand(from_registers, config.held_features)
-            held = wgmma.RegisterA(from_registers, fragment)
+            fragment = wgmma.register_operand(from_registers, config.q_register_features)
+            q_registers = wgmma.RegisterA(from_registers, fragment)
         if config.fp8:
             address = block.scratch + 16 * (32 * warp + cute.arch.lane_idx())
             factors = cute.make_rmem_tensor(2, Float32)
@@ -93,216 +93,227 @@ class Consumer:
             qk,
             pv,
             wgmma.fragment_a(qk, _as_matrices(block.ready_q)),
-            wgmma.fragment_b(qk, _as_matrices(block.k.ready, config.sharers)),
+            wgmma.fragment_b(qk, _as_matrices(block.k.ready, config.feature_splits)),
             wgmma.fragment_b(whole_pv, _value_matrices(block)),
             wgmma.accumulator(qk),
             wgmma.register_operand(pv, config.tile_keys),
             wgmma.accumulator(pv, config.head_dim_v),
             carry,
-            held,
+            q_registers,
         )
 
     @cute.jit
     def run(self) -> None:
         block = self.block
-        # Positions in the rings: of units, of this warpgroup's Q tiles, and of K and V tiles.
-        item, q_item, tile = Int32(0), Int32(0), Int32(0)
+        # These are the pipeline counts of work tiles, this warpgroup's Q tiles, and KV tiles.
+        work_count, q_count, kv_count = Int32(0), Int32(0), Int32(0)
         if self.index == block.config.warpgroups - 1:
-            self._pass_turn()
-        unit = block.units.receive(item)
-        while unit.tokens > 0:
-            self.output.fill(0.0)
-            if block.has_work(unit, self.index):
-                item, q_item, tile = self._run_chain(unit, item, q_item, tile)
+            self._ping_pong_arrive()
+        work = block.work_tiles.receive(work_count)
+        while work.tokens > 0:
+            self.acc_o.fill(0.0)
+            if block.has_work(work, self.index):
+                work_count, q_count, kv_count = self._run_chain(work, work_count, q_count, kv_count)
             else:
                 self.softmax.reset()
-                tile = self._sit_out(unit, tile)
-            if block.has_rows(unit, self.index):
-                self._finish(block.units.read(item))
-            block.units.release(item)
-            item += 1
-            unit = block.units.receive(item)
+                kv_count = self._skip(work, kv_count)
+            if block.has_rows(work, self.index):
+                self._finish(block.work_tiles.read(work_count))
+            block.work_tiles.release(work_count)
+            work_count += 1
+            work = block.work_tiles.receive(work_count)
         self.epilogue.drain()
 
     @cute.jit
-    def _finish(self, unit: Unit) -> None:
+    def _finish(self, work: WorkTile) -> None:
         block, epilogue = self.block, self.epilogue
-        self._complete_output(unit)
-        whole = unit.splits == 1
+        self._complete_output(work)
+        whole = work.splits == 1
         if not whole:
-            splitting, warps = block.serving.splitting, block.config.piece_warps
-            pieces = Pieces(splitting, warps, epilogue.warp, self.softmax, self.output)
-            whole = pieces.join(unit, epilogue.is_live(unit, 0))
+            splitting, warps = block.serving.splitting, block.config.split_warps
+            splits = KVSplits(splitting, warps, epilogue.warp, self.softmax, self.acc_o)
+            whole = splits.merge(work, epilogue.is_live(work, 0))
         if whole:
-            epilogue.finish_softmax(self.softmax, unit)
-            epilogue.store(self.output, unit)
+            epilogue.finish_softmax(self.softmax, work)
+            epilogue.store(self.acc_o, work)
 
     @cute.jit
     def _run_chain(
-        self, unit: Unit, item: Int32, q_item: Int32, tile: Int32
+        self, work: WorkTile, work_count: Int32, q_count: Int32, kv_count: Int32
     ) -> tuple[Int32, Int32, Int32]:
-        """Runs units while they have work for this warpgroup. The last is left to be stored."""
+        """Runs work tiles while they have work for this warpgroup. The caller stores the last."""
         block, tile_keys = self.block, self.block.config.tile_keys
-        self._receive_queries(q_item)
-        self._issue_scores(q_item, tile)
-        self._pass_turn()
-        self._weigh(unit, Int32(0), q_item, tile, first=True, over_output=False)
+        self._wait_q(q_count)
+        self._issue_qk(q_count, kv_count)
+        self._ping_pong_arrive()
+        self._softmax(work, Int32(0), q_count, kv_count, first=True, overlaps_pv=False)
         chained, several_tiles = cutlass.Boolean(True), cutlass.Boolean(False)
         while chained:
-            for key in cutlass.range(tile_keys, unit.keys, tile_keys, unroll=1):
-                tile += 1
-                self._step(unit, key, q_item, tile)
-            tile += 1
-            q_item += 1
-            chained, several_tiles = cutlass.Boolean(False), unit.keys > tile_keys
-            if cutlass.const_expr(block.config.q_slots > 1):
-                unit = block.units.receive(item + 1)
-                chained = block.has_work(unit, self.index) & (block.units.read(item).splits == 1)
+            for key in cutlass.range(tile_keys, work.keys, tile_keys, unroll=1):
+                kv_count += 1
+                self._step(work, key, q_count, kv_count)
+            kv_count += 1
+            q_count += 1
+            chained, several_tiles = cutlass.Boolean(False), work.keys > tile_keys
+            if cutlass.const_expr(block.config.q_stages > 1):
+                work = block.work_tiles.receive(work_count + 1)
+                chained = block.has_work(work, self.index) & (
+                    block.work_tiles.read(work_count).splits == 1
+                )
                 if chained:
-                    self._step_into_unit(unit, item, q_item, tile, several_tiles)
-                    item += 1
-        self._issue_output(tile - 1, several_tiles)
+                    self._step_into_next(work, work_count, q_count, kv_count, several_tiles)
+                    work_count += 1
+        self._issue_pv(kv_count - 1, several_tiles)
         warpgroup.wait_group(0)
-        block.v.pipeline.consumer_release(tile - 1)
-        return item, q_item, tile
+        block.v.pipeline.consumer_release(kv_count - 1)
+        return work_count, q_count, kv_count
 
-    def _step(self, unit: Unit, key: Int32, q_item: Int32, tile: Int32) -> None:
-        self._issue_scores(q_item, tile)
-        self._issue_output(tile - 1, key > self.block.config.tile_keys)
-        self._pass_turn()
-        self._weigh(unit, key, q_item, tile, first=False)
+    def _step(self, work: WorkTile, key: Int32, q_count: Int32, kv_count: Int32) -> None:
+        self._issue_qk(q_count, kv_count)
+        self._issue_pv(kv_count - 1, key > self.block.config.tile_keys)
+        self._ping_pong_arrive()
+        self._softmax(work, key, q_count, kv_count, first=False)
         if self.carry is not None:
-            self.carry.collect(self.output, key)
+            self.carry.promote(self.acc_o, key)
 
-    def _step_into_unit(
-        self, unit: Unit, ending: Int32, q_item: Int32, tile: Int32, add: cutlass.Boolean
+    def _step_into_next(
+        self,
+        work: WorkTile,
+        previous_count: Int32,
+        q_count: Int32,
+        kv_count: Int32,
+        accumulate: cutlass.Boolean,
     ) -> None:
-        """A step whose QK product starts `unit` and whose PV product ends item `ending`."""
+        """Runs a step whose QK GEMM starts `work` and whose PV GEMM ends the previous one."""
         block = self.block
-        self._receive_queries(q_item)
-        self._issue_scores(q_item, tile)
-        self._issue_output(tile - 1, add)
-        self._pass_turn()
-        self.epilogue.finish_softmax(self.softmax, block.units.read(ending))
-        self._weigh(unit, Int32(0), q_item, tile, first=True)
-        ended = block.units.read(ending)
-        self._complete_output(ended)
-        self.epilogue.store(self.output, ended)
-        block.units.release(ending)
+        self._wait_q(q_count)
+        self._issue_qk(q_count, kv_count)
+        self._issue_pv(kv_count - 1, accumulate)
+        self._ping_pong_arrive()
+        self.epilogue.finish_softmax(self.softmax, block.work_tiles.read(previous_count))
+        self._softmax(work, Int32(0), q_count, kv_count, first=True)
+        previous = block.work_tiles.read(previous_count)
+        self._complete_output(previous)
+        self.epilogue.store(self.acc_o, previous)
+        block.work_tiles.release(previous_count)
 
-    def _complete_output(self, unit: Unit) -> None:
+    def _complete_output(self, work: WorkTile) -> None:
         if self.carry is not None:
-            self.carry.give_back(self.output, unit.keys)
+            self.carry.restore(self.acc_o, work.keys)
 
     @cute.jit
-    def _sit_out(self, unit: Unit, tile: Int32) -> Int32:
-        """Keeps the rings and the turns moving during a unit with no rows for this warpgroup."""
+    def _skip(self, work: WorkTile, kv_count: Int32) -> Int32:
+        """Keeps the pipelines and the ping-pong going while this warpgroup has no rows."""
         block = self.block
-        for _ in cutlass.range(0, unit.keys, block.config.tile_keys, unroll=1):
-            self._take_turn()
-            self._pass_turn()
+        for _ in cutlass.range(0, work.keys, block.config.tile_keys, unroll=1):
+            self._ping_pong_wait()
+            self._ping_pong_arrive()
             for pipeline in (block.k.pipeline, block.v.pipeline):
-                pipeline.consumer_wait(tile)
-                pipeline.consumer_release(tile)
-            tile += 1
-        return tile
+                pipeline.consumer_wait(kv_count)
+                pipeline.consumer_release(kv_count)
+            kv_count += 1
+        return kv_count
 
-    def _receive_queries(self, q_item: Int32) -> None:
+    def _wait_q(self, q_count: Int32) -> None:
         block, lane = self.block, cute.arch.lane_idx()
-        block.q_pipeline(self.index).consumer_wait(q_item)
-        if self.held is not None:
-            tiles, words = block.ready_q, cute.recast_tensor(self.held.fragment, Int32)
+        block.q_pipeline(self.index).consumer_wait(q_count)
+        if self.q_registers is not None:
+            tiles, words = block.ready_q, cute.recast_tensor(self.q_registers.fragment, Int32)
             row = (self.epilogue.warp & 3) * WARP_ROWS + lane % 16
-            first = tiles.address(block.q_tile(self.index, q_item)) + chunk_offset(row, lane // 16)
+            first = tiles.address(block.q_tile(self.index, q_count)) + chunk_offset(row, lane // 16)
             for step in range(cute.size(words) // 4):
                 address = (first ^ (step % 4 << 5)) + step // 4 * tiles.panel_bytes
                 for i, word in enumerate(ptx.ldmatrix(address, transposed=False), 4 * step):
                     words[i] = word
 
-    def _issue_scores(self, q_item: Int32, tile: Int32) -> None:
+    def _issue_qk(self, q_count: Int32, kv_count: Int32) -> None:
         block = self.block
-        queries = self.queries[None, None, None, block.q_tile(self.index, q_item)]
-        keys = self.keys[None, None, None, self._matrix(tile)]
-        block.k.pipeline.consumer_wait(tile)
-        self._take_turn()
-        wgmma.gemm(self.qk, self.scores, queries, keys, block.config.head_dim, False, self.held)
+        queries = self.queries[None, None, None, block.q_tile(self.index, q_count)]
+        keys = self.keys[None, None, None, self._matrix(kv_count)]
+        block.k.pipeline.consumer_wait(kv_count)
+        self._ping_pong_wait()
+        wgmma.gemm(
+            self.qk, self.scores, queries, keys, block.config.head_dim, False, self.q_registers
+        )
 
-    def _issue_output(self, tile: Int32, add: cutlass.Boolean) -> None:
+    def _issue_pv(self, kv_count: Int32, accumulate: cutlass.Boolean) -> None:
         block = self.block
-        correction = self.softmax.correction
-        moved = (correction[0] != 1.0) | (correction[1] != 1.0)
-        rarely(moved, self._correct)
-        values = self.values[None, None, None, self._matrix(tile)]
-        block.v.pipeline.consumer_wait(tile)
-        wgmma.gemm(self.pv, self.output, self.weights, values, block.config.tile_keys, add)
+        row_scale = self.softmax.row_scale
+        rescaled = (row_scale[0] != 1.0) | (row_scale[1] != 1.0)
+        rarely(rescaled, self._rescale_output)
+        values = self.values[None, None, None, self._matrix(kv_count)]
+        block.v.pipeline.consumer_wait(kv_count)
+        wgmma.gemm(self.pv, self.acc_o, self.probs, values, block.config.tile_keys, accumulate)
 
-    def _correct(self) -> None:
-        self.softmax.correct(self.output)
+    def _rescale_output(self) -> None:
+        self.softmax.rescale_output(self.acc_o)
         if self.carry is not None:
-            self.carry.follow(self.softmax.correction)
+            self.carry.rescale(self.softmax.row_scale)
 
-    def _matrix(self, tile: Int32) -> Int32:
+    def _matrix(self, kv_count: Int32) -> Int32:
         block = self.block
-        return block.k.pipeline.stage(tile) * block.config.sharers + block.share(self.index)
+        return block.k.pipeline.stage(kv_count) * block.config.feature_splits + block.feature_split(
+            self.index
+        )
 
-    def _finish_output(self, tile: Int32, end_block: bool = True) -> None:
+    def _wait_pv(self, kv_count: Int32, end_basic_block: bool = True) -> None:
         # This wait never blocks, but its loop ends a basic block. Without that, ptxas hoists the
-        # wait for the PV product above the softmax that should run beneath it.
-        if end_block:
-            self.block.v.pipeline.consumer_wait(tile)
+        # wait for the PV GEMM above the softmax that should overlap it.
+        if end_basic_block:
+            self.block.v.pipeline.consumer_wait(kv_count)
         warpgroup.wait_group(0)
-        self.block.v.pipeline.consumer_release(tile)
+        self.block.v.pipeline.consumer_release(kv_count)
 
-    def _weigh(
+    def _softmax(
         self,
-        unit: Unit,
+        work: WorkTile,
         key: Int32,
-        q_item: Int32,
-        tile: Int32,
+        q_count: Int32,
+        kv_count: Int32,
         first: bool,
-        over_output: bool = True,
+        overlaps_pv: bool = True,
     ) -> None:
-        """Waits for a QK product and makes its weights, `over_output` while a PV product runs."""
+        """Waits for a QK GEMM and turns its scores into P, overlapping a PV GEMM if one runs."""
         config, softmax, scores = self.block.config, self.softmax, self.scores
-        descale = ptx.reinterpret(unit.logit_descale, Float32)
-        to_base_2, early = softmax.factor(descale)
-        place = (unit.diagonal - key, unit.keys - key, unit.heads)
-        last, masked = unit.keys - key <= config.tile_keys, self.mask.may_hide(*place)
+        descale = ptx.reinterpret(work.logit_descale, Float32)
+        scale_log2, early = softmax.factor(descale)
+        place = (work.diagonal - key, work.keys - key, work.heads)
+        last, masked = work.keys - key <= config.tile_keys, self.mask.may_hide(*place)
 
         def handle_edges() -> None:
-            when(last, lambda: self.block.q_pipeline(self.index).consumer_release(q_item))
-            softmax.scale_early(scores, descale)
+            when(last, lambda: self.block.q_pipeline(self.index).consumer_release(q_count))
+            softmax.prescale(scores, descale)
             self.mask.apply(scores, *place)
 
-        warpgroup.wait_group(int(over_output))
-        self.block.k.pipeline.consumer_release(tile)
-        if config.sharers > 1:
-            self._add_other_share(tile)
+        warpgroup.wait_group(int(overlaps_pv))
+        self.block.k.pipeline.consumer_release(kv_count)
+        if config.feature_splits > 1:
+            self._exchange_scores(kv_count)
         softmax.cap(scores, descale)
         # A branch costs a warp dozens of cycles, so most tiles skip all three with one.
         when(last | masked | early, handle_edges)
-        softmax.correction.fill(1.0)
+        softmax.row_scale.fill(1.0)
         if first:
-            softmax.begin(scores, to_base_2)
+            softmax.begin(scores, scale_log2)
         else:
-            softmax.follow_by_integers(scores, to_base_2)
-        # An FP8 product is over by now, and the conversions can then fall among the exponentials.
-        if over_output and config.fp8:
-            self._finish_output(tile - 1, end_block=first)
-        softmax.weigh(scores, to_base_2, volatile=True)
-        if over_output and not config.fp8:
-            self._finish_output(tile - 1)
-        wgmma.acc_to_operand(scores, self.weights)
+            softmax.update_row_max_by_integers(scores, scale_log2)
+        # An FP8 PV GEMM is done by now, so the conversions can interleave with the exponentials.
+        if overlaps_pv and config.fp8:
+            self._wait_pv(kv_count - 1, end_basic_block=first)
+        softmax.exponentiate(scores, scale_log2, volatile=True)
+        if overlaps_pv and not config.fp8:
+            self._wait_pv(kv_count - 1)
+        wgmma.acc_to_operand(scores, self.probs)
 
-    def _add_other_share(self, tile: Int32) -> None:
-        """Swaps partial scores with the other warpgroup's warp of the same rows.
+    def _exchange_scores(self, kv_count: Int32) -> None:
+        """Adds the partial scores of the other warpgroup's warp that has the same rows.
 
-        Each writes to the buffer that it read last time, so one barrier a tile is enough.
+        Each writes to the buffer that it read last time, so one barrier per tile is enough.
         """
         block, scores, warp = self.block, self.scores, self.epilogue.warp & 3
         first = block.scratch + 16 * (32 * warp + cute.arch.lane_idx())
         ours, theirs = (
-            first + ((tile + self.index + other) & 1) * (block.config.exchange_bytes // 2)
+            first + ((kv_count + self.index + other) & 1) * (block.config.exchange_bytes // 2)
             for other in range(2)
         )
         vectors = range(0, cute.size(scores), 4)
@@ -314,14 +325,16 @@ class Consumer:
             for j, word in enumerate(ptx.load_shared(theirs + 4 * 128 * i, 16)):
                 scores[i + j] += ptx.reinterpret(word, Float32)
 
-    def _take_turn(self) -> None:
-        """Warpgroups issue in rotation, so one's softmax falls under the others' products."""
-        if self.block.config.take_turns:
-            cute.arch.barrier(barrier_id=_FIRST_TURN_BARRIER + self.index, number_of_threads=256)
+    def _ping_pong_wait(self) -> None:
+        """Warpgroups issue in rotation, so that one's softmax overlaps the others' MMAs."""
+        if self.block.config.ping_pong:
+            cute.arch.barrier(
+                barrier_id=_FIRST_PING_PONG_BARRIER + self.index, number_of_threads=256
+            )
 
-    def _pass_turn(self) -> None:
-        if self.block.config.take_turns:
+    def _ping_pong_arrive(self) -> None:
+        if self.block.config.ping_pong:
             following = Int32(cutlass.Uint32(self.index + 1) % self.block.config.warpgroups)
             cute.arch.barrier_arrive(
-                barrier_id=_FIRST_TURN_BARRIER + following, number_of_threads=256
+                barrier_id=_FIRST_PING_PONG_BARRIER + following, number_of_threads=256
             )

@@ -1,11 +1,11 @@
-"""Attention forward for Hopper: persistent blocks of one loader and 2 or 3 maths warpgroups.
+"""Attention forward for Hopper: persistent blocks of a producer and 2 or 3 consumer warpgroups.
 
 MXFP8 adds two decoder warpgroups between them.
 """
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -29,12 +29,21 @@ from dualpath.cute_kernels.attention.sm90.forward.transposer import transpose_va
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.jit.placeholders import placeholder
 
-# (decoder, maths) warpgroups -> registers per thread of (the loaders, each decoder, the maths).
-# Together they are what a block gets.
+
+class Registers(NamedTuple):
+    """Registers per thread in each kind of warpgroup. Together they use all that a block gets."""
+
+    producer: int
+    consumer: int
+    key_decoder: int = 0
+    value_decoder: int = 0
+
+
+# The keys are the numbers of decoder and of consumer warpgroups.
 _REGISTERS = {
-    (0, 2): (40, 232),
-    (0, 3): (32, 160),
-    (2, 2): (24, 32, 40, 192),
+    (0, 2): Registers(producer=40, consumer=232),
+    (0, 3): Registers(producer=32, consumer=160),
+    (2, 2): Registers(producer=24, consumer=192, key_decoder=32, value_decoder=40),
 }
 
 
@@ -49,7 +58,7 @@ class ForwardKernel:
         SetupKernel(
             packing_of(config),
             WARPGROUP_ROWS,
-            COUNTERS * config.piece_warps,
+            COUNTERS * config.split_warps,
             config.page_rows > 0,
             config.microscaled,
         ).launch(args, stream, serving)
@@ -77,27 +86,28 @@ class ForwardKernel:
         cute.arch.sync_threads()
 
         registers = _REGISTERS[config.decoders, config.warpgroups]
-        first_maths_warp = 4 * (1 + config.decoders)
+        first_consumer_warp = 4 * (1 + config.decoders)
         if warp < 4:
-            cute.arch.setmaxregister_decrease(registers[0])
-            _load(block, warp)
-        elif warp < first_maths_warp:
+            cute.arch.setmaxregister_decrease(registers.producer)
+            _produce(block, warp)
+        elif warp < first_consumer_warp:
             _decode(block, warp, registers)
         else:
-            cute.arch.setmaxregister_increase(registers[-1])
-            Consumer.create(block, warp - first_maths_warp).run()
+            cute.arch.setmaxregister_increase(registers.consumer)
+            Consumer.create(block, warp - first_consumer_warp).run()
 
 
 @cute.jit
-def _load(block: Block, warp: Int32) -> None:
-    # Waits for the setup kernel. Other warps touch no global memory before they get a unit.
+def _produce(block: Block, warp: Int32) -> None:
+    # Only these warps wait for the setup kernel. The others touch no global memory until they get a
+    # work tile.
     ptx.griddepcontrol_wait()
     if warp == 0:
         producer.schedule_and_load_queries(block)
     elif warp == 1:
-        block.units.for_each(partial(producer.load_keys, block), Int32(0))
+        block.work_tiles.for_each(partial(producer.load_keys, block), Int32(0))
     elif warp == 2:
-        block.units.for_each(partial(_value_job(block.config), block), Int32(0))
+        block.work_tiles.for_each(partial(_value_job(block.config), block), Int32(0))
     else:
         clear_padding(block.args, Metadata.of(block.args), block.config.out_dtype.itemsize)
 
@@ -110,14 +120,14 @@ def _value_job(config: ForwardConfig) -> Any:
 def _decode(block: Block, warp: Int32, registers: cutlass.Constexpr) -> None:
     if cutlass.const_expr(block.config.microscaled):
         if warp < 8:
-            cute.arch.setmaxregister_decrease(registers[1])
-            block.units.for_each(partial(decode_keys, block), (Int32(0), Int32(0)))
+            cute.arch.setmaxregister_decrease(registers.key_decoder)
+            block.work_tiles.for_each(partial(decode_keys, block), (Int32(0), Int32(0)))
         else:
-            cute.arch.setmaxregister_decrease(registers[2])
-            block.units.for_each(partial(decode_values, block), Int32(0))
+            cute.arch.setmaxregister_decrease(registers.value_decoder)
+            block.work_tiles.for_each(partial(decode_values, block), Int32(0))
 
 
 def entry_point(config: ForwardConfig) -> tuple[Any, ...]:
-    """The function to compile and the arguments to compile it against."""
+    """Returns the function to compile and the arguments to compile it against."""
     arguments = placeholder(Arguments), placeholder(Serving)
     return ForwardKernel(config), *arguments, cute.runtime.make_fake_stream()

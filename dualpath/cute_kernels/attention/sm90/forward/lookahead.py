@@ -21,5 +21,5 @@ def loaded_ahead(
 
 
 def unhoisted(value: Int32, count: Int32) -> Int32:
-    """`value`, seeming to depend on a loop's `count`, or ptxas hoists and spills addresses."""
+    """Makes `value` seem to depend on a loop's `count`, or ptxas hoists and spills addresses."""
     return value + (count >> 31)
