@@ -1,4 +1,8 @@
-"""The warp-level `mma.sync`, on operands kept as 32-bit words."""
+"""The warp-level `mma.sync`, on operands kept as 32-bit words.
+
+Its accumulator layout is also that of each warp in a wgmma. Of 16 rows, a thread has `lane // 4`
+and the row 8 below it, and in each the columns `8 * j + 2 * (lane % 4) + (0, 1)`.
+"""
 
 from collections.abc import Sequence
 
@@ -8,6 +12,7 @@ from cutlass._mlir.dialects import llvm
 
 from dualpath.cute_kernels.common import ptx
 
+MMA_ROWS = 16
 _TYPES = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
@@ -38,6 +43,16 @@ def mma_sync(
         has_side_effects=True,
     )
     return [Float32(llvm.extractvalue(real, results, [i])) for i in range(4)]
+
+
+def row_elements(acc: cute.Tensor, row: int) -> list[int]:
+    """Returns the flat indices of one of a thread's two rows, in column order."""
+    return [i for i in range(cute.size(acc)) if i // 2 % 2 == row]
+
+
+def scale_row(acc: cute.Tensor, row: int, factor: Float32) -> None:
+    for i in row_elements(acc, row):
+        acc[i] = acc[i] * factor
 
 
 def join_pairs(low: Int32, high: Int32) -> list[Int32]:

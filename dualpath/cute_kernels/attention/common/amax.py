@@ -5,8 +5,8 @@ import functools
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from dualpath.cute_kernels.attention.common.mask import row_elements
 from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.mma import row_elements
 
 
 def _largest_magnitude(acc_o: cute.Tensor, row: int) -> Float32:

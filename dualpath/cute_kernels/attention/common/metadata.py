@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
+from dualpath.cute_kernels.attention.common import mask
 from dualpath.cute_kernels.attention.common.arguments import (
     Arguments,
     Lengths,
@@ -13,7 +14,6 @@ from dualpath.cute_kernels.attention.common.arguments import (
     Splitting,
     load_integer,
 )
-from dualpath.cute_kernels.attention.common.mask import visible_keys
 from dualpath.cute_kernels.attention.common.packing import Packing
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import clamp
@@ -110,12 +110,12 @@ def _locate_sequence(
 
 
 def _keys_seen(problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
-    diagonal = problem.bottom_right * (k_length - q_length)
-    return visible_keys(problem, diagonal, q_length, k_length)[1]
+    diagonal = mask.diagonal(problem, 0, q_length, k_length)
+    return mask.key_range(problem, diagonal, q_length, k_length).keys
 
 
 def _bucket(problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
-    keys = cutlass.min(k_length, problem.left + problem.right + 1)
+    keys = mask.max_keys(problem, 1, k_length)
     keys = ptx.select(q_length > 0, keys, 0)
     rows = Int64(q_length) * (problem.heads_q // problem.heads_kv)
     memory_bound = cutlass.min(rows, Int64(keys)) <= layout.MEMORY_BOUND_EXTENT

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import cutlass
 from cutlass import Boolean, Float32, Int32, Uint32
 
+from dualpath.cute_kernels.attention.common import mask
 from dualpath.cute_kernels.attention.common.arguments import Problem
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide, divide_up
@@ -47,7 +47,7 @@ class Packing:
             return self.narrow
 
         def cost(heads: int) -> Float32:
-            keys = cutlass.min(k_length, problem.left + problem.right + self.tokens(heads))
+            keys = mask.max_keys(problem, self.tokens(heads), k_length)
             return Float32(self.work_tiles(problem, q_length, heads)) * Float32(keys)
 
         saves = cost(self.wide) * _WIDE_COST < cost(self.narrow)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Float32, Int32, cute
 
+from dualpath.cute_kernels.attention.common import mask
 from dualpath.cute_kernels.attention.common.arguments import Arguments, Scaling, descale_address
-from dualpath.cute_kernels.attention.common.mask import visible_keys
 from dualpath.cute_kernels.attention.common.metadata import Metadata
 from dualpath.cute_kernels.attention.common.packing import Packing
 from dualpath.cute_kernels.common import ptx
@@ -153,8 +153,8 @@ class TileScheduler:
 
         token = tile * tile_tokens
         tokens = cutlass.min(q_length - token, tile_tokens)
-        diagonal = token + problem.bottom_right * (k_length - q_length)
-        first_key, keys = visible_keys(problem, diagonal, tokens, k_length)
+        diagonal = mask.diagonal(problem, token, q_length, k_length)
+        first_key, keys = mask.key_range(problem, diagonal, tokens, k_length)
         lead = ptx.select(keys > 0, first_key & (self.key_alignment - 1), 0)
         first_key, keys = first_key - lead, keys + lead
         logit_descale, value_descale = self._descales(sequence, kv_head, keys)

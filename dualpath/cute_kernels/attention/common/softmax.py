@@ -9,10 +9,9 @@ from typing import TypeAlias
 
 from cutlass import Boolean, Float32, Int32, cute
 
-from dualpath.cute_kernels.attention.common.arguments import Problem
-from dualpath.cute_kernels.attention.common.mask import row_elements
 from dualpath.cute_kernels.common import lanes, ptx
-from dualpath.cute_kernels.common.control import rarely, when
+from dualpath.cute_kernels.common.control import rarely
+from dualpath.cute_kernels.common.mma import row_elements, scale_row
 from dualpath.specs.activations import LOG2_E
 
 # `row_max` is updated only when a logit exceeds it by this much, so most tiles skip rescaling the
@@ -66,48 +65,16 @@ class Softmax:
     row_max: cute.Tensor
     row_sum: cute.Tensor  # This thread's share, until `finalize` adds up the row's four lanes.
     row_scale: cute.Tensor  # The factor that the output accumulator has yet to be rescaled by.
-    scale_log2: Float32
-    cap_scale: Float32 | None
     fp8: bool
 
     @staticmethod
-    def create(problem: Problem, softcap: bool, fp8: bool) -> "Softmax":
+    def create(fp8: bool) -> "Softmax":
         row_max, row_sum, row_scale = (cute.make_rmem_tensor(2, Float32) for _ in range(3))
-        scale_log2 = (problem.softcap if softcap else problem.scale) * LOG2_E
-        cap_scale = problem.scale * ptx.reciprocal(problem.softcap) if softcap else None
-        return Softmax(row_max, row_sum, row_scale, scale_log2, cap_scale, fp8)
+        return Softmax(row_max, row_sum, row_scale, fp8)
 
     def reset(self) -> None:
         self.row_max.fill(-Float32.inf)
         self.row_sum.fill(0.0)
-
-    def cap(self, scores: cute.Tensor, descale: Float32) -> None:
-        """Comes before masking, because tanh would turn -inf into -1. Only FP8 has a `descale`."""
-        if self.cap_scale is not None:
-            factor = self.cap_scale * descale if self.fp8 else self.cap_scale
-            for i in range(cute.size(scores)):
-                scores[i] = ptx.tanh(scores[i] * factor)
-
-    def factor(self, descale: Float32) -> tuple[Float32, Boolean | bool]:
-        """(what makes the scores logits in base 2, whether they need `scale_early` first).
-
-        The largest score is the largest logit only under a positive factor.
-        """
-        if self.cap_scale is not None or not self.fp8:
-            return self.scale_log2, False
-        early = self.scale_log2 * descale < 1e-30
-        return ptx.select(early, Float32(1), self.scale_log2 * descale), early
-
-    def prescale(self, scores: cute.Tensor, descale: Float32) -> None:
-        """If needed. Comes before masking too."""
-        early = self.factor(descale)[1]
-
-        def scale() -> None:
-            for row in range(2):
-                _scale_row(scores, row, self.scale_log2 * descale)
-
-        if early is not False:
-            when(early, scale)
 
     def begin(self, scores: cute.Tensor, scale_log2: Float32) -> None:
         """Starts the state from a work tile's first key tile."""
@@ -148,7 +115,7 @@ class Softmax:
 
     def rescale_output(self, acc_o: cute.Tensor) -> None:
         for row in range(2):
-            _scale_row(acc_o, row, self.row_scale[row])
+            scale_row(acc_o, row, self.row_scale[row])
 
     def exponentiate(self, scores: cute.Tensor, scale_log2: Float32, volatile: bool) -> None:
         """Turns scores into P in place, and adds to `row_sum`. `row_max` must be up to date."""
@@ -188,8 +155,3 @@ class Softmax:
     @property
     def _threshold(self) -> float:
         return _FP8_RESCALE_THRESHOLD if self.fp8 else _RESCALE_THRESHOLD
-
-
-def _scale_row(fragment: cute.Tensor, row: int, factor: Float32) -> None:
-    for i in row_elements(fragment, row):
-        fragment[i] = fragment[i] * factor

@@ -11,6 +11,7 @@ from dualpath.cute_kernels.attention.common.arguments import Arguments, Serving
 from dualpath.cute_kernels.attention.common.metadata import Metadata, SetupKernel
 from dualpath.cute_kernels.attention.common.padding import clear_padding
 from dualpath.cute_kernels.attention.common.scheduler import Cursor, TileScheduler, WorkTile, claim
+from dualpath.cute_kernels.attention.common.score_mod import ScoreMod
 from dualpath.cute_kernels.attention.common.split_kv import COUNTERS
 from dualpath.cute_kernels.attention.sm80.config import MMA_ROWS, SPLIT_M_TILES, ForwardConfig
 from dualpath.cute_kernels.attention.sm80.mainloop import Warp
@@ -137,11 +138,14 @@ class ForwardKernel:
         keys, values = (
             KVTile.allocate(shared, config, args, serving.table, x) for x in (False, True)
         )
+        score_mod = ScoreMod.create(args, config)
         m_tiles = [
             MTile.create(config, args, serving, first_m_tile + i) for i in range(config.m_tiles)
         ]
         queries = QFragments.allocate(shared, config)
-        return Warp(config, args, first_m_tile * MMA_ROWS, queries, keys, values, tuple(m_tiles))
+        return Warp(
+            config, args, first_m_tile * MMA_ROWS, queries, keys, values, score_mod, tuple(m_tiles)
+        )
 
     def _scheduler(self, args: Arguments, serving: Serving) -> TileScheduler:
         config = self.config

@@ -12,9 +12,10 @@ import cutlass
 import torch
 from cutlass import Float32, Int32, cute
 
+from dualpath.cute_kernels.attention.common import mask
 from dualpath.cute_kernels.attention.common.arguments import Arguments
-from dualpath.cute_kernels.attention.common.mask import visible_keys
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile
+from dualpath.cute_kernels.attention.common.score_mod import ScoreMod
 from dualpath.cute_kernels.attention.common.softmax import thread_maxima
 from dualpath.cute_kernels.attention.sm80.config import MMA_ROWS, ForwardConfig
 from dualpath.cute_kernels.attention.sm80.rows import MTile
@@ -45,6 +46,7 @@ class Warp:
     queries: QFragments
     keys: KVTile
     values: KVTile
+    score_mod: ScoreMod
     m_tiles: tuple[MTile, ...]
 
     @cute.jit
@@ -79,7 +81,7 @@ class Warp:
         config, tile_keys = self.config, self.config.tile_keys
         token = packing_of(config).token(self.first_row, work.heads)
         tokens = cutlass.min(work.tokens - token, config.m_tiles * MMA_ROWS // config.narrow_heads)
-        first, count = visible_keys(self.args.problem, work.diagonal + token, tokens, work.keys)
+        first, count = mask.key_range(self.args.problem, work.diagonal + token, tokens, work.keys)
         begin, end = divide(first, tile_keys), divide(first + count + tile_keys - 1, tile_keys)
         some = (tokens > 0) & (count > 0)
         begin, end = (ptx.select(some, tile * tile_keys, 0) for tile in (begin, end))
@@ -122,35 +124,36 @@ class Warp:
 
     def _softmax(self, work: WorkTile, key: Int32) -> None:
         """Every branch precedes the exponentials, so they can interleave with the PV GEMM."""
-        config, problem, m_tiles = self.config, self.args.problem, self.m_tiles
-        descale = ptx.reinterpret(work.logit_descale, Float32)
-        factor = m_tiles[0].softmax.factor(descale)[0]
-        for m_tile in m_tiles:
-            m_tile.softmax.cap(m_tile.scores, descale)
-            m_tile.softmax.prescale(m_tile.scores, descale)
-        diagonal, keys = work.diagonal - key, work.keys - key
+        config, args, score_mod, m_tiles = self.config, self.args, self.score_mod, self.m_tiles
 
-        def hide() -> None:
-            for m_tile in m_tiles:
-                tile = (diagonal, keys, work.heads)
-                hide_m_tile = functools.partial(m_tile.mask.apply, m_tile.scores, *tile)
-                when(m_tile.mask.may_hide(*tile), hide_m_tile)
+        def locate(first_row: Int32, rows: int) -> mask.ScoreTile:
+            return mask.ScoreTile(work, packing_of(config), first_row, key, rows, config.tile_keys)
+
+        whole = locate(self.first_row, config.m_tiles * MMA_ROWS)
+        located = [(m_tile, locate(m_tile.first_row, MMA_ROWS)) for m_tile in m_tiles]
+        scale_log2 = score_mod.logit_scale(whole)
+        for m_tile, tile in located:
+            score_mod.apply(m_tile.scores, tile)
+            score_mod.prescale(m_tile.scores, tile)
+
+        def apply_masks() -> None:
+            for m_tile, tile in located:
+                apply = functools.partial(mask.apply, args, m_tile.scores, tile)
+                when(mask.is_needed(args, tile), apply)
 
         def update_row_max() -> None:
             for m_tile in m_tiles:
-                m_tile.softmax.update_row_max(thread_maxima(m_tile.scores), factor)
+                m_tile.softmax.update_row_max(thread_maxima(m_tile.scores), scale_log2)
                 m_tile.softmax.rescale_output(m_tile.acc_o)
 
-        first = diagonal + packing_of(config).token(self.first_row, work.heads)
-        last = first + (config.m_tiles * MMA_ROWS - 1) // config.narrow_heads
-        seen_by_all = cutlass.min(first + problem.right + 1, keys)
-        rarely((seen_by_all < config.tile_keys) | (last > problem.left), hide)
+        rarely(mask.is_needed(args, whole), apply_masks)
         rescale = (
-            m_tile.softmax.needs_rescale(thread_maxima(m_tile.scores), factor) for m_tile in m_tiles
+            m_tile.softmax.needs_rescale(thread_maxima(m_tile.scores), scale_log2)
+            for m_tile in m_tiles
         )
         rarely(functools.reduce(operator.or_, rescale), update_row_max)
-        for m_tile in m_tiles:
-            m_tile.softmax.exponentiate(m_tile.scores, factor, volatile=False)
+        for m_tile, tile in located:
+            score_mod.to_probs(m_tile.scores, tile, m_tile.softmax, volatile=False)
 
     def _gemm_pv(self) -> None:
         config, dtype = self.config, self.config.dtype

@@ -14,7 +14,6 @@ from dualpath.cute_kernels.attention.common.arguments import (
     element_address,
     load_float,
 )
-from dualpath.cute_kernels.attention.common.mask import Mask
 from dualpath.cute_kernels.attention.common.packing import Query
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.common.softmax import Softmax
@@ -35,7 +34,7 @@ class MTile:
     args: Arguments
     serving: Serving
     index: Int32  # The M tile's index within the work tile.
-    mask: Mask
+    first_row: Int32
     softmax: Softmax
     scores: cute.Tensor
     # In FP8, every 16 features are stored as 8 even ones and then 8 odd ones.
@@ -43,14 +42,13 @@ class MTile:
 
     @staticmethod
     def create(config: ForwardConfig, args: Arguments, serving: Serving, index: Int32) -> "MTile":
-        problem, first_row = args.problem, index * MMA_ROWS
         return MTile(
             config,
             args,
             serving,
             index,
-            Mask(problem.left, problem.right, first_row, packing_of(config), config.tile_keys),
-            Softmax.create(problem, config.softcap, config.fp8),
+            index * MMA_ROWS,
+            Softmax.create(config.fp8),
             cute.make_rmem_tensor(config.tile_keys // 2, Float32),
             cute.make_rmem_tensor(config.head_dim_v // 2, Float32),
         )
@@ -73,7 +71,7 @@ class MTile:
 
     @cute.jit
     def finish(self, work: WorkTile) -> None:
-        wanted = self.mask.packing.token(self.mask.first_row, work.heads) < work.tokens
+        wanted = packing_of(self.config).token(self.first_row, work.heads) < work.tokens
         # An M tile without rows takes part too, since that is what frees its slot.
         if (work.splits > 1) & (self.index < SPLIT_M_TILES):
             splitting, passes = self.serving.splitting, -(-self.config.head_dim_v // 128)
@@ -87,7 +85,7 @@ class MTile:
             self._store(work, factors)
 
     def _token_and_head(self, work: WorkTile, row: Any) -> Query:
-        return token_and_head(self.config, work, self.index * MMA_ROWS + 8 * row)
+        return token_and_head(self.config, work, self.first_row + 8 * row)
 
     def _is_live(self, work: WorkTile, row: int) -> Boolean:
         return self._token_and_head(work, row).token < work.tokens

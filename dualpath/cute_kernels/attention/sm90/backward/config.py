@@ -31,6 +31,10 @@ class BackwardConfig:
     ds_stages: int
 
     @property
+    def fp8(self) -> bool:
+        return False
+
+    @property
     def wide(self) -> bool:
         """dK and dV don't fit one warpgroup's registers, so each warpgroup holds one of them."""
         return max(self.panels, self.panels_v) > 2

@@ -13,6 +13,7 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from dualpath.cute_kernels.attention.common import mask
+from dualpath.cute_kernels.attention.common.score_mod import ScoreMod
 from dualpath.cute_kernels.attention.sm90.backward.block import Block
 from dualpath.cute_kernels.attention.sm90.backward.config import (
     DQ_ACCUM_ROW_BYTES,
@@ -24,8 +25,8 @@ from dualpath.cute_kernels.attention.sm90.backward.scheduler import Step, WorkTi
 from dualpath.cute_kernels.attention.sm90.backward.scratch import chunk_offset
 from dualpath.cute_kernels.attention.sm90.tma import Tiles
 from dualpath.cute_kernels.common import ptx, wgmma
+from dualpath.cute_kernels.common.control import when
 from dualpath.cute_kernels.common.panels import PANEL
-from dualpath.specs.activations import LOG2_E
 
 _SQUARE = 64 * PANEL  # An operand is picked by the 64 x 64 square at which it starts.
 
@@ -118,12 +119,14 @@ class Consumer:
         if dk:
             dp = self._issue_scores(block.v, block.dout, kv_count, block.dout_pipeline.stage(count))
         warpgroup.wait_group(1 if dk else 0)
-        probs = self._softmax(scores, work, step, count)
+        score_mod, tile = ScoreMod.create(block.args.forward, block.config), self._tile(work, step)
+        probs = self._softmax(score_mod, scores, tile, count)
         if dv:
             self._issue_gradient(dv, probs, block.dout, block.dout_pipeline.stage(count))
         if dk:
             warpgroup.wait_group(1 if dv else 0)
-            ds = self._compute_ds(scores, dp, count)
+            score_mod.gradient(scores, tile, dp, self._statistic(count, TILE_ROWS))
+            ds = self._share_ds(dp, count)
         if with_dq:
             dq = self._start_dq(kv_count, count - 1)
         if dk:
@@ -174,48 +177,30 @@ class Consumer:
         values = cute.make_tensor(self.block.tile_statistics(count) + offset, layout).load()
         return [values[i // 4 * 2 + i % 2] for i in range(TILE_ROWS // 2)]
 
+    def _tile(self, work: WorkTile, step: Step) -> mask.TransposedScoreTile:
+        config, scheduler = self.block.config, self.block.scheduler
+        return mask.TransposedScoreTile(
+            work,
+            self.first_key,
+            first_token=scheduler.token(step),
+            first_head=scheduler.pack(work, step) * config.packed_heads,
+            tokens=config.tile_tokens,
+            heads=config.packed_heads,
+        )
+
     def _softmax(
-        self, scores: cute.Tensor, work: WorkTile, step: Step, count: Int32
+        self, score_mod: ScoreMod, scores: cute.Tensor, tile: mask.TransposedScoreTile, count: Int32
     ) -> cute.Tensor:
-        """Returns P. Leaves P, times the softcap's derivative, in `scores`."""
-        problem, softcap = self.block.args.forward.problem, self.block.config.softcap
-        scale_log2 = (problem.softcap if softcap else problem.scale) * LOG2_E
-        if softcap:
-            cap_scale = problem.scale * ptx.reciprocal(problem.softcap)
-            for i in range(cute.size(scores)):
-                scores[i] = ptx.tanh(scores[i] * cap_scale)
-        self._mask(scores, work, step)
-        probs = cute.make_fragment_like(scores)
-        for i, lse in enumerate(self._statistic(count, 0)):
-            probs[i] = ptx.exp2(ptx.fma(scores[i], scale_log2, -lse), volatile=False)
-            # A masked score is -inf, and its derivative must be 0.
-            slope = cute.arch.fmax(ptx.fma(-scores[i], scores[i], 1.0), 0.0) if softcap else None
-            scores[i] = probs[i] if slope is None else probs[i] * slope
-        return self._converted(probs)
+        """Returns P as an A operand, and leaves `scores` ready for `score_mod.gradient`."""
+        args = self.block.args.forward
+        score_mod.apply(scores, tile)
+        when(mask.is_needed(args, tile), lambda: mask.apply(args, scores, tile))
+        return self._converted(score_mod.recompute_probs(scores, tile, self._statistic(count, 0)))
 
-    @cute.jit
-    def _mask(self, scores: cute.Tensor, work: WorkTile, step: Step) -> None:
-        """Queries past the sequence's end need no mask: their LSE is infinite."""
-        problem, tokens = self.block.args.forward.problem, self.block.config.tile_tokens
-        diagonal = work.diagonal + self.first_key - step.tile * tokens
-        keys = work.keys - self.first_key
-        if (diagonal + 15 > problem.right) | (diagonal + problem.left < tokens - 1) | (keys < 16):
-            for row in cutlass.range_constexpr(2):
-                key = cute.arch.lane_idx() // 4 + 8 * row
-                end = ptx.select(key < keys, diagonal + key + problem.left + 1, 0)
-                first = diagonal + key - problem.right
-                mask.hide_outside(scores, row, self._column(first), self._column(end))
-
-    def _column(self, token: Int32) -> Int32:
-        config = self.block.config
-        return cutlass.min(cutlass.max(token, 0), config.tile_tokens) * config.packed_heads
-
-    def _compute_ds(self, probs: cute.Tensor, dp: cute.Tensor, count: Int32) -> cute.Tensor:
-        """Returns dS, and writes it to shared memory for dQ."""
+    def _share_ds(self, values: cute.Tensor, count: Int32) -> cute.Tensor:
+        """Returns dS as an A operand, and writes it to shared memory for dQ."""
         block, pipeline = self.block, self.block.ds_pipeline
-        for i, delta in enumerate(self._statistic(count, TILE_ROWS)):
-            dp[i] = probs[i] * (dp[i] - delta)
-        ds = self._converted(dp)
+        ds = self._converted(values)
         words = cute.recast_tensor(ds, Int32)
         row = pipeline.stage(count) * block.config.tile_keys + self.first_key
         pipeline.producer_acquire(count)

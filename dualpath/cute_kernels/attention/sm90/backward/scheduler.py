@@ -6,7 +6,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32
 
-from dualpath.cute_kernels.attention.common.mask import visible_keys
+from dualpath.cute_kernels.attention.common import mask
 from dualpath.cute_kernels.attention.common.metadata import Metadata
 from dualpath.cute_kernels.attention.common.scheduler import tile_and_pack
 from dualpath.cute_kernels.attention.sm90.backward import arguments
@@ -61,7 +61,7 @@ class TileScheduler:
 
         # This counts Q, dO and the dQ accumulator.
         row_bytes = 128 * (3 * config.panels + config.panels_v) * config.packed_heads
-        rows = cutlass.min(q_length, problem.left + problem.right + config.tile_keys) + 1
+        rows = mask.max_keys(problem, config.tile_keys, q_length) + 1
         cached_heads = divide(divide(Int32(L2_BYTES_IN_USE // row_bytes), rows), self.packs)
         section = cutlass.min(cutlass.max(cached_heads, 1), self.args.forward.problem.heads_kv)
         key_tiles = divide(k_length + (config.tile_keys - 1), config.tile_keys)
@@ -72,8 +72,8 @@ class TileScheduler:
 
         key = key_tile * config.tile_keys
         keys = cutlass.min(k_length - key, config.tile_keys)
-        diagonal = key + problem.bottom_right * (q_length - k_length)
-        first, count = visible_keys(problem, diagonal, keys, q_length)
+        diagonal = mask.diagonal(problem, key, k_length, q_length)
+        first, count = mask.key_range(problem, diagonal, keys, q_length)
         begin = divide(first, config.tile_tokens)
         end = ptx.select(count > 0, divide(first + count - 1, config.tile_tokens) + 1, begin)
         tiles_per_part = divide(end - begin + parts - 1, parts)
@@ -113,7 +113,6 @@ class TileScheduler:
         """Returns how many earlier key tiles have this query tile among their steps."""
         config = self.config
         from_this_tile = self.token(step) - work.diagonal
-        first_key = (
-            work.key_tile * config.tile_keys + from_this_tile - self.args.forward.problem.left
-        )
-        return work.key_tile - divide(cutlass.max(first_key, 0), config.tile_keys)
+        diagonal = work.key_tile * config.tile_keys + from_this_tile
+        first_key = mask.first_key(self.args.forward.problem, diagonal)
+        return work.key_tile - divide(first_key, config.tile_keys)

@@ -10,8 +10,9 @@ import cutlass
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
-from dualpath.cute_kernels.attention.common.mask import Mask
+from dualpath.cute_kernels.attention.common import mask
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile
+from dualpath.cute_kernels.attention.common.score_mod import ScoreMod
 from dualpath.cute_kernels.attention.common.softmax import Softmax
 from dualpath.cute_kernels.attention.common.split_kv import KVSplits
 from dualpath.cute_kernels.attention.sm90.forward.block import WARP_ROWS, Block
@@ -49,7 +50,7 @@ def _value_matrices(block: Block) -> cute.Tensor:
 class Consumer:
     block: Block
     index: Int32
-    mask: Mask
+    score_mod: ScoreMod
     softmax: Softmax
     epilogue: Epilogue
     qk: cute.TiledMma
@@ -65,7 +66,7 @@ class Consumer:
 
     @staticmethod
     def create(block: Block, warp: Int32) -> "Consumer":
-        config, problem, dtype = block.config, block.args.problem, block.k.ready.box.dtype
+        config, dtype = block.config, block.k.ready.box.dtype
         qk = wgmma.tiled_mma(dtype, config.tile_keys)
         # ptxas refuses an instruction with more operands than a thread has registers at launch.
         columns = min(config.head_dim_v, 128 if config.decoders else 256)
@@ -87,8 +88,8 @@ class Consumer:
         return Consumer(
             block,
             warp >> 2,
-            Mask(problem.left, problem.right, first_row, block.packing, config.tile_keys),
-            Softmax.create(problem, config.softcap, config.fp8),
+            ScoreMod.create(block.args, config),
+            Softmax.create(config.fp8),
             Epilogue(block, warp, first_row, cute.make_rmem_tensor(2, Float32)),
             qk,
             pv,
@@ -251,10 +252,8 @@ class Consumer:
             self.carry.rescale(self.softmax.row_scale)
 
     def _matrix(self, kv_count: Int32) -> Int32:
-        block = self.block
-        return block.k.pipeline.stage(kv_count) * block.config.feature_splits + block.feature_split(
-            self.index
-        )
+        block, stage = self.block, self.block.k.pipeline.stage(kv_count)
+        return stage * block.config.feature_splits + block.feature_split(self.index)
 
     def _wait_pv(self, kv_count: Int32, end_basic_block: bool = True) -> None:
         # This wait never blocks, but its loop ends a basic block. Without that, ptxas hoists the
@@ -274,24 +273,24 @@ class Consumer:
         overlaps_pv: bool = True,
     ) -> None:
         """Waits for a QK GEMM and turns its scores into P, overlapping a PV GEMM if one runs."""
-        config, softmax, scores = self.block.config, self.softmax, self.scores
-        descale = ptx.reinterpret(work.logit_descale, Float32)
-        scale_log2, early = softmax.factor(descale)
-        place = (work.diagonal - key, work.keys - key, work.heads)
-        last, masked = work.keys - key <= config.tile_keys, self.mask.may_hide(*place)
+        block, config, scores = self.block, self.block.config, self.scores
+        score_mod, softmax, first_row = self.score_mod, self.softmax, self.epilogue.first_row
+        tile = mask.ScoreTile(work, block.packing, first_row, key, WARP_ROWS, config.tile_keys)
+        prescaled, scale_log2 = score_mod.needs_prescale(tile), score_mod.logit_scale(tile)
+        last, masked = tile.keys_left <= config.tile_keys, mask.is_needed(block.args, tile)
 
         def handle_edges() -> None:
-            when(last, lambda: self.block.q_pipeline(self.index).consumer_release(q_count))
-            softmax.prescale(scores, descale)
-            self.mask.apply(scores, *place)
+            when(last, lambda: block.q_pipeline(self.index).consumer_release(q_count))
+            score_mod.prescale(scores, tile)
+            mask.apply(block.args, scores, tile)
 
         warpgroup.wait_group(int(overlaps_pv))
-        self.block.k.pipeline.consumer_release(kv_count)
+        block.k.pipeline.consumer_release(kv_count)
         if config.feature_splits > 1:
             self._exchange_scores(kv_count)
-        softmax.cap(scores, descale)
+        score_mod.apply(scores, tile)
         # A branch costs a warp dozens of cycles, so most tiles skip all three with one.
-        when(last | masked | early, handle_edges)
+        when(last | masked | prescaled, handle_edges)
         softmax.row_scale.fill(1.0)
         if first:
             softmax.begin(scores, scale_log2)
@@ -300,7 +299,7 @@ class Consumer:
         # An FP8 PV GEMM is done by now, so the conversions can interleave with the exponentials.
         if overlaps_pv and config.fp8:
             self._wait_pv(kv_count - 1, end_basic_block=first)
-        softmax.exponentiate(scores, scale_log2, volatile=True)
+        score_mod.to_probs(scores, tile, softmax, volatile=True)
         if overlaps_pv and not config.fp8:
             self._wait_pv(kv_count - 1)
         wgmma.acc_to_operand(scores, self.probs)
