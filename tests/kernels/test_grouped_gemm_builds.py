@@ -39,7 +39,9 @@ def test_hopper_kernel_neither_spills_nor_serialises(weights, sizes):
     code, registers, spilled, _ = offline.cute_kernel(build)
     assert not spilled
     # With fewer at launch, the maths warps would wait for ever for theirs.
-    needed = config_sm90.LOADER_REGISTERS + config_sm90.WARPGROUPS * config_sm90.MATHS_REGISTERS
+    needed = (
+        config_sm90.PRODUCER_REGISTERS + config_sm90.WARPGROUPS * config_sm90.CONSUMER_REGISTERS
+    )
     assert max(registers) * (1 + config_sm90.WARPGROUPS) >= needed
     assert code.count("GMMA") >= 4 * code.count("WARPGROUP.ARRIVE") > 0
     assert "UTMALDG" in code

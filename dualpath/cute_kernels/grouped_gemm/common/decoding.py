@@ -1,8 +1,9 @@
-"""MXFP8 and NVFP4 weights, decoded in registers to pairs of 16-bit values.
+"""Decodes MXFP8 and NVFP4 weights in registers, to pairs of 16-bit values.
 
-A product wants each of four neighbouring threads to hold two in every eight elements of a row. Here
-a thread takes a contiguous quarter of the row instead, so that it loads whole words and needs few
-scales. A sum doesn't care about order, provided that the tokens have the same one: see `reorder`.
+An MMA wants each of four neighbouring threads to hold two in every eight elements of a row. Here a
+thread takes a contiguous quarter of the row instead, so that it loads whole words and needs few
+scales. A dot product doesn't care about order, provided that the tokens have the same one: see
+`reorder`.
 """
 
 from collections.abc import Sequence
@@ -20,15 +21,15 @@ from dualpath.specs.grouped_gemm import NVFP4_RANGE, Storage
 
 
 def reorder(words: list[Int32], weights: Encoding) -> list[Int32]:
-    """Eight 16-bit values, paired as eight weights are when they are decoded."""
+    """Pairs eight 16-bit values in the way that decoding pairs eight weights."""
     if weights.per_byte == 1:
         return words
     return [ptx.prmt(words[i // 2], words[i // 2 + 2], (0x5410, 0x7632)[i % 2]) for i in range(4)]
 
 
 def read_factors(tiling: Tiling, row_scales: Int32, step: Int32, dtype: Any) -> list[Int32]:
-    """For the blocks in this thread's quarter of a row, whose scales are in shared memory."""
-    length, quarter = tiling.storage.weights.block, tiling.depth // 4
+    """Reads from shared memory the factors of the blocks in this thread's quarter of a row."""
+    length, quarter = tiling.storage.weights.block, tiling.tile_k // 4
     blocks, first = max(quarter // length, 1), (4 * step + cute.arch.lane_idx() % 4) * quarter
     byte = divide(first, length) & (4 * tiling.scale_words - 1)
     scales = ptx.load_shared(row_scales + byte, blocks)
@@ -40,7 +41,7 @@ def read_factors(tiling: Tiling, row_scales: Int32, step: Int32, dtype: Any) -> 
 def decode(
     storage: Storage, words: Sequence[Int32], factors: Sequence[Int32], dtype: Any
 ) -> list[Int32]:
-    """A quarter of a row. Each product takes the next two pairs."""
+    """Decodes a quarter of a row. Each MMA takes the next two pairs."""
     pairs = []
     for i, word in enumerate(words):
         if storage.weights.element == "e2m1":
@@ -51,14 +52,14 @@ def decode(
 
 
 def nvfp4_gain(amax: Array, group: Int32, dtype: Any) -> Float32:
-    """For the sums. Decoded weights are exact, but lack the amax and are too small."""
+    """Returns the accumulators' factor: decoded weights are exact, but small and lack the amax."""
     (bits,) = ptx.load_if(True, amax.address + Int64(group) * amax.stride, 4)
     shortfall = 2.0**8 if dtype is cutlass.BFloat16 else 2.0**7
     return ptx.reinterpret(bits, Float32) * (shortfall / NVFP4_RANGE)
 
 
 def _nvfp4_factors(scales: Int32, dtype: Any) -> list[Int32]:
-    """What `_nvfp4` takes, for each of four E4M3 scales: the scale, as large as `dtype` allows."""
+    """Returns `_nvfp4`'s factor for each of four E4M3 scales, as large as `dtype` allows."""
     factors = []
     for pair in (scales, scales >> 16):
         halves = fp8.pair_to_halves(pair, False)
@@ -67,17 +68,17 @@ def _nvfp4_factors(scales: Int32, dtype: Any) -> list[Int32]:
                 bits = ptx.reinterpret(scale * 2.0**118, Int32)
                 factors.append(ptx.prmt(bits, bits, 0x3232))
         else:
-            both = ptx.multiply_pairs(halves, Int32(0x58005800), dtype)  # by 2^7
+            both = ptx.multiply_pairs(halves, Int32(0x58005800), dtype)  # This multiplies by 2^7.
             factors += [ptx.prmt(both, both, half) for half in (0x1010, 0x3232)]
     return factors
 
 
 def _nvfp4(word: Int32, factor: Int32, dtype: Any) -> list[Int32]:
-    """Eight codes, as the pairs (0, 4), (1, 5), (2, 6) and (3, 7).
+    """Decodes eight codes, as the pairs (0, 4), (1, 5), (2, 6) and (3, 7).
 
-    A code's three magnitude bits, put astride the end of a float's exponent field, read as its
-    value times a tiny power of two, subnormal included. Its sign has further to go, so two codes at
-    a time first get their signs moved that much away.
+    A code's three magnitude bits, placed across the end of a float's exponent field, read as its
+    value times a tiny power of two, subnormals included. Its sign has further to go, so the signs
+    are first moved that much further, for two codes at a time.
     """
     if dtype is cutlass.BFloat16:
         low = ptx.lop3_select(0x00770077, word, word << 6)
@@ -91,13 +92,13 @@ def _nvfp4(word: Int32, factor: Int32, dtype: Any) -> list[Int32]:
 
 
 def _mxfp8_factor(exponent: Int32, dtype: Any) -> Int32:
-    """What `_mxfp8` takes for an E8M0 scale: a pair in BF16, whose range suffices, or FP32."""
+    """Returns `_mxfp8`'s factor for an E8M0 scale: a pair in BF16, which has the range, or FP32."""
     bits = ptx.select(exponent == 255, Int32(0x7FC00000), cutlass.max(exponent << 23, 1 << 22))
     return ptx.prmt(bits, bits, 0x3232) if dtype is cutlass.BFloat16 else bits
 
 
 def _mxfp8(word: Int32, factor: Int32, e5m2: bool, dtype: Any) -> list[Int32]:
-    """Four elements, as the pairs (0, 1) and (2, 3)."""
+    """Decodes four elements, as the pairs (0, 1) and (2, 3)."""
     pairs = []
     for two in (word, word >> 16):
         low, high = ptx.unpack_pair(fp8.pair_to_halves(two, e5m2), cutlass.Float16)

@@ -88,7 +88,7 @@ def launch(
     (rows, columns), groups, features = tokens.shape, len(call.offsets), out.shape[-1]
     counter = reordered = tokens.new_empty(1, dtype=torch.int32)
     if config.storage.decoded:
-        reordered = tokens.new_empty(rows, round_up(columns, config.depth))
+        reordered = tokens.new_empty(rows, round_up(columns, config.tile_k))
     if config.order == "gradient":
         most_down = groups * -(-columns // config.tokens)
     else:

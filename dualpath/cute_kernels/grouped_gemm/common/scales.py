@@ -1,4 +1,4 @@
-"""One warp's asynchronous copies of a stage's scales to shared memory.
+"""Copies a stage's scales to shared memory with one warp's `cp.async`.
 
 They go a word at a time, because rows of scales lack the alignment that TMA needs. What lies
 outside a tensor arrives as 0.
@@ -10,12 +10,12 @@ from cutlass import Int32, Int64, cute
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide, divide_up
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
-from dualpath.cute_kernels.grouped_gemm.common.scheduler import Tile
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.specs.grouped_gemm import Storage
 
 
-def _line(args: Arguments, tile: Tile, feature: Int32) -> Int32:
-    """The row of the folded weights, as their scales count it."""
+def _line(args: Arguments, tile: WorkTile, feature: Int32) -> Int32:
+    """Returns a feature's line in the scales, where the groups lie one below the other."""
     return tile.group * args.scale_lines + feature
 
 
@@ -23,14 +23,14 @@ def _line(args: Arguments, tile: Tile, feature: Int32) -> Int32:
 def copy_byte_scales(
     args: Arguments,
     storage: cutlass.Constexpr,
-    tile: Tile,
+    tile: WorkTile,
     column: Int32,
     shape: cutlass.Constexpr,
     target: Int32,
 ) -> None:
-    """`shape` = (features, words) of MXFP8 or NVFP4 scales, from the word that covers `column`.
+    """Copies MXFP8 or NVFP4 scales, starting from the word that covers `column`.
 
-    `features` is a power of two, from 32 to 128.
+    `shape` is (features, words), and `features` is a power of two from 32 to 128.
     """
     (features, words), block = shape, storage.weights.block
     lane, stride = cute.arch.lane_idx(), Int32(args.weight_scales.stride)
@@ -39,13 +39,13 @@ def copy_byte_scales(
     line, lines_left = _line(args, tile, feature), args.problem.features - feature
     address = args.weight_scales.address + Int64(word * (512 if storage.weights.swizzle else 4))
     target += 4 * lane
-    # This warp takes its issue slots from decoding, so the usual case has a loop without checks.
-    usual = (tile.feature + features <= args.problem.features) & (
+    # This warp competes with decoding for issue slots, so the usual case has no bounds checks.
+    in_bounds = (tile.feature + features <= args.problem.features) & (
         4 * (first_word + words) <= blocks
     )
     if cutlass.const_expr(storage.weights.swizzle):
-        usual &= (_line(args, tile, tile.feature) & features - 1) == 0
-    if usual:
+        in_bounds &= (_line(args, tile, tile.feature) & features - 1) == 0
+    if in_bounds:
         address += _line_offset(line, stride, storage.weights.swizzle)
         for i in cutlass.range_constexpr(features // lines):
             further = _line_offset(Int32(i * lines), stride, storage.weights.swizzle)
@@ -53,7 +53,7 @@ def copy_byte_scales(
     else:
         # Other libraries leave the padding of compact scales undefined, so it is not read.
         size = cutlass.min(cutlass.max(blocks - 4 * word, 0), 4)
-        # Unrolled in full, this would keep more addresses than a loader has registers.
+        # Fully unrolled, this would keep more addresses than a producer has registers.
         for _ in cutlass.range(features // lines, unroll=2):
             offset = _line_offset(line, stride, storage.weights.swizzle)
             ptx.cp_async_word(target, address + offset, ptx.select(lines_left > 0, size, 0))
@@ -68,7 +68,9 @@ def _line_offset(line: Int32, stride: Int32, swizzled: bool) -> Int64:
     return Int64(line & -128) * Int64(stride) + Int64((line & 31) * 16 + (line >> 3 & 12))
 
 
-def copy_token_scales(args: Arguments, tile: Tile, step: Int32, tokens: int, target: Int32) -> None:
+def copy_token_scales(
+    args: Arguments, tile: WorkTile, step: Int32, tokens: int, target: Int32
+) -> None:
     lane, scales = cute.arch.lane_idx(), args.token_scales
     address = scales.address + Int64(step) * scales.stride + Int64(tile.row + lane) * 4
     for first in range(0, tokens, 32):
@@ -77,9 +79,9 @@ def copy_token_scales(args: Arguments, tile: Tile, step: Int32, tokens: int, tar
 
 
 def copy_feature_scales(
-    args: Arguments, storage: Storage, tile: Tile, step: Int32, features: int, target: Int32
+    args: Arguments, storage: Storage, tile: WorkTile, step: Int32, features: int, target: Int32
 ) -> None:
-    """BlockFP8 scales, one for each of `features`."""
+    """Copies one BlockFP8 scale for each of `features`."""
     lane, scales = cute.arch.lane_idx(), args.weight_scales
     for first in range(0, features, 32):
         feature = tile.feature + first + lane

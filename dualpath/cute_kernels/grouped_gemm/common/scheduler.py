@@ -1,6 +1,6 @@
-"""Turns the number of a tile into its place, straight from the offsets.
+"""The tile scheduler, which finds a work tile from its index, straight from the offsets.
 
-One warp does it. Its lanes hold 32 groups at a time, and never go back, as claims only grow.
+One warp does it. Its lanes hold 32 groups at a time, and never go back, because claims only grow.
 """
 
 from dataclasses import dataclass
@@ -15,39 +15,42 @@ from dualpath.cute_kernels.common.lanes import warp_scan
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
 from dualpath.cute_kernels.grouped_gemm.common.config import Tiling
 
-_BAND = 8  # tiles of tokens that stay in L2 while the weights go by
+_RASTER_TILES = 8  # The most tiles of tokens that should stay in L2 while the weights stream by.
 
 
-class Tile(NamedTuple):
-    group: Int32  # -1: there is no more work, and `row` is where the last group ends
-    rows: Int32  # in a weight gradient, all of the group's
+class WorkTile(NamedTuple):
+    group: Int32  # At -1 there is no more work, and `row` is where the last group ends.
+    rows: Int32  # In a weight gradient, these are all of the group's rows.
     row: Int32
     feature: Int32
-    column: Int32  # in a weight gradient, the first of `tokens`' columns
+    column: Int32  # In a weight gradient, the tile's first column of `tokens`.
 
 
 class Cursor(NamedTuple):
-    """This lane's group."""
+    """The group that this lane holds."""
 
     group: Int32
     start: Int32
     end: Int32
-    tiles_end: Int32  # the tiles of all groups up to this one
+    tiles_end: Int32  # The number of work tiles up to and including this group.
 
     @staticmethod
     def before_first() -> "Cursor":
         return Cursor(cute.arch.lane_idx() - 32, Int32(0), Int32(0), Int32(0))
 
 
-def count_steps(tiling: Tiling, args: Arguments, tile: Tile) -> Int32:
+def count_steps(tiling: Tiling, args: Arguments, tile: WorkTile) -> Int32:
     if tiling.order == "gradient":
         # An empty group takes one step of zeros.
-        return cutlass.max(divide_up(tile.rows, tiling.depth), 1)
-    return divide_up(args.problem.columns, tiling.depth)
+        return cutlass.max(divide_up(tile.rows, tiling.tile_k), 1)
+    return divide_up(args.problem.columns, tiling.tile_k)
 
 
-def result_rows(tiling: Tiling, args: Arguments, tile: Tile) -> tuple[Int32, Int32]:
-    """(first, count), with the matrices of a weight gradient one below the other."""
+def result_rows(tiling: Tiling, args: Arguments, tile: WorkTile) -> tuple[Int32, Int32]:
+    """Returns the tile's first row of the result, and how many it has.
+
+    The matrices of a weight gradient count as lying one below the other.
+    """
     if tiling.order != "gradient":
         return tile.row, tile.rows
     columns = args.problem.columns
@@ -55,26 +58,26 @@ def result_rows(tiling: Tiling, args: Arguments, tile: Tile) -> tuple[Int32, Int
 
 
 @dataclass(frozen=True)
-class Schedule:
+class TileScheduler:
     args: Arguments
     tokens: int
-    granule: int
+    row_multiple: int
     features: int
     gradient: bool
 
     @cute.jit
-    def locate(self, cursor: Cursor, index: Int32) -> tuple[Tile, Cursor]:
+    def locate(self, cursor: Cursor, index: Int32) -> tuple[WorkTile, Cursor]:
         last, lane = self.args.problem.groups - 1, cute.arch.lane_idx()
         passed = self._passed(cursor, index)
         while (passed == 32) & (cursor.group - lane + 31 < last):
             cursor = self._advance(cursor)
             passed = self._passed(cursor, index)
-        holder = cutlass.min(passed, 31)
-        group = cute.arch.shuffle_sync(cursor.group, holder)
-        start = cute.arch.shuffle_sync(cursor.start, holder)
-        end = cute.arch.shuffle_sync(cursor.end, holder)
-        tiles_end = cute.arch.shuffle_sync(cursor.tiles_end, holder)
-        tile = Tile(Int32(-1), Int32(0), end, Int32(0), Int32(0))
+        owner = cutlass.min(passed, 31)
+        group = cute.arch.shuffle_sync(cursor.group, owner)
+        start = cute.arch.shuffle_sync(cursor.start, owner)
+        end = cute.arch.shuffle_sync(cursor.end, owner)
+        tiles_end = cute.arch.shuffle_sync(cursor.tiles_end, owner)
+        tile = WorkTile(Int32(-1), Int32(0), end, Int32(0), Int32(0))
         if passed < 32:
             tile = self._describe(group, start, end - start, index - tiles_end)
         return tile, cursor
@@ -82,44 +85,46 @@ class Schedule:
     def _passed(self, cursor: Cursor, index: Int32) -> Int32:
         return Int32(cute.arch.popc(cute.arch.vote_ballot_sync(cursor.tiles_end <= index)))
 
-    def _down(self, rows: Int32) -> Int32:
+    def _tiles_down(self, rows: Int32) -> Int32:
         return divide_up(self.args.problem.columns if self.gradient else rows, self.tokens)
 
-    def _across(self) -> Int32:
+    def _tiles_across(self) -> Int32:
         return divide_up(self.args.problem.features, self.features)
 
     def _advance(self, cursor: Cursor) -> Cursor:
         problem, offsets = self.args.problem, self.args.offsets
         group = cursor.group + 32
         exists = group < problem.groups
-        row, tiles_before = (cute.arch.shuffle_sync(value, 31) for value in cursor[2:])
+        row, tiles_before = (
+            cute.arch.shuffle_sync(value, 31) for value in (cursor.end, cursor.tiles_end)
+        )
         (given,) = ptx.load_if(exists, offsets.address + Int64(group) * offsets.stride, 4)
         end = warp_scan(cutlass.min(cutlass.max(given, row), problem.rows), cutlass.max)
         below = cute.arch.shuffle_sync_up(end, 1, mask_and_clamp=0)
         start = ptx.select(cute.arch.lane_idx() > 0, below, row)
-        tiles = ptx.select(exists, self._down(end - start) * self._across(), 0)
+        tiles = ptx.select(exists, self._tiles_down(end - start) * self._tiles_across(), 0)
         return Cursor(group, start, end, tiles_before + warp_scan(tiles, Int32.__add__))
 
-    def _describe(self, group: Int32, start: Int32, rows: Int32, from_end: Int32) -> Tile:
-        """Tiles run down a band whose tokens stay in L2, then across it, then on to the next."""
-        down, across = self._down(rows), self._across()
+    def _describe(self, group: Int32, start: Int32, rows: Int32, from_end: Int32) -> WorkTile:
+        """Rasterises for L2: down a few tiles of tokens, then across, then the next few."""
+        down, across = self._tiles_down(rows), self._tiles_across()
         index = from_end + down * across
-        band = divide_up(down, divide_up(down, _BAND))
-        first = divide(index, band * across) * band
-        in_band, height = index - first * across, cutlass.min(band, down - first)
-        right = divide(in_band, height)
-        lower, feature = first + in_band - right * height, right * self.features
+        raster_tiles = divide_up(down, divide_up(down, _RASTER_TILES))
+        first = divide(index, raster_tiles * across) * raster_tiles
+        in_raster, height = index - first * across, cutlass.min(raster_tiles, down - first)
+        right = divide(in_raster, height)
+        lower, feature = first + in_raster - right * height, right * self.features
         if self.gradient:
-            return Tile(group, rows, start, feature, lower * self.tokens)
+            return WorkTile(group, rows, start, feature, lower * self.tokens)
         # Tiles of equal height move through the weights they share at the same pace.
-        even = divide_up(divide_up(rows, down), self.granule) * self.granule
+        even = divide_up(divide_up(rows, down), self.row_multiple) * self.row_multiple
         rows = cutlass.min(rows - lower * even, even)
-        return Tile(group, rows, start + lower * even, feature, Int32(0))
+        return WorkTile(group, rows, start + lower * even, feature, Int32(0))
 
 
 @cute.jit
 def claim_if(condition: Boolean, args: Arguments) -> Int32:
-    """Tells the one thread that asks how many tiles were claimed before this one."""
+    """Claims a tile for the one thread that asks, and returns the number of earlier claims."""
     before = Int32(0)
     if condition:
         counter = ptx.global_array(Int32, args.counter).iterator
@@ -129,7 +134,7 @@ def claim_if(condition: Boolean, args: Arguments) -> Int32:
 
 @cute.jit
 def clear_tail(args: Arguments, first_row: Int32, thread: Int32, threads: int) -> None:
-    """Zeroes the rows of no group. `threads` of every block take part."""
+    """Zeroes the rows that are in no group. `threads` threads of every block take part."""
     row_bytes = Int64(args.problem.features) * 2
     place = Int64(first_row) * row_bytes + Int64(cute.arch.block_idx()[0] * threads + thread) * 16
     while place < Int64(args.problem.rows) * row_bytes:

@@ -1,4 +1,4 @@
-"""The first kernel: it zeroes the tile counter, and reorders tokens for decoded weights."""
+"""The setup kernel, which zeroes the tile counter and reorders tokens for decoded weights."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +13,16 @@ from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments, Opera
 from dualpath.specs.grouped_gemm import Storage
 
 _THREADS = 128
-_SHARE = 32  # elements that a thread moves
+_THREAD_ELEMENTS = 32
 
 
 @dataclass(frozen=True)
 class SetupKernel:
     storage: Storage
-    depth: int  # elements are reordered within runs of this many, and rows are padded to it
+    tile_k: int  # Elements are reordered within each K tile, and rows are padded to whole ones.
 
     def padded_columns(self, args: Arguments) -> Int32:
-        return divide_up(args.problem.columns, self.depth) * self.depth
+        return divide_up(args.problem.columns, self.tile_k) * self.tile_k
 
     def reordered(self, args: Arguments) -> Operand:
         return Operand(args.reordered, Int64(self.padded_columns(args)) * 2, Int64(0))
@@ -31,7 +31,9 @@ class SetupKernel:
     def launch(self, args: Arguments, stream: Any) -> None:
         blocks = Int32(1)
         if cutlass.const_expr(self.storage.decoded):
-            threads = Int64(args.problem.rows) * Int64(self.padded_columns(args) // _SHARE)
+            threads = Int64(args.problem.rows) * Int64(
+                self.padded_columns(args) // _THREAD_ELEMENTS
+            )
             blocks = Int32((threads + (_THREADS - 1)) // _THREADS)
         self.grouped_gemm_setup(args).launch(
             grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream
@@ -47,16 +49,18 @@ class SetupKernel:
             self._reorder(args, thread)
 
     def _reorder(self, args: Arguments, thread: Int64) -> None:
-        """Takes eight elements from each quarter of a run, and interleaves their pairs."""
-        problem, shares = args.problem, Int64(self.padded_columns(args) // _SHARE)
-        row = thread // shares
-        share, exists = Int32(thread - row * shares), row < Int64(problem.rows)
-        run = divide(share, self.depth // _SHARE)
-        first = run * self.depth + 8 * (share - run * (self.depth // _SHARE))
+        """Takes eight elements from each quarter of a K tile, and interleaves their pairs."""
+        problem, row_threads = args.problem, Int64(self.padded_columns(args) // _THREAD_ELEMENTS)
+        row = thread // row_threads
+        in_row, exists = Int32(thread - row * row_threads), row < Int64(problem.rows)
+        k_tile = divide(in_row, self.tile_k // _THREAD_ELEMENTS)
+        first = k_tile * self.tile_k + 8 * (in_row - k_tile * (self.tile_k // _THREAD_ELEMENTS))
         quarters = []
-        for column in (first + quarter * self.depth // 4 for quarter in range(4)):
+        for column in (first + quarter * self.tile_k // 4 for quarter in range(4)):
             source = args.tokens.address + row * args.tokens.row_stride + Int64(2 * column)
             words = ptx.load_if(exists & (column < problem.columns), source, 16)
             quarters.append(decoding.reorder(words, self.storage.weights))
         for i, pairs in enumerate(zip(*quarters, strict=True)):
-            ptx.store_if(exists, args.reordered + thread * (2 * _SHARE) + 16 * i, 16, pairs)
+            ptx.store_if(
+                exists, args.reordered + thread * (2 * _THREAD_ELEMENTS) + 16 * i, 16, pairs
+            )

@@ -11,7 +11,7 @@ from dualpath.specs.grouped_gemm import Storage
 
 WARPS = 8
 THREADS = 32 * WARPS
-BAND_ROWS = 16  # of one instruction
+MMA_ROWS = 16  # Rows of one `mma.sync`, and so of an M tile.
 CLAIM_BYTES = 16
 HEIGHTS = (32, 128)
 
@@ -19,19 +19,19 @@ HEIGHTS = (32, 128)
 @dataclass(frozen=True)
 class GemmConfig(Tiling):
     features: int
-    warps_down: int  # they take turns at the bands of tokens, so a short tile loads them evenly
+    warps_down: int  # These warps interleave their M tiles, so that a short tile loads them evenly.
 
     @property
     def warp_features(self) -> int:
         return self.features * self.warps_down // WARPS
 
-    def bands(self, rows: int) -> int:
-        """Of each warp."""
-        return rows // (BAND_ROWS * self.warps_down)
+    def m_tiles(self, rows: int) -> int:
+        """Returns each warp's number of M tiles in a tile of `rows`."""
+        return rows // (MMA_ROWS * self.warps_down)
 
     @property
     def feature_scales(self) -> int:
-        """BlockFP8's, in a stage. A warp copies no fewer than 32."""
+        """BlockFP8 weight scales per stage. A warp copies no fewer than 32."""
         return self.features if self.scale_per_feature else 32
 
     @property
@@ -47,7 +47,7 @@ class GemmConfig(Tiling):
 
     @property
     def stages(self) -> int:
-        """As many as the smallest part holds. All GPUs get the same."""
+        """Every GPU gets as many stages as the smallest one holds."""
         return (ADA.shared_bytes - CLAIM_BYTES) // self.stage_bytes
 
 
@@ -57,13 +57,13 @@ def choose(
 ) -> GemmConfig:
     config = functools.partial(GemmConfig, dtype, storage, order, per_feature)
     if order == "gradient":
-        return config(128, 128, depth=32, features=256, warps_down=2)
+        return config(128, 128, tile_k=32, features=256, warps_down=2)
     if tokens == 32:
-        depth = 64 if storage.b is None else 128
+        tile_k = 64 if storage.b is None else 128
         features = 256 if storage.decoded and storage.weight_bits == 8 else 128
-        return config(32, 16, depth, features, warps_down=1)
+        return config(32, 16, tile_k, features, warps_down=1)
     if storage.fp8_mma:
-        return config(128, 32, depth=128, features=128, warps_down=2)
-    if storage.decoded:  # so that no two warps decode the same weights
-        return config(128, 32, depth=64, features=256, warps_down=1)
-    return config(128, 32, depth=32, features=256, warps_down=2)
+        return config(128, 32, tile_k=128, features=128, warps_down=2)
+    if storage.decoded:  # With one warp down, no two warps decode the same weights.
+        return config(128, 32, tile_k=64, features=256, warps_down=1)
+    return config(128, 32, tile_k=32, features=256, warps_down=2)

@@ -1,4 +1,4 @@
-"""Grouped GEMM on warp-wide MMA, for sm_8x and sm_12x: persistent blocks of eight equal warps."""
+"""Grouped GEMM on `mma.sync`, for sm_8x and sm_12x: persistent blocks of eight equal warps."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,8 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import (
     Cursor,
-    Schedule,
-    Tile,
+    TileScheduler,
+    WorkTile,
     claim_if,
     clear_tail,
 )
@@ -31,7 +31,7 @@ class GemmKernel:
 
     @cute.jit
     def __call__(self, args: Arguments, stream: CUstream) -> None:
-        SetupKernel(self.config.storage, self.config.depth).launch(args, stream)
+        SetupKernel(self.config.storage, self.config.tile_k).launch(args, stream)
         self.grouped_gemm_mma(args).launch(
             grid=[args.blocks, 1, 1],
             block=[THREADS, 1, 1],
@@ -47,17 +47,19 @@ class GemmKernel:
         claimed = Int32(shared.allocate(CLAIM_BYTES, CLAIM_BYTES).toint())
         warp, thread = mainloop.create(stages), cute.arch.thread_idx()[0]
         gradient = config.order == "gradient"
-        schedule = Schedule(args, config.tokens, config.granule, config.features, gradient)
+        scheduler = TileScheduler(
+            args, config.tokens, config.row_multiple, config.features, gradient
+        )
 
         # Every warp finds the block's tile for itself. The first needs no claim.
-        tile, cursor = schedule.locate(Cursor.before_first(), cute.arch.block_idx()[0])
+        tile, cursor = scheduler.locate(Cursor.before_first(), cute.arch.block_idx()[0])
         ptx.griddepcontrol_wait()
         stages.start_tile(tile)
         while tile.group >= 0:
-            self._compute_lowest(warp, tile, claimed, config.tokens)
+            self._compute_shortest(warp, tile, claimed, config.tokens)
             index = cute.arch.make_warp_uniform(ptx.load_shared(claimed, 4)[0])
-            following, cursor = schedule.locate(cursor, args.blocks + index)
-            # The next tile's first operands arrive while this one's results leave.
+            following, cursor = scheduler.locate(cursor, args.blocks + index)
+            # Loading the next tile's first stages overlaps this tile's epilogue.
             stages.start_tile(following)
             warp.store(tile)
             tile = following
@@ -65,43 +67,43 @@ class GemmKernel:
             clear_tail(args, tile.row, thread, THREADS)
 
     @cute.jit
-    def _compute_lowest(
-        self, warp: cutlass.Constexpr, tile: Tile, claimed: Int32, rows: cutlass.Constexpr
+    def _compute_shortest(
+        self, warp: cutlass.Constexpr, tile: WorkTile, claimed: Int32, rows: cutlass.Constexpr
     ) -> None:
-        """Each height has a loop of its own, without a branch."""
-        lower = rows - self.config.granule
+        """Picks the shortest height that fits. Each has its own loop, which needs no branch."""
+        lower = rows - self.config.row_multiple
         if cutlass.const_expr(lower == 0):  # noqa: SIM114
             self._compute(warp, tile, claimed, rows)
         elif tile.rows > lower:
             self._compute(warp, tile, claimed, rows)
         else:
-            self._compute_lowest(warp, tile, claimed, lower)
+            self._compute_shortest(warp, tile, claimed, lower)
 
     @cute.jit
     def _compute(
-        self, warp: cutlass.Constexpr, tile: Tile, claimed: Int32, rows: cutlass.Constexpr
+        self, warp: cutlass.Constexpr, tile: WorkTile, claimed: Int32, rows: cutlass.Constexpr
     ) -> None:
-        """Leaves every stage free, and the number of the next tile in `claimed`."""
-        bands, claims = self.config.bands(rows), cute.arch.thread_idx()[0] == 0
+        """Runs the main loop. It leaves every stage free, and the next claim in `claimed`."""
+        m_tiles, claims = self.config.m_tiles(rows), cute.arch.thread_idx()[0] == 0
         before = claim_if(claims, warp.stages.args)
         warp.begin()
         for step in cutlass.range(warp.stages.steps(tile), unroll=1):
-            self._step(warp, tile, step, bands)
+            self._step(warp, tile, step, m_tiles)
         if claims:
             ptx.store_shared(claimed, [before])
-        # Stages of zeros may be on their way, and must not land on the next tile's.
+        # Stages of zeros may still be loading, and must not overwrite the next tile's.
         ptx.cp_async_wait_all()
         cute.arch.sync_threads()
-        warp.finish(bands)
+        warp.finish(m_tiles)
 
-    def _step(self, warp: Warp, tile: Tile, step: Int32, bands: int) -> None:
+    def _step(self, warp: Warp, tile: WorkTile, step: Int32, m_tiles: int) -> None:
         stages, ahead = warp.stages, self.config.stages - 1
         ptx.cp_async_wait_group(ahead - 1)
-        # Past it, this step's stage is whole, and nobody reads the last step's any more.
+        # After this barrier, this step's stage is complete and nobody reads the previous one.
         cute.arch.sync_threads()
-        warp.step(stages.of(step), step, bands, lambda: stages.start_load(tile, step + ahead))
+        warp.step(stages.of(step), step, m_tiles, lambda: stages.start_load(tile, step + ahead))
 
 
 def entry_point(config: GemmConfig) -> tuple[Any, ...]:
-    """The function to compile and the arguments to compile it against."""
+    """Returns the function to compile and the arguments to compile it against."""
     return GemmKernel(config), placeholder(Arguments), cute.runtime.make_fake_stream()

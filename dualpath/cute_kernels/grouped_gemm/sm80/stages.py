@@ -1,4 +1,4 @@
-"""The warp-MMA kernel's operands in shared memory: how they arrive, and how a warp reads them."""
+"""Loads the warp-MMA kernel's operands into shared memory, and reads them as MMA fragments."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,25 +10,25 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.grouped_gemm.common import scales
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments, Operand
-from dualpath.cute_kernels.grouped_gemm.common.scheduler import Tile, count_steps
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, count_steps
 from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
 from dualpath.cute_kernels.grouped_gemm.sm80.config import THREADS, GemmConfig
 
-_CHUNK = 16  # bytes of one copy, and of one row of a matrix that `ldmatrix` reads
+_CHUNK = 16  # Bytes per `cp.async`, and per row of a matrix that `ldmatrix` reads.
 _BANK_BYTES = 128
 
 
-class Window(NamedTuple):
-    """What is left of a matrix, down and right from one of its elements."""
+class Region(NamedTuple):
+    """The part of a matrix that lies below and to the right of one of its elements."""
 
     address: Int64
     row_stride: Int64
     rows: Int32
     bytes: Int32
 
-    def moved(self, rows: Any, bytes: Any) -> "Window":
+    def moved(self, rows: Any, bytes: Any) -> "Region":
         address = self.address + Int64(rows) * self.row_stride + Int64(bytes)
-        return Window(address, self.row_stride, self.rows - rows, self.bytes - bytes)
+        return Region(address, self.row_stride, self.rows - rows, self.bytes - bytes)
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Panel:
     """One operand's part of a stage. Its rows are tokens or features, or K if `transposed`."""
 
     start: int
-    lines: int  # tokens or features
+    lines: int  # The number of tokens or features.
     line_bytes: int
     transposed: bool
 
@@ -53,13 +53,13 @@ class Panel:
         return self.start + self.rows * self.row_bytes
 
     def offset(self, row: Int32, byte: Int32) -> Int32:
-        """Chunks move so that the same one of eight rows lies in eight different banks."""
-        rows_per_turn = max(_BANK_BYTES // self.row_bytes, 1)
-        turn = divide(row & 7, rows_per_turn)
-        return self.start + row * self.row_bytes + (byte ^ turn * _CHUNK)
+        """Swizzles chunks, so that the same chunk of eight rows lies in different banks."""
+        rows_per_phase = max(_BANK_BYTES // self.row_bytes, 1)
+        phase = divide(row & 7, rows_per_phase)
+        return self.start + row * self.row_bytes + (byte ^ phase * _CHUNK)
 
-    def start_load(self, stage: Int32, source: Window, step: Int32) -> None:
-        """What lies outside the window arrives as zeros."""
+    def start_load(self, stage: Int32, source: Region, step: Int32) -> None:
+        """Starts loading a step's panel. What lies outside `source` arrives as zeros."""
         thread, chunks = Uint32(cute.arch.thread_idx()[0]), self.row_bytes // _CHUNK
         row, byte = Int32(thread // chunks), Int32(thread % chunks) * _CHUNK
         along_k = (step * self.rows, 0) if self.transposed else (0, step * self.row_bytes)
@@ -69,10 +69,10 @@ class Panel:
             address = mine.address + lower * mine.row_stride
             ptx.cp_async_if(lower < rows, target + lower * self.row_bytes, address, l2_prefetch=128)
 
-    def read(self, stage: Int32, first: Int32, line: int, piece: int, as_a: bool) -> list[Int32]:
-        """Lines `first + line` to 16 further, by the 32 bytes of `piece`. No bit is in both terms.
+    def read(self, stage: Int32, first: Int32, line: int, k_block: int, as_a: bool) -> list[Int32]:
+        """Loads 16 lines from `first + line` on, by the 32 bytes of `k_block`.
 
-        That is one A operand, or two B operands.
+        That is one A operand, or two B operands. `first` and `line` must have no set bit in common.
         """
         lane = cute.arch.lane_idx()
         if as_a != self.transposed:
@@ -80,9 +80,9 @@ class Panel:
         else:
             row, byte = (lane & 7) + ((lane & 16) >> 1), (lane & 8) << 1
         if self.transposed:
-            mine, lower, right = self.offset(row, 2 * first + byte), 16 * piece, 2 * line
+            mine, lower, right = self.offset(row, 2 * first + byte), 16 * k_block, 2 * line
         else:
-            mine, lower, right = self.offset(first + row, byte), line, 32 * piece
+            mine, lower, right = self.offset(first + row, byte), line, 32 * k_block
         further = lower * self.row_bytes + right // _BANK_BYTES * _BANK_BYTES
         return ptx.ldmatrix(stage + (mine ^ right % _BANK_BYTES) + further, self.transposed)
 
@@ -93,7 +93,7 @@ class Stages:
     args: Arguments
     base: Int32
     tokens: Panel
-    weights: Panel  # the scales follow it
+    weights: Panel  # The scales follow this panel.
 
     @staticmethod
     def allocate(shared: Any, config: GemmConfig, args: Arguments) -> "Stages":
@@ -107,17 +107,17 @@ class Stages:
     def of(self, step: Int32) -> Int32:
         return self.base + Int32(Uint32(step) % self.config.stages) * self.config.stage_bytes
 
-    def steps(self, tile: Tile) -> Int32:
+    def steps(self, tile: WorkTile) -> Int32:
         return count_steps(self.config, self.args, tile)
 
     @cute.jit
-    def start_tile(self, tile: Tile) -> None:
-        """Every stage must be free. One stays so, for the first step to fill."""
+    def start_tile(self, tile: WorkTile) -> None:
+        """Fills all stages but one, which the first step fills. Every stage must be free."""
         if tile.group >= 0:
             for step in cutlass.range(self.config.stages - 1, unroll=1):
                 self.start_load(tile, step)
 
-    def start_load(self, tile: Tile, step: Int32) -> None:
+    def start_load(self, tile: WorkTile, step: Int32) -> None:
         """A step past the last gets zeros, which spares the main loop a branch."""
         stage, (tokens, weights) = self.of(step), self._sources(tile)
         self.tokens.start_load(stage, tokens, step)
@@ -126,39 +126,39 @@ class Stages:
             self._start_scales(tile, step, stage + self.weights.end)
         ptx.cp_async_commit_group()
 
-    def _sources(self, tile: Tile) -> tuple[Window, Window]:
+    def _sources(self, tile: WorkTile) -> tuple[Region, Region]:
         config, args = self.config, self.args
-        _, _, features, columns = args.problem
+        features, columns = args.problem.features, args.problem.columns
 
-        def group_rows(operand: Operand, row_bytes: Int32) -> Window:
+        def group_rows(operand: Operand, row_bytes: Int32) -> Region:
             address = operand.address + Int64(tile.row) * operand.row_stride
-            return Window(address, operand.row_stride, tile.rows, row_bytes)
+            return Region(address, operand.row_stride, tile.rows, row_bytes)
 
         if config.order == "gradient":
             return (
                 group_rows(args.tokens, 2 * columns).moved(0, 2 * tile.column),
                 group_rows(args.weights, 2 * features).moved(0, 2 * tile.feature),
             )
-        tokens = group_rows(args.tokens, columns * (config.token_row_bytes // config.depth))
+        tokens = group_rows(args.tokens, columns * (config.token_row_bytes // config.tile_k))
         if config.storage.decoded:
-            reordered = SetupKernel(config.storage, config.depth).reordered(args)
+            reordered = SetupKernel(config.storage, config.tile_k).reordered(args)
             tokens = group_rows(reordered, Int32(reordered.row_stride))
         address, row_stride, group_stride = args.weights
         matrix = address + Int64(tile.group) * group_stride, row_stride
         if config.order == "columns":
-            return tokens, Window(*matrix, columns, 2 * features).moved(0, 2 * tile.feature)
-        row_bytes = divide(columns * (2 * config.weight_row_bytes // config.depth), 2)
-        return tokens, Window(*matrix, features, row_bytes).moved(tile.feature, 0)
+            return tokens, Region(*matrix, columns, 2 * features).moved(0, 2 * tile.feature)
+        row_bytes = divide(columns * (2 * config.weight_row_bytes // config.tile_k), 2)
+        return tokens, Region(*matrix, features, row_bytes).moved(tile.feature, 0)
 
     @cute.jit
-    def _start_scales(self, tile: Tile, step: Int32, target: Int32) -> None:
+    def _start_scales(self, tile: WorkTile, step: Int32, target: Int32) -> None:
         config, args, warp = self.config, self.args, cute.arch.thread_idx()[0] >> 5
         if step < self.steps(tile):
             if cutlass.const_expr(config.storage.decoded):
                 if 32 * warp < config.features:
                     share = tile._replace(feature=tile.feature + 32 * warp)
                     words = config.scale_words
-                    column, place = step * config.depth, target + 32 * warp * 4 * words
+                    column, place = step * config.tile_k, target + 32 * warp * 4 * words
                     scales.copy_byte_scales(args, config.storage, share, column, (32, words), place)
             elif warp == 0:
                 scales.copy_token_scales(args, tile, step, config.tokens, target)

@@ -1,4 +1,4 @@
-"""What the warps of one Hopper block share: descriptors, shared memory and its rings."""
+"""What the warps of one Hopper block share: TMA descriptors, shared memory and pipelines."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.panels import Descriptor
 from dualpath.cute_kernels.common.pipeline import Pipeline
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments, Operand
-from dualpath.cute_kernels.grouped_gemm.common.scheduler import Tile, count_steps
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, count_steps
 from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
 from dualpath.cute_kernels.grouped_gemm.sm90.config import (
     FEATURES,
@@ -21,8 +21,8 @@ from dualpath.cute_kernels.grouped_gemm.sm90.config import (
 )
 from dualpath.cute_kernels.grouped_gemm.sm90.tma import Box
 
-_TILE_SLOTS = 4
-_TILE_BYTES = 4 * len(Tile._fields)
+_TILE_STAGES = 4
+_TILE_BYTES = 4 * len(WorkTile._fields)
 WARP_STAGING_BYTES = 16 * PANEL_BYTES
 
 
@@ -33,12 +33,12 @@ class Descriptors(NamedTuple):
 
 
 def token_box(config: GemmConfig) -> Box:
-    return Box(config.depth if config.order == "gradient" else config.box_rows)
+    return Box(config.tile_k if config.order == "gradient" else config.box_rows)
 
 
 def weight_box(config: GemmConfig) -> Box:
     if config.order != "rows":
-        return Box(config.depth)
+        return Box(config.tile_k)
     return Box(FEATURES, min(config.weight_row_bytes, PANEL_BYTES))
 
 
@@ -57,31 +57,33 @@ def describe(config: GemmConfig, args: Arguments) -> Descriptors:
             box.describe_clipped(load, args.weights, 2 * features, rows),
             out_box(config).describe_clipped(store, out, 2 * features, groups * columns),
         )
-    tokens, token_bytes = args.tokens, columns * (config.token_row_bytes // config.depth)
+    tokens, token_bytes = args.tokens, columns * (config.token_row_bytes // config.tile_k)
     if config.storage.decoded:
-        tokens = SetupKernel(config.storage, config.depth).reordered(args)
+        tokens = SetupKernel(config.storage, config.tile_k).reordered(args)
         token_bytes = Int32(tokens.row_stride)
     if config.order == "columns":
         matrix = 2 * features, columns
     else:
-        matrix = columns * (2 * config.weight_row_bytes // config.depth) // 2, features
+        matrix = columns * (2 * config.weight_row_bytes // config.tile_k) // 2, features
     return Descriptors(
         # A token reaches only its own row of the result, so it is enough to clip the stores.
-        token_box(config).describe(shared_load, tokens[:2], (token_bytes, rows)),
+        token_box(config).describe(
+            shared_load, (tokens.address, tokens.row_stride), (token_bytes, rows)
+        ),
         box.describe(load, args.weights, (*matrix, groups)),
         out_box(config).describe_clipped(store, out, 2 * features, rows),
     )
 
 
 @dataclass(frozen=True)
-class Slots:
-    """Equal pieces of shared memory."""
+class Buffers:
+    """An array of equal buffers in shared memory."""
 
     base: Int32
     bytes: int
 
-    def address(self, slot: Int32) -> Int32:
-        return self.base + slot * self.bytes
+    def address(self, index: Int32) -> Int32:
+        return self.base + index * self.bytes
 
 
 @dataclass(frozen=True)
@@ -89,24 +91,25 @@ class Block:
     config: GemmConfig
     args: Arguments
     descriptors: Descriptors
-    tokens: Slots  # by stage, like the weights and the scales
-    weights: Slots
-    staging: Slots  # by maths warpgroup
-    scales: Slots
-    tiles: Slots
+    tokens: Buffers  # One per stage, as for the weights and the scales.
+    weights: Buffers
+    staging: Buffers  # One per consumer warpgroup.
+    scales: Buffers
+    tiles: Buffers
     pipeline: Pipeline
     tile_pipeline: (
-        Pipeline  # only the first block of a cluster writes tiles, so all release them to it
+        # Only a cluster's first block produces work tiles, so all blocks release them to it.
+        Pipeline
     )
-    claim_barrier: cute.Pointer  # completes once per tile, when the next one should be claimed
+    claim_barrier: cute.Pointer  # Completes once per work tile, when it is time to claim the next.
 
     @staticmethod
     def allocate(config: GemmConfig, args: Arguments, descriptors: Descriptors) -> "Block":
         shared = cutlass.memory.SmemAllocator()
 
-        def slots(count: int, size: int, alignment: int = 1024) -> Slots:
+        def buffers(count: int, size: int, alignment: int = 1024) -> Buffers:
             base = shared.allocate(max(count * size, 16), byte_alignment=alignment)
-            return Slots(Int32(base.toint()), size)
+            return Buffers(Int32(base.toint()), size)
 
         scale_words, staging = 0, 2 * out_box(config).bytes
         if config.storage.decoded:
@@ -117,18 +120,18 @@ class Block:
             config,
             args,
             descriptors,
-            slots(config.stages, config.tokens * config.token_row_bytes),
-            slots(config.stages, FEATURES * config.weight_row_bytes),
-            slots(WARPGROUPS, staging),
-            slots(config.stages, 4 * scale_words, 16),
-            slots(_TILE_SLOTS, _TILE_BYTES, 16),
+            buffers(config.stages, config.tokens * config.token_row_bytes),
+            buffers(config.stages, FEATURES * config.weight_row_bytes),
+            buffers(WARPGROUPS, staging),
+            buffers(config.stages, 4 * scale_words, 16),
+            buffers(_TILE_STAGES, _TILE_BYTES, 16),
             Pipeline.allocate(shared, config.stages),
-            Pipeline.allocate(shared, _TILE_SLOTS),
+            Pipeline.allocate(shared, _TILE_STAGES),
             shared.allocate_array(Int64, 1),
         )
 
     def initialize(self) -> None:
-        """For one thread, before a cluster-wide barrier."""
+        """One thread calls this, before a cluster-wide barrier."""
         config, has_scales = self.config, self.config.storage.b is not None
         consumer_warps = 4 * WARPGROUPS
         # Every lane of the warp that copies scales arrives by itself.
@@ -141,24 +144,27 @@ class Block:
     def rank(self) -> Int32:
         return cute.arch.block_idx()[0] % self.config.cluster
 
-    def steps(self, tile: Tile) -> Int32:
+    def steps(self, tile: WorkTile) -> Int32:
         return count_steps(self.config, self.args, tile)
 
-    def release_stage(self, item: Int32) -> None:
-        """Every block of the cluster loads into it, so each must hear of this."""
+    def release_stage(self, count: Int32) -> None:
+        """Every block of the cluster multicasts into the stage, so each of them gets an arrival."""
         if self.config.cluster == 1:
-            self.pipeline.consumer_release(item)
+            self.pipeline.consumer_release(count)
         else:
             lane = cute.arch.lane_idx()
-            barrier = self.pipeline.empty_barrier(item)
+            barrier = self.pipeline.empty_barrier(count)
             ptx.mbarrier_arrive_cluster_if(lane < self.config.cluster, lane, Int32(barrier.toint()))
 
     @cute.jit
-    def send_tile(self, item: Int32, tile: Tile) -> None:
+    def send_tile(self, tile_count: Int32, tile: WorkTile) -> None:
         """Lane r sends the tile to the block of rank r."""
-        address, lane = self.tiles.address(self.tile_pipeline.stage(item)), cute.arch.lane_idx()
-        barrier = self.tile_pipeline.full_barrier(item)
-        self.tile_pipeline.producer_acquire(item)
+        address, lane = (
+            self.tiles.address(self.tile_pipeline.stage(tile_count)),
+            cute.arch.lane_idx(),
+        )
+        barrier = self.tile_pipeline.full_barrier(tile_count)
+        self.tile_pipeline.producer_acquire(tile_count)
         if lane < self.config.cluster:
             if cutlass.const_expr(self.config.cluster == 1):
                 for i in cutlass.range_constexpr(len(tile)):
@@ -168,15 +174,15 @@ class Block:
                 ptx.st_async_cluster(lane, address, Int32(barrier.toint()), tile)
         cute.arch.sync_warp()
 
-    def receive_tile(self, item: Int32) -> Tile:
-        self.tile_pipeline.consumer_wait(item)
-        address = self.tiles.address(self.tile_pipeline.stage(item))
+    def receive_tile(self, tile_count: Int32) -> WorkTile:
+        self.tile_pipeline.consumer_wait(tile_count)
+        address = self.tiles.address(self.tile_pipeline.stage(tile_count))
         words = (ptx.load_shared(address + at, 4)[0] for at in range(0, _TILE_BYTES, 4))
-        tile = Tile(*map(cute.arch.make_warp_uniform, words))
+        tile = WorkTile(*map(cute.arch.make_warp_uniform, words))
         cute.arch.sync_warp()
         if self.config.cluster == 1:
-            self.tile_pipeline.consumer_release(item)
+            self.tile_pipeline.consumer_release(tile_count)
         else:
-            barrier = Int32(self.tile_pipeline.empty_barrier(item).toint())
+            barrier = Int32(self.tile_pipeline.empty_barrier(tile_count).toint())
             ptx.mbarrier_arrive_cluster_if(cute.arch.lane_idx() == 0, Int32(0), barrier)
         return tile._replace(feature=tile.feature + self.rank * FEATURES)

@@ -8,39 +8,39 @@ import torch
 from dualpath.cute_kernels.grouped_gemm.common.config import Tiling
 from dualpath.specs.grouped_gemm import Storage
 
-WARPGROUPS, WARPGROUP_FEATURES = 2, 64  # for the maths
+WARPGROUPS, WARPGROUP_FEATURES = 2, 64  # These count only the consumers.
 FEATURES = WARPGROUPS * WARPGROUP_FEATURES
-LOADER_REGISTERS, MATHS_REGISTERS = 40, 232
-PANEL_BYTES = 128  # of a row, in one swizzle atom
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+PANEL_BYTES = 128  # The width of a swizzle atom.
 HEIGHTS = (32, 128, 256)
 
 
 @dataclass(frozen=True)
 class GemmConfig(Tiling):
     stages: int
-    cluster: int = 1  # blocks with neighbouring features, which share the loading of tokens
+    cluster: int = 1  # Blocks with neighbouring features, which multicast their tokens.
 
     @property
     def box_rows(self) -> int:
-        """Tokens move this many at a time, in and out."""
-        return min(2 * self.granule, self.tokens // 2, 64)
+        """Tokens per TMA box, for both loads and stores."""
+        return min(2 * self.row_multiple, self.tokens // 2, 64)
 
 
 @functools.cache
 def choose(
     dtype: torch.dtype, storage: Storage, order: str, per_feature: bool, tokens: int
 ) -> GemmConfig:
-    """Room for fewer `tokens` leaves more for weights on their way. Not every kind has a choice."""
+    """Fewer `tokens` leave more room for weights in flight. Not every kind has a choice."""
     config = functools.partial(GemmConfig, dtype, storage, order, per_feature)
     if storage.fp8_mma:
-        return config(256, 128, depth=128, stages=4, cluster=2)
+        return config(256, 128, tile_k=128, stages=4, cluster=2)
     if order == "gradient":
-        return config(256, 256, depth=64, stages=4, cluster=2)
+        return config(256, 256, tile_k=64, stages=4, cluster=2)
     if tokens == 32:
-        depth, stages = {16: (128, 5), 8: (256, 4), 4: (256, 6)}[storage.weight_bits]
-        return config(32, 16, depth, stages)
+        tile_k, stages = {16: (128, 5), 8: (256, 4), 4: (256, 6)}[storage.weight_bits]
+        return config(32, 16, tile_k, stages)
     if tokens == 128 and storage.decoded:
-        return config(128, 32, depth=128, stages=4)
+        return config(128, 32, tile_k=128, stages=4)
     if tokens == 128:
-        return config(128, 32, depth=64, stages=6, cluster=2)
-    return config(256, 32, depth=64, stages=5 if storage.weight_bits == 4 else 4, cluster=2)
+        return config(128, 32, tile_k=64, stages=6, cluster=2)
+    return config(256, 32, tile_k=64, stages=5 if storage.weight_bits == 4 else 4, cluster=2)

@@ -1,7 +1,7 @@
-"""A maths warpgroup for 16-bit tokens: 64 features of each tile.
+"""A consumer warpgroup for 16-bit tokens, which computes 64 features of each tile.
 
 It computes the transposed result. Weights are wgmma's A operand, which may come from registers,
-where they are decoded. Tokens are its B operand, whose width can follow the rows a tile has.
+where they are decoded. Tokens are its B operand, whose width can follow the rows that a tile has.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from dualpath.cute_kernels.common import ptx, wgmma
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.panels import PANEL
 from dualpath.cute_kernels.grouped_gemm.common import decoding
-from dualpath.cute_kernels.grouped_gemm.common.scheduler import Tile
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.cute_kernels.grouped_gemm.sm90.block import Block
 from dualpath.cute_kernels.grouped_gemm.sm90.config import (
     FEATURES,
@@ -30,7 +30,7 @@ from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
 class Consumer:
     block: Block
     index: Int32
-    warp: Int32  # within the warpgroup
+    warp: Int32  # The index within the warpgroup.
     epilogue: Epilogue
 
     @staticmethod
@@ -38,17 +38,17 @@ class Consumer:
         return Consumer(block, index, warp, Epilogue.create(block, index, warp))
 
     @cute.jit
-    def run(self) -> Tile:
-        """Returns the record that ended the work."""
+    def run(self) -> WorkTile:
+        """Returns the empty work tile that marks the end."""
         block, config = self.block, self.block.config
-        item, count = Int32(0), Int32(0)
-        tile = block.receive_tile(item)
+        tile_count, count = Int32(0), Int32(0)
+        tile = block.receive_tile(tile_count)
         while tile.group >= 0:
-            self.epilogue.store_all_but(block.steps(tile))  # each step stores a box
+            self.epilogue.store_all_but(block.steps(tile))  # Each step stores one box.
             self._compute_narrowest(tile, count, config.tokens)
             count += block.steps(tile)
-            item += 1
-            tile = block.receive_tile(item)
+            tile_count += 1
+            tile = block.receive_tile(tile_count)
         self.epilogue.finish()
         return tile
 
@@ -57,9 +57,9 @@ class Consumer:
         return element_type(self.block.config.dtype)
 
     @cute.jit
-    def _compute_narrowest(self, tile: Tile, count: Int32, width: cutlass.Constexpr) -> None:
-        """A product's width is part of the instruction, so each has a loop of its own."""
-        narrower = width - self.block.config.granule
+    def _compute_narrowest(self, tile: WorkTile, count: Int32, width: cutlass.Constexpr) -> None:
+        """An MMA's width is part of the instruction, so each width has its own loop."""
+        narrower = width - self.block.config.row_multiple
         if cutlass.const_expr(narrower == 0):  # noqa: SIM114
             self._compute(tile, count, width)
         elif tile.rows > narrower:
@@ -67,113 +67,107 @@ class Consumer:
         else:
             self._compute_narrowest(tile, count, narrower)
 
-    def _compute(self, tile: Tile, count: Int32, width: int) -> None:
+    def _compute(self, tile: WorkTile, count: Int32, width: int) -> None:
         config, factor = self.block.config, None
         if config.storage.tensor_scale:
             factor = decoding.nvfp4_gain(self.block.args.amax, tile.group, self._dtype)
         if config.storage.decoded:
-            product = wgmma.tiled_mma(self._dtype, width, "registers")
-            sums = self._multiply_decoded(product, tile, count)
+            mma = wgmma.tiled_mma(self._dtype, width, "registers")
+            acc = self._mainloop_decoded(mma, tile, count)
         else:
             a = "rows" if config.order == "rows" else "columns"
             b = "columns" if config.order == "gradient" else "rows"
-            sums = self._multiply(wgmma.tiled_mma(self._dtype, width, a, b), tile, count)
-        values = sums.load()
+            acc = self._mainloop(wgmma.tiled_mma(self._dtype, width, a, b), tile, count)
+        values = acc.load()
         if factor is not None:
             values *= factor
         starts = range(0, width // 2, 2)
-        self.epilogue.take(
+        self.epilogue.hold(
             tile, [ptx.pack_pair(values[i], values[i + 1], self._dtype) for i in starts]
         )
 
-    def _tokens(self, product: cute.TiledMma) -> cute.Tensor:
-        config, slots = self.block.config, self.block.tokens
-        base, stages = shared_pointer(self._dtype, slots.base), (config.stages, slots.bytes // 2)
+    def _tokens(self, mma: cute.TiledMma) -> cute.Tensor:
+        config, buffers = self.block.config, self.block.tokens
+        base = shared_pointer(self._dtype, buffers.base)
+        stages = config.stages, buffers.bytes // 2
         if config.order == "gradient":
-            panels = config.tokens // PANEL, config.depth * PANEL
-            return wgmma.fragment_b(
-                product, wgmma.matrices(base, config.depth, panels, stages, True)
-            )
-        panels, width = (config.depth // PANEL, config.tokens * PANEL), product.op.shape_mnk[1]
-        return wgmma.fragment_b(product, wgmma.matrices(base, width, panels, stages))
+            panels = config.tokens // PANEL, config.tile_k * PANEL
+            return wgmma.fragment_b(mma, wgmma.matrices(base, config.tile_k, panels, stages, True))
+        panels, width = (config.tile_k // PANEL, config.tokens * PANEL), mma.op.shape_mnk[1]
+        return wgmma.fragment_b(mma, wgmma.matrices(base, width, panels, stages))
 
-    def _weights(self, product: cute.TiledMma) -> cute.Tensor:
-        config, slots = self.block.config, self.block.weights
-        rows = WARPGROUP_FEATURES if config.order == "rows" else config.depth
-        base = shared_pointer(self._dtype, slots.base + self.index * (rows * PANEL_BYTES))
-        panels = config.depth // PANEL if config.order == "rows" else 1, FEATURES * PANEL
-        stages = config.stages, slots.bytes // 2
+    def _weights(self, mma: cute.TiledMma) -> cute.Tensor:
+        config, buffers = self.block.config, self.block.weights
+        rows = WARPGROUP_FEATURES if config.order == "rows" else config.tile_k
+        base = shared_pointer(self._dtype, buffers.base + self.index * (rows * PANEL_BYTES))
+        panels = config.tile_k // PANEL if config.order == "rows" else 1, FEATURES * PANEL
+        stages = config.stages, buffers.bytes // 2
         matrices = wgmma.matrices(base, rows, panels, stages, config.order != "rows")
-        return wgmma.fragment_a(product, matrices)
+        return wgmma.fragment_a(mma, matrices)
 
     @cute.jit
-    def _multiply(self, product: cute.TiledMma, tile: Tile, first: Int32) -> cute.Tensor:
+    def _mainloop(self, mma: cute.TiledMma, tile: WorkTile, first: Int32) -> cute.Tensor:
         block, pipeline = self.block, self.block.pipeline
-        weights, tokens = self._weights(product), self._tokens(product)
-        sums, end = _zeros(product), first + block.steps(tile)
+        weights, tokens = self._weights(mma), self._tokens(mma)
+        acc, end = _zeros(mma), first + block.steps(tile)
         for count in cutlass.range(first, end, unroll=1):
             pipeline.consumer_wait(count)
-            stage = (None, None, None, pipeline.stage(count))
-            wgmma.gemm(product, sums, weights[stage], tokens[stage], block.config.depth, True)
+            in_stage = (None, None, None, pipeline.stage(count))
+            wgmma.gemm(mma, acc, weights[in_stage], tokens[in_stage], block.config.tile_k, True)
             warpgroup.wait_group(1)
             if count > first:
                 block.release_stage(count - 1)
             self.epilogue.store_one()
         warpgroup.wait_group(0)
         block.release_stage(end - 1)
-        return sums
+        return acc
 
     @cute.jit
-    def _multiply_decoded(self, product: cute.TiledMma, tile: Tile, first: Int32) -> cute.Tensor:
+    def _mainloop_decoded(self, mma: cute.TiledMma, tile: WorkTile, first: Int32) -> cute.Tensor:
         """While this warpgroup decodes, another one has the tensor cores."""
         block, pipeline = self.block, self.block.pipeline
-        tokens, sums = self._tokens(product), _zeros(product)
+        tokens, acc = self._tokens(mma), _zeros(mma)
         for count in cutlass.range(first, first + block.steps(tile), unroll=1):
             pipeline.consumer_wait(count)
-            slot = pipeline.stage(count)
-            self._multiply_stage(product, sums, tokens[None, None, None, slot], slot, count - first)
+            stage = pipeline.stage(count)
+            self._gemm_decoded(mma, acc, tokens[None, None, None, stage], stage, count - first)
             block.release_stage(count)
-        return sums
+        return acc
 
-    def _multiply_stage(
-        self,
-        product: cute.TiledMma,
-        sums: cute.Tensor,
-        tokens: cute.Tensor,
-        slot: Int32,
-        step: Int32,
+    def _gemm_decoded(
+        self, mma: cute.TiledMma, acc: cute.Tensor, tokens: cute.Tensor, stage: Int32, step: Int32
     ) -> None:
         config = self.block.config
-        weights = wgmma.register_operand(product, config.depth)
+        weights = wgmma.register_operand(mma, config.tile_k)
         words = cute.recast_tensor(weights, Int32)
-        for lower, row in enumerate([self._load_quarter(slot, step, lower) for lower in (0, 8)]):
+        for lower, row in enumerate([self._load_quarter(stage, step, lower) for lower in (0, 8)]):
             for i, pair in enumerate(decoding.decode(config.storage, *row, self._dtype)):
                 words[2 * i + lower] = pair
-        wgmma.gemm(product, sums, weights, tokens, config.depth, True)
+        wgmma.gemm(mma, acc, weights, tokens, config.tile_k, True)
         self.epilogue.store_one()
         warpgroup.wait_group(0)
 
     def _load_quarter(
-        self, slot: Int32, step: Int32, lower: int
+        self, stage: Int32, step: Int32, lower: int
     ) -> tuple[list[Int32], list[Int32]]:
-        """This thread's quarter of a row of weights, and the factors of its blocks."""
+        """Returns this thread's quarter of a row of weights, and the factors of its blocks."""
         block, config, lane = self.block, self.block.config, cute.arch.lane_idx()
         row = self.index * WARPGROUP_FEATURES + self.warp * 16 + lane // 4 + lower
         size, row_bytes = config.weight_row_bytes // 4, min(config.weight_row_bytes, PANEL_BYTES)
         words = []
-        for piece in range(0, size, 16):
-            byte = lane % 4 * size + piece
+        for chunk in range(0, size, 16):
+            byte = lane % 4 * size + chunk
             if row_bytes == PANEL_BYTES:
                 byte = (byte & -128) * FEATURES + (byte & 127 ^ lane // 4 * 16)
-            address = block.weights.address(slot) + row * row_bytes + byte
+            address = block.weights.address(stage) + row * row_bytes + byte
             words += ptx.load_shared(address, min(size, 16))
 
-        scales = block.scales.address(slot) + row * (4 * config.scale_words)
+        scales = block.scales.address(stage) + row * (4 * config.scale_words)
         return words, decoding.read_factors(config, scales, step, self._dtype)
 
 
-def _zeros(product: cute.TiledMma) -> cute.Tensor:
-    """Left undefined, the sums of all widths would count as live at once."""
-    sums = wgmma.accumulator(product)
-    sums.fill(0.0)
-    return sums
+def _zeros(mma: cute.TiledMma) -> cute.Tensor:
+    """Left undefined, the accumulators of all widths would count as live at once."""
+    acc = wgmma.accumulator(mma)
+    acc.fill(0.0)
+    return acc

@@ -1,4 +1,4 @@
-"""Stores a maths warpgroup's transposed results, a box of rows at a time."""
+"""Stores a consumer warpgroup's transposed results, one TMA box of rows at a time."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Int32, cute
 
 from dualpath.cute_kernels.common import ptx
-from dualpath.cute_kernels.grouped_gemm.common.scheduler import Tile, result_rows
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, result_rows
 from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, out_box
 from dualpath.cute_kernels.grouped_gemm.sm90.config import PANEL_BYTES, WARPGROUP_FEATURES
 
@@ -15,12 +15,12 @@ _BYTE, _ROW, _ROWS_LEFT, _STORED = range(4)
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Rounded results wait in registers, so that they can leave under the next tile's products."""
+    """Holds rounded results in registers, so the epilogue overlaps the next tile's first MMAs."""
 
     block: Block
-    index: Int32  # of the warpgroup
+    index: Int32  # The warpgroup's index.
     warp: Int32
-    words: cute.Tensor  # pairs in accumulator order, starting with the next box
+    words: cute.Tensor  # Rounded pairs in accumulator order, starting with the next box.
     state: cute.Tensor
 
     @staticmethod
@@ -32,8 +32,8 @@ class Epilogue:
         state.fill(0)
         return Epilogue(block, index, warp, words, state)
 
-    def take(self, tile: Tile, pairs: list[Int32]) -> None:
-        """The previous tile must have left."""
+    def hold(self, tile: WorkTile, pairs: list[Int32]) -> None:
+        """Takes a tile's rounded results. The previous tile must have been stored."""
         row, rows = result_rows(self.block.config, self.block.args, tile)
         self.state[_BYTE] = 2 * (tile.feature + self.index * WARPGROUP_FEATURES)
         self.state[_ROW], self.state[_ROWS_LEFT] = row, rows
@@ -56,7 +56,7 @@ class Epilogue:
 
     @cute.jit
     def _store_box(self) -> None:
-        """Transposes it into one of two staging slots, from which the first warp sends it on."""
+        """Transposes a box into one of two staging buffers, which the first warp stores."""
         block, state, words = self.block, self.state, self.words
         box, lane = out_box(block.config), cute.arch.lane_idx()
         staging = block.staging.address(self.index) + (state[_STORED] & 1) * box.bytes
@@ -66,7 +66,7 @@ class Epilogue:
             four = [words[token // 4 + i] for i in range(4)]
             ptx.stmatrix_trans(address + token * PANEL_BYTES, four)
         cute.arch.fence_view_async_shared()
-        # Past the barrier, every warp then knows that the other slot is free.
+        # After the barrier, every warp then knows that the other buffer is free.
         cute.arch.cp_async_bulk_wait_group(0, read=True)
         cute.arch.barrier(barrier_id=1 + self.index, number_of_threads=128)
         if self.warp == 0:

@@ -1,4 +1,4 @@
-"""Grouped GEMM for Hopper: persistent blocks of one loader and two maths warpgroups."""
+"""Grouped GEMM for Hopper: persistent blocks of one producer and two consumer warpgroups."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,13 +15,13 @@ from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
 from dualpath.cute_kernels.grouped_gemm.sm90 import producer
 from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, Descriptors, describe
 from dualpath.cute_kernels.grouped_gemm.sm90.config import (
-    LOADER_REGISTERS,
-    MATHS_REGISTERS,
+    CONSUMER_REGISTERS,
+    PRODUCER_REGISTERS,
     WARPGROUPS,
     GemmConfig,
 )
 from dualpath.cute_kernels.grouped_gemm.sm90.consumer import Consumer
-from dualpath.cute_kernels.grouped_gemm.sm90.consumer_fp8 import BlockFP8Warpgroup
+from dualpath.cute_kernels.grouped_gemm.sm90.consumer_fp8 import BlockFP8Consumer
 from dualpath.cute_kernels.jit.placeholders import placeholder
 
 
@@ -33,7 +33,7 @@ class GemmKernel:
     def __call__(self, args: Arguments, stream: CUstream) -> None:
         config = self.config
         descriptors = describe(config, args)
-        SetupKernel(config.storage, config.depth).launch(args, stream)
+        SetupKernel(config.storage, config.tile_k).launch(args, stream)
         self.grouped_gemm(args, descriptors).launch(
             grid=[args.blocks, 1, 1],
             block=[128 * (1 + WARPGROUPS), 1, 1],
@@ -57,12 +57,12 @@ class GemmKernel:
         self._sync_cluster()
 
         if warp < 4:
-            cute.arch.setmaxregister_decrease(LOADER_REGISTERS)
-            self._load(block, warp)
+            cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+            self._produce(block, warp)
         else:
-            cute.arch.setmaxregister_increase(MATHS_REGISTERS)
-            maths = BlockFP8Warpgroup if config.storage.fp8_mma else Consumer.create
-            end = maths(block, warp // 4 - 1, warp % 4).run()
+            cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+            consumer = BlockFP8Consumer if config.storage.fp8_mma else Consumer.create
+            end = consumer(block, warp // 4 - 1, warp % 4).run()
             if cutlass.const_expr(config.order != "gradient"):
                 thread = cute.arch.thread_idx()[0] - 128
                 clear_tail(args, end.row, thread, 128 * WARPGROUPS)
@@ -71,19 +71,19 @@ class GemmKernel:
             self._sync_cluster()
 
     @cute.jit
-    def _load(self, block: Block, warp: cutlass.Int32) -> None:
+    def _produce(self, block: Block, warp: cutlass.Int32) -> None:
         if warp == 0:
             if block.rank == 0:
                 producer.schedule_tiles(block)
         elif warp == 1:
-            producer.run_loader(block, producer.load_weights)
+            producer.run_producer(block, producer.load_weights)
         elif warp == 2:
             if cutlass.const_expr(self.config.storage.decoded):
                 ptx.griddepcontrol_wait()
-            producer.run_loader(block, producer.load_tokens)
+            producer.run_producer(block, producer.load_tokens)
         else:
             if cutlass.const_expr(self.config.storage.b is not None):
-                producer.run_loader(block, producer.load_scales)
+                producer.run_producer(block, producer.load_scales)
 
     def _sync_cluster(self) -> None:
         if self.config.cluster == 1:
@@ -95,5 +95,5 @@ class GemmKernel:
 
 
 def entry_point(config: GemmConfig) -> tuple[Any, ...]:
-    """The function to compile and the arguments to compile it against."""
+    """Returns the function to compile and the arguments to compile it against."""
     return GemmKernel(config), placeholder(Arguments), cute.runtime.make_fake_stream()

@@ -1,4 +1,4 @@
-"""The loader warpgroup: a warp each for claiming tiles, tokens, weights and scales."""
+"""The producer warpgroup: one warp claims tiles, and three load tokens, weights and scales."""
 
 import cutlass
 from cutlass import Boolean, Int16, Int32, cute
@@ -6,103 +6,109 @@ from cutlass import Boolean, Int16, Int32, cute
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide_up
 from dualpath.cute_kernels.grouped_gemm.common import scales
-from dualpath.cute_kernels.grouped_gemm.common.scheduler import Cursor, Schedule, Tile, claim_if
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import (
+    Cursor,
+    TileScheduler,
+    WorkTile,
+    claim_if,
+)
 from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, token_box, weight_box
 from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, PANEL_BYTES
 
-# A tile claimed early can't go to a block that frees up sooner; one claimed late stalls the loads.
+# A tile claimed early can't go to a block that frees up sooner, but one claimed late stalls the
+# loads.
 _CLAIM_AHEAD_STEPS = 2
 
 
 @cute.jit
 def schedule_tiles(block: Block) -> None:
     config, args = block.config, block.args
-    schedule = Schedule(
+    scheduler = TileScheduler(
         args,
         config.tokens,
-        config.granule,
+        config.row_multiple,
         config.cluster * FEATURES,
         config.order == "gradient",
     )
     # The first tile needs no claim, so it doesn't wait for the setup kernel.
     index, cursor = cute.arch.block_idx()[0] // config.cluster, Cursor.before_first()
-    item, running = Int32(0), Boolean(True)
+    tile_count, running = Int32(0), Boolean(True)
     while running:
-        tile, cursor = schedule.locate(cursor, index)
-        block.send_tile(item, tile)
+        tile, cursor = scheduler.locate(cursor, index)
+        block.send_tile(tile_count, tile)
         ptx.griddepcontrol_wait()
         running = tile.group >= 0
         if running:
-            cute.arch.mbarrier_wait(block.claim_barrier, item & 1)
+            cute.arch.mbarrier_wait(block.claim_barrier, tile_count & 1)
             before = claim_if(cute.arch.lane_idx() == 0, args)
             index = args.blocks // config.cluster + cute.arch.shuffle_sync(before, 0)
-        item += 1
+        tile_count += 1
 
 
 @cute.jit
-def run_loader(block: Block, load_stage: cutlass.Constexpr) -> None:
-    item, count = Int32(0), Int32(0)
-    tile = block.receive_tile(item)
+def run_producer(block: Block, load_stage: cutlass.Constexpr) -> None:
+    tile_count, count = Int32(0), Int32(0)
+    tile = block.receive_tile(tile_count)
     while tile.group >= 0:
         for step in cutlass.range(block.steps(tile), unroll=1):
             block.pipeline.producer_acquire(count)
             load_stage(block, tile, step, count)
             count += 1
-        item += 1
-        tile = block.receive_tile(item)
+        tile_count += 1
+        tile = block.receive_tile(tile_count)
 
 
 @cute.jit
-def load_tokens(block: Block, tile: Tile, step: Int32, count: Int32) -> None:
-    """Blocks of a cluster take turns at the boxes, and each box goes to all of them."""
+def load_tokens(block: Block, tile: WorkTile, step: Int32, count: Int32) -> None:
+    """The blocks of a cluster divide the boxes, and multicast each to all of them."""
     config, pipeline, box = block.config, block.pipeline, token_box(block.config)
     target, barrier = block.tokens.address(pipeline.stage(count)), pipeline.full_barrier(count)
     everyone = Int16((1 << config.cluster) - 1)
     if cutlass.const_expr(config.order == "gradient"):
         pipeline.producer_expect_tx(count, block.tokens.bytes)
-        row = step * config.depth
-        for turn in cutlass.range_constexpr(0, block.tokens.bytes // box.bytes, config.cluster):
-            panel = turn + block.rank
+        row = step * config.tile_k
+        for first in cutlass.range_constexpr(0, block.tokens.bytes // box.bytes, config.cluster):
+            panel = first + block.rank
             byte = 2 * tile.column + panel * PANEL_BYTES
             place = box.clipped(byte, tile.row + row, tile.rows - row)
-            piece = target + panel * box.bytes
-            box.load(block.descriptors.tokens, place, piece, barrier, mcast_mask=everyone)
+            address = target + panel * box.bytes
+            box.load(block.descriptors.tokens, place, address, barrier, mcast_mask=everyone)
     else:
         boxes = divide_up(tile.rows, box.rows)
         pipeline.producer_expect_tx(count, boxes * (box.rows * config.token_row_bytes))
         for i in cutlass.range(block.rank, boxes, config.cluster, unroll=1):
             for byte in cutlass.range_constexpr(0, config.token_row_bytes, PANEL_BYTES):
                 place = (step * config.token_row_bytes + byte, tile.row + i * box.rows)
-                piece = target + byte * config.tokens + i * box.bytes
-                box.load(block.descriptors.tokens, place, piece, barrier, mcast_mask=everyone)
+                address = target + byte * config.tokens + i * box.bytes
+                box.load(block.descriptors.tokens, place, address, barrier, mcast_mask=everyone)
 
 
 @cute.jit
-def load_weights(block: Block, tile: Tile, step: Int32, count: Int32) -> None:
+def load_weights(block: Block, tile: WorkTile, step: Int32, count: Int32) -> None:
     config, pipeline, box = block.config, block.pipeline, weight_box(block.config)
     target, barrier = block.weights.address(pipeline.stage(count)), pipeline.full_barrier(count)
     pipeline.producer_expect_tx(count, block.weights.bytes)
     for panel in cutlass.range_constexpr(block.weights.bytes // box.bytes):
-        byte, row = panel * box.row_bytes, step * config.depth
+        byte, row = panel * box.row_bytes, step * config.tile_k
         if cutlass.const_expr(config.order == "rows"):
             place = (step * config.weight_row_bytes + byte, tile.feature, tile.group)
         elif cutlass.const_expr(config.order == "columns"):
             place = (2 * tile.feature + byte, row, tile.group)
         else:
             place = box.clipped(2 * tile.feature + byte, tile.row + row, tile.rows - row)
-        piece = target + panel * box.bytes
-        box.load(block.descriptors.weights, place, piece, barrier)
+        address = target + panel * box.bytes
+        box.load(block.descriptors.weights, place, address, barrier)
     if step == cutlass.max(block.steps(tile) - _CLAIM_AHEAD_STEPS, 0):
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(block.claim_barrier)
 
 
-def load_scales(block: Block, tile: Tile, step: Int32, count: Int32) -> None:
+def load_scales(block: Block, tile: WorkTile, step: Int32, count: Int32) -> None:
     config, args, pipeline = block.config, block.args, block.pipeline
     target = block.scales.address(pipeline.stage(count))
     if config.storage.decoded:
         shape = FEATURES, config.scale_words
-        scales.copy_byte_scales(args, config.storage, tile, step * config.depth, shape, target)
+        scales.copy_byte_scales(args, config.storage, tile, step * config.tile_k, shape, target)
     else:
         scales.copy_token_scales(args, tile, step, config.tokens, target)
         features = FEATURES if config.scale_per_feature else 32

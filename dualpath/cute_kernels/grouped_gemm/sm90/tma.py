@@ -1,6 +1,6 @@
 """TMA copies of boxes of bytes, from a stack of matrices or from one group's rows.
 
-A group's rows are clipped as a sequence's are in attention, which `attention/tma.py` explains.
+A group's rows are clipped with extra row axes, much as `attention/sm90/tma.py` clips a sequence's.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,8 @@ from dualpath.cute_kernels.common.panels import Descriptor, swizzle, swizzled
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Operand
 from dualpath.cute_kernels.grouped_gemm.sm90.config import PANEL_BYTES
 
-Place = tuple[Int32, ...]  # (byte in the row, row, matrix), or what `Box.clipped` gives
+# A place is (byte in the row, row, matrix), or what `Box.clipped` returns.
+Place = tuple[Int32, ...]
 
 FAR = 1 << 30
 WRAP_BYTES = (1 << 64) // FAR
@@ -85,5 +86,5 @@ class Box:
 
 
 def shared_pointer(dtype: Any, address: Int32) -> cute.Pointer:
-    """To the start of a box."""
+    """Returns a pointer to the start of a box, which is aligned to 1 KiB."""
     return cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=1024)
