@@ -1,4 +1,4 @@
-"""Merges attention results, and differentiates that. Eight threads walk along each row."""
+"""Merges attention results, and computes that merge's gradient. Eight threads share a row."""
 
 import functools
 import math
@@ -33,9 +33,9 @@ class Part(NamedTuple):
 class Arguments(NamedTuple):
     """The host passes plain tuples in this order, after a tuple of parts."""
 
-    merged: Part  # in the backward pass, its gradient
-    douts: Int64  # contiguous
-    dlses: Rows  # of the first part; the others follow it
+    merged: Part  # In the backward pass, this is its gradient.
+    douts: Int64  # This buffer is contiguous.
+    dlses: Rows  # These are the first part's, and the other parts' follow.
     count: Int32
     rows: Int64
     tokens: Int64
@@ -60,8 +60,8 @@ class Source(NamedTuple):
 
     address: Int64
     feature_stride: Int64
-    live: Boolean  # it saw a key; if not, it is never read
-    share: Float32
+    live: Boolean  # A part that saw no key is never read.
+    weight: Float32
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class MergeKernel:
     @cute.jit
     def _forward(self, parts: tuple, args: Arguments) -> None:
         lane, row, width = cute.arch.thread_idx()[0], _own_row(args), self.config.width
-        sources, lse = self._weigh(parts, args, row)
+        sources, lse = self._weigh_parts(parts, args, row)
         _store_float(row.exists & (lane == 0), row.address(args.merged.lse), lse)
         for feature in range(lane * width, args.features, LANES * width):
             self._merge_features(sources, args, row, feature)
@@ -90,15 +90,15 @@ class MergeKernel:
     @cute.jit
     def _backward(self, parts: tuple, args: Arguments) -> None:
         lane, row, width = cute.arch.thread_idx()[0], _own_row(args), self.config.width
-        sources = self._weigh(parts, args, row)[0]
-        dots = cute.make_rmem_tensor(self.config.slots, Float32)
+        sources, _ = self._weigh_parts(parts, args, row)
+        dots = cute.make_rmem_tensor(self.config.max_parts, Float32)
         dots.fill(0.0)
         for feature in range(lane * width, args.features, LANES * width):
             self._differentiate_features(sources, args, row, feature, dots)
         self._differentiate_lses(sources, args, row, lane, dots)
 
-    def _weigh(self, parts: tuple, args: Arguments, row: Row) -> tuple[list[Source], Float32]:
-        """The parts' rows, and the merged LSE."""
+    def _weigh_parts(self, parts: tuple, args: Arguments, row: Row) -> tuple[list[Source], Float32]:
+        """Returns the parts' rows with their weights, and the merged LSE."""
         present = [row.exists & (args.count > i) for i in range(len(parts))]
         loaded = [
             elements.load_one(row.address(part.lse), valid, torch.float32)
@@ -114,7 +114,7 @@ class MergeKernel:
             Source(
                 row.address(part.out, self.config.part_dtype),
                 part.feature_stride,
-                # On the bits, so that NaN counts as live however the DSL orders it.
+                # This compares bits, so that NaN counts as live however the DSL orders it.
                 ptx.reinterpret(lse, Int32) != ptx.reinterpret(Float32(-math.inf), Int32),
                 term * inverse,
             )
@@ -126,11 +126,11 @@ class MergeKernel:
         self, sources: list[Source], args: Arguments, row: Row, feature: Int32
     ) -> None:
         dtype = self.config.merged_dtype
-        totals = [Float32(0)] * self.config.width
+        acc = [Float32(0)] * self.config.width
         for source, values in zip(sources, self._load_parts(sources, feature), strict=True):
-            totals = [ptx.fma(source.share, *pair) for pair in zip(values, totals, strict=True)]
+            acc = [ptx.fma(source.weight, *pair) for pair in zip(values, acc, strict=True)]
         target = row.address(args.merged.out, dtype) + Int64(feature) * dtype.itemsize
-        _store(row.exists, target, totals, dtype)
+        _store(row.exists, target, acc, dtype)
 
     def _differentiate_features(
         self, sources: list[Source], args: Arguments, row: Row, feature: Int32, dots: cute.Tensor
@@ -144,7 +144,7 @@ class MergeKernel:
         for i, values in enumerate(self._load_parts(sources, feature)):
             for value, gradient in zip(values, dout, strict=True):
                 dots[i] = ptx.fma(value, gradient, dots[i])
-            scaled = [ptx.select(sources[i].live, sources[i].share * x, 0.0) for x in dout]
+            scaled = [ptx.select(sources[i].live, sources[i].weight * x, 0.0) for x in dout]
             offset = elements.matrix_offset(args.rows * i + row.number, feature, args.features)
             target = args.douts + offset * dtype.itemsize
             _store(row.exists & (args.count > i), target, scaled, dtype)
@@ -156,13 +156,13 @@ class MergeKernel:
         dots = [lanes.reduce(partial[i], operator.add, in_row) for i in range(len(sources))]
         mean = Float32(0)
         for source, dot in zip(sources, dots, strict=True):
-            mean = ptx.fma(source.share, dot, mean)
+            mean = ptx.fma(source.weight, dot, mean)
         dlse = elements.load_one(row.address(args.merged.lse), row.exists, torch.float32)
         for i, (source, dot) in enumerate(zip(sources, dots, strict=True)):
             _store_float(
                 row.exists & (args.count > i) & (lane == 0),
                 row.address(args.dlses) + args.rows * (4 * i),
-                ptx.select(source.live, source.share * (dot - mean + dlse), 0.0),
+                ptx.select(source.live, source.weight * (dot - mean + dlse), 0.0),
             )
 
     def _load_parts(self, sources: list[Source], feature: Int32) -> list[list[Float32]]:
@@ -174,14 +174,14 @@ class MergeKernel:
     def _load(
         self, valid: Boolean, start: Int64, stride: Int64, feature: Int32, dtype: torch.dtype
     ) -> list[Float32]:
-        """`width` elements from `feature` on, or zeros."""
+        """Loads `width` elements from `feature` on, or returns zeros."""
         if self.config.width == 1:
             address = start + Int64(feature) * stride * dtype.itemsize
             return [elements.load_one(address, valid, dtype)]
         address = start + Int64(feature) * dtype.itemsize
-        pieces = range(0, self.config.width * dtype.itemsize, 16)
+        offsets = range(0, self.config.width * dtype.itemsize, 16)
         return elements.widen(
-            [w for at in pieces for w in ptx.load_if(valid, address + at, 16)], dtype
+            [w for at in offsets for w in ptx.load_if(valid, address + at, 16)], dtype
         )
 
 
@@ -207,5 +207,5 @@ def _store_float(valid: Boolean, address: Int64, value: Float32) -> None:
 
 
 def entry_point(config: MergeConfig) -> tuple[Any, ...]:
-    parts = tuple(placeholder(Part) for _ in range(config.slots))
+    parts = tuple(placeholder(Part) for _ in range(config.max_parts))
     return MergeKernel(config), parts, placeholder(Arguments), cute.runtime.make_fake_stream()

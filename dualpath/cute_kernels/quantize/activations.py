@@ -1,7 +1,7 @@
 """The activations on one value, in FP32 or FP64.
 
 The Triton path does the same operations in the same order, which is what makes the bytes equal.
-Sums go through `ptx.add` and `ptx.fma`, so that no compiler fuses one with a product.
+Additions go through `ptx.add` and `ptx.fma`, so that no compiler fuses one into an FMA of its own.
 """
 
 from typing import Any
@@ -12,11 +12,11 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.specs import activations as constants
 from dualpath.specs.activations import GELU_CUBIC, GELU_LINEAR, LOG2_E, QGELU_ALPHA, Activation
 
-Real = Any  # Float32 or Float64
+Real = Any  # This is Float32 or Float64.
 
 
 def _split_exp(x: Float64, gain: float) -> tuple[Float64, Float64]:
-    """(a power of two, f) such that `exp(gain * x)` is that power times 2^f."""
+    """Returns a power of two and f, such that `exp(gain * x)` is that power times 2^f."""
     biased = ptx.fma(x, gain * LOG2_E, constants.ROUNDING_BIAS_64)
     fraction = ptx.fma(x, gain * LOG2_E, -ptx.add(biased, -constants.ROUNDING_BIAS_64))
     return ptx.reinterpret((ptx.reinterpret(biased, Int64) + 1023) << 52, Float64), fraction
@@ -43,7 +43,7 @@ def _wide_soft_clamp(x: Float32, bound: float) -> tuple[Float64, Float64]:
     p = ptx.fma(fraction, fraction, a)
     q = fraction * ptx.fma(p, c, b)
     upper = ptx.fma(p, 2.0, q)
-    # (1 - exp) / (1 + exp), arranged so that nothing cancels near 0.
+    # This is (1 - exp) / (1 + exp), arranged so that nothing cancels near 0.
     numerator = ptx.fma(ptx.fma(power, -0.5, 0.5), upper, -q)
     r = ptx.refined_reciprocal(ptx.fma(power, upper, numerator))
     below_one = power * upper * r
@@ -55,7 +55,7 @@ def _times(x: Real, constant: float) -> Real:
 
 
 def _at_most(x: Real, limit: float) -> Real:
-    """Keeps NaN."""
+    """Unlike `fmin`, this keeps NaN."""
     if type(x) is Float32:
         return ptx.minimum_or_nan(x, limit)
     return ptx.select(x > Float64(limit), Float64(limit), x)
@@ -66,7 +66,7 @@ def _at_least(x: Real, limit: float) -> Real:
 
 
 def _sigmoid(x: Real, gain: float) -> Real:
-    """Of `gain * x`."""
+    """Returns the sigmoid of `gain * x`."""
     if type(x) is Float64:
         limit = Float64(constants.SIGMOID_LIMIT_64 / max(abs(gain), 1e-300))
         x = ptx.select(ptx.magnitude(x) > limit, ptx.copy_sign(limit, x), x)
@@ -77,7 +77,7 @@ def _sigmoid(x: Real, gain: float) -> Real:
 
 
 def _slope(s: Real) -> Real:
-    """A sigmoid's derivative from its value. Relative error grows as `s` nears 1."""
+    """Returns a sigmoid's derivative from its value. Relative error grows as `s` nears 1."""
     return ptx.fma(-s, s, s)
 
 
@@ -102,7 +102,7 @@ def _sigmoid_and_slope(x: Float32, real: Any) -> tuple[Real, Real]:
 
 
 def _soft_clamp(x: Float32, bound: float, real: Any) -> tuple[Real, Real]:
-    """`bound * tanh(x / bound)`."""
+    """Returns `bound * tanh(x / bound)` and its derivative."""
     if real is Float64:
         return _wide_soft_clamp(x, bound)
     lower = _sigmoid(ptx.magnitude(x), -2 / bound)
@@ -114,7 +114,10 @@ def _soft_clamp(x: Float32, bound: float, real: Any) -> tuple[Real, Real]:
 
 
 def function(activation: Activation, given: Float32, real: Any) -> tuple[Real, Real]:
-    """(f, f') in the precision `real`. The compiler drops the one that isn't used."""
+    """Returns the activation and its derivative in precision `real`.
+
+    The compiler drops the one that isn't used.
+    """
     x = real(given)
     match activation.function:
         case "gelu":
@@ -139,6 +142,7 @@ def function(activation: Activation, given: Float32, real: Any) -> tuple[Real, R
 
 
 def _factor(activation: Activation, given: Float32, real: Any) -> tuple[Real, Real]:
+    """Returns what a gated activation makes of its second operand, and the derivative."""
     b, limit = real(given), activation.limit
     if activation.function == "clamped":
         g = ptx.add(_at_least(_at_most(b, limit), -limit), activation.offset)
@@ -154,7 +158,8 @@ def plain(activation: Activation, real: Any, x: Float32, dy: Float32 | None = No
 
 
 def gated(activation: Activation, real: Any, a: Float32, b: Float32) -> Float32:
-    return Float32(function(activation, a, real)[0] * _factor(activation, b, real)[0])
+    (f, _), (g, _) = function(activation, a, real), _factor(activation, b, real)
+    return Float32(f * g)
 
 
 def gated_gradients(

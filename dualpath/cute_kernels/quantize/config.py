@@ -17,14 +17,14 @@ class FusedConfig:
     encoding: Encoding | None
     fake: bool
     dbias: bool
-    vectorized: bool  # 16-byte loads; otherwise one element at a time, with any strides
+    vectorized: bool  # Uses 16-byte loads. Otherwise it loads single elements, with any strides.
     # A thread holds `thread_rows` x `width` results, and `across` threads span the tile.
     width: int
     thread_rows: int
     across: int
     tile_rows: int
-    blocks_per_sm: int  # blocks that the compiler must leave registers for
-    prefetch_rows: int  # of a thread's in the next wave's tile, which it fetches into L2
+    blocks_per_sm: int  # The compiler must leave registers for this many blocks.
+    prefetch_rows: int  # How many of its rows in the next wave's tile a thread prefetches into L2.
     grouped: bool = False
 
     @property
@@ -41,7 +41,7 @@ class FusedConfig:
 
     @property
     def paired(self) -> bool:
-        """A thread computes both gradients of a gated backward, and holds two tiles."""
+        """Says whether a thread computes both gradients of a gated backward, as two tiles."""
         activation = self.activation
         return self.vectorized and self.backward and activation.gated and activation.interleave != 1
 
@@ -75,17 +75,17 @@ def choose(
     # 16-bit inputs do best with 1024 threads a multiprocessor, at 64 registers each.
     if width == 8:
         if tall:
-            blocks_per_sm, ahead = (1, 4) if paired else (2, 0)
+            blocks_per_sm, prefetch = (1, 4) if paired else (2, 0)
             return config(
-                4, across, tile_rows=128, blocks_per_sm=blocks_per_sm, prefetch_rows=ahead
+                4, across, tile_rows=128, blocks_per_sm=blocks_per_sm, prefetch_rows=prefetch
             )
         rows = 2 if paired else 4
         return config(rows, across, tile_rows=32, blocks_per_sm=2 * rows, prefetch_rows=0)
     # FP64 arithmetic needs more registers, and takes so long that too few loads are in flight.
     if tall:
         # Only half a wave of paired tiles fits L2.
-        rows, ahead = (4, 2) if paired else (8, 8 * vectorized)
-        return config(rows, across, tile_rows=128, blocks_per_sm=1, prefetch_rows=ahead)
+        rows, prefetch = (4, 2) if paired else (8, 8 * vectorized)
+        return config(rows, across, tile_rows=128, blocks_per_sm=1, prefetch_rows=prefetch)
     blocks_per_sm = 2 if paired else 4
     return config(
         4, across, tile_rows=32, blocks_per_sm=blocks_per_sm, prefetch_rows=4 * vectorized
@@ -95,15 +95,16 @@ def choose(
 @dataclass(frozen=True)
 class NVFP4Config:
     dtype: torch.dtype
-    encoding: Encoding  # without a direction, only the amax is found
+    encoding: Encoding  # Without a direction, only the amax is found.
     fake: bool
     grouped: bool
-    vectorized: bool  # 16-byte loads, and rows of whole blocks; otherwise any strides and width
-    whole_columns: bool  # a line of the transposed data is a whole number of blocks
+    # Uses 16-byte loads on rows of whole blocks. Otherwise any strides and width work.
+    vectorized: bool
+    whole_columns: bool  # A line of the transposed data is a whole number of blocks.
     blocks_per_sm: int
 
 
-NVFP4_TILE = (64, 128)  # in both passes. Each of four warps loads 16 rows.
+NVFP4_TILE = (64, 128)  # Both passes use this tile. Each of four warps loads 16 rows.
 
 
 @functools.cache
@@ -116,9 +117,9 @@ def choose_nvfp4(
     whole_columns: bool,
 ) -> NVFP4Config:
     options = (dtype, encoding, fake, grouped, vectorized, whole_columns)
-    # The most that leave each thread enough registers not to spill.
-    roomy = dtype == torch.float32 or not vectorized or (fake and encoding.columnwise)
-    blocks_per_sm = 6 if roomy else 7 if encoding.hadamard else 8
+    # These are the most blocks that leave each thread enough registers not to spill.
+    needs_registers = dtype == torch.float32 or not vectorized or (fake and encoding.columnwise)
+    blocks_per_sm = 6 if needs_registers else 7 if encoding.hadamard else 8
     return NVFP4Config(*options, blocks_per_sm)
 
 

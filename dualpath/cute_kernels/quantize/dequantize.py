@@ -54,9 +54,9 @@ class DequantizeKernel:
         warps_across = columns // (4 * across)
         x = (lane & across - 1) + across * (warp & warps_across - 1)
         y = divide(lane, across) + config.down * divide(warp, warps_across)
-        band = divide(tile, args.tiles_across)
-        column = (tile - band * args.tiles_across) * columns + 4 * x
-        self._decode(args, band * rows + config.thread_rows * y, column)
+        row_tile = divide(tile, args.tiles_across)
+        column = (tile - row_tile * args.tiles_across) * columns + 4 * x
+        self._decode(args, row_tile * rows + config.thread_rows * y, column)
 
     def _decode(self, args: Arguments, row: Int32, column: Int32) -> None:
         config, group = self.config, groups.whole_tensor(args.rows)
@@ -69,8 +69,10 @@ class DequantizeKernel:
         if config.encoding.tensor_scale:
             address = args.amax + Int64(group.group) * 4
             amax = ptx.reinterpret(ptx.load_if(group.live_rows > 0, address, 4)[0], Float32)
-        places = [(row, column + i) if config.columnwise else (row + i, column) for i in range(4)]
-        factors = [self._factor(args, group, amax, *place) for place in places]
+        coordinates = [
+            (row, column + i) if config.columnwise else (row + i, column) for i in range(4)
+        ]
+        factors = [self._factor(args, group, amax, *at) for at in coordinates]
         size = config.dtype.itemsize
         for i, values in enumerate(rows):
             decoded = [
@@ -97,16 +99,16 @@ class DequantizeKernel:
         return (count + 1) >> 1 if self.config.encoding.per_byte == 2 else count
 
     def _load(
-        self, data: Int64, line: Int32, first: Int32, lines: Int32, depth: Int32, pitch: Int32
+        self, data: Int64, line: Int32, first: Int32, lines: Int32, length: Int32, pitch: Int32
     ) -> list[Float32]:
         encoding, size = self.config.encoding, self._bytes(4)
         address = data + elements.matrix_offset(line, self._bytes(first), self._bytes(pitch))
         if self.config.vectorized:
-            word = ptx.load_if((line < lines) & (first < depth), address, size)[0]
+            word = ptx.load_if((line < lines) & (first < length), address, size)[0]
         else:
             word = Int32(0)
             for i in range(size):
-                valid = (line < lines) & (first + i * 4 // size < depth)
+                valid = (line < lines) & (first + i * 4 // size < length)
                 word |= ptx.load_if(valid, address + i, 1)[0] << (8 * i)
         return (
             e2m1.decode(word, 4)

@@ -1,8 +1,9 @@
-"""NVFP4's arithmetic. Where there is no instruction for E2M1, it goes by way of FP16.
+"""NVFP4's arithmetic. Where there is no instruction for E2M1, it goes through FP16.
 
-Times 2^-14, E2M1's subnormals are FP16's. Then bits 9 to 11 of a half are the code rounded down,
-and the bits below are how far it is to the next. Adding to those rounds, two elements at a time.
-Stochastic rounding goes that way everywhere, so that the same random bits give the same bytes.
+Scaled by 2^-14, E2M1's subnormals are FP16's. Bits 9 to 11 of a half are then the code rounded
+down, and the bits below are the fraction of the way to the next. Adding to those bits rounds, two
+elements at a time. Stochastic rounding does this on every GPU, so that the same random bits give
+the same bytes.
 """
 
 import functools
@@ -29,20 +30,21 @@ def _signed(word: int) -> int:
     return word - (word >> 31 << 32)
 
 
-class Gain(NamedTuple):
-    """What follows from a tensor's amax."""
+class TensorScale(NamedTuple):
+    """The per-tensor factors that follow from a tensor's amax."""
 
     amax: Float32
     to_scale: Float32
     to_step: Float32
-    lift: Float32  # brings every step into the range of `refined_reciprocal`
+    lift: Float32  # This brings every step into the range of `refined_reciprocal`.
 
     @staticmethod
-    def of(amax: Float32) -> "Gain":
+    def of(amax: Float32) -> "TensorScale":
         gain = cute.arch.fmin(ptx.divide(Float32(spec.LARGEST_PRODUCT), amax), FLOAT32_MAX)
         gain = ptx.select((amax > 0) & (amax <= FLOAT32_MAX), gain, 1.0)
         to_step = ptx.divide(Float32(1), gain)
-        return Gain(amax, gain * (1 / 6), to_step, ptx.select(to_step < 1, Float32(2.0**32), 1.0))
+        to_scale, lift = gain * (1 / 6), ptx.select(to_step < 1, Float32(2.0**32), 1.0)
+        return TensorScale(amax, to_scale, to_step, lift)
 
     def scale(self, block_amax: Float32) -> Int32:
         return fp8.to_e4m3(block_amax * self.to_scale)
@@ -62,7 +64,7 @@ def decoding_factor(scale: Int32, amax: Float32) -> Float32:
 
 
 def _with_ties_broken(value: Float32) -> Float32:
-    """Times 2^-14, and a little less if it is a tie that must round down: where bit 22 is 0."""
+    """Scales by 2^-14, and by a little less for a tie that must round down: where bit 22 is 0."""
     bits = ptx.reinterpret(value, Int32)
     raised = ptx.reinterpret(bits | ((bits >> 22) & 1), Float32)
     return ptx.multiply_toward_zero(raised, _TO_HALF * (1 - 2.0**-24))
@@ -76,20 +78,20 @@ def _convert(eight: Sequence[Float32]) -> Int32:
 
 
 def encode(
-    values: Sequence[Float32], factor: Float32, noise: Sequence[Int32] | None
+    values: Sequence[Float32], factor: Float32, random_bits: Sequence[Int32] | None
 ) -> list[Int32]:
-    """A word of codes for every eight values. `noise` has a random word for every four."""
+    """Returns a word of codes for every eight values. `random_bits` has a word for every four."""
     scaled = [value * factor for value in values]
-    if noise is None and target.traced().converts_microscaling:
+    if random_bits is None and target.traced().converts_microscaling:
         return [_convert(scaled[first : first + 8]) for first in range(0, len(scaled), 8)]
-    small = [_with_ties_broken(x) if noise is None else x * _TO_HALF for x in scaled]
+    small = [_with_ties_broken(x) if random_bits is None else x * _TO_HALF for x in scaled]
 
     def rounded(first: int) -> Int32:
         halves = ptx.truncate_to_halves(small[first], small[first + 2], Int32(_LARGEST_CODES))
-        if noise is None:
+        if random_bits is None:
             return halves + _HALF_STEPS
         selector = 0x4341 if first % 2 else 0x4240
-        return halves + 2 * ptx.prmt(noise[first // 4], Int32(0), selector)
+        return halves + 2 * ptx.prmt(random_bits[first // 4], Int32(0), selector)
 
     def merged(low: Int32, high: Int32) -> Int32:
         return (low & 0x0F0F0F0F) | (high & ~0x0F0F0F0F)
@@ -118,7 +120,7 @@ def largest(values: Sequence[Float32]) -> Float32:
 
 
 def largest_of_each(words: Sequence[Int32], dtype: torch.dtype) -> list[Float32]:
-    """For each place in a word, the value of largest magnitude. Skips NaN."""
+    """Returns the value of largest magnitude at each position in a word, skipping NaN."""
     if dtype == torch.float32:
         return [largest([Float32(0), *elements.widen(words, dtype)])]
     kind = element_type(dtype)
@@ -126,12 +128,12 @@ def largest_of_each(words: Sequence[Int32], dtype: torch.dtype) -> list[Float32]
     return elements.widen([both], dtype)
 
 
-def hadamard(run: Sequence[Float32], stages: int = 4) -> list[Float32]:
+def hadamard(values: Sequence[Float32], stages: int = 4) -> list[Float32]:
     factors = [-0.25 if spec.HADAMARD_SIGNS >> i & 1 else 0.25 for i in range(16)]
     sums = []
     for i in range(0, 16, 2):
-        first = run[i] * factors[i]  # exact, so fusing the sums changes nothing
-        sums += [ptx.fma(run[i + 1], sign * factors[i + 1], first) for sign in (1, -1)]
+        first = values[i] * factors[i]  # This is exact, so an FMA changes nothing.
+        sums += [ptx.fma(values[i + 1], sign * factors[i + 1], first) for sign in (1, -1)]
     for distance in (2, 4, 8)[: stages - 1]:
         sums = [
             ptx.subtract(sums[i - distance], x) if i & distance else ptx.add(x, sums[i + distance])
@@ -140,23 +142,23 @@ def hadamard(run: Sequence[Float32], stages: int = 4) -> list[Float32]:
     return sums
 
 
-def hadamard_amax(run: Sequence[Float32]) -> Float32:
-    """Unrounded. Of the last stage's `a + b` and `a - b`, the larger is `|a| + |b|`."""
-    sums = [ptx.magnitude(x) for x in hadamard(run, stages=3)]
+def hadamard_amax(values: Sequence[Float32]) -> Float32:
+    """Returns the unrounded amax. In the last stage, max(|a + b|, |a - b|) is |a| + |b|."""
+    sums = [ptx.magnitude(x) for x in hadamard(values, stages=3)]
     return largest([ptx.add(sums[i], sums[i + 8]) for i in range(8)])
 
 
-class Random(NamedTuple):
+class Philox(NamedTuple):
     """Philox's key, and the half of its counter that a whole group shares."""
 
     seed: Sequence[Int32]
     offset: Sequence[Int32]
 
     @staticmethod
-    def load(state: Int64, group: Any) -> "Random":
+    def load(state: Int64, group: Any) -> "Philox":
         seed, offset = (ptx.global_array(Int64, state)[i] for i in range(2))
-        # Knowing them to be uniform keeps the 20 round keys out of each thread's registers.
-        return Random._make(
+        # Marking them as warp-uniform keeps the 20 round keys out of each thread's registers.
+        return Philox._make(
             [cute.arch.make_warp_uniform(Int32(value >> shift)) for shift in (0, 32)]
             for value in (seed, offset + group)
         )
@@ -165,6 +167,8 @@ class Random(NamedTuple):
         a, b, c, d = *self.offset, line, 2 * block + int(columnwise)
         for step in range(spec.PHILOX_ROUNDS):
             keys = [self.seed[i] + _signed(step * spec.PHILOX_KEY_STEPS[i]) for i in range(2)]
-            first, second = map(ptx.multiply_wide, (a, c), spec.PHILOX_MULTIPLIERS)
-            a, b, c, d = second[1] ^ b ^ keys[0], second[0], first[1] ^ d ^ keys[1], first[0]
+            (low_a, high_a), (low_c, high_c) = map(
+                ptx.multiply_wide, (a, c), spec.PHILOX_MULTIPLIERS
+            )
+            a, b, c, d = high_c ^ b ^ keys[0], low_c, high_a ^ d ^ keys[1], low_a
         return [a, b, c, d]

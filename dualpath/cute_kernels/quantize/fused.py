@@ -1,4 +1,7 @@
-"""Activation and quantization in one pass: a block takes one tile of a band of rows."""
+"""Activation and quantization in one pass, with one block per tile.
+
+A *row tile* is all the tiles that share their rows. The launch arguments call it a band.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +24,8 @@ from dualpath.cute_kernels.quantize.tile import Shared, TileWriter
 from dualpath.specs.groups import Entry
 
 _DBIAS_WARPS = 16
-_SHARED_PERCENT = 43  # 100 KiB of shared memory; the rest is L1, which holds the loads in flight
+# This is 100 KiB of shared memory. The rest is L1, which holds the loads in flight.
+_SHARED_PERCENT = 43
 
 
 @dataclass(frozen=True)
@@ -36,13 +40,13 @@ class FusedKernel:
             grid=[args.bands * args.tiles_across, 1, 1],
             block=[self.config.threads, 1, 1],
             min_blocks_per_mp=self.config.blocks_per_sm,
-            # Left out, the DSL would ask a GPU for this while it compiles.
+            # Without this, the DSL would ask a GPU for it while compiling.
             preferred_smem_carveout=_SHARED_PERCENT,
             stream=stream,
             use_pdl=self.config.grouped and traced().overlaps_launches,
         )
         if cutlass.const_expr(self.config.dbias):
-            self.sum_bands(args).launch(
+            self.sum_row_tiles(args).launch(
                 grid=[cute.ceil_div(args.columns, 32), 1, 1],
                 block=[32, _DBIAS_WARPS, 1],
                 stream=stream,
@@ -61,41 +65,46 @@ class FusedKernel:
         x, y = thread & (config.across - 1), thread >> (config.across.bit_length() - 1)
 
         def source(tile: Int32) -> tuple[Int32, Entry, Source]:
-            band = divide(tile, args.tiles_across)
-            column = (tile - band * args.tiles_across) * config.tile_columns
+            row_tile = divide(tile, args.tiles_across)
+            column = (tile - row_tile * args.tiles_across) * config.tile_columns
             group, inputs = groups.whole_tensor(args.rows), args
             if config.grouped:
                 # A tile to prefetch may be past the last.
                 group = groups.find(
-                    args.grouping, cutlass.min(band, args.bands - 1) * config.tile_rows
+                    args.grouping, cutlass.min(row_tile, args.bands - 1) * config.tile_rows
                 )
-                band -= group.padded_first >> (config.tile_rows.bit_length() - 1)
+                row_tile -= group.padded_first >> (config.tile_rows.bit_length() - 1)
                 matrix = args.x.from_row(group.first, config.dtype)
                 inputs = args._replace(x=matrix, rows=group.live_rows)
-            first_row = band * config.tile_rows + y * config.thread_rows
-            return band, group, Source(config, inputs, first_row, column, column + x * config.width)
+            first_row = row_tile * config.tile_rows + y * config.thread_rows
+            return (
+                row_tile,
+                group,
+                Source(config, inputs, first_row, column, column + x * config.width),
+            )
 
         if config.grouped:
             ptx.griddepcontrol_wait()
-        band, group, own = source(tile)
-        writer = TileWriter(config, args, shared, group, band, thread, x, y)
+        row_tile, group, own = source(tile)
+        writer = TileWriter(config, args, shared, group, row_tile, thread, x, y)
 
         def quantize() -> None:
             fragments = own.fragments()
             if config.prefetch_rows:
-                source(tile + args.wave)[2].prefetch()
+                _, _, next_wave = source(tile + args.wave)
+                next_wave.prefetch()
             for fragment in fragments:
                 writer.write(fragment)
 
         if config.grouped:
-            live = band * config.tile_rows < group.live_rows
+            live = row_tile * config.tile_rows < group.live_rows
             either(live, quantize, lambda: writer.write_zeros(lambda at: own.tile_column + at))
         else:
             quantize()
 
     @cute.kernel
-    def sum_bands(self, args: Arguments) -> None:
-        """Adds up the bands' column sums, in an order that depends only on the shape."""
+    def sum_row_tiles(self, args: Arguments) -> None:
+        """Adds up the row tiles' column sums, in an order that depends only on the shape."""
         lane, warp, _ = cute.arch.thread_idx()
         column, dtype = cute.arch.block_idx()[0] * 32 + lane, self.config.dtype
         sums = cutlass.memory.SmemAllocator().allocate_tensor(
@@ -103,8 +112,10 @@ class FusedKernel:
         )
         total = Float32(0)
         if column < args.columns:
-            for band in cutlass.range(warp, args.bands, _DBIAS_WARPS, unroll=8):
-                address = args.band_sums + elements.matrix_offset(band, column, args.columns) * 4
+            for row_tile in cutlass.range(warp, args.bands, _DBIAS_WARPS, unroll=8):
+                address = (
+                    args.band_sums + elements.matrix_offset(row_tile, column, args.columns) * 4
+                )
                 total += ptx.global_array(Float32, address)[0]
         sums[lane, warp] = total
         cute.arch.sync_threads()

@@ -1,7 +1,7 @@
 """Writes and reads the table of groups that `specs.groups` describes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int32, Int64, Uint32, cute
@@ -13,8 +13,16 @@ from dualpath.specs.buffers import GROUP_PADDING
 from dualpath.specs.groups import Entry
 
 _ENTRY_BYTES = 4 * len(Entry._fields)
-_BAND_SHIFT = GROUP_PADDING.bit_length() - 1
+_ENTRY_SHIFT = GROUP_PADDING.bit_length() - 1
 BLOCKS, THREADS = 32, 128
+
+
+class RowCounts(NamedTuple):
+    """The rows that some groups take, in each of the three ways that `Entry` counts them."""
+
+    rows: Int32
+    padded: Int32
+    packed: Int32
 
 
 def whole_tensor(rows: Int32) -> Entry:
@@ -23,15 +31,15 @@ def whole_tensor(rows: Int32) -> Entry:
 
 
 def find(grouping: Grouping, padded_row: Int32) -> Entry:
-    """The group that has this row. The kernel that writes the table must have ended."""
-    address = grouping.table + Int64(padded_row >> _BAND_SHIFT) * _ENTRY_BYTES
+    """Returns the group that has this row. The kernel that writes the table must have ended."""
+    address = grouping.table + Int64(padded_row >> _ENTRY_SHIFT) * _ENTRY_BYTES
     halves = (ptx.load_cached(address + at, 16) for at in (0, 16))
     return Entry._make(word for half in halves for word in half)
 
 
 @dataclass(frozen=True)
 class TableWriter:
-    """Every warp sums all the sizes, 32 at a time, and they share out each group's bands."""
+    """Every warp scans all the sizes, 32 at a time, and the warps divide each group's entries."""
 
     packing: int
 
@@ -55,15 +63,16 @@ class TableWriter:
         for start in cutlass.range(0, grouping.count + 1, 32, unroll=1):
             group, size = start + lane, self._clamp(grouping, low, high, rows)
             low, high = self._load_size(grouping, group + 32)
-            entry = self._place(grouping, rows, group, size, (before, padded_before, packed_before))
+            earlier = RowCounts(before, padded_before, packed_before)
+            entry = self._place(grouping, rows, group, size, earlier)
             before = cute.arch.shuffle_sync(entry.first + entry.rows, 31)
             padded_before = cute.arch.shuffle_sync(entry.padded_first + entry.padded_rows, 31)
             packed_before = cute.arch.shuffle_sync(entry.packed_first + entry.packed_rows, 31)
             reports = (warp == 0) & (group < grouping.count) & (grouping.clamped_sizes != 0)
             ptx.store_if(reports, grouping.clamped_sizes + Int64(group) * 4, 4, [entry.rows])
-            bands = entry.padded_rows >> _BAND_SHIFT
-            for band in cutlass.range(warp, bands, BLOCKS * THREADS // 32, unroll=1):
-                index = (entry.padded_first >> _BAND_SHIFT) + band
+            entries = entry.padded_rows >> _ENTRY_SHIFT
+            for i in cutlass.range(warp, entries, BLOCKS * THREADS // 32, unroll=1):
+                index = (entry.padded_first >> _ENTRY_SHIFT) + i
                 address = grouping.table + Int64(index) * _ENTRY_BYTES
                 ptx.store_if(True, address, 16, entry[:4])
                 ptx.store_if(True, address + 16, 16, entry[4:])
@@ -79,19 +88,19 @@ class TableWriter:
         return ptx.select(negative, Int32(0), size)
 
     def _place(
-        self, grouping: Grouping, rows: Int32, group: Int32, size: Int32, before: tuple[Int32, ...]
+        self, grouping: Grouping, rows: Int32, group: Int32, size: Int32, before: RowCounts
     ) -> Entry:
         def capped_sum(a: Int32, b: Int32) -> Int32:
             return Int32(cutlass.min(Uint32(a + b), Uint32(rows)))
 
         real, last = group < grouping.count, group == grouping.count
-        end = capped_sum(before[0], warp_scan(ptx.select(real, size, rows), capped_sum))
+        end = capped_sum(before.rows, warp_scan(ptx.select(real, size, rows), capped_sum))
         previous = cute.arch.shuffle_sync_up(end, 1, mask_and_clamp=0)
-        first = ptx.select(cute.arch.lane_idx() > 0, previous, before[0])
+        first = ptx.select(cute.arch.lane_idx() > 0, previous, before.rows)
         live, places = ptx.select(real, end - first, 0), []
         for multiple, taken, capacity in (
-            (GROUP_PADDING, before[1], grouping.padded_capacity),
-            (self.packing, before[2], grouping.packed_capacity),
+            (GROUP_PADDING, before.padded, grouping.padded_capacity),
+            (self.packing, before.packed, grouping.packed_capacity),
         ):
             count = (live + (multiple - 1)) & -multiple
             start = taken + warp_scan(count, lambda a, b: a + b) - count

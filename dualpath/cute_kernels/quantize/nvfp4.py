@@ -1,6 +1,7 @@
 """NVFP4's three kernels: a setup, a pass that finds the amax, and a pass that quantizes.
 
-From sm_90 on, each starts before the one ahead has ended, and waits only when it needs its results.
+From sm_90 on they use programmatic dependent launch: each starts before the previous one has ended,
+and waits only when it needs that one's results.
 """
 
 from dataclasses import dataclass
@@ -17,10 +18,15 @@ from dualpath.cute_kernels.jit.target import traced
 from dualpath.cute_kernels.quantize import e2m1, groups
 from dualpath.cute_kernels.quantize.arguments import NVFP4Arguments
 from dualpath.cute_kernels.quantize.config import NVFP4_TILE, NVFP4Config
-from dualpath.cute_kernels.quantize.nvfp4_tile import Place, Tile
+from dualpath.cute_kernels.quantize.nvfp4_tile import InputTile, TileQuantizer
 
 _ROWS, _COLUMNS = NVFP4_TILE
 _WARPS = _ROWS // 16
+
+
+def _warp_max(magnitude: Float32) -> Int32:
+    """Returns the bits of the warp's largest. Non-negative floats order as their bits do."""
+    return cute.arch.warp_redux_sync(ptx.reinterpret(magnitude, Int32), "max")
 
 
 @dataclass(frozen=True)
@@ -69,19 +75,19 @@ class NVFP4Kernel:
 
     @cute.kernel
     def nvfp4_amax(self, args: NVFP4Arguments, tiles_across: Int32) -> None:
-        """It starts at the end, so that what it leaves in L2 is what the next pass reads first."""
+        """Runs from the last tile back, so that it leaves in L2 what the next pass reads first."""
         config, thread = self.config, cute.arch.thread_idx()[0]
         maxima = cutlass.memory.SmemAllocator().allocate_tensor(
             Int32, cute.make_layout((_WARPS, 2))
         )
         if cutlass.const_expr(config.grouped):
             ptx.griddepcontrol_wait()
-        # From here on the table is whole, for the next kernel too.
+        # From here on the table is complete, for the next kernel too.
         ptx.griddepcontrol_launch_dependents()
         tile = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
-        place = self._place(args, tile, tiles_across)
-        if place.row < place.group.live_rows:
-            found = self._thread_maxima(place, thread)
+        source = self._input_tile(args, tile, tiles_across)
+        if source.row < source.group.live_rows:
+            found = self._thread_maxima(source, thread)
             for direction in cutlass.range_constexpr(2):
                 maxima[thread >> 5, direction] = found[direction]
             cute.arch.sync_threads()
@@ -90,42 +96,41 @@ class NVFP4Kernel:
                 for warp in cutlass.range_constexpr(1, _WARPS):
                     bits = cutlass.max(bits, maxima[warp, thread])
                 target = ptx.global_array(Int32, args.outputs.amax).iterator
-                target += thread * args.groups + place.group.group
+                target += thread * args.groups + source.group.group
                 ptx.griddepcontrol_wait()
                 cute.arch.atomic_max(target, bits, sem="relaxed", scope="gpu")
 
-    def _thread_maxima(self, place: Place, thread: Int32) -> list[Int32]:
-        """The bits of a warp's two amaxes. Non-negative floats order as their bits do."""
+    def _thread_maxima(self, source: InputTile, thread: Int32) -> list[Int32]:
+        """Returns the bits of the warp's rowwise and columnwise amax."""
         config, dtype = self.config, self.config.dtype
         row, column = 16 * (thread >> 5), 4 * (thread & 31)
-        rows = [place.load(row + i, column, 4) for i in range(16)]
+        rows = [source.load(row + i, column, 4) for i in range(16)]
         plain = e2m1.largest(e2m1.largest_of_each([word for row in rows for word in row], dtype))
-        found = [plain]
-        if config.encoding.hadamard:
-            runs = zip(*(elements.widen(words, dtype) for words in rows), strict=True)
-            exact = e2m1.largest([Float32(0), *map(e2m1.hadamard_amax, runs)])
-            rounded = elements.widen(elements.narrow([exact, exact], dtype), dtype)[0]
-            found.append(ptx.select(place.has_run(row), rounded, plain))
-        bits = [cute.arch.warp_redux_sync(ptx.reinterpret(x, Int32), "max") for x in found]
-        return [bits[0], bits[-1]]
+        if not config.encoding.hadamard:
+            return [_warp_max(plain)] * 2
+        blocks = zip(*(elements.widen(words, dtype) for words in rows), strict=True)
+        exact = e2m1.largest([Float32(0), *map(e2m1.hadamard_amax, blocks)])
+        rounded = elements.widen(elements.narrow([exact, exact], dtype), dtype)[0]
+        transformed = ptx.select(source.has_block(row), rounded, plain)
+        return [_warp_max(plain), _warp_max(transformed)]
 
     @cute.kernel
     def nvfp4_quantize(self, args: NVFP4Arguments, tiles_across: Int32) -> None:
         config = self.config
         if cutlass.const_expr(config.grouped):  # noqa: SIM102
-            if args.given_amax.address != 0:  # then the kernel ahead is the table's writer
+            if args.given_amax.address != 0:  # The previous kernel is then the table's writer.
                 ptx.griddepcontrol_wait()
-        place = self._place(args, cute.arch.block_idx()[0], tiles_across)
-        Tile.allocate(config, args, place).run()
+        source = self._input_tile(args, cute.arch.block_idx()[0], tiles_across)
+        TileQuantizer.allocate(config, args, source).run()
 
-    def _place(self, args: NVFP4Arguments, tile: Int32, across: Int32) -> Place:
-        band = divide(tile, across)
-        row, column = band * _ROWS, (tile - band * across) * _COLUMNS
+    def _input_tile(self, args: NVFP4Arguments, tile: Int32, across: Int32) -> InputTile:
+        row_tile = divide(tile, across)
+        row, column = row_tile * _ROWS, (tile - row_tile * across) * _COLUMNS
         group = groups.whole_tensor(args.rows)
         if self.config.grouped:
             group = groups.find(args.grouping, row)
         x = args.x.from_row(group.first, self.config.dtype)
-        return Place(self.config, x, group, args.columns, row - group.padded_first, column)
+        return InputTile(self.config, x, group, args.columns, row - group.padded_first, column)
 
 
 def entry_point(config: NVFP4Config) -> tuple[Any, ...]:

@@ -17,14 +17,14 @@ from dualpath.specs.activations import first_operand_column
 
 Row = list[Float32]
 
-_NOWHERE = 0x7FFF0000  # a column past every buffer and its padding
+_NOWHERE = 0x7FFF0000  # A column past every buffer and its padding.
 
 
 class Fragment(NamedTuple):
     """A thread's results, not yet rounded. Those outside the tensor are 0."""
 
     rows: list[Row]
-    place: Callable[[Int32], Int32]  # the result's column for a column of the tile
+    to_column: Callable[[Int32], Int32]  # Maps a column of the tile to the result's column.
 
 
 @dataclass(frozen=True)
@@ -33,19 +33,19 @@ class Source:
 
     config: FusedConfig
     args: Arguments
-    first_row: Int32  # of this thread
+    first_row: Int32  # This thread's first row.
     tile_column: Int32
-    column: Int32  # this thread's first
-    only_to_cache: bool = False
+    column: Int32  # This thread's first column.
+    prefetch_only: bool = False
 
     def prefetch(self) -> None:
-        """Brings the inputs as far as L2."""
+        """Prefetches the inputs into L2."""
         config, row, step = self.config, self.first_row, 1
         if config.dtype == torch.float32:
-            # Instructions are scarce here, so the two threads of a sector divide its rows.
+            # Issue slots are scarce here, so the two threads of a sector divide its rows.
             row, step = row + (divide(self.column, config.width) & 1), 2
         for i in range(0, config.prefetch_rows, step):
-            dataclasses.replace(self, only_to_cache=True)._inputs(row + i)
+            dataclasses.replace(self, prefetch_only=True)._inputs(row + i)
 
     def fragments(self) -> list[Fragment]:
         config = self.config
@@ -53,36 +53,37 @@ class Source:
         inputs = [self._inputs(self.first_row + i) for i in range(config.thread_rows)]
         results = [self._results(*operands) for operands in inputs]
         if not config.paired:
-            return [Fragment([row[0] for row in results], lambda local: self.tile_column + local)]
+            return [Fragment([row for (row,) in results], lambda local: self.tile_column + local)]
+        da, db = map(list, zip(*results, strict=True))
         return [
-            Fragment(
-                [row[0] for row in results], lambda local: self._gradient_column(local, False)
-            ),
-            Fragment([row[1] for row in results], lambda local: self._gradient_column(local, True)),
+            Fragment(da, lambda local: self._gradient_column(local, False)),
+            Fragment(db, lambda local: self._gradient_column(local, True)),
         ]
 
     def _inputs(self, row: Int32) -> list[Row]:
-        """The operands of each of this thread's results in a row: x or (a, b), then dy."""
+        """Returns the operands of this thread's results in a row: x or a and b, then any dy."""
         config, args, column = self.config, self.args, self.column
         gated, backward = config.activation.gated, config.backward
         if not gated:
             matrices = (args.x, args.dy) if backward else (args.x,)
-            return [self._run(matrix, row, column, args.columns) for matrix in matrices]
+            return [self._load_vector(matrix, row, column, args.columns) for matrix in matrices]
         if not config.vectorized:
             return self._gather_gated(row)
         input_columns = args.columns if backward else 2 * args.columns
         if config.activation.interleave == 1 and backward:
-            pairs = self._run(args.x, row, column, input_columns)
-            dy = self._run(args.dy, row, column >> 1, input_columns >> 1, config.width // 2)
+            pairs = self._load_vector(args.x, row, column, input_columns)
+            dy = self._load_vector(args.dy, row, column >> 1, input_columns >> 1, config.width // 2)
             return [pairs[::2], pairs[1::2], dy]
         if config.activation.interleave == 1:
-            pairs = self._run(args.x, row, 2 * column, input_columns)
-            pairs += self._run(args.x, row, 2 * column + config.width, input_columns)
+            pairs = self._load_vector(args.x, row, 2 * column, input_columns)
+            pairs += self._load_vector(args.x, row, 2 * column + config.width, input_columns)
             return [pairs[::2], pairs[1::2]]
         first = self._first_operand(column)
-        operands = [self._run(args.x, row, first + shift, input_columns) for shift in (0, args.run)]
+        operands = [
+            self._load_vector(args.x, row, first + shift, input_columns) for shift in (0, args.run)
+        ]
         return (
-            [*operands, self._run(args.dy, row, column, input_columns >> 1)]
+            [*operands, self._load_vector(args.dy, row, column, input_columns >> 1)]
             if backward
             else operands
         )
@@ -97,21 +98,21 @@ class Source:
                 pair, within = Int32(Uint32(column) // (2 * args.run)), self._within_run(column)
                 column = pair * args.run + within
             first = self._first_operand(column)
-            places = [(args.x, first), (args.x, first + args.run), (args.dy, column)]
+            sources = [(args.x, first), (args.x, first + args.run), (args.dy, column)]
             operands.append(
                 [
                     elements.load_one(self._address(matrix, row, at), valid, self.config.dtype)
-                    for matrix, at in places[: 2 + self.config.backward]
+                    for matrix, at in sources[: 2 + self.config.backward]
                 ]
             )
         return [list(operand) for operand in zip(*operands, strict=True)]
 
     def _results(self, *operands: Row) -> list[Row]:
-        """One row of each tile that this thread holds."""
+        """Returns one row of each tile that this thread holds."""
         config, activation = self.config, self.config.activation
         if activation.function == "identity":
             return [operands[0]]
-        # One step of FP32 is out of reach of FP32 arithmetic.
+        # FP32 arithmetic can't get within one ulp of an FP32 result.
         real = Float64 if config.dtype == torch.float32 else Float32
         inputs = [(activation, real, *values) for values in zip(*operands, strict=True)]
         if not activation.gated:
@@ -120,7 +121,7 @@ class Source:
             return [[activations.gated(*values) for values in inputs]]
         pairs = [activations.gated_gradients(*values) for values in inputs]
         if config.paired:
-            return [[pair[0] for pair in pairs], [pair[1] for pair in pairs]]
+            return [[da for da, _ in pairs], [db for _, db in pairs]]
         if config.vectorized:
             return [[gradient for pair in pairs for gradient in pair]]
         return [
@@ -128,7 +129,7 @@ class Source:
         ]
 
     def _first_operand(self, column: Int32) -> Int32:
-        """Past the last pair, this is past the input."""
+        """Returns a pair's first input column. Past the last pair, that is past the input."""
         return Int32(first_operand_column(Uint32(column), Uint32(self.args.run)))
 
     def _within_run(self, column: Int32) -> Int32:
@@ -148,16 +149,16 @@ class Source:
         offset = Int64(row) * matrix.row_stride + Int64(column) * step
         return matrix.address + offset * self.config.dtype.itemsize
 
-    def _run(
+    def _load_vector(
         self, matrix: Matrix, row: Int32, column: Int32, columns: Int32, count: int = 0
     ) -> Row:
-        """`count` neighbours, by default a thread's width."""
+        """Loads `count` adjacent elements, by default a thread's width."""
         dtype, count = self.config.dtype, count or self.config.width
 
         def valid(at: Int32) -> Boolean:
             return (row < self.args.rows) & (Uint32(at) < Uint32(columns))
 
-        if self.only_to_cache:
+        if self.prefetch_only:
             ptx.prefetch_l2_if(valid(column), self._address(matrix, row, column))
             return []
         if self.config.vectorized:

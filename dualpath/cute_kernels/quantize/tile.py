@@ -1,4 +1,4 @@
-"""The tile quantizer: takes a block's results in registers, and writes every output from there."""
+"""The tile quantizer, which writes every output from a block's results in registers."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,8 +17,8 @@ from dualpath.specs.encoding import Encoding
 from dualpath.specs.groups import Entry, scale_place
 from dualpath.specs.scale_layout import scale_exists, scale_offset
 
-Place = Callable[[Int32], Int32]
-Grid = list[list[Any]]  # one entry per result of a thread
+ColumnMap = Callable[[Int32], Int32]
+Grid = list[list[Any]]  # A grid has one entry per result of a thread.
 
 
 def _amax(values: Sequence[Float32]) -> Float32:
@@ -36,12 +36,12 @@ def _columns_of(rows: Grid) -> Grid:
 
 @dataclass(frozen=True)
 class Shared:
-    """Buffers for what crosses warps. None where this configuration has no use for one."""
+    """Shared memory for what crosses warps. A buffer is None if the config has no use for it."""
 
-    maxima: cute.Tensor | None  # (column, thread row)
+    maxima: cute.Tensor | None  # Indexed by (column, thread row).
     column_scales: cute.Tensor | None
-    sums: cute.Tensor | None  # (column, thread row)
-    transposed: cute.Tensor | None  # (four rows of FP8, column)
+    sums: cute.Tensor | None  # Indexed by (column, thread row).
+    transposed: cute.Tensor | None  # Indexed by (word of four FP8 rows, column).
 
     @staticmethod
     def allocate(config: FusedConfig) -> "Shared":
@@ -69,17 +69,17 @@ class TileWriter:
     args: Arguments
     shared: Shared
     group: Entry
-    band: Int32  # within the group
+    row_tile: Int32  # The index within the group.
     thread: Int32
-    x: Int32  # this thread's place in the block
+    x: Int32  # This thread's coordinates in the block.
     y: Int32
 
     def write(self, fragment: Fragment) -> None:
-        config, place = self.config, fragment.place
+        config, to_column = self.config, fragment.to_column
         if config.dbias:
-            self._write_band_sums(fragment)
+            self._write_column_sums(fragment)
         if config.encoding is None:
-            self._store_values(fragment.rows, place)
+            self._store_values(fragment.rows, to_column)
             return
         # Quantize the rounded result, so that fusing changes no byte.
         rows = fragment.rows
@@ -87,53 +87,57 @@ class TileWriter:
             rows = [
                 elements.widen(elements.narrow(row, config.dtype), config.dtype) for row in rows
             ]
-        self._quantize(config.encoding, rows, place)
+        self._quantize(config.encoding, rows, to_column)
 
-    def write_zeros(self, place: Place) -> None:
-        """A tile that lies past its group's rows. Here even a BlockFP8 scale is 0."""
+    def write_zeros(self, to_column: ColumnMap) -> None:
+        """Writes a tile that lies past its group's rows. Here even a BlockFP8 scale is 0."""
         config, encoding, outputs = self.config, self.config.encoding, self.args.outputs
         assert encoding is not None
-        zero, row, blocks = Int32(0), self.band * config.tile_rows, 128 // encoding.block
+        zero, row, blocks = Int32(0), self.row_tile * config.tile_rows, 128 // encoding.block
         rows = [[zero] * (config.width // 4)] * config.thread_rows
         if encoding.rowwise:
-            self._store_rows(outputs.rowwise_data, rows, 1, place)
-            line, column = self.thread // blocks, place(self.thread % blocks * encoding.block)
+            self._store_rows(outputs.rowwise_data, rows, 1, to_column)
+            line, column = self.thread // blocks, to_column(self.thread % blocks * encoding.block)
             writes = line < (1 if encoding.square else config.tile_rows)
             self._store_scale(encoding, zero, row + line, column, False, writes)
         if encoding.columnwise:
             if not encoding.transposes:
-                self._store_rows(outputs.columnwise_data, rows, 1, place)
+                self._store_rows(outputs.columnwise_data, rows, 1, to_column)
             else:
-                self._store_columns(lambda _: zero, place)
+                self._store_columns(lambda _: zero, to_column)
             writes = self.thread < (1 if encoding.square else config.tile_columns)
-            self._store_scale(encoding, zero, row, place(self.thread), True, writes)
+            self._store_scale(encoding, zero, row, to_column(self.thread), True, writes)
 
-    def _quantize(self, encoding: Encoding, rows: list[Row], place: Place) -> None:
+    def _quantize(self, encoding: Encoding, rows: list[Row], to_column: ColumnMap) -> None:
         config = self.config
         by_column = None
         if encoding.columnwise or encoding.square:
             maxima = [_amax(column) for column in _columns_of(rows)]
             if encoding.square:
                 maxima = [_max_over_lanes(_amax(maxima), config.across)] * config.width
-            self._share(self.shared.maxima, maxima)
-        # The rows need no other warp, so they go while the column maxima travel.
+            self._write_shared(self.shared.maxima, maxima)
+        # The rows need no other warp, so they overlap the exchange of the column maxima.
         if encoding.rowwise and not encoding.square:
             maxima = [_amax(row) for row in rows]
-            by_row = self._row_scales(encoding, maxima, place)
-            self._store_elements(encoding, rows, [[s] * config.width for s in by_row], place, False)
+            by_row = self._row_scales(encoding, maxima, to_column)
+            self._store_elements(
+                encoding, rows, [[s] * config.width for s in by_row], to_column, False
+            )
         if not config.fake:
             self._merge_amax(maxima)
         if encoding.columnwise or encoding.square:
             cute.arch.sync_threads()
-            self._reduce_columns(encoding, place)
+            self._reduce_columns(encoding, to_column)
             cute.arch.sync_threads()
-            by_column = [self._collect(self.shared.column_scales)] * config.thread_rows
+            by_column = [self._read_shared(self.shared.column_scales)] * config.thread_rows
             if encoding.square and encoding.rowwise:
-                self._store_elements(encoding, rows, by_column, place, False)
+                self._store_elements(encoding, rows, by_column, to_column, False)
             if encoding.columnwise:
-                self._store_elements(encoding, rows, by_column, place, True)
+                self._store_elements(encoding, rows, by_column, to_column, True)
 
-    def _row_scales(self, encoding: Encoding, maxima: list[Float32], place: Place) -> list[Int32]:
+    def _row_scales(
+        self, encoding: Encoding, maxima: list[Float32], to_column: ColumnMap
+    ) -> list[Int32]:
         lanes = encoding.block // self.config.width
         found = [scales.from_amax(encoding, _max_over_lanes(amax, lanes)) for amax in maxima]
         # The lanes of a block all know its rows' scales. Each stores a different one.
@@ -144,18 +148,18 @@ class TileWriter:
                 mine = ptx.select(lane == i, scale, mine)
             row = self._first_row() + first + lane
             self._store_scale(
-                encoding, mine, row, self._first_column(place), False, lane < len(group)
+                encoding, mine, row, self._first_column(to_column), False, lane < len(group)
             )
         return found
 
     @cute.jit
-    def _reduce_columns(self, encoding: cutlass.Constexpr, place: cutlass.Constexpr) -> None:
+    def _reduce_columns(self, encoding: cutlass.Constexpr, to_column: cutlass.Constexpr) -> None:
         """A thread finishes one column's amax, and writes that column's scale."""
         for first in cutlass.range_constexpr(0, self.config.tile_columns, self.config.threads):
             if first + self.thread < self.config.tile_columns:
-                self._reduce_column(encoding, first + self.thread, place)
+                self._reduce_column(encoding, first + self.thread, to_column)
 
-    def _reduce_column(self, encoding: Encoding, local: Int32, place: Place) -> None:
+    def _reduce_column(self, encoding: Encoding, local: Int32, to_column: ColumnMap) -> None:
         maxima, column_scales = self.shared.maxima, self.shared.column_scales
         assert maxima is not None and column_scales is not None
         if encoding.swizzle:
@@ -165,7 +169,7 @@ class TileWriter:
             encoding, _amax([maxima[local, y] for y in range(self.config.down)])
         )
         column_scales[local, 0] = scale
-        row, column = self.band * self.config.tile_rows, place(local)
+        row, column = self.row_tile * self.config.tile_rows, to_column(local)
         writes = local == 0 if encoding.square else Boolean(True)
         if encoding.columnwise:
             self._store_scale(encoding, scale, row, column, True, writes)
@@ -189,22 +193,25 @@ class TileWriter:
         if self.config.grouped:
             whole = (args.rows, args.grouping.padded_capacity, Int64(args.columns))
             start, pitch, rows = scale_place(layout, columnwise, self.group, *whole)
-        extents = (args.columns, rows) if columnwise else (rows, args.columns)
+        lines, length = (args.columns, rows) if columnwise else (rows, args.columns)
         strides = (args.columns, pitch) if columnwise else (pitch, args.columns)
         block = along >> (encoding.block.bit_length() - 1)
         if encoding.square:
-            scale = ptx.select(along < extents[1], scale, 0)  # padding; an E8M0 scale is 0 already
+            # Padding gets 0, which an E8M0 scale is already.
+            scale = ptx.select(along < length, scale, 0)
         size = encoding.scale_bytes
         address = args.outputs.columnwise_scales if columnwise else args.outputs.rowwise_scales
         address += (start + scale_offset(layout, Int64(line), Int64(block), *strides)) * size
-        ptx.store_if(writes & scale_exists(layout, line, block, *extents), address, size, [scale])
+        ptx.store_if(
+            writes & scale_exists(layout, line, block, lines, length), address, size, [scale]
+        )
 
     def _store_elements(
         self,
         encoding: Encoding,
         rows: list[Row],
         block_scales: Grid,
-        place: Place,
+        to_column: ColumnMap,
         columnwise: bool,
     ) -> None:
         def times(values: Grid, factor: Callable[[Encoding, Int32], Float32]) -> Grid:
@@ -218,24 +225,26 @@ class TileWriter:
 
         scaled, outputs = times(rows, scales.encoding_factor), self.args.outputs
         if columnwise and self.shared.transposed is not None:
-            self._store_transposed(encoding, scaled, place)
+            self._store_transposed(encoding, scaled, to_column)
             return
         words = [elements.to_fp8(row, encoding.e5m2) for row in scaled]
         if self.config.fake:
             decoded = [elements.from_fp8(row, encoding.e5m2) for row in words]
-            self._store_values(times(decoded, scales.decoding_factor), place)
+            self._store_values(times(decoded, scales.decoding_factor), to_column)
         else:
             self._store_rows(
-                outputs.columnwise_data if columnwise else outputs.rowwise_data, words, 1, place
+                outputs.columnwise_data if columnwise else outputs.rowwise_data, words, 1, to_column
             )
 
-    def _store_values(self, rows: list[Row], place: Place) -> None:
+    def _store_values(self, rows: list[Row], to_column: ColumnMap) -> None:
         dtype = self.config.dtype
         words = [elements.narrow(row, dtype) for row in rows]
-        self._store_rows(self.args.outputs.values, words, dtype.itemsize, place)
+        self._store_rows(self.args.outputs.values, words, dtype.itemsize, to_column)
 
-    def _store_rows(self, address: Int64, rows: Grid, element_bytes: int, place: Place) -> None:
-        args, column = self.args, self._first_column(place)
+    def _store_rows(
+        self, address: Int64, rows: Grid, element_bytes: int, to_column: ColumnMap
+    ) -> None:
+        args, column = self.args, self._first_column(to_column)
         for i, words in enumerate(rows):
             row = self._first_row() + i
             room = ptx.select(row < self.group.rows, args.columns - column, 0)
@@ -243,34 +252,34 @@ class TileWriter:
             target = address + offset * element_bytes
             elements.store_vector(target, words, element_bytes, room, self.config.vectorized)
 
-    def _store_transposed(self, encoding: Encoding, scaled: Grid, place: Place) -> None:
-        """Through shared memory, so that a warp writes one column's 128 bytes at once."""
+    def _store_transposed(self, encoding: Encoding, scaled: Grid, to_column: ColumnMap) -> None:
+        """Transposes in shared memory, so that a warp writes one column's 128 bytes at once."""
         config, staged = self.config, self.shared.transposed
         assert staged is not None
-        rotation = 32 // config.across  # spreads a warp's writes over the banks
+        rotation = 32 // config.across  # This spreads a warp's writes over the banks.
         for i, column in enumerate(_columns_of(scaled)):
             for j, word in enumerate(elements.to_fp8(column, encoding.e5m2)):
-                slot = (self.y * (config.thread_rows // 4) + j + self.x * rotation) & 31
-                staged[slot, self.x * config.width + i] = word
+                word_row = (self.y * (config.thread_rows // 4) + j + self.x * rotation) & 31
+                staged[word_row, self.x * config.width + i] = word
         cute.arch.sync_threads()
         lane, shift = self.thread & 31, config.width.bit_length() - 1
         self._store_columns(
-            lambda local: staged[(lane + (local >> shift) * rotation) & 31, local], place
+            lambda local: staged[(lane + (local >> shift) * rotation) & 31, local], to_column
         )
 
-    def _store_columns(self, word_of: Callable[[Int32], Int32], place: Place) -> None:
+    def _store_columns(self, word_of: Callable[[Int32], Int32], to_column: ColumnMap) -> None:
         """`word_of` gives this lane's four rows of a column of the tile."""
         config, args = self.config, self.args
         lane, warps = self.thread & 31, config.threads // 32
-        row = self.band * config.tile_rows + 4 * lane
-        first_column = place(Int32(0))  # a tile is one block wide, so its columns are neighbours
+        row = self.row_tile * config.tile_rows + 4 * lane
+        first_column = to_column(Int32(0))  # A tile is one block wide, so its columns are adjacent.
         data = args.outputs.columnwise_data + Int64(self.group.packed_first) * args.columns
-        depth = self.group.packed_rows
+        pitch = self.group.packed_rows
         for first in range(0, config.tile_columns, warps):
             local = first + (self.thread >> 5)
             word, column = word_of(local), first_column + local
-            room = ptx.select(column < args.columns, depth - row, 0)
-            target = data + elements.matrix_offset(column, row, depth)
+            room = ptx.select(column < args.columns, pitch - row, 0)
+            target = data + elements.matrix_offset(column, row, pitch)
             elements.store_vector(target, [word], 1, room, config.vectorized)
 
     @cute.jit
@@ -286,39 +295,41 @@ class TileWriter:
                 cute.arch.atomic_max(target, bits, sem="relaxed", scope="gpu")
 
     @cute.jit
-    def _write_band_sums(self, fragment: cutlass.Constexpr) -> None:
-        self._share(self.shared.sums, [_sum(column) for column in _columns_of(fragment.rows)])
+    def _write_column_sums(self, fragment: cutlass.Constexpr) -> None:
+        self._write_shared(
+            self.shared.sums, [_sum(column) for column in _columns_of(fragment.rows)]
+        )
         cute.arch.sync_threads()
         for first in cutlass.range_constexpr(0, self.config.tile_columns, self.config.threads):
             if first + self.thread < self.config.tile_columns:
-                self._write_band_sum(first + self.thread, fragment)
+                self._write_column_sum(first + self.thread, fragment)
 
-    def _write_band_sum(self, local: Int32, fragment: Fragment) -> None:
-        args, sums, column = self.args, self.shared.sums, fragment.place(local)
+    def _write_column_sum(self, local: Int32, fragment: Fragment) -> None:
+        args, sums, column = self.args, self.shared.sums, fragment.to_column(local)
         assert sums is not None
         total = ptx.reinterpret(_sum([sums[local, y] for y in range(self.config.down)]), Int32)
-        target = args.band_sums + elements.matrix_offset(self.band, column, args.columns) * 4
+        target = args.band_sums + elements.matrix_offset(self.row_tile, column, args.columns) * 4
         ptx.store_if(column < args.columns, target, 4, [total])
 
     def _own_columns(self, buffer: Any, y: Any) -> cute.Tensor:
         return cute.local_tile(buffer[None, y], (self.config.width,), (self.x,))
 
-    def _share(self, buffer: Any, values: Row) -> None:
+    def _write_shared(self, buffer: Any, values: Row) -> None:
         registers = cute.make_rmem_tensor(len(values), Float32)
         for i, value in enumerate(values):
             registers[i] = value
         cute.autovec_copy(registers, self._own_columns(buffer, self.y))
 
-    def _collect(self, buffer: Any) -> list[Int32]:
+    def _read_shared(self, buffer: Any) -> list[Int32]:
         registers = cute.make_rmem_tensor(self.config.width, Int32)
         cute.autovec_copy(self._own_columns(buffer, 0), registers)
         return [registers[i] for i in range(self.config.width)]
 
     def _first_row(self) -> Int32:
-        return self.band * self.config.tile_rows + self.y * self.config.thread_rows
+        return self.row_tile * self.config.tile_rows + self.y * self.config.thread_rows
 
-    def _first_column(self, place: Place) -> Int32:
-        return place(self.x * self.config.width)
+    def _first_column(self, to_column: ColumnMap) -> Int32:
+        return to_column(self.x * self.config.width)
 
 
 def _sum(values: Sequence[Float32]) -> Float32:
