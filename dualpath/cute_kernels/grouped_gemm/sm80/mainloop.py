@@ -11,6 +11,7 @@ from cutlass import Float32, Int32, Int64, cute
 from dualpath.cute_kernels.common import mma, ptx
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.grouped_gemm.common import decoding
+from dualpath.cute_kernels.grouped_gemm.common.epilogue import AccumulatorHook, Fragment
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, result_rows
 from dualpath.cute_kernels.grouped_gemm.sm80.config import MMA_ROWS, WARPS, GemmConfig
 from dualpath.cute_kernels.grouped_gemm.sm80.stages import Stages
@@ -60,16 +61,16 @@ class Warp:
         token = self.first_token + (lane >> 2)
         feature = tile.feature + self.first_feature + mma.joined_column(lane)
         corner = args.out + 2 * (Int64(first_row + token) * Int64(features) + Int64(feature))
-        if config.storage.tensor_scale:
-            gain = decoding.nvfp4_gain(args.amax, tile.group, dtype)
-            for i in range(cute.size(self.acc)):
-                self.acc[i] *= gain
-        for m_tile in range(config.m_tiles(config.tokens)):
+        hook, m_tiles = AccumulatorHook.load(config, args, tile), config.m_tiles(config.tokens)
+        for m_tile in range(m_tiles):
+            first_token = self.first_token + self._m_tile_token(m_tile)
+            hook.apply(Fragment(self.acc[None, None, m_tile], first_token, self.first_feature))
+        for m_tile in range(m_tiles):
             for half in range(2):
                 lower = self._m_tile_token(m_tile) + 8 * half
                 for n_tile in range(0, config.warp_features // 8, 2):
-                    fragments = self._fragment(n_tile, m_tile), self._fragment(n_tile + 1, m_tile)
-                    pairs = (ptx.pack_pair(x[2 * half], x[2 * half + 1], dtype) for x in fragments)
+                    values = self._mma_values(n_tile, m_tile), self._mma_values(n_tile + 1, m_tile)
+                    pairs = (ptx.pack_pair(x[2 * half], x[2 * half + 1], dtype) for x in values)
                     inside = (lower < rows - token) & (8 * n_tile < features - feature)
                     address = corner + Int64(features) * (2 * lower) + 16 * n_tile
                     ptx.store_if(inside, address, 8, mma.join_pairs(*pairs))
@@ -77,12 +78,12 @@ class Warp:
     def _m_tile_token(self, m_tile: int) -> int:
         return m_tile * MMA_ROWS * self.config.warps_down
 
-    def _fragment(self, n_tile: int, m_tile: int) -> list[Float32]:
+    def _mma_values(self, n_tile: int, m_tile: int) -> list[Float32]:
         return [self.acc[i, n_tile, m_tile] for i in range(4)]
 
     def _mma(self, a: Words, b: Words, n_tile: int, m_tile: int) -> None:
-        dtype = self.config.dtype
-        for i, value in enumerate(mma.mma_sync(a, b, self._fragment(n_tile, m_tile), dtype, dtype)):
+        dtype, c = self.config.dtype, self._mma_values(n_tile, m_tile)
+        for i, value in enumerate(mma.mma_sync(a, b, c, dtype, dtype)):
             self.acc[i, n_tile, m_tile] = value
 
     def _read_tokens(self, stage: Int32, m_tile: int, k_block: int) -> list[Int32]:

@@ -15,6 +15,7 @@ from dualpath.cute_kernels.common import ptx, wgmma
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.panels import PANEL
 from dualpath.cute_kernels.grouped_gemm.common import decoding
+from dualpath.cute_kernels.grouped_gemm.common.epilogue import AccumulatorHook, Fragment
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.cute_kernels.grouped_gemm.sm90.block import Block
 from dualpath.cute_kernels.grouped_gemm.sm90.config import (
@@ -68,9 +69,8 @@ class Consumer:
             self._compute_narrowest(tile, count, narrower)
 
     def _compute(self, tile: WorkTile, count: Int32, width: int) -> None:
-        config, factor = self.block.config, None
-        if config.storage.tensor_scale:
-            factor = decoding.nvfp4_gain(self.block.args.amax, tile.group, self._dtype)
+        config = self.block.config
+        hook = AccumulatorHook.load(config, self.block.args, tile)
         if config.storage.decoded:
             mma = wgmma.tiled_mma(self._dtype, width, "registers")
             acc = self._mainloop_decoded(mma, tile, count)
@@ -78,10 +78,9 @@ class Consumer:
             a = "rows" if config.order == "rows" else "columns"
             b = "columns" if config.order == "gradient" else "rows"
             acc = self._mainloop(wgmma.tiled_mma(self._dtype, width, a, b), tile, count)
-        values = acc.load()
-        if factor is not None:
-            values *= factor
-        starts = range(0, width // 2, 2)
+        first_feature = self.index * WARPGROUP_FEATURES + self.warp * 16
+        hook.apply(Fragment(acc, Int32(0), first_feature, transposed=True))
+        values, starts = acc.load(), range(0, width // 2, 2)
         self.epilogue.hold(
             tile, [ptx.pack_pair(values[i], values[i + 1], self._dtype) for i in starts]
         )

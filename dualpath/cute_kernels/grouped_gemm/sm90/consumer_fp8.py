@@ -16,6 +16,7 @@ from dualpath.cute_kernels.common import ptx, wgmma
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide_up
 from dualpath.cute_kernels.common.panels import PANEL, swizzled
+from dualpath.cute_kernels.grouped_gemm.common.epilogue import AccumulatorHook, Fragment
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.cute_kernels.grouped_gemm.sm90.block import WARP_STAGING_BYTES, Block, Buffers
 from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, PANEL_BYTES, WARPGROUPS
@@ -71,6 +72,7 @@ class BlockFP8Consumer:
     @cute.jit
     def _compute(self, tile: WorkTile, first: Int32, m_tiles: cutlass.Constexpr) -> None:
         block = self.block
+        hook = AccumulatorHook.load(block.config, block.args, tile)
         acc = cute.make_rmem_tensor((FEATURES // 2, max(m_tiles, 1)), Float32)
         acc.fill(0.0)
         partial = wgmma.accumulator(self._tiled_mma())
@@ -79,6 +81,7 @@ class BlockFP8Consumer:
             block.pipeline.consumer_wait(count)
             self._step(acc, partial, count, m_tiles)
         for m_tile in cutlass.range_constexpr(m_tiles):
+            hook.apply(Fragment(acc[None, m_tile], self._token(m_tile) + 16 * self.warp, Int32(0)))
             self._store(acc[None, m_tile], tile, m_tile)
 
     def _step(self, acc: cute.Tensor, partial: cute.Tensor, count: Int32, m_tiles: int) -> None:
