@@ -22,7 +22,7 @@ def _split_exp(x: Float64, gain: float) -> tuple[Float64, Float64]:
     return ptx.reinterpret((ptx.reinterpret(biased, Int64) + 1023) << 52, Float64), fraction
 
 
-def _wide_sigmoid_and_slope(x: Float64, gain: float) -> tuple[Float64, Float64]:
+def _sigmoid_and_slope_fp64(x: Float64, gain: float) -> tuple[Float64, Float64]:
     power, fraction = _split_exp(x, -gain)
     mantissa = Float64(constants.EXP2_SERIES[0])
     for coefficient in constants.EXP2_SERIES[1:]:
@@ -36,7 +36,7 @@ def _with_sign(constant: float, sign: Float32) -> Float64:
     return ptx.reinterpret(ptx.reinterpret(Float64(constant), Int64) | bit, Float64)
 
 
-def _wide_soft_clamp(x: Float32, bound: float) -> tuple[Float64, Float64]:
+def _soft_clamp_fp64(x: Float32, bound: float) -> tuple[Float64, Float64]:
     limit = min(constants.SIGMOID_LIMIT_64 / 2 * bound, constants.FLOAT32_MAX)
     size = Float64(_at_most(ptx.magnitude(x), limit))
     (power, fraction), (a, b, c) = _split_exp(size, -2 / bound), constants.EXP2_RATIO
@@ -70,7 +70,8 @@ def _sigmoid(x: Real, gain: float) -> Real:
     if type(x) is Float64:
         limit = Float64(constants.SIGMOID_LIMIT_64 / max(abs(gain), 1e-300))
         x = ptx.select(ptx.magnitude(x) > limit, ptx.copy_sign(limit, x), x)
-        return _wide_sigmoid_and_slope(x, gain)[0]
+        s, _ = _sigmoid_and_slope_fp64(x, gain)
+        return s
     shift, limit = constants.SIGMOID_SHIFT_32, constants.SIGMOID_LIMIT_32
     power = ptx.exp2(_at_most(ptx.fma(x, -gain * LOG2_E, -shift), limit), volatile=False)
     return _times(ptx.refined_reciprocal(ptx.add(power, 2.0**-shift)), 2.0**-shift)
@@ -96,7 +97,7 @@ def _gelu(x: Real) -> tuple[Real, Real]:
 def _sigmoid_and_slope(x: Float32, real: Any) -> tuple[Real, Real]:
     if real is Float64:
         limit = constants.SIGMOID_LIMIT_64
-        return _wide_sigmoid_and_slope(Float64(-_at_most(-_at_most(x, limit), limit)), 1.0)
+        return _sigmoid_and_slope_fp64(Float64(-_at_most(-_at_most(x, limit), limit)), 1.0)
     lower = _sigmoid(ptx.magnitude(x), -1.0)
     return ptx.select(x > 0, ptx.add(-lower, 1.0), lower), _slope(lower)
 
@@ -104,7 +105,7 @@ def _sigmoid_and_slope(x: Float32, real: Any) -> tuple[Real, Real]:
 def _soft_clamp(x: Float32, bound: float, real: Any) -> tuple[Real, Real]:
     """Returns `bound * tanh(x / bound)` and its derivative."""
     if real is Float64:
-        return _wide_soft_clamp(x, bound)
+        return _soft_clamp_fp64(x, bound)
     lower = _sigmoid(ptx.magnitude(x), -2 / bound)
     far = ptx.copy_sign(ptx.fma(lower, -2 * bound, bound), x)
     z = _times(x, 1 / bound)
@@ -165,9 +166,7 @@ def gated(activation: Activation, real: Any, a: Float32, b: Float32) -> Float32:
 def gated_gradients(
     activation: Activation, real: Any, a: Float32, b: Float32, dy: Float32
 ) -> tuple[Float32, Float32]:
-    (f, df), (g, dg), upstream = (
-        function(activation, a, real),
-        _factor(activation, b, real),
-        real(dy),
-    )
+    f, df = function(activation, a, real)
+    g, dg = _factor(activation, b, real)
+    upstream = real(dy)
     return Float32(df * upstream * g), Float32(dg * f * upstream)

@@ -1,7 +1,7 @@
-"""What happens to a score between the QK GEMM and P: the scale and the softcap, and the gradient.
+"""The change to a score between the QK GEMM and P (scale and softcap), and its gradient.
 
-A kernel calls `apply`, then `prescale` if it has FP8, then the mask, and then asks for P. Every
-step is told which tile it has, so that a change which depends on position needs no new call.
+A kernel calls `apply`, then `prescale` if it may have FP8, then the mask, and then asks for P.
+Every step is told which tile it has, so that a change that depends on position needs no new call.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Options(Protocol):
 class ScoreMod:
     """Scores are left unscaled where possible, because the exponential's FMA scales for free."""
 
-    scale_log2: Float32  # This turns what `apply` leaves into base-2 logits, but for a descale.
+    scale_log2: Float32  # Apart from a descale, this makes base-2 logits of `apply`'s result.
     cap_scale: Float32 | None  # This turns a score into the softcap's argument to tanh.
     fp8: bool
 
@@ -105,7 +105,7 @@ class ScoreMod:
         dp: cute.Tensor,
         deltas: Sequence[Float32],
     ) -> None:
-        """Turns dP into dS in place, but for `problem.scale`, which dQ and dK take at the end."""
+        """Turns dP into dS in place. dQ and dK take the factor `problem.scale` at the end."""
         for i, delta in enumerate(deltas):
             dp[i] = scores[i] * (dp[i] - delta)
 

@@ -77,10 +77,8 @@ class KVSplits:
         return self.splitting.address + Int64(counter_bytes + offset + 16 * cute.arch.lane_idx())
 
     def _store(self, split: Int32, live: Boolean) -> None:
-        address, state = (
-            self._vectors(split),
-            (self.softmax.row_max, self.softmax.row_sum, self.acc_o),
-        )
+        address = self._vectors(split)
+        state = self.softmax.row_max, self.softmax.row_sum, self.acc_o
         words = [ptx.reinterpret(x[i], Int32) for x in state for i in range(cute.size(x))]
         for vector in range(len(words) // 4):
             target = address + vector * _VECTOR_STRIDE

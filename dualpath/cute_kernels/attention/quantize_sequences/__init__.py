@@ -1,1 +1,1 @@
-"""Quantizes attention operands to MXFP8 on Hopper."""
+"""Quantizes attention operands to MXFP8."""

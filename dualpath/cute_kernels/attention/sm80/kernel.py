@@ -52,9 +52,11 @@ class WorkTileBuffer:
     def read(self, count: Int32) -> WorkTile:
         offsets = range(0, _WORK_BYTES, 16)
         words = [word for i in offsets for word in ptx.load_shared(self._stage(count) + i, 16)]
+        work = WorkTile._make(words[: len(WorkTile._fields)])
         # The fields that control loops are marked as warp-uniform.
-        return WorkTile(
-            *map(cute.arch.make_warp_uniform, words[:3]), *words[3 : len(WorkTile._fields)]
+        uniform = cute.arch.make_warp_uniform
+        return work._replace(
+            tokens=uniform(work.tokens), keys=uniform(work.keys), diagonal=uniform(work.diagonal)
         )
 
     @cute.jit

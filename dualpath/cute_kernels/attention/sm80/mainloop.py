@@ -77,7 +77,7 @@ class Warp:
             m_tile.reset()
 
     def _visible_key_tiles(self, work: WorkTile) -> tuple[Int32, Int32]:
-        """Returns the keys that this warp's rows see, in whole tiles. Others it only loads."""
+        """Returns the keys that this warp's rows see, in whole tiles. The rest it only loads."""
         config, tile_keys = self.config, self.config.tile_keys
         token = packing_of(config).token(self.first_row, work.heads)
         tokens = cutlass.min(work.tokens - token, config.m_tiles * MMA_ROWS // config.narrow_heads)

@@ -37,7 +37,7 @@ class AccumulatorHook:
 
     @staticmethod
     def load(tiling: Tiling, args: Arguments, tile: WorkTile) -> "AccumulatorHook":
-        """Loads what the tile needs. Called before the main loop, this hides the latency."""
+        """Loads what the tile needs. A caller can hide the latency behind its main loop."""
         gain = None
         if tiling.storage.tensor_scale:
             gain = decoding.nvfp4_gain(args.amax, tile.group, element_type(tiling.dtype))

@@ -159,10 +159,8 @@ class Block:
     @cute.jit
     def send_tile(self, tile_count: Int32, tile: WorkTile) -> None:
         """Lane r sends the tile to the block of rank r."""
-        address, lane = (
-            self.tiles.address(self.tile_pipeline.stage(tile_count)),
-            cute.arch.lane_idx(),
-        )
+        address = self.tiles.address(self.tile_pipeline.stage(tile_count))
+        lane = cute.arch.lane_idx()
         barrier = self.tile_pipeline.full_barrier(tile_count)
         self.tile_pipeline.producer_acquire(tile_count)
         if lane < self.config.cluster:

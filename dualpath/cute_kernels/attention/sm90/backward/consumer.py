@@ -61,10 +61,8 @@ class Consumer:
     @staticmethod
     def create(block: Block, warp: Int32, with_dk: bool, with_dv: bool) -> "Consumer":
         first_key = 16 * (warp & 3 if block.config.wide else warp)
-        dk, dv = (
-            KeyGradient.over(block.q) if with_dk else None,
-            KeyGradient.over(block.dout) if with_dv else None,
-        )
+        dk = KeyGradient.over(block.q) if with_dk else None
+        dv = KeyGradient.over(block.dout) if with_dv else None
         return Consumer(block, warp, first_key, dk, dv)
 
     @cute.jit

@@ -81,10 +81,8 @@ def load_queries(block: Block) -> None:
     work = block.work_tiles.receive(work_count)
     while work.keys > 0:
         block.work_tiles.release(work_count)
-        step, early = (
-            Step(work.last_tile, Int32(0)),
-            cutlass.max(work.steps - _CLAIM_AHEAD_STEPS, 0),
-        )
+        step = Step(work.last_tile, Int32(0))
+        early = cutlass.max(work.steps - _CLAIM_AHEAD_STEPS, 0)
         for index in cutlass.range(work.steps + 1, unroll=1):
             if index == early:
                 with cute.arch.elect_one():
@@ -99,16 +97,12 @@ def load_queries(block: Block) -> None:
 
 @cute.jit
 def _add_panel(block: Block, work: WorkTile, step: Step, panel: Int32, count: Int32) -> None:
-    pipeline, scheduler, deterministic = (
-        block.dq_pipeline,
-        block.scheduler,
-        block.config.deterministic,
-    )
+    pipeline = block.dq_pipeline
+    scheduler = block.scheduler
+    deterministic = block.config.deterministic
     accum_tile = (scheduler.pack(work, step), panel, work.q_start + scheduler.token(step))
-    semaphore, predecessors = (
-        ptx.global_array(Int32, block.scratch.semaphore(*accum_tile)).iterator,
-        scheduler.predecessors(work, step),
-    )
+    semaphore = ptx.global_array(Int32, block.scratch.semaphore(*accum_tile)).iterator
+    predecessors = scheduler.predecessors(work, step)
     if cutlass.const_expr(deterministic):
         finished = Int32(0)
         while finished < predecessors:

@@ -117,10 +117,11 @@ class QueryRows:
             delta = ptx.select(_lane_in_row() == i, self._dot(pairs), delta)
         # With an LSE of +inf, all of a row's P is 0.
         lse = ptx.select(lse != -Float32.inf, lse * LOG2_E, Float32.inf)
-        words = [ptx.reinterpret(value, Int32) for value in (lse, delta - dlse)]
-        ptx.store_if(own.live, scratch.statistics(own.pack, own.token) + own.in_pack * 8, 8, words)
+        lse_bits, delta_bits = (ptx.reinterpret(value, Int32) for value in (lse, delta - dlse))
+        address = scratch.statistics(own.pack, own.token) + own.in_pack * 8
+        ptx.store_if(own.live, address, 8, [lse_bits, delta_bits])
         wanted = own.live & (args.delta.address != 0)
-        ptx.store_if(wanted, self._address(args, args.delta, own, 4), 4, words[1:])
+        ptx.store_if(wanted, self._address(args, args.delta, own, 4), 4, [delta_bits])
 
     def _load_results(self, args: BackwardArguments, row: Row) -> list[tuple[Int32, Int32]]:
         """Returns words of the output, each paired with the same word of its gradient."""

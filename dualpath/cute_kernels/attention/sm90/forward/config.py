@@ -85,11 +85,9 @@ class ForwardConfig:
 
     @property
     def exchange_bytes(self) -> int:
-        return (
-            4 * WARPGROUP_ROWS * self.tile_keys * self.feature_splits
-            if self.feature_splits > 1
-            else 0
-        )
+        if self.feature_splits == 1:
+            return 0
+        return 4 * WARPGROUP_ROWS * self.tile_keys * self.feature_splits
 
     @property
     def tile_bytes(self) -> int:

@@ -289,7 +289,7 @@ class Consumer:
         if config.feature_splits > 1:
             self._exchange_scores(kv_count)
         score_mod.apply(scores, tile)
-        # A branch costs a warp dozens of cycles, so most tiles skip all three with one.
+        # A branch costs a warp dozens of cycles, so most tiles skip all three edge cases with one.
         when(last | masked | prescaled, handle_edges)
         softmax.row_scale.fill(1.0)
         if first:

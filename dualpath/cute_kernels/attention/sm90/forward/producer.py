@@ -19,10 +19,8 @@ _CLAIM_AHEAD_TILES = 3
 
 def _q_source(block: Block, work: WorkTile, warpgroup: int) -> tuple[Place, range]:
     """Returns where a warpgroup's Q starts, and which of its panels to load."""
-    token, first = (
-        block.first_token(work, warpgroup),
-        block.feature_split(warpgroup) * block.q.panels,
-    )
+    token = block.first_token(work, warpgroup)
+    first = block.feature_split(warpgroup) * block.q.panels
     place = Place(work.entry, work.q_row + token, work.tokens - token, work.head)
     return place, range(block.k.live_panels)[first : first + block.q.panels]
 
