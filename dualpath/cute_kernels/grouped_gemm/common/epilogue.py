@@ -1,7 +1,7 @@
 """The hook through which every kernel passes its FP32 accumulators before it rounds them."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from cutlass import Float32, Int32, cute
 
@@ -11,11 +11,15 @@ from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
 from dualpath.cute_kernels.grouped_gemm.common.config import Tiling
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 
+# A wgmma accumulator comes as one vector, and others as scalars. The two forms compile to different
+# schedules, so each keeps its own.
+Values: TypeAlias = cute.TensorSSA | list[Float32]
+
 
 class Fragment(NamedTuple):
     """A thread's share of 16 rows of accumulators, in the layout that `common.mma` describes."""
 
-    acc: cute.Tensor
+    acc: Values
     first_token: Int32  # These two locate the warp's corner within the work tile.
     first_feature: Int32
     transposed: bool = False  # Rows are features and columns are tokens, not the reverse.
@@ -43,8 +47,9 @@ class AccumulatorHook:
             gain = decoding.nvfp4_gain(args.amax, tile.group, element_type(tiling.dtype))
         return AccumulatorHook(tile, gain)
 
-    def apply(self, fragment: Fragment) -> None:
-        """Changes the accumulators in place."""
-        if self.gain is not None:
-            for i in range(cute.size(fragment.acc)):
-                fragment.acc[i] *= self.gain
+    def apply(self, fragment: Fragment) -> Values:
+        """Returns the values to round, in the accumulators' order."""
+        acc = fragment.acc
+        if self.gain is None:
+            return acc
+        return acc * self.gain if isinstance(acc, cute.TensorSSA) else [x * self.gain for x in acc]

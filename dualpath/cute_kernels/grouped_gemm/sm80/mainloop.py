@@ -61,16 +61,14 @@ class Warp:
         token = self.first_token + (lane >> 2)
         feature = tile.feature + self.first_feature + mma.joined_column(lane)
         corner = args.out + 2 * (Int64(first_row + token) * Int64(features) + Int64(feature))
-        hook, m_tiles = AccumulatorHook.load(config, args, tile), config.m_tiles(config.tokens)
-        for m_tile in range(m_tiles):
-            first_token = self.first_token + self._m_tile_token(m_tile)
-            hook.apply(Fragment(self.acc[None, None, m_tile], first_token, self.first_feature))
-        for m_tile in range(m_tiles):
+        hook = AccumulatorHook.load(config, args, tile)
+        results = [hook.apply(self._fragment(i)) for i in range(config.m_tiles(config.tokens))]
+        for m_tile, values in enumerate(results):
             for half in range(2):
                 lower = self._m_tile_token(m_tile) + 8 * half
                 for n_tile in range(0, config.warp_features // 8, 2):
-                    values = self._mma_values(n_tile, m_tile), self._mma_values(n_tile + 1, m_tile)
-                    pairs = (ptx.pack_pair(x[2 * half], x[2 * half + 1], dtype) for x in values)
+                    firsts = (4 * n + 2 * half for n in (n_tile, n_tile + 1))
+                    pairs = (ptx.pack_pair(values[i], values[i + 1], dtype) for i in firsts)
                     inside = (lower < rows - token) & (8 * n_tile < features - feature)
                     address = corner + Int64(features) * (2 * lower) + 16 * n_tile
                     ptx.store_if(inside, address, 8, mma.join_pairs(*pairs))
@@ -78,11 +76,13 @@ class Warp:
     def _m_tile_token(self, m_tile: int) -> int:
         return m_tile * MMA_ROWS * self.config.warps_down
 
-    def _mma_values(self, n_tile: int, m_tile: int) -> list[Float32]:
-        return [self.acc[i, n_tile, m_tile] for i in range(4)]
+    def _fragment(self, m_tile: int) -> Fragment:
+        n_tiles = range(self.config.warp_features // 8)
+        values = [self.acc[i, n_tile, m_tile] for n_tile in n_tiles for i in range(4)]
+        return Fragment(values, self.first_token + self._m_tile_token(m_tile), self.first_feature)
 
     def _mma(self, a: Words, b: Words, n_tile: int, m_tile: int) -> None:
-        dtype, c = self.config.dtype, self._mma_values(n_tile, m_tile)
+        dtype, c = self.config.dtype, [self.acc[i, n_tile, m_tile] for i in range(4)]
         for i, value in enumerate(mma.mma_sync(a, b, c, dtype, dtype)):
             self.acc[i, n_tile, m_tile] = value
 

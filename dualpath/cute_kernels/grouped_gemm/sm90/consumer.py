@@ -79,8 +79,8 @@ class Consumer:
             b = "columns" if config.order == "gradient" else "rows"
             acc = self._mainloop(wgmma.tiled_mma(self._dtype, width, a, b), tile, count)
         first_feature = self.index * WARPGROUP_FEATURES + self.warp * 16
-        hook.apply(Fragment(acc, Int32(0), first_feature, transposed=True))
-        values, starts = acc.load(), range(0, width // 2, 2)
+        values = hook.apply(Fragment(acc.load(), Int32(0), first_feature, transposed=True))
+        starts = range(0, width // 2, 2)
         self.epilogue.hold(
             tile, [ptx.pack_pair(values[i], values[i + 1], self._dtype) for i in starts]
         )

@@ -16,7 +16,7 @@ from dualpath.cute_kernels.common import ptx, wgmma
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide_up
 from dualpath.cute_kernels.common.panels import PANEL, swizzled
-from dualpath.cute_kernels.grouped_gemm.common.epilogue import AccumulatorHook, Fragment
+from dualpath.cute_kernels.grouped_gemm.common.epilogue import AccumulatorHook, Fragment, Values
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.cute_kernels.grouped_gemm.sm90.block import WARP_STAGING_BYTES, Block, Buffers
 from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, PANEL_BYTES, WARPGROUPS
@@ -81,8 +81,11 @@ class BlockFP8Consumer:
             block.pipeline.consumer_wait(count)
             self._step(acc, partial, count, m_tiles)
         for m_tile in cutlass.range_constexpr(m_tiles):
-            hook.apply(Fragment(acc[None, m_tile], self._token(m_tile) + 16 * self.warp, Int32(0)))
-            self._store(acc[None, m_tile], tile, m_tile)
+            self._store(hook.apply(self._fragment(acc, m_tile)), tile, m_tile)
+
+    def _fragment(self, acc: cute.Tensor, m_tile: int) -> Fragment:
+        values = [acc[i, m_tile] for i in range(FEATURES // 2)]
+        return Fragment(values, self._token(m_tile) + 16 * self.warp, Int32(0))
 
     def _step(self, acc: cute.Tensor, partial: cute.Tensor, count: Int32, m_tiles: int) -> None:
         block, config, lane = self.block, self.block.config, cute.arch.lane_idx()
@@ -122,7 +125,7 @@ class BlockFP8Consumer:
         in_stage = None, None, None, stage
         wgmma.gemm(mma, partial, a[in_stage], b[in_stage], config.tile_k, False)
 
-    def _store(self, acc: cute.Tensor, tile: WorkTile, m_tile: int) -> None:
+    def _store(self, values: Values, tile: WorkTile, m_tile: int) -> None:
         """Each warp passes its 16 rows through shared memory, so that it stores whole lines.
 
         It doesn't use TMA: there is room for one panel only, so the next would wait for TMA's read.
@@ -133,7 +136,7 @@ class BlockFP8Consumer:
         token = self._token(m_tile) + 16 * self.warp + lane // 8
         for first in range(0, FEATURES, PANEL):
             starts = range(first // 2, (first + PANEL) // 2, 2)
-            words = [ptx.pack_pair(acc[i], acc[i + 1], dtype) for i in starts]
+            words = [ptx.pack_pair(values[i], values[i + 1], dtype) for i in starts]
             cute.arch.sync_warp()
             wgmma.stmatrix_panel(shared_pointer(dtype, staging), words)
             cute.arch.sync_warp()
