@@ -108,11 +108,10 @@ def run(op: Op[Args, Any, Outputs], args: Args) -> Outputs:
     inputs = [x for path, x in records.tensors(call).items() if path != op.writes]
     if any(_storage_address(x) == _storage_address(buffer) for x in inputs):
         # One block could overwrite what another has yet to read.
-        outputs: Any = _run_call(op, args, op.isolate(call))
-        return outputs._replace(**{op.writes: buffer.copy_(op.buffer(outputs))})  # type: ignore[no-any-return]
+        return op.copy_to_buffer(_run_call(op, args, op.isolate(call)), buffer)
     outputs = _run_call(op, args, call)
     tracing.replayed(torch.autograd.graph.increment_version)(buffer)
-    return outputs  # type: ignore[no-any-return]
+    return outputs
 
 
 @contextlib.contextmanager

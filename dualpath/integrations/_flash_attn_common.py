@@ -75,7 +75,7 @@ def attend(
         if seqused_q is not None and seqused_k is None:
             # Alone, dualpath would apply the queries' lengths to the keys too.
             seqused_k = torch.full_like(seqused_q, k.shape[1])
-        result = attention(
+        result: Any = attention(
             q, k, v, seqlens_q=seqused_q, seqlens_k=seqused_k, return_lse=return_lse, **options
         )
         return result if return_lse else (result, None)

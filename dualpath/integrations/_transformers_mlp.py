@@ -37,8 +37,20 @@ class TwoProjectionMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Any:
         # Joining the weights instead would bypass adapters, hooks and quantized layers.
-        joined = torch.cat([self.gate_proj(x), self.up_proj(x)], -1)
-        return self.down_proj(gated_activation(joined, self.kind))
+        return self.down_proj(_gate(self.gate_proj(x), self.up_proj(x), self.kind))
+
+
+def _gate(gate: Any, up: Any, kind: str) -> Tensor:
+    """Under tensor parallelism each rank joins its own shards, which needs no communication."""
+    placements = getattr(gate, "placements", None)
+    if placements is None:
+        return gated_activation(torch.cat([gate, up], -1), kind)
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh, placements = gate.device_mesh, [Replicate() if x.is_partial() else x for x in placements]
+    shards = [x.redistribute(mesh, placements).to_local() for x in (gate, up)]
+    local = gated_activation(torch.cat(shards, -1), kind)
+    return DTensor.from_local(local, mesh, placements, shape=gate.shape, stride=gate.stride())
 
 
 class OneProjectionMLP(nn.Module):

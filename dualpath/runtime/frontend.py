@@ -43,8 +43,8 @@ def _eager(op: AnyOp, args: Any) -> Any:
         buffer = op.buffer(args)
         if isinstance(buffer, Tensor) and buffer.is_neg():
             # torch resolves a negated buffer only for an op that returns it.
-            outputs = call(op, args._replace(**{op.writes: buffer.resolve_neg()}))
-            return outputs._replace(**{op.writes: buffer.copy_(op.buffer(outputs))})
+            outputs = call(op, op.with_buffer(args, buffer.resolve_neg()))
+            return op.copy_to_buffer(outputs, buffer)
         return _through_torch(op, args)
     args = _prepared(op, args)
     inputs = autograd.inputs_needing_gradients(op, args)

@@ -33,7 +33,7 @@ def call(op: AnyOp, args: Any, overrides: settings.Overrides) -> Any:
     buffer = op.buffer(args)
     function = getattr(torch.ops.dualpath, op.name if buffer is None else f"{op.name}_out")
     outputs = op.outputs(*_as_tuple(function.default(*op.schema.flatten(args), *overrides)))
-    return outputs if buffer is None else outputs._replace(**{op.writes: buffer})
+    return outputs if buffer is None else op.with_buffer(outputs, buffer)
 
 
 def _define(op: AnyOp, name: str, written: str | None) -> None:
@@ -123,7 +123,7 @@ def _overrides(op: AnyOp, values: Sequence[Any]) -> settings.Overrides:
 def _results(op: AnyOp, args: Any, outputs: Any) -> Any:
     """A torch op may not return the buffer that it was given."""
     return _from_tuple(
-        outputs if op.buffer(args) is None else outputs._replace(**{op.writes: None})
+        outputs if op.buffer(args) is None else op.with_buffer(outputs, None)
     )
 
 

@@ -69,7 +69,8 @@ def from_arguments(kind: Any, arguments: Mapping[str, object]) -> Any:
 
 def to_arguments(record: Any) -> dict[str, Any]:
     """The reverse of `from_arguments`. Fields that hold their default are left out."""
-    nested, defaults, arguments = _nested_fields(type(record)), record._field_defaults, {}
+    nested, defaults = _nested_fields(type(record)), record._field_defaults
+    arguments: dict[str, Any] = {}
     for name, value in record._asdict().items():
         if name in nested:
             arguments |= to_arguments(value)

@@ -191,14 +191,21 @@ class Op(Generic[Args, Call, Outputs]):
         given = dict(zip(bound.arguments, bound.args, strict=False)) | bound.kwargs
         return self.validate(records.from_arguments(self.arguments, given))
 
-    def buffer(self, record: Args | Call) -> Tensor | None:
+    def buffer(self, record: object) -> Tensor | None:
         """The output buffer that the caller passed, if any."""
         return getattr(record, self.writes) if self.writes else None
+
+    def with_buffer(self, record: Any, buffer: Tensor | None) -> Any:
+        """Arguments, a call or outputs, with this in the place of the caller's buffer."""
+        return record._replace(**{str(self.writes): buffer})
+
+    def copy_to_buffer(self, outputs: Any, buffer: Tensor) -> Any:
+        return self.with_buffer(outputs, buffer.copy_(getattr(outputs, str(self.writes))))
 
     def isolate(self, call: Call) -> Call:
         """The same call, writing to a copy of the caller's buffer."""
         buffer = self.buffer(call)
-        return call if buffer is None else call._replace(**{self.writes: buffer.clone()})  # type: ignore[attr-defined]
+        return call if buffer is None else self.with_buffer(call, buffer.clone())
 
 
 AnyOp = Op[Any, Any, Any]

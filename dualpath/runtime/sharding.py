@@ -40,7 +40,7 @@ def run(op: AnyOp, args: Any, call: Callable[[AnyOp, Any], Any]) -> Any:
     outputs = records.replace(
         call(op, local), Tensor, lambda name, x: _global(name, x, choices, mesh, tensors)
     )
-    return outputs if op.buffer(args) is None else outputs._replace(**{op.writes: op.buffer(args)})
+    return outputs if op.buffer(args) is None else op.with_buffer(outputs, op.buffer(args))
 
 
 def _mesh(distributed: dict[str, DTensor]) -> DeviceMesh:

@@ -20,25 +20,25 @@ def _arithmetic(
     def method(self: "TracedNumber", other: Any) -> Any:
         if type(other) is int and other == neutral:
             return self
-        return self.trace.compute(code, function, self, other)
+        return self.owner.compute(code, function, self, other)
 
     def reflected(self: "TracedNumber", other: Any) -> Any:
         if function in (operator.add, operator.mul):
             return method(self, other)
-        return self.trace.compute(code, function, other, self)
+        return self.owner.compute(code, function, other, self)
 
     return method, reflected
 
 
 def _comparison(code: str, function: Callable[[Any, Any], Any]) -> Any:
-    return lambda self, other: self.trace.test(code, function, self, other)
+    return lambda self, other: self.owner.test(code, function, self, other)
 
 
 class TracedNumber:
     """An int or a float. It can't be hashed, so that it never ends up in a cache."""
 
     def __init__(self, trace: "Trace", variable: str, value: float) -> None:
-        self.trace, self.variable, self.value = trace, variable, value
+        self.owner, self.variable, self.value = trace, variable, value
 
     __add__, __radd__ = _arithmetic("{} + {}", operator.add, neutral=0)
     __sub__, __rsub__ = _arithmetic("{} - {}", operator.sub)
@@ -57,10 +57,10 @@ class TracedNumber:
     __ge__ = _comparison("{} >= {}", operator.ge)
 
     def __neg__(self) -> Any:
-        return self.trace.compute("-{}", operator.neg, self)
+        return self.owner.compute("-{}", operator.neg, self)
 
     def __bool__(self) -> bool:
-        return self.trace.test("{}", bool, self)
+        return self.owner.test("{}", bool, self)
 
     def __index__(self) -> int:
         return operator.index(self._pinned())  # type: ignore[arg-type]
@@ -73,21 +73,21 @@ class TracedNumber:
         return repr(self.value)
 
     def _pinned(self) -> float:
-        self.trace.program.pin(self.variable, self.value)
+        self.owner.program.pin(self.variable, self.value)
         return self.value
 
 
 class TracedTensor(Tensor):
     """It is a `Tensor` only for `isinstance`. Attributes and methods go to the real one."""
 
-    trace: "Trace"
+    owner: "Trace"
     variable: str
     value: Tensor
 
     @staticmethod
     def of(trace: "Trace", variable: str, value: Tensor) -> "TracedTensor":
         stand_in = Tensor._make_subclass(TracedTensor, torch.empty(0, device="meta"))
-        stand_in.trace, stand_in.variable, stand_in.value = trace, variable, value
+        stand_in.owner, stand_in.variable, stand_in.value = trace, variable, value
         return stand_in
 
     def __getattribute__(self, name: str) -> Any:
@@ -97,13 +97,13 @@ class TracedTensor(Tensor):
             return object.__getattribute__(self, name)
         code, found = f"{self.variable}.{name}", getattr(self.value, name)
         if not callable(found):
-            return self.trace.read(code, found)
+            return self.owner.read(code, found)
         # By torch's convention, a method that writes to its tensor ends in an underscore.
-        return lambda *args, **kwargs: self.trace.call(code, found, args, kwargs, name[-1] == "_")
+        return lambda *args, **kwargs: self.owner.call(code, found, args, kwargs, name[-1] == "_")
 
     def __getitem__(self, index: Any) -> Any:
         code = f"{self.variable}.__getitem__"
-        return self.trace.call(code, self.value.__getitem__, [index], {}, effect=False)
+        return self.owner.call(code, self.value.__getitem__, [index], {}, effect=False)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.value)
@@ -113,7 +113,7 @@ class TracedTensor(Tensor):
         raise TypeError(f"traced code called {function}; do that in a function marked `replayed`")
 
     def stride(self, dim: int | None = None) -> Any:
-        strides = self.trace.read(f"{self.variable}.stride()", torch.Size(self.value.stride()))
+        strides = self.owner.read(f"{self.variable}.stride()", torch.Size(self.value.stride()))
         return strides if dim is None else strides[dim]
 
     def numel(self) -> int:
@@ -126,10 +126,10 @@ class TracedTensor(Tensor):
     def new_empty_strided(  # type: ignore[override]
         self, shape: Sequence[int], strides: Sequence[int], *, dtype: torch.dtype | None = None
     ) -> Tensor:
-        return self.trace.allocate(self, shape, strides, dtype or self.dtype)
+        return self.owner.allocate(self, shape, strides, dtype or self.dtype)
 
 
-_OWN = {"trace", "variable", "value", "stride", "numel", "new_empty", "new_empty_strided"}
+_OWN = {"owner", "variable", "value", "stride", "numel", "new_empty", "new_empty_strided"}
 # These follow from facts that a plan reads anyway.
 _DERIVED: dict[str, Callable[[Tensor], Any]] = {
     "ndim": lambda tensor: len(tensor.shape),

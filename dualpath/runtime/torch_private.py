@@ -44,7 +44,7 @@ def is_zero_tensor(tensor: Tensor) -> bool:
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python wrapper that routes it through `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 @contextlib.contextmanager

@@ -85,7 +85,7 @@ def inlined(run: Function) -> Function:
 
 def same(first: Tensor | None, second: Tensor | None) -> bool:
     if isinstance(first, TracedTensor) and isinstance(second, TracedTensor):
-        return first is second or first.trace.test("{} is {}", operator.is_, first, second)
+        return first is second or first.owner.test("{} is {}", operator.is_, first, second)
     return first is second
 
 
@@ -99,7 +99,7 @@ def maximum(first: int, second: int) -> int:
 
 def _pick(code: str, choose: Callable[[Any, Any], Any], *operands: Any) -> Any:
     traced = [x for x in operands if isinstance(x, TracedNumber)]
-    return traced[0].trace.compute(code, choose, *operands) if traced else choose(*operands)
+    return traced[0].owner.compute(code, choose, *operands) if traced else choose(*operands)
 
 
 class Trace:

@@ -62,13 +62,13 @@ class Launch(NamedTuple):
     gradients: Gradients | None = None
 
     @property
-    def slots(self) -> int:
+    def max_parts(self) -> int:
         """Kernels are compiled for 2, 4 or 8 parts, and skip those beyond the count."""
         return max(2, 1 << (len(self.parts) - 1).bit_length())
 
     @property
-    def filled_slots(self) -> list[Part]:
-        return [*self.parts, *[self.parts[0]] * (self.slots - len(self.parts))]
+    def padded_parts(self) -> list[Part]:
+        return [*self.parts, *[self.parts[0]] * (self.max_parts - len(self.parts))]
 
     @property
     def extents(self) -> tuple[int, ...]:

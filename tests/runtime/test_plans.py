@@ -251,7 +251,7 @@ def test_torchs_deterministic_mode_holds_on_the_next_call(monkeypatch):
         for deterministic in (False, True, False, True):
             torch.use_deterministic_algorithms(deterministic)
             registry.find("attention_backward").function(**call)
-            assert launched[-1][0].config.ordered == deterministic
+            assert launched[-1][0].config.deterministic == deterministic
     finally:
         torch.use_deterministic_algorithms(False)
 

@@ -1,4 +1,4 @@
-"""Every op behaves like one of torch's own: subclasses, `torch.func`, autocast, FLOPs and export."""
+"""Every op behaves like torch's own: subclasses, `torch.func`, autocast, FLOPs and export."""
 
 import contextlib
 import io

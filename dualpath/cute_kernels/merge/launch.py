@@ -33,7 +33,7 @@ def builds(call: MergeCall | MergeBackwardCall, outputs: Part | Gradients) -> li
 
 def _build(launch: Launch) -> Build:
     dtypes = launch.parts[0].out.dtype, launch.merged.out.dtype
-    config = MergeConfig(*dtypes, launch.slots, launch.width, launch.gradients is not None)
+    config = MergeConfig(*dtypes, launch.max_parts, launch.width, launch.gradients is not None)
     return Build(MODULE, config, SM90)
 
 
@@ -61,5 +61,5 @@ def _launch(launch: Launch) -> None:
         heads=heads,
         features=features,
     )
-    parts = tuple(map(part_of, launch.filled_slots))
+    parts = tuple(map(part_of, launch.padded_parts))
     launcher.launch(_build(launch), launch.merged.out.device, parts, arguments)

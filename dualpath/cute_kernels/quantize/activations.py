@@ -1,7 +1,7 @@
 """The activations on one value, in FP32 or FP64.
 
 The Triton path does the same operations in the same order, which is what makes the bytes equal.
-Sums go through `ptx.add` and `ptx.fma`, so that no compiler fuses one with a product.
+Additions go through `ptx.add` and `ptx.fma`, so that no compiler fuses one into an FMA of its own.
 """
 
 from typing import Any
@@ -12,17 +12,17 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.specs import activations as constants
 from dualpath.specs.activations import GELU_CUBIC, GELU_LINEAR, LOG2_E, QGELU_ALPHA, Activation
 
-Real = Any  # Float32 or Float64
+Real = Any  # This is Float32 or Float64.
 
 
 def _split_exp(x: Float64, gain: float) -> tuple[Float64, Float64]:
-    """(a power of two, f) such that `exp(gain * x)` is that power times 2^f."""
+    """Returns a power of two and f, such that `exp(gain * x)` is that power times 2^f."""
     biased = ptx.fma(x, gain * LOG2_E, constants.ROUNDING_BIAS_64)
     fraction = ptx.fma(x, gain * LOG2_E, -ptx.add(biased, -constants.ROUNDING_BIAS_64))
     return ptx.reinterpret((ptx.reinterpret(biased, Int64) + 1023) << 52, Float64), fraction
 
 
-def _wide_sigmoid_and_slope(x: Float64, gain: float) -> tuple[Float64, Float64]:
+def _sigmoid_and_slope_fp64(x: Float64, gain: float) -> tuple[Float64, Float64]:
     power, fraction = _split_exp(x, -gain)
     mantissa = Float64(constants.EXP2_SERIES[0])
     for coefficient in constants.EXP2_SERIES[1:]:
@@ -36,14 +36,14 @@ def _with_sign(constant: float, sign: Float32) -> Float64:
     return ptx.reinterpret(ptx.reinterpret(Float64(constant), Int64) | bit, Float64)
 
 
-def _wide_soft_clamp(x: Float32, bound: float) -> tuple[Float64, Float64]:
+def _soft_clamp_fp64(x: Float32, bound: float) -> tuple[Float64, Float64]:
     limit = min(constants.SIGMOID_LIMIT_64 / 2 * bound, constants.FLOAT32_MAX)
     size = Float64(_at_most(ptx.magnitude(x), limit))
     (power, fraction), (a, b, c) = _split_exp(size, -2 / bound), constants.EXP2_RATIO
     p = ptx.fma(fraction, fraction, a)
     q = fraction * ptx.fma(p, c, b)
     upper = ptx.fma(p, 2.0, q)
-    # (1 - exp) / (1 + exp), arranged so that nothing cancels near 0.
+    # This is (1 - exp) / (1 + exp), arranged so that nothing cancels near 0.
     numerator = ptx.fma(ptx.fma(power, -0.5, 0.5), upper, -q)
     r = ptx.refined_reciprocal(ptx.fma(power, upper, numerator))
     below_one = power * upper * r
@@ -55,7 +55,7 @@ def _times(x: Real, constant: float) -> Real:
 
 
 def _at_most(x: Real, limit: float) -> Real:
-    """Keeps NaN."""
+    """Unlike `fmin`, this keeps NaN."""
     if type(x) is Float32:
         return ptx.minimum_or_nan(x, limit)
     return ptx.select(x > Float64(limit), Float64(limit), x)
@@ -66,18 +66,19 @@ def _at_least(x: Real, limit: float) -> Real:
 
 
 def _sigmoid(x: Real, gain: float) -> Real:
-    """Of `gain * x`."""
+    """Returns the sigmoid of `gain * x`."""
     if type(x) is Float64:
         limit = Float64(constants.SIGMOID_LIMIT_64 / max(abs(gain), 1e-300))
         x = ptx.select(ptx.magnitude(x) > limit, ptx.copy_sign(limit, x), x)
-        return _wide_sigmoid_and_slope(x, gain)[0]
+        s, _ = _sigmoid_and_slope_fp64(x, gain)
+        return s
     shift, limit = constants.SIGMOID_SHIFT_32, constants.SIGMOID_LIMIT_32
-    power = ptx.exp2(_at_most(ptx.fma(x, -gain * LOG2_E, -shift), limit), in_order=False)
+    power = ptx.exp2(_at_most(ptx.fma(x, -gain * LOG2_E, -shift), limit), volatile=False)
     return _times(ptx.refined_reciprocal(ptx.add(power, 2.0**-shift)), 2.0**-shift)
 
 
 def _slope(s: Real) -> Real:
-    """A sigmoid's derivative from its value. Relative error grows as `s` nears 1."""
+    """Returns a sigmoid's derivative from its value. Relative error grows as `s` nears 1."""
     return ptx.fma(-s, s, s)
 
 
@@ -96,15 +97,15 @@ def _gelu(x: Real) -> tuple[Real, Real]:
 def _sigmoid_and_slope(x: Float32, real: Any) -> tuple[Real, Real]:
     if real is Float64:
         limit = constants.SIGMOID_LIMIT_64
-        return _wide_sigmoid_and_slope(Float64(-_at_most(-_at_most(x, limit), limit)), 1.0)
+        return _sigmoid_and_slope_fp64(Float64(-_at_most(-_at_most(x, limit), limit)), 1.0)
     lower = _sigmoid(ptx.magnitude(x), -1.0)
     return ptx.select(x > 0, ptx.add(-lower, 1.0), lower), _slope(lower)
 
 
 def _soft_clamp(x: Float32, bound: float, real: Any) -> tuple[Real, Real]:
-    """`bound * tanh(x / bound)`."""
+    """Returns `bound * tanh(x / bound)` and its derivative."""
     if real is Float64:
-        return _wide_soft_clamp(x, bound)
+        return _soft_clamp_fp64(x, bound)
     lower = _sigmoid(ptx.magnitude(x), -2 / bound)
     far = ptx.copy_sign(ptx.fma(lower, -2 * bound, bound), x)
     z = _times(x, 1 / bound)
@@ -114,7 +115,10 @@ def _soft_clamp(x: Float32, bound: float, real: Any) -> tuple[Real, Real]:
 
 
 def function(activation: Activation, given: Float32, real: Any) -> tuple[Real, Real]:
-    """(f, f') in the precision `real`. The compiler drops the one that isn't used."""
+    """Returns the activation and its derivative in precision `real`.
+
+    The compiler drops the one that isn't used.
+    """
     x = real(given)
     match activation.function:
         case "gelu":
@@ -139,6 +143,7 @@ def function(activation: Activation, given: Float32, real: Any) -> tuple[Real, R
 
 
 def _factor(activation: Activation, given: Float32, real: Any) -> tuple[Real, Real]:
+    """Returns what a gated activation makes of its second operand, and the derivative."""
     b, limit = real(given), activation.limit
     if activation.function == "clamped":
         g = ptx.add(_at_least(_at_most(b, limit), -limit), activation.offset)
@@ -154,15 +159,14 @@ def plain(activation: Activation, real: Any, x: Float32, dy: Float32 | None = No
 
 
 def gated(activation: Activation, real: Any, a: Float32, b: Float32) -> Float32:
-    return Float32(function(activation, a, real)[0] * _factor(activation, b, real)[0])
+    (f, _), (g, _) = function(activation, a, real), _factor(activation, b, real)
+    return Float32(f * g)
 
 
 def gated_gradients(
     activation: Activation, real: Any, a: Float32, b: Float32, dy: Float32
 ) -> tuple[Float32, Float32]:
-    (f, df), (g, dg), upstream = (
-        function(activation, a, real),
-        _factor(activation, b, real),
-        real(dy),
-    )
+    f, df = function(activation, a, real)
+    g, dg = _factor(activation, b, real)
+    upstream = real(dy)
     return Float32(df * upstream * g), Float32(dg * f * upstream)

@@ -74,11 +74,11 @@ class Arguments(NamedTuple):
     x: Matrix
     dy: Matrix
     outputs: Outputs
-    band_sums: Int64  # For dbias, it holds each row tile's FP32 column sums.
+    row_tile_sums: Int64  # For dbias, it holds each row tile's FP32 column sums.
     rows: Int32
     columns: Int32  # These are the result's.
     run: Int32
-    bands: Int32
+    row_tiles: Int32
     tiles_across: Int32
     wave: Int32  # This many blocks run at once.
     grouping: Grouping

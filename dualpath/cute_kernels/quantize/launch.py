@@ -112,20 +112,20 @@ def _run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chose
     x, config = call.x, chosen.config
     if not start_reductions(call, outputs) and not call.groups:
         return
-    bands, across = call.tiles(config.tile_rows, config.tile_columns, config.paired)
-    band_sums = x.new_empty((bands, call.columns), dtype=torch.float32) if call.dbias else None
+    row_tiles, across = call.tiles(config.tile_rows, config.tile_columns, config.paired)
+    row_tile_sums = x.new_empty((row_tiles, call.columns), dtype=torch.float32) if call.dbias else None
     table = allocate_table(call.encoding, x.shape[0], call.group_sizes)
     arguments = Arguments(
         x=Matrix.of(x),
         dy=Matrix.of(call.dy),
         outputs=Outputs.of(outputs),
-        band_sums=address(band_sums),
+        row_tile_sums=address(row_tile_sums),
         rows=x.shape[0],
         columns=call.columns,
         run=call.run,
-        bands=bands,
+        row_tiles=row_tiles,
         tiles_across=maximum(across, 1),  # Without columns, the sizes still have to be written.
-        wave=arch.multiprocessors * config.resident,
+        wave=arch.multiprocessors * config.blocks_per_sm,
         grouping=Grouping.of(call.group_sizes, outputs.group_sizes, table),
     )
     launcher.launch(chosen, call.device, arguments)
@@ -182,7 +182,7 @@ def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: Dequantize
         values=address(outputs.values),
         rows=call.rows,
         columns=call.columns,
-        bands=ceil_div(table.padded_rows if table else call.rows, tile_rows),
+        row_tiles=ceil_div(table.padded_rows if table else call.rows, tile_rows),
         tiles_across=ceil_div(call.columns, tile_columns),
         grouping=Grouping.of(call.group_sizes, None, table),
     )

@@ -80,7 +80,7 @@ def lower(call: AttentionCall) -> AttentionCall:
     for name in validate_serving.DESCALES:
         scales = getattr(call, name)
         if scales is not None and scales.dtype == torch.float8_e8m0fnu:
-            call = call._replace(**{name: scales.view(torch.uint8)})  # type: ignore[arg-type]
+            call = call._replace(**{name: scales.view(torch.uint8)})
     return call
 
 

@@ -61,10 +61,12 @@ def _differentiate(
     args: GemmArguments, _: GemmOutputs, upstream: GemmOutputs, needed: Collection[str]
 ) -> dict[str, Tensor]:
     # The gradient of a sum is an expanded scalar, which the fast kernels don't read.
-    (a, b, offsets, _), dout, gradients = args, upstream.out.contiguous(), {}
+    a, b, offsets, dout, gradients = args.a, args.b, args.offsets, upstream.out.contiguous(), {}
     if "a" in needed:
-        quantized = isinstance(b, QuantizedTensor)
-        weights = dequantize(b, dout.dtype).view(args.weight_shape) if quantized else b.mT
+        if isinstance(b, QuantizedTensor):
+            weights = dequantize(b, dout.dtype).view(args.weight_shape)
+        else:
+            weights = b.mT
         gradients["a"] = grouped_gemm(dout, weights, offsets)
     if "b" in needed and isinstance(a, Tensor):
         # It is made in the weights' own memory order, or autograd would copy it into that.

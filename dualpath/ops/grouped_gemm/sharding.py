@@ -65,7 +65,7 @@ def _own_experts(path: str, tensor: Any) -> Tensor:
                 f"b has placements {tensor.placements}; beside a rank's own offsets, it may be "
                 "sharded only by experts"
             )
-    return tensor.to_local() if hasattr(tensor, "placements") else tensor  # type: ignore[no-any-return]
+    return tensor.to_local() if hasattr(tensor, "placements") else tensor
 
 
 def _with_own_shape(args: GemmArguments, index: int, shares: int) -> GemmArguments:

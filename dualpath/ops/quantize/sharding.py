@@ -74,12 +74,13 @@ def with_global_amax(args: Any) -> Any:
 def quantized_inputs(name: str, qt: QuantizedTensor) -> dict[str, int] | None:
     """The axes that divide `qt`'s buffers by rows, or None if they aren't all sharded that way."""
     encoding = encoding_of(qt.format)
-    axes, data = buffer_axes(encoding), qt.rowwise_data if qt.format.rowwise else qt.columnwise_data
+    axes = buffer_axes(encoding)
+    data: Any = qt.rowwise_data if qt.format.rowwise else qt.columnwise_data
     if axes is None or qt.group_sizes is not None or not hasattr(data, "placements"):
         return None
     shares = math.prod(
         [data.device_mesh.size(i) for i, x in enumerate(data.placements) if x.is_shard()]
-    )  # type: ignore[union-attr]
+    )
     if len(qt.shape) < 2 or qt.shape[0] % (shares * whole_tiles(encoding, qt.shape)):
         return None
     return {f"{name}.{buffer}": axis for buffer, axis in axes.items()}

@@ -140,7 +140,7 @@ def _check_input(name: str, tensor: Any) -> Tensor:
     if tensor.ndim == 0:
         raise ValueError(f"{name} has shape (); it must have at least one dimension")
     _check_extents(name, math.prod(tensor.shape[:-1]), tensor.shape[-1])
-    return tensor  # type: ignore[no-any-return]
+    return tensor
 
 
 def _check_extents(name: str, rows: int, columns: int) -> None:

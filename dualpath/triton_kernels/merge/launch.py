@@ -26,7 +26,7 @@ def _launch(arch: Architecture, launch: Launch) -> None:
         of_out = (*(stride // width for stride in outer), inner)
         return part.out, disguised(of_out), part.lse, disguised(of_lse)
 
-    operands = [tuple(map(operand, launch.filled_slots)), operand(launch.merged)]
+    operands = [tuple(map(operand, launch.padded_parts)), operand(launch.merged)]
     if launch.gradients is not None:
         strides = lse_strides(launch.gradients.dlses[0], launch.lse_token_major)
         operands.append((*launch.gradients, disguised(strides)))

@@ -79,7 +79,7 @@ def launch(chosen: Build, blocks: int, call: AttentionCall, outputs: AttentionOu
             total_rows(q), call.batch, q.shape[-2], config.narrow_heads, config.tile_rows
         )
         blocks = maximum(1, minimum(work_tiles, blocks))
-    workspace = q.new_empty((words + slots * config.piece_words,), dtype=torch.int32)
+    workspace = q.new_empty((words + slots * config.split_slot_words,), dtype=torch.int32)
     launcher.launch(
         chosen,
         call.device,

@@ -50,6 +50,8 @@ def run(arch: Architecture, call: SequencesCall, outputs: SequencesOutputs) -> N
         rows=x.shape[-3],
         heads=x.shape[-2],
         size=x.shape[-1],
-        blocks=spec.quantizer_grid(call, config.threads, arch.multiprocessors * config.resident),
+        blocks=spec.quantizer_grid(
+            call, config.threads, arch.multiprocessors * config.blocks_per_sm
+        ),
     )
     launcher.launch(chosen, call.device, arguments)

@@ -92,7 +92,7 @@ def launch(
     (rows, columns), groups, features = tokens.shape, call.offsets.shape[0], out.shape[-1]
     counter = reordered = tokens.new_empty((1,), dtype=torch.int32)
     if config.storage.decoded:
-        reordered = tokens.new_empty((rows, round_up(columns, config.depth)))
+        reordered = tokens.new_empty((rows, round_up(columns, config.tile_k)))
     if config.order == "gradient":
         most_down = groups * ceil_div(columns, config.tokens)
     else:

@@ -21,8 +21,8 @@ class BackwardArguments(NamedTuple):
     dk: Operand  # Like dV, it has `parts` heads for each of K's.
     dv: Operand
     statistics: Int64  # `scratch.py` gives the layout of these three.
-    sums: Int64
-    turns: Int64
+    dq_accum: Int64
+    dq_semaphores: Int64
     parts: Int32
     tokens: Int32  # This counts the whole query buffer.
 

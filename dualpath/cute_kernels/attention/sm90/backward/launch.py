@@ -73,9 +73,9 @@ def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
     blocks, rows = minimum(work_tiles, arch.multiprocessors), total_rows(q) * q.shape[-2]
     workspace = q.new_empty((attention_metadata.workspace_words(forward.batch),), dtype=torch.int32)
     statistics = q.new_empty((2 * rows,), dtype=torch.float32)
-    sums = q.new_empty((rows * config.panels * configs.SUM_ROW_BYTES,), dtype=torch.uint8)
-    counters = rows * config.panels * config.ordered // config.packed_heads
-    turns = q.new_empty((counters,), dtype=torch.int32)
+    dq_accum = q.new_empty((rows * config.panels * configs.DQ_ACCUM_ROW_BYTES,), dtype=torch.uint8)
+    counters = rows * config.panels * config.deterministic // config.packed_heads
+    dq_semaphores = q.new_empty((counters,), dtype=torch.int32)
     delta = None if gradients.dsinks is None else spec.new_delta(call)
     dk, dv = spec.partial_gradients(gradients, parts)
     arguments = BackwardArguments(
@@ -87,8 +87,8 @@ def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
         dk=common.operand_of(dk),
         dv=common.operand_of(dv),
         statistics=statistics.data_ptr(),
-        sums=sums.data_ptr(),
-        turns=turns.data_ptr(),
+        dq_accum=dq_accum.data_ptr(),
+        dq_semaphores=dq_semaphores.data_ptr(),
         parts=parts,
         tokens=total_rows(q),
     )
