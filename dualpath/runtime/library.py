@@ -122,9 +122,7 @@ def _overrides(op: AnyOp, values: Sequence[Any]) -> settings.Overrides:
 
 def _results(op: AnyOp, args: Any, outputs: Any) -> Any:
     """A torch op may not return the buffer that it was given."""
-    return _from_tuple(
-        outputs if op.buffer(args) is None else op.with_buffer(outputs, None)
-    )
+    return _from_tuple(outputs if op.buffer(args) is None else op.with_buffer(outputs, None))
 
 
 def _as_tuple(results: Any) -> Any:

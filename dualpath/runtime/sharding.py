@@ -26,7 +26,8 @@ def run(op: AnyOp, args: Any, call: Callable[[AnyOp, Any], Any]) -> Any:
     distributed = {path: x for path, x in tensors.items() if isinstance(x, DTensor)}
     if not distributed:
         return call(op, args)
-    mesh, splits, choices = _mesh(distributed), op.splits(args), list[Split | None]()
+    mesh, splits = _mesh(distributed), op.splits(args)
+    choices: list[Split | None] = []
     for dim in range(mesh.ndim):
         fitting = [x for x in splits if _divides(x, tensors, _shares(x, [*choices, x], mesh))]
         choices.append(_keeping_a_shard(fitting, distributed, dim))
@@ -116,7 +117,8 @@ def _local(op: AnyOp, path: str, tensor: Tensor, choices: Choices, mesh: DeviceM
 def _global(
     name: str, local: Tensor, choices: Choices, mesh: DeviceMesh, inputs: dict[str, Tensor]
 ) -> DTensor:
-    placements, shape, uneven = list[Placement](), list(local.shape), False
+    placements: list[Placement] = []
+    shape, uneven = list(local.shape), False
     for dim, split in enumerate(choices):
         axis = None if split is None else split.outputs.get(name)
         if split is None or axis is None:

@@ -113,7 +113,9 @@ def _run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chose
     if not start_reductions(call, outputs) and not call.groups:
         return
     row_tiles, across = call.tiles(config.tile_rows, config.tile_columns, config.paired)
-    row_tile_sums = x.new_empty((row_tiles, call.columns), dtype=torch.float32) if call.dbias else None
+    row_tile_sums = (
+        x.new_empty((row_tiles, call.columns), dtype=torch.float32) if call.dbias else None
+    )
     table = allocate_table(call.encoding, x.shape[0], call.group_sizes)
     arguments = Arguments(
         x=Matrix.of(x),
