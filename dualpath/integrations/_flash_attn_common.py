@@ -12,6 +12,8 @@ from dualpath.ops.attention.api import attention, varlen_attention
 from dualpath.ops.attention.validate_serving import DESCALES
 
 Window = Sequence[int | None]
+# The output alone, or followed by what a flag asked for.
+Results = Tensor | tuple[Tensor | None, ...]
 
 
 def refuse(**requested: bool) -> None:

@@ -5,14 +5,13 @@ an empty tensor, as they are in flash-attn without dropout. Dropout and ALiBi ra
 `UnsupportedError`.
 """
 
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from dualpath.integrations import _flash_attn_common as _common
 from dualpath.integrations import _kv_cache
-from dualpath.integrations._flash_attn_common import Window
+from dualpath.integrations._flash_attn_common import Results, Window
 
 __all__ = [
     "flash_attn_func",
@@ -37,7 +36,7 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Any:
+) -> Results:
     """Attention over `(B, S, H, D)` tensors. The LSE is `(B, H, Sq)`."""
     return _attend(
         (q, k, v), dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
@@ -56,7 +55,7 @@ def flash_attn_kvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Any:
+) -> Results:
     """`flash_attn_func` with `kv` of shape `(B, Sk, 2, Hkv, D)`."""
     k, v = _common.unstack("kv", kv, ("batch", "tokens"), 2)
     return _attend(
@@ -75,7 +74,7 @@ def flash_attn_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Any:
+) -> Results:
     """`flash_attn_func` with `qkv` of shape `(B, S, 3, H, D)`."""
     q, k, v = _common.unstack("qkv", qkv, ("batch", "tokens"), 3)
     return _attend(
@@ -101,7 +100,7 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
-) -> Any:
+) -> Results:
     """Attention over `(T, H, D)` tensors. Prefixes are absolute rows. The LSE is `(H, Tq)`."""
     return _attend(
         (q, k, v, cu_seqlens_q, cu_seqlens_k), dropout_p, softmax_scale, causal, window_size,
@@ -124,7 +123,7 @@ def flash_attn_varlen_kvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Any:
+) -> Results:
     """`flash_attn_varlen_func` with `kv` of shape `(Tk, 2, Hkv, D)`."""
     k, v = _common.unstack("kv", kv, ("tokens",), 2)
     return _attend(
@@ -145,7 +144,7 @@ def flash_attn_varlen_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Any:
+) -> Results:
     """`flash_attn_varlen_func` with `qkv` of shape `(T, 3, H, D)`."""
     q, k, v = _common.unstack("qkv", qkv, ("tokens",), 3)
     return _attend(
@@ -175,7 +174,7 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
-) -> Any:
+) -> Results:
     """Writes `k` and `v` into the caches at `cache_seqlens`, and then attends to the caches.
 
     Returns `out`, or `(out, lse)`. `cache_seqlens` itself is not advanced. As in flash-attn, with
@@ -222,7 +221,7 @@ def _attend(
     deterministic: bool,
     return_attn_probs: bool,
     block_table: Tensor | None = None,
-) -> Any:
+) -> Results:
     _common.refuse(dropout_p=dropout_p != 0, alibi_slopes=alibi_slopes is not None)
     out, lse = _common.attend(
         *tensors,

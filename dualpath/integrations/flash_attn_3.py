@@ -5,12 +5,11 @@ Each returns `out`, or `(out, lse)` with `return_attn_probs`. `qv`, `attention_c
 dualpath doesn't need.
 """
 
-from typing import Any
 
 from torch import Tensor
 
 from dualpath.integrations import _flash_attn_common as _common
-from dualpath.integrations._flash_attn_common import Window
+from dualpath.integrations._flash_attn_common import Results, Window
 
 __all__ = ["flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_varlen_func"]
 
@@ -39,7 +38,7 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
-) -> Any:
+) -> Results:
     """Attention over `(T, H, D)` tensors, or `(B, S, H, D)` on a side whose prefix is None."""
     _common.refuse(
         qv=qv is not None,
@@ -73,7 +72,7 @@ def flash_attn_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
-) -> Any:
+) -> Results:
     """Attention over `(B, S, H, D)` tensors. The LSE is `(B, H, Sq)`."""
     return flash_attn_varlen_func(
         q, k, v, None, None, None, None, None, None, softmax_scale, causal, qv, q_descale,
@@ -96,7 +95,7 @@ def flash_attn_qkvpacked_func(
     num_heads_q: int | None = None,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
-) -> Any:
+) -> Results:
     """`qkv` is `(B, S, 3, H, D)`, or `(B, S, Hq + 2 * Hkv, D)` with `num_heads_q`."""
     if qkv.ndim == 4:
         q, k, v = _split_heads(qkv, num_heads_q)

@@ -7,7 +7,6 @@ dualpath doesn't need.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
@@ -40,14 +39,14 @@ def flash_attn_varlen_func(
     num_splits: int = 1,
     pack_gqa: bool | None = None,
     deterministic: bool = False,
-    score_mod: Callable[..., Any] | None = None,
-    score_mod_bwd: Callable[..., Any] | None = None,
-    mask_mod: Callable[..., Any] | None = None,
-    block_sparse_tensors: Any = None,
+    score_mod: Callable[..., object] | None = None,
+    score_mod_bwd: Callable[..., object] | None = None,
+    mask_mod: Callable[..., object] | None = None,
+    block_sparse_tensors: object = None,
     aux_tensors: list[Tensor] | None = None,
-    aux_scalars: tuple[Any, ...] | None = None,
+    aux_scalars: tuple[object, ...] | None = None,
     return_lse: bool = False,
-    scheduler_metadata: Any = None,
+    scheduler_metadata: object = None,
     seqlen_k_per_split: int | None = None,
     disable_scheduler_metadata: bool = False,
     gather_bwd_recompute_p: bool = False,
@@ -90,13 +89,13 @@ def flash_attn_func(
     num_splits: int = 1,
     pack_gqa: bool | None = None,
     deterministic: bool = False,
-    score_mod: Callable[..., Any] | None = None,
-    score_mod_bwd: Callable[..., Any] | None = None,
-    mask_mod: Callable[..., Any] | None = None,
+    score_mod: Callable[..., object] | None = None,
+    score_mod_bwd: Callable[..., object] | None = None,
+    mask_mod: Callable[..., object] | None = None,
     aux_tensors: list[Tensor] | None = None,
-    aux_scalars: tuple[Any, ...] | None = None,
-    block_sparse_tensors: Any = None,
-    block_sparse_tensors_bwd: Any = None,
+    aux_scalars: tuple[object, ...] | None = None,
+    block_sparse_tensors: object = None,
+    block_sparse_tensors_bwd: object = None,
     return_lse: bool = False,
     gather_bwd_recompute_p: bool = False,
     gather_bwd_token_chunk: int | None = None,

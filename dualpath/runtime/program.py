@@ -1,5 +1,6 @@
 """Collects a plan's steps and guards, drops those it doesn't need, and compiles the rest."""
 
+import enum
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,12 +11,21 @@ MISS: Any = object()
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
+class Phase(enum.IntEnum):
+    """A step runs in the earliest phase that it can, so that a miss has launched nothing."""
+
+    CHECK = 0
+    ALLOCATE = 1
+    ACT = 2
+
+
 class _Step(NamedTuple):
     text: str
     writes: tuple[str, ...]
     reads: frozenset[str]
     required: bool  # It is a guard or has an effect, so it stays even if nothing reads it.
-    pure: bool  # It depends on nothing but the numbers that it reads.
+    pure: bool = False  # It depends on nothing but the numbers that it reads.
+    phase: Phase = Phase.CHECK
 
 
 class Plan(NamedTuple):
@@ -45,9 +55,11 @@ class Program:
         self._constants[name] = value
         return name
 
-    def assign(self, code: str, pure: bool = False, effect: bool = False) -> str:
+    def assign(
+        self, code: str, pure: bool = False, effect: bool = False, phase: Phase = Phase.CHECK
+    ) -> str:
         (name,) = self._new_variables(1)
-        self._add(f"{name} = {code}", code, (name,), effect, pure)
+        self._add(f"{name} = {code}", code, (name,), effect, pure, phase)
         return name
 
     def unpack(self, sequence: str, count: int) -> list[str]:
@@ -68,7 +80,7 @@ class Program:
         self._pinned[variable] = self.constant(value)
 
     def finish(self, result: str) -> None:
-        self._add(f"return {result}", result, (), required=True)
+        self._add(f"return {result}", result, (), required=True, phase=Phase.ACT)
 
     def finish_with_call(self, function: Callable[..., Any], first: Any) -> None:
         """Ends the plan with `function(first, the plan's argument)`."""
@@ -76,7 +88,7 @@ class Program:
 
     def compile(self) -> Plan:
         constants = dict(self._constants)
-        steps = _without_unused(self._without_settled(constants))
+        steps = _in_phases(_without_unused(self._without_settled(constants)))
         body = "\n".join(step.text for step in steps).replace("\n", "\n    ")
         source = f"def plan({self.argument}):\n    {body}\n"
         exec(compile(source, "<dualpath plan>", "exec"), constants)
@@ -96,14 +108,16 @@ class Program:
             for name in step.writes:
                 if name in self._pinned:
                     text = f"if {name} != {self._pinned[name]}: return MISS"
-                    steps.append(_Step(text, (), frozenset([name]), required=True, pure=False))
+                    steps.append(_Step(text, (), frozenset([name]), required=True))
                     settled[name] = eval(self._pinned[name], constants)
         return steps
 
     def _add(
-        self, text: str, code: str, writes: tuple[str, ...], required: bool, pure: bool = False
-    ) -> None:
-        self._steps.append(_Step(text, writes, frozenset(_VARIABLE.findall(code)), required, pure))
+        self, text: str, code: str, writes: tuple[str, ...], required: bool, pure: bool = False,
+        phase: Phase = Phase.CHECK,
+    ) -> None:  # fmt: skip
+        reads = frozenset(_VARIABLE.findall(code))
+        self._steps.append(_Step(text, writes, reads, required, pure, phase))
 
     def _new_variables(self, count: int) -> list[str]:
         first, self._variables = self._variables, self._variables + count
@@ -118,3 +132,13 @@ def _without_unused(steps: list[_Step]) -> list[_Step]:
             used |= step.reads
             kept.append(step)
     return kept[::-1]
+
+
+def _in_phases(steps: list[_Step]) -> list[_Step]:
+    phases: dict[str, Phase] = {}
+    placed = []
+    for step in steps:
+        phase = max([step.phase, *(phases.get(name, Phase.CHECK) for name in step.reads)])
+        phases |= dict.fromkeys(step.writes, phase)
+        placed.append(step._replace(phase=phase))
+    return sorted(placed, key=lambda step: step.phase)

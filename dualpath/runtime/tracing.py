@@ -28,13 +28,14 @@ from torch import Tensor
 
 from dualpath.formats import FORMATS
 from dualpath.runtime import records, torch_private
-from dualpath.runtime.program import Program
+from dualpath.runtime.program import Phase, Program
 from dualpath.runtime.stand_ins import TracedNumber, TracedTensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Values of these types can't change, so comparing one is a sound guard.
 CONSTANTS = (type(None), bool, str, torch.dtype, torch.device, numbers.Number, np.generic, *FORMATS)
+_VIEWS = (".view", ".__getitem__")
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
@@ -65,7 +66,10 @@ def postpone() -> None:
 
 
 def replayed(function: Function) -> Function:
-    """Marks a function that a plan calls each time, on real values, instead of tracing into it."""
+    """Marks a function that a plan calls each time, on real values, instead of tracing into it.
+
+    It either has an effect, and always returns None or a tensor, or only reads some state.
+    """
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -108,6 +112,7 @@ class Trace:
     def __init__(self) -> None:
         self.program = Program()
         self.in_call = False  # An error raised while it is set came from a call on real values.
+        self._has_written = False
         self._known: dict[str, Any] = {}
         # A container that is passed on unchanged needn't be rebuilt.
         self._containers: dict[int, tuple[Any, str, Any]] = {}
@@ -160,37 +165,31 @@ class Trace:
         self, callee: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any], effect: bool
     ) -> Any:
         """A call without an `effect` is left out of the plan if nothing uses its result."""
-        listed = [*map(self.code, args), *(f"{key}={self.code(x)}" for key, x in kwargs.items())]
-        code, _active.trace = f"{callee}({', '.join(listed)})", None
-        try:
-            self.in_call = True
-            value = function(*map(self.real, args), **{k: self.real(x) for k, x in kwargs.items()})
-            self.in_call = False
-        finally:
-            _active.trace = self
-        if not effect and not isinstance(value, Tensor):
+        code, value = self._run_call(callee, function, args, kwargs)
+        if effect and (value is None or callee.endswith("_")):
+            self._has_written = True
+        if effect and value is None:
+            self.program.assign(code, effect=True, phase=Phase.ACT)
+            return None
+        if not isinstance(value, Tensor):
             return self.read(code, value)
-        name = self.program.assign(code, effect=effect)
-        # A function that returned None once is taken to have no result.
-        return None if value is None else self._stand_in(name, value, typed=True)
+        # A copy must come after whatever wrote to its source.
+        late = effect or (self._has_written and not callee.endswith(_VIEWS))
+        name = self.program.assign(code, effect=effect, phase=Phase.ACT if late else Phase.CHECK)
+        return self._stand_in(name, value, typed=True)
 
     def allocate(
-        self, like: "TracedTensor", shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype
+        self, like: TracedTensor, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype
     ) -> Tensor:
         layout = tuple(shape), tuple(strides)
+        function, args, kwargs = Tensor.new_empty_strided, (like, *layout), {"dtype": dtype}
         if like.is_cuda:
-            function: Any = torch_private.empty_strided_cuda
-            tensor = self.call(
-                self.program.constant(function), function, (*layout, dtype), {}, False
-            )
-        else:
-            function, options = Tensor.new_empty_strided, {"dtype": dtype}
-            tensor = self.call(
-                self.program.constant(function), function, (like, *layout), options, False
-            )
+            function, args, kwargs = torch_private.empty_strided_cuda, (*layout, dtype), {}  # type: ignore[assignment]
+        code, value = self._run_call(self.program.constant(function), function, args, kwargs)
+        name = self.program.assign(code, phase=Phase.ALLOCATE)
         facts = {"shape": layout[0], "stride()": layout[1], "dtype": dtype, "device": like.device}
-        self._known |= {f"{tensor.variable}.{fact}": value for fact, value in facts.items()}
-        return cast(Tensor, tensor)
+        self._known |= {f"{name}.{fact}": known for fact, known in facts.items()}
+        return TracedTensor.of(self, name, value)
 
     def code(self, value: Any) -> str:
         """An expression for `value`, which may hold stand-ins."""
@@ -219,6 +218,19 @@ class Trace:
             if _holds_stand_in(value)
             else value
         )
+
+    def _run_call(
+        self, callee: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[str, Any]:
+        """The call's code, and its result on the real values."""
+        listed = [*map(self.code, args), *(f"{key}={self.code(x)}" for key, x in kwargs.items())]
+        _active.trace, self.in_call = None, True
+        try:
+            value = function(*map(self.real, args), **{k: self.real(x) for k, x in kwargs.items()})
+        finally:
+            _active.trace = self
+        self.in_call = False
+        return f"{callee}({', '.join(listed)})", value
 
     def _stand_in(self, name: str, value: Any, typed: bool = False) -> Any:
         """For the variable `name`. With `typed`, its type is known to be the same each time."""

@@ -1,5 +1,8 @@
 """The on-disk cache of CuTe kernels, tried on a small function that needs no GPU."""
 
+import types
+from pathlib import Path
+
 import pytest
 import torch
 from cutlass import Int64, cute
@@ -12,6 +15,7 @@ from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.errors import BuildError
 from dualpath.runtime import architectures, registry
+from tests.support import ROOT, python
 
 pytestmark = pytest.mark.offline
 
@@ -97,3 +101,55 @@ def test_failure_is_remembered_and_explained(monkeypatch, pretend, step):
     assert explanation.rejected["cute_attention_sm90"] == (
         f"it failed to {step}: RuntimeError: driver too old",
     )
+
+
+FORWARD, BACKWARD = (
+    f"dualpath.cute_kernels.attention.sm90.{x}.kernel" for x in ("forward", "backward")
+)
+GEMM, QUANTIZE = (
+    "dualpath.cute_kernels.grouped_gemm.sm90.kernel",
+    "dualpath.cute_kernels.quantize.fused",
+)
+
+
+@pytest.mark.parametrize(
+    ("edited", "rebuilt"),
+    [
+        ("cute_kernels/attention/sm90/backward/consumer.py", {BACKWARD}),
+        ("cute_kernels/attention/common/metadata.py", {FORWARD, BACKWARD}),
+        ("cute_kernels/grouped_gemm/common/epilogue.py", {GEMM}),
+        ("cute_kernels/grouped_gemm/sm80/mainloop.py", set()),
+        ("cute_kernels/common/ptx.py", {FORWARD, BACKWARD, GEMM, QUANTIZE}),
+        ("cute_kernels/quantize/launch.py", set()),
+        ("ops/attention/api.py", set()),
+    ],
+)
+def test_an_edit_changes_only_the_keys_of_kernels_that_use_the_file(monkeypatch, edited, rebuilt):
+    modules, read, digest = (
+        {FORWARD, BACKWARD, GEMM, QUANTIZE},
+        Path.read_bytes,
+        sources.digest.__wrapped__,
+    )
+    before, target = {module: digest(module) for module in modules}, ROOT / "dualpath" / edited
+    assert target.exists()
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"\n" * (path == target))
+    assert {module for module in modules if digest(module) != before[module]} == rebuilt
+
+
+def test_a_kernels_key_covers_every_module_that_importing_it_loads():
+    code = f"""
+import importlib, sys, dualpath
+before = set(sys.modules)
+importlib.import_module("{FORWARD}")
+new = (name for name in set(sys.modules) - before if name.startswith("dualpath"))
+print(*(sys.modules[name].__file__ for name in new))
+"""
+    loaded = {Path(name) for name in python("-c", code).stdout.split()}
+    assert len(loaded) > 20
+    assert loaded <= sources.used_by(FORWARD)
+
+
+def test_sm_107_names_the_extra_that_it_needs(monkeypatch):
+    monkeypatch.setattr("cutlass.CUDA_VERSION", types.SimpleNamespace(major=12))
+    with pytest.raises(RuntimeError, match=r"install dualpath\[cu13\]"):
+        cache.compile_kernel(Build(__name__, 2, architectures.named("sm_107")))

@@ -93,8 +93,10 @@ def _recording_failure(key: Build, step: str) -> Iterator[None]:
 
 
 def compile_kernel(build: Build, options: str = "") -> Any:
-    from cutlass import cute
+    from cutlass import CUDA_VERSION, cute
 
+    if build.target.present == "sm_107" and CUDA_VERSION.major < 13:
+        raise RuntimeError("sm_107 needs the DSL's CUDA 13 libraries; install dualpath[cu13]")
     entry_point = importlib.import_module(build.module).entry_point(build.config)
     with tracing(build.target):
         return cute.compile(*entry_point, options=f"{_options(build)} {options}")
