@@ -18,7 +18,6 @@ from benchmarks.attention_peers import PEERS, Arguments, import_peers
 
 PATHS = ("cute", "triton")
 _TWO_BF16_STEPS = 2 * torch.finfo(torch.bfloat16).eps
-_SMALL_CALL = {"q_lens": [16, 16], "heads_q": 32, "heads_kv": 8, "head_dim": 128, "causal": True}
 
 
 class WrongResultError(Exception):
@@ -101,18 +100,6 @@ def extra_bytes(function: timing.Function) -> int:
     return extra
 
 
-def host_times(peers: dict[str, Any]) -> dict[str, float]:
-    given = cases.build(_SMALL_CALL).arguments
-    times = {}
-    for name, function in contenders(given, peers)[0].items():
-        if name in PATHS:
-            with dualpath.force(name):
-                times[name] = timing.host_time(lambda: dualpath.varlen_attention(**given))
-        else:
-            times[name] = timing.host_time(function)
-    return times
-
-
 def speedups(results: dict[str, Any]) -> dict[str, dict[str, float]]:
     """Each peer's time over each path's, on the cases that both ran."""
     found = {}
@@ -131,8 +118,6 @@ def speedups(results: dict[str, Any]) -> dict[str, dict[str, float]]:
 
 def show(report: dict[str, Any], console: Console) -> None:
     rows = {name: result["us"] for name, result in report["cases"].items()}
-    if "host_us" in report:
-        rows["host time"] = report["host_us"]
     columns = list(dict.fromkeys(column for times in rows.values() for column in times))
     table = Table("case", title=f"Microseconds on {report['card']}")
     for column in columns:
@@ -169,7 +154,6 @@ def main() -> None:
     report = timing.environment() | {
         "ceilings": ceilings,
         "cases": results,
-        "host_us": host_times(peers),
         "speedups": speedups(results),
         "skipped": skipped,
     }

@@ -5,7 +5,6 @@ an empty tensor, as they are in flash-attn without dropout. Dropout and ALiBi ra
 `UnsupportedError`.
 """
 
-
 import torch
 from torch import Tensor
 

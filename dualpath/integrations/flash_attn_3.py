@@ -5,7 +5,6 @@ Each returns `out`, or `(out, lse)` with `return_attn_probs`. `qv`, `attention_c
 dualpath doesn't need.
 """
 
-
 from torch import Tensor
 
 from dualpath.integrations import _flash_attn_common as _common

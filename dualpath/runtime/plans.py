@@ -1,7 +1,7 @@
 """The cache of plans.
 
-The key is the function, the op, the settings, the type of each field of the record, and the value
-of each option. A key has a few plans, whose guards tell apart dtypes, head shapes, alignments and
+The key is the function, the op, the settings, and the value of each option in the record. A key has
+a few plans, whose guards tell apart the optional tensors, dtypes, head shapes, alignments and
 whatever else the traced code branched on.
 """
 
@@ -19,7 +19,7 @@ from dualpath.runtime.registry import Op
 Args = TypeVar("Args")
 Outputs = TypeVar("Outputs")
 
-MOST_KEYS, MOST_PLANS_PER_KEY = 512, 16
+MOST_KEYS, MOST_PLANS_PER_KEY = 512, 32
 
 # Readers take no lock, so an entry is replaced and never changed.
 _plans: dict[Hashable, tuple[Plan, ...]] = {}
@@ -39,7 +39,6 @@ def run(
         torch.is_grad_enabled(),
         torch_private.any_autocast(),
         op.schema.options(args),
-        *map(type, args),
     )
     try:
         candidates = _plans.get(key, ())

@@ -184,7 +184,7 @@ class Schema:
         self._record = _record(record)
         self.parameters = self._record.parameters
         hints = enumerate(typing.get_type_hints(record).values())
-        # Options have few values, so a plan's key holds the value and not just the type.
+        # Options have few values, so a plan's key holds them.
         self.option_fields = [i for i, hint in hints if _members(hint) - {type(None)} <= _OPTIONS]
         self.options: Callable[[Any], Any] = (
             operator.itemgetter(*self.option_fields) if self.option_fields else len

@@ -72,8 +72,9 @@ def snapshot() -> tuple[object, ...]:
     """A cheap value that changes whenever a setting that affects dispatch does."""
     # `os.environ.get` takes 1 us to say that a variable is unset, so this reads its own table.
     table: Any = getattr(os.environ, "_data", None)
-    values = map(os.environ.get, _VARIABLES) if table is None else map(table.get, _TABLE_KEYS)
-    return overrides.path, overrides.cross_check, *values
+    get, keys = (os.environ.get, _VARIABLES) if table is None else (table.get, _TABLE_KEYS)
+    force, debug, fallback, arch = keys
+    return overrides.path, overrides.cross_check, get(force), get(debug), get(fallback), get(arch)
 
 
 def forced_path() -> str:

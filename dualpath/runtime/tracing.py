@@ -133,13 +133,15 @@ class Trace:
         self._containers.clear()
 
     def take(self, record: Any, keyed: Sequence[int]) -> Any:
-        """Stands in for the plan's argument, given its fields' types and the `keyed` values."""
-        names, fields = self.program.unpack(self.program.argument, len(record)), []
-        for index, (name, value) in enumerate(zip(names, record, strict=True)):
-            if value is None or (index in keyed and isinstance(value, CONSTANTS)):
-                fields.append(value)
-            else:
-                fields.append(self._stand_in(name, value, typed=True))
+        """Stands in for the plan's argument. The plan's key holds the `keyed` fields' values."""
+        names = self.program.unpack(self.program.argument, len(record))
+        fields = [
+            # 1 and True are the same key, but a string's equal is always a string.
+            value
+            if index in keyed and type(value) in (str, *FORMATS)
+            else self._stand_in(name, value)
+            for index, (name, value) in enumerate(zip(names, record, strict=True))
+        ]
         return self._remember(record._make(fields), self.program.argument, record)
 
     def compute(self, code: str, function: Callable[..., Any], *operands: Any) -> Any:

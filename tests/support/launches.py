@@ -1,6 +1,7 @@
 """Stands in for an H100's launches, so that host code can be tested on CPU tensors."""
 
 import types
+from array import array
 
 import torch
 
@@ -28,8 +29,7 @@ def record_launches(monkeypatch):
     launches = []
 
     def cute(kernel, pack, device, values):
-        pack(*values)
-        launches.append((kernel.build, values))
+        launches.append((kernel.build, tuple(array("q", pack(*values)))))
 
     def triton(arch, kernel, *args, **kwargs):
         launches.append((kernel.fn.__name__, (*args, *sorted(kwargs.items()))))

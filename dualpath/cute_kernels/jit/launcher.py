@@ -20,9 +20,11 @@ _CODES = {"Int32": "i4x", "Int64": "q", "Float32": "f4x"}  # Each field takes 8 
 
 def launch(build: cache.Build, device: torch.device, *records: tuple[Any, ...]) -> None:
     """The tensors whose addresses are in `records` must live until this returns."""
-    kinds, values = zip(*_fields(records), strict=True)
-    layout = struct.Struct("=" + "".join(_CODES[kind.__name__] for kind in kinds))
-    _launch(cache.kernel(build), layout.pack, device.index, values)
+    # Most fields are a fixed 0, which padding writes for nothing.
+    fields = [(kind, x, isinstance(x, int) and x == 0) for kind, x in _fields(records)]
+    codes = ("8x" if zero else _CODES[kind.__name__] for kind, _, zero in fields)
+    values = tuple(x for _, x, zero in fields if not zero)
+    _launch(cache.kernel(build), struct.Struct(f"={''.join(codes)}").pack, device.index, values)
 
 
 def address(tensor: Tensor | None) -> int:
