@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import torch
 
 from dualpath.runtime import settings, torch_private, tracing
-from dualpath.runtime.program import MISS, Plan
+from dualpath.runtime.plan_tree import MISS, PlanTree, compile_plans
+from dualpath.runtime.program import Plan
 from dualpath.runtime.registry import Op
 
 Args = TypeVar("Args")
@@ -22,7 +23,7 @@ Outputs = TypeVar("Outputs")
 MOST_KEYS, MOST_PLANS_PER_KEY = 512, 32
 
 # Readers take no lock, so an entry is replaced and never changed.
-_plans: dict[Hashable, tuple[Plan, ...]] = {}
+_plans: dict[Hashable, PlanTree] = {}
 _lock = threading.Lock()
 
 
@@ -41,11 +42,11 @@ def run(
         op.schema.options(args),
     )
     try:
-        candidates = _plans.get(key, ())
+        tree = _plans.get(key)
     except TypeError:  # An option is unhashable, so it is probably bad input.
         return function(op, args)
-    for plan in candidates:
-        outputs: Outputs = plan.run(args)
+    if tree is not None:
+        outputs: Outputs = tree.run(args)
         if outputs is not MISS:
             return outputs
     return _run_and_plan(function, op, args, key)
@@ -65,13 +66,13 @@ def _run_and_plan(function: Callable[..., Outputs], op: Op, args: Any, key: Hash
     except tracing.Stopped as stopped:
         if stopped.lasting:
             trace.program.finish_with_call(function, op)
-            _store(key, trace.program.compile())
+            _store(key, trace.program.plan())
     except Exception as error:
         if trace.in_call:
             raise
         failure = repr(error)
     else:
-        _store(key, trace.program.compile())
+        _store(key, trace.program.plan())
         return outputs
     finally:
         trace.close()
@@ -84,8 +85,9 @@ def _run_and_plan(function: Callable[..., Outputs], op: Op, args: Any, key: Hash
 
 
 def _store(key: Hashable, plan: Plan) -> None:
-    """The newest plan is tried first. The oldest plans and keys make room."""
+    """The oldest plans and keys make room."""
     with _lock:
-        _plans[key] = (plan, *_plans.pop(key, ()))[:MOST_PLANS_PER_KEY]
+        earlier = _plans.pop(key).plans if key in _plans else ()
+        _plans[key] = compile_plans((plan, *earlier)[:MOST_PLANS_PER_KEY])
         if len(_plans) > MOST_KEYS:
             del _plans[next(iter(_plans))]

@@ -1,12 +1,9 @@
-"""Collects a plan's steps and guards, drops those it doesn't need, and compiles the rest."""
+"""Collects a plan's steps and guards, drops those it doesn't need, and orders the rest."""
 
 import enum
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
-# A plan returns this when one of its guards fails.
-MISS: Any = object()
 
 _VARIABLE = re.compile(r"\bv\d+\b")
 
@@ -29,8 +26,10 @@ class _Step(NamedTuple):
 
 
 class Plan(NamedTuple):
-    run: Callable[[Any], Any]
-    source: str
+    """Python statements. A guard is one that ends in `break`, and the last one returns."""
+
+    steps: tuple[str, ...]
+    constants: dict[str, Any]
 
 
 class Program:
@@ -41,7 +40,7 @@ class Program:
     def __init__(self) -> None:
         self._steps: list[_Step] = []
         self._guards: set[str] = set()
-        self._constants: dict[str, Any] = {"MISS": MISS, "__name__": __name__}
+        self._constants: dict[str, Any] = {}
         self._pinned: dict[str, str] = {}
         self._variables = 1
 
@@ -65,14 +64,14 @@ class Program:
     def unpack(self, sequence: str, count: int) -> list[str]:
         """This is also a guard on the sequence's length."""
         names = self._new_variables(count)
-        text = f"try: [{', '.join(names)}] = {sequence}\nexcept ValueError: return MISS"
+        text = f"try: [{', '.join(names)}] = {sequence}\nexcept ValueError: break"
         self._add(text, sequence, tuple(names), required=True)
         return names
 
     def guard(self, condition: str, holds: bool = True) -> None:
         if condition not in self._guards:
             self._guards.add(condition)
-            text = f"if {'not ' * holds}({condition}): return MISS"
+            text = f"if {'not ' * holds}({condition}): break"
             self._add(text, condition, (), required=True, pure=True)
 
     def pin(self, variable: str, value: float) -> None:
@@ -86,13 +85,10 @@ class Program:
         """Ends the plan with `function(first, the plan's argument)`."""
         self.finish(f"{self.constant(function)}({self.constant(first)}, {self.argument})")
 
-    def compile(self) -> Plan:
+    def plan(self) -> Plan:
         constants = dict(self._constants)
         steps = _in_phases(_without_unused(self._without_settled(constants)))
-        body = "\n".join(step.text for step in steps).replace("\n", "\n    ")
-        source = f"def plan({self.argument}):\n    {body}\n"
-        exec(compile(source, "<dualpath plan>", "exec"), constants)
-        return Plan(constants["plan"], source)
+        return Plan(tuple(step.text for step in steps), constants)
 
     def _without_settled(self, constants: dict[str, Any]) -> list[_Step]:
         """Moves what follows from pinned numbers alone out of the plan and into `constants`."""
@@ -101,15 +97,15 @@ class Program:
         for step in self._steps:
             if step.pure and step.reads <= settled.keys():
                 if step.writes:
-                    exec(step.text, constants, settled)
+                    exec(step.text, dict(self._constants), settled)
                     constants[step.writes[0]] = settled[step.writes[0]]
                 continue
             steps.append(step)
             for name in step.writes:
                 if name in self._pinned:
-                    text = f"if {name} != {self._pinned[name]}: return MISS"
+                    text = f"if {name} != {self._pinned[name]}: break"
                     steps.append(_Step(text, (), frozenset([name]), required=True))
-                    settled[name] = eval(self._pinned[name], constants)
+                    settled[name] = eval(self._pinned[name], dict(self._constants))
         return steps
 
     def _add(

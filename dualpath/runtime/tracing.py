@@ -1,7 +1,7 @@
 """Turns one run of a host function into a *plan*: straight-line Python that repeats its effects.
 
 The function runs once on stand-ins for its tensors and numbers. Arithmetic on them becomes steps of
-the plan, and each branch on them becomes a *guard*. The plan returns `MISS` if a guard fails, and
+the plan, and each branch on them becomes a *guard*. The plan gives up if a guard fails, and
 otherwise does just what the function would have done. So validation, support rules and launch code
 stay ordinary code, and a plan can't accept an input that they would have treated differently.
 

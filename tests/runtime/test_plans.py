@@ -29,7 +29,7 @@ def ints(*values):
 
 
 def plan_count():
-    return sum(map(len, plans._plans.values()))
+    return sum(len(tree.plans) for tree in plans._plans.values())
 
 
 def arguments(name, tokens):
@@ -82,23 +82,23 @@ def calls_in(function):
 
 # The most calls to Python functions and to built-ins, without and with gradients.
 BUDGETS = {
-    "varlen_attention": ((0, 0), (0, 0)),
-    "attention": ((0, 0), (0, 0)),
-    "varlen_attention_backward": ((0, 0), None),
-    "attention_backward": ((0, 0), None),
-    "merge_attention": ((0, 0), (0, 0)),
-    "merge_attention_backward": ((0, 0), None),
-    "quantize_sequences": ((0, 0), None),
-    "quantize": ((0, 0), None),
-    "amax": ((0, 0), None),
-    "fake_quantize": ((0, 0), (0, 0)),
-    "dequantize": ((0, 0), None),
-    "activation": ((0, 0), (0, 0)),
-    "activation_backward": ((0, 0), None),
-    "gated_activation": ((0, 0), (0, 0)),
-    "gated_activation_backward": ((0, 0), None),
-    "grouped_gemm": ((0, 0), (0, 0)),
-    "grouped_gemm_weight_gradient": ((0, 0), None),
+    "varlen_attention": ((12, 36), (16, 42)),
+    "attention": ((12, 33), (16, 37)),
+    "varlen_attention_backward": ((14, 58), None),
+    "attention_backward": ((14, 55), None),
+    "merge_attention": ((12, 36), (16, 38)),
+    "merge_attention_backward": ((13, 45), None),
+    "quantize_sequences": ((12, 30), None),
+    "quantize": ((17, 30), None),
+    "amax": ((14, 26), None),
+    "fake_quantize": ((14, 26), (18, 28)),
+    "dequantize": ((13, 28), None),
+    "activation": ((13, 26), (17, 28)),
+    "activation_backward": ((13, 32), None),
+    "gated_activation": ((13, 25), (17, 27)),
+    "gated_activation_backward": ((14, 30), None),
+    "grouped_gemm": ((12, 33), (16, 35)),
+    "grouped_gemm_weight_gradient": ((12, 34), None),
 }
 
 
@@ -113,8 +113,18 @@ def test_a_warm_call_keeps_to_its_budget_at_a_new_size(monkeypatch, name):
         if budget is not None:
             function(**first)
             python, builtin = calls_in(lambda: function(**second))  # noqa: B023
-            print("BUDGET", name, trains, python, builtin)
             assert python <= budget[0] and builtin <= budget[1]
+
+
+def test_other_plans_of_the_same_key_cost_a_call_nothing(monkeypatch):
+    launches.pretend_hopper(monkeypatch)
+    call = arguments("varlen_attention", 40)
+    dualpath.varlen_attention(**call)
+    alone = calls_in(lambda: dualpath.varlen_attention(**call))
+    for heads in range(10, 10 + 2 * (plans.MOST_PLANS_PER_KEY - 1), 2):
+        dualpath.varlen_attention(**call | {"q": zeros(40, heads, 64)})
+    assert plan_count() == plans.MOST_PLANS_PER_KEY
+    assert calls_in(lambda: dualpath.varlen_attention(**call)) == alone
 
 
 @pytest.mark.parametrize("path", ["cute", "triton"])

@@ -1,6 +1,6 @@
 """Quantization, alone or fused with an activation: the public functions and their declarations."""
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -255,18 +255,24 @@ def _quantized(outputs: FusedOutputs, fmt: Format, shape: torch.Size) -> Quantiz
         rowwise_amax = amax[0] if fmt.rowwise else None
         columnwise_amax = amax[1] if fmt.columnwise else None
         amax = None
-    return QuantizedTensor(
-        fmt,
-        shape,
-        outputs.rowwise_data,
-        outputs.rowwise_scales,
-        outputs.columnwise_data,
-        outputs.columnwise_scales,
-        amax,
-        rowwise_amax,
-        columnwise_amax,
-        outputs.group_sizes,
-    )
+    fields: dict[str, Any] = {
+        "format": fmt,
+        "shape": shape,
+        "rowwise_data": outputs.rowwise_data,
+        "rowwise_scales": outputs.rowwise_scales,
+        "columnwise_data": outputs.columnwise_data,
+        "columnwise_scales": outputs.columnwise_scales,
+        "amax": amax,
+        "rowwise_amax": rowwise_amax,
+        "columnwise_amax": columnwise_amax,
+        "group_sizes": outputs.group_sizes,
+    }
+    if torch.compiler.is_compiling():
+        return QuantizedTensor(**fields)
+    # A frozen dataclass's `__init__` would take a tenth of the call's host time.
+    quantized = object.__new__(QuantizedTensor)
+    object.__setattr__(quantized, "__dict__", fields)
+    return quantized
 
 
 _QUANTIZE = declare.quantizer(quantize, QuantizeArguments, splits=sharding.fused_splits)
