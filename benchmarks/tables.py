@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import attention_cases
+from benchmarks.host_time import BASELINE
 
 RESULTS = Path(__file__).with_name("results")
 PEER = "flash-attn-4"
@@ -64,10 +65,20 @@ def attention() -> str:
         ]
         for name, case in report["cases"].items()
     ]
-    rows.append(
-        ["Host time of an eager call", "", *_times(report["host_us"], columns, _CONTENDERS)]
-    )
     return _markdown(["Case", "Batch", *columns], rows) + _means(report, PEER)
+
+
+def _host_cell(call: str, column: str) -> str:
+    times = load("host_time")["host_us"]
+    us = times[call].get(column)
+    return "-" if us is None else f"{us:.0f} ({us / times[BASELINE]['cute']:.2f}x)"
+
+
+def host_time() -> str:
+    times = load("host_time")["host_us"]
+    columns = list(times["varlen_attention"])
+    rows = ([call, *(_host_cell(call, column) for column in columns)] for call in times)
+    return _markdown(["Call", *columns], rows)
 
 
 def _by_case(name: str, columns: Sequence[str], peer: str) -> str:
@@ -230,12 +241,17 @@ def headline() -> str:
         row("NVFP4, rowwise", " of a copy's speed", lambda path: fp4["copy"] / fp4[path]),
         row("Grouped GEMM in BF16", "x torch", gemm["speedups"]["bf16"].__getitem__),
         row("The same with NVFP4 weights, decoding", "x", lambda x: decode["torch"] / decode[x]),
+        [
+            "Host time of an eager attention call, in us and against torch's",
+            *(_host_cell("varlen_attention", path) for path in _PATHS),
+        ],
     ]
     return _markdown(["", *_PATHS], rows)
 
 
 TABLES: dict[str, Callable[[], str]] = {
     "headline": headline,
+    "host time": host_time,
     "attention": attention,
     "random batches": lambda: _by_case("random_batches", _CONTENDERS, PEER),
     "backward": backward,
