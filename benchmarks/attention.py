@@ -136,7 +136,7 @@ def show(report: dict[str, Any], console: Console) -> None:
 
 def first_calls(spec: dict[str, Any]) -> None:
     for function in bound(cases.build(spec).arguments, import_peers()[0]).values():
-        with contextlib.suppress(Exception):  # it is reported when it fails again
+        with contextlib.suppress(Exception):  # It is reported when it fails again.
             function()
 
 

@@ -78,7 +78,7 @@ def measure(
             functions[name] = backward
         except Exception as error:
             skipped[name] = forward.reason_to_skip(name in _OWN, error)
-    # Five products where the forward pass has two, and twice the tensors.
+    # It has five GEMMs where the forward pass has two, and twice the tensors.
     head_dim, head_dim_v = given["q"].shape[2], given["v"].shape[2]
     flops = case.flops * (3 * head_dim + 2 * head_dim_v) / (head_dim + head_dim_v)
     floor = max(flops / ceilings["flops_per_us"], 2 * case.least_bytes / ceilings["bytes_per_us"])
@@ -102,7 +102,7 @@ def tenfold_memory(name: str) -> dict[str, int]:
 def _first_calls(name: str) -> None:
     _, given, dout = trainable(cases.WORKLOADS[name])
     for function in forwards(given, import_peers()[0]).values():
-        with contextlib.suppress(Exception):  # it is reported when it fails again
+        with contextlib.suppress(Exception):  # It is reported when it fails again.
             backward_of(function, given, dout)()
 
 
@@ -134,7 +134,7 @@ def main() -> None:
         if name in HEADLINE:
             tenfold[name] = tenfold_memory(name)
         report["speedups"] = forward.speedups({case: results[case] for case in tenfold})
-        timing.save(report, options.json)  # so that a peer's crash loses nothing
+        timing.save(report, options.json)  # A peer's crash then loses nothing.
     show_memory(report, Console())
     forward.show(report, Console())
 

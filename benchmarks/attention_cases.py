@@ -15,7 +15,7 @@ _SIZES = ("head_dim", "head_dim_v")
 
 @dataclass(frozen=True)
 class Case:
-    arguments: dict[str, Any]  # for `varlen_attention`
+    arguments: dict[str, Any]  # These are for `varlen_attention`.
     flops: int
     least_bytes: int
 

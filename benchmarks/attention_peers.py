@@ -16,7 +16,7 @@ _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 class Peer:
     module: str
     bind: Callable[[Any, Arguments], Callable[[], torch.Tensor]]
-    has_sinks: bool  # one that doesn't is timed, and checked, without them
+    has_sinks: bool  # A peer without sinks is timed and checked without them.
 
 
 def _flash_attn_4(module: Any, given: Arguments) -> Callable[[], torch.Tensor]:

@@ -146,7 +146,9 @@ def main() -> None:
     environment, results = timing.environment(), []
     for case in CASES:
         results.append(measure(case))
-        timing.save(environment | {"cases": results}, options.json)  # an interruption loses nothing
+        timing.save(
+            environment | {"cases": results}, options.json
+        )  # An interruption loses nothing.
     show(results, environment["card"])
 
 

@@ -124,7 +124,9 @@ def main() -> None:
     for case in track(cases, "Timing", console=Console(stderr=True)):
         with_torchao = case.group == "headline" and case.shape == cases[0].shape
         results.append(measure(case, with_torchao and case.format == "both"))
-        timing.save(environment | {"cases": results}, options.json)  # an interruption loses nothing
+        timing.save(
+            environment | {"cases": results}, options.json
+        )  # An interruption loses nothing.
     show(results, environment["card"])
 
 

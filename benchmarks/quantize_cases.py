@@ -45,7 +45,7 @@ class Case:
     operation: str
     format: str
     dtype: torch.dtype = torch.bfloat16
-    shape: tuple[int, int] = _shape("mlp")  # of the forward result
+    shape: tuple[int, int] = _shape("mlp")  # The forward result has this shape.
 
     def bind(
         self, device: str = "cuda"

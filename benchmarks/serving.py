@@ -32,17 +32,17 @@ _CAPACITIES = (2**12, 2**17, 2**22)
 
 
 class Contender(NamedTuple):
-    who: str  # a path, a peer or a kind of copy
+    who: str  # This is a path, a peer or a kind of copy.
     variant: str
     run: timing.Function
-    check: Callable[[Any], None]  # raises if the result of `run` is wrong
+    check: Callable[[Any], None]  # It raises if the result of `run` is wrong.
 
 
 class Comparison(NamedTuple):
     contenders: Callable[[str], Iterator[Contender]]
     cases: tuple[str, ...]
-    baseline: str  # a variant on the same path, or another contender
-    ms: int = 20  # of each measurement
+    baseline: str  # This is a variant on the same path, or another contender.
+    ms: int = 20  # Each measurement lasts this long.
 
 
 def _checker(given: Arguments) -> Callable[..., None]:
@@ -142,7 +142,7 @@ def quantize(name: str) -> Iterator[Contender]:
 
 
 _LONG = ("long-causal", "long-full", "finetune")
-_THROTTLED_MS = 100  # long enough for large products to settle at the power limit
+_THROTTLED_MS = 100  # In this time, large GEMMs settle at the power limit.
 _DECODES = ("decode-64", "decode-1")
 GROUPS = {
     "fp8": Comparison(fp8, (*_LONG, "mla", "d256", "encoder"), "BF16", _THROTTLED_MS),
@@ -225,7 +225,7 @@ def _first_calls(job: tuple[str, str, str]) -> None:
     group, case, who = job
     for contender in GROUPS[group].contenders(case):
         if contender.who == who:
-            with contextlib.suppress(Exception):  # it is reported when it fails again
+            with contextlib.suppress(Exception):  # It is reported when it fails again.
                 contender.run()
     torch.cuda.empty_cache()
 

@@ -83,7 +83,7 @@ def with_best_copy(times: dict[str, float]) -> dict[str, float]:
 
 
 def ceilings() -> dict[str, float]:
-    """Bytes a copy reads and writes, and FLOPs of a large BF16 product, per microsecond."""
+    """Bytes a copy reads and writes, and FLOPs of a large BF16 GEMM, per microsecond."""
     size = 8192
     a, b = (torch.randn(size, size, device="cuda", dtype=torch.bfloat16) for _ in range(2))
     times = with_best_copy(device_times(copies(1 << 31) | {"product": lambda: a @ b}))

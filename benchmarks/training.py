@@ -67,7 +67,7 @@ def mark() -> torch.cuda.Event:
 def release_earlier_runs() -> None:
     torch.compiler.reset()
     gc.collect()
-    torch._C._cuda_clearCublasWorkspaces()  # or only the first run would be charged for them
+    torch._C._cuda_clearCublasWorkspaces()  # Else only the first run would be charged for them.
     torch.cuda.empty_cache()
 
 
@@ -108,7 +108,7 @@ def main() -> None:
         progress.print(f"Training: {mode}, {attention}")
         result = measure(config, batches, mode, attention)
         report["runs"].append({"mode": mode, "attention": attention, **result})
-        timing.save(report, options.json)  # so that a later failure loses nothing
+        timing.save(report, options.json)  # A later failure then loses nothing.
     show(report, Console())
 
 

@@ -81,7 +81,7 @@ def compare_with_one_process(device: torch.device) -> None:
     rank, ranks, tokens = dist.get_rank(), dist.get_world_size(), 256
     total, mine = ranks * tokens, slice(rank * tokens, (rank + 1) * tokens)
     cu_seqlens = torch.tensor([0, 70, total - 100, total], device=device)
-    seeded = torch.Generator().manual_seed(0)  # so that every rank draws the same batch
+    seeded = torch.Generator().manual_seed(0)  # Every rank must draw the same batch.
     *whole, dout = (
         torch.randn(total, heads, 64, generator=seeded).to(device, torch.bfloat16).requires_grad_()
         for heads in (8, 2, 2, 8)

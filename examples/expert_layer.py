@@ -61,7 +61,7 @@ def every_expert_on_every_token(x: Tensor, logits: Tensor, experts: Experts) -> 
 
 
 def replayable(layer: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    layer()  # compiles the kernels
+    layer()  # This compiles the kernels.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = layer()

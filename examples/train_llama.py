@@ -32,7 +32,7 @@ class Config(NamedTuple):
     vocabulary: int = 1024
     topics: int = 16
     topic_words: int = 128
-    tokens: int = 32768  # in every step
+    tokens: int = 32768  # Every step has this many.
     shortest: int = 256
     longest: int = 8192
     learning_rate: float = 2e-4
@@ -52,7 +52,7 @@ class Batch(NamedTuple):
     tokens: Tensor
     targets: Tensor
     positions: Tensor
-    cu_seqlens: Tensor  # its last entry repeats, so that every batch has the same shapes
+    cu_seqlens: Tensor  # Its last entry repeats, so that every batch has the same shapes.
 
 
 def make_batches(config: Config, steps: int, device: torch.device, seed: int = 0) -> list[Batch]:
@@ -125,7 +125,7 @@ class Layer(nn.Module):
 
 
 class Llama(nn.Module):
-    """FP32 weights and residuals, with products and attention in BF16."""
+    """FP32 weights and residuals, with matmuls and attention in BF16."""
 
     def __init__(self, config: Config, attention: Attention) -> None:
         super().__init__()

@@ -23,7 +23,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
-torch.set_num_threads(1)  # the tests run in parallel
+torch.set_num_threads(1)  # The tests run in parallel.
 
 
 def pytest_runtest_setup(item):
@@ -43,7 +43,7 @@ _NO_WARP_MMA_KERNEL = re.compile(
 def pytest_runtest_call(item):
     try:
         return (yield)
-    except (dualpath.UnsupportedError, AssertionError) as error:  # the latter from a subprocess
+    except (dualpath.UnsupportedError, AssertionError) as error:  # A subprocess gives the latter.
         found = _NO_WARP_MMA_KERNEL.search(f"{error}\n")
         if not found or "cute" not in (item.funcargs.get(x) for x in ("path", "kernel_path")):
             raise

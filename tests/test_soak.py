@@ -20,7 +20,7 @@ from tests.support.quantize import assert_same_bits
 
 pytestmark = [pytest.mark.soak, pytest.mark.gpu]
 
-KINDS, CALLS_OF_A_KIND = 4, 80  # of each op
+KINDS, CALLS_OF_A_KIND = 4, 80  # These counts are for each op.
 
 
 class Draws:

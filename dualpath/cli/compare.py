@@ -28,7 +28,7 @@ class Comparison:
     op: str
     case: str
     arguments: dict[str, str]
-    # Path -> output -> the largest absolute error against the reference; None if not finite.
+    # Each path's largest absolute error against the reference, by output. None is not finite.
     # For an output of bytes, the share of them that differ.
     errors: dict[str, dict[str, float | None]]
     skipped: dict[str, str]

@@ -91,7 +91,7 @@ def _architectures(given: Sequence[str] | None) -> list[Architecture]:
 
 
 def _store_all(builds: list[Build], jobs: int) -> list[bool]:
-    """Whether each had to be compiled."""
+    """Returns, for each build, whether it had to be compiled."""
     missing = [build for build in builds if not cache.has(build)]
     jobs = min(jobs, len(missing))
     with contextlib.ExitStack() as stack:

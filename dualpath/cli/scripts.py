@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def run_script(script: Path) -> None:
-    """As `python script` would."""
+    """Runs it as `python script` would."""
     if not script.is_file():
         raise ValueError(f"script is {script}, which is not a file")
     before = sys.argv, sys.path

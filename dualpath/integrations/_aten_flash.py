@@ -17,7 +17,7 @@ from dualpath.ops.attention.api import attention, varlen_attention
 from dualpath.ops.attention.backward import attention_backward, varlen_attention_backward
 from dualpath.specs.attention import MAX_ROWS
 
-_LARGEST_HEAD_DIM = 256  # torch's own, so that larger ones raise what they always did
+_LARGEST_HEAD_DIM = 256  # This is torch's limit, so larger heads get torch's own error.
 
 
 def forward(q: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +56,7 @@ def _attend(
     window_size_left: int | None = None,
     window_size_right: int | None = None,
     seqused_k: Tensor | None = None,
-    num_splits: int | None = None,  # only a tuning hint
+    num_splits: int | None = None,  # This is only a tuning hint.
     **others: Any,
 ) -> Any:
     if dropout_p or return_debug_mask or others or not _can_serve(q, k, v, cu_q, cu_k):
@@ -182,7 +182,7 @@ def _options(
 
 def _mark_empty_rows(lse: Tensor, q: Tensor, k: Tensor, mark: float) -> Tensor:
     """A row with no key has LSE +inf in torch and -inf here. Either backward needs its own."""
-    if q.ndim == 4 and k.shape[1] >= q.shape[1]:  # every row sees its diagonal
+    if q.ndim == 4 and k.shape[1] >= q.shape[1]:  # Every row sees its diagonal.
         return lse
     return lse.nan_to_num(math.nan, mark, mark)
 

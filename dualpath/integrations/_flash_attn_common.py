@@ -71,7 +71,7 @@ def attend(
     elif seqused_k is None:
         seqused_k = page_table.new_full(page_table.shape[:1], page_table.shape[-1] * k.shape[1])
     if q.dtype in FP8_DTYPES:
-        one = torch.ones((), device=q.device)  # what a missing descale means in flash-attn
+        one = torch.ones((), device=q.device)  # In flash-attn, a missing descale is 1.
         options |= {name: one for name in DESCALES if options.get(name) is None}
     if cu_seqlens_q is None and cu_seqlens_k is None and page_table is None:
         if seqused_q is not None and seqused_k is None:

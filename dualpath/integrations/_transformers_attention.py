@@ -95,7 +95,7 @@ def _window(sliding_window: int | tuple[int, int] | None) -> tuple[int | None, i
     if isinstance(sliding_window, tuple):
         left, right = sliding_window
         return None if left < 0 else left, None if right < 0 else right
-    return sliding_window - 1, sliding_window - 1  # it counts the query's own token
+    return sliding_window - 1, sliding_window - 1  # The window counts the query's own token.
 
 
 def _checked(mask: Any, k: Tensor) -> Mask:

@@ -15,8 +15,8 @@ class Rows(NamedTuple):
     """The tokens that count on one side of a dense batch."""
 
     lengths: Tensor  # (B,)
-    order: Tensor | None = None  # (B, S): those tokens and then the rest; None if already so
-    places: Tensor | None = None  # (B, S): the inverse of `order`
+    order: Tensor | None = None  # (B, S) indices that put those tokens first, unless they are.
+    places: Tensor | None = None  # This is the inverse of `order`.
 
 
 class Mask(NamedTuple):
@@ -31,7 +31,7 @@ class Mask(NamedTuple):
     key_slots: int
     queries: Rows | None = None
     keys: Rows | None = None
-    cu_seqlens: Tensor | None = None  # over the flattened batch, if it may be packed
+    cu_seqlens: Tensor | None = None  # It covers the flattened batch, if that may be packed.
 
     @property
     def ndim(self) -> int:
@@ -50,7 +50,7 @@ def describe(
     local_size: int | None = None,
     use_vmap: bool = False,
     allow_is_causal_skip: bool = False,
-    allow_is_bidirectional_skip: bool | None = None,  # only given for bidirectional masks
+    allow_is_bidirectional_skip: bool | None = None,  # Only bidirectional masks get this.
     config: Any = None,
     device: torch.device | str = "cpu",
     **_: Any,
@@ -81,7 +81,7 @@ def describe(
 
     if attention_mask is not None:
         real = _window_of(attention_mask, kv_offset, kv_length)
-        if not has_diagonal:  # in cross-attention the padding says nothing about the queries
+        if not has_diagonal:  # In cross-attention, the padding says nothing about the queries.
             return Mask(causal, window, kv_length, keys=_rows(real))
         slots = torch.arange(kv_length, device=device)
         real = real & (slots < filled)

@@ -82,7 +82,7 @@ def swap(module: Any) -> bool:
         return False
     if _same_code(module, MixtralExperts, "_apply_gate"):
         if module.config._experts_implementation in (None, "eager"):
-            return False  # that loop never calls `_apply_gate`
+            return False  # That loop never calls `_apply_gate`.
         module._apply_gate = functools.partial(gated_activation, kind=kind)
         return True
     for original, ours in ((LlamaMLP, TwoProjectionMLP), (Phi3MLP, OneProjectionMLP)):

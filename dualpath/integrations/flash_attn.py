@@ -200,7 +200,7 @@ def flash_attn_with_kvcache(
             k = _kv_cache.rotated(k, positions, *rotary)
         _kv_cache.append((k_cache, v_cache), (k, v), positions, block_table)
         lengths = lengths + k.shape[1]
-    batch = len(q) if block_table is None else None  # a cache may have spare entries
+    batch = len(q) if block_table is None else None  # A cache may have spare entries.
     out, lse = _common.attend(
         q, k_cache[:batch], v_cache[:batch], seqused_k=lengths, page_table=block_table,
         scale=softmax_scale, causal=causal, window=window, softcap=softcap,

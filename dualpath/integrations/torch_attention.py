@@ -37,12 +37,12 @@ class _Overrides:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for name, adapter in _aten_flash.ADAPTERS.items():
-                if hasattr(torch.ops.aten, name):  # some are newer than torch 2.11
+                if hasattr(torch.ops.aten, name):  # Some are newer than torch 2.11.
                     kernel = _kernel(f"aten::{name}", key, adapter)
                     self._library.impl(name, kernel, key, with_keyset=True)
 
     def remove(self) -> None:
-        # Not left to garbage collection, which a stray reference would put off.
+        # Garbage collection would do this too, but a stray reference would put it off.
         self._library._destroy()
 
 
@@ -53,7 +53,7 @@ def _kernel(op: str, key: str, adapter: Callable[..., Any]) -> Callable[..., Any
 
     @torch.compiler.disable
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad():  # torch has already recorded its own backward for this op
+        with torch.no_grad():  # torch has already recorded its own backward for this op.
             result = adapter(*args, **kwargs)
         if result is not NotImplemented:
             return result

@@ -25,7 +25,7 @@ class Chunk(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    diagonal: int  # of the first query
+    diagonal: int  # The first query's diagonal.
 
 
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
@@ -102,7 +102,7 @@ def _read(
 
 
 def logits_of(call: AttentionCall, chunk: Chunk) -> tuple[Tensor, Tensor]:
-    """(query, head, key) logits, and which of them the mask lets through."""
+    """Returns the logits as (query, head, key), and which of them the mask lets through."""
     q, k = chunk.q, chunk.k
     logits = products(q, k) * call.softmax_scale
     if call.cap:

@@ -19,12 +19,12 @@ class Terms:
     chunk: attention.Chunk
     dout: Tensor
     out: Tensor
-    lse: Tensor  # (query, head, 1), like `delta`
+    lse: Tensor  # Its shape is (query, head, 1), as is `delta`'s.
     delta: Tensor
     visible: Tensor
     weights: Tensor
     dlogits: Tensor
-    slope: Tensor | float  # of a logit in `q . k`
+    slope: Tensor | float  # The derivative of a logit with respect to `q . k`.
     sink_weights: Tensor
 
 
@@ -75,7 +75,7 @@ def accumulate(
     weights: Tensor,
     factors: tuple[Tensor, Tensor, Tensor],
 ) -> None:
-    """The three products that end in dQ, dK and dV."""
+    """Runs the three GEMMs that give dQ, dK and dV."""
     q, k, dout = factors
     sums[0][chunk.rows] += attention.weighted_sum(dscores, k)
     for total, matrix, rows in ((sums[1], dscores, q), (sums[2], weights, dout)):

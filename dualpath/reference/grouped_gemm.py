@@ -1,4 +1,4 @@
-"""The grouped GEMM as one product per group. It reads the offsets on the host."""
+"""The grouped GEMM as one matmul per group. It reads the offsets on the host."""
 
 from collections.abc import Iterator
 

@@ -16,7 +16,7 @@ _WORD = 0xFFFFFFFF
 
 
 def hadamard(lines: Tensor, inverse: bool = False) -> Tensor:
-    """Transforms each whole run of 16, in the kernels' order of sums. A shorter one stays."""
+    """Transforms each whole run of 16, in the kernels' order of sums. A shorter run is kept."""
     count, whole = lines.shape[0], lines.shape[1] // 16
     negated = (spec.HADAMARD_SIGNS >> torch.arange(16, device=lines.device)) & 1
     factors = 0.25 - 0.5 * negated.float()
@@ -30,7 +30,7 @@ def hadamard(lines: Tensor, inverse: bool = False) -> Tensor:
 
 
 def random_bytes(state: Tensor, group: int, columnwise: bool, lines: int, blocks: int) -> Tensor:
-    """(lines, blocks, 16) values from 0 to 255."""
+    """Returns values from 0 to 255, with shape (lines, blocks, 16)."""
     seed, offset = state[0], state[1] + group
     line, block = (torch.arange(count, device=state.device) for count in (lines, blocks))
     a, b, c, d = torch.broadcast_tensors(
@@ -48,13 +48,13 @@ def random_bytes(state: Tensor, group: int, columnwise: bool, lines: int, blocks
 def encode(
     values: Tensor, encoding: Encoding, amax: Tensor, noise: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """(element bytes, one scale byte per block of each line)."""
+    """Returns the elements' bytes, and one scale byte for each block of each line."""
     (lines, depth), height = values.shape, 16 if encoding.square else 1
     blocks, tall = round_up(depth, 16) // 16, round_up(lines, height)
     padded = pad(values, (0, 16 * blocks - depth, 0, tall - lines))
     magnitudes = padded.abs().nan_to_num(0.0, math.inf)
     maxima = magnitudes.reshape(tall // height, height, blocks, 16).amax((1, 3))
-    # With a Python number on top, torch would multiply by a reciprocal.
+    # With a Python number as the dividend, torch would multiply by a reciprocal.
     gain = (torch.full_like(amax, spec.LARGEST_PRODUCT) / amax).clamp(max=FLOAT32_MAX)
     gain = gain.where((amax > 0) & (amax < math.inf), 1.0)
     scales = (maxima * (gain * (1 / 6))).clamp(max=448).to(torch.float8_e4m3fn)

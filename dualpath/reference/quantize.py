@@ -142,7 +142,7 @@ def _per_element(per_block: Tensor, encoding: Encoding, shape: torch.Size) -> Te
 
 
 def encode(values: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
-    """(element bytes, one scale per block) of FP32 rows."""
+    """Returns the elements' bytes of FP32 rows, and one scale for each block."""
     height, length = 128 if encoding.square else 1, encoding.block
     rows, columns = round_up(values.shape[0], height), round_up(values.shape[1], length)
     padded = pad(_magnitude(values), (0, columns - values.shape[1], 0, rows - values.shape[0]))

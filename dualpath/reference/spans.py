@@ -15,7 +15,7 @@ def spans(
     rows: int,
     paged: bool = False,
 ) -> list[tuple[int, int]]:
-    """(first row, length) of each sequence, clamped so that they are disjoint and in the buffer."""
+    """Returns each sequence's first row and length, clamped to be disjoint and in the buffer."""
 
     def clamp(value: int) -> int:
         return min(max(value, 0), rows)

@@ -53,7 +53,7 @@ ROUNDING_BIAS_64 = 1.5 * 2.0**52
 class Activation(NamedTuple):
     function: str = "identity"
     gated: bool = False
-    interleave: int = 0  # the two operands alternate in runs of this length; 0: two halves
+    interleave: int = 0  # The operands alternate in runs of this length. With 0, they are halves.
     limit: float = 7.0
     alpha: float = 1.702
     offset: float = 1.0

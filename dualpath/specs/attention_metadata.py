@@ -21,11 +21,11 @@ COMPUTE_QUEUE, MEMORY_QUEUE = 0, 1
 QUEUES = 2
 
 # These are the header's words. The first three have one entry per queue.
-NEXT_WORK_TILE = 0  # the claim counter
-QUEUE_END = 2  # one past the queue's last work tile
-QUEUE_FIRST = 4  # where the queue starts in `order`
-LIVE_ROWS = 6  # query rows that belong to a sequence
-LIVE_KEYS = 7  # likewise, on the CuTe path
+NEXT_WORK_TILE = 0  # Blocks claim work tiles from this counter.
+QUEUE_END = 2  # This is one past the queue's last work tile.
+QUEUE_FIRST = 4  # This is where the queue starts in `order`.
+LIVE_ROWS = 6  # This counts the query rows that belong to a sequence.
+LIVE_KEYS = 7  # This counts such key rows, on the CuTe path only.
 HEADER_WORDS = 8
 
 # Sequences are counting-sorted by the keys that a work tile reads, with four buckets to a doubling.

@@ -16,7 +16,7 @@ class Result(NamedTuple):
     path: str
     kernel: str
     outputs: Any
-    rerun: Callable[[Any], Any]  # the same path's outputs for another call
+    rerun: Callable[[Any], Any]  # It gives the same path's outputs for another call.
 
 
 class Difference(NamedTuple):
@@ -25,7 +25,7 @@ class Difference(NamedTuple):
     output: str
     count_over: int
     total: int
-    worst: list[tuple[tuple[int, ...], float, float]]  # place, first value, second value
+    worst: list[tuple[tuple[int, ...], float, float]]  # Each is a place and its two values.
 
 
 def as_numbers(tensor: Tensor) -> Tensor:

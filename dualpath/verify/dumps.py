@@ -27,7 +27,7 @@ def save(directory: Path, op: str, arguments: dict[str, Any], report: str) -> Pa
 
 
 def load(path: Path, device: torch.device) -> tuple[str, dict[str, Any]]:
-    """(op name, arguments on `device`)."""
+    """Returns the op's name, and its arguments on `device`."""
     with path.open("rb") as file:
         try:
             dump = torch.load(file, map_location=device, weights_only=True)

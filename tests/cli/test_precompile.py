@@ -68,7 +68,7 @@ def test_it_covers_gradients_every_size_and_several_gpus(script, stored, capsys)
     output = capsys.readouterr().out
     assert {build.target.name for build in stored} == {"sm_90a", "sm_120a"}
     assert re.search(r"sm_90\W+cute_attention_backward_sm90\W+1", output)
-    # Three heights of tile, for the product and for the gradient of its input.
+    # There are three tile heights, for the GEMM and for the gradient of its input.
     assert re.search(r"sm_90\W+cute_grouped_gemm_sm90\W+6", output)
     assert "varlen_attention_backward on sm_120 has no CuTe kernel" in output
 

@@ -61,7 +61,7 @@ def test_hopper_kernel_has_no_spills_or_serialised_products(dims, options):
     # With MXFP8's five warpgroups, a few counters and scales don't fit. The softmax must.
     assert spilled <= 64 * config.microscaled
     assert all(x in code for x in ("QGMMA" if config.fp8 else "HGMMA", "UTMALDG", "USETMAXREG"))
-    # When ptxas gives up on a pipeline, it fences every wgmma instead of every product.
+    # When ptxas gives up on a pipeline, it fences every wgmma instead of every GEMM.
     assert code.count("WARPGROUP.ARRIVE") <= 6
     # In the main loop, which comes first, the softmax lies between the waits for QK and for PV.
     beneath_pv = code.split("gsb0, 0x1")[1].split("gsb0, 0x0")[0]
@@ -81,7 +81,7 @@ def test_hopper_kernel_has_no_spills_or_serialised_products(dims, options):
             (128, 128),
             False,
             spills=pytest.mark.xfail(
-                reason="with a softcap it spills 32 bytes, once per unit", strict=True
+                reason="with a softcap it spills 32 bytes, once per work tile", strict=True
             ),
         ),
     ],

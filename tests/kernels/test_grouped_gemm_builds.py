@@ -38,7 +38,7 @@ def test_hopper_kernel_neither_spills_nor_serialises(weights, sizes):
     build = hopper_build(*call_of(weights, sizes))
     code, registers, spilled, _ = offline.cute_kernel(build)
     assert not spilled
-    # With fewer at launch, the maths warps would wait for ever for theirs.
+    # With fewer at launch, the consumer warps would wait for ever for theirs.
     needed = (
         config_sm90.PRODUCER_REGISTERS + config_sm90.WARPGROUPS * config_sm90.CONSUMER_REGISTERS
     )

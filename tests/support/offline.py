@@ -29,7 +29,7 @@ class Compiled(NamedTuple):
 
     code: str
     registers: list[int]
-    spilled: int  # bytes, in the worst kernel
+    spilled: int  # The worst kernel spills this many bytes.
     shared: list[int]
 
 

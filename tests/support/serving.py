@@ -126,7 +126,7 @@ def verify_fp8(path, values, result, **options):
 @dataclasses.dataclass
 class Case:
     given: dict
-    values: Batch  # what the operands stand for
+    values: Batch  # The operands stand for these.
     per_tensor_fp8: bool
 
     def run(self, **options):

@@ -13,8 +13,8 @@ from dualpath.specs.attention_backward import BackwardCall, Gradients
 from dualpath.verify import comparison
 from dualpath.verify.comparison import Difference, Result
 
-_FP32_SUM_ERROR = 2**-20  # of a dot product, against that of its operands' magnitudes
-# Where the CuTe kernel multiplies in FP8, it rounds weights to E4M3 with a row's largest at 256 or
+_FP32_SUM_ERROR = 2**-20  # This is relative to the dot product of the magnitudes.
+# Where the CuTe kernel multiplies in FP8, it rounds P to E4M3 with a row's largest at 256 or
 # more, and tensor cores cut each product to this share of the sum.
 _FP8_SUM_STEP = 2**-13
 _FP8_WEIGHT_ERROR = 2**-4 + 128 * _FP8_SUM_STEP
@@ -36,7 +36,7 @@ def differences(call: AttentionCall, first: Result, second: Result) -> list[Diff
     magnitude, lse, _ = rerun(probe)
     magnitude, info = magnitude.float(), torch.finfo(magnitude.dtype)
     logit_error = _logit_error(call, lse)
-    # FP16 weights underflow, by an amount that follows the row and not the element.
+    # FP16 probabilities underflow, by an amount that follows the row and not the element.
     underflow = info.eps * (magnitude.nan_to_num(0.0, 0.0).amax(-1, keepdim=True) / 16 + info.tiny)
     weight_error = info.eps
     if fp8_products:
@@ -102,7 +102,7 @@ def _fp8_logit_error(probe: AttentionCall, rerun: Rerun) -> Tensor:
 
 
 def _fp8_underflow(probe: AttentionCall, lse: Tensor, rerun: Rerun) -> Tensor:
-    """Every weight may lose a fixed share of the row's largest, which is at most their norm."""
+    """Each probability may lose a fixed share of the row's largest, which their norm bounds."""
     mean, log_count, _ = rerun(probe._replace(scale=0.0, sinks=None))
     sinks = None if probe.sinks is None else 2 * probe.sinks.float()
     doubled = probe._replace(scale=2 * probe.softmax_scale, softcap=2 * probe.cap, sinks=sinks)
@@ -135,7 +135,7 @@ def _sum_errors(call: BackwardCall) -> list[Tensor]:
     for terms in reference.all_terms(call):
         chunk, dout = terms.chunk, terms.dout.abs()
         logit_error = 2 * _logit_error(forward, terms.lse)
-        # One rounding of the weights on each side, and one of a partial sum.
+        # This allows one rounding of P on each side, and one of a partial sum.
         relative = 2 * info.eps + logit_error
         underflow = terms.visible * (info.tiny * info.eps)
         delta = (dout * terms.out.abs()).sum(-1, keepdim=True) + terms.delta.abs()

@@ -22,7 +22,7 @@ def forward(call: GemmCall) -> GemmCall:
     generator, storage = torch.Generator().manual_seed(0), call.storage
     sizes = _NARROW_SIZES if call.narrow else _SIZES
     offsets, a = _grouped_rows(sizes, _DEPTH, call.dtype, call.a.device, generator)
-    # With these few fewer, a group's weights straddle BlockFP8's squares.
+    # With this many features fewer, a group's weights straddle BlockFP8's squares.
     features = _FEATURES - 8 * (call.scale_per_feature or not storage.fp8_mma)
     weights = (_normal((len(sizes), features, _DEPTH), generator) / _DEPTH**0.5).to(a)
     small = GemmCall(a, weights, offsets, call.dtype, storage)

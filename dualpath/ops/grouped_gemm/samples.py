@@ -51,7 +51,7 @@ def sample_weight_gradient(rng: random.Random, device: torch.device) -> dict[str
 
 
 def _extent(rng: random.Random, device: torch.device) -> int:
-    most = 6 if device.type == "cpu" else 24  # Triton's interpreter has to keep up
+    most = 6 if device.type == "cpu" else 24  # Triton's interpreter has to keep up.
     return 32 * rng.randint(1, most)
 
 

@@ -23,7 +23,7 @@ def typical_backward(device: torch.device) -> dict[str, Any]:
 
 def sample(rng: random.Random, device: torch.device) -> dict[str, Any]:
     generator = torch.Generator().manual_seed(rng.getrandbits(32))
-    most_tokens = 20 if device.type == "cpu" else 700  # Triton's interpreter has to keep up
+    most_tokens = 20 if device.type == "cpu" else 700  # Triton's interpreter has to keep up.
     rows = (*rng.choice([(), (2,)]), rng.randint(1, most_tokens), rng.choice([1, 3, 8]))
     dtype, size, layout = rng.choice(DTYPES), rng.choice([20, 64, 72, 128]), rng.choice(LSE_LAYOUTS)
     spread, offset = rng.choice([1, 30]), rng.choice([0, 0, 500])

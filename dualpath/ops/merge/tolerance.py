@@ -10,7 +10,7 @@ from dualpath.specs.merge import MergeBackwardCall, MergeCall
 from dualpath.verify import comparison
 from dualpath.verify.comparison import Difference, Result
 
-_SMALLEST = torch.finfo(torch.float32).tiny  # kernels may flush anything below it
+_SMALLEST = torch.finfo(torch.float32).tiny  # Kernels may flush anything below it.
 
 
 @torch.no_grad()

@@ -27,7 +27,7 @@ def typical(name: str, device: torch.device) -> dict[str, Any]:
 
 def sample(name: str, rng: random.Random, device: torch.device) -> dict[str, Any]:
     generator = torch.Generator().manual_seed(rng.getrandbits(32))
-    scale = 1 if device.type == "cpu" else 8  # on a CPU, Triton's interpreter has to keep up
+    scale = 1 if device.type == "cpu" else 8  # On a CPU, Triton's interpreter has to keep up.
     rows, columns = (rng.choice([1, 8, 32, 128]) * rng.randint(1, 2 * scale) for _ in range(2))
     dtype, fmt, sizes = rng.choice(DTYPES), _format(rng), None
     if name == "amax" or ("activation" not in name and rng.random() < 0.4):

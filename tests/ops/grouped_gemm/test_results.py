@@ -51,7 +51,7 @@ def test_block_fp8_with_whole_squares(path, a_dtype):
 @pytest.mark.parametrize(
     "sizes",
     [[*range(0, 270, 7), 2600], [*range(0, 140, 5)] * 2, [3, 9, 0, 14, 33] * 60],
-    ids=["wide tiles in two bands", "middling tiles", "narrow tiles"],
+    ids=["wide tiles in two rasters", "middling tiles", "narrow tiles"],
 )
 def test_more_tiles_than_one_wave(kernel_path, weights, sizes):
     Problem.of(sizes, 544, 1408, weights, tail=700).check()
