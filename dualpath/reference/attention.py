@@ -13,19 +13,31 @@ from dualpath.runtime.architectures import Architecture
 from dualpath.specs.attention import AttentionCall, AttentionOutputs
 
 _SCORES_AT_ONCE = 1 << 25
+_QUERIES_AT_ONCE = 512  # With more, a narrow window would mask most of a chunk's scores.
 
 Index = tuple[int | slice | Tensor, ...]
 
 
+class Sequence(NamedTuple):
+    entry: int  # Its place in the batch.
+    q_start: int
+    queries: int
+    k_start: int
+    keys: int
+    diagonal: int  # The first query's diagonal.
+    q_tile: int  # Its MXFP8 scales start at these tiles.
+    k_tile: int
+
+
 class Chunk(NamedTuple):
-    """Consecutive queries of one sequence, and all its keys."""
+    """Consecutive queries of one sequence, and the keys that any of them sees."""
 
     rows: Index
-    key_rows: Index
+    key_rows: Index  # Without pages, the keys lie here.
     q: Tensor
     k: Tensor
     v: Tensor
-    diagonal: int  # The first query's diagonal.
+    diagonal: int  # The first query's diagonal, counted from the first of these keys.
 
 
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
@@ -57,47 +69,66 @@ def compute(call: AttentionCall, outputs: AttentionOutputs, dtype: torch.dtype) 
             lse[chunk.rows] = logits.logsumexp(-1)
 
 
-def chunks(call: AttentionCall, dtype: torch.dtype) -> Iterator[Chunk]:
+def sequences(call: AttentionCall) -> Iterator[Sequence]:
     q_spans = spans(call, call.cu_seqlens_q, call.seqlens_q, call.q.shape[-3])
     k_spans = spans(
         call, call.cu_seqlens_k, call.seqlens_k, call.key_rows, call.page_table is not None
     )
     q_tile = k_tile = 0
-    for sequence, ((q_start, queries), (k_start, keys)) in enumerate(
+    for entry, ((q_start, queries), (k_start, keys)) in enumerate(
         zip(q_spans, k_spans, strict=True)
     ):
-        entry = (sequence,) if call.dense else ()
-        key_rows: Index = (*entry, slice(k_start, k_start + keys))
-        if call.page_table is not None:
-            key_rows = _paged_rows(call.page_table[sequence], keys, call.k)
-        q = _read(call, "q", (*entry, slice(q_start, q_start + queries)), sequence, q_tile, dtype)
-        k, v = (_read(call, name, key_rows, sequence, k_tile, dtype) for name in "kv")
+        diagonal = keys - queries if call.bottom_right else 0
+        yield Sequence(entry, q_start, queries, k_start, keys, diagonal, q_tile, k_tile)
         q_tile += sequence_scales.tiles_of(queries)
         k_tile += sequence_scales.tiles_of(keys)
-        step = max(1, _SCORES_AT_ONCE // max(1, keys * call.q.shape[-2]))
-        for first in range(0, queries, step):
-            rows = (*entry, slice(q_start + first, q_start + min(first + step, queries)))
-            diagonal = first + (keys - queries if call.bottom_right else 0)
-            yield Chunk(rows, key_rows, q[first : first + step], k, v, diagonal)
 
 
-def _paged_rows(pages: Tensor, count: int, cache: Tensor) -> Index:
-    key, (available, page_size) = torch.arange(count, device=cache.device), cache.shape[:2]
-    return pages[key // page_size].clamp(0, available - 1), key % page_size
+def chunks(call: AttentionCall, dtype: torch.dtype) -> Iterator[Chunk]:
+    for sequence in sequences(call):
+        q, k, v = (read(call, name, sequence, dtype) for name in "qkv")
+        most_keys = min(sequence.keys, _QUERIES_AT_ONCE + call.left + call.right)
+        step = max(1, min(_SCORES_AT_ONCE // max(1, most_keys * q.shape[1]), _QUERIES_AT_ONCE))
+        for first in range(0, sequence.queries, step):
+            end, diagonal = min(first + step, sequence.queries), first + sequence.diagonal
+            k_first = min(max(diagonal - call.left, 0), sequence.keys)
+            k_end = min(max(end + sequence.diagonal + call.right, k_first), sequence.keys)
+            yield Chunk(
+                _rows(call, sequence, sequence.q_start + first, sequence.q_start + end),
+                _rows(call, sequence, sequence.k_start + k_first, sequence.k_start + k_end),
+                q[first:end],
+                k[k_first:k_end],
+                v[k_first:k_end],
+                diagonal - k_first,
+            )
 
 
-def _read(
-    call: AttentionCall, name: str, rows: Index, sequence: int, tile: int, dtype: torch.dtype
-) -> Tensor:
-    """One sequence of the operand `name`, times its descale, or its scales from `tile` on."""
-    values = getattr(call, name).detach()[rows]
-    descale = getattr(call, f"{name}_descale")
+def _rows(call: AttentionCall, sequence: Sequence, first: int, end: int) -> Index:
+    return (sequence.entry, slice(first, end)) if call.dense else (slice(first, end),)
+
+
+def query_rows(call: AttentionCall, sequence: Sequence) -> Index:
+    return _rows(call, sequence, sequence.q_start, sequence.q_start + sequence.queries)
+
+
+def _key_rows(call: AttentionCall, sequence: Sequence) -> Index:
+    if call.page_table is None:
+        return _rows(call, sequence, sequence.k_start, sequence.k_start + sequence.keys)
+    key, (available, page_size) = torch.arange(sequence.keys, device=call.device), call.k.shape[:2]
+    return call.page_table[sequence.entry, key // page_size].clamp(0, available - 1), key % page_size
+
+
+def read(call: AttentionCall, name: str, sequence: Sequence, dtype: torch.dtype) -> Tensor:
+    """The values that one sequence of the operand `name` stands for."""
+    rows = query_rows(call, sequence) if name == "q" else _key_rows(call, sequence)
+    values, descale = getattr(call, name).detach()[rows], getattr(call, f"{name}_descale")
     if descale is None:
         return values.to(dtype)
     if call.microscaled:
+        tile = sequence.q_tile if name == "q" else sequence.k_tile
         return sequence_scales.decode(values, descale, tile, name == "v").to(dtype)
     values = values.to(dtype)
-    factors = descale if descale.numel() == 1 else descale[sequence]
+    factors = descale if descale.numel() == 1 else descale[sequence.entry]
     return (values.unflatten(1, (call.k.shape[-2], -1)) * factors.reshape(-1, 1, 1)).flatten(1, 2)
 
 

@@ -15,6 +15,8 @@ MAX_HEAD_DIM = 512
 # Kernels keep positions in 32 bits, and add a row, a length difference and a window bound.
 MAX_ROWS = 1 << 29
 UNBOUNDED = MAX_ROWS
+# A cap this large changes no logit below 10^15, and FP32 would overflow in applying a larger one.
+_NO_CAP = 2.0**64
 
 
 class AttentionCall(NamedTuple):
@@ -86,7 +88,7 @@ class AttentionCall(NamedTuple):
     @property
     def cap(self) -> float:
         """The softcap, or 0 for none."""
-        return 0.0 if self.softcap is None else self.softcap
+        return 0.0 if self.softcap is None or self.softcap >= _NO_CAP else self.softcap
 
     @property
     def lse_token_major(self) -> bool:

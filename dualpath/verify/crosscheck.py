@@ -13,7 +13,7 @@ from dualpath.runtime import records, settings
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.registry import AnyOp, Args, Call, Kernel, Op, Outputs
 from dualpath.verify import dumps
-from dualpath.verify.comparison import Result
+from dualpath.verify.comparison import Result, failures
 
 
 @torch.no_grad()
@@ -66,13 +66,13 @@ def mismatch(
     arguments: Mapping[str, object],
 ) -> str | None:
     """Describes how two results disagree, with the reference as the judge. None if they agree."""
-    found = op.checks.differences(call, first, second)
+    found = failures(op.checks.differences(call, first, second))
     if not found:
         return None
     lines = [f"{op.name} on {arch.name}: {first.kernel} and {second.kernel} disagree."]
     lines += [f"  {name}: {describe(value)}" for name, value in arguments.items()]
-    for name, count, total, worst in found:
-        lines.append(f"{name}: {count} of {total} elements differ. The worst:")
+    for name, count, total, worst, _, counts in found:
+        lines.append(f"{name}: {count} of {total} {counts} differ. The worst:")
         lines += [
             f"  {name}{list(place)}: {first.path} {a:.6g}, {second.path} {b:.6g}"
             for place, a, b in worst
@@ -85,7 +85,7 @@ def mismatch(
     else:
         truth = result_of(op, arch, op.isolate(call), op.reference)
         right = [
-            result.kernel for result in kernels if not op.checks.differences(call, result, truth)
+            result.kernel for result in kernels if not failures(op.checks.differences(call, result, truth))
         ]
         lines.append(f"The reference agrees with {' and '.join(right) or 'neither'}.")
     return "\n".join(lines)

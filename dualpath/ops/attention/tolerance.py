@@ -1,149 +1,154 @@
-"""When two attention results agree."""
+"""When two attention results agree.
 
-from collections.abc import Callable
-from typing import Any
+A row is one head of one token. It passes at once if its error is a small share of its own norm.
+Any other row may be ill-conditioned, so its terms are worked out, and it gets the tolerance that
+they call for.
+"""
+
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from dualpath.reference import attention_backward as reference
-from dualpath.reference.attention import products
+from dualpath.ops.attention import rounding, row_blocks
+from dualpath.ops.attention.rounding import Precision, WeightedSum
+from dualpath.reference import attention as reference
+from dualpath.reference import widest_dtype
 from dualpath.specs.attention import AttentionCall
-from dualpath.specs.attention_backward import BackwardCall, Gradients
-from dualpath.verify import comparison
+from dualpath.specs.attention_backward import BackwardCall
+from dualpath.verify import comparison, rounded_sums
 from dualpath.verify.comparison import Difference, Result
 
-_FP32_SUM_ERROR = 2**-20  # This is relative to the dot product of the magnitudes.
-# Where the CuTe kernel multiplies in FP8, it rounds P to E4M3 with a row's largest at 256 or
-# more, and tensor cores cut each product to this share of the sum.
-_FP8_SUM_STEP = 2**-13
-_FP8_WEIGHT_ERROR = 2**-4 + 128 * _FP8_SUM_STEP
-_FP8_UNDERFLOW = 2**-10 / 128
-
-Rerun = Callable[[AttentionCall], Any]
+# A row passes at once if its relative error is at most this share of that of one rounded weight.
+_AT_ONCE = 0.75
 
 
+class _Rows:
+    """One output of two results, with the error and the tolerance of each row."""
+
+    def __init__(self, name: str, results: Sequence[Result], precision: Precision) -> None:
+        self.name, self.thorough = name, any(result.thorough for result in results)
+        self.a, self.b = (getattr(result.outputs, name) for result in results)
+        apart = comparison.beyond_rounding(self.a, self.b).flatten(0, -3)
+        # Whether it is wrong for just one result to be finite is decided apart from the rest.
+        self.one_finite = apart.isinf().any(-1)
+        self.error = apart.nan_to_num_(0.0, 0.0).norm(dim=-1).nan_to_num_(0.0)
+        size = self.b.float().nan_to_num(0.0, 0.0, 0.0).norm(dim=-1).flatten(0, -2)
+        self.allowed = size.nan_to_num_(0.0, 0.0) * (_AT_ONCE * precision.relative)
+
+    def doubtful_tokens(self) -> Tensor:
+        return ((self.error > (0 if self.thorough else self.allowed)) | self.one_finite).any(-1)
+
+    def examine(self, call: AttentionCall, rows: Tensor, terms: WeightedSum) -> None:
+        """Gives these tokens' rows the tolerance that their terms call for."""
+        a, b = (row_blocks.take(call, x, rows) for x in (self.a, self.b))
+        beyond = comparison.beyond_rounding(a.to(self.a.dtype), b.to(self.b.dtype))
+        apart = beyond.to(a.dtype).copysign(a - b).nan_to_num(0.0, 0.0, 0.0)
+        apart = rounding.by_kv_head(apart, len(terms.weights))
+        allowed = rounded_sums.tolerance(*terms, apart, self.thorough)
+        allowed = rounding.by_token(allowed, len(rows)).float()
+        self.allowed[rows] = torch.maximum(self.allowed[rows], allowed)
+        if self.one_finite[rows].any():
+            # A weight or a partial sum may overflow in one kernel and not in another.
+            size = terms.weights.abs() + terms.errors
+            largest = torch.maximum(size.amax(-1), (size @ terms.vectors.abs()).amax(-1))
+            fits = largest < torch.finfo(self.b.dtype).max
+            self.one_finite[rows] &= rounding.by_token(fits | (self.b.itemsize == 1), len(rows))
+
+    def excuse(self, tokens: Tensor) -> None:
+        self.one_finite[tokens] = False
+
+    def difference(self) -> Difference:
+        used = comparison.shares(self.error, self.allowed).masked_fill(self.one_finite, math.inf)
+        return comparison.summary(self.name, self.a, self.b, used.view(self.a.shape[:-1]))
+
+
+@torch.no_grad()
 def differences(call: AttentionCall, first: Result, second: Result) -> list[Difference]:
-    """Allows the rounding that any right kernel does, so cancellation raises no false alarm.
+    precision = Precision.of(call, (first.path, second.path))
+    out = _Rows("out", (first, second), precision)
+    if out.one_finite.any():
+        out.excuse(_in_tainted_sequences(call, (), of_keys=False))
+    doubtful, lses = out.doubtful_tokens(), [first.outputs.lse, second.outputs.lse]
+    if call.return_lse:
+        lses = [lse if call.lse_token_major else lse.mT for lse in lses]
+        quick = 4 * rounding.lse_error(lses[1]) * (8 if call.cap else 1) + precision.fp8 * 2**-7
+        lse_allowed = quick.flatten(0, -2)
+        lse_apart = comparison.distance(*lses).flatten(0, -2)
+        doubtful |= (lse_apart > (0 if out.thorough else lse_allowed)).any(-1)
 
-    Each side rounds its weights, which moves a sum by at most half a step of `sum(p * |v|)`, and
-    then rounds the output. That sum is itself an attention, over `|v|`. The wider bounds for
-    products in FP8 apply only if one of the two results has them.
-    """
-    fp8_products = _multiplies_in_fp8(call, first) or _multiplies_in_fp8(call, second)
-    rerun = first.rerun if _multiplies_in_fp8(call, second) else second.rerun
-    probe = _over_magnitudes(call)
-    magnitude, lse, _ = rerun(probe)
-    magnitude, info = magnitude.float(), torch.finfo(magnitude.dtype)
-    logit_error = _logit_error(call, lse)
-    # FP16 probabilities underflow, by an amount that follows the row and not the element.
-    underflow = info.eps * (magnitude.nan_to_num(0.0, 0.0).amax(-1, keepdim=True) / 16 + info.tiny)
-    weight_error = info.eps
-    if fp8_products:
-        logit_error = logit_error + _fp8_logit_error(probe, rerun)
-        underflow = underflow + _fp8_underflow(probe, lse, rerun)
-        weight_error += _FP8_WEIGHT_ERROR
-    sum_error = magnitude * (weight_error + 2 * logit_error.unsqueeze(-1)) + underflow
-    amax_error = sum_error.nan_to_num(0.0, 0.0).max() if sum_error.numel() else None
-    if call.out_scale is not None:
-        sum_error = sum_error * call.out_scale.reshape(()).abs()
-    outs, step = (
-        [x.outputs.out.float() for x in (first, second)],
-        torch.finfo(first.outputs.out.dtype),
-    )
-    out_error = sum_error + (outs[1].abs() + step.tiny) * step.eps
-    lse_error = logit_error if call.lse_token_major else logit_error.mT
-    return [
-        *comparison.differences("out", outs[0], outs[1], out_error),
-        *comparison.differences("lse", first.outputs.lse, second.outputs.lse, lse_error),
-        *comparison.differences("amax", first.outputs.amax, second.outputs.amax, amax_error),
-    ]
+    for block in row_blocks.blocks(call, doubtful, by_keys=False):
+        terms, allowed = rounding.forward(call, block, precision)
+        if call.out_scale is not None:
+            terms = terms._replace(vectors=terms.vectors * call.out_scale.reshape(()))
+        out.examine(call, block.q_rows, terms)
+        if call.return_lse:
+            allowed = rounding.by_token(allowed, len(block.q_rows)).float()
+            lse_allowed[block.q_rows] = torch.maximum(lse_allowed[block.q_rows], allowed)
 
-
-def _over_magnitudes(call: AttentionCall) -> AttentionCall:
-    probe = call._replace(out=None, return_lse=True, lse_layout="token_major")
-    if call.v_descale is None:
-        return probe._replace(v=call.v.abs())
-    return probe._replace(
-        v=_fp8_magnitudes(call.v),
-        v_descale=call.v_descale.abs(),
-        out_scale=None,
-        out_dtype=torch.bfloat16,
-    )
-
-
-def _fp8_magnitudes(codes: Tensor) -> Tensor:
-    return (codes.view(torch.uint8) & 0x7F).view(codes.dtype)
-
-
-def _multiplies_in_fp8(call: AttentionCall, result: Result) -> bool:
-    return result.path == "cute" and call.q.itemsize == 1 and not call.microscaled
-
-
-def _fp8_logit_error(probe: AttentionCall, rerun: Rerun) -> Tensor:
-    """Hopper cuts each of D products to 13 bits of the sum so far.
-
-    At worst they share a sign. Then the sum is on average half its final value, a step is on
-    average less than 2^-13 of that, and many products lose nothing: D / 8 steps cover it. An LSE
-    over magnitudes is at least the largest `scale * |q| . |k|`.
-    """
-    assert probe.q_descale is not None and probe.k_descale is not None
-    largest = probe._replace(
-        q=_fp8_magnitudes(probe.q),
-        k=_fp8_magnitudes(probe.k),
-        scale=abs(probe.softmax_scale),
-        softcap=0.0,
-        sinks=None,
-        q_descale=probe.q_descale.abs(),
-        k_descale=probe.k_descale.abs(),
-    )
-    lse: Tensor = rerun(largest).lse
-    return lse.nan_to_num(0.0, 0.0, 0.0) * (probe.q.shape[-1] / 8 * _FP8_SUM_STEP)
-
-
-def _fp8_underflow(probe: AttentionCall, lse: Tensor, rerun: Rerun) -> Tensor:
-    """Each probability may lose a fixed share of the row's largest, which their norm bounds."""
-    mean, log_count, _ = rerun(probe._replace(scale=0.0, sinks=None))
-    sinks = None if probe.sinks is None else 2 * probe.sinks.float()
-    doubled = probe._replace(scale=2 * probe.softmax_scale, softcap=2 * probe.cap, sinks=sinks)
-    log_norm = rerun(doubled).lse / 2 - lse
-    lost: Tensor = (log_count + log_norm).exp().nan_to_num(0.0) * _FP8_UNDERFLOW
-    return lost.unsqueeze(-1).mul(mean)
-
-
-def _logit_error(call: AttentionCall, lse: Tensor) -> Tensor:
-    """Logits differ by FP32 summation order, and more under a hardware tanh."""
-    return (lse.nan_to_num(0.0, 0.0, 0.0).abs() + 8) * (2**-15 if call.cap else 2**-18)
-
-
-def gradient_differences(call: BackwardCall, first: Result, second: Result) -> list[Difference]:
-    """As `differences`. No kernel gives the sums of magnitudes here, so the reference does."""
-    found = []
-    for name, a, b, error in zip(
-        Gradients._fields, first.outputs, second.outputs, _sum_errors(call), strict=True
-    ):
-        if b is not None:
-            info = torch.finfo(b.dtype)
-            allowed = error.float() + (b.float().abs() + info.tiny) * info.eps
-            found += comparison.differences(name, a, b, allowed)
+    found = [out.difference()]
+    if call.return_lse:
+        allowed = lse_allowed.view(quick.shape)
+        allowed = allowed if call.lse_token_major else allowed.mT
+        found += comparison.differences("lse", first.outputs.lse, second.outputs.lse, allowed)
+    if call.return_amax:
+        allowed = _amax_error(call, out, second.outputs.amax, precision)
+        found += comparison.differences("amax", first.outputs.amax, second.outputs.amax, allowed)
     return found
 
 
-def _sum_errors(call: BackwardCall) -> list[Tensor]:
-    forward, errors = call.forward, reference.zeros(call)
-    info = torch.finfo(forward.q.dtype)
-    for terms in reference.all_terms(call):
-        chunk, dout = terms.chunk, terms.dout.abs()
-        logit_error = 2 * _logit_error(forward, terms.lse)
-        # This allows one rounding of P on each side, and one of a partial sum.
-        relative = 2 * info.eps + logit_error
-        underflow = terms.visible * (info.tiny * info.eps)
-        delta = (dout * terms.out.abs()).sum(-1, keepdim=True) + terms.delta.abs()
-        cancelled = terms.weights * (products(dout, chunk.v.abs()) + delta) * _FP32_SUM_ERROR
-        dscores = (terms.dlogits.abs() * relative + cancelled + underflow) * abs(
-            forward.softmax_scale
-        )
-        weights = terms.weights * relative + underflow
-        reference.accumulate(errors, chunk, dscores, weights, (chunk.q.abs(), chunk.k.abs(), dout))
-        errors[3] += (terms.sink_weights * delta * logit_error).sum((0, 2))
-    return errors
+def _amax_error(call: AttentionCall, out: _Rows, amax: Tensor, precision: Precision) -> Tensor:
+    """The amax is taken before the output is rounded, or saturates."""
+    apart = comparison.distance(out.a.float(), out.b.float()).nan_to_num(0.0, 0.0)
+    largest = apart.max() if apart.numel() else 0.0
+    info, scale = torch.finfo(out.b.dtype), 1.0 if call.out_scale is None else call.out_scale
+    unscaled = (largest + info.tiny * info.eps) / abs(scale)
+    return (unscaled + amax * (info.eps + 2 * precision.relative)).reshape(())
+
+
+@torch.no_grad()
+def gradient_differences(call: BackwardCall, first: Result, second: Result) -> list[Difference]:
+    forward, found = call.forward, []
+    precision = Precision.of(forward, (first.path, second.path))
+    for names, by_keys in ((["dq"], False), (["dk", "dv"], True)):
+        gradients = [_Rows(name, (first, second), precision) for name in names]
+        for gradient in gradients:
+            if gradient.one_finite.any():
+                gradient.excuse(_in_tainted_sequences(forward, (call.dout, call.out), by_keys))
+        doubtful = torch.stack([gradient.doubtful_tokens() for gradient in gradients]).any(0)
+        for block in row_blocks.blocks(forward, doubtful, by_keys):
+            terms = rounding.backward(call, block, precision)
+            for gradient in gradients:
+                rows = block.k_rows if by_keys else block.q_rows
+                gradient.examine(forward, rows, terms[gradient.name])
+        found += [gradient.difference() for gradient in gradients]
+    if forward.sinks is None:
+        return found
+    dsinks = first.outputs.dsinks, second.outputs.dsinks
+    return found + comparison.differences("dsinks", *dsinks, _sink_error(call, forward.sinks))
+
+
+def _sink_error(call: BackwardCall, sinks: Tensor) -> Tensor:
+    lse, dlse = call.lse, torch.zeros_like(call.lse) if call.dlse is None else call.dlse
+    if not call.forward.lse_token_major:
+        lse, dlse = lse.mT, dlse.mT
+    products = call.dout.float() * call.out
+    delta, magnitude = products.sum(-1) - dlse, products.abs().sum(-1) + dlse.abs()
+    errors = (sinks - lse).exp() * (magnitude * 2**-21 + delta.abs() * rounding.lse_error(lse))
+    return errors.nan_to_num(0.0, 0.0).flatten(0, -2).sum(0)
+
+
+def _in_tainted_sequences(call: AttentionCall, more: Sequence[Tensor], of_keys: bool) -> Tensor:
+    """Marks the tokens of sequences with an input that is not finite.
+
+    Which of their rows it reaches depends on the kernel's tiles. `more` are laid out as Q is.
+    """
+    tokens = torch.zeros((call.k if of_keys else call.q).shape[:-2].numel(), dtype=torch.bool)
+    for sequence in reference.sequences(call):
+        inputs = [reference.read(call, x, sequence, widest_dtype(call.device)) for x in "qkv"]
+        inputs += [x[reference.query_rows(call, sequence)] for x in more]
+        if not all(x.isfinite().all() for x in inputs):
+            first = row_blocks.first_row(call, sequence, of_keys)
+            tokens[first : first + (sequence.keys if of_keys else sequence.queries)] = True
+    return tokens.to(call.device)

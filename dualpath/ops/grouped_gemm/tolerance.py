@@ -3,12 +3,15 @@
 import math
 
 import torch
+from torch import Tensor
 
 from dualpath.reference import grouped_gemm as reference
 from dualpath.reference import widest_dtype
 from dualpath.specs.grouped_gemm import GemmCall, WeightGradientCall
 from dualpath.verify import comparison
 from dualpath.verify.comparison import Difference, Result
+
+_SHORTEST_RUN, _MOST_RUNS = 2048, 64
 
 
 def check_values(call: GemmCall | WeightGradientCall) -> None:
@@ -37,10 +40,26 @@ def differences(
     info = torch.finfo(first.outputs.out.dtype)
     # A sum within a step of overflowing may or may not have.
     a, b = (x.outputs.out.nan_to_num(math.nan, info.max, -info.max) for x in (first, second))
-    allowed = b.float().abs().clamp_(min=info.tiny)
+    allowed = torch.zeros_like(b, dtype=torch.float32)
     short_sums = isinstance(call, GemmCall) and call.storage.fp8_mma
-    allowed *= info.eps + (2**-7 if short_sums else 0)
     for place, left, right in reference.products(call, widest_dtype(b.device)):
-        share = 2**-9 if short_sums else 2**-23 * (left.shape[1] / 8 + 8)
-        allowed[place] += (share * left.abs()) @ right.abs()
+        if short_sums:
+            allowed[place] = 2**-7 * b[place].abs() + (2**-9 * left.abs()) @ right.abs()
+        else:
+            allowed[place] = _truncation(left, right)
     return comparison.differences("out", a, b, allowed)
+
+
+def _truncation(left: Tensor, right: Tensor) -> Tensor:
+    """Each MMA loses a step of the sum so far.
+
+    The magnitudes of all the terms bound that sum, but far too loosely if there are many. So they
+    bound it only within a run of terms, which starts from the true sum of those before.
+    """
+    run = max(_SHORTEST_RUN, -(-left.shape[1] // _MOST_RUNS))
+    total = left.new_zeros(left.shape[0], right.shape[1])
+    lost = torch.zeros_like(total)
+    for a, b in zip(left.split(run, 1), right.split(run), strict=True):
+        lost += total.abs().addmm_(a.abs(), b.abs()).mul_(2**-23 * (len(b) / 8 + 8))
+        total.addmm_(a, b)
+    return lost

@@ -54,6 +54,4 @@ def _share_error(shares: Tensor, lses: Tensor, lse: Tensor) -> Tensor:
 def _compare(name: str, a: Tensor, b: Tensor, error: Tensor) -> list[Difference]:
     # An infinite input gives infinity or NaN, depending on whether its weight underflows.
     a, b = (x.nan_to_num(math.nan, math.nan, math.nan) for x in (a, b))
-    info = torch.finfo(b.dtype)
-    step = info.eps * b.float().abs().clamp(min=info.tiny)
-    return comparison.differences(name, a, b, error + step + _SMALLEST)
+    return comparison.differences(name, a, b, error + _SMALLEST)

@@ -36,9 +36,7 @@ def fused_differences(call: FusedCall, first: Result, second: Result) -> list[Di
     if call.dbias:
         # Each path adds the rows in its own order.
         terms = second.rerun(plain).values.float().abs().sum(0)
-        found += differences(
-            "dbias", a.dbias, b.dbias, _step(b.dbias) + 2**-17 * terms + _floor(call).sum()
-        )
+        found += differences("dbias", a.dbias, b.dbias, 2**-17 * terms + _floor(call).sum())
     if "reference" in (first.path, second.path) and call.activation.function != "identity":
         values_a, values_b = (
             result.rerun(plain).values
@@ -46,7 +44,7 @@ def fused_differences(call: FusedCall, first: Result, second: Result) -> list[Di
             else result.outputs.values.view(call.x.shape[0], call.columns)
             for result in (first, second)
         )
-        found += differences("values", values_a, values_b, _step(values_b) + _floor(call))
+        found += differences("values", values_a, values_b, _floor(call))
         if call.encoding is None:
             return found
         requantize = call._replace(dy=None, activation=Activation(), dbias=False)
@@ -58,12 +56,6 @@ def fused_differences(call: FusedCall, first: Result, second: Result) -> list[Di
         if name != "dbias":
             found += differences(name, getattr(a, name), getattr(b, name))
     return found
-
-
-def _step(values: Tensor) -> Tensor:
-    """No less than the distance to the next value of that dtype."""
-    info = torch.finfo(values.dtype)
-    return info.eps * values.float().abs().clamp(min=info.tiny)
 
 
 def _floor(call: FusedCall) -> Tensor:

@@ -85,11 +85,13 @@ class ScoreMod:
     ) -> cute.Tensor:
         """Returns the P that multiplies dO, given masked scores and each one's LSE in base 2.
 
-        It leaves in `scores` what `gradient` needs: P times the derivative of `apply`.
+        P is capped at 1, as `LSE_MARGIN` explains. It leaves in `scores` what `gradient` needs: P
+        times the derivative of `apply`.
         """
         probs = cute.make_fragment_like(scores)
         for i, lse in enumerate(lses):
-            probs[i] = ptx.exp2(ptx.fma(scores[i], self.scale_log2, -lse), volatile=False)
+            exponent = ptx.fma(scores[i], self.scale_log2, -lse)
+            probs[i] = ptx.exp2(ptx.minimum_or_nan(exponent, Float32(0)), volatile=False)
             if self.cap_scale is None:
                 scores[i] = probs[i]
             else:

@@ -19,6 +19,13 @@ from dualpath.specs.activations import LOG2_E
 _RESCALE_THRESHOLD = 8.0
 # In FP8, P uses the top of E4M3's range: a row's largest value is 2^7 to 2^8.75, below 448.
 _FP8_HEADROOM, _FP8_RESCALE_THRESHOLD = 7.0, 1.75
+# Behind a dominant key, such as an attention sink, the rest of a row would underflow E4M3. So after
+# a tile whose mean P is subnormal, `row_max` moves down to the next tile's, if that is far below.
+_FP8_SMALLEST_NORMAL, _FP8_FAR_BELOW = 2.0**-6, 6.0
+_FP8_LARGEST_SUM_LOG2 = 40.0  # It moves no further than to make `row_sum` this large.
+# `row_max` is rounded, and the FMA that subtracts it is not. From this size on, what is left over
+# could overflow P, so the logits are rounded first.
+_LARGE_ROW_MAX = 2.0**16
 
 Combine = Callable[[Float32, Float32], Float32]
 Maxima: TypeAlias = Sequence[Float32] | cute.Tensor  # This thread's largest score in each row.
@@ -58,6 +65,10 @@ def _finite_or_zero(row_max: Float32) -> Float32:
     return ptx.select(row_max == -Float32.inf, Float32(0), row_max)
 
 
+def _is_moderate(row_max: Float32) -> Boolean:
+    return ptx.magnitude(row_max) < _LARGE_ROW_MAX
+
+
 @dataclass(frozen=True)
 class Softmax:
     """Works in base 2: a row of P is `2 ** (logit - row_max)`, and sums to `row_sum`."""
@@ -65,37 +76,66 @@ class Softmax:
     row_max: cute.Tensor
     row_sum: cute.Tensor  # This thread's share, until `finalize` adds up the row's four lanes.
     row_scale: cute.Tensor  # The factor that the output accumulator has yet to be rescaled by.
+    tile_mean: cute.Tensor  # In FP8, this thread's mean P in the previous tile.
     fp8: bool
 
     @staticmethod
     def create(fp8: bool) -> "Softmax":
-        row_max, row_sum, row_scale = (cute.make_rmem_tensor(2, Float32) for _ in range(3))
-        return Softmax(row_max, row_sum, row_scale, fp8)
+        row_max, row_sum, row_scale, mean = (cute.make_rmem_tensor(2, Float32) for _ in range(4))
+        return Softmax(row_max, row_sum, row_scale, mean, fp8)
 
     def reset(self) -> None:
         self.row_max.fill(-Float32.inf)
         self.row_sum.fill(0.0)
+        self.tile_mean.fill(1.0)
 
     def begin(self, scores: cute.Tensor, scale_log2: Float32) -> None:
         """Starts the state from a work tile's first key tile."""
         for row, largest in enumerate(thread_maxima(scores)):
             self.row_max[row], self.row_sum[row] = self._reduce_max(largest, scale_log2), 0.0
+        self._subtract_large_row_max(scores, scale_log2)
 
-    def needs_rescale(self, maxima: Maxima, scale_log2: Float32) -> Boolean:
-        """Says whether this thread's scores would update a `row_max`. It needs no shuffle."""
-        first, second = (
-            self._as_row_max(maxima[row], scale_log2) <= self.row_max[row] + self._threshold
-            for row in range(2)
-        )
-        return ~(first & second)
+    def needs_update(self, maxima: Maxima, scale_log2: Float32) -> Boolean:
+        """Says whether this thread's scores call for `update_row_max`. It needs no shuffle."""
 
-    def update_row_max(self, maxima: Maxima, scale_log2: Float32) -> None:
+        def is_settled(row: int) -> Boolean:
+            row_max = self.row_max[row]
+            covers = self._as_row_max(maxima[row], scale_log2) <= row_max + self._threshold
+            settled = covers & _is_moderate(row_max)
+            return settled & (self.tile_mean[row] >= _FP8_SMALLEST_NORMAL) if self.fp8 else settled
+
+        return ~(is_settled(0) & is_settled(1))
+
+    def update_row_max(self, scores: cute.Tensor, maxima: Maxima, scale_log2: Float32) -> None:
         """The caller must then call `rescale_output`."""
         for row in range(2):
             old, found = self.row_max[row], self._reduce_max(maxima[row], scale_log2)
-            self.row_max[row] = row_max = ptx.select(found > old + self._threshold, found, old)
+            kept = self._lowered(row, found) if self.fp8 else old
+            self.row_max[row] = row_max = ptx.select(found > old + self._threshold, found, kept)
             self.row_scale[row] = ptx.exp2(old - _finite_or_zero(row_max))
             self.row_sum[row] *= self.row_scale[row]
+        self._subtract_large_row_max(scores, scale_log2)
+
+    def _lowered(self, row: int, found: Float32) -> Float32:
+        old = self.row_max[row]
+        faint = _reduce_row(self.tile_mean[row], ptx.minimum_or_nan) < _FP8_SMALLEST_NORMAL
+        room = _FP8_LARGEST_SUM_LOG2 - ptx.log2(_reduce_row(self.row_sum[row], operator.add))
+        lowered = cute.arch.fmax(found, old - cute.arch.fmax(room, 0.0))
+        return ptx.select(faint & (found < old - _FP8_FAR_BELOW) & _is_moderate(old), lowered, old)
+
+    def _subtract_large_row_max(self, scores: cute.Tensor, scale_log2: Float32) -> None:
+        """Takes a large `row_max` out of its row's scores, which `exponentiate` then doesn't."""
+        large = [~_is_moderate(m) & (m != -Float32.inf) for m in (self.row_max[0], self.row_max[1])]
+
+        def subtract() -> None:
+            inverse, headroom = ptx.reciprocal(scale_log2), Float32(_FP8_HEADROOM * self.fp8)
+            for row in range(2):
+                for i in row_elements(scores, row):
+                    below = ptx.fma(scores[i], scale_log2, -headroom) - self.row_max[row]
+                    score = ptx.fma(below, inverse, headroom * inverse)
+                    scores[i] = ptx.select(large[row], score, scores[i])
+
+        rarely(large[0] | large[1], subtract)
 
     def update_row_max_by_integers(self, scores: cute.Tensor, scale_log2: Float32) -> None:
         """Updates `row_max` if needed. Hopper compares three integers at once, but two floats."""
@@ -108,10 +148,10 @@ class Softmax:
 
         def update() -> None:
             # A 0 in place of a negative maximum matters only if it would update `row_max`.
-            rarely(self.needs_rescale([Float32(0)] * 2, scale_log2), compare_floats)
-            self.update_row_max(maxima, scale_log2)
+            rarely(self.needs_update([Float32(0)] * 2, scale_log2), compare_floats)
+            self.update_row_max(scores, maxima, scale_log2)
 
-        rarely(self.needs_rescale(maxima, scale_log2), update)
+        rarely(self.needs_update(maxima, scale_log2), update)
 
     def rescale_output(self, acc_o: cute.Tensor) -> None:
         for row in range(2):
@@ -120,10 +160,13 @@ class Softmax:
     def exponentiate(self, scores: cute.Tensor, scale_log2: Float32, volatile: bool) -> None:
         """Turns scores into P in place, and adds to `row_sum`. `row_max` must be up to date."""
         for row in range(2):
-            elements, shift = row_elements(scores, row), -_finite_or_zero(self.row_max[row])
+            elements, row_max = row_elements(scores, row), self.row_max[row]
+            shift = -ptx.select(_is_moderate(row_max), row_max, Float32(0))
             for i in elements:
                 scores[i] = ptx.exp2(ptx.fma(scores[i], scale_log2, shift), volatile)
-            self.row_sum[row] += _reduce(_row(scores, row), operator.add)
+            tile_sum = _reduce(_row(scores, row), operator.add)
+            self.row_sum[row] += tile_sum
+            self.tile_mean[row] = tile_sum * (1 / len(elements))
 
     def begin_merge(self, row_maxes: Sequence[Float32]) -> None:
         """Prepares to `merge` KV splits. One of a row's lanes must pass their largest maximum."""

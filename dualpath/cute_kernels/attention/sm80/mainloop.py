@@ -143,12 +143,13 @@ class Warp:
 
         def update_row_max() -> None:
             for m_tile in m_tiles:
-                m_tile.softmax.update_row_max(thread_maxima(m_tile.scores), scale_log2)
+                maxima = thread_maxima(m_tile.scores)
+                m_tile.softmax.update_row_max(m_tile.scores, maxima, scale_log2)
                 m_tile.softmax.rescale_output(m_tile.acc_o)
 
         rarely(mask.is_needed(args, whole), apply_masks)
         rescale = (
-            m_tile.softmax.needs_rescale(thread_maxima(m_tile.scores), scale_log2)
+            m_tile.softmax.needs_update(thread_maxima(m_tile.scores), scale_log2)
             for m_tile in m_tiles
         )
         rarely(functools.reduce(operator.or_, rescale), update_row_max)

@@ -22,6 +22,7 @@ from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.common.panels import PANEL
 from dualpath.specs.activations import LOG2_E
+from dualpath.specs.attention_backward import LSE_MARGIN
 
 THREADS = 128
 _PASSES = TILE_ROWS * 8 // THREADS
@@ -116,7 +117,8 @@ class QueryRows:
         for i, pairs in enumerate(loaded):
             delta = ptx.select(_lane_in_row() == i, self._dot(pairs), delta)
         # With an LSE of +inf, all of a row's P is 0.
-        lse = ptx.select(lse != -Float32.inf, lse * LOG2_E, Float32.inf)
+        lowered = lse * ptx.select(lse > 0, Float32(1 - LSE_MARGIN), Float32(1 + LSE_MARGIN))
+        lse = ptx.select(lse != -Float32.inf, lowered * LOG2_E, Float32.inf)
         lse_bits, delta_bits = (ptx.reinterpret(value, Int32) for value in (lse, delta - dlse))
         address = scratch.statistics(own.pack, own.token) + own.in_pack * 8
         ptx.store_if(own.live, address, 8, [lse_bits, delta_bits])

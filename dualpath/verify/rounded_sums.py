@@ -1,0 +1,64 @@
+"""How far right kernels can differ on `weights @ vectors`, if each weight is slightly off.
+
+The worst case, in which every error points the same way, grows with the number of terms while the
+sum itself may shrink. The errors of unequal weights are independent, though, and add as a random
+walk does. Only equal weights share an error, and only neighbours share a partial sum. So the
+tolerance follows the largest root sum of squares over runs of such terms. For an ordinary row, that
+is about the row's own norm. It is larger only where large partial sums cancel.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+# A rounding error's standard deviation is 0.43 of its bound, so this covers noise that spreads over
+# many features. Noise along a single direction gets two more bounds, which makes six deviations.
+_SPREAD = 0.6
+_POSITION_BLOCKS = 32
+
+
+def tolerance(
+    weights: Tensor, errors: Tensor, vectors: Tensor, apart: Tensor, thorough: bool
+) -> Tensor:
+    """The largest norm that each row of `apart` may have, given its direction.
+
+    Args:
+        weights: `(heads, rows, terms)`.
+        errors: The most by which each weight can differ between two right kernels.
+        vectors: `(heads, terms, features)`.
+        apart: `(heads, rows, features)`, the difference between the two results.
+        thorough: If False, a row that passes may get less than its whole tolerance.
+    """
+    errors, distance = errors.copysign(weights), apart.norm(dim=-1)
+    independent = (errors.square() @ vectors.square().sum(-1, keepdim=True)).sqrt().squeeze(-1)
+    spread = _SPREAD * torch.maximum(independent, _by_position(errors, vectors))
+
+    direction = (apart / distance[..., None]).nan_to_num(0.0)
+    terms = errors * (direction @ vectors.mT)
+    random_walk, worst_case = terms.norm(dim=-1), terms.abs().sum(-1)
+    shared = torch.maximum(random_walk, terms.sum(-1).abs())
+    # Sorting is slow, so it is left for the rows that need it.
+    rows = distance > (0 if thorough else spread + torch.minimum(random_walk + shared, worst_case))
+    if rows.any():
+        order = weights[rows].argsort(dim=-1, stable=True)
+        shared[rows] = _largest_over_runs(terms[rows].gather(-1, order)[..., None])
+    return spread + torch.minimum(random_walk + shared, worst_case)
+
+
+def _by_position(errors: Tensor, vectors: Tensor) -> Tensor:
+    size = -(-errors.shape[-1] // _POSITION_BLOCKS)
+    missing = -errors.shape[-1] % size
+    errors = pad(errors, (0, missing)).unflatten(-1, (-1, size))
+    vectors = pad(vectors, (0, 0, 0, missing)).unflatten(-2, (-1, size))
+    return _largest_over_runs(torch.einsum("hrbt,hbtf->hrbf", errors, vectors))
+
+
+def _largest_over_runs(terms: Tensor) -> Tensor:
+    """Sums `(..., terms, features)` in runs of 1, 2, 4 and so on. Returns the largest norm."""
+    count = terms.shape[-2]
+    terms = pad(terms, (0, 0, 0, (1 << (count - 1).bit_length()) - count))
+    norms = [terms.norm(dim=(-2, -1))]
+    while terms.shape[-2] > 1:
+        terms = terms[..., ::2, :] + terms[..., 1::2, :]
+        norms.append(terms.norm(dim=(-2, -1)))
+    return torch.stack(norms).amax(0)
