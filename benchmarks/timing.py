@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from dualpath.cli.common import installed_version, versions
+from dualpath.cli.common import check_destination, installed_version, versions
 from dualpath.runtime import settings
 from dualpath.runtime.files import published
 
@@ -107,6 +107,10 @@ def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(2, "The benchmarks need a GPU, and torch sees none.\n")
+    try:
+        check_destination(options.json)
+    except ValueError as error:
+        parser.error(str(error))
     return options
 
 

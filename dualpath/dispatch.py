@@ -87,7 +87,7 @@ def objections(kernel: Kernel, arch: Architecture, call: Call) -> tuple[str, ...
     reasons = kernel.objections(arch, call)
     if reasons:
         return tuple(reasons)
-    missing = kernel.unavailable()
+    missing = None if kernel.is_dormant(call.device) else kernel.unavailable()
     return (missing,) if missing else ()
 
 

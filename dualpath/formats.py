@@ -23,7 +23,8 @@ class _Saved:
     """Pickles a dataclass as its fields and a version, which `weights_only=True` accepts."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": _SAVED_VERSION, **vars(self)}
+        fields = {name: value for name, value in vars(self).items() if name != "_source"}
+        return {"version": _SAVED_VERSION, **fields}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = dict(state)
@@ -192,6 +193,8 @@ class QuantizedTensor(_Saved):
     rowwise_amax: Tensor | None = None
     columnwise_amax: Tensor | None = None
     group_sizes: Tensor | None = None
+
+    _source = None  # This is no field. `ops.cut_gradient` sets it.
 
     def split(self) -> list["QuantizedTensor"]:
         """Each group as if it had been quantized alone. It reads `group_sizes` on the host.

@@ -15,33 +15,13 @@ from torch.utils import _pytree as pytree
 import dualpath
 from dualpath import MXFP8, NVFP4
 from dualpath.runtime import registry
+from dualpath.verify.draw import Draw
 from tests.support import DEVICE, ROOT, Batch, capture, ints, prefix
 from tests.support.quantize import assert_same_bits
 
 pytestmark = [pytest.mark.soak, pytest.mark.gpu]
 
 KINDS, CALLS_OF_A_KIND = 4, 80  # These counts are for each op.
-
-
-class Draws:
-    """Sizes and values differ from call to call. Options repeat, or each would be a compile."""
-
-    def __init__(self, kind, index):
-        self.kind, self.sizes = kind, random.Random(f"{kind} {index}")
-
-    def __getattr__(self, name):
-        return getattr(self.sizes, name)
-
-    def _of_this_line(self):
-        caller = sys._getframe(2)
-        return random.Random(f"{self.kind} {caller.f_code.co_name} {caller.f_lasti}")
-
-    def random(self):
-        return self._of_this_line().random()
-
-    def choice(self, options):
-        is_size = sys._getframe(1).f_code.co_name == "draw"
-        return (self.sizes if is_size else self._of_this_line()).choice(options)
 
 
 def spread_out(value, gap):
@@ -64,7 +44,7 @@ def test_there_are_enough_random_calls():
 def test_random_calls_in_debug_mode(allocations, name, kind):
     op, gap = registry.find(name), (8, 24, 8, 3)[kind]
     for index in range(CALLS_OF_A_KIND):
-        given = op.checks.sample(Draws(f"{name} {kind}", index), DEVICE)
+        given = op.checks.sample(Draw(f"{kind} {index}", DEVICE, f"{name} {kind}"))
         if index % 2:
             given = {key: spread_out(value, gap) for key, value in given.items()}
         with dualpath.cross_check():

@@ -16,8 +16,8 @@ from rich.table import Table
 import dualpath
 from dualpath import dispatch
 from dualpath.cli.common import add_json_option, default_device, positive, versions, write_json
-from dualpath.cli.compare import compare
 from dualpath.cli.scripts import run_script
+from dualpath.cli.sweep import compare
 from dualpath.errors import UnsupportedError
 from dualpath.runtime import architectures, records
 from dualpath.runtime.registry import AnyOp
@@ -83,7 +83,8 @@ def run(options: argparse.Namespace) -> int:
         if op.lower(args).device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
             key = f"{op.name} {list(map(crosscheck.describe, records.to_arguments(args).values()))}"
             if key not in timings:
-                timings[key] = _time(op, args)
+                with Console(stderr=True).status(f"Compiling, checking and timing {op.name}"):
+                    timings[key] = _time(op, args)
 
     # What a script prints must not end up in the JSON.
     printed = sys.stderr if options.json == "-" else sys.stdout

@@ -1,6 +1,7 @@
 """What the commands share."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import json
 import platform
@@ -26,11 +27,31 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", nargs="?", const="-", metavar="FILE", help=where)
 
 
+def check_destination(destination: str | Path | None) -> None:
+    """Raises unless a report can go there and lose nothing. Only a report may be replaced."""
+    if destination in (None, "-"):
+        return
+    path = Path(str(destination))
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"--json is {path}; it must name a file in a folder that exists")
+    if path.is_file() and path.stat().st_size and not _is_report(path):
+        raise ValueError(
+            f"--json would replace {path}, which is not a report of dualpath's; name another file"
+        )
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file, contextlib.suppress(ValueError, LookupError, TypeError):
+        return file.read(1) == b"{" and "dualpath" in json.loads(path.read_bytes())["versions"]
+    return False
+
+
 def write_json(destination: str, report: dict[str, Any]) -> None:
     text = json.dumps(report, indent=1) + "\n"
     if destination == "-":
         sys.stdout.write(text)
     else:
+        check_destination(destination)
         Path(destination).write_text(text)
 
 

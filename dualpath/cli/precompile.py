@@ -1,18 +1,14 @@
 """Fill the cache of CuTe kernels for a GPU, on a machine that needs none."""
 
 import argparse
-import contextlib
-import multiprocessing
-import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 
 from dualpath import dispatch
+from dualpath.cli import workers
 from dualpath.cli.common import default_device, positive
 from dualpath.cli.scripts import run_script
 from dualpath.cute_kernels.jit import cache
@@ -41,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--jobs",
         type=positive,
-        default=min(os.cpu_count() or 1, _MOST_JOBS),
+        default=workers.default_jobs(_MOST_JOBS),
         help=f"compiles at once (default: one a core, up to {_MOST_JOBS})",
     )
 
@@ -93,21 +89,10 @@ def _architectures(given: Sequence[str] | None) -> list[Architecture]:
 def _store_all(builds: list[Build], jobs: int) -> list[bool]:
     """Returns, for each build, whether it had to be compiled."""
     missing = [build for build in builds if not cache.has(build)]
-    jobs = min(jobs, len(missing))
-    with contextlib.ExitStack() as stack:
-        stored: Iterator[None] = map(cache.store, missing)
-        if jobs > 1:
-            pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
-            stack.callback(pool.shutdown, cancel_futures=True)
-            stored = pool.map(cache.store, missing)
-        try:
-            list(
-                track(
-                    stored, "Compiling", len(missing), console=Console(stderr=True), transient=True
-                )
-            )
-        except BuildError as error:
-            raise UnsupportedError(str(error)) from error
+    try:
+        workers.run(cache.store, missing, jobs, "Compiling")
+    except BuildError as error:
+        raise UnsupportedError(str(error)) from error
     return [build in missing for build in builds]
 
 

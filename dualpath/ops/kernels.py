@@ -37,6 +37,7 @@ def cute(name: str, launch: Any, evidence: Mapping[Family, Evidence], **fields: 
         f"cute_{name}",
         evidence=evidence,
         unavailable=cache.unavailable,
+        is_dormant=cache.is_dormant,
         **functions | fields,
     )
 

@@ -115,7 +115,9 @@ def _key_rows(call: AttentionCall, sequence: Sequence) -> Index:
     if call.page_table is None:
         return _rows(call, sequence, sequence.k_start, sequence.k_start + sequence.keys)
     key, (available, page_size) = torch.arange(sequence.keys, device=call.device), call.k.shape[:2]
-    return call.page_table[sequence.entry, key // page_size].clamp(0, available - 1), key % page_size
+    return call.page_table[sequence.entry, key // page_size].clamp(
+        0, available - 1
+    ), key % page_size
 
 
 def read(call: AttentionCall, name: str, sequence: Sequence, dtype: torch.dtype) -> Tensor:

@@ -10,7 +10,6 @@ An op has three records, each a named tuple:
 
 import enum
 import inspect
-import random
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -23,6 +22,7 @@ from dualpath.runtime import records
 from dualpath.runtime.architectures import Architecture, Family
 from dualpath.runtime.schema import Schema
 from dualpath.verify.comparison import Difference, Result
+from dualpath.verify.draw import Draw
 
 
 class OnDevice(Protocol):
@@ -56,6 +56,7 @@ class Kernel(Generic[Call, Outputs]):
             reads no tensor's values.
         evidence: `auto` takes a CuTe kernel that hasn't run natively only after a first-use check.
         unavailable: It returns why the toolchain can't be used here, and may import the toolchain.
+        is_dormant: Whether a call on that device, which is only explained, must not import it.
         mma: If given, only GPUs with this kind of MMA instruction list the kernel at all.
         build: It names the compiled CuTe kernel that would serve a call.
         builds: It names all that a call may need at any size, where that is more than `build`.
@@ -68,6 +69,7 @@ class Kernel(Generic[Call, Outputs]):
     run: Callable[[Architecture, Call, Outputs], None]
     evidence: Mapping[Family, Evidence] = field(default_factory=dict)
     unavailable: Callable[[], str | None] = lambda: None
+    is_dormant: Callable[[torch.device], bool] = lambda _: False
     mma: str | None = None
     build: Callable[[Architecture, Call], Build] | None = None
     builds: Callable[[Architecture, Call], Sequence[Build]] | None = None
@@ -129,16 +131,18 @@ class Checks(Generic[Call]):
     """What debug mode, the first-use check and `dualpath compare` need from an op.
 
     Attributes:
-        differences: The tolerance. It finds where two results differ more than right ones can.
+        differences: The tolerance. It says for each output how two results differ.
         typical: It makes the public arguments of a small, ordinary call.
         sample: It makes random public arguments.
+        variants: Fixed options for `sample` that reach every feature of the kernels, usual first.
         values: It reads tensors on the host, and raises ValueError for a value that kernels clamp.
         miniature: It makes a small call on made-up values that has the same `Kernel.build`.
     """
 
     differences: Callable[[Call, Result, Result], list[Difference]]
     typical: Callable[[torch.device], dict[str, Any]]
-    sample: Callable[[random.Random, torch.device], dict[str, Any]]
+    sample: Callable[[Draw], dict[str, Any]]
+    variants: Sequence[Mapping[str, Any]]
     values: Callable[[Call], None] = lambda _: None
     miniature: Callable[[Call], Call] | None = None
 

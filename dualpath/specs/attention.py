@@ -17,6 +17,7 @@ MAX_ROWS = 1 << 29
 UNBOUNDED = MAX_ROWS
 # A cap this large changes no logit below 10^15, and FP32 would overflow in applying a larger one.
 _NO_CAP = 2.0**64
+_SMALLEST_CAP = 2.0**-64  # Any cap this small makes all logits equal, and FP32 can divide by it.
 
 
 class AttentionCall(NamedTuple):
@@ -88,7 +89,9 @@ class AttentionCall(NamedTuple):
     @property
     def cap(self) -> float:
         """The softcap, or 0 for none."""
-        return 0.0 if self.softcap is None or self.softcap >= _NO_CAP else self.softcap
+        if not self.softcap or self.softcap >= _NO_CAP:
+            return 0.0
+        return _SMALLEST_CAP if self.softcap < _SMALLEST_CAP else self.softcap
 
     @property
     def lse_token_major(self) -> bool:

@@ -13,8 +13,8 @@ from dualpath.specs.buffers import ceil_div
 # A part of fewer query rows than this costs more in partial sums than it gains.
 _FEWEST_ROWS_IN_PART = 512
 _WORK_TILES_WANTED_PER_BLOCK = 2
-# An FP32 LSE of 10^7 is only good to 1, which would put P off by a factor of e. So kernels lower the
-# LSE by this share of itself, and cap P at 1. A key that dominates its row then gets exactly 1.
+# An FP32 LSE of 10^7 is only good to 1, which would put P off by a factor of e. So kernels lower
+# the LSE by this share of itself, and cap P at 1. A key that dominates its row then gets exactly 1.
 LSE_MARGIN = 2**-21
 
 

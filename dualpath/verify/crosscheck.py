@@ -85,7 +85,9 @@ def mismatch(
     else:
         truth = result_of(op, arch, op.isolate(call), op.reference)
         right = [
-            result.kernel for result in kernels if not failures(op.checks.differences(call, result, truth))
+            result.kernel
+            for result in kernels
+            if not failures(op.checks.differences(call, result, truth))
         ]
         lines.append(f"The reference agrees with {' and '.join(right) or 'neither'}.")
     return "\n".join(lines)

@@ -37,9 +37,12 @@ def load(path: Path, device: torch.device) -> tuple[str, dict[str, Any]]:
             raise ValueError(f"{path} is damaged, or is not a dualpath mismatch dump") from error
     if not isinstance(dump, dict) or dump.get("format") != _FORMAT:
         raise ValueError(f"{path} is not a dualpath mismatch dump")
-    if dump["version"] > _VERSION:
+    if isinstance(dump.get("version"), int) and dump["version"] > _VERSION:
         raise ValueError(
             f"{path} has format version {dump['version']}, and this dualpath reads up to "
             f"{_VERSION}; upgrade dualpath"
         )
+    for field, kind in (("version", int), ("op", str), ("arguments", dict)):
+        if not isinstance(dump.get(field), kind):
+            raise ValueError(f"{path} is damaged: its {field} field is missing or malformed")
     return dump["op"], dump["arguments"]

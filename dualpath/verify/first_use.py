@@ -38,6 +38,8 @@ def objections(
     known = _verdicts.get(build)
     if known is not None:
         return known
+    if not running and kernel.is_dormant(call.device):
+        return ()
     tracing.postpone()
     path = cache.entry_path(build).with_suffix(".verdict")
     fault = _read(path)

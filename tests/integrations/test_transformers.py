@@ -10,7 +10,7 @@ import torch
 import dualpath
 from dualpath import dispatch
 from dualpath.integrations import transformers as integration
-from tests.support import DEVICE, HAS_GPU, assert_same, capture, on_gpu, prefix, python
+from tests.support import DEVICE, HAS_GPU, assert_same, capture, hub, on_gpu, prefix, python
 
 transformers = pytest.importorskip("transformers", reason="transformers is not installed")
 try:
@@ -323,17 +323,7 @@ def test_importing_the_integrations_needs_no_other_library():
 
 @pytest.fixture
 def pretrained():
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        if not isinstance(hub.try_to_load_from_cache(PRETRAINED, "model.safetensors"), str):
-            # One short try first: without a network, a download retries for minutes.
-            hub.get_session().head(hub.hf_hub_url(PRETRAINED, "config.json"), timeout=3)
-            hub.snapshot_download(PRETRAINED, allow_patterns=["*.json", "model.safetensors"])
-    except Exception as error:  # the HTTP library, and so its exceptions, differ between releases
-        pytest.skip(f"{PRETRAINED} can't be fetched: {type(error).__name__}")
-    return lambda auto, **options: auto.from_pretrained(
-        PRETRAINED, local_files_only=True, **options
-    )
+    return hub.fetch(PRETRAINED)
 
 
 def test_a_pretrained_model_generates_the_same_text(pretrained):

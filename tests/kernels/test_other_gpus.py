@@ -1,6 +1,5 @@
 """The kernels and tiles of other GPUs, run by a Hopper GPU that plays them."""
 
-import random
 import re
 
 import pytest
@@ -8,10 +7,11 @@ import torch
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from dualpath import dispatch
-from dualpath.cli.compare import compare
+from dualpath.cli.sweep import compare
 from dualpath.cute_kernels.common import fp8, ptx
 from dualpath.cute_kernels.jit import cache
 from dualpath.runtime import architectures, registry
+from dualpath.verify.draw import Draw
 from tests.support import DEVICE, ROOT, sanitize
 from tests.support.kernel_families import GPUS
 
@@ -26,7 +26,7 @@ def test_random_calls_agree_on_every_path(play, gpu, name):
     play(gpu)
     op = registry.find(name)
     # The same call for each, so that parts with the same tiles share a compiled kernel.
-    result = compare(op, gpu, op.checks.sample(random.Random(name), DEVICE))
+    result = compare(op, gpu, op.checks.sample(Draw(name, DEVICE)))
     assert result.mismatch is None
     assert "triton" in result.errors
     assert not any("failed to" in reason for reason in result.skipped.values())

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import dualpath
 from dualpath import MXFP8, NVFP4, BlockFP8
 from dualpath.runtime import plans, records, registry
+from dualpath.verify.draw import Draw
 from tests.support import DEVICE, HAS_GPU, Batch, assert_same, launches
 from tests.support.quantize import assert_same_bits
 
@@ -187,7 +188,7 @@ OTHER_VALUES = [
 @pytest.mark.parametrize("name", registry.OPS)
 def test_a_changed_call_does_the_same_on_a_warm_cache_as_with_no_plan(name, rng, path):
     op = registry.find(name)
-    first = op.checks.sample(rng, CPU)
+    first = op.checks.sample(Draw(rng.random(), CPU))
 
     def changed():
         key = rng.choice([key for key, value in first.items() if value is not None])
@@ -224,7 +225,7 @@ def test_a_changed_call_does_the_same_on_a_warm_cache_as_with_no_plan(name, rng,
 def test_a_plan_gives_the_bits_of_its_first_call(path, name):
     op = registry.find(name)
     for seed in range(6 if HAS_GPU else 1):
-        call = op.checks.sample(random.Random(seed), DEVICE)
+        call = op.checks.sample(Draw(seed, DEVICE))
         call |= {"deterministic": True} if "dout" in call and "q" in call else {}
         try:
             cold = records.replace(op.function(**call), torch.Tensor, lambda _, x: x.clone())

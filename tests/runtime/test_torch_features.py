@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import random
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import dualpath
 from dualpath import MXFP8, NVFP4, BlockFP8
 from dualpath.runtime import records, registry
+from dualpath.verify.draw import Draw
 from tests.support import DEVICE, HAS_GPU, Batch, assert_same, ints, plant, python
 from tests.support.quantize import assert_same_bits
 
@@ -32,7 +32,7 @@ def normal(*shape, dtype=torch.bfloat16):
 
 
 def sample(name, seed=0):
-    call = registry.find(name).checks.sample(random.Random(seed), DEVICE)
+    call = registry.find(name).checks.sample(Draw(seed, DEVICE))
     return call | ({"deterministic": True} if "dout" in call and "q" in call else {})
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import random
 import re
 
 import pytest
@@ -11,6 +10,7 @@ import torch
 import dualpath
 from dualpath.runtime import registry
 from dualpath.verify import dumps
+from dualpath.verify.draw import Draw
 from tests.support import DEVICE, DTYPES, HAS_GPU, Batch, assert_same, ints, plant, replace_kernels
 from tests.support.quantize import assert_same_bits
 
@@ -20,9 +20,9 @@ def nudge(outputs):
 
 
 FAULTS = {
-    "one element": (nudge, r"out: 1 of 7680 elements differ.*\n  out\[3, 1, 5\]"),
-    "3% too large": (lambda outputs: outputs.out.mul_(1.03), r"out: \d+ of 7680"),
-    "NaN": (lambda outputs: outputs.out[0].fill_(math.nan), "out: 256 of"),
+    "one element": (nudge, r"out: 1 of 120 rows differ.*\n  out\[3, 1, 5\]"),
+    "3% too large": (lambda outputs: outputs.out.mul_(1.03), "out: 116 of 120"),
+    "NaN": (lambda outputs: outputs.out[0].fill_(math.nan), "out: 4 of"),
     "padding not cleared": (lambda outputs: outputs.out[29].fill_(1e-3), r"out\[29, "),
     "LSE": (lambda outputs: outputs.lse[2, 7].add_(1e-3), r"lse: 1 of 120.*\n  lse\[2, 7\]"),
     "LSE of padding": (lambda outputs: outputs.lse[:, 29].zero_(), "lse: 4 of 120"),
@@ -95,7 +95,7 @@ def test_no_false_alarm(kernel_path, kind, dtype):
 def test_samples_pass(name):
     op = registry.find(name)
     for seed in range(4 if HAS_GPU else 2):
-        arguments = op.checks.sample(random.Random(seed), DEVICE)
+        arguments = op.checks.sample(Draw(seed, DEVICE))
         with dualpath.cross_check(), dualpath.force("triton" if HAS_GPU else "auto"):
             checked = op.function(**arguments)
             with dualpath.cross_check(False):

@@ -1,7 +1,6 @@
 """The check that a CuTe kernel gets before its first use on a GPU other than Hopper."""
 
 import dataclasses
-import random
 import warnings
 
 import pytest
@@ -16,6 +15,7 @@ from dualpath.cute_kernels.jit.target import SM90
 from dualpath.errors import BuildError
 from dualpath.runtime import architectures, plans, registry
 from dualpath.verify import first_use
+from dualpath.verify.draw import Draw
 from tests.support import DEVICE, Batch, assert_same, plant, replace_kernels
 from tests.support.kernel_families import CALLS
 from tests.support.serving import E5M2, FP8, PAGED, PLAIN, Flavour
@@ -212,7 +212,7 @@ def test_every_kernel_has_a_valid_miniature(family):
 def test_random_calls_keep_their_kernel_in_miniature(name):
     op, arch, tried = registry.find(name), architectures.named("sm_89"), 0
     for seed in range(12):
-        call = dispatch.prepare(op, **op.checks.sample(random.Random(seed), torch.device("cpu")))
+        call = dispatch.prepare(op, **op.checks.sample(Draw(seed, torch.device("cpu"))))
         for kernel in (k for k in op.kernels if k.build and not k.objections(arch, call)):
             miniature, tried = op.checks.miniature(call), tried + 1
             assert not kernel.objections(arch, miniature)

@@ -7,22 +7,28 @@ process, so the digest is checked first.
 import contextlib
 import functools
 import hashlib
-import importlib
+import importlib.util
 import platform
+import re
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from dualpath.cute_kernels.jit import sources
 from dualpath.cute_kernels.jit.target import compiler_name, tracing
 from dualpath.errors import BuildError
-from dualpath.runtime import settings
+from dualpath.runtime import notices, settings
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.files import published
 
 _DIGEST_BYTES = 32
+_PACKAGES = {"tvm_ffi": "apache-tvm-ffi", "cutlass.cute": "nvidia-cutlass-dsl"}
+_PASSING_ERRORS = re.compile(r"stream.?capture|out.?of.?memory|MemoryAllocation|MemoryError", re.I)
 
 
 class Build(NamedTuple):
@@ -55,12 +61,22 @@ _libraries: list[Any] = []  # A function's code lives only as long as its librar
 @functools.cache
 def unavailable() -> str | None:
     """Why the DSL can't be used here, or None."""
-    for module, package in (("tvm_ffi", "apache-tvm-ffi"), ("cutlass.cute", "nvidia-cutlass-dsl")):
+    for module, package in _PACKAGES.items():
         try:
             importlib.import_module(module)
         except Exception as error:
             return f"{package} does not import: {_summary(error)}"
     return None
+
+
+def is_dormant(device: torch.device) -> bool:
+    """Whether the DSL is installed, and should stay unimported for a call on `device`.
+
+    Importing it starts the CUDA driver, after which a forked child can't use the GPU.
+    """
+    if device.type == "cuda" or "cutlass" in sys.modules:
+        return False
+    return all(importlib.util.find_spec(name.partition(".")[0]) for name in _PACKAGES)
 
 
 def failures() -> Mapping[Build, str]:
@@ -88,8 +104,16 @@ def _recording_failure(key: Build, step: str) -> Iterator[None]:
         yield
     except Exception as error:
         _loaded.pop(key, None)
-        _failed[key] = f"it failed to {step}: {_summary(error)}"
-        raise BuildError(_failed[key]) from error
+        reason = f"it failed to {step}: {_summary(error)}"
+        if not _may_pass(error):
+            _failed[key] = reason
+        raise BuildError(reason) from error
+
+
+def _may_pass(error: Exception) -> bool:
+    """A broken graph capture or a lack of memory says nothing about the kernel."""
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return capturing or bool(_PASSING_ERRORS.search(_summary(error)))
 
 
 def compile_kernel(build: Build, options: str = "") -> Any:
@@ -139,6 +163,7 @@ def _load_or_build(build: Build) -> Any:
     with contextlib.suppress(Exception):  # Whatever is wrong with an entry, it is a miss.
         if has(build):
             return _load(path)
+    notices.compiling()
     with _exported(build, path) as built:
         with contextlib.suppress(OSError):
             _publish(built, path)

@@ -176,11 +176,13 @@ PACKED: Op[AttentionCall, AttentionCall, AttentionOutputs] = library.register(
     _declare(
         varlen_attention,
         validate=validate.packed,
-        checks=_checks(samples.typical_packed, samples.any_packed),
+        checks=_checks(samples.typical_packed, samples.any_packed, samples.PACKED_VARIANTS),
     )
 )
 DENSE: Op[AttentionCall, AttentionCall, AttentionOutputs] = library.register(
     _declare(
-        attention, validate=validate.dense, checks=_checks(samples.typical_dense, samples.any_dense)
+        attention,
+        validate=validate.dense,
+        checks=_checks(samples.typical_dense, samples.any_dense, samples.DENSE_VARIANTS),
     )
 )

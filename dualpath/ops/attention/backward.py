@@ -4,8 +4,7 @@ Its two functions aren't exported. Their arguments are what a mismatch dump stor
 """
 
 import functools
-import random
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from dualpath.runtime.registry import Checks, Gradient, Op
 from dualpath.specs.attention import AttentionCall, AttentionOutputs
 from dualpath.specs.attention_backward import BackwardCall, Gradients
 from dualpath.triton_kernels.attention import launch_backward as triton
+from dualpath.verify.draw import Draw
 
 
 def varlen_attention_backward(
@@ -84,7 +84,8 @@ def _register(
     function: Callable[..., Gradients],
     validate_forward: Callable[[AttentionCall], AttentionCall],
     typical: Callable[..., dict[str, Any]],
-    sample: Callable[..., dict[str, Any]],
+    sample: Callable[[Draw], dict[str, Any]],
+    variants: Sequence[dict[str, Any]],
 ) -> Op[BackwardCall, BackwardCall, Gradients]:
     with_results = functools.partial(
         samples.of_backward, function.__name__.removesuffix("_backward")
@@ -102,8 +103,9 @@ def _register(
             flops=flops.backward,
             checks=Checks(
                 tolerance.gradient_differences,
-                typical=lambda device: with_results(typical(device), random.Random(0)),
-                sample=lambda rng, device: with_results(sample(rng, device), rng),
+                typical=lambda device: with_results(typical(device), Draw(0, device)),
+                sample=lambda draw: with_results(sample(draw), draw),
+                variants=variants,
                 values=lambda call: values.check(call.forward),
             ),
         )
@@ -111,6 +113,16 @@ def _register(
 
 
 PACKED = _register(
-    varlen_attention_backward, validate.packed, samples.typical_packed, samples.packed
+    varlen_attention_backward,
+    validate.packed,
+    samples.typical_packed,
+    samples.packed,
+    samples.PACKED_BACKWARD_VARIANTS,
 )
-DENSE = _register(attention_backward, validate.dense, samples.typical_dense, samples.dense)
+DENSE = _register(
+    attention_backward,
+    validate.dense,
+    samples.typical_dense,
+    samples.dense,
+    samples.DENSE_BACKWARD_VARIANTS,
+)

@@ -100,13 +100,16 @@ def backward(call: BackwardCall, block: Block, precision: Precision) -> dict[str
     exponents = (logits - lse).clamp_(max=0)
     probs, moved = exponents.exp(), _moved(exponents, errors + lse_error(lse))
 
-    dlse = 0 if call.dlse is None else per_row(call.dlse)
+    dlse = torch.zeros_like(lse) if call.dlse is None else per_row(call.dlse)
     dprobs = dout @ v.mT - ((dout * out).sum(-1, keepdim=True) - dlse)
     sizes = v.norm(dim=-1)[:, None, :] + out.norm(dim=-1, keepdim=True)
     cancelled = dout.norm(dim=-1, keepdim=True) * sizes * _dot_error(v.shape[-1])
-    cancelled += abs(dlse) * 2**-22 + dprobs.abs() * (2 * _TANH_ERROR * bool(options.cap))
+    cancelled += dlse.abs() * 2**-22 + dprobs.abs() * (2 * _TANH_ERROR * bool(options.cap))
     slope = 1 - (logits.nan_to_num(0, 0, 0) / options.cap) ** 2 if options.cap else 1
-    ds, ds_moved = probs * dprobs * slope, moved * dprobs.abs() * slope + (probs + moved) * cancelled
+    ds, ds_moved = (
+        probs * dprobs * slope,
+        moved * dprobs.abs() * slope + (probs + moved) * cancelled,
+    )
 
     def terms_of(weights: Tensor, moved: Tensor, vectors: Tensor) -> WeightedSum:
         terms = (weights != 0).sum(-1, keepdim=True)

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import random
 from typing import Any
 
 import torch
@@ -10,9 +9,49 @@ from torch import Tensor
 
 from dualpath.formats import FP8_DTYPES
 from dualpath.runtime import registry, settings
+from dualpath.verify.draw import Draw
 
 _HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256), (72, 72), (20, 20), (512, 512)]
 _HEADS = [(2, 2), (8, 2), (3, 1)]
+_WINDOWS = [(0, 0), (37, None), (None, 90), (127, 0), (200, 15)]
+
+
+def _variant(head_dim: int, head_dim_v: int | None = None, **options: Any) -> dict[str, Any]:
+    plain = {"operands": "16-bit", "page_size": None, "softcap": None, "window": None}
+    return plain | {"head_dims": (head_dim, head_dim_v or head_dim), "batch": "mixed"} | options
+
+
+# Between them, the packed and dense variants take every tile shape of both paths.
+PACKED_VARIANTS = (
+    _variant(128, heads=(8, 2), dtype=torch.bfloat16, batch="waves", out=False),
+    _variant(64, heads=(3, 1), dtype=torch.float16, batch="decodes", softcap=30.0, sinks=True),
+    _variant(128, heads=(8, 2), batch="decodes", page_size=16),
+    _variant(128, heads=(8, 2), batch="decodes", operands="fp8", page_size=64, fp8_out=False),
+    _variant(128, operands="mxfp8", fp8_out=False),
+    _variant(64, heads=(8, 2), window=(100, 0), out=True),
+    _variant(256, operands="fp8", fp8_out=True),
+    _variant(512, batch="decodes"),
+)
+DENSE_VARIANTS = (
+    _variant(192, 128, heads=(8, 2), dtype=torch.bfloat16, padded=True, out=False),
+    _variant(256, batch="decodes"),
+    _variant(72, window=(200, 15)),
+    _variant(192, 128, operands="mxfp8", fp8_out=False),
+    _variant(256, operands="mxfp8"),
+    _variant(192),
+    _variant(256, 128),
+    _variant(20),
+)
+PACKED_BACKWARD_VARIANTS = (
+    _variant(128, heads=(8, 2), dtype=torch.bfloat16, batch="waves", deterministic=False),
+    _variant(64, heads=(8, 2), dtype=torch.float16, batch="few keys", sinks=True, dlse=True),
+    _variant(192, 128, heads=(3, 1), softcap=30.0, deterministic=True),
+    _variant(320, window=(200, 15)),
+)
+DENSE_BACKWARD_VARIANTS = (
+    _variant(64, dtype=torch.bfloat16, window=(100, 0), padded=True, deterministic=True),
+    _variant(256, sinks=True),
+)
 
 
 def typical_dense(device: torch.device) -> dict[str, Any]:
@@ -28,64 +67,71 @@ def typical_packed(device: torch.device) -> dict[str, Any]:
     return given | {"seqlens_q": torch.tensor([10, 6], device=device)}
 
 
-def packed(rng: random.Random, device: torch.device) -> dict[str, Any]:
+def packed(draw: Draw) -> dict[str, Any]:
+    rng, live = draw.rng, []
     given: dict[str, Any] = {"rebase": rng.random() < 0.7}
-    live = []
-    for side, lengths in zip("qk", _lengths(rng, device), strict=True):
-        form = rng.choice(["lengths", "prefix", "slots"])
+    for side, lengths in zip("qk", _lengths(draw), strict=True):
+        form = draw.option(f"form_{side}", ["lengths", "prefix", "slots"])
         slots = [n + rng.randint(0, 9) * (form == "slots") for n in lengths]
         base = 0 if form == "lengths" else rng.choice([0, 13])
         prefix = list(itertools.accumulate(slots, initial=base))
-        dtype = rng.choice([torch.int32, torch.int64])
+        dtype = draw.option(f"dtype_{side}", [torch.int32, torch.int64])
         if form != "lengths":
-            given[f"cu_seqlens_{side}"] = torch.tensor(prefix, dtype=dtype, device=device)
+            given[f"cu_seqlens_{side}"] = torch.tensor(prefix, dtype=dtype, device=draw.device)
         if form != "prefix":
-            given[f"seqlens_{side}"] = torch.tensor(lengths, dtype=dtype, device=device)
-        rows = torch.zeros(prefix[-1] + rng.choice([0, 40]), dtype=torch.bool)
+            given[f"seqlens_{side}"] = torch.tensor(lengths, dtype=dtype, device=draw.device)
+        rows = torch.zeros(prefix[-1] + rng.choice([0, 40, 40]), dtype=torch.bool)
         for entry, length in zip(prefix, lengths, strict=False):
             start = entry - base * given["rebase"]
             rows[start : start + length] = True
         live.append(rows)
-    return _operands_and_options(rng, device, *live) | given
+    return _operands_and_options(draw, *live) | given
 
 
-def dense(rng: random.Random, device: torch.device) -> dict[str, Any]:
-    given, live = {}, []
-    padded = rng.random() < 0.5
-    for side, lengths in zip("qk", _lengths(rng, device), strict=True):
+def dense(draw: Draw) -> dict[str, Any]:
+    given, live, padded = {}, [], draw.flag("padded")
+    for side, lengths in zip("qk", _lengths(draw), strict=True):
         used = torch.tensor(lengths if padded else [max(lengths)] * len(lengths))
         live.append(torch.arange(max(lengths)) < used[:, None])
         if padded:
-            given[f"seqlens_{side}"] = used.to(device)
-    return _operands_and_options(rng, device, *live) | given
+            given[f"seqlens_{side}"] = used.to(draw.device)
+    return _operands_and_options(draw, *live) | given
 
 
-def any_packed(rng: random.Random, device: torch.device) -> dict[str, Any]:
+def any_packed(draw: Draw) -> dict[str, Any]:
     """A `packed` call, which may be paged, in FP8 or in MXFP8."""
-    given = packed(rng, device)
-    if rng.random() < 0.2:
-        return _in_mxfp8(rng, given)
+    given, page_size = packed(draw), draw.option("page_size", [16, 64, *[None] * 6])
     batch = len(given["seqlens_q"]) if "seqlens_q" in given else len(given["cu_seqlens_q"]) - 1
-    if rng.random() < 0.25:
-        given = _paged(rng, given, batch)
-    return _in_fp8(rng, given, batch) if rng.random() < 0.25 else given
+    if page_size and _operands(draw) != "mxfp8":
+        given = _paged(draw, given, batch, page_size)
+    return _quantized(draw, given, batch)
 
 
-def any_dense(rng: random.Random, device: torch.device) -> dict[str, Any]:
-    given = dense(rng, device)
-    if rng.random() < 0.2:
-        return _in_mxfp8(rng, given)
-    return _in_fp8(rng, given, len(given["q"])) if rng.random() < 0.25 else given
+def any_dense(draw: Draw) -> dict[str, Any]:
+    given = dense(draw)
+    return _quantized(draw, given, len(given["q"]))
 
 
 def typical_sequences(device: torch.device) -> dict[str, Any]:
     return _operand_of(typical_packed(device), "q")
 
 
-def sequences(rng: random.Random, device: torch.device) -> dict[str, Any]:
+SEQUENCES_VARIANTS = tuple(
+    _variant(size, operand=operand, layout=layout, batch=batch)
+    for size, operand, layout, batch in [
+        (128, "k", packed, "waves"),
+        (128, "v", packed, "mixed"),
+        (192, "q", dense, "mixed"),
+        (64, "v", dense, "mixed"),
+    ]
+)
+
+
+def sequences(draw: Draw) -> dict[str, Any]:
     """A call of `quantize_sequences`."""
-    given = _operand_of(rng.choice([packed, packed, dense])(rng, device), rng.choice("qkv"))
-    return given | {"x": _uneven(rng, given["x"], 8), "dtype": rng.choice(FP8_DTYPES)}
+    attention = draw.option("layout", [packed, packed, dense])(draw)
+    given = _operand_of(attention, draw.option("operand", "qkv"))
+    return given | {"x": _uneven(draw, given["x"], 8), "dtype": draw.option("fp8", FP8_DTYPES)}
 
 
 def _operand_of(given: dict[str, Any], name: str) -> dict[str, Any]:
@@ -94,18 +140,28 @@ def _operand_of(given: dict[str, Any], name: str) -> dict[str, Any]:
     return {"x": given[name], "operand": name, "rebase": given.get("rebase", True), **lengths}
 
 
-def _uneven(rng: random.Random, x: Tensor, most: int) -> Tensor:
+def _uneven(draw: Draw, x: Tensor, most: int) -> Tensor:
     """Scales each token and each feature by a power of two, in place, so that blocks differ."""
-    generator = torch.Generator().manual_seed(rng.getrandbits(32))
     for shape in (x.shape[-1:], (*x.shape[:-1], 1)):
-        x *= (2.0 ** torch.randint(-most, 2, shape, generator=generator)).to(x)
+        x *= (2.0 ** draw.integers(-most, 2, *shape)).to(x)
     return x
 
 
-def _in_mxfp8(rng: random.Random, given: dict[str, Any]) -> dict[str, Any]:
-    fp8, dtype = _outputs_of_fp8(rng, given), rng.choice(FP8_DTYPES)
+def _operands(draw: Draw) -> str:
+    return draw.option("operands", ["16-bit", "16-bit", "16-bit", "fp8", "mxfp8"])
+
+
+def _quantized(draw: Draw, given: dict[str, Any], batch: int) -> dict[str, Any]:
+    if _operands(draw) == "16-bit":
+        return given
+    fp8, dtype = _outputs_of_fp8(draw, given), draw.option("fp8", FP8_DTYPES)
     for name in "qkv":
-        _uneven(rng, given[name], 3)
+        if _operands(draw) == "fp8":
+            shape = draw.rng.choice([(), (batch, given["k"].shape[-2])])
+            descale = (0.5 + draw.uniform(*shape)).to(draw.device)
+            fp8[name], fp8[f"{name}_descale"] = given[name].to(dtype), descale
+            continue
+        _uneven(draw, given[name], 3)
         with settings.overridden("reference", False):
             fp8[name], fp8[f"{name}_descale"] = registry.find("quantize_sequences").function(
                 **_operand_of(given, name), dtype=dtype
@@ -113,90 +169,103 @@ def _in_mxfp8(rng: random.Random, given: dict[str, Any]) -> dict[str, Any]:
     return given | fp8
 
 
-def _paged(rng: random.Random, given: dict[str, Any], batch: int) -> dict[str, Any]:
-    generator, device = torch.Generator().manual_seed(rng.getrandbits(32)), given["q"].device
-    page_size, per_sequence = rng.choice([16, 64]), 2 if device.type == "cpu" else 20
-    table = torch.randperm(batch * per_sequence, generator=generator).view(batch, -1)
-    lengths = torch.randint(page_size * per_sequence + 1, (batch,), generator=generator)
-    unused = (torch.arange(page_size * per_sequence) >= lengths[:, None]).view(-1, page_size)
-    paged = {"page_table": table.to(device), "seqlens_k": lengths.to(device), "cu_seqlens_k": None}
-    for name in "kv":
-        values = torch.randn((*unused.shape, *given[name].shape[1:]), generator=generator)
-        values[unused] = math.nan
-        paged[name] = values[table.flatten().argsort()].to(given[name])
-    return given | paged
-
-
-def _in_fp8(rng: random.Random, given: dict[str, Any], batch: int) -> dict[str, Any]:
-    generator, device = torch.Generator().manual_seed(rng.getrandbits(32)), given["q"].device
-    fp8, dtype = _outputs_of_fp8(rng, given), rng.choice(FP8_DTYPES)
-    for name in "qkv":
-        shape = rng.choice([(), (batch, given["k"].shape[-2])])
-        fp8[name] = given[name].to(dtype)
-        fp8[f"{name}_descale"] = (0.5 + torch.rand(shape, generator=generator)).to(device)
-    return given | fp8
-
-
-def _outputs_of_fp8(rng: random.Random, given: dict[str, Any]) -> dict[str, Any]:
-    out_dtype = rng.choice([given["q"].dtype, *FP8_DTYPES])
-    options = {"out_dtype": out_dtype, "return_amax": True}
-    if out_dtype in FP8_DTYPES:
-        options["out_scale"] = torch.tensor(rng.uniform(1, 200), device=given["q"].device)
+def _outputs_of_fp8(draw: Draw, given: dict[str, Any]) -> dict[str, Any]:
+    options: dict[str, Any] = {"out_dtype": given["q"].dtype, "return_amax": True}
+    if draw.flag("fp8_out"):
+        options["out_dtype"] = draw.option("out_dtype", FP8_DTYPES)
+        options["out_scale"] = torch.tensor(draw.rng.uniform(1, 200), device=draw.device)
     if "out" in given:
-        options["out"] = given["out"].to(out_dtype)
+        options["out"] = given["out"].to(options["out_dtype"])
     return options
 
 
-def of_backward(forward: str, given: dict[str, Any], rng: random.Random) -> dict[str, Any]:
+def _paged(draw: Draw, given: dict[str, Any], batch: int, page_size: int) -> dict[str, Any]:
+    lengths = torch.tensor([_keys(draw) for _ in range(batch)])
+    per_sequence = int(lengths.max()) // page_size + 1
+    table = torch.randperm(batch * per_sequence, generator=draw.generator).view(batch, -1)
+    unused = (torch.arange(page_size * per_sequence) >= lengths[:, None]).view(-1, page_size)
+    paged = {"page_table": table.to(draw.device), "seqlens_k": lengths.to(draw.device)}
+    for name in "kv":
+        values = draw.normal(*unused.shape, *given[name].shape[1:])
+        values[unused] = math.nan
+        paged[name] = values[table.flatten().argsort()].to(given[name])
+    return given | paged | {"cu_seqlens_k": None}
+
+
+def of_backward(forward: str, given: dict[str, Any], draw: Draw) -> dict[str, Any]:
     """Adds the results of the call `given`, and random gradients for them."""
     given = {name: value for name, value in given.items() if name not in ("out", "return_lse")}
     with settings.overridden("reference", False):
         out, lse = registry.find(forward).function(**given, return_lse=True)
-    generator = torch.Generator().manual_seed(rng.getrandbits(32))
-    dout, dlse = (torch.randn(x.shape, generator=generator).to(x) for x in (out, lse))
-    given |= {"dout": dout, "out": out, "lse": lse, "deterministic": rng.random() < 0.5}
-    return given | {"dlse": dlse} if rng.random() < 0.3 else given
+    dout, dlse = (draw.normal(*x.shape).to(x) for x in (out, lse))
+    given |= {"dout": dout, "out": out, "lse": lse, "deterministic": draw.flag("deterministic")}
+    return given | {"dlse": dlse} if draw.flag("dlse", 3) else given
 
 
-def _lengths(rng: random.Random, device: torch.device) -> tuple[list[int], list[int]]:
-    # On a CPU, Triton's interpreter has to get through them.
-    longest, most = (100, 3) if device.type == "cpu" else (1500, 9)
-
-    def draw() -> int:
-        return rng.choice([rng.randint(0, 2), rng.randint(3, 70), *[rng.randint(3, longest)] * 2])
-
-    queries = [rng.randint(3, longest)] + [draw() for _ in range(rng.randrange(most))]
-    return queries, queries if rng.random() < 0.5 else [draw() for _ in queries]
+def _batch(draw: Draw) -> str:
+    return draw.option("batch", [*["mixed"] * 5, "decodes", "waves", "few keys"])
 
 
-def _operands_and_options(
-    rng: random.Random, device: torch.device, live_q: Tensor, live_k: Tensor
-) -> dict[str, Any]:
-    generator = torch.Generator().manual_seed(rng.getrandbits(32))
-    dtype = rng.choice([torch.bfloat16, torch.float16])
-    (head_dim, head_dim_v), (heads_q, heads_kv) = rng.choice(_HEAD_DIMS), rng.choice(_HEADS)
+def _keys(draw: Draw) -> int:
+    """A decode has enough keys to be split."""
+    if _batch(draw) == "decodes":
+        return draw.rng.randint(1100, 1300 if draw.small else 9000)
+    return _length(draw, 100 if draw.small or _batch(draw) == "waves" else 1500)
+
+
+def _length(draw: Draw, longest: int) -> int:
+    rng = draw.rng
+    return rng.choice([rng.randint(0, 2), rng.randint(3, 70), *[rng.randint(3, longest)] * 2])
+
+
+def _lengths(draw: Draw) -> tuple[list[int], list[int]]:
+    rng, batch = draw.rng, _batch(draw)
+    if batch == "decodes":
+        queries = [rng.randint(1, 4) for _ in range(1 if draw.small else rng.randint(1, 5))]
+        return queries, [_keys(draw) for _ in queries]
+    if batch == "few keys":  # In the backward pass, several blocks then share a tile of keys.
+        return [rng.randint(260, 300 if draw.small else 3000)], [rng.randint(30, 60)]
+    count = rng.randrange(3 if draw.small else 9)
+    if batch == "waves" and not draw.small:  # It has more work tiles than a GPU has blocks.
+        count = 400
+    queries = [rng.randint(70, 100 if draw.small or batch == "waves" else 1500)]
+    queries += [_keys(draw) for _ in range(count)]
+    keys = [rng.randint(70, queries[0] + 30), *(_keys(draw) for _ in range(count))]
+    return queries, queries if rng.random() < 0.5 else keys
+
+
+def _operands_and_options(draw: Draw, live_q: Tensor, live_k: Tensor) -> dict[str, Any]:
+    rng, device, dtype = (
+        draw.rng,
+        draw.device,
+        draw.option("dtype", [torch.bfloat16, torch.float16]),
+    )
+    head_dim, head_dim_v = draw.option("head_dims", _HEAD_DIMS)
+    heads_q, heads_kv = draw.option("heads", _HEADS)
 
     def operand(live: Tensor, heads: int, size: int) -> Tensor:
-        values = torch.randn((*live.shape, heads + rng.randint(0, 1), size), generator=generator)
+        values = draw.normal(*live.shape, heads + draw.flag("spare head"), size)
         values[~live] = math.nan
         return values.to(device, dtype)[..., :heads, :]
 
+    # Aligned top left, a causal decode would see only its first keys.
+    aligns = ["bottom_right"] if _batch(draw) == "decodes" else ["bottom_right", "top_left"]
     given: dict[str, Any] = {
         "q": operand(live_q, heads_q, head_dim),
         "k": operand(live_k, heads_kv, head_dim),
         "v": operand(live_k, heads_kv, head_dim_v),
         "causal": rng.random() < 0.5,
-        "align": rng.choice(["bottom_right", "top_left"]),
+        "align": rng.choice(aligns),
         "return_lse": True,
-        "lse_layout": rng.choice(["head_major", "token_major"]),
+        "lse_layout": draw.option("lse_layout", ["head_major", "token_major"]),
     }
-    if rng.random() < 0.35:
-        given["window"] = tuple(rng.choice([None, 0, rng.randint(1, 200)]) for _ in range(2))
-    if rng.random() < 0.2:
-        given["softcap"] = rng.choice([2.0, 30.0])
-    if rng.random() < 0.3:
-        given["sinks"] = (3 * torch.randn(heads_q, generator=generator)).to(device)
-    if rng.random() < 0.25:
+    if window := draw.option("window", _WINDOWS + [None] * 9):
+        given["window"] = window
+    if softcap := draw.option("softcap", [2.0, 30.0, *[None] * 8]):
+        given["softcap"] = softcap
+    if draw.flag("sinks", 3):
+        given["sinks"] = (3 * draw.normal(heads_q)).to(device)
+    if draw.flag("out", 4):
         given["out"] = torch.full(
             (*live_q.shape, heads_q, head_dim_v), 7, dtype=dtype, device=device
         )

@@ -102,8 +102,8 @@ def _amax_error(call: AttentionCall, out: _Rows, amax: Tensor, precision: Precis
     """The amax is taken before the output is rounded, or saturates."""
     apart = comparison.distance(out.a.float(), out.b.float()).nan_to_num(0.0, 0.0)
     largest = apart.max() if apart.numel() else 0.0
-    info, scale = torch.finfo(out.b.dtype), 1.0 if call.out_scale is None else call.out_scale
-    unscaled = (largest + info.tiny * info.eps) / abs(scale)
+    info, scale = torch.finfo(out.b.dtype), 1.0 if call.out_scale is None else call.out_scale.abs()
+    unscaled = (largest + info.tiny * info.eps) / scale
     return (unscaled + amax * (info.eps + 2 * precision.relative)).reshape(())
 
 

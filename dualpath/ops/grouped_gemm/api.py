@@ -8,7 +8,7 @@ from torch import Tensor
 from dualpath.cute_kernels.grouped_gemm.sm80 import launch as sm80
 from dualpath.cute_kernels.grouped_gemm.sm90 import launch as sm90
 from dualpath.formats import QuantizedTensor
-from dualpath.ops import kernels
+from dualpath.ops import cut_gradient, kernels
 from dualpath.ops.grouped_gemm import miniature, samples, sharding, tolerance, validate
 from dualpath.ops.grouped_gemm.arguments import GemmArguments, lower
 from dualpath.ops.quantize.api import dequantize
@@ -37,9 +37,15 @@ def grouped_gemm(
 
     Returns:
         `(M, N)`, with zeros in the rows past the last offset. Gradients flow to whichever of `a`
-        and `b` is a plain tensor.
+        and `b` is a plain tensor. The backward pass raises if the other was quantized from a tensor
+        that requires one.
     """
-    return frontend.call(FORWARD, GemmArguments(a, b, offsets, out_dtype)).out
+    out = frontend.call(FORWARD, GemmArguments(a, b, offsets, out_dtype)).out
+    if type(b) is QuantizedTensor:
+        out = cut_gradient.tied(out, b)
+        if type(a) is QuantizedTensor:
+            out = cut_gradient.tied(out, a)
+    return out
 
 
 def grouped_gemm_weight_gradient(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
@@ -114,6 +120,7 @@ FORWARD = library.register(
             tolerance.differences,
             samples.typical,
             samples.sample,
+            samples.VARIANTS,
             tolerance.check_values,
             miniature.forward,
         ),
@@ -133,6 +140,7 @@ WEIGHT_GRADIENT = library.register(
             tolerance.differences,
             typical=samples.typical_weight_gradient,
             sample=samples.sample_weight_gradient,
+            variants=samples.WEIGHT_GRADIENT_VARIANTS,
             values=tolerance.check_values,
             miniature=miniature.weight_gradient,
         ),

@@ -106,7 +106,7 @@ FORWARD = library.register(
         gradient=Gradient(("outs", "lses"), _differentiate),
         splits=_splits,
         prepare_shards=validate.unstacked,
-        checks=Checks(tolerance.differences, samples.typical, samples.sample),
+        checks=Checks(tolerance.differences, samples.typical, samples.sample, samples.VARIANTS),
     )
 )
 BACKWARD = library.register(
@@ -122,7 +122,10 @@ BACKWARD = library.register(
             no_second_derivative("merge_attention"),
         ),
         checks=Checks(
-            tolerance.backward_differences, samples.typical_backward, samples.sample_backward
+            tolerance.backward_differences,
+            samples.typical_backward,
+            samples.sample_backward,
+            samples.VARIANTS,
         ),
     )
 )

@@ -7,6 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from dualpath.formats import NVFP4, Format, QuantizedTensor
+from dualpath.ops import cut_gradient
 from dualpath.ops.quantize import autograd, declare, sharding, validate
 from dualpath.ops.quantize.arguments import (
     ActivationArguments,
@@ -48,7 +49,10 @@ def quantize(
             is drawn from torch's generator.
     """
     args = QuantizeArguments(x, fmt, group_sizes, with_amax, amax, rng_state)
-    return _quantized(frontend.call(_QUANTIZE, args), fmt, x.shape)
+    quantized = _quantized(frontend.call(_QUANTIZE, args), fmt, x.shape)
+    if x.requires_grad:
+        cut_gradient.remember(quantized, x)
+    return quantized
 
 
 def amax(x: Tensor, fmt: NVFP4, *, group_sizes: Tensor | None = None) -> Tensor:
@@ -242,11 +246,18 @@ def _result(
     outputs: FusedOutputs, fmt: Format | None, like: Tensor, halved: bool = False
 ) -> Result:
     """An activation's result. A format that could not be fused with it is applied here."""
+    if fmt is None:
+        assert outputs.values is not None
+        return outputs.values
     if outputs.values is not None:
-        return outputs.values if fmt is None else quantize(outputs.values, fmt)
-    assert fmt is not None
-    shape = like.shape
-    return _quantized(outputs, fmt, torch.Size((*shape[:-1], shape[-1] // 2)) if halved else shape)
+        quantized = quantize(outputs.values, fmt)
+    else:
+        shape = like.shape
+        shape = torch.Size((*shape[:-1], shape[-1] // 2)) if halved else shape
+        quantized = _quantized(outputs, fmt, shape)
+    if like.requires_grad:
+        cut_gradient.remember(quantized, like)
+    return quantized
 
 
 def _quantized(outputs: FusedOutputs, fmt: Format, shape: torch.Size) -> QuantizedTensor:

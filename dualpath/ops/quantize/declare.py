@@ -96,7 +96,8 @@ def _checks(function: Function, differences: Any, small: Any) -> Checks:
     typical, sample = (
         functools.partial(x, function.__name__) for x in (samples.typical, samples.sample)
     )
-    return Checks(differences, typical, sample, tolerance.check_values, small)
+    variants = samples.variants(function.__name__)
+    return Checks(differences, typical, sample, variants, tolerance.check_values, small)
 
 
 def _with_rng_state(args: Any) -> Any:

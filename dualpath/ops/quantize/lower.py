@@ -16,10 +16,12 @@ from dualpath.ops.quantize.arguments import (
     GatedBackwardArguments,
     QuantizeArguments,
 )
+from dualpath.runtime.tracing import replayed
 from dualpath.specs.activations import GATED_KINDS, PARAMETERS, Activation
-from dualpath.specs.buffers import Buffer, buffers, laid_out
+from dualpath.specs.buffers import GROUP_PADDING, Buffer, buffers, laid_out, round_up
 from dualpath.specs.encoding import Encoding
 from dualpath.specs.quantize import DequantizeCall, DequantizeOutputs, FusedCall, FusedOutputs
+from dualpath.specs.scale_layout import TILE_BLOCKS, TILE_LINES
 
 
 def quantize(args: QuantizeArguments) -> FusedCall:
@@ -80,7 +82,7 @@ def dequantize(args: DequantizeArguments) -> DequantizeCall:
     encoding, rows, columns = encoding_of(qt.format), math.prod(qt.shape[:-1]), qt.shape[-1]
     groups = None if qt.group_sizes is None else qt.group_sizes.shape[0]
     data, scales = buffers(encoding, rows, columns, args.columnwise, groups)
-    return DequantizeCall(
+    call = DequantizeCall(
         data=laid_out(getattr(qt, f"{direction}_data"), data),
         scales=laid_out(getattr(qt, f"{direction}_scales"), scales),
         encoding=encoding,
@@ -92,6 +94,35 @@ def dequantize(args: DequantizeArguments) -> DequantizeCall:
         group_sizes=qt.group_sizes,
         leading=tuple(qt.shape[:-1]),
     )
+    if call.amax is None or call.amax.ndim == 0 or groups is not None:
+        return call
+    # Stacked matrices with an amax each are decoded as equal groups.
+    count, height = qt.shape[:2]
+    shape = buffers(encoding.unswizzled, rows, columns, False, count)[1].shape
+    return call._replace(
+        scales=_padded_by_group(call.scales, encoding.swizzle, count, height, shape),
+        encoding=encoding.unswizzled,
+        group_sizes=_equal_sizes(call.scales, count, height),
+    )
+
+
+@replayed
+def _padded_by_group(
+    scales: Tensor, swizzled: bool, count: int, height: int, shape: tuple[int, ...]
+) -> Tensor:
+    lines, blocks = scales.shape
+    if swizzled:
+        tiles = scales.view(lines // TILE_LINES, blocks // TILE_BLOCKS, 32, 4, TILE_BLOCKS)
+        scales = tiles.transpose(1, 3).reshape(lines, blocks)
+    padded, grouped = round_up(height, GROUP_PADDING), scales.new_zeros(shape)
+    places = grouped[: count * padded].view(count, padded, blocks)[:, :height]
+    places.copy_(scales[: count * height].view(count, height, blocks))
+    return grouped
+
+
+@replayed
+def _equal_sizes(like: Tensor, count: int, height: int) -> Tensor:
+    return like.new_full((count,), height, dtype=torch.int32)
 
 
 def allocate(call: FusedCall) -> FusedOutputs:

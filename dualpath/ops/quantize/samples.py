@@ -1,7 +1,6 @@
 """Quantization calls for `dualpath info` and `dualpath compare`."""
 
 import math
-import random
 from typing import Any
 
 import torch
@@ -11,6 +10,43 @@ from dualpath.formats import MXFP8, NVFP4, BlockFP8, Format, QuantizedTensor, en
 from dualpath.ops.quantize.validate import DTYPES
 from dualpath.specs.activations import GATED_KINDS, PLAIN_KINDS
 from dualpath.specs.buffers import Buffer, buffers
+from dualpath.verify.draw import Draw
+
+_DIRECTIONS = [(True, False), (False, True), (True, True), (True, True)]
+_BOTH, _SQUARES = MXFP8(columnwise=True, swizzle=True), BlockFP8((128, 128), columnwise=True)
+_RECIPE = NVFP4(columnwise=True, hadamard=True, stochastic=True)
+
+
+def _variant(
+    fmt: Format | None, dtype: torch.dtype = torch.bfloat16, **options: Any
+) -> dict[str, Any]:
+    whole = {"skipped": 0, "extra_rows": 0, "extra_columns": 0, "interleave": None}
+    return whole | {"fmt": fmt, "dtype": dtype, "grouped": False} | options
+
+
+_RAGGED: dict[str, Any] = {"skipped": 1, "extra_rows": 37, "extra_columns": 8}
+_OF_ACTIVATIONS = (
+    _variant(_BOTH, dbias=True, extra_rows=37),
+    _variant(None, torch.float16, interleave=1),
+    _variant(_SQUARES),
+    _variant(MXFP8(torch.float8_e5m2), torch.float32),
+    _variant(BlockFP8(columnwise=True), torch.float32),
+    _variant(MXFP8(columnwise=True), **_RAGGED),
+)
+_OF_QUANTIZERS = (
+    _variant(_BOTH, extra_rows=37),
+    _variant(_RECIPE, grouped=True),
+    _variant(BlockFP8(columnwise=True), torch.float16, grouped=True),
+    _variant(NVFP4(columnwise=True, swizzle=True, block_2d=True), torch.float32),
+    _variant(_SQUARES, **_RAGGED),
+    _variant(NVFP4(columnwise=True), **_RAGGED),
+)
+
+
+def variants(name: str) -> tuple[dict[str, Any], ...]:
+    if name == "amax":
+        return tuple(x for x in _OF_QUANTIZERS if isinstance(x["fmt"], NVFP4))
+    return _OF_ACTIVATIONS if "activation" in name else _OF_QUANTIZERS
 
 
 def typical(name: str, device: torch.device) -> dict[str, Any]:
@@ -25,29 +61,25 @@ def typical(name: str, device: torch.device) -> dict[str, Any]:
     return given
 
 
-def sample(name: str, rng: random.Random, device: torch.device) -> dict[str, Any]:
-    generator = torch.Generator().manual_seed(rng.getrandbits(32))
-    scale = 1 if device.type == "cpu" else 8  # On a CPU, Triton's interpreter has to keep up.
-    rows, columns = (rng.choice([1, 8, 32, 128]) * rng.randint(1, 2 * scale) for _ in range(2))
-    dtype, fmt, sizes = rng.choice(DTYPES), _format(rng), None
-    if name == "amax" or ("activation" not in name and rng.random() < 0.4):
-        fmt = _nvfp4(rng)
-        dtype = torch.bfloat16 if fmt.hadamard else dtype
-    if name in ("quantize", "amax", "dequantize") and rng.random() < 0.4:
-        ends = sorted(rng.choices(range(rows + 1), k=rng.randint(1, 3 * scale)))
+def sample(name: str, draw: Draw) -> dict[str, Any]:
+    rng, device, sizes = draw.rng, draw.device, None
+    rows, columns = _extent(draw, "rows"), _extent(draw, "columns")
+    formats: list[Format | None] = [_fp8(draw)] * 3
+    formats += [None] if "activation" in name else [_nvfp4(draw)] * 2
+    fmt = draw.option("fmt", [_nvfp4(draw)] if name == "amax" else formats)
+    dtype = torch.bfloat16 if getattr(fmt, "hadamard", False) else draw.option("dtype", DTYPES)
+    if name in ("quantize", "amax", "dequantize") and draw.flag("grouped", 3):
+        ends = sorted(rng.choices(range(rows + 1), k=rng.randint(2, 3 if draw.small else 24)))
         sizes = torch.tensor([0, *ends], device=device).diff()
     if name == "dequantize":
-        qt = random_bytes(fmt, rows, columns, generator, device, sizes)
-        return {
-            "qt": qt,
-            "dtype": dtype,
-            "columnwise": rng.choice([False] * fmt.rowwise + [True] * fmt.columnwise),
-        }
+        assert fmt is not None
+        directions = [False] * fmt.rowwise + [True] * fmt.columnwise
+        qt = random_bytes(fmt, rows, columns, draw.generator, device, sizes)
+        return {"qt": qt, "dtype": dtype, "columnwise": rng.choice(directions)}
 
     def matrix(width: int) -> Tensor:
-        skipped = rng.choice([0, 0, 0, 8, 1])
-        values = torch.randn(rows, width + skipped, generator=generator)
-        values *= 2.0 ** torch.randint(-6, 4, (rows, 1), generator=generator)
+        skipped = draw.option("skipped", [0, 0, 0, 8, 1])
+        values = draw.normal(rows, width + skipped) * 2.0 ** draw.integers(-6, 4, rows, 1)
         if rng.random() < 0.3:
             for special in (math.nan, math.inf, -0.0, 1e-39):
                 values[rng.randrange(rows), rng.randrange(width + skipped)] = special
@@ -55,38 +87,44 @@ def sample(name: str, rng: random.Random, device: torch.device) -> dict[str, Any
 
     given: dict[str, Any] = {"x": matrix(2 * columns if "gated" in name else columns), "fmt": fmt}
     if "activation" in name:
-        given["kind"] = rng.choice(list(GATED_KINDS) if "gated" in name else PLAIN_KINDS)
-        given["fmt"] = None if rng.random() < 0.25 else fmt
+        given["kind"] = draw.option("kind", list(GATED_KINDS) if "gated" in name else PLAIN_KINDS)
     if "gated" in name:
-        given["interleave"] = rng.choice([None, None, 1, math.gcd(columns, 32)])
+        given["interleave"] = draw.option("interleave", [None, None, 1, math.gcd(columns, 32)])
     if "backward" in name:
         given["dy"] = matrix(columns)
     if name == "activation_backward":
-        given["dbias"] = rng.random() < 0.6
+        given["dbias"] = draw.flag("dbias")
     if sizes is not None:
         given["group_sizes"] = sizes
     if isinstance(fmt, NVFP4):
-        if name != "amax" and rng.random() < 0.3:
+        if name != "amax" and draw.flag("amax", 3):
             shape = (2,) if sizes is None else (2, len(sizes))
-            given["amax"] = (64 * torch.rand(shape, generator=generator)).to(device)
+            given["amax"] = (64 * draw.uniform(*shape)).to(device)
         if name != "amax" and fmt.stochastic:
-            given["rng_state"] = torch.randint(1 << 62, (2,), generator=generator).to(device)
-    elif name != "fake_quantize" and given["fmt"] is not None:
-        given["with_amax"] = rng.random() < 0.3
+            given["rng_state"] = draw.integers(0, 1 << 62, 2).to(device)
+    elif name != "fake_quantize" and fmt is not None:
+        given["with_amax"] = draw.flag("with_amax", 3)
     return given
 
 
-def _format(rng: random.Random) -> Format:
-    dtype = rng.choice([torch.float8_e4m3fn, torch.float8_e5m2])
-    rowwise, columnwise = rng.choice([(True, False), (False, True), (True, True), (True, True)])
-    if rng.random() < 0.65:
-        return MXFP8(dtype, rowwise, columnwise, swizzle=rng.random() < 0.5)
-    return BlockFP8((rng.choice([1, 128]), 128), rowwise, columnwise, dtype)
+def _extent(draw: Draw, axis: str) -> int:
+    """What is left over after whole tiles picks a kernel, so it is an option."""
+    extra = draw.option(f"extra_{axis}", [0, 0, 1, 6, 8, 32, 80])
+    return extra + 128 * draw.rng.randint(0 if extra else 1, 1 if draw.small else 16)
 
 
-def _nvfp4(rng: random.Random) -> NVFP4:
-    rowwise, columnwise = rng.choice([(True, False), (False, True), (True, True), (True, True)])
-    swizzle, block_2d, hadamard, stochastic = (rng.random() < 0.4 for _ in range(4))
+def _fp8(draw: Draw) -> Format:
+    dtype = draw.option("fp8", [torch.float8_e4m3fn, torch.float8_e5m2])
+    rowwise, columnwise = draw.option("directions", _DIRECTIONS)
+    if draw.flag("BlockFP8", 3):
+        return BlockFP8((draw.option("block", [1, 128]), 128), rowwise, columnwise, dtype)
+    return MXFP8(dtype, rowwise, columnwise, draw.flag("swizzle"))
+
+
+def _nvfp4(draw: Draw) -> NVFP4:
+    rowwise, columnwise = draw.option("directions", _DIRECTIONS)
+    flags = ("swizzle", "block_2d", "hadamard", "stochastic")
+    swizzle, block_2d, hadamard, stochastic = map(draw.flag, flags)
     return NVFP4(rowwise, columnwise, swizzle, block_2d, hadamard and columnwise, stochastic)
 
 

@@ -57,6 +57,7 @@ def dequantize_splits(args: DequantizeArguments) -> list[Split]:
     inputs = quantized_inputs("qt", args.qt)
     if inputs is None:
         return []
+    inputs["qt.rowwise_amax"] = 0
     return [
         Split(inputs, {"values": 0}, localize=lambda own, _, n: own._replace(qt=share(own.qt, n)))
     ]

@@ -126,7 +126,10 @@ def dequantize(args: DequantizeArguments) -> DequantizeArguments:
     if encoding.tensor_scale:
         name, amax = f"qt.{direction}_amax", getattr(qt, f"{direction}_amax")
         check_tensor(name, amax, (torch.float32,), data.device, "a quantized one")
-        check_shape(name, amax, () if groups is None else (groups,), "one value for each group")
+        shape = () if groups is None else (groups,)
+        if groups is None and amax.ndim and len(qt.shape) == 3 and not columnwise:
+            shape = (qt.shape[0],)  # Stacked matrices may have an amax each.
+        check_shape(name, amax, shape, "one value for each group")
     expected = buffers(encoding, rows, qt.shape[-1], columnwise, groups)
     for part, tensor, buffer in zip(("data", "scales"), (data, scales), expected, strict=True):
         name = f"qt.{direction}_{part}"

@@ -102,6 +102,7 @@ OP = library.register(
             comparison.exact_differences,
             typical=samples.typical_sequences,
             sample=samples.sequences,
+            variants=samples.SEQUENCES_VARIANTS,
             values=_check_values,
             miniature=sequences_miniature,
         ),

@@ -1,0 +1,291 @@
+"""A catalogue of faults that kernels can have. Debug mode and `dualpath compare` must see each.
+
+A fault takes a right kernel's `run`, a call and its outputs. Each kernel feature has one here.
+"""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+import dualpath
+from dualpath.cli import sweep
+from dualpath.reference import attention as reference
+from dualpath.runtime import registry
+from dualpath.specs import attention_metadata
+from tests.support import DEVICE, HAS_GPU, Batch, ints, replace_kernels
+
+
+def with_call(change):
+    return lambda run, call, outputs: run(change(call), outputs)
+
+
+def with_forward(change):
+    return with_call(lambda call: call._replace(forward=change(call.forward)))
+
+
+def with_outputs(change):
+    def fault(run, call, outputs):
+        run(call, outputs)
+        change(outputs)
+
+    return fault
+
+
+def scaled(name, factor=1.05):
+    def change(outputs):
+        if (x := getattr(outputs, name)) is not None:
+            x.copy_(x.float() * factor)
+
+    return with_outputs(change)
+
+
+def as_bytes(x):
+    return x.view(torch.uint8) if x.itemsize == 1 else x
+
+
+def rolled(x, axis):
+    return None if x is None or x.ndim == 0 else as_bytes(x).roll(1, axis).view(x.dtype)
+
+
+def swapped(name, axis=0):
+    """Each entry along the axis gets its neighbour's value."""
+
+    def change(call):
+        wrong = rolled(getattr(call, name), axis)
+        return call if wrong is None else call._replace(**{name: wrong})
+
+    return with_call(change)
+
+
+def swapped_output(name, axis=0):
+    def change(outputs):
+        if (x := getattr(outputs, name)) is not None:
+            x.copy_(rolled(x, axis))
+
+    return with_outputs(change)
+
+
+def stale_tail(*names):
+    """The last row is never written."""
+
+    def fault(run, call, outputs):
+        tensors = [as_bytes(x) for name in names if (x := getattr(outputs, name)) is not None]
+        before = [x.clone() for x in tensors]
+        run(call, outputs)
+        for x, old in zip(tensors, before, strict=True):
+            last = (-1,) * max(x.ndim - 1, 1)
+            x[last] = old[last]
+
+    return fault
+
+
+def lost_output_tile(*names):
+    def change(outputs):
+        for x in (getattr(outputs, name) for name in names):
+            if x is not None:
+                as_bytes(x)[..., :32, :32].zero_()
+
+    return with_outputs(change)
+
+
+def without_values(call, lost):
+    """`lost(sequence)` are the keys whose values are left out. The LSE stays right."""
+    v = call.v.clone()
+    for sequence in reference.sequences(call):
+        rows = reference._key_rows(call, sequence)
+        values = as_bytes(v)[rows]
+        values[lost(sequence)] = 0
+        as_bytes(v)[rows] = values
+    return call._replace(v=v)
+
+
+def second_tile(sequence):
+    return slice(64, 128)
+
+
+def last_split(sequence):
+    is_split = sequence.queries <= 4 and sequence.keys >= 2 * attention_metadata.SHORTEST_SPLIT
+    return slice(sequence.keys - is_split * (sequence.keys // 32), sequence.keys)
+
+
+def one_more_key(call):
+    return call._replace(causal=False, window=(call.window[0], 1)) if call.causal else call
+
+
+def one_key_fewer(call):
+    left, right = call.window
+    return call._replace(window=(left - 1, right)) if left else call
+
+
+def wrong_page(call):
+    if call.page_table is None:
+        return call
+    table = call.page_table.clone()
+    table[0, 1] = table[0, 0]
+    return call._replace(page_table=table)
+
+
+def offsets_off_by_one(call):
+    return call._replace(offsets=(call.offsets - 1).clamp(min=0))
+
+
+def lost_step(name):
+    def change(call):
+        x = getattr(call, name).clone()
+        as_bytes(x)[:32, :32] = 0
+        return call._replace(**{name: x})
+
+    return with_call(change)
+
+
+def moved_border(call):
+    sizes = call.group_sizes
+    return call if sizes is None else call._replace(group_sizes=sizes.roll(1))
+
+
+def lost_part(call):
+    return call._replace(lses=(*call.lses[:-1], torch.full_like(call.lses[-1], -math.inf)))
+
+
+OPTIONS = {
+    "causal mask off by one": one_more_key,
+    "window off by one": one_key_fewer,
+    "lost tile": lambda call: without_values(call, second_tile),
+}
+ATTENTION = {name: with_call(change) for name, change in OPTIONS.items()} | {
+    "lost split": with_call(lambda call: without_values(call, last_split)),
+    "swapped block scale": swapped("k_descale", -1),
+    "stale tail": stale_tail("out"),
+    "stale LSE": stale_tail("lse"),
+    "output 5% too large": scaled("out"),
+    "amax 5% too large": scaled("amax"),
+}
+ATTENTION_BACKWARD = {name: with_forward(change) for name, change in OPTIONS.items()} | {
+    **{f"{name} 5% too large": scaled(name) for name in ("dq", "dk", "dv", "dsinks")},
+    "stale tail of dq": stale_tail("dq"),
+    "stale tail of dv": stale_tail("dv"),
+}
+QUANTIZED = {
+    "lost tile": lost_output_tile("rowwise_data"),
+    "swapped scale": swapped_output("rowwise_scales"),
+    "swapped columnwise scale": swapped_output("columnwise_scales", -1),
+    "stale tail": stale_tail("rowwise_scales"),
+}
+PLAIN = {"lost tile of values": lost_output_tile("values"), "stale row": stale_tail("values")}
+PLAIN |= {"values 5% too large": scaled("values")}
+GEMM = {
+    "offset off by one": with_call(offsets_off_by_one),
+    "lost tile": lost_output_tile("out"),
+    "stale tail": stale_tail("out"),
+    "5% too large": scaled("out"),
+}
+CATALOGUE = {
+    "varlen_attention": ATTENTION
+    | {
+        "wrong page": with_call(wrong_page),
+        "swapped sinks": swapped("sinks"),
+        "softcap dropped": with_call(lambda call: call._replace(softcap=None)),
+        "swapped descale": swapped("v_descale", 1),
+    },
+    "attention": ATTENTION,
+    "varlen_attention_backward": ATTENTION_BACKWARD
+    | {"dlse dropped": with_call(lambda call: call._replace(dlse=None))},
+    "attention_backward": ATTENTION_BACKWARD,
+    "merge_attention": {
+        "lost part": with_call(lost_part),
+        "stale tail": stale_tail("out"),
+        "5% too large": scaled("out"),
+    },
+    "merge_attention_backward": {
+        "lost part": with_forward(lost_part),
+        "stale tail": stale_tail("douts"),
+        **{f"{name} 5% too large": scaled(name) for name in ("douts", "dlses")},
+    },
+    "grouped_gemm": GEMM
+    | {
+        "lost step": lost_step("a"),
+        "wrong expert": swapped("weights"),
+        "swapped scale": swapped("weight_scales"),
+        "swapped activation scale": swapped("a_scales"),
+    },
+    "grouped_gemm_weight_gradient": GEMM | {"lost step": lost_step("left")},
+    "quantize": QUANTIZED
+    | {"wrong group": with_call(moved_border), "wrong seed": swapped("rng_state")},
+    "amax": {"5% too large": scaled("amax"), "wrong group": with_call(moved_border)},
+    "fake_quantize": PLAIN,
+    "dequantize": PLAIN | {"swapped scale": swapped("scales"), "wrong group": swapped("amax")},
+    "activation": QUANTIZED | PLAIN,
+    "activation_backward": QUANTIZED | PLAIN | {"dbias 5% too large": scaled("dbias")},
+    "gated_activation": QUANTIZED | PLAIN,
+    "gated_activation_backward": QUANTIZED | PLAIN,
+    "quantize_sequences": {
+        "lost tile": lost_output_tile("data"),
+        "swapped scale": swapped_output("scales", -1),
+        "stale tail": stale_tail("scales"),
+    },
+}
+
+
+def plant(monkeypatch, op, path, fault):
+    """Without a GPU, the reference stands in for the kernel, as the interpreter is slow."""
+
+    def faulty(kernel):
+        def run(arch, call, outputs):
+            right = kernel if HAS_GPU and not kernel.objections(arch, call) else op.reference
+            fault(lambda *given: right.run(arch, *given), call, outputs)
+
+        return dataclasses.replace(kernel, run=run)
+
+    replace_kernels(monkeypatch, op, [faulty(k) if k.path == path else k for k in op.kernels])
+
+
+def test_every_op_is_in_the_catalogue():
+    assert set(CATALOGUE) == set(registry.OPS)
+
+
+# The tolerance doesn't depend on the path, so this needs no GPU time by default.
+@pytest.mark.offline
+@pytest.mark.parametrize(("name", "fault"), [(x, y) for x in CATALOGUE for y in CATALOGUE[x]])
+def test_the_fault_is_caught(monkeypatch, name, fault):
+    op, path = registry.find(name), "cute" if HAS_GPU else "triton"
+    plant(monkeypatch, op, path, CATALOGUE[name][fault])
+    cases = (sweep.Case(name, 0, i) for i in range(sweep.CASES_IN_A_ROUND))
+    caught = next((x for x in cases if sweep.compare_cases([x], DEVICE)[0].mismatch), None)
+    assert caught, "dualpath compare saw no mismatch"
+    with dualpath.force(path), dualpath.cross_check(), pytest.raises(dualpath.CrossCheckError):
+        op.function(**caught.arguments(DEVICE))
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_the_stand_in_passes_without_a_fault(monkeypatch, name):
+    plant(monkeypatch, registry.find(name), "triton", with_call(lambda call: call))
+    cases = [sweep.Case(name, 0, i) for i in range(sweep.CASES_IN_A_ROUND)]
+    assert not any(result.mismatch for result in sweep.compare_cases(cases, DEVICE))
+
+
+@pytest.mark.parametrize("keys", [32_768, 131_072])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        with_call(lambda call: call._replace(seqlens_k=call.seqlens_k // 32 * 31)),
+        with_call(lambda call: call._replace(seqlens_k=call.seqlens_k - 128)),
+        scaled("out", 1.1),
+    ],
+    ids=["a 32nd of the keys", "the last 128 keys", "10% too large"],
+)
+def test_a_fault_in_a_long_decode_is_caught(monkeypatch, kernel_path, fault, keys):
+    batch = Batch.of([1], [keys], heads=(4, 1), dims=(128, 128))
+    plant(monkeypatch, registry.find("varlen_attention"), kernel_path, fault)
+    with dualpath.cross_check(), pytest.raises(dualpath.CrossCheckError, match="\nout: "):
+        dualpath.varlen_attention(*batch.qkv, seqlens_q=ints([1]), seqlens_k=ints([keys]))
+
+
+def test_a_small_fault_in_a_weight_gradient_over_many_rows_is_caught(monkeypatch, kernel_path):
+    op, rows = registry.find("grouped_gemm_weight_gradient"), 131_072
+    left, right = torch.randn(2, rows, 32, device=DEVICE).bfloat16()
+    plant(monkeypatch, op, kernel_path, scaled("out", 1.02))
+    with dualpath.cross_check(), pytest.raises(dualpath.CrossCheckError):
+        op.function(left, right, ints([rows]))
