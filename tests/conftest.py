@@ -31,12 +31,28 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-# What the CuTe path lacks off Hopper. Any other refusal is a failure.
-_NO_WARP_MMA_KERNEL = re.compile(
-    r"(\w+) can't take the forced cute path on (sm_\d+):\n"
-    r"  \w+: it needs a Hopper.*\n(?:  (?!\w+_sm80)\w+: .*\n)*"
-    r"(?:  \w+_sm80: (it takes no MXFP8|head size is.*|FP8 needs.*)|(?!  \w+: ))"
-)
+# What the docs say that the CuTe path lacks off Hopper, as (ops, GPUs, the warp-MMA kernel's
+# reason or None if there is no such kernel). Any other refusal is a failure.
+_KNOWN_LIMITS = [
+    (r"(varlen_)?attention_backward|merge_attention(_backward)?", r"(?!90)\d+", None),
+    (r"(varlen_)?attention|grouped_gemm(_weight_gradient)?", r"1[01]\d", None),
+    (r"(varlen_)?attention", r"8\d|12\d", r"it takes no MXFP8"),
+    (r"(varlen_)?attention", r"8\d|12\d", r"head size is (25[7-9]|2[6-9]\d|[345]\d\d)\b.*"),
+    (r"(varlen_)?attention|grouped_gemm", r"8[067]", r"FP8 needs .*"),
+]
+_REFUSAL = re.compile(r"(\w+) can't take the forced cute path on sm_(\d+):\n((?:  \w+: .*\n)+)")
+
+
+def known_limit(error):
+    """The documented limit that this error reports, or None."""
+    if refusal := _REFUSAL.search(f"{error}\n"):
+        op, gpu, reasons = refusal.groups()
+        own = re.findall(r"_sm80: (.*)", reasons)
+        for ops, gpus, reason in _KNOWN_LIMITS:
+            is_known = bool(own and re.fullmatch(reason, own[0])) if reason else not own
+            if re.fullmatch(ops, op) and re.fullmatch(gpus, gpu) and is_known:
+                return f"{op} on sm_{gpu}: {own[0] if own else 'it has no CuTe kernel there'}"
+    return None
 
 
 @pytest.hookimpl(wrapper=True)
@@ -44,11 +60,10 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except (dualpath.UnsupportedError, AssertionError) as error:  # A subprocess gives the latter.
-        found = _NO_WARP_MMA_KERNEL.search(f"{error}\n")
-        if not found or "cute" not in (item.funcargs.get(x) for x in ("path", "kernel_path")):
+        limit = known_limit(error)
+        if not limit or "cute" not in (item.funcargs.get(x) for x in ("path", "kernel_path")):
             raise
-        op, arch, limit = found.groups()
-        pytest.skip(f"{op} on {arch}: {limit or 'its CuTe kernel needs a Hopper GPU'}")
+        pytest.skip(limit)
 
 
 @pytest.fixture(autouse=True)

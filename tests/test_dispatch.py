@@ -11,7 +11,8 @@ import dualpath
 from dualpath.cute_kernels.jit.target import target_of
 from dualpath.errors import BuildError
 from dualpath.runtime import architectures, registry
-from tests.support import python, replace_kernels
+from tests.conftest import known_limit
+from tests.support import HAS_GPU, python, replace_kernels
 
 CUTE, TRITON = "cute_attention_sm90", "triton_attention"
 
@@ -289,3 +290,41 @@ def test_auto_takes_triton_where_it_is_faster(monkeypatch, pretend, heads, left,
     replace_kernels(monkeypatch, op, kernels)
     op.function(**given)
     assert paths == [path, "cute", "cute"]
+
+
+@pytest.mark.parametrize(
+    ("op", "gpu", "reason", "is_known"),
+    [
+        ("attention_backward", 120, None, True),
+        ("attention_backward", 90, None, False),
+        ("attention", 120, None, False),
+        ("attention", 120, "head size is 512; the most is 256", True),
+        ("attention", 120, "head size is 128; the most is 64", False),
+        ("attention", 80, "FP8 needs sm_89", True),
+        ("attention", 120, "FP8 needs sm_89", False),
+    ],
+)
+def test_the_suite_skips_only_documented_refusals(op, gpu, reason, is_known):
+    lines = [f"{op} can't take the forced cute path on sm_{gpu}:", "  cute_sm90: it needs a Hopper"]
+    lines += [f"  cute_attention_sm80: {reason}"] if reason else []
+    assert bool(known_limit("\n".join(lines))) == is_known
+
+
+_EXPLAIN = """
+import sys, torch, dualpath
+q = torch.ones(1, 8, 2, 64, dtype=torch.bfloat16)
+assert dualpath.explain("attention", q, q, q).path == "cute"
+assert "cutlass" not in sys.modules
+"""
+_FORK = """
+import multiprocessing
+child = multiprocessing.get_context("fork").Process(target=lambda: torch.ones(1).cuda().item())
+child.start()
+child.join()
+sys.exit(child.exitcode)
+"""
+
+
+@pytest.mark.parametrize("gpu", ["sm_90", "sm_120"])
+def test_explaining_cpu_tensors_leaves_a_forked_child_its_gpu(gpu):
+    python("-c", _EXPLAIN + _FORK * HAS_GPU, DUALPATH_ARCH=gpu)

@@ -1,6 +1,7 @@
 """The documentation's examples run, and its tables are those of the recorded results."""
 
 import re
+import runpy
 
 import pytest
 
@@ -12,12 +13,24 @@ EXAMPLES = {
     f"{page.name}-{i}": code
     for page in PAGES
     for i, code in enumerate(re.findall(r"```python\n(import .*?)```", page.read_text(), re.DOTALL))
-} | {script.name: script.read_text() for script in (ROOT / "examples").glob("*.py")}
+}
+# These need arguments or several processes, and have tests of their own.
+ELSEWHERE = {"context_parallel.py", "train_llama.py"}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name):
     exec(compile(EXAMPLES[name], name, "exec"), {})
+
+
+@pytest.mark.parametrize("name", sorted({x.name for x in ROOT.glob("examples/[!_]*.py")} - ELSEWHERE))
+def test_script(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    assert capsys.readouterr().out
+
+
+def test_the_other_scripts_have_tests():
+    assert all((ROOT / "tests" / "examples" / f"test_{name}").exists() for name in ELSEWHERE)
 
 
 @pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-# A rounding error's standard deviation is 0.43 of its bound, so this covers noise that spreads over
-# many features. Noise along a single direction gets two more bounds, which makes six deviations.
-_SPREAD = 0.6
+# A rounding error's standard deviation is 0.43 of its bound. Noise that spreads over many features
+# has a norm close to that, while noise along a single direction needs room for rare large values.
+_SPREAD, _SIX_SIGMA = 0.6, 2.6
 _POSITION_BLOCKS = 32
 
 
@@ -35,14 +35,19 @@ def tolerance(
 
     direction = (apart / distance[..., None]).nan_to_num(0.0)
     terms = errors * (direction @ vectors.mT)
-    random_walk, worst_case = terms.norm(dim=-1), terms.abs().sum(-1)
-    shared = torch.maximum(random_walk, terms.sum(-1).abs())
+    random_walk, total, worst_case = terms.norm(dim=-1), terms.sum(-1).abs(), terms.abs().sum(-1)
+
+    def allowed(over_runs: Tensor) -> Tensor:
+        cancelled = (over_runs.square() - total.square()).clamp(min=0).sqrt()
+        return spread + torch.minimum(random_walk + total + _SIX_SIGMA * cancelled, worst_case)
+
     # Sorting is slow, so it is left for the rows that need it.
-    rows = distance > (0 if thorough else spread + torch.minimum(random_walk + shared, worst_case))
+    over_runs = random_walk.clone()
+    rows = distance > (0 if thorough else allowed(over_runs))
     if rows.any():
         order = weights[rows].argsort(dim=-1, stable=True)
-        shared[rows] = _largest_over_runs(terms[rows].gather(-1, order)[..., None])
-    return spread + torch.minimum(random_walk + shared, worst_case)
+        over_runs[rows] = _largest_over_runs(terms[rows].gather(-1, order)[..., None])
+    return allowed(over_runs)
 
 
 def _by_position(errors: Tensor, vectors: Tensor) -> Tensor:

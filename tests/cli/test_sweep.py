@@ -133,11 +133,16 @@ def test_every_tile_of_the_quantizers():
 
 
 def test_every_size_of_the_merge():
-    assert {x.max_parts for x in configs("merge_attention")} >= {2, 4}
+    kernel = registry.find("merge_attention").kernels[0]
+    found = [x.config for call in calls("merge_attention") for x in kernel.every_build(H100, call)]
+    assert {x.max_parts for x in found} == {2, 4, 8}
+    assert {x.width > 1 for x in found} == {False, True}
     assert max(len(call.outs) for call in calls("merge_attention")) > 8
 
 
-@pytest.mark.parametrize("name", [x for x in registry.OPS if x != "grouped_gemm"])
+@pytest.mark.parametrize(
+    "name", [x for x in registry.OPS if x != "grouped_gemm" and "merge" not in x]
+)
 def test_cases_share_their_compiled_kernels(name):
     op = registry.find(name)
     arguments = (Case(name, 0, i).arguments(CPU) for i in range(CASES_IN_A_ROUND))

@@ -2,6 +2,7 @@
 
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from dualpath.cute_kernels.jit import cache, sources
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.errors import BuildError
-from dualpath.runtime import architectures, registry
+from dualpath.runtime import architectures, notices, registry
 from tests.support import ROOT, python
 
 pytestmark = pytest.mark.offline
@@ -80,6 +81,31 @@ def test_damaged_entry_is_a_miss_and_is_replaced(process, tmp_path, damage):
 def test_unwritable_cache_still_runs(process, tmp_path):
     (tmp_path / "cache").touch()
     assert [process(2), process(2)] == [True, True]
+
+
+def test_a_compile_is_announced_once(process, caplog):
+    notices.compiling.cache_clear()
+    process(2), process(3)
+    (record,) = (x for x in caplog.records if x.name == "dualpath")
+    assert "dualpath precompile" in record.message
+    notices.compiling.cache_clear()
+    caplog.clear()
+    process(2)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    "message", ["cudaErrorStreamCaptureInvalidated", "CUDA_ERROR_OUT_OF_MEMORY", "out of memory"]
+)
+def test_a_passing_failure_is_not_remembered(monkeypatch, message):
+    launch = mock.Mock(side_effect=[RuntimeError(message), None])
+    monkeypatch.setattr(cache, "_loaded", {})
+    monkeypatch.setattr(cache, "_failed", {})
+    monkeypatch.setattr(cache, "_load_or_build", lambda _: launch)
+    with pytest.raises(BuildError, match=message):
+        cache.kernel(Build(__name__, 2, SM90)).launch()
+    cache.kernel(Build(__name__, 2, SM90)).launch()
+    assert launch.call_count == 2 and not cache.failures()
 
 
 @pytest.mark.parametrize("step", ["build", "load"])

@@ -131,6 +131,7 @@ def test_empty(path, rows, heads, lengths):
 
 
 @pytest.mark.gpu
+@pytest.mark.huge
 @pytest.mark.usefixtures("gigabytes")
 def test_rows_past_2_to_the_31_elements(kernel_path):
     x = uneven([(0, 130)])

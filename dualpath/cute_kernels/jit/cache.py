@@ -74,7 +74,7 @@ def is_dormant(device: torch.device) -> bool:
 
     Importing it starts the CUDA driver, after which a forked child can't use the GPU.
     """
-    if device.type == "cuda" or "cutlass" in sys.modules:
+    if device.type == "cuda" or "cutlass" in sys.modules or unavailable.cache_info().currsize:
         return False
     return all(importlib.util.find_spec(name.partition(".")[0]) for name in _PACKAGES)
 

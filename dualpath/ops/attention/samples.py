@@ -28,14 +28,14 @@ PACKED_VARIANTS = (
     _variant(128, heads=(8, 2), batch="decodes", page_size=16),
     _variant(128, heads=(8, 2), batch="decodes", operands="fp8", page_size=64, fp8_out=False),
     _variant(128, operands="mxfp8", fp8_out=False),
-    _variant(64, heads=(8, 2), window=(100, 0), out=True),
+    _variant(64, heads=(8, 2), window=(30, 0), out=True),
     _variant(256, operands="fp8", fp8_out=True),
     _variant(512, batch="decodes"),
 )
 DENSE_VARIANTS = (
     _variant(192, 128, heads=(8, 2), dtype=torch.bfloat16, padded=True, out=False),
     _variant(256, batch="decodes"),
-    _variant(72, window=(200, 15)),
+    _variant(72, window=(40, 15)),
     _variant(192, 128, operands="mxfp8", fp8_out=False),
     _variant(256, operands="mxfp8"),
     _variant(192),
@@ -46,10 +46,10 @@ PACKED_BACKWARD_VARIANTS = (
     _variant(128, heads=(8, 2), dtype=torch.bfloat16, batch="waves", deterministic=False),
     _variant(64, heads=(8, 2), dtype=torch.float16, batch="few keys", sinks=True, dlse=True),
     _variant(192, 128, heads=(3, 1), softcap=30.0, deterministic=True),
-    _variant(320, window=(200, 15)),
+    _variant(320, window=(40, 15)),
 )
 DENSE_BACKWARD_VARIANTS = (
-    _variant(64, dtype=torch.bfloat16, window=(100, 0), padded=True, deterministic=True),
+    _variant(64, dtype=torch.bfloat16, window=(30, 0), padded=True, deterministic=True),
     _variant(256, sinks=True),
 )
 

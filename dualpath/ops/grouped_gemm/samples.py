@@ -11,6 +11,7 @@ from dualpath.formats import MXFP8, NVFP4, BlockFP8, Format, QuantizedTensor
 from dualpath.ops.grouped_gemm.validate import DTYPES
 from dualpath.ops.quantize.api import quantize
 from dualpath.runtime import settings
+from dualpath.specs.buffers import round_up
 from dualpath.verify.draw import Draw
 
 _FORMATS = (
@@ -29,7 +30,7 @@ VARIANTS: tuple[dict[str, Any], ...] = (
             MXFP8(swizzle=rows == _MOST_ROWS[2]),
         )
     ),
-    {"format": BlockFP8((128, 128)), "most_rows": _MOST_ROWS[0]},
+    {"format": BlockFP8((128, 128)), "most_rows": _MOST_ROWS[0], "features": 128},
     {"format": BlockFP8(), "most_rows": _MOST_ROWS[2]},
 )
 WEIGHT_GRADIENT_VARIANTS = (
@@ -51,7 +52,8 @@ def typical_weight_gradient(device: torch.device) -> dict[str, Any]:
 
 def sample(draw: Draw) -> dict[str, Any]:
     offsets, (a,) = _grouped_rows(draw, 1)
-    shape, fmt = (len(offsets), _extent(draw), a.shape[1]), draw.option("format", _FORMATS)
+    features, fmt = _extent(draw), draw.option("format", _FORMATS)
+    shape = len(offsets), round_up(features, draw.option("features", [32, 128])), a.shape[1]
     weights = (draw.normal(*shape) / a.shape[1] ** 0.5).to(a)
     if fmt is None:
         b = weights.mT.contiguous() if draw.flag("by_column") else weights.mT

@@ -34,8 +34,8 @@ _OF_ACTIVATIONS = (
     _variant(MXFP8(columnwise=True), **_RAGGED),
 )
 _OF_QUANTIZERS = (
-    _variant(_BOTH, extra_rows=37),
-    _variant(_RECIPE, grouped=True),
+    _variant(_BOTH, extra_rows=37, columnwise=False),
+    _variant(_RECIPE, grouped=True, columnwise=True),
     _variant(BlockFP8(columnwise=True), torch.float16, grouped=True),
     _variant(NVFP4(columnwise=True, swizzle=True, block_2d=True), torch.float32),
     _variant(_SQUARES, **_RAGGED),
@@ -75,7 +75,7 @@ def sample(name: str, draw: Draw) -> dict[str, Any]:
         assert fmt is not None
         directions = [False] * fmt.rowwise + [True] * fmt.columnwise
         qt = random_bytes(fmt, rows, columns, draw.generator, device, sizes)
-        return {"qt": qt, "dtype": dtype, "columnwise": rng.choice(directions)}
+        return {"qt": qt, "dtype": dtype, "columnwise": draw.option("columnwise", directions)}
 
     def matrix(width: int) -> Tensor:
         skipped = draw.option("skipped", [0, 0, 0, 8, 1])

@@ -189,6 +189,7 @@ def test_views_and_an_expanded_output_gradient(path):
     batch.verify_gradients(gradients, (ones, None))
 
 
+@pytest.mark.huge
 @pytest.mark.usefixtures("gigabytes")
 def test_rows_past_2_to_the_31(path):
     batch = Batch.of([2, 32], heads=(2, 2))

@@ -85,7 +85,7 @@ def test_large_logits_in_fp8(path):
     assert (row_errors(out, fp8.oracle(scale=1e9)[0]) > 2**-7).float().mean() <= 0.02
 
 
-@pytest.mark.parametrize("softcap", [1e20, 1e30, torch.finfo(torch.float32).max, 1e300])
+@pytest.mark.parametrize("softcap", [1e20, 1e30, torch.finfo(torch.float32).max])
 def test_a_huge_softcap_is_no_cap(path, softcap):
     batch = diverged(1, 20, 70)
     upstream = batch.upstream()

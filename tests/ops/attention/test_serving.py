@@ -8,6 +8,7 @@ from dualpath import dispatch
 from dualpath.integrations import flash_attn, flash_attn_3, flash_attn_4
 from dualpath.runtime import architectures, registry
 from dualpath.verify import crosscheck
+from dualpath.verify.comparison import failures
 from tests.support import DEVICE, HAS_GPU, Batch, assert_same, ints, plant
 from tests.support.serving import E4M3, E5M2, in_fp8, paged, rounded_weights_bounds, verify_fp8
 
@@ -37,6 +38,7 @@ def test_pages_change_no_bit(path, page_size, options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("page_stride", [2**28, 2**31 + 2**12])
+@pytest.mark.huge
 @pytest.mark.usefixtures("gigabytes")
 def test_pages_past_2_to_the_31_elements(kernel_path, page_stride):
     batch, pages = Batch.of([3], [30], heads=(8, 2), dims=(128, 128)), 2**31 // page_stride + 2
@@ -179,13 +181,13 @@ def test_debug_mode_allows_weights_in_fp8_to_the_cute_kernel_alone(kind):
     call = dispatch.prepare(op, *fp8.qkv, **fp8.prefixes, **UNSCALED)
     truth = crosscheck.result_of(op, architectures.of(DEVICE), call, op.reference)
     q, k, v = (x[:, 0].float() for x in fp8.qkv)
-    logits = q @ k.T * call.scale
+    logits = q @ k.T * call.softmax_scale
     weights = (logits - logits.amax(1, keepdim=True)).exp() * 270
     out = (weights.to(E4M3).float() @ v / weights.sum(1, keepdim=True))[:, None].bfloat16()
 
     def differs(path, out):
         result = truth._replace(path=path, outputs=truth.outputs._replace(out=out))
-        return bool(op.differences(call, result, truth))
+        return bool(failures(op.checks.differences(call, result, truth)))
 
     assert not differs("cute", out)
     assert differs("cute", out + 0.25)

@@ -93,6 +93,7 @@ def test_strided_features_run_on_triton(allocations):
         batch.verify(with_operands(batch, *transposed[:3]).run(out=transposed[3]))
 
 
+@pytest.mark.huge
 @pytest.mark.usefixtures("gigabytes")
 def test_rows_past_2_to_the_31(path):
     batch = Batch.of([2, 32], heads=(2, 2))

@@ -63,6 +63,7 @@ def test_nothing_synchronises(kernel_path):
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 
+@pytest.mark.huge
 @pytest.mark.usefixtures("gigabytes")
 def test_offsets_past_2_to_the_31(kernel_path):
     """In `a`, the result and the weights, and in the weight gradient's operands."""

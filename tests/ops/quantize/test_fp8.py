@@ -213,6 +213,7 @@ def test_fake_quantize_passes_the_gradient_through(path):
     assert_same_bits(x.grad, dy)
 
 
+@pytest.mark.huge
 @pytest.mark.usefixtures("gigabytes")
 def test_rows_past_2_to_the_31(kernel_path):
     x = varied(34, 64)

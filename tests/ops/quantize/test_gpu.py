@@ -63,6 +63,7 @@ def test_fast_reciprocal_equals_the_division_for_every_value_it_gets(kernel_path
 
 
 @pytest.mark.parametrize("shape", [(80_000, 36_864), (65_600 * 32, 64)], ids=str)
+@pytest.mark.huge
 @pytest.mark.usefixtures("gigabytes")
 def test_last_rows_of_a_huge_tensor(kernel_path, shape):
     x = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_()

@@ -128,6 +128,7 @@ def test_no_synchronisation_and_the_current_stream(kernel_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(120_064, 36_864), (65_600 * 128, 16)], ids=str)
+@pytest.mark.huge
 @pytest.mark.usefixtures("gigabytes")
 def test_last_group_of_a_huge_tensor(kernel_path, shape):
     """The first has more than 2^31 bytes of data in each direction."""
