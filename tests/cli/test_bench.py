@@ -57,7 +57,7 @@ def test_a_mismatch_is_reported(script, monkeypatch, capsys):
 def test_the_layer_is_valid_whatever_its_sizes():
     layer = bench._LAYER | {"lengths": [5, 2], "heads": [2, 1], "head_dim": 8, "width": 3}
     seen = []
-    with bench.watching_calls(lambda op, _: seen.append(op.name)):
+    with bench.dispatch.watching(lambda op, _: seen.append(op.name)):
         bench._run_layer(bench.argparse.Namespace(**layer), torch.device("cpu"))
     assert len(seen) == 8
 

@@ -129,7 +129,7 @@ def test_dump_keeps_values_and_layout(kernel_path, monkeypatch, tmp_path, batch)
             batch.run(causal=True)
     first, _second = (tmp_path / "new").iterdir()
     name, arguments = dumps.load(first, DEVICE)
-    assert (name, arguments["window"]) == ("varlen_attention", (None, 0))
+    assert (name, arguments["causal"]) == ("varlen_attention", True)
     assert (arguments["k"].stride(), arguments["k"].storage_offset()) == (batch.k.stride(), 128)
     assert_same(arguments["k"][:29], batch.k[:29])
 

@@ -139,7 +139,7 @@ def test_the_reference_judges_where_triton_is_missing(ran, monkeypatch):
         small().check()
 
 
-@pytest.mark.parametrize("build", [None, lambda _, call: Build("module", call.batch, SM90)])
+@pytest.mark.parametrize("build", [None, lambda _, call: Build("module", int(call.batch), SM90)])
 def test_a_kernel_that_cannot_be_tried_is_not_chosen(ran, build):
     replace_kernel(build=build)
     with pytest.warns(dualpath.FallbackWarning, match="has no first-use check"):

@@ -179,13 +179,13 @@ def test_debug_mode_allows_weights_in_fp8_to_the_cute_kernel_alone(kind):
     call = dispatch.prepare(op, *fp8.qkv, **fp8.prefixes, **UNSCALED)
     truth = crosscheck.result_of(op, architectures.of(DEVICE), call, op.reference)
     q, k, v = (x[:, 0].float() for x in fp8.qkv)
-    logits = q @ k.T * call.scale
+    logits = q @ k.T * call.softmax_scale
     weights = (logits - logits.amax(1, keepdim=True)).exp() * 270
     out = (weights.to(E4M3).float() @ v / weights.sum(1, keepdim=True))[:, None].bfloat16()
 
     def differs(path, out):
         result = truth._replace(path=path, outputs=truth.outputs._replace(out=out))
-        return bool(op.differences(call, result, truth))
+        return bool(op.checks.differences(call, result, truth))
 
     assert not differs("cute", out)
     assert differs("cute", out + 0.25)
