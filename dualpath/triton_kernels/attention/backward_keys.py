@@ -1,92 +1,128 @@
-"""dK and dV. A unit is a tile of keys, against one part of the queries of all heads that see it."""
+"""Computes dK and dV on the transposed problem, so scores here are keys by queries.
+
+A work tile is a tile of keys, against one of `parts` runs of the queries that see it, over all the
+query heads of its KV head. To the scheduler and in the outputs, each part is a head of its own.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.attention import gradients, operands
-from dualpath.triton_kernels.attention import scheduler as units
+from dualpath.triton_kernels.attention import gradients, mask, operands, scheduler
 from dualpath.triton_kernels.attention.metadata import QUEUES
 from dualpath.triton_kernels.attention.operands import (
+    HeadChunks,
+    Operand,
+    consecutive_rows,
     load_rows,
     make_operand,
     row_pointers,
     store_rows,
 )
 from dualpath.triton_kernels.attention.padding import clear_padding
+from dualpath.triton_kernels.attention.work_tile import WorkTile
+
+
+class Inputs(NamedTuple):
+    """What the loop over a work tile's queries reads."""
+
+    k_tile: HeadChunks
+    v_tile: tl.tensor
+    q: Operand
+    dout: Operand
+    lse_log2: tl.tensor  # This and `deltas` point to the batch entry's (head, token) values.
+    deltas: tl.tensor
+    rows_q: tl.tensor
+    scale: tl.tensor
+
+
+class Accumulators(NamedTuple):
+    dk: HeadChunks
+    dv: tl.tensor
 
 
 @triton.jit
 def _step(
-    sums: tl.tuple,
-    keys: tl.tuple,
-    queries: tl.tuple,
+    acc: Accumulators,
+    inputs: Inputs,
+    work: WorkTile,
+    tile_mask: mask.TileMask,
     head: tl.tensor,
     first: tl.tensor,
+    end: tl.tensor,
     MASKED: tl.constexpr,
     WITH_DK: tl.constexpr,
     WITH_DV: tl.constexpr,
     SHAPE: tl.constexpr,
-) -> tl.tuple:
-    """Matrices are transposed here: keys by queries."""
-    dk, dv = sums
-    k, values, seen, scales = keys
-    q, dout, lse, deltas, rows_q, entry, q_row, end = queries
+) -> Accumulators:
+    """Adds one head's tile of queries that starts at `first` to dK, dV or both."""
+    dk, dv = acc
+    q, dout, entry = inputs.q, inputs.dout, work.entry
     columns = tl.arange(0, SHAPE.columns)
     present = columns < (end - first if MASKED else SHAPE.columns)
-    row = q_row + first
-    q_rows = operands.consecutive_rows(q, entry, row, head, columns, SHAPE.huge_strides)
-    dout_rows = operands.consecutive_rows(dout, entry, row, head, columns, SHAPE.huge_strides)
-    place = head.to(tl.int64) * rows_q + row
-    tile = operands.load_pieces(q, q_rows, present, SHAPE)
+    row = work.k_row + first  # The transposed problem's keys are the queries.
+    q_rows = consecutive_rows(q, entry, row, head, columns, SHAPE.huge_strides)
+    dout_rows = consecutive_rows(dout, entry, row, head, columns, SHAPE.huge_strides)
+    offset = head.to(tl.int64) * inputs.rows_q + row
+    q_tile = operands.load_chunks(q, q_rows, present, SHAPE)
     dout_tile = load_rows(dout, dout_rows, present, 0, SHAPE.width_v, SHAPE.head_dim_v)
-    row_lse = tl.load(lse + place + columns, present, 0.0)
-    scores = operands.product_of_pieces(k, tile, SHAPE)
-    weights, slope = gradients.weights_and_slope(scores, row_lse[None, :], scales, SHAPE)
+    lse_log2 = tl.load(inputs.lse_log2 + offset + columns, present, 0.0)
+    scores = operands.scores_of(inputs.k_tile, q_tile, SHAPE)
+    position = mask.Position(work.sequence, head, work.token, first)
+    p, derivative = gradients.probabilities(
+        scores, lse_log2[None, :], inputs.scale, tile_mask, position, True, SHAPE
+    )
     if MASKED:
-        weights = tl.where(units.visible(seen, first, SHAPE.columns), weights, 0.0)
+        p = tl.where(mask.visible(tile_mask, position, True, SHAPE), p, 0.0)
     if WITH_DV:
-        dv = tl.dot(weights.to(dout_tile.dtype), dout_tile, dv)
+        dv = tl.dot(p.to(dout_tile.dtype), dout_tile, dv)
     if WITH_DK:
-        delta = tl.load(deltas + place + columns, present, 0.0)
-        dscores = weights * slope * (tl.dot(values, tl.trans(dout_tile)) - delta[None, :])
-        dk = gradients.add_to_pieces(dk, dscores, tile, SHAPE)
-    return dk, dv
+        delta = tl.load(inputs.deltas + offset + columns, present, 0.0)
+        ds = p * derivative * (tl.dot(inputs.v_tile, tl.trans(dout_tile)) - delta[None, :])
+        dk = gradients.accumulate(dk, ds, q_tile, SHAPE)
+    return Accumulators(dk, dv)
 
 
 @triton.jit
-def _sum_over_queries(
-    keys: tl.tuple,
-    queries: tl.tuple,
-    bounds: tl.tuple,
+def _mainloop(
+    inputs: Inputs,
+    work: WorkTile,
+    tile_mask: mask.TileMask,
+    query_range: mask.KeyRange,
     first_head: tl.tensor,
     group: tl.tensor,
     WITH_DK: tl.constexpr,
     WITH_DV: tl.constexpr,
     SHAPE: tl.constexpr,
-) -> tl.tuple:
+) -> Accumulators:
+    """Runs the query tiles that need no mask, and then those on either side of them."""
     ROWS: tl.constexpr = SHAPE.rows
     WIDTH_V: tl.constexpr = SHAPE.width_v
-    sums = (gradients.zero_pieces(SHAPE), tl.zeros([ROWS, WIDTH_V], tl.float32))
-    before, clear, masked = units.count_tiles(bounds, SHAPE.columns, group)
+    acc = Accumulators(gradients.zero_chunks(SHAPE), tl.zeros([ROWS, WIDTH_V], tl.float32))
+    begin, end = query_range.begin, query_range.end
+    tiles = mask.count_tiles(query_range, SHAPE.columns, group)
     # Heads and tiles share a loop, so that its pipeline fills only once.
-    for step in range(clear * group):
-        first = bounds[0] + (before + step // group) * SHAPE.columns
+    for step in range(tiles.unmasked * group):
+        first = begin + (tiles.first_unmasked + step // group) * SHAPE.columns
         head = first_head + step % group
-        sums = _step(sums, keys, queries, head, first, False, WITH_DK, WITH_DV, SHAPE)
-    for step in range(masked * group):
-        first = bounds[0] + units.masked_tile(step // group, before, clear) * SHAPE.columns
+        acc = _step(acc, inputs, work, tile_mask, head, first, end, False, WITH_DK, WITH_DV, SHAPE)
+    for step in range(tiles.masked * group):
+        first = begin + mask.masked_tile(tiles, step // group) * SHAPE.columns
         head = first_head + step % group
-        sums = _step(sums, keys, queries, head, first, True, WITH_DK, WITH_DV, SHAPE)
-    return sums
+        acc = _step(acc, inputs, work, tile_mask, head, first, end, True, WITH_DK, WITH_DV, SHAPE)
+    return acc
 
 
 @triton.jit
-def _part_of(bounds: tl.tuple, part: tl.tensor, parts: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
-    begin, clear_begin, clear_end, end = bounds
-    share = tl.cdiv(tl.maximum(end - begin, 0), parts * SHAPE.columns) * SHAPE.columns
+def _own_queries(
+    query_range: mask.KeyRange, part: tl.tensor, parts: tl.tensor, COLUMNS: tl.constexpr
+) -> mask.KeyRange:
+    """Cuts the range of queries to this part's share, which is a whole number of tiles."""
+    begin, end = query_range.begin, query_range.end
+    share = tl.cdiv(tl.maximum(end - begin, 0), parts * COLUMNS) * COLUMNS
     begin += part * share
-    end = tl.minimum(end, begin + share)
-    return begin, clear_begin, tl.minimum(clear_end, end), end
+    return mask.narrow(query_range, begin, tl.minimum(end, begin + share))
 
 
 @triton.jit(
@@ -118,49 +154,44 @@ def attention_backward_keys(
     heads = kv_heads * parts
     dk = operands.contiguous_operand(dk_data, rows_k, heads, SHAPE.head_dim)
     dv = operands.contiguous_operand(dv_data, rows_k, heads, SHAPE.head_dim_v)
-    transposed = (batch, dense, rows_k, rows_q, heads, 1, bottom_right, right, left, in_cache)
+    options = mask.Options(mask.Window(bottom_right, left, right), softcap)
+    transposed = scheduler.Problem(batch, dense, rows_k, rows_q, heads, 1, in_cache, options)
 
     for turn in tl.range(QUEUES, disable_licm=True):
-        counter, queue_end, position = units.open_queue(workspace, turn)
-        unit = units.claim(counter)
-        while tl.condition(unit < queue_end, disable_licm=True):
-            position, rows, columns, seen, bounds = units.describe(
-                workspace, transposed, unit, position, SHAPE.rows, True
+        counter, queue_end, cursor = scheduler.open_queue(workspace, turn)
+        claimed = scheduler.claim(counter)
+        while tl.condition(claimed < queue_end, disable_licm=True):
+            cursor, work, rows, query_range, tile_mask = scheduler.find_tile(
+                workspace, transposed, claimed, cursor, SHAPE.rows, True
             )
             entry, row, _, live = rows
-            q_row, head, _ = columns
-            kv_head, bounds = head // parts, _part_of(bounds, head % parts, parts, SHAPE)
-            k_tile = operands.load_pieces(k, row_pointers(k, entry, row, kv_head), live, SHAPE)
+            out_head = work.kv_head
+            kv_head = out_head // parts
+            query_range = _own_queries(query_range, out_head % parts, parts, SHAPE.columns)
+            k_tile = operands.load_chunks(k, row_pointers(k, entry, row, kv_head), live, SHAPE)
             v_rows = row_pointers(v, entry, row, kv_head)
-            values = load_rows(v, v_rows, live, 0, SHAPE.width_v, SHAPE.head_dim_v)
-            keys = (k_tile, values, seen, (scale, softcap))
+            v_tile = load_rows(v, v_rows, live, 0, SHAPE.width_v, SHAPE.head_dim_v)
             start = entry.to(tl.int64) * kv_heads * group * rows_q
-            queries = (
-                q,
-                dout,
-                lse_in_base_2 + start,
-                deltas + start,
-                rows_q,
-                entry,
-                q_row,
-                bounds[3],
+            inputs = Inputs(
+                k_tile, v_tile, q, dout, lse_in_base_2 + start, deltas + start, rows_q, scale
             )
 
-            # Wide heads take two passes, since registers hold only one of the sums.
-            AT_ONCE: tl.constexpr = SHAPE.width + SHAPE.tail_width + SHAPE.width_v <= 256
-            dk_sums, dv_sums = _sum_over_queries(
-                keys, queries, bounds, kv_head * group, group, AT_ONCE, True, SHAPE
+            # Wide heads take two passes, since registers hold only one of the accumulators.
+            ONE_PASS: tl.constexpr = SHAPE.width + SHAPE.tail_width + SHAPE.width_v <= 256
+            first_head = kv_head * group
+            acc = _mainloop(
+                inputs, work, tile_mask, query_range, first_head, group, ONE_PASS, True, SHAPE
             )
-            dv_rows = row_pointers(dv, entry, row, head)
-            store_rows(dv, dv_rows, live, dv_sums, SHAPE.width_v, SHAPE.head_dim_v)
-            if not AT_ONCE:
-                dk_sums = _sum_over_queries(
-                    keys, queries, bounds, kv_head * group, group, True, False, SHAPE
-                )[0]
-            unit = units.claim(counter)
-            dk_rows = row_pointers(dk, entry, row, head)
-            gradients.store_pieces(dk, dk_rows, live, dk_sums, scale, SHAPE)
+            dv_rows = row_pointers(dv, entry, row, out_head)
+            store_rows(dv, dv_rows, live, acc.dv, SHAPE.width_v, SHAPE.head_dim_v)
+            if not ONE_PASS:
+                acc = _mainloop(
+                    inputs, work, tile_mask, query_range, first_head, group, True, False, SHAPE
+                )
+            claimed = scheduler.claim(counter)
+            dk_rows = row_pointers(dk, entry, row, out_head)
+            gradients.store_chunks(dk, dk_rows, live, acc.dk, scale, SHAPE)
 
-    all_rows, no_lse = rows_k * tl.where(dense != 0, batch, 1), (deltas, 0, 0, 0)
+    all_rows, no_lse = rows_k * tl.where(dense != 0, batch, 1), Operand(deltas, 0, 0, 0)
     clear_padding(workspace, batch, dk, no_lse, all_rows, rows_k, heads, 1, 0, SHAPE.head_dim)
     clear_padding(workspace, batch, dv, no_lse, all_rows, rows_k, heads, 1, 0, SHAPE.head_dim_v)

@@ -1,47 +1,70 @@
-"""dQ, and the per-row terms that the kernel for dK and dV needs. Units are the forward pass's.
+"""Computes dQ, and the per-row terms that the kernel for dK and dV needs.
 
-Each gradient has one writer, so this path needs no atomics and is always deterministic.
+The work tiles are the forward pass's. Each gradient has one writer, so this path needs no atomics
+and is always deterministic.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.attention import gradients, operands, softmax
-from dualpath.triton_kernels.attention import scheduler as units
+from dualpath.triton_kernels.attention import gradients, mask, operands, scheduler, softmax
 from dualpath.triton_kernels.attention.metadata import QUEUES
-from dualpath.triton_kernels.attention.operands import load_rows, make_operand, row_pointers
+from dualpath.triton_kernels.attention.operands import (
+    HeadChunks,
+    Operand,
+    consecutive_rows,
+    load_rows,
+    make_operand,
+    row_pointers,
+)
 from dualpath.triton_kernels.attention.padding import clear_padding
+from dualpath.triton_kernels.attention.work_tile import WorkTile
+
+
+class Inputs(NamedTuple):
+    """What the loop over a work tile's keys reads."""
+
+    q_tile: HeadChunks
+    dout_tile: tl.tensor
+    lse_log2: tl.tensor
+    delta: tl.tensor  # Each row's `dout . out - dlse`.
+    k: Operand
+    v: Operand
+    scale: tl.tensor
 
 
 @triton.jit
 def _step(
-    dq: tl.tuple,
-    queries: tl.tuple,
-    keys: tl.tuple,
-    seen: tl.tuple,
-    scales: tl.tuple,
+    dq_acc: HeadChunks,
+    inputs: Inputs,
+    work: WorkTile,
+    tile_mask: mask.TileMask,
     first: tl.tensor,
+    end: tl.tensor,
     MASKED: tl.constexpr,
     SHAPE: tl.constexpr,
-) -> tl.tuple:
-    q, dout, lse, delta = queries
-    k, v, entry, k_row, kv_head, end = keys
+) -> HeadChunks:
+    """Adds the tile of keys that starts at `first` to dQ."""
+    k, v, entry, kv_head = inputs.k, inputs.v, work.entry, work.kv_head
     columns = tl.arange(0, SHAPE.columns)
     present = columns < (end - first if MASKED else SHAPE.columns)
-    k_rows = operands.consecutive_rows(
-        k, entry, k_row + first, kv_head, columns, SHAPE.huge_strides
+    row = work.k_row + first
+    k_rows = consecutive_rows(k, entry, row, kv_head, columns, SHAPE.huge_strides)
+    v_rows = consecutive_rows(v, entry, row, kv_head, columns, SHAPE.huge_strides)
+    k_tile = operands.load_chunks(k, k_rows, present, SHAPE)
+    v_tile = load_rows(v, v_rows, present, 0, SHAPE.width_v, SHAPE.head_dim_v)
+    scores = operands.scores_of(inputs.q_tile, k_tile, SHAPE)
+    dp = tl.dot(inputs.dout_tile, tl.trans(v_tile))
+    position = mask.Position(work.sequence, work.head, work.token, first)
+    p, derivative = gradients.probabilities(
+        scores, inputs.lse_log2[:, None], inputs.scale, tile_mask, position, False, SHAPE
     )
-    v_rows = operands.consecutive_rows(
-        v, entry, k_row + first, kv_head, columns, SHAPE.huge_strides
-    )
-    tile = operands.load_pieces(k, k_rows, present, SHAPE)
-    values = load_rows(v, v_rows, present, 0, SHAPE.width_v, SHAPE.head_dim_v)
-    scores = operands.product_of_pieces(q, tile, SHAPE)
-    dweights = tl.dot(dout, tl.trans(values))
-    weights, slope = gradients.weights_and_slope(scores, lse[:, None], scales, SHAPE)
     if MASKED:
-        weights = tl.where(units.visible(seen, first, SHAPE.columns), weights, 0.0)
-    return gradients.add_to_pieces(dq, weights * slope * (dweights - delta[:, None]), tile, SHAPE)
+        p = tl.where(mask.visible(tile_mask, position, False, SHAPE), p, 0.0)
+    ds = p * derivative * (dp - inputs.delta[:, None])
+    return gradients.accumulate(dq_acc, ds, k_tile, SHAPE)
 
 
 @triton.jit(
@@ -76,47 +99,46 @@ def attention_backward_queries(
     v = make_operand(v_data, v_entry, v_token, v_head, v_feature, UNIT)
     dout = make_operand(dout_data, dout_entry, dout_token, dout_head, dout_feature, UNIT)
     out = make_operand(out_data, out_entry, out_token, out_head, out_feature, UNIT)
-    lse = (lse_data, lse_entry, lse_token, lse_head)
-    dlse = (dlse_data, dlse_entry, dlse_token, dlse_head)
+    lse = Operand(lse_data, lse_entry, lse_token, lse_head)
+    dlse = Operand(dlse_data, dlse_entry, dlse_token, dlse_head)
     heads = kv_heads * group
     dq = operands.contiguous_operand(dq_data, rows_q, heads, SHAPE.head_dim)
-    problem = (batch, dense, rows_q, rows_k, kv_heads, group, bottom_right, left, right, in_cache)
+    options = mask.Options(mask.Window(bottom_right, left, right), softcap)
+    problem = scheduler.Problem(batch, dense, rows_q, rows_k, kv_heads, group, in_cache, options)
 
     for turn in tl.range(QUEUES, disable_licm=True):
-        counter, queue_end, position = units.open_queue(workspace, turn)
-        unit = units.claim(counter)
-        while tl.condition(unit < queue_end, disable_licm=True):
-            position, rows, columns, seen, bounds = units.describe(
-                workspace, problem, unit, position, SHAPE.rows, False
+        counter, queue_end, cursor = scheduler.open_queue(workspace, turn)
+        claimed = scheduler.claim(counter)
+        while tl.condition(claimed < queue_end, disable_licm=True):
+            cursor, work, rows, key_range, tile_mask = scheduler.find_tile(
+                workspace, problem, claimed, cursor, SHAPE.rows, False
             )
             entry, row, head, live = rows
-            dout_rows, out_rows = (
-                row_pointers(dout, entry, row, head),
-                row_pointers(out, entry, row, head),
-            )
+            dout_rows = row_pointers(dout, entry, row, head)
+            out_rows = row_pointers(out, entry, row, head)
             dout_tile = load_rows(dout, dout_rows, live, 0, SHAPE.width_v, SHAPE.head_dim_v)
             out_tile = load_rows(out, out_rows, live, 0, SHAPE.width_v, SHAPE.head_dim_v)
             delta = tl.sum(dout_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
             if has_dlse != 0:
                 delta -= tl.load(row_pointers(dlse, entry, row, head), live, 0.0)
-            row_lse = tl.load(row_pointers(lse, entry, row, head), live, 0.0) * softmax.LOG2_E
-            place = (entry.to(tl.int64) * heads + head) * rows_q + row
-            tl.store(lse_in_base_2 + place, row_lse, live)
-            tl.store(deltas + place, delta, live)
+            lse_log2 = tl.load(row_pointers(lse, entry, row, head), live, 0.0) * softmax.LOG2_E
+            offset = (entry.to(tl.int64) * heads + head) * rows_q + row
+            tl.store(lse_in_base_2 + offset, lse_log2, live)
+            tl.store(deltas + offset, delta, live)
 
-            q_tile = operands.load_pieces(q, row_pointers(q, entry, row, head), live, SHAPE)
-            queries = (q_tile, dout_tile, row_lse, delta)
-            keys = (k, v, entry, columns[0], columns[1], bounds[3])
-            before, clear, masked = units.count_tiles(bounds, SHAPE.columns, 1)
-            sums = gradients.zero_pieces(SHAPE)
-            for tile in range(before, before + clear):
-                first = bounds[0] + tile * SHAPE.columns
-                sums = _step(sums, queries, keys, seen, (scale, softcap), first, False, SHAPE)
-            for count in range(masked):
-                first = bounds[0] + units.masked_tile(count, before, clear) * SHAPE.columns
-                sums = _step(sums, queries, keys, seen, (scale, softcap), first, True, SHAPE)
-            unit = units.claim(counter)
-            gradients.store_pieces(dq, row_pointers(dq, entry, row, head), live, sums, scale, SHAPE)
+            q_tile = operands.load_chunks(q, row_pointers(q, entry, row, head), live, SHAPE)
+            inputs = Inputs(q_tile, dout_tile, lse_log2, delta, k, v, scale)
+            tiles = mask.count_tiles(key_range, SHAPE.columns, 1)
+            dq_acc = gradients.zero_chunks(SHAPE)
+            for tile in range(tiles.first_unmasked, tiles.first_unmasked + tiles.unmasked):
+                first = key_range.begin + tile * SHAPE.columns
+                dq_acc = _step(dq_acc, inputs, work, tile_mask, first, key_range.end, False, SHAPE)
+            for index in range(tiles.masked):
+                first = key_range.begin + mask.masked_tile(tiles, index) * SHAPE.columns
+                dq_acc = _step(dq_acc, inputs, work, tile_mask, first, key_range.end, True, SHAPE)
+            claimed = scheduler.claim(counter)
+            dq_rows = row_pointers(dq, entry, row, head)
+            gradients.store_chunks(dq, dq_rows, live, dq_acc, scale, SHAPE)
 
     all_rows = rows_q * tl.where(dense != 0, batch, 1)
     clear_padding(workspace, batch, dq, lse, all_rows, rows_q, heads, 1, 0, SHAPE.head_dim)

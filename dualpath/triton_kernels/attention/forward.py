@@ -1,12 +1,23 @@
-"""Attention forward: persistent programs that claim units from the metadata's counters."""
+"""Attention forward: persistent programs claim work tiles from the workspace's counters."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.attention import metadata, microscaling, operands, serving, softmax
-from dualpath.triton_kernels.attention import scheduler as units
-from dualpath.triton_kernels.attention import split_kv as pieces
+from dualpath.triton_kernels.attention import (
+    mask,
+    metadata,
+    microscaling,
+    operands,
+    scheduler,
+    serving,
+    softmax,
+    split_kv,
+)
 from dualpath.triton_kernels.attention.operands import (
+    HeadChunks,
+    Operand,
     consecutive_rows,
     load_rows,
     make_operand,
@@ -14,114 +25,128 @@ from dualpath.triton_kernels.attention.operands import (
     store_rows,
 )
 from dualpath.triton_kernels.attention.padding import clear_padding
+from dualpath.triton_kernels.attention.work_tile import Rows, WorkTile
+
+
+class Inputs(NamedTuple):
+    """What the loop over a work tile's keys reads. A field that the call doesn't use is `()`."""
+
+    q_tile: HeadChunks
+    k: Operand
+    v: Operand
+    pages: serving.Pages
+    k_scales: microscaling.BlockScales
+    v_scales: microscaling.BlockScales
+    scale: tl.tensor  # The softmax scale, times the FP32 descales of Q and K.
+
+
+class Outputs(NamedTuple):
+    out: Operand
+    lse: Operand
+    write_lse: tl.tensor
 
 
 @triton.jit
 def _step(
-    state: tl.tuple,
-    queries: tl.tuple,
-    keys: tl.tuple,
-    seen: tl.tuple,
-    scales: tl.tuple,
+    state: softmax.State,
+    inputs: Inputs,
+    work: WorkTile,
+    tile_mask: mask.TileMask,
     first: tl.tensor,
+    end: tl.tensor,
     MASKED: tl.constexpr,
     SHAPE: tl.constexpr,
-) -> tl.tuple:
-    """Adds the key tile that starts at `first` to `state` = (unnormalised output, peak, total)."""
-    output, peak, total = state
-    k, v, entry, k_row, kv_head, end, pages, block_scales = keys
-    scale, softcap = scales
+) -> softmax.State:
+    """Adds the tile of keys that starts at `first` to `state`."""
+    k, v, entry, kv_head = inputs.k, inputs.v, work.entry, work.kv_head
     columns = tl.arange(0, SHAPE.columns)
-    # Rows past the end read as 0. A NaN there would survive its weight of 0.
+    # Keys past the end read as 0. A NaN there would survive its probability of 0.
     present = columns < (end - first if MASKED else SHAPE.columns)
     if SHAPE.paged and not SHAPE.page_per_tile:
-        page, row = serving.find_key(pages, first + columns, present)
+        page, row = serving.find_key(inputs.pages, first + columns, present)
         k_rows, v_rows = row_pointers(k, page, row, kv_head), row_pointers(v, page, row, kv_head)
     else:
-        row = k_row + first
+        row = work.k_row + first
         if SHAPE.paged:
-            entry, row = serving.find_key(pages, first, first < end)
+            entry, row = serving.find_key(inputs.pages, first, first < end)
         k_rows = consecutive_rows(k, entry, row, kv_head, columns, SHAPE.huge_strides)
         v_rows = consecutive_rows(v, entry, row, kv_head, columns, SHAPE.huge_strides)
 
-    tile = operands.load_pieces(k, k_rows, present, SHAPE)
+    k_tile = operands.load_chunks(k, k_rows, present, SHAPE)
     if SHAPE.microscaled:
-        tile = microscaling.decode_pieces(tile, block_scales[0], first + columns, present, SHAPE)
+        k_tile = microscaling.decode_chunks(
+            k_tile, inputs.k_scales, first + columns, present, SHAPE
+        )
     else:
-        tile = serving.decode_pieces(tile, SHAPE)
-    scores = operands.product_of_pieces(queries, tile, SHAPE)
-    if SHAPE.softcap:
-        scores, scale = softmax.tanh(scores * (scale / softcap)), softcap
-    elif SHAPE.scale_first:
-        scores, scale = scores * scale, 1.0
+        k_tile = serving.decode_chunks(k_tile, SHAPE)
+    scores = operands.scores_of(inputs.q_tile, k_tile, SHAPE)
+    position = mask.Position(work.sequence, work.head, work.token, first)
+    scores, scale, _ = mask.modify_scores(
+        scores, inputs.scale, tile_mask, position, False, SHAPE.scale_first, SHAPE
+    )
     if MASKED:
-        scores = tl.where(units.visible(seen, first, SHAPE.columns), scores, float("-inf"))
-    weights, correction, peak, total = softmax.update(scores, scale * softmax.LOG2_E, peak, total)
-    values = load_rows(v, v_rows, present, 0, SHAPE.width_v, SHAPE.head_dim_v)
+        scores = tl.where(mask.visible(tile_mask, position, False, SHAPE), scores, float("-inf"))
+    p, rescale, row_max, row_sum = softmax.update(
+        scores, scale * softmax.LOG2_E, state.row_max, state.row_sum
+    )
+    v_tile = load_rows(v, v_rows, present, 0, SHAPE.width_v, SHAPE.head_dim_v)
     if SHAPE.microscaled:
-        values = microscaling.decode_values(values, block_scales[1], first, end, SHAPE)
+        v_tile = microscaling.decode_values(v_tile, inputs.v_scales, first, end, SHAPE)
     else:
-        values = serving.decode(values, SHAPE)
-    return tl.dot(weights.to(values.dtype), values, output * correction[:, None]), peak, total
+        v_tile = serving.decode(v_tile, SHAPE)
+    acc = tl.dot(p.to(v_tile.dtype), v_tile, state.acc * rescale[:, None])
+    return softmax.State(acc, row_max, row_sum)
 
 
 @triton.jit
-def _attend(
-    queries: tl.tuple,
-    keys: tl.tuple,
-    seen: tl.tuple,
-    scales: tl.tuple,
-    bounds: tl.tuple,
+def _mainloop(
+    inputs: Inputs,
+    work: WorkTile,
+    tile_mask: mask.TileMask,
+    key_range: mask.KeyRange,
     SHAPE: tl.constexpr,
-) -> tl.tuple:
-    """Runs the tiles that every row sees whole, and then those on either side of them."""
-    before, clear, masked = units.count_tiles(bounds, SHAPE.columns, 1)
-    ROWS: tl.constexpr = SHAPE.rows
-    WIDTH_V: tl.constexpr = SHAPE.width_v
-    state = (
-        tl.zeros([ROWS, WIDTH_V], tl.float32),
-        tl.full([ROWS], float("-inf"), tl.float32),
-        tl.zeros([ROWS], tl.float32),
-    )
-    for tile in range(before, before + clear):
-        first = bounds[0] + tile * SHAPE.columns
-        state = _step(state, queries, keys, seen, scales, first, False, SHAPE)
-    for count in range(masked):
-        first = bounds[0] + units.masked_tile(count, before, clear) * SHAPE.columns
-        state = _step(state, queries, keys, seen, scales, first, True, SHAPE)
+) -> softmax.State:
+    """Runs the key tiles that need no mask, and then those on either side of them."""
+    tiles = mask.count_tiles(key_range, SHAPE.columns, 1)
+    state = softmax.empty_state(SHAPE.rows, SHAPE.width_v)
+    for tile in range(tiles.first_unmasked, tiles.first_unmasked + tiles.unmasked):
+        first = key_range.begin + tile * SHAPE.columns
+        state = _step(state, inputs, work, tile_mask, first, key_range.end, False, SHAPE)
+    for index in range(tiles.masked):
+        first = key_range.begin + mask.masked_tile(tiles, index) * SHAPE.columns
+        state = _step(state, inputs, work, tile_mask, first, key_range.end, True, SHAPE)
     return state
 
 
 @triton.jit
-def _write(
-    state: tl.tuple,
-    rows: tl.tuple,
-    results: tl.tuple,
+def _epilogue(
+    state: softmax.State,
+    rows: Rows,
+    outputs: Outputs,
     v_factor: tl.tensor,
     sinks: tl.tensor,
+    sinks_stride: tl.tensor,
     out_scale: tl.tensor,
     amax: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    output, peak, total = state
-    entry, row, head, live = rows
-    out, lse, write_lse, sinks_stride = results
+    """Normalises the accumulator, and stores the output and the LSE."""
     if sinks is None:
-        sink = tl.zeros_like(total) - float("inf")
+        sink = tl.zeros_like(state.row_sum) - float("inf")
     else:
-        sink = tl.load(sinks + head.to(tl.int64) * sinks_stride).to(tl.float32)
-    factor, row_lse = softmax.finish(peak, total, sink)
+        sink = tl.load(sinks + rows.head.to(tl.int64) * sinks_stride).to(tl.float32)
+    factor, lse = softmax.finish(state.row_max, state.row_sum, sink)
     if SHAPE.descaled:
-        factor = tl.where(total == 0, 0.0, factor * v_factor)
-    result = output * factor[:, None]
+        factor = tl.where(state.row_sum == 0, 0.0, factor * v_factor)
+    result = state.acc * factor[:, None]
     if amax is not None:
-        serving.raise_amax(amax, result, live)
+        serving.update_amax(amax, result, rows.live)
     if SHAPE.out_exponent_bits:
         result = serving.encode(result, out_scale, SHAPE)
-    out_rows = row_pointers(out, entry, row, head)
-    store_rows(out, out_rows, live, result, SHAPE.width_v, SHAPE.head_dim_v)
-    if write_lse != 0:
-        tl.store(row_pointers(lse, entry, row, head), row_lse, live)
+    out_rows = row_pointers(outputs.out, rows.entry, rows.row, rows.head)
+    store_rows(outputs.out, out_rows, rows.live, result, SHAPE.width_v, SHAPE.head_dim_v)
+    if outputs.write_lse != 0:
+        tl.store(row_pointers(outputs.lse, rows.entry, rows.row, rows.head), lse, rows.live)
 
 
 @triton.jit(
@@ -170,61 +195,76 @@ def attention_forward(
     k = make_operand(k_data, k_entry, k_token, k_head, k_feature, SHAPE.stride_unit)
     v = make_operand(v_data, v_entry, v_token, v_head, v_feature, SHAPE.stride_unit)
     out = make_operand(out_data, out_entry, out_token, out_head, out_feature, SHAPE.stride_unit)
-    lse = (lse_data, lse_entry, lse_token, lse_head)
-    problem = (batch, dense, rows_q, rows_k, kv_heads, group, bottom_right, left, right, in_cache)
-    results = (out, lse, write_lse, sinks_stride)
-    ring = (partials, metadata.ring_counters(workspace, batch), slots)
+    lse = Operand(lse_data, lse_entry, lse_token, lse_head)
+    options = mask.Options(mask.Window(bottom_right, left, right), softcap)
+    problem = scheduler.Problem(batch, dense, rows_q, rows_k, kv_heads, group, in_cache, options)
+    outputs = Outputs(out, lse, write_lse)
+    buffer = split_kv.SlotBuffer(partials, metadata.slot_counters(workspace, batch), slots)
     if SHAPE.exponent_bits:
-        of_q, of_k = (q_descale, q_row, q_column, q_byte), (k_descale, k_row, k_column, k_byte)
-        of_v = (v_descale, v_row, v_column, v_byte)
-    MERGED_ROWS: tl.constexpr = SHAPE.rows // pieces.MERGE_STEPS
+        q_descales = serving.Descales(q_descale, q_row, q_column, q_byte)
+        k_descales = serving.Descales(k_descale, k_row, k_column, k_byte)
+        v_descales = serving.Descales(v_descale, v_row, v_column, v_byte)
+    MERGED_ROWS: tl.constexpr = SHAPE.rows // split_kv.MERGE_STEPS
 
     # Addresses hoisted out of these two loops would take registers from the loops over keys.
     for turn in tl.range(metadata.QUEUES, disable_licm=True):
-        counter, queue_end, position = units.open_queue(workspace, turn)
-        unit = units.claim(counter)
-        while tl.condition(unit < queue_end, disable_licm=True):
-            position, rows, columns, seen, bounds, piece = units.describe_piece(
-                workspace, problem, unit, position, SHAPE.rows
+        counter, queue_end, cursor = scheduler.open_queue(workspace, turn)
+        claimed = scheduler.claim(counter)
+        while tl.condition(claimed < queue_end, disable_licm=True):
+            cursor, work, rows, key_range, tile_mask, split = scheduler.find_split(
+                workspace, problem, claimed, cursor, SHAPE.rows
             )
             entry, row, head, live = rows
-            queries = operands.load_pieces(q, row_pointers(q, entry, row, head), live, SHAPE)
-            first_key, kv_head, sequence = columns
-            span = metadata.span_of(workspace, sequence)
-            pages, block_scales, unit_scale, v_factor = (0, 0, 0, 0), (0, 0), scale, 1.0
+            q_tile = operands.load_chunks(q, row_pointers(q, entry, row, head), live, SHAPE)
+            span = metadata.span_of(workspace, work.sequence)
+            pages: tl.tuple = ()
+            k_scales: tl.tuple = ()
+            v_scales: tl.tuple = ()
+            qk_scale, v_factor = scale, 1.0
             if SHAPE.paged:
-                own_table = table + sequence.to(tl.int64) * table_row
-                pages = (own_table, table_column, last_page, page_bits)
+                own_table = table + work.sequence.to(tl.int64) * table_row
+                pages = serving.Pages(own_table, table_column, last_page, page_bits)
             if SHAPE.descaled:
-                queries = serving.decode_pieces(queries, SHAPE)
-                unit_scale *= serving.descale(of_q, sequence, kv_head)
-                unit_scale *= serving.descale(of_k, sequence, kv_head)
-                v_factor = serving.descale(of_v, sequence, kv_head)
+                q_tile = serving.decode_chunks(q_tile, SHAPE)
+                qk_scale *= serving.load_descale(q_descales, work.sequence, work.kv_head)
+                qk_scale *= serving.load_descale(k_descales, work.sequence, work.kv_head)
+                v_factor = serving.load_descale(v_descales, work.sequence, work.kv_head)
             if SHAPE.microscaled:
                 token = row + entry * rows_q - tl.load(span + metadata.Q_START)
-                q_scales = microscaling.scales_of(of_q, head, tl.load(span + metadata.Q_SCALE_TILE))
-                queries = microscaling.decode_pieces(queries, q_scales, token, live, SHAPE)
-                k_tile = tl.load(span + metadata.K_SCALE_TILE)
-                block_scales = (
-                    microscaling.scales_of(of_k, kv_head, k_tile),
-                    microscaling.scales_of(of_v, kv_head, k_tile),
-                )
+                q_scale_tile = tl.load(span + metadata.Q_SCALE_TILE)
+                q_scales = microscaling.scales_of(q_descales, head, q_scale_tile)
+                q_tile = microscaling.decode_chunks(q_tile, q_scales, token, live, SHAPE)
+                k_scale_tile = tl.load(span + metadata.K_SCALE_TILE)
+                k_scales = microscaling.scales_of(k_descales, work.kv_head, k_scale_tile)
+                v_scales = microscaling.scales_of(v_descales, work.kv_head, k_scale_tile)
                 # Key tiles start where V's blocks do.
-                bounds = (bounds[0] & -microscaling.BLOCK, bounds[1], bounds[2], bounds[3])
-            bounds = pieces.own_bounds(bounds, piece, SHAPE.columns)
-            keys = (k, v, entry, first_key, kv_head, bounds[3], pages, block_scales)
-            state = _attend(queries, keys, seen, (unit_scale, softcap), bounds, SHAPE)
-            unit = units.claim(counter)
+                key_range = mask.align_begin(key_range, microscaling.BLOCK)
+            key_range = split_kv.own_keys(key_range, split, SHAPE.columns)
+            inputs = Inputs(q_tile, k, v, pages, k_scales, v_scales, qk_scale)
+            state = _mainloop(inputs, work, tile_mask, key_range, SHAPE)
+            claimed = scheduler.claim(counter)
 
-            if piece[2] == 1:
-                _write(state, rows, results, v_factor, sinks, out_scale, amax, SHAPE)
-            elif pieces.hand_in(ring, piece, state, live, SHAPE):
+            if split.splits == 1:
+                _epilogue(
+                    state, rows, outputs, v_factor, sinks, sinks_stride, out_scale, amax, SHAPE
+                )
+            elif split_kv.store_partial(buffer, split, state, live, SHAPE):
                 for first in range(0, tl.load(span + metadata.Q_LENGTH) * group, MERGED_ROWS):
-                    pair = first + tl.arange(0, MERGED_ROWS)
-                    some = units.rows_of_first_tile(workspace, problem, columns, pair)
-                    merged = pieces.merge(ring, piece, pair, some[3], SHAPE)
-                    _write(merged, some, results, v_factor, sinks, out_scale, amax, SHAPE)
-                pieces.free_slots(ring, piece)
+                    tile_row = first + tl.arange(0, MERGED_ROWS)
+                    merged_rows = scheduler.rows_of_first_tile(workspace, problem, work, tile_row)
+                    merged = split_kv.merge(buffer, split, tile_row, merged_rows.live, SHAPE)
+                    _epilogue(
+                        merged,
+                        merged_rows,
+                        outputs,
+                        v_factor,
+                        sinks,
+                        sinks_stride,
+                        out_scale,
+                        amax,
+                        SHAPE,
+                    )
+                split_kv.free_slots(buffer, split)
 
     all_rows, heads = rows_q * tl.where(dense != 0, batch, 1), kv_heads * group
     clear_padding(

@@ -1,10 +1,11 @@
-"""The setup kernel, and the look-ups in what it writes. The layout is in `specs`."""
+"""The setup kernel, and look-ups in the workspace that `specs.attention_metadata` lays out."""
 
 import triton
 import triton.language as tl
 
 from dualpath.specs import attention_metadata as layout
 from dualpath.specs.sequence_scales import TILE
+from dualpath.triton_kernels.attention import mask
 
 NEXT_WORK_TILE = tl.constexpr(layout.NEXT_WORK_TILE)
 QUEUE_END = tl.constexpr(layout.QUEUE_END)
@@ -39,29 +40,34 @@ def span_of(workspace: tl.tensor, sequence: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _order_and_unit_ends(workspace: tl.tensor, batch: tl.tensor) -> tl.tuple:
+def _order_and_work_ends(workspace: tl.tensor, batch: tl.tensor) -> tl.tuple:
     order = span_of(workspace, batch)
     return order, order + batch
 
 
 @triton.jit
-def ring_counters(workspace: tl.tensor, batch: tl.tensor) -> tl.tensor:
-    """Two words per slot, after the shared layout."""
-    return _order_and_unit_ends(workspace, batch)[1] + batch
+def slot_counters(workspace: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    """Points to split KV's counters. Each slot has two, after the layout that both paths share."""
+    _, work_ends = _order_and_work_ends(workspace, batch)
+    return work_ends + batch
 
 
 @triton.jit
 def locate(
-    workspace: tl.tensor, batch: tl.tensor, unit: tl.tensor, position: tl.tensor
+    workspace: tl.tensor, batch: tl.tensor, claimed: tl.tensor, cursor: tl.tensor
 ) -> tl.tuple:
-    """(position, sequence, units after this one in it). Searches forward from `position`."""
-    order, unit_ends = _order_and_unit_ends(workspace, batch)
+    """Searches the sorted sequences, from `cursor` on, for the one that has a claimed work tile.
+
+    Returns the new cursor, the sequence, and how many of its work tiles follow the claimed one.
+    Each KV split counts as a work tile here.
+    """
+    order, work_ends = _order_and_work_ends(workspace, batch)
     passed = tl.full([], _SEARCH_WIDTH, tl.int32)
     while passed == _SEARCH_WIDTH:
-        candidates = tl.minimum(position + tl.arange(0, _SEARCH_WIDTH), batch - 1)
-        passed = tl.sum((tl.load(unit_ends + candidates) <= unit).to(tl.int32))
-        position += passed
-    return position, tl.load(order + position), tl.load(unit_ends + position) - 1 - unit
+        candidates = tl.minimum(cursor + tl.arange(0, _SEARCH_WIDTH), batch - 1)
+        passed = tl.sum((tl.load(work_ends + candidates) <= claimed).to(tl.int32))
+        cursor += passed
+    return cursor, tl.load(order + cursor), tl.load(work_ends + cursor) - 1 - claimed
 
 
 @triton.jit
@@ -71,14 +77,14 @@ def _maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_clamped(
-    address: tl.tensor, mask: tl.tensor, base: tl.tensor, rows: tl.tensor
+    address: tl.tensor, live: tl.tensor, base: tl.tensor, rows: tl.tensor
 ) -> tl.tensor:
-    value = tl.load(address, mask, other=0).to(tl.int64) - base
-    return tl.where(mask, tl.minimum(tl.maximum(value, 0), rows), 0).to(tl.int32)
+    value = tl.load(address, live, other=0).to(tl.int64) - base
+    return tl.where(live, tl.minimum(tl.maximum(value, 0), rows), 0).to(tl.int32)
 
 
 @triton.jit
-def place(
+def clamp_spans(
     prefix: tl.tensor,
     prefix_stride: tl.tensor,
     lengths: tl.tensor,
@@ -90,7 +96,11 @@ def place(
     carry: tl.tensor,
     DENSE: tl.constexpr,
 ) -> tl.tuple:
-    """(start, length, end of the slot). A prefix becomes its running maximum, so none overlap."""
+    """Returns each sequence's clamped start and length, and the end of the rows set aside for it.
+
+    `carry` is the largest end so far. `prefix` is read as its running maximum, so that no two
+    sequences overlap.
+    """
     index = sequence.to(tl.int64)
     if lengths is None:
         length = tl.where(live, rows, 0)
@@ -100,9 +110,9 @@ def place(
         start = tl.where(live, sequence, 0) * rows
         end = start + rows
     elif prefix is None:
-        total = carry + tl.cumsum(length.to(tl.int64))
-        start = tl.minimum(total - length, rows).to(tl.int32)
-        end = tl.minimum(total, rows).to(tl.int32)
+        running = carry + tl.cumsum(length.to(tl.int64))
+        start = tl.minimum(running - length, rows).to(tl.int32)
+        end = tl.minimum(running, rows).to(tl.int32)
     else:
         base = tl.load(prefix).to(tl.int64) * rebase
         start = _load_clamped(prefix + index * prefix_stride, live, base, rows)
@@ -115,9 +125,10 @@ def place(
 
 @triton.jit
 def _bucket(
-    q_length: tl.tensor, k_length: tl.tensor, group: tl.tensor, window: tl.tensor
+    q_length: tl.tensor, k_length: tl.tensor, group: tl.tensor, most_keys: tl.tensor
 ) -> tl.tensor:
-    keys = tl.where(q_length > 0, tl.minimum(k_length, window), 0)
+    """Returns the sort key: compute-bound sequences first, and each queue longest first."""
+    keys = tl.where(q_length > 0, tl.minimum(k_length, most_keys), 0)
     memory_bound = tl.minimum(q_length.to(tl.int64) * group, keys) <= _MEMORY_BOUND_EXTENT
     # The exponent and two mantissa bits of a float are a logarithm in quarter steps.
     size_class = ((keys + 1).to(tl.float32).to(tl.int32, bitcast=True) >> 21) - (127 << 2)
@@ -125,19 +136,18 @@ def _bucket(
 
 
 @triton.jit
-def _units_and_keys(q_length: tl.tensor, k_length: tl.tensor, problem: tl.tuple) -> tl.tuple:
-    """A sequence's units before any split, and the keys that any of its queries sees."""
-    group, kv_heads, tile_rows, bottom_right, left, right = problem
-    units = tl.cdiv(q_length.to(tl.int64) * group, tile_rows).to(tl.int32) * kv_heads
-    shift = bottom_right * (k_length - q_length)
-    end = tl.minimum(q_length + shift + right, k_length)
-    return units, tl.maximum(end - tl.maximum(shift - left, 0), 0)
+def _count_work_tiles(
+    q_length: tl.tensor, group: tl.tensor, kv_heads: tl.tensor, tile_rows: tl.tensor
+) -> tl.tensor:
+    """Counts a sequence's work tiles before any KV split."""
+    return tl.cdiv(q_length.to(tl.int64) * group, tile_rows).to(tl.int32) * kv_heads
 
 
 @triton.jit
-def _store_first_tiles(
+def _store_first_scale_tiles(
     words: tl.tensor, length: tl.tensor, live: tl.tensor, carry: tl.tensor
 ) -> tl.tensor:
+    """Stores where each sequence's MXFP8 scale tiles start, and returns the new `carry`."""
     tiles = tl.cdiv(length, _SCALE_TILE)
     tl.store(words, carry + tl.cumsum(tiles) - tiles, live)
     return carry + tl.sum(tiles)
@@ -180,19 +190,20 @@ def attention_setup(
     MICROSCALED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program: clamps the lengths, counting-sorts the sequences and counts their units.
+    """Clamps the lengths, counting-sorts the sequences and counts their work tiles.
 
-    With no `slots`, it splits nothing.
+    It runs as one program. If `slots` is 0, it makes no KV splits.
     """
-    problem, window = (group, kv_heads, tile_rows, bottom_right, left, right), left + right + 1
+    window = mask.Window(bottom_right, left, right)
+    most_keys = mask.most_keys_per_query(window)
     buckets = workspace + _BUCKET_SCRATCH
     all_buckets = tl.arange(0, _BUCKETS)
-    order, unit_ends = _order_and_unit_ends(workspace, batch)
+    order, work_ends = _order_and_work_ends(workspace, batch)
     zero = tl.zeros([], tl.int32)
     tl.store(buckets + all_buckets, 0)
     for first in range(0, 2 * slots, BLOCK):
         counter = first + tl.arange(0, BLOCK)
-        tl.store(ring_counters(workspace, batch) + counter, 0, counter < 2 * slots)
+        tl.store(slot_counters(workspace, batch) + counter, 0, counter < 2 * slots)
     tl.debug_barrier()
 
     q_carry, k_carry, live_rows, q_tiles, k_tiles = zero, zero, zero, zero, zero
@@ -200,7 +211,7 @@ def attention_setup(
     for first in range(0, batch, BLOCK):
         sequence = first + tl.arange(0, BLOCK)
         live = sequence < batch
-        q_start, q_length, q_end = place(
+        q_start, q_length, q_end = clamp_spans(
             cu_q,
             cu_q_stride,
             lengths_q,
@@ -212,7 +223,7 @@ def attention_setup(
             q_carry,
             DENSE,
         )
-        k_start, k_length, k_end = place(
+        k_start, k_length, k_end = clamp_spans(
             cu_k,
             cu_k_stride,
             lengths_k,
@@ -229,14 +240,17 @@ def attention_setup(
         tl.store(span + Q_LENGTH, q_length, live)
         tl.store(span + K_START, k_start, live)
         tl.store(span + K_LENGTH, k_length, live)
-        tl.atomic_add(buckets + _bucket(q_length, k_length, group, window), 1, live, sem="relaxed")
+        tl.atomic_add(
+            buckets + _bucket(q_length, k_length, group, most_keys), 1, live, sem="relaxed"
+        )
         q_carry, k_carry = tl.max(q_end), tl.max(k_end)
         live_rows += tl.sum(q_length)
-        units, keys = _units_and_keys(q_length, k_length, problem)
-        work += tl.sum(units.to(tl.int64) * keys)
+        work_tiles = _count_work_tiles(q_length, group, kv_heads, tile_rows)
+        keys = mask.keys_of_sequence(window, q_length, k_length)
+        work += tl.sum(work_tiles.to(tl.int64) * keys)
         if MICROSCALED:
-            q_tiles = _store_first_tiles(span + Q_SCALE_TILE, q_length, live, q_tiles)
-            k_tiles = _store_first_tiles(span + K_SCALE_TILE, k_length, live, k_tiles)
+            q_tiles = _store_first_scale_tiles(span + Q_SCALE_TILE, q_length, live, q_tiles)
+            k_tiles = _store_first_scale_tiles(span + K_SCALE_TILE, k_length, live, k_tiles)
     tl.debug_barrier()
 
     counts = tl.load(buckets + all_buckets, volatile=True)
@@ -249,37 +263,38 @@ def attention_setup(
         live = sequence < batch
         span = span_of(workspace, sequence)
         q_length, k_length = tl.load(span + Q_LENGTH, live, 0), tl.load(span + K_LENGTH, live, 0)
-        bucket = _bucket(q_length, k_length, group, window)
+        bucket = _bucket(q_length, k_length, group, most_keys)
         tl.store(order + tl.atomic_add(buckets + bucket, 1, live, sem="relaxed"), sequence, live)
     tl.debug_barrier()
 
-    total, compute_units, all_pieces = zero, zero, zero
+    all_tiles, compute_tiles, all_splits = zero, zero, zero
     for first in range(0, batch, BLOCK):
         position = first + tl.arange(0, BLOCK)
         live = position < batch
         span = span_of(workspace, tl.load(order + position, live, 0))
         q_length, k_length = tl.load(span + Q_LENGTH, live, 0), tl.load(span + K_LENGTH, live, 0)
-        units, keys = _units_and_keys(q_length, k_length, problem)
-        splits, first_piece = tl.full([BLOCK], 1, tl.int32), tl.zeros([BLOCK], tl.int32)
+        work_tiles = _count_work_tiles(q_length, group, kv_heads, tile_rows)
+        keys = mask.keys_of_sequence(window, q_length, k_length)
+        splits, first_split = tl.full([BLOCK], 1, tl.int32), tl.zeros([BLOCK], tl.int32)
         if slots > 0:
-            share = tl.where(deterministic != 0, units.to(tl.int64) * keys, work) // blocks
-            piece_keys = tl.maximum(tl.minimum(share, keys).to(tl.int32), shortest_piece)
-            wanted = tl.minimum(tl.maximum(keys // piece_keys, 1), _MOST_SPLITS)
-            splits = tl.where((position >= memory_first) & (units == kv_heads), wanted, 1)
-            units *= splits
-            pieces = tl.where(splits > 1, units, 0)
-            first_piece = all_pieces + tl.cumsum(pieces) - pieces
-            all_pieces += tl.sum(pieces)
+            share = tl.where(deterministic != 0, work_tiles.to(tl.int64) * keys, work) // blocks
+            keys_per_split = tl.maximum(tl.minimum(share, keys).to(tl.int32), shortest_piece)
+            wanted = tl.minimum(tl.maximum(keys // keys_per_split, 1), _MOST_SPLITS)
+            splits = tl.where((position >= memory_first) & (work_tiles == kv_heads), wanted, 1)
+            work_tiles *= splits
+            slots_used = tl.where(splits > 1, work_tiles, 0)
+            first_split = all_splits + tl.cumsum(slots_used) - slots_used
+            all_splits += tl.sum(slots_used)
         tl.store(span + SPLITS, splits, live)
-        tl.store(span + FIRST_SPLIT, first_piece, live)
-        tl.store(unit_ends + position, total + tl.cumsum(units), live)
-        total += tl.sum(units)
-        compute_units += tl.sum(tl.where(position < memory_first, units, 0))
+        tl.store(span + FIRST_SPLIT, first_split, live)
+        tl.store(work_ends + position, all_tiles + tl.cumsum(work_tiles), live)
+        all_tiles += tl.sum(work_tiles)
+        compute_tiles += tl.sum(tl.where(position < memory_first, work_tiles, 0))
 
     tl.store(workspace + NEXT_WORK_TILE + _COMPUTE_QUEUE, 0)
-    tl.store(workspace + NEXT_WORK_TILE + _MEMORY_QUEUE, compute_units)
-    tl.store(workspace + QUEUE_END + _COMPUTE_QUEUE, compute_units)
-    tl.store(workspace + QUEUE_END + _MEMORY_QUEUE, total)
+    tl.store(workspace + NEXT_WORK_TILE + _MEMORY_QUEUE, compute_tiles)
+    tl.store(workspace + QUEUE_END + _COMPUTE_QUEUE, compute_tiles)
+    tl.store(workspace + QUEUE_END + _MEMORY_QUEUE, all_tiles)
     tl.store(workspace + QUEUE_FIRST + _COMPUTE_QUEUE, 0)
     tl.store(workspace + QUEUE_FIRST + _MEMORY_QUEUE, memory_first)
     tl.store(workspace + LIVE_ROWS, live_rows)

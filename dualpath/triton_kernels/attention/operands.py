@@ -1,7 +1,30 @@
-"""Addressing of (entry, token, head, feature) tensors, as `(pointer, *strides)` tuples."""
+"""Addresses, loads and stores rows of (entry, token, head, feature) tensors."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+
+class Operand(NamedTuple):
+    """A tensor and its strides in elements. An LSE has no feature axis."""
+
+    pointer: tl.tensor
+    entry_stride: tl.tensor
+    token_stride: tl.tensor
+    head_stride: tl.tensor
+    feature_stride: tl.tensor = 0
+
+
+class HeadChunks(NamedTuple):
+    """Rows of Q or K, or of their gradients, cut along the head dimension.
+
+    Triton's tiles are powers of two, so a head size of 192 is held as 128 + 64. The tail is unused
+    if `SHAPE.tail_width` is 0.
+    """
+
+    front: tl.tensor
+    tail: tl.tensor
 
 
 def stride_names(*operands: str) -> list[str]:
@@ -16,9 +39,9 @@ def make_operand(
     head_stride: tl.tensor,
     feature_stride: tl.tensor,
     UNIT: tl.constexpr,
-) -> tl.tuple:
-    """Strides arrive in multiples of `UNIT`, so the compiler knows their alignment but not them."""
-    return (
+) -> Operand:
+    """Strides arrive divided by `UNIT`, so a kernel is compiled for their alignment alone."""
+    return Operand(
         pointer,
         entry_stride.to(tl.int64) * UNIT,
         token_stride.to(tl.int64) * UNIT,
@@ -29,29 +52,29 @@ def make_operand(
 
 @triton.jit
 def row_pointers(
-    operand: tl.tuple, entry: tl.tensor, token: tl.tensor, head: tl.tensor
+    operand: Operand, entry: tl.tensor, token: tl.tensor, head: tl.tensor
 ) -> tl.tensor:
-    offset = entry.to(tl.int64) * operand[1] + head.to(tl.int64) * operand[3]
-    return operand[0] + offset + token.to(tl.int64) * operand[2]
+    offset = entry.to(tl.int64) * operand.entry_stride + head.to(tl.int64) * operand.head_stride
+    return operand.pointer + offset + token.to(tl.int64) * operand.token_stride
 
 
 @triton.jit
 def consecutive_rows(
-    operand: tl.tuple,
+    operand: Operand,
     entry: tl.tensor,
     token: tl.tensor,
     head: tl.tensor,
     steps: tl.tensor,
     HUGE_STRIDES: tl.constexpr,
 ) -> tl.tensor:
-    """Rows `token + steps`. Offsets within a tile take half the registers when they fit 32 bits."""
-    stride = tl.cast(operand[2], tl.int64 if HUGE_STRIDES else tl.int32)
+    """Points to rows `token + steps`. Offsets that fit 32 bits take half the registers."""
+    stride = tl.cast(operand.token_stride, tl.int64 if HUGE_STRIDES else tl.int32)
     return row_pointers(operand, entry, token, head) + steps * stride
 
 
 @triton.jit
-def _tile(
-    operand: tl.tuple,
+def _pointers_and_mask(
+    operand: Operand,
     rows: tl.tensor,
     live: tl.tensor,
     FIRST: tl.constexpr,
@@ -62,59 +85,59 @@ def _tile(
     mask = live[:, None]
     if FIRST + WIDTH > SIZE:
         mask &= features[None, :] < SIZE
-    return rows[:, None] + features.to(tl.int64)[None, :] * operand[4], mask
+    return rows[:, None] + features.to(tl.int64)[None, :] * operand.feature_stride, mask
 
 
 @triton.jit
 def load_rows(
-    operand: tl.tuple,
+    operand: Operand,
     rows: tl.tensor,
     live: tl.tensor,
     FIRST: tl.constexpr,
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """`WIDTH` features from `FIRST` on. Dead rows, and features from `SIZE` on, read as 0."""
-    pointers, mask = _tile(operand, rows, live, FIRST, WIDTH, SIZE)
+    """Loads `WIDTH` features from `FIRST` on. Dead rows and features from `SIZE` on read as 0."""
+    pointers, mask = _pointers_and_mask(operand, rows, live, FIRST, WIDTH, SIZE)
     return tl.load(pointers, mask, other=0.0)
 
 
 @triton.jit
 def store_rows(
-    operand: tl.tuple,
+    operand: Operand,
     rows: tl.tensor,
     live: tl.tensor,
     values: tl.tensor,
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
-    pointers, mask = _tile(operand, rows, live, 0, WIDTH, SIZE)
+    pointers, mask = _pointers_and_mask(operand, rows, live, 0, WIDTH, SIZE)
     tl.store(pointers, values.to(rows.dtype.element_ty), mask)
 
 
 @triton.jit
 def contiguous_operand(
     pointer: tl.tensor, rows: tl.tensor, heads: tl.tensor, SIZE: tl.constexpr
-) -> tl.tuple:
+) -> Operand:
     token_stride = heads.to(tl.int64) * SIZE
-    return pointer, rows * token_stride, token_stride, SIZE, 1
+    return Operand(pointer, rows * token_stride, token_stride, SIZE, 1)
 
 
 @triton.jit
-def load_pieces(
-    operand: tl.tuple, rows: tl.tensor, live: tl.tensor, SHAPE: tl.constexpr
-) -> tl.tuple:
-    """Rows of Q or K, as (front, tail). The tail is unused unless the head size comes in two."""
+def load_chunks(
+    operand: Operand, rows: tl.tensor, live: tl.tensor, SHAPE: tl.constexpr
+) -> HeadChunks:
     front = load_rows(operand, rows, live, 0, SHAPE.width, SHAPE.head_dim)
     tail = front
     if SHAPE.tail_width:
         tail = load_rows(operand, rows, live, SHAPE.width, SHAPE.tail_width, SHAPE.head_dim)
-    return front, tail
+    return HeadChunks(front, tail)
 
 
 @triton.jit
-def product_of_pieces(a: tl.tuple, b: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
-    product = tl.dot(a[0], tl.trans(b[0]))
+def scores_of(a: HeadChunks, b: HeadChunks, SHAPE: tl.constexpr) -> tl.tensor:
+    """Multiplies `a` by the transpose of `b`, with one MMA for each chunk."""
+    scores = tl.dot(a.front, tl.trans(b.front))
     if SHAPE.tail_width:
-        product = tl.dot(a[1], tl.trans(b[1]), product)
-    return product
+        scores = tl.dot(a.tail, tl.trans(b.tail), scores)
+    return scores

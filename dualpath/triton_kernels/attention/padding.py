@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from dualpath.triton_kernels.attention.metadata import LIVE_ROWS, Q_LENGTH, Q_START, span_of
-from dualpath.triton_kernels.attention.operands import row_pointers, store_rows
+from dualpath.triton_kernels.attention.operands import Operand, row_pointers, store_rows
 
 _ROWS = tl.constexpr(32)
 
@@ -27,8 +27,8 @@ def _is_padding(workspace: tl.tensor, batch: tl.tensor, row: tl.tensor) -> tl.te
 def clear_padding(
     workspace: tl.tensor,
     batch: tl.tensor,
-    out: tl.tuple,
-    lse: tl.tuple,
+    out: Operand,
+    lse: Operand,
     rows: tl.tensor,
     rows_per_entry: tl.tensor,
     heads: tl.tensor,

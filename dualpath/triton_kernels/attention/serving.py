@@ -1,25 +1,43 @@
 """What paged and FP8 calls add to the forward kernel. FP8 tensors arrive as bytes."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from dualpath.triton_kernels.attention.operands import HeadChunks
 from dualpath.triton_kernels.common import encoding
 
 
-@triton.jit
-def find_key(pages: tl.tuple, key: tl.tensor, present: tl.tensor) -> tl.tuple:
-    """(page, row in it).
+class Pages(NamedTuple):
+    """One sequence's row of the page table."""
 
-    `pages` is (the sequence's row of the table, its stride, the last page, log2 of a page).
-    """
-    table, stride, last_page, page_bits = pages
-    page = tl.load(table + (key >> page_bits).to(tl.int64) * stride, present, other=0)
-    return tl.minimum(tl.maximum(page, 0), last_page), key & ((1 << page_bits) - 1)
+    table: tl.tensor
+    stride: tl.tensor
+    last_page: tl.tensor  # Page numbers are clamped to this.
+    page_bits: tl.tensor  # A page holds `1 << page_bits` keys.
+
+
+class Descales(NamedTuple):
+    """An operand's descales. FP32 ones are (sequence, KV head), MXFP8 ones (head, tile, byte)."""
+
+    pointer: tl.tensor
+    row_stride: tl.tensor
+    column_stride: tl.tensor
+    byte_stride: tl.tensor
+
+
+@triton.jit
+def find_key(pages: Pages, key: tl.tensor, present: tl.tensor) -> tl.tuple:
+    """Returns the page that holds a key, and the key's row in that page."""
+    entry = pages.table + (key >> pages.page_bits).to(tl.int64) * pages.stride
+    page = tl.load(entry, present, other=0)
+    return tl.minimum(tl.maximum(page, 0), pages.last_page), key & ((1 << pages.page_bits) - 1)
 
 
 @triton.jit
 def decode(tile: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """FP16 holds every FP8 value, and every GPU can multiply it with an exact FP32 sum."""
+    """Widens FP8 to FP16, which is exact and has an MMA with true FP32 accumulation on any GPU."""
     if SHAPE.exponent_bits == 5:
         tile = (tile.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     elif SHAPE.exponent_bits == 4:
@@ -31,21 +49,21 @@ def decode(tile: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decode_pieces(pieces: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    return decode(pieces[0], SHAPE), decode(pieces[1], SHAPE)
+def decode_chunks(tile: HeadChunks, SHAPE: tl.constexpr) -> HeadChunks:
+    return HeadChunks(decode(tile.front, SHAPE), decode(tile.tail, SHAPE))
 
 
 @triton.jit
-def descale(tensor: tl.tuple, sequence: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
-    values, sequence_stride, head_stride, _ = tensor
-    offset = sequence.to(tl.int64) * sequence_stride + kv_head.to(tl.int64) * head_stride
-    return tl.load(values + offset)
+def load_descale(descales: Descales, sequence: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    offset = sequence.to(tl.int64) * descales.row_stride
+    offset += kv_head.to(tl.int64) * descales.column_stride
+    return tl.load(descales.pointer + offset)
 
 
 @triton.jit
-def raise_amax(amax: tl.tensor, output: tl.tensor, live: tl.tensor) -> None:
+def update_amax(amax: tl.tensor, output: tl.tensor, live: tl.tensor) -> None:
     magnitude = tl.abs(output)
-    largest = tl.max(tl.where(live[:, None] & (magnitude > 0), magnitude, 0.0))  # skips NaN
+    largest = tl.max(tl.where(live[:, None] & (magnitude > 0), magnitude, 0.0))  # This skips NaN.
     # Non-negative floats order as their bits do.
     bits = largest.to(tl.int32, bitcast=True)
     tl.atomic_max(amax.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")

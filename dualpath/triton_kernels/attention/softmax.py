@@ -1,6 +1,7 @@
-"""Online softmax in base 2. A row's weights are `2 ** (logit - peak)` and sum to `total`."""
+"""Online softmax in base 2. The probabilities `2 ** (logit - row_max)` add up to `row_sum`."""
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -9,43 +10,59 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 _LN_2 = tl.constexpr(math.log(2))
 
 
-@triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
-    """From exp2, which every backend has. Near 0 that form cancels, so a series takes over."""
-    square = x * x
-    series = x + x * square * (square * (2 / 15) - 1 / 3)
-    return tl.where(square < 2**-6, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
+class State(NamedTuple):
+    """The attention of some rows to the keys so far."""
+
+    acc: tl.tensor  # The accumulator of P V, not yet divided by `row_sum`.
+    row_max: tl.tensor
+    row_sum: tl.tensor
 
 
 @triton.jit
-def _finite_or_zero(peak: tl.tensor) -> tl.tensor:
-    """A row that has seen no key has peak -inf, and -inf minus -inf would be NaN."""
-    return tl.where(peak == float("-inf"), 0.0, peak)
+def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> State:
+    return State(
+        acc=tl.zeros([ROWS, WIDTH], tl.float32),
+        row_max=tl.full([ROWS], float("-inf"), tl.float32),
+        row_sum=tl.zeros([ROWS], tl.float32),
+    )
 
 
 @triton.jit
-def update(scores: tl.tensor, to_base_2: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """(weights, the factor for earlier output, peak, total). `to_base_2` must be positive."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * to_base_2)
-    shift = _finite_or_zero(new_peak)
-    weights = tl.exp2(scores * to_base_2 - shift[:, None])
-    correction = tl.exp2(peak - shift)
-    return weights, correction, new_peak, total * correction + tl.sum(weights, 1)
+def _finite_or_zero(row_max: tl.tensor) -> tl.tensor:
+    """A row that has seen no key has a maximum of -inf, and -inf minus -inf would be NaN."""
+    return tl.where(row_max == float("-inf"), 0.0, row_max)
 
 
 @triton.jit
-def align(peaks: tl.tensor, peak: tl.tensor) -> tl.tuple:
-    """(factors for results whose peaks are the rows of `peaks`, that for earlier output, peak)."""
-    new_peak = tl.maximum(peak, tl.max(peaks, 0))
-    shift = _finite_or_zero(new_peak)
-    return tl.exp2(peaks - shift[None, :]), tl.exp2(peak - shift), new_peak
+def update(
+    scores: tl.tensor, scale_log2: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
+) -> tl.tuple:
+    """Returns P, the factor that rescales the accumulator, and the new `row_max` and `row_sum`.
+
+    `scale_log2` must be positive, because the maximum is taken before scaling.
+    """
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale_log2)
+    shift = _finite_or_zero(new_max)
+    p = tl.exp2(scores * scale_log2 - shift[:, None])
+    rescale = tl.exp2(row_max - shift)
+    return p, rescale, new_max, row_sum * rescale + tl.sum(p, 1)
 
 
 @triton.jit
-def finish(peak: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tl.tuple:
-    """(the factor that normalises the output, LSE). Without a sink, pass -inf."""
-    shift = _finite_or_zero(tl.maximum(peak, sink * LOG2_E))
-    correction = tl.exp2(peak - shift)
-    denominator = total * correction + tl.exp2(sink * LOG2_E - shift)
-    factor = tl.where(total == 0, 0.0, correction / denominator)
-    return factor, tl.where(total == 0, sink, (shift + tl.log2(denominator)) * _LN_2)
+def merge(state: State, partials: State) -> State:
+    """Adds partial results, which are stacked along a leading axis, to `state`."""
+    row_max = tl.maximum(state.row_max, tl.max(partials.row_max, 0))
+    shift = _finite_or_zero(row_max)
+    factors, rescale = tl.exp2(partials.row_max - shift[None, :]), tl.exp2(state.row_max - shift)
+    acc = state.acc * rescale[:, None] + tl.sum(partials.acc * factors[:, :, None], 0)
+    return State(acc, row_max, state.row_sum * rescale + tl.sum(partials.row_sum * factors, 0))
+
+
+@triton.jit
+def finish(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tl.tuple:
+    """Returns the factor that normalises the accumulator, and the LSE. No sink is one of -inf."""
+    shift = _finite_or_zero(tl.maximum(row_max, sink * LOG2_E))
+    rescale = tl.exp2(row_max - shift)
+    denominator = row_sum * rescale + tl.exp2(sink * LOG2_E - shift)
+    factor = tl.where(row_sum == 0, 0.0, rescale / denominator)
+    return factor, tl.where(row_sum == 0, sink, (shift + tl.log2(denominator)) * _LN_2)

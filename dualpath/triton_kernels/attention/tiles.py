@@ -1,4 +1,4 @@
-"""Tile choice for attention, as a plain function of architecture and head size."""
+"""Chooses attention's tile sizes from the architecture and the head size alone."""
 
 from typing import NamedTuple, TypeVar
 
@@ -8,20 +8,23 @@ Entry = TypeVar("Entry")
 
 
 class Tiles(NamedTuple):
+    """A tile of scores is `rows` queries by `columns` keys, or the reverse for dK and dV."""
+
     rows: int
     columns: int
     warps: int
     stages: int
-    resident: int  # programs that one multiprocessor holds at once
-    values: int = 512  # the most features of V in one launch; more take a second launch
+    resident: int  # How many programs one multiprocessor holds at once.
+    values: int = 512  # The most features of V in one launch. More take a second launch.
 
     @property
     def registers(self) -> int:
-        """The most a thread may use on NVIDIA GPUs, if `resident` programs are to fit."""
+        """The most registers a thread may use on NVIDIA GPUs, if `resident` programs are to fit."""
         return min(255, 65536 // (self.resident * self.warps * 32) // 8 * 8)
 
 
-# Keyed by the largest head size served. Hopper's are measured; the rest are sized to fit.
+# A table's keys are the largest head size that an entry serves. Hopper's entries were measured, and
+# the others are sized to fit.
 _HOPPER = {
     64: Tiles(64, 32, 4, 3, 4),
     128: Tiles(64, 64, 4, 3, 2),
@@ -86,7 +89,7 @@ _BACKWARD_TABLES = {
 
 
 def feature_widths(head_dim: int, head_dim_v: int) -> tuple[int, int, int]:
-    """Powers of two that cover Q and K in one or two pieces (192 is 128 + 64), and V in one."""
+    """Returns powers of two that cover Q and K in one or two chunks (192 is 128 + 64), and V."""
 
     def cover(size: int) -> int:
         return max(16, 1 << (size - 1).bit_length())
@@ -102,7 +105,7 @@ def choose(family: Family, head_dim: int, head_dim_v: int) -> Tiles:
 
 
 def choose_backward(family: Family, head_dim: int, head_dim_v: int) -> tuple[Tiles, Tiles]:
-    """For dQ, whose rows are queries, and for dK and dV, whose rows are keys."""
+    """Returns the tiles for dQ, whose rows are queries, and for dK and dV, whose rows are keys."""
     table = _BACKWARD_TABLES.get(family, _SMALL_SHARED_MEMORY_BACKWARD)
     return _look_up(table, head_dim, head_dim_v)
 

@@ -1,20 +1,44 @@
-"""One kernel: every program scans the lengths itself, and quantizes its units as it passes them.
+"""One kernel, in which every program scans the lengths and quantizes its work tiles on the way.
 
-Bands and units are described in `specs.sequence_scales`.
+`specs.sequence_scales` describes row tiles, panels and work tiles. An *atom* is the 512 bytes of
+scales of one tile and panel.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.attention.metadata import place
+from dualpath.triton_kernels.attention.metadata import clamp_spans
 from dualpath.triton_kernels.attention.microscaling import ATOM_BYTES, BLOCK, TILE, line_offset
-from dualpath.triton_kernels.attention.operands import make_operand, row_pointers, stride_names
+from dualpath.triton_kernels.attention.operands import (
+    Operand,
+    make_operand,
+    row_pointers,
+    stride_names,
+)
 from dualpath.triton_kernels.common import encoding
+
+
+class Tensors(NamedTuple):
+    x: Operand
+    data: tl.tensor
+    scales: tl.tensor
+    rows: tl.tensor  # The extent of `x`'s token axis.
+    heads: tl.tensor
+    scale_tiles: tl.tensor  # Tiles of scales per head.
+
+
+class RowTile(NamedTuple):
+    first_row: tl.tensor
+    written: tl.tensor  # How many rows to write.
+    used: tl.tensor  # How many of those are in a sequence.
+    scale_tile: tl.tensor
 
 
 @triton.jit
 def _encode(tile: tl.tensor, ENCODING: tl.constexpr, SHAPE: tl.constexpr) -> tl.tuple:
-    """(elements, scales). The scales are (token, block) or, along tokens, (block, feature)."""
+    """Returns elements and scales. Scales are (token, block), or (block, feature) along tokens."""
     ROWS: tl.constexpr = SHAPE.rows
     WIDTH: tl.constexpr = SHAPE.width
     AXIS: tl.constexpr = 1 if SHAPE.along_tokens else 2
@@ -23,7 +47,7 @@ def _encode(tile: tl.tensor, ENCODING: tl.constexpr, SHAPE: tl.constexpr) -> tl.
     else:
         blocks = tile.reshape(ROWS, WIDTH // BLOCK, BLOCK).to(tl.float32)
     magnitude = tl.abs(blocks)
-    amax = tl.max(tl.where(magnitude > 0, magnitude, 0.0), AXIS)  # skips NaN
+    amax = tl.max(tl.where(magnitude > 0, magnitude, 0.0), AXIS)  # This skips NaN.
     scales = encoding.scale_from_amax(amax, ENCODING)
     scaled = blocks * tl.expand_dims(encoding.encoding_factor(scales, False), AXIS)
     elements = encoding.to_fp8(scaled, ENCODING.element == "e5m2", SHAPE.fp8_conversion)
@@ -34,7 +58,7 @@ def _encode(tile: tl.tensor, ENCODING: tl.constexpr, SHAPE: tl.constexpr) -> tl.
 def _store_scales(
     atom: tl.tensor, scales: tl.tensor, first: tl.tensor, SHAPE: tl.constexpr
 ) -> None:
-    """Of the band's rows from `first` on."""
+    """Stores the scales of a row tile's rows from `first` on, and 0 for absent features."""
     ROWS: tl.constexpr = SHAPE.rows
     WIDTH: tl.constexpr = SHAPE.width
     if SHAPE.along_tokens:
@@ -51,17 +75,15 @@ def _store_scales(
 
 
 @triton.jit
-def _quantize_unit(
-    tensors: tl.tuple,
-    band: tl.tuple,
+def _quantize_work_tile(
+    tensors: Tensors,
+    row_tile: RowTile,
     head: tl.tensor,
     panel: tl.tensor,
     ENCODING: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
-    """`band` is (first row, rows to write, those of them in a sequence, scale tile)."""
-    x, data, scales, rows, heads, tiles = tensors
-    first_row, written, used, scale_tile = band
+    x, rows, first_row = tensors.x, tensors.rows, row_tile.first_row
     SIZE: tl.constexpr = SHAPE.size
     feature = panel * TILE + tl.arange(0, SHAPE.width)
     entry = first_row // rows if SHAPE.dense else first_row * 0
@@ -69,29 +91,26 @@ def _quantize_unit(
         row = first + tl.arange(0, SHAPE.rows)
         source = row_pointers(x, entry, first_row - entry * rows + row, head)
         tile = tl.load(
-            source[:, None] + feature.to(tl.int64)[None, :] * x[4],
-            (row[:, None] < used) & (feature[None, :] < SIZE),
+            source[:, None] + feature.to(tl.int64)[None, :] * x.feature_stride,
+            (row[:, None] < row_tile.used) & (feature[None, :] < SIZE),
             other=0.0,
         )
-        elements, found = _encode(tile, ENCODING, SHAPE)
-        target = data + ((first_row + row).to(tl.int64) * heads + head) * SIZE
-        mask = (row[:, None] < written) & (feature[None, :] < SIZE)
+        elements, scales = _encode(tile, ENCODING, SHAPE)
+        target = tensors.data + ((first_row + row).to(tl.int64) * tensors.heads + head) * SIZE
+        mask = (row[:, None] < row_tile.written) & (feature[None, :] < SIZE)
         tl.store(target[:, None] + feature[None, :], elements, mask)
-        if used > 0:
-            _store_scales(_atom(scales, tiles, head, scale_tile, panel, SIZE), found, first, SHAPE)
+        if row_tile.used > 0:
+            atom = _atom(tensors, head, row_tile.scale_tile, panel, SIZE)
+            _store_scales(atom, scales, first, SHAPE)
 
 
 @triton.jit
 def _atom(
-    scales: tl.tensor,
-    tiles: tl.tensor,
-    head: tl.tensor,
-    tile: tl.tensor,
-    panel: tl.tensor,
-    SIZE: tl.constexpr,
+    tensors: Tensors, head: tl.tensor, scale_tile: tl.tensor, panel: tl.tensor, SIZE: tl.constexpr
 ) -> tl.tensor:
     PANELS: tl.constexpr = (SIZE + TILE - 1) // TILE
-    return scales + ((head.to(tl.int64) * tiles + tile) * PANELS + panel) * ATOM_BYTES
+    index = (head.to(tl.int64) * tensors.scale_tiles + scale_tile) * PANELS + panel
+    return tensors.scales + index * ATOM_BYTES
 
 
 @triton.jit(
@@ -113,48 +132,49 @@ def quantize_sequences(
     SCANNED: tl.constexpr = SHAPE.scanned
     DENSE: tl.constexpr = SHAPE.dense
     x = make_operand(x_data, x_entry, x_token, x_head, x_feature, SHAPE.stride_unit)
-    tiles, per_band = all_rows // TILE + batch, heads * PANELS
-    tensors = (x, data, scales, rows, heads, tiles)
-    unit, carry, used_tiles = tl.program_id(0), tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+    scale_tiles, per_row_tile = all_rows // TILE + batch, heads * PANELS
+    tensors = Tensors(x, data, scales, rows, heads, scale_tiles)
+    work_tile, carry, used_tiles = tl.program_id(0), tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for first in range(0, batch, SCANNED):
         sequence = first + tl.arange(0, SCANNED)
         live = sequence < batch
-        start, length, end = place(
+        start, length, end = clamp_spans(
             prefix, prefix_stride, lengths, lengths_stride, rows, rebase, sequence, live, carry,
             DENSE,
         )  # fmt: skip
         carry = tl.max(end)
-        counts = tl.cdiv(length, TILE)
-        through = used_tiles + tl.cumsum(counts)
-        used_tiles += tl.sum(counts)
+        own_tiles = tl.cdiv(length, TILE)
+        tile_ends = used_tiles + tl.cumsum(own_tiles)
+        used_tiles += tl.sum(own_tiles)
         end = tl.where(sequence == batch - 1, all_rows, end)
-        first_band = start // TILE + sequence + 1
-        next_band = tl.where(live, end // TILE + sequence + 2, 0)
-        after = tl.minimum(first + SCANNED, batch)
-        bands = tl.where(after == batch, all_rows, carry) // TILE + after + 1
-        while unit // per_band < bands:
-            band = unit // per_band
+        first_row_tile = start // TILE + sequence + 1
+        end_row_tile = tl.where(live, end // TILE + sequence + 2, 0)
+        scanned = tl.minimum(first + SCANNED, batch)
+        scanned_row_tiles = tl.where(scanned == batch, all_rows, carry) // TILE + scanned + 1
+        while work_tile // per_row_tile < scanned_row_tiles:
+            number = work_tile // per_row_tile
             # The first sequence also stands for the rows before it.
-            before = band < first_band
-            found = (band < next_band) & ((band >= first_band) | (sequence == 0))
-            step = tl.where(before, band, band - first_band)
+            before = number < first_row_tile
+            found = (number < end_row_tile) & ((number >= first_row_tile) | (sequence == 0))
+            step = tl.where(before, number, number - first_row_tile)
             row = tl.where(before, 0, start) + step * TILE
             written = tl.minimum(tl.maximum(tl.where(before, start, end) - row, 0), TILE)
             used = tl.minimum(tl.maximum(tl.where(before, 0, length) - step * TILE, 0), TILE)
-            # One sum brings three numbers from the one sequence that was found.
+            # One reduction fetches three numbers from the one sequence that was found.
             packed = tl.sum(tl.where(found, (row.to(tl.int64) << 16) + (written << 8) + used, 0))
-            scale_tile = tl.sum(tl.where(found, through - counts + step, 0))
+            scale_tile = tl.sum(tl.where(found, tile_ends - own_tiles + step, 0))
             extents = (packed & 0xFFFF).to(tl.int32)
             if extents != 0:
-                where = ((packed >> 16).to(tl.int32), extents >> 8, extents & 0xFF, scale_tile)
-                head, panel = unit % per_band // PANELS, unit % PANELS
-                _quantize_unit(tensors, where, head, panel, ENCODING, SHAPE)
-            unit += tl.num_programs(0)
+                first_row = (packed >> 16).to(tl.int32)
+                row_tile = RowTile(first_row, extents >> 8, extents & 0xFF, scale_tile)
+                head, panel = work_tile % per_row_tile // PANELS, work_tile % PANELS
+                _quantize_work_tile(tensors, row_tile, head, panel, ENCODING, SHAPE)
+            work_tile += tl.num_programs(0)
 
-    for spare in range(
-        used_tiles * per_band + tl.program_id(0), tiles * per_band, tl.num_programs(0)
-    ):
+    # The scale tiles that no sequence uses are zeroed.
+    first_spare = used_tiles * per_row_tile + tl.program_id(0)
+    for spare in range(first_spare, scale_tiles * per_row_tile, tl.num_programs(0)):
         index = tl.zeros([], tl.int32) + spare
-        head, panel = index % per_band // PANELS, index % PANELS
-        atom = _atom(scales, tiles, head, index // per_band, panel, SIZE)
+        head, panel = index % per_row_tile // PANELS, index % PANELS
+        atom = _atom(tensors, head, index // per_row_tile, panel, SIZE)
         tl.store(atom + tl.arange(0, ATOM_BYTES), 0)

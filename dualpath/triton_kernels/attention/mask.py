@@ -1,0 +1,188 @@
+"""Which keys a query sees, and how a score becomes a logit.
+
+The forward kernel and both backward kernels go through the same three functions:
+
+- `for_tile` gives a work tile's key range, and the `TileMask` that the other two take. The
+  scheduler calls it for each work tile that it hands out.
+- `visible` is the element mask of one tile of scores.
+- `modify_scores` changes one tile of scores, and gives the derivative of that change.
+
+Scores are queries by keys. With `TRANSPOSED`, as in the kernel for dK and dV, they are keys by
+queries: a work tile's rows are keys, and its "key range" is a range of queries.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from dualpath.triton_kernels.attention import softmax
+from dualpath.triton_kernels.attention.work_tile import WorkTile
+
+_FEWEST_UNMASKED_TILES = tl.constexpr(4)
+
+
+class Window(NamedTuple):
+    """A query sees from `left` keys before its diagonal to `right` keys after it."""
+
+    bottom_right: tl.tensor  # 1 if the diagonal meets the last key, and 0 if it meets the first.
+    left: tl.tensor
+    right: tl.tensor
+
+
+class Options(NamedTuple):
+    """A call's run-time options. They are the same whether or not the scores are transposed."""
+
+    window: Window
+    softcap: tl.tensor
+
+
+class KeyRange(NamedTuple):
+    """No row of a work tile sees a key outside [begin, end). All rows see the unmasked ones."""
+
+    begin: tl.tensor
+    unmasked_begin: tl.tensor
+    unmasked_end: tl.tensor
+    end: tl.tensor
+
+
+class TileMask(NamedTuple):
+    """What is computed once per work tile. Kernels pass it on without looking inside."""
+
+    options: Options
+    first_visible: tl.tensor  # Each row sees `visible_count` columns from this one on.
+    visible_count: tl.tensor
+
+
+class Position(NamedTuple):
+    """Where a tile of scores lies. Tokens count from the start of the sequence."""
+
+    sequence: tl.tensor
+    head: tl.tensor  # Each row's query head or, if transposed, the one head of all the columns.
+    row_token: tl.tensor  # Each row's token.
+    first_column: tl.tensor  # The first column's token. The other columns follow it.
+
+
+class TileCounts(NamedTuple):
+    """A key range in tiles. One run of them needs no mask, and those on either side of it do."""
+
+    first_unmasked: tl.tensor
+    unmasked: tl.tensor
+    masked: tl.tensor
+
+
+@triton.jit
+def _diagonal(window: Window, q_length: tl.tensor, k_length: tl.tensor) -> tl.tensor:
+    """Returns the key on the first query's diagonal."""
+    return window.bottom_right * (k_length - q_length)
+
+
+@triton.jit
+def most_keys_per_query(window: Window) -> tl.tensor:
+    return window.left + window.right + 1
+
+
+@triton.jit
+def keys_of_sequence(window: Window, q_length: tl.tensor, k_length: tl.tensor) -> tl.tensor:
+    """Counts the keys that any of a sequence's queries sees."""
+    diagonal = _diagonal(window, q_length, k_length)
+    end = tl.minimum(q_length + diagonal + window.right, k_length)
+    return tl.maximum(end - tl.maximum(diagonal - window.left, 0), 0)
+
+
+@triton.jit
+def for_tile(
+    options: Options, work: WorkTile, TRANSPOSED: tl.constexpr
+) -> tuple[KeyRange, TileMask]:
+    left, right = options.window.left, options.window.right
+    if TRANSPOSED:
+        left, right = right, left
+    diagonal = _diagonal(options.window, work.q_length, work.k_length)
+    key_range = KeyRange(
+        begin=tl.maximum(work.first_token + diagonal - left, 0),
+        unmasked_begin=work.last_token + diagonal - left,
+        unmasked_end=tl.minimum(work.first_token + diagonal + right + 1, work.k_length),
+        end=tl.minimum(work.last_token + diagonal + right + 1, work.k_length),
+    )
+    first_visible = work.token + diagonal - left
+    visible_end = tl.minimum(work.token + diagonal + right + 1, work.k_length)
+    return key_range, TileMask(options, first_visible, tl.maximum(visible_end - first_visible, 0))
+
+
+@triton.jit
+def visible(
+    tile_mask: TileMask, position: Position, TRANSPOSED: tl.constexpr, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """Says which scores of a tile count. Kernels skip this within the unmasked range."""
+    column = tl.arange(0, SHAPE.columns)[None, :]
+    offset = column + (position.first_column - tile_mask.first_visible)[:, None]
+    # One unsigned comparison tests both bounds.
+    return offset.to(tl.uint32) < tile_mask.visible_count.to(tl.uint32)[:, None]
+
+
+@triton.jit
+def modify_scores(
+    scores: tl.tensor,
+    scale: tl.tensor,
+    tile_mask: TileMask,
+    position: Position,
+    TRANSPOSED: tl.constexpr,
+    SCALE_FIRST: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> tl.tuple:
+    """Returns new scores and a new scale, whose product is the logits, and a derivative.
+
+    The derivative is that of the logits with respect to the given `scores * scale`. The scale stays
+    apart so that the softmax can fold it into its exponent. `SCALE_FIRST` makes the new scale
+    positive even if the given one is not.
+    """
+    derivative = 1.0
+    if SHAPE.softcap:
+        softcap = tile_mask.options.softcap
+        scores, scale = _tanh(scores * (scale / softcap)), softcap
+        derivative = 1 - scores * scores
+    elif SCALE_FIRST:
+        scores, scale = scores * scale, 1.0
+    return scores, scale, derivative
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Uses exp2, which every backend has. Near 0 that form cancels, so a series takes over."""
+    square = x * x
+    series = x + x * square * (square * (2 / 15) - 1 / 3)
+    return tl.where(square < 2**-6, series, 1 - 2 / (tl.exp2(x * (2 * softmax.LOG2_E)) + 1))
+
+
+@triton.jit
+def narrow(key_range: KeyRange, begin: tl.tensor, end: tl.tensor) -> KeyRange:
+    """Returns the part [begin, end) of a range that several programs share."""
+    return KeyRange(begin, key_range.unmasked_begin, tl.minimum(key_range.unmasked_end, end), end)
+
+
+@triton.jit
+def align_begin(key_range: KeyRange, MULTIPLE: tl.constexpr) -> KeyRange:
+    """Moves the start back to a multiple of a power of two. The added keys are masked."""
+    begin, unmasked_begin, unmasked_end, end = key_range
+    return KeyRange(begin & -MULTIPLE, unmasked_begin, unmasked_end, end)
+
+
+@triton.jit
+def count_tiles(
+    key_range: KeyRange, COLUMNS: tl.constexpr, steps_per_tile: tl.tensor
+) -> TileCounts:
+    """Cuts a range into tiles of `COLUMNS` keys, counted from its beginning."""
+    begin, unmasked_begin, unmasked_end, end = key_range
+    first_unmasked = tl.cdiv(tl.maximum(unmasked_begin - begin, 0), COLUMNS)
+    unmasked = (unmasked_end - begin) // COLUMNS - first_unmasked
+    # Each loop pays for filling its pipeline, which a few unmasked tiles don't win back.
+    too_few = tl.maximum(unmasked, 0) * steps_per_tile < _FEWEST_UNMASKED_TILES
+    unmasked = tl.where(too_few, 0, unmasked)
+    masked = tl.cdiv(tl.maximum(end - begin, 0), COLUMNS) - unmasked
+    return TileCounts(first_unmasked, unmasked, masked)
+
+
+@triton.jit
+def masked_tile(tiles: TileCounts, index: tl.tensor) -> tl.tensor:
+    """Returns the number, within the range, of the `index`th tile that needs a mask."""
+    return tl.where(index < tiles.first_unmasked, index, index + tiles.unmasked)
