@@ -1,30 +1,29 @@
 """The grouped GEMM and its weight gradient. A program computes one tile.
 
-Strides and extents count in `SHAPE.unit` elements, so that the compiler knows what is aligned. A
-unit above 1 also promises that each operand is contiguous along the axis its order names.
+Strides and extents arrive divided by `SHAPE.unit`, so that the compiler knows what is aligned. A
+unit above 1 also promises that each operand is contiguous along its last axis, or along N for
+weights with `SHAPE.by_column`.
 """
 
 import triton
 import triton.language as tl
 
-from dualpath.specs.grouped_gemm import NVFP4_RANGE
 from dualpath.triton_kernels.common import encoding
-from dualpath.triton_kernels.grouped_gemm import groups as placing
+from dualpath.triton_kernels.grouped_gemm import epilogue, scheduler
 
-_PER_AMAX = tl.constexpr(2**8 / NVFP4_RANGE)
 _FP4_BITS = tl.constexpr(0x81C00000 - 2**32)
 
 
 @triton.jit
-def _along(
-    index: tl.tensor, stride: tl.int64, UNIT: tl.constexpr, DENSE: tl.constexpr
+def _offsets(
+    index: tl.tensor, stride: tl.int64, UNIT: tl.constexpr, CONTIGUOUS: tl.constexpr
 ) -> tl.tensor:
-    return index if DENSE and UNIT > 1 else index.to(tl.int64) * stride * UNIT
+    return index if CONTIGUOUS and UNIT > 1 else index.to(tl.int64) * stride * UNIT
 
 
 @triton.jit
 def _from_fp4(shifted: tl.tensor) -> tl.tensor:
-    """2^-126 of a code's value, given its magnitude in bits 22 to 24 and its sign in bit 31."""
+    """Returns 2^-126 of a code whose magnitude is in bits 22 to 24 and whose sign is in bit 31."""
     return (shifted & _FP4_BITS).to(tl.float32, bitcast=True)
 
 
@@ -43,17 +42,17 @@ def _load_scales(
     depth: tl.int32,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    """Of the weights, as (line, block). Past the last block they are 0."""
+    """Loads one step's scales of the weights, as (line, block). Past the last block they are 0."""
     BLOCKS: tl.constexpr = SHAPE.depth // SHAPE.block
     LAYOUT: tl.constexpr = SHAPE.scale_layout
     block = step * BLOCKS + tl.arange(0, BLOCKS)[None, :]
-    place = encoding.scale_offset(LAYOUT, line[:, None], block.to(tl.int64), lines, depth)
-    return tl.load(scales + place, block * SHAPE.block < depth, 0)
+    offsets = encoding.scale_offset(LAYOUT, line[:, None], block.to(tl.int64), lines, depth)
+    return tl.load(scales + offsets, block * SHAPE.block < depth, 0)
 
 
 @triton.jit
-def _decoded(data: tl.tensor, scales: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """MXFP8 weights in FP32, or 2^-8 of NVFP4 ones without their tensor scale."""
+def _decode_weights(data: tl.tensor, scales: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """Decodes weights to FP32. NVFP4 ones come out times 2^-8, and without their tensor scale."""
     FEATURES: tl.constexpr = SHAPE.features
     DEPTH: tl.constexpr = SHAPE.depth
     BLOCK: tl.constexpr = SHAPE.block
@@ -62,10 +61,8 @@ def _decoded(data: tl.tensor, scales: tl.tensor, SHAPE: tl.constexpr) -> tl.tens
         values = tl.interleave(_from_fp4(codes << 28 >> 6), _from_fp4(codes << 18))
         factor = encoding.from_fp8(scales, False) * 2.0**118
     else:
-        values, factor = (
-            _from_fp8(data, SHAPE.b_element == "e5m2"),
-            encoding.decoding_factor(scales),
-        )
+        values = _from_fp8(data, SHAPE.b_element == "e5m2")
+        factor = encoding.decoding_factor(scales)
     blocks = values.reshape(FEATURES, DEPTH // BLOCK, BLOCK) * factor[:, :, None]
     return blocks.reshape(FEATURES, DEPTH)
 
@@ -109,34 +106,34 @@ def grouped_gemm(
     FP8_MMA: tl.constexpr = SHAPE.a_element != ""
     DECODED: tl.constexpr = BLOCK > 0 and not FP8_MMA
     features, depth = feature_units * UNIT, depth_units * (UNIT if UNIT == 1 else UNIT * PACKED)
-    stored = tl.cdiv(depth, PACKED) if UNIT == 1 else depth_units * UNIT
-    across = tl.cdiv(features, FEATURES)
-    group, start, end, first_tile = placing.locate_tile(
-        offsets, offset_stride, groups, rows, tl.program_id(0) // across, ROWS, CHUNK
+    stored_depth = tl.cdiv(depth, PACKED) if UNIT == 1 else depth_units * UNIT
+    tiles_n = tl.cdiv(features, FEATURES)
+    group, start, end, first_tile = scheduler.locate_tile(
+        offsets, offset_stride, groups, rows, tl.program_id(0) // tiles_n, ROWS, CHUNK
     )
     if start == end:
         return
-    lower, right = placing.in_bands(
-        tl.program_id(0) - first_tile * across, tl.cdiv(end - start, ROWS), across
+    tile_m, tile_n = scheduler.rasterize(
+        tl.program_id(0) - first_tile * tiles_n, tl.cdiv(end - start, ROWS), tiles_n
     )
-    row = start + lower * ROWS + tl.arange(0, ROWS)
-    feature = right * FEATURES + tl.arange(0, FEATURES)
+    row = start + tile_m * ROWS + tl.arange(0, ROWS)
+    feature = tile_n * FEATURES + tl.arange(0, FEATURES)
     # The rows after the last group take no steps, and so become 0.
     steps = tl.where(group < groups, tl.cdiv(depth, DEPTH), 0)
     group = tl.minimum(group, groups - 1).to(tl.int64)
 
-    # What lies outside the tile repeats something inside, which spares the loop a mask.
+    # Rows and features out of bounds repeat valid ones, which spares the mainloop a mask.
     a_rows, weight_rows = tl.minimum(row, end - 1), feature % features
     weight_rows = tl.max_contiguous(tl.multiple_of(weight_rows, UNIT), UNIT)
     k, packed_k = tl.arange(0, DEPTH), tl.arange(0, DEPTH // PACKED)
-    a += _along(a_rows, a_row, UNIT, False)[:, None] + _along(k, a_step, UNIT, True)[None, :]
+    a += _offsets(a_rows, a_row, UNIT, False)[:, None] + _offsets(k, a_step, UNIT, True)[None, :]
     weights += (
-        group * weight_group * UNIT + _along(weight_rows, weight_row, UNIT, BY_COLUMN)[:, None]
+        group * weight_group * UNIT + _offsets(weight_rows, weight_row, UNIT, BY_COLUMN)[:, None]
     )
-    weights += _along(packed_k, weight_step, UNIT, not BY_COLUMN)[None, :]
+    weights += _offsets(packed_k, weight_step, UNIT, not BY_COLUMN)[None, :]
     line = group * scale_lines + weight_rows
     if SHAPE.one_scale:
-        line = group * scale_lines + right * FEATURES + tl.arange(0, 1)
+        line = group * scale_lines + tile_n * FEATURES + tl.arange(0, 1)
     if BLOCK:
         # Triton doesn't pipeline loads this small, so scales are fetched a step early by hand.
         scales = _load_scales(weight_scales, line, 0, groups * scale_lines, depth, SHAPE)
@@ -144,33 +141,34 @@ def grouped_gemm(
         a_scales += a_rows[:, None]
         row_scales = tl.load(a_scales)
 
-    # Decoded weights are in registers, where tensor cores take only their left operand from.
-    sums = tl.zeros((FEATURES, ROWS) if DECODED else (ROWS, FEATURES), tl.float32)
+    # Decoded weights are in registers, from which an MMA takes only its left operand.
+    acc = tl.zeros((FEATURES, ROWS) if DECODED else (ROWS, FEATURES), tl.float32)
     for step in range(steps):
         x = tl.load(a, (k < depth - step * DEPTH)[None, :], 0.0)
-        w = tl.load(weights, (packed_k < stored - step * (DEPTH // PACKED))[None, :], 0.0)
+        w = tl.load(weights, (packed_k < stored_depth - step * (DEPTH // PACKED))[None, :], 0.0)
         if DECODED:
-            sums = tl.dot(_decoded(w, scales, SHAPE).to(x.dtype), x.T, sums)
+            acc = tl.dot(_decode_weights(w, scales, SHAPE).to(x.dtype), x.T, acc)
         elif FP8_MMA:
             if x.dtype == tl.uint8:
                 x = encoding.from_fp8(x, SHAPE.a_element == "e5m2").to(tl.float16)
                 w = encoding.from_fp8(w, SHAPE.b_element == "e5m2").to(tl.float16)
             if SHAPE.one_scale:
-                sums += tl.dot(x, w.T) * (row_scales * scales)
+                acc += tl.dot(x, w.T) * (row_scales * scales)
             else:
-                sums += tl.dot(x, w.T) * scales.T * row_scales
+                acc += tl.dot(x, w.T) * scales.T * row_scales
             a_scales += tl.where(step + 1 < steps, rows, 0)
             row_scales = tl.load(a_scales)
         else:
-            sums = tl.dot(x, w.T, sums)
+            acc = tl.dot(x, w.T, acc)
         if BLOCK:
             scales = _load_scales(weight_scales, line, step + 1, groups * scale_lines, depth, SHAPE)
-        a += _along(tl.full([], DEPTH, tl.int32), a_step, UNIT, True)
-        weights += _along(tl.full([], DEPTH // PACKED, tl.int32), weight_step, UNIT, not BY_COLUMN)
+        a += _offsets(tl.full([], DEPTH, tl.int32), a_step, UNIT, True)
+        weights += _offsets(
+            tl.full([], DEPTH // PACKED, tl.int32), weight_step, UNIT, not BY_COLUMN
+        )
 
-    if SHAPE.tensor_scale:
-        sums *= tl.load(amax + group * amax_stride, steps > 0, 0.0) * _PER_AMAX
-    result = sums.to(out.dtype.element_ty)
+    tile = epilogue.OutputTile(group, steps, row, end, feature, features)
+    result = epilogue.apply(acc, tile, amax, amax_stride, DECODED, SHAPE).to(out.dtype.element_ty)
     if DECODED:
         result = result.T
     target = out + row.to(tl.int64)[:, None] * features + feature[None, :]
@@ -204,23 +202,25 @@ def weight_gradient(
     UNIT: tl.constexpr = SHAPE.unit
     CHUNK: tl.constexpr = SHAPE.chunk
     height, width = height_units * UNIT, width_units * UNIT
-    down, across = tl.cdiv(height, HEIGHT), tl.cdiv(width, WIDTH)
-    group = tl.program_id(0) // (down * across)
-    lower, further = placing.in_bands(tl.program_id(0) % (down * across), down, across)
-    start, end = placing.rows_of(offsets, offset_stride, group, rows, CHUNK)
-    i, j = lower * HEIGHT + tl.arange(0, HEIGHT), further * WIDTH + tl.arange(0, WIDTH)
+    tiles_m, tiles_n = tl.cdiv(height, HEIGHT), tl.cdiv(width, WIDTH)
+    group = tl.program_id(0) // (tiles_m * tiles_n)
+    tile_m, tile_n = scheduler.rasterize(tl.program_id(0) % (tiles_m * tiles_n), tiles_m, tiles_n)
+    start, end = scheduler.rows_of(offsets, offset_stride, group, rows, CHUNK)
+    i, j = tile_m * HEIGHT + tl.arange(0, HEIGHT), tile_n * WIDTH + tl.arange(0, WIDTH)
     row = start + tl.arange(0, DEPTH)
-    left += _along(row, left_row, UNIT, False)[:, None] + _along(i, left_step, UNIT, True)[None, :]
-    right += _along(row, right_row, UNIT, False)[:, None]
-    right += _along(j, right_step, UNIT, True)[None, :]
+    left += (
+        _offsets(row, left_row, UNIT, False)[:, None] + _offsets(i, left_step, UNIT, True)[None, :]
+    )
+    right += _offsets(row, right_row, UNIT, False)[:, None]
+    right += _offsets(j, right_step, UNIT, True)[None, :]
 
-    sums = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    acc = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for step in range(tl.cdiv(end - start, DEPTH)):
-        own = (row < end - step * DEPTH)[:, None]
-        x = tl.load(left, own & (i < height)[None, :], 0.0)
-        y = tl.load(right, own & (j < width)[None, :], 0.0)
-        sums = tl.dot(x.T, y, sums)
+        in_group = (row < end - step * DEPTH)[:, None]
+        x = tl.load(left, in_group & (i < height)[None, :], 0.0)
+        y = tl.load(right, in_group & (j < width)[None, :], 0.0)
+        acc = tl.dot(x.T, y, acc)
         left += left_row * (DEPTH * UNIT)
         right += right_row * (DEPTH * UNIT)
     target = out + (group.to(tl.int64) * height + i)[:, None] * width + j[None, :]
-    tl.store(target, sums.to(out.dtype.element_ty), (i < height)[:, None] & (j < width)[None, :])
+    tl.store(target, acc.to(out.dtype.element_ty), (i < height)[:, None] & (j < width)[None, :])

@@ -7,6 +7,8 @@ from dualpath.specs.grouped_gemm import Storage
 
 
 class Tiles(NamedTuple):
+    """A tile is M x N x K = `rows` x `features` x `depth`."""
+
     rows: int
     features: int
     depth: int
@@ -15,9 +17,9 @@ class Tiles(NamedTuple):
 
 
 def choose(family: Family, storage: Storage, narrow: bool, aligned: bool) -> Tiles:
-    if family is CPU:  # the interpreter pays per operation, not per element
+    if family is CPU:  # The interpreter pays per operation, not per element.
         return Tiles(64, 128, 128, 4, 1)
-    if not aligned:  # every element then has an address of its own in registers
+    if not aligned:  # Every element then has an address of its own in registers.
         return Tiles(32, 64, 128 if storage.fp8_mma else 64, 4, 2)
     stages = 4 if family is HOPPER else 3 if family.shared_bytes > 96 * 1024 else 2
     if storage.fp8_mma:

@@ -1,13 +1,14 @@
-"""Where a program's group lies. Each one reads the offsets itself, `CHUNK` at a time."""
+"""Finds a program's group and tile. Each program reads the offsets itself, `CHUNK` at a time."""
 
 import triton
 import triton.language as tl
 
-_BAND = tl.constexpr(8)  # tiles of rows that stay in L2 while the weights go by
+# A raster stripe has at most this many row tiles, which stay in L2 while the weights stream past.
+_STRIPE_TILES = tl.constexpr(8)
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def _maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b)
 
 
@@ -21,7 +22,7 @@ def locate_tile(
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tuple:
-    """(group, its first row, its end, its first tile), for the `index`th tile of rows.
+    """Returns the group of the `index`th row tile, and its first row, end and first row tile.
 
     The rows after the last group count as group `groups`. Beyond them, first row and end are equal.
     """
@@ -30,11 +31,11 @@ def locate_tile(
     chunk, row, tiles_before = zero, zero, zero
     while (chunk <= groups) & (tiles_before <= index):
         lane = chunk + tl.arange(0, CHUNK)
-        place = offsets + lane.to(tl.int64) * stride
-        given = tl.load(place, lane < groups, rows)
-        previous = tl.load(place - stride, (lane > 0) & (lane <= groups), rows)
+        pointers = offsets + lane.to(tl.int64) * stride
+        given = tl.load(pointers, lane < groups, rows)
+        previous = tl.load(pointers - stride, (lane > 0) & (lane <= groups), rows)
         previous = tl.where(lane == chunk, row, previous)
-        starts = tl.minimum(tl.associative_scan(previous, 0, _larger), rows)
+        starts = tl.minimum(tl.associative_scan(previous, 0, _maximum), rows)
         ends = tl.minimum(tl.maximum(given, starts), rows)
         tiles = tl.cdiv(ends - starts, ROWS)
         firsts = tiles_before + tl.cumsum(tiles, 0) - tiles
@@ -51,7 +52,7 @@ def locate_tile(
 def rows_of(
     offsets: tl.tensor, stride: tl.int64, group: tl.int32, rows: tl.int32, CHUNK: tl.constexpr
 ) -> tl.tuple:
-    """(first row, end)."""
+    """Returns a group's first row and its end."""
     start = group * 0
     for chunk in range(0, group, CHUNK):
         lane = chunk + tl.arange(0, CHUNK)
@@ -62,9 +63,12 @@ def rows_of(
 
 
 @triton.jit
-def in_bands(index: tl.int32, down: tl.int32, across: tl.int32) -> tl.tuple:
-    """(row, column) of a grid's `index`th tile: down a band, across it, then on to the next."""
-    band = tl.cdiv(down, tl.cdiv(down, _BAND))
-    first = index // (band * across) * band
-    in_band, height = index - first * across, tl.minimum(band, down - first)
-    return first + in_band % height, in_band // height
+def rasterize(index: tl.int32, tiles_m: tl.int32, tiles_n: tl.int32) -> tl.tuple:
+    """Returns the row and column of a grid's `index`th tile.
+
+    The order runs down a stripe of rows, then across that stripe, and then on to the next.
+    """
+    stripe = tl.cdiv(tiles_m, tl.cdiv(tiles_m, _STRIPE_TILES))
+    first = index // (stripe * tiles_n) * stripe
+    in_stripe, height = index - first * tiles_n, tl.minimum(stripe, tiles_m - first)
+    return first + in_stripe % height, in_stripe // height
