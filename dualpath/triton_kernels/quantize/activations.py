@@ -29,7 +29,7 @@ _ROUNDING_BIAS = tl.constexpr(constants.ROUNDING_BIAS_64)
 
 @triton.jit
 def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """Keeps NaN."""
+    """Clamps from above, and keeps NaN."""
     return tl.where(x > like(x, LIMIT), like(x, LIMIT), x)
 
 
@@ -40,7 +40,7 @@ def _at_least(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _split_exp(x: tl.tensor, GAIN: tl.constexpr) -> tl.tuple:
-    """(a power of two, f) such that `exp(GAIN * x)` is that power times 2^f."""
+    """Returns a power of two and f, such that `exp(GAIN * x)` is that power times 2^f."""
     to_base_2, bias = like(x, GAIN * _LOG2_E), like(x, _ROUNDING_BIAS)
     biased = tl.fma(x, to_base_2, bias)
     fraction = tl.fma(x, to_base_2, negative(biased - bias))
@@ -48,7 +48,7 @@ def _split_exp(x: tl.tensor, GAIN: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _wide_sigmoid_and_slope(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+def _sigmoid_and_derivative_fp64(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     LIMIT: tl.constexpr = _LIMIT_64 / max(GAIN, -GAIN, 1e-300)
     power, fraction = _split_exp(_at_least(_at_most(x, LIMIT), -LIMIT), -GAIN)
     mantissa = like(x, _EXP2_SERIES[0])
@@ -59,13 +59,13 @@ def _wide_sigmoid_and_slope(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr)
 
 
 @triton.jit
-def _wide_soft_clamp(x: tl.tensor, BOUND: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+def _soft_clamp_fp64(x: tl.tensor, BOUND: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     size = _at_most(tl.abs(x.to(tl.float32)), min(_LIMIT_64 / 2 * BOUND, _FLOAT32_MAX))
     power, fraction = _split_exp(size.to(tl.float64), -2 / BOUND)
     p = tl.fma(fraction, fraction, like(x, _EXP2_RATIO[0]))
     q = fraction * tl.fma(p, like(x, _EXP2_RATIO[2]), like(x, _EXP2_RATIO[1]))
     upper = tl.fma(p, like(x, 2.0), q)
-    # (1 - exp) / (1 + exp), arranged so that nothing cancels near 0.
+    # This is (1 - exp) / (1 + exp), arranged so that nothing cancels near 0.
     numerator = tl.fma(tl.fma(power, like(x, -0.5), like(x, 0.5)), upper, negative(q))
     r = reciprocal(tl.fma(power, upper, numerator), PTX)
     below_one = power * upper * r
@@ -75,9 +75,9 @@ def _wide_soft_clamp(x: tl.tensor, BOUND: tl.constexpr, PTX: tl.constexpr) -> tl
 
 @triton.jit
 def _sigmoid(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """Of `GAIN * x`."""
+    """Returns the sigmoid of `GAIN * x`."""
     if x.dtype == tl.float64:
-        result = _wide_sigmoid_and_slope(x, GAIN, PTX)[0]
+        result, _ = _sigmoid_and_derivative_fp64(x, GAIN, PTX)
     else:
         u = tl.fma(x, like(x, -GAIN * _LOG2_E), like(x, -_SHIFT_32))
         unshift = like(x, _UNSHIFT_32)
@@ -86,54 +86,54 @@ def _sigmoid(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _slope(s: tl.tensor) -> tl.tensor:
-    """A sigmoid's derivative from its value. Relative error grows as `s` nears 1."""
+def _sigmoid_derivative(s: tl.tensor) -> tl.tensor:
+    """Returns a sigmoid's derivative from its value. The relative error grows as `s` nears 1."""
     return tl.fma(negative(s), s, s)
 
 
 @triton.jit
 def _swish(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     s = _sigmoid(x, GAIN, PTX)
-    return x * s, tl.fma(x * _slope(s), like(x, GAIN), s)
+    return x * s, tl.fma(x * _sigmoid_derivative(s), like(x, GAIN), s)
 
 
 @triton.jit
 def _gelu(x: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
     linear = like(x, _GELU_LINEAR)
     s = _sigmoid(x * tl.fma(x * x, like(x, _GELU_CUBIC), linear), 1.0, PTX)
-    # The slope goes in first: it is 0 wherever a power of x would overflow.
-    bump = x * _slope(s)
-    return x * s, tl.fma(bump * x, x * like(x, 3 * _GELU_CUBIC), tl.fma(bump, linear, s))
+    # The derivative is multiplied in first, since it is 0 wherever a power of x would overflow.
+    x_ds = x * _sigmoid_derivative(s)
+    return x * s, tl.fma(x_ds * x, x * like(x, 3 * _GELU_CUBIC), tl.fma(x_ds, linear, s))
 
 
 @triton.jit
-def _sigmoid_and_slope(x: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
+def _sigmoid_and_derivative(x: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
     if x.dtype == tl.float64:
-        s, slope = _wide_sigmoid_and_slope(x, 1.0, PTX)
+        s, derivative = _sigmoid_and_derivative_fp64(x, 1.0, PTX)
     else:
         lower = _sigmoid(tl.abs(x), -1.0, PTX)
-        s, slope = tl.where(x > 0, 1 - lower, lower), _slope(lower)
-    return s, slope
+        s, derivative = tl.where(x > 0, 1 - lower, lower), _sigmoid_derivative(lower)
+    return s, derivative
 
 
 @triton.jit
 def _soft_clamp(x: tl.tensor, BOUND: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
-    """`BOUND * tanh(x / BOUND)`."""
+    """Returns `BOUND * tanh(x / BOUND)` and its derivative."""
     if x.dtype == tl.float64:
-        clamped, slope = _wide_soft_clamp(x, BOUND, PTX)
+        clamped, derivative = _soft_clamp_fp64(x, BOUND, PTX)
     else:
         lower = _sigmoid(tl.abs(x), -2 / BOUND, PTX)
         far = tl.fma(lower, like(x, -2 * BOUND), like(x, BOUND))
         z = x * like(x, 1 / BOUND)
         near = x * tl.fma(z * z, like(x, -1 / 3), like(x, 1.0))
         clamped = tl.where(tl.abs(z) < _TANH_SERIES_32, near, tl.where(x < 0, negative(far), far))
-        slope = _slope(lower) * 4
-    return clamped, slope
+        derivative = _sigmoid_derivative(lower) * 4
+    return clamped, derivative
 
 
 @triton.jit
 def function(x: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
-    """(f, f'). The compiler drops the one that isn't used."""
+    """Returns the activation and its derivative. The compiler drops the one that isn't used."""
     if ACTIVATION.function == "gelu":
         f, df = _gelu(x, PTX)
     elif ACTIVATION.function == "silu":
@@ -141,13 +141,13 @@ def function(x: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr) -> tl.tu
     elif ACTIVATION.function == "qgelu":
         f, df = _swish(x, _QGELU_ALPHA, PTX)
     elif ACTIVATION.function == "sigmoid":
-        f, df = _sigmoid_and_slope(x, PTX)
+        f, df = _sigmoid_and_derivative(x, PTX)
     elif ACTIVATION.function == "clamped":
         f, df = _swish(_at_most(x, ACTIVATION.limit), ACTIVATION.alpha, PTX)
         df = tl.where(x <= like(x, ACTIVATION.limit), df, 0.0)
     elif ACTIVATION.function == "situ":
         t, dt = _soft_clamp(x, ACTIVATION.beta1, PTX)
-        s, ds = _sigmoid_and_slope(x, PTX)
+        s, ds = _sigmoid_and_derivative(x, PTX)
         f, df = t * s, tl.fma(t, ds, dt * s)
     elif ACTIVATION.function == "srelu":
         positive = _at_least(x, 0.0)
@@ -159,7 +159,7 @@ def function(x: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr) -> tl.tu
 
 @triton.jit
 def factor(b: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
-    """(g, g') of a gated op's second operand."""
+    """Returns the factor that a gated op makes of its second operand, and its derivative."""
     if ACTIVATION.function == "clamped":
         g = _at_least(_at_most(b, ACTIVATION.limit), -ACTIVATION.limit) + like(b, ACTIVATION.offset)
         dg = (tl.abs(b) <= like(b, ACTIVATION.limit)).to(b.dtype)

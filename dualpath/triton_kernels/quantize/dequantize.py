@@ -1,4 +1,4 @@
-"""Decodes one direction, seen as `lines` of `depth` elements whichever way they lie."""
+"""Dequantizes one direction, as `lines` of `depth` elements whether those are rows or columns."""
 
 import triton
 import triton.language as tl
@@ -34,20 +34,21 @@ def dequantize(
     live_lines, live_depth, scale_lines, scale_depth = lines, depth, lines, depth
     if table is not None:
         entry = groups.find(table, first if COLUMNWISE else first_line, False)
-        first_row, rows, padded_first, _, packed_first, packed_rows, live, group = entry
         columns = (lines if COLUMNWISE else depth).to(tl.int64)
         start, scale_rows, _ = groups.scale_place(
             LAYOUT, COLUMNWISE, entry, lines, capacity, columns
         )
-        scales, values = scales + start, values + first_row * columns
+        scales, values = scales + start, values + entry.first * columns
         if COLUMNWISE:
-            first, depth, live_depth, scale_depth = first - padded_first, rows, live, scale_rows
-            line_bytes = packed_rows // PER_BYTE
-            data += (packed_first // PER_BYTE if ENCODING.transposes else first_row) * columns
+            first, depth, live_depth = first - entry.padded_first, entry.rows, entry.live_rows
+            scale_depth = scale_rows
+            line_bytes = entry.packed_rows // PER_BYTE
+            data_row = entry.packed_first // PER_BYTE if ENCODING.transposes else entry.first
+            data += data_row * columns
         else:
-            first_line, lines, live_lines = first_line - padded_first, rows, live
-            scale_lines = scale_rows
-            data += first_row.to(tl.int64) * line_bytes
+            first_line, lines = first_line - entry.padded_first, entry.rows
+            live_lines, scale_lines = entry.live_rows, scale_rows
+            data += entry.first.to(tl.int64) * line_bytes
     line = (first_line + tl.arange(0, LINES)).to(tl.int64)[:, None]
     along = first.to(tl.int64) + tl.arange(0, DEPTH)[None, :]
     block = first.to(tl.int64) // BLOCK + tl.arange(0, DEPTH // BLOCK)[None, :]
@@ -68,7 +69,8 @@ def dequantize(
     if not ENCODING.tensor_scale:
         factors = encoding.decoding_factor(scale)
     elif table is not None:
-        factors = encoding.fp4_factor(scale, tl.load(amax + group, live > 0, other=0.0))
+        group_amax = tl.load(amax + entry.group, entry.live_rows > 0, other=0.0)
+        factors = encoding.fp4_factor(scale, group_amax)
     else:
         factors = encoding.fp4_factor(scale, tl.load(amax))
     decoded = elements.reshape(LINES, DEPTH // BLOCK, BLOCK) * factors[:, :, None]

@@ -1,17 +1,20 @@
 """NVFP4's two passes: one finds the amax, and one quantizes.
 
-Blocks are held as a tuple of 16 tensors, one for each place in a block. So a block's maximum, its
+Blocks are held as a tuple of 16 tensors, one for each element of a block. So a block's maximum, its
 transform and its packing are all elementwise, and stay within a thread. Each tensor's first axis
 runs along the input's rows, because that is the axis that Triton then spreads over a warp.
 """
 # Tuples grow here, and Triton reads annotations, so they can't be declared.
 # mypy: disable-error-code="assignment"
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from dualpath.specs import nvfp4 as spec
 from dualpath.specs.activations import FLOAT32_MAX
+from dualpath.specs.groups import Entry
 from dualpath.triton_kernels.common import encoding
 from dualpath.triton_kernels.quantize import groups
 
@@ -20,16 +23,41 @@ _ROUNDS = tl.constexpr(spec.PHILOX_ROUNDS)
 _LARGEST_PRODUCT = tl.constexpr(spec.LARGEST_PRODUCT)
 _FLOAT32_MAX = tl.constexpr(FLOAT32_MAX)
 _LEAST_NORMAL = tl.constexpr(2.0**-126)
-_ROUNDER = tl.constexpr(2.0**23)  # a sum with this rounds to an integer, in its low bits
+_ROUNDER = tl.constexpr(2.0**23)  # Adding this leaves a value, rounded, in the sum's low bits.
 _SIZES = ["x_row", "rows", "column_units", "tiles_across", "group_count"]
+
+
+class Input(NamedTuple):
+    """The rows of the input that belong to one group."""
+
+    pointer: tl.tensor
+    row_stride: tl.tensor
+    column_stride: tl.tensor
+    rows: tl.tensor
+    columns: tl.tensor
+
+
+class Tile(NamedTuple):
+    """Where a tile starts within its group. A call without groups has one that spans the tensor."""
+
+    first_row: tl.tensor
+    first_column: tl.tensor
+    entry: Entry
+
+
+class Outputs(NamedTuple):
+    """One direction's outputs. A fake quantization writes decoded values to `data` alone."""
+
+    data: tl.tensor
+    scales: tl.tensor
 
 
 @triton.jit
 def _locate(
     x_data: tl.tensor, x_row: tl.tensor, x_column: tl.tensor, table: tl.tensor, rows: tl.tensor,
     column_units: tl.tensor, tiles_across: tl.tensor, STEP: tl.constexpr, SHAPE: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """(the input of a tile's group, the tile's first row and column in it, the group's `Entry`).
+) -> tuple[Input, Tile]:  # fmt: skip
+    """Returns the input of this program's group, and its tile.
 
     `STEP` is 1 to go through the tiles from the first, and -1 from the last.
     """
@@ -39,15 +67,24 @@ def _locate(
         entry = groups.find(table, first_row, SHAPE.early)
     else:
         zero = tl.zeros([], tl.int32)
-        entry = (zero, rows, zero, rows, zero, rows, rows, zero)
-    first, _, padded_first, _, _, _, live, _ = entry
+        entry = Entry(
+            first=zero,
+            rows=rows,
+            padded_first=zero,
+            padded_rows=rows,
+            packed_first=zero,
+            packed_rows=rows,
+            live_rows=rows,
+            group=zero,
+        )
     row_stride, column_stride = x_row.to(tl.int64) * SHAPE.unit, tl.cast(x_column, tl.int64)
-    x = (x_data + first * row_stride, row_stride, column_stride, live, column_units * SHAPE.unit)
-    return x, (first_row - padded_first, first_column), entry
+    start = x_data + entry.first * row_stride
+    x = Input(start, row_stride, column_stride, entry.live_rows, column_units * SHAPE.unit)
+    return x, Tile(first_row - entry.padded_first, first_column, entry)
 
 
 @triton.jit
-def _load_rows(x: tl.tuple, row: tl.tensor, block: tl.tensor) -> tl.tuple:
+def _load_rows(x: Input, row: tl.tensor, block: tl.tensor) -> tl.tuple:
     pointer, row_stride, column_stride, rows, columns = x
     row, values = row[:, :, None], ()
     for half in tl.static_range(2):
@@ -66,7 +103,7 @@ def _load_rows(x: tl.tuple, row: tl.tensor, block: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _load_columns(x: tl.tuple, column: tl.tensor, block: tl.tensor) -> tl.tuple:
+def _load_columns(x: Input, column: tl.tensor, block: tl.tensor) -> tl.tuple:
     pointer, row_stride, column_stride, rows, columns = x
     start = pointer + (16 * block).to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
     values = ()
@@ -88,11 +125,11 @@ def _butterflies(values: tl.tuple, DISTANCE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _hadamard_sums(values: tl.tuple) -> tl.tuple:
-    sums = ()
+def _hadamard_fp32(values: tl.tuple) -> tl.tuple:
+    signed = ()
     for i in tl.static_range(16):
-        sums += (values[i] * (0.25 - 0.5 * ((_SIGNS >> i) & 1)),)
-    return _butterflies(_butterflies(_butterflies(_butterflies(sums, 1), 2), 4), 8)
+        signed += (values[i] * (0.25 - 0.5 * ((_SIGNS >> i) & 1)),)
+    return _butterflies(_butterflies(_butterflies(_butterflies(signed, 1), 2), 4), 8)
 
 
 @triton.jit
@@ -102,16 +139,16 @@ def _to_bfloat16(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _hadamard(values: tl.tuple, whole: tl.tensor) -> tl.tuple:
-    """A run that isn't whole stays as it is."""
-    sums, results = _hadamard_sums(values), ()
+    """Transforms each run of 16 and rounds it to BF16. A run that isn't whole stays as it is."""
+    exact, results = _hadamard_fp32(values), ()
     for i in tl.static_range(16):
-        results += (tl.where(whole, _to_bfloat16(sums[i]), values[i]),)
+        results += (tl.where(whole, _to_bfloat16(exact[i]), values[i]),)
     return results
 
 
 @triton.jit
 def _amax(values: tl.tuple, PTX: tl.constexpr) -> tl.tensor:
-    """Skips NaN, which the interpreter's `maximum` doesn't."""
+    """Returns the largest magnitude. It skips NaN, which the interpreter's `maximum` doesn't."""
     largest = tl.zeros_like(values[0])
     for i in tl.static_range(len(values)):
         magnitude = tl.abs(values[i])
@@ -128,20 +165,18 @@ def find_amax(
     rows: tl.int32, column_units: tl.int32, tiles_across: tl.int32, group_count: tl.int32,
     ENCODING: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """It starts at the end, so that what it leaves in L2 is what the next pass reads first."""
-    x, corner, entry = _locate(
-        x_data, x_row, x_column, table, rows, column_units, tiles_across, -1, SHAPE
-    )
-    first_row, first_column = corner
-    live, group = entry[6], entry[7]
+    """This pass runs backwards, so that what it leaves in L2 is what the next one reads first."""
+    x, tile = _locate(x_data, x_row, x_column, table, rows, column_units, tiles_across, -1, SHAPE)
+    first_row, first_column = tile.first_row, tile.first_column
+    live, group = tile.entry.live_rows, tile.entry.group
     if first_row < live:
         column = first_column + tl.arange(0, SHAPE.columns)[:, None]
         block = first_row // 16 + tl.arange(0, SHAPE.rows // 16)[None, :]
         values = _load_columns(x, column, block)
         maxima = _amax(values, SHAPE.ptx)
         if ENCODING.hadamard:
-            # Rounding keeps order, so the largest sum alone needs it.
-            exact = _amax(_hadamard_sums(values), SHAPE.ptx)
+            # Rounding keeps order, so only the largest value needs it.
+            exact = _amax(_hadamard_fp32(values), SHAPE.ptx)
             transformed = tl.where(16 * block + 16 <= live, _to_bfloat16(exact), maxima)
         largest = tl.max(maxima)
         # Non-negative floats order as their bits do.
@@ -155,7 +190,8 @@ def find_amax(
 @triton.jit
 def _code(scaled: tl.tensor, noise: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Codes rise with the magnitude u along three lines: the least of 2u, u + 2 and u / 2 + 4."""
-    if not PTX:  # where a product's NaN is positive, and `minimum` skips it
+    # On NVIDIA GPUs a multiplication's NaN is positive, and `minimum` skips it.
+    if not PTX:
         scaled = tl.where(scaled != scaled, 6.0, scaled)
     bits = scaled.to(tl.int32, bitcast=True)
     if noise is None:
@@ -180,7 +216,7 @@ def _encode(
     ENCODING: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tuple:
-    """(16 codes, the scale's byte)."""
+    """Returns each block's 16 codes, and the byte of its scale."""
     ACROSS: tl.constexpr = values[0].shape[0]
     DOWN: tl.constexpr = values[0].shape[1]
     maxima = _amax(values, SHAPE.ptx)
@@ -285,33 +321,32 @@ def _store_decoded(
 
 @triton.jit
 def _store_blocks(
-    outputs: tl.tuple, codes: tl.tuple, scales: tl.tensor, line: tl.tensor, block: tl.tensor,
-    entry: tl.tuple, columns: tl.tensor, COLUMNWISE: tl.constexpr, SHAPE: tl.constexpr,
+    outputs: Outputs, codes: tl.tuple, scales: tl.tensor, line: tl.tensor, block: tl.tensor,
+    entry: Entry, columns: tl.tensor, COLUMNWISE: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     LAYOUT: tl.constexpr = SHAPE.column_layout if COLUMNWISE else SHAPE.row_layout
-    first, rows, _, _, packed_first, packed_rows, _, _ = entry
-    data, scale_data, wide_columns = outputs[0], outputs[1], columns.to(tl.int64)
+    data, wide_columns = outputs.data, columns.to(tl.int64)
     start, scale_rows, _ = groups.scale_place(LAYOUT, COLUMNWISE, entry, 0, 0, wide_columns)
     if COLUMNWISE:
-        data += packed_first // 2 * wide_columns
-        _store_codes(data, codes, line, block, columns, packed_rows, SHAPE.whole_columns)
+        data += entry.packed_first // 2 * wide_columns
+        _store_codes(data, codes, line, block, columns, entry.packed_rows, SHAPE.whole_columns)
         lines, depth = columns, scale_rows
     else:
-        data += first * ((wide_columns + 1) // 2)
-        _store_codes(data, codes, line, block, rows, columns, SHAPE.unit == 16)
+        data += entry.first * ((wide_columns + 1) // 2)
+        _store_codes(data, codes, line, block, entry.rows, columns, SHAPE.unit == 16)
         lines, depth = scale_rows, columns
     offsets = encoding.scale_offset(LAYOUT, line.to(tl.int64), block.to(tl.int64), lines, depth)
     exists = encoding.scale_exists(LAYOUT, line, block, lines, depth)
-    tl.store(scale_data + start + offsets, scales, exists)
+    tl.store(outputs.scales + start + offsets, scales, exists)
 
 
 @triton.jit
 def _quantize_direction(
-    x: tl.tuple, corner: tl.tuple, entry: tl.tuple, amax: tl.tensor, rng_state: tl.tensor,
-    outputs: tl.tuple, COLUMNWISE: tl.constexpr, ENCODING: tl.constexpr, SHAPE: tl.constexpr,
+    x: Input, tile: Tile, amax: tl.tensor, rng_state: tl.tensor,
+    outputs: Outputs, COLUMNWISE: tl.constexpr, ENCODING: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    first_row, first_column = corner
-    rows, columns, group = x[3], x[4], entry[7]
+    first_row, first_column = tile.first_row, tile.first_column
+    rows, columns, group = x.rows, x.columns, tile.entry.group
     if COLUMNWISE:
         line = first_column + tl.arange(0, SHAPE.columns)[:, None]
         block = first_row // 16 + tl.arange(0, SHAPE.rows // 16)[None, :]
@@ -328,7 +363,7 @@ def _quantize_direction(
                 zero.to(tl.uint8),
                 line,
                 block,
-                entry,
+                tile.entry,
                 columns,
                 COLUMNWISE,
                 SHAPE,
@@ -349,9 +384,9 @@ def _quantize_direction(
     )
     if SHAPE.fake:
         factor = encoding.fp4_factor(scales, largest)
-        _store_decoded(outputs[0], codes, factor, line, block, lines, depth, COLUMNWISE)
+        _store_decoded(outputs.data, codes, factor, line, block, lines, depth, COLUMNWISE)
     else:
-        _store_blocks(outputs, codes, scales, line, block, entry, columns, COLUMNWISE, SHAPE)
+        _store_blocks(outputs, codes, scales, line, block, tile.entry, columns, COLUMNWISE, SHAPE)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -361,15 +396,11 @@ def quantize(
     rng_state: tl.tensor, decoded: tl.tensor, row_data: tl.tensor, row_scales: tl.tensor,
     column_data: tl.tensor, column_scales: tl.tensor, ENCODING: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    x, corner, entry = _locate(
-        x_data, x_row, x_column, table, rows, column_units, tiles_across, 1, SHAPE
-    )
+    x, tile = _locate(x_data, x_row, x_column, table, rows, column_units, tiles_across, 1, SHAPE)
     if ENCODING.rowwise:
-        outputs = (decoded, decoded) if SHAPE.fake else (row_data, row_scales)
-        _quantize_direction(x, corner, entry, amax, rng_state, outputs, False, ENCODING, SHAPE)
+        outputs = Outputs(decoded, decoded) if SHAPE.fake else Outputs(row_data, row_scales)
+        _quantize_direction(x, tile, amax, rng_state, outputs, False, ENCODING, SHAPE)
     if ENCODING.columnwise:
-        outputs, amax = (
-            (decoded, decoded) if SHAPE.fake else (column_data, column_scales),
-            amax + group_count,
-        )
-        _quantize_direction(x, corner, entry, amax, rng_state, outputs, True, ENCODING, SHAPE)
+        outputs = Outputs(decoded, decoded) if SHAPE.fake else Outputs(column_data, column_scales)
+        amax += group_count
+        _quantize_direction(x, tile, amax, rng_state, outputs, True, ENCODING, SHAPE)

@@ -1,33 +1,59 @@
-"""The tile quantizer: writes every output from one tile of results.
+"""The tile quantizer, which writes every output from one tile of results.
 
-`where` is (the tile's first row, its result columns, the first result column of each of its blocks,
-the result's rows, the result's columns). Results outside the tensor are 0.
-
-In a grouped call, rows count from the start of the group, and `outputs` ends with the group's
-`Entry`, the whole tensor's rows and its padded rows.
+Results outside the tensor are 0. In a grouped call, rows count from the start of the group.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from dualpath.specs.groups import Entry
 from dualpath.triton_kernels.common import encoding
 from dualpath.triton_kernels.quantize import groups
+
+
+class Position(NamedTuple):
+    """Where a tile lies in a result of `rows` by `columns`."""
+
+    first_row: tl.tensor
+    column: tl.tensor  # The result column of each of the tile's columns.
+    block_column: tl.tensor  # The first result column of each of the tile's blocks.
+    rows: tl.tensor
+    columns: tl.tensor
+
+
+class Grouping(NamedTuple):
+    entry: Entry
+    all_rows: tl.tensor  # The whole tensor's rows.
+    capacity: tl.tensor  # The whole tensor's padded rows.
+
+
+class Outputs(NamedTuple):
+    result: tl.tensor  # This is written if the call doesn't quantize, or only fakes it.
+    row_data: tl.tensor
+    row_scales: tl.tensor
+    column_data: tl.tensor
+    column_scales: tl.tensor
+    amax: tl.tensor
+    has_amax: tl.tensor
+    grouping: Grouping  # This is `()` in a call without groups.
 
 
 @triton.jit
 def _store(
     pointer: tl.tensor,
     tile: tl.tensor,
-    where: tl.tuple,
-    grouping: tl.tuple,
+    position: Position,
+    grouping: Grouping,
     TRANSPOSED: tl.constexpr,
 ) -> None:
-    first_row, column, _, rows, columns = where
+    column, rows, columns = position.column, position.rows, position.columns
     if len(grouping) > 0:
-        first, _, _, _, packed_first, packed_rows, _, _ = grouping[0]
-        pointer += (packed_first if TRANSPOSED else first).to(tl.int64) * columns
-        rows = packed_rows if TRANSPOSED else rows
-    row = first_row + tl.arange(0, tile.shape[0])
+        entry = grouping.entry
+        pointer += (entry.packed_first if TRANSPOSED else entry.first).to(tl.int64) * columns
+        rows = entry.packed_rows if TRANSPOSED else rows
+    row = position.first_row + tl.arange(0, tile.shape[0])
     if TRANSPOSED:
         offsets = column.to(tl.int64)[None, :] * rows + row[:, None]
     else:
@@ -45,23 +71,28 @@ def _store_scales(
     scales: tl.tensor,
     line: tl.tensor,
     along: tl.tensor,
-    where: tl.tuple,
-    grouping: tl.tuple,
+    position: Position,
+    grouping: Grouping,
     COLUMNWISE: tl.constexpr,
     LAYOUT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    block, rows, columns = along // BLOCK, where[3], where[4]
+    block, rows, columns = along // BLOCK, position.rows, position.columns
     pitch = rows
     if len(grouping) > 0:
-        entry, all_rows, capacity = grouping
         start, pitch, rows = groups.scale_place(
-            LAYOUT, COLUMNWISE, entry, all_rows, capacity, columns.to(tl.int64)
+            LAYOUT,
+            COLUMNWISE,
+            grouping.entry,
+            grouping.all_rows,
+            grouping.capacity,
+            columns.to(tl.int64),
         )
         pointer += start
     lines, depth = columns if COLUMNWISE else rows, rows if COLUMNWISE else columns
     if LAYOUT.order == "squares":
-        scales = tl.where(along < depth, scales, 0.0)  # padding; an E8M0 scale is 0 already
+        # Padding is 0. An E8M0 scale is 0 there already.
+        scales = tl.where(along < depth, scales, 0.0)
     wide_line, wide_block = line.to(tl.int64), block.to(tl.int64)
     if COLUMNWISE:
         offsets = encoding.scale_offset(LAYOUT, wide_line, wide_block, columns, pitch)
@@ -88,18 +119,21 @@ def _encode(
 
 @triton.jit
 def _quantize(
-    tile: tl.tensor, where: tl.tuple, outputs: tl.tuple, ENCODING: tl.constexpr, SHAPE: tl.constexpr
+    tile: tl.tensor,
+    position: Position,
+    outputs: Outputs,
+    ENCODING: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> None:
-    values, row_data, row_scales, column_data, column_scales, amax, has_amax, grouping = outputs
-    first_row, column, block_column, _, _ = where
+    grouping = outputs.grouping
     ROWS: tl.constexpr = tile.shape[0]
     COLUMNS: tl.constexpr = tile.shape[1]
     BLOCK: tl.constexpr = ENCODING.block
     ROW_LAYOUT: tl.constexpr = SHAPE.row_layout
     COLUMN_LAYOUT: tl.constexpr = SHAPE.column_layout
     magnitude = tl.abs(tile)
-    magnitude = tl.where(magnitude > 0, magnitude, 0.0)  # skips NaN
-    corner_row = first_row + tl.zeros([1, 1], tl.int32)
+    magnitude = tl.where(magnitude > 0, magnitude, 0.0)  # This skips NaN.
+    corner_row = position.first_row + tl.zeros([1, 1], tl.int32)
 
     if ENCODING.square:
         maxima = tl.max(tl.max(magnitude, 0, keep_dims=True), 1, keep_dims=True)
@@ -113,87 +147,107 @@ def _quantize(
             scales = encoding.scale_from_amax(maxima, ENCODING)
             blocks = tile.reshape(ROWS, COLUMNS // BLOCK, BLOCK)
             result = _encode(blocks, scales[:, :, None], ENCODING, SHAPE).reshape(ROWS, COLUMNS)
-        _store(values if SHAPE.fake else row_data, result, where, grouping, False)
+        _store(
+            outputs.result if SHAPE.fake else outputs.row_data, result, position, grouping, False
+        )
         if not SHAPE.fake:
             _store_scales(
-                row_scales,
+                outputs.row_scales,
                 scales,
                 row,
-                block_column[None, :],
-                where,
+                position.block_column[None, :],
+                position,
                 grouping,
                 False,
                 ROW_LAYOUT,
                 BLOCK,
             )
     if ENCODING.columnwise:
-        line = block_column
+        line = position.block_column
         if not ENCODING.square:
-            line = column
+            line = position.column
             maxima = tl.max(magnitude, 0, keep_dims=True)
             scales = encoding.scale_from_amax(maxima, ENCODING)
             result = _encode(tile, scales, ENCODING, SHAPE)
         if SHAPE.fake:
-            _store(values, result, where, grouping, False)
+            _store(outputs.result, result, position, grouping, False)
         else:
-            _store(column_data, result, where, grouping, ENCODING.transposes)
+            _store(outputs.column_data, result, position, grouping, ENCODING.transposes)
             _store_scales(
-                column_scales,
+                outputs.column_scales,
                 scales,
                 line[None, :],
                 corner_row,
-                where,
+                position,
                 grouping,
                 True,
                 COLUMN_LAYOUT,
                 BLOCK,
             )
 
-    if has_amax != 0:
-        # Non-negative floats order as their bits do. Most tiles can't raise it and skip this.
-        bits, target = tl.max(maxima).to(tl.int32, bitcast=True), amax.to(tl.pointer_type(tl.int32))
+    if outputs.has_amax != 0:
+        # Non-negative floats order as their bits do. Most tiles are too small to need the atomic.
+        bits = tl.max(maxima).to(tl.int32, bitcast=True)
+        target = outputs.amax.to(tl.pointer_type(tl.int32))
         if bits > tl.load(target, volatile=True):
             tl.atomic_max(target, bits, sem="relaxed")
 
 
 @triton.jit
 def write_zeros(
-    where: tl.tuple, outputs: tl.tuple, ENCODING: tl.constexpr, SHAPE: tl.constexpr
+    position: Position, outputs: Outputs, ENCODING: tl.constexpr, SHAPE: tl.constexpr
 ) -> None:
-    """A tile that lies past its group's rows. Here even a BlockFP8 scale is 0."""
-    _, row_data, row_scales, column_data, column_scales, _, _, grouping = outputs
+    """Writes a tile that lies past its group's rows. Here even a BlockFP8 scale is 0."""
+    grouping = outputs.grouping
     ROWS: tl.constexpr = SHAPE.rows
     BLOCK: tl.constexpr = ENCODING.block
     ROW_LAYOUT: tl.constexpr = SHAPE.row_layout
     COLUMN_LAYOUT: tl.constexpr = SHAPE.column_layout
-    corner_row, block_column = where[0] + tl.zeros([1, 1], tl.int32), where[2][None, :]
-    codes = tl.zeros([ROWS, where[1].shape[0]], tl.uint8)
+    corner_row = position.first_row + tl.zeros([1, 1], tl.int32)
+    block_column = position.block_column[None, :]
+    codes = tl.zeros([ROWS, position.column.shape[0]], tl.uint8)
     scale = tl.zeros([1, 1], tl.uint8 if ENCODING.scale == "e8m0" else tl.float32)
     if ENCODING.rowwise:
         row = corner_row if ENCODING.square else corner_row + tl.arange(0, ROWS)[:, None]
-        _store(row_data, codes, where, grouping, False)
+        _store(outputs.row_data, codes, position, grouping, False)
         _store_scales(
-            row_scales, scale, row, block_column, where, grouping, False, ROW_LAYOUT, BLOCK
+            outputs.row_scales,
+            scale,
+            row,
+            block_column,
+            position,
+            grouping,
+            False,
+            ROW_LAYOUT,
+            BLOCK,
         )
     if ENCODING.columnwise:
-        line = block_column if ENCODING.square else where[1][None, :]
-        _store(column_data, codes, where, grouping, ENCODING.transposes)
+        line = block_column if ENCODING.square else position.column[None, :]
+        _store(outputs.column_data, codes, position, grouping, ENCODING.transposes)
         _store_scales(
-            column_scales, scale, line, corner_row, where, grouping, True, COLUMN_LAYOUT, BLOCK
+            outputs.column_scales,
+            scale,
+            line,
+            corner_row,
+            position,
+            grouping,
+            True,
+            COLUMN_LAYOUT,
+            BLOCK,
         )
 
 
 @triton.jit
 def write_tile(
     tile: tl.tensor,
-    where: tl.tuple,
-    outputs: tl.tuple,
+    position: Position,
+    outputs: Outputs,
     DTYPE: tl.constexpr,
     ENCODING: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
     if SHAPE.quantized:
         # Quantize the rounded result, so that fusing changes no byte.
-        _quantize(tile.to(DTYPE).to(tl.float32), where, outputs, ENCODING, SHAPE)
+        _quantize(tile.to(DTYPE).to(tl.float32), position, outputs, ENCODING, SHAPE)
     else:
-        _store(outputs[0], tile, where, (), False)
+        _store(outputs.result, tile, position, (), False)
