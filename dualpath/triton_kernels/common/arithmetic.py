@@ -6,19 +6,19 @@ import triton.language as tl
 
 @triton.jit
 def like(x: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
-    """A bare Python float would be rounded to FP32 first."""
+    """Makes a constant of `x`'s type. A bare Python float would be rounded to FP32 first."""
     return tl.full(x.shape, VALUE, x.dtype)
 
 
 @triton.jit
 def negative(x: tl.tensor) -> tl.tensor:
-    """Folds into the instruction that uses it, which Triton's `0 - x` does not."""
+    """This negation folds into the instruction that uses it, which Triton's `0 - x` does not."""
     return x * like(x, -1.0)
 
 
 @triton.jit
 def reciprocal(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """For 2^-126 <= x <= 2^125, where in FP32 the fast form equals the division."""
+    """Returns 1 / x for 2^-126 <= x <= 2^125, where in FP32 the fast form equals the division."""
     if PTX:
         if x.dtype == tl.float64:
             estimate = tl.inline_asm_elementwise(

@@ -1,4 +1,4 @@
-"""Elements and block scales, to and from FP32. Elements are plain bytes on every target."""
+"""Converts elements and block scales to and from FP32. Elements are plain bytes on any target."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,7 @@ from dualpath.triton_kernels.common.arithmetic import reciprocal
 scale_offset = triton.jit(scale_layout.scale_offset)
 scale_exists = triton.jit(scale_layout.scale_exists)
 
-_TWO_TO_MINUS_127 = tl.constexpr(1 << 22)  # subnormal
+_TWO_TO_MINUS_127 = tl.constexpr(1 << 22)  # These are the bits of an FP32 subnormal.
 _SMALLEST_BLOCK_SCALE = tl.constexpr(spec.SMALLEST_BLOCK_SCALE)
 _LARGEST_BLOCK_SCALE = tl.constexpr(spec.LARGEST_BLOCK_SCALE)
 _LARGEST_FP4_PRODUCT = tl.constexpr(nvfp4.LARGEST_PRODUCT)
@@ -54,7 +54,7 @@ def to_fp8(x: tl.tensor, E5M2: tl.constexpr, HARDWARE: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def from_fp8(codes: tl.tensor, E5M2: tl.constexpr) -> tl.tensor:
-    """By way of FP16, whose top byte is E5M2."""
+    """Decodes by way of FP16, whose top byte is E5M2."""
     bits = codes.to(tl.int32)
     if E5M2:
         values = (bits << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
@@ -72,7 +72,7 @@ def _power_of_two(biased_exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_from_amax(amax: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
-    """As it is stored: an E8M0 byte, or FP32."""
+    """Returns a block's scale as it is stored: as an E8M0 byte, or in FP32."""
     ideal = amax * (1 / 57344 if ENCODING.element == "e5m2" else 1 / 448)
     if ENCODING.scale == "e8m0":
         bits = ideal.to(tl.int32, bitcast=True)
@@ -103,7 +103,7 @@ def decoding_factor(scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def from_fp4(codes: tl.tensor) -> tl.tensor:
-    """By way of FP16, in which a code's bits are its value over 2^14."""
+    """Decodes by way of FP16, in which a code's bits are its value over 2^14."""
     half = ((codes & 7) << 9) | ((codes & 8) << 12)
     return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
 

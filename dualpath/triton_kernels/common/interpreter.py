@@ -1,4 +1,4 @@
-"""Runs a kernel in Triton's interpreter, without `TRITON_INTERPRET` and with right BF16 results.
+"""Runs a kernel in Triton's interpreter, without `TRITON_INTERPRET` and with correct BF16 results.
 
 That variable would stop the whole process from compiling. So for the length of one launch this
 replaces private parts of Triton, and it is the only module that does. The caller holds a lock.
@@ -90,7 +90,7 @@ def _convert_float(values: np.ndarray, source: Any, target: Any, rounding: Any) 
 
 
 def _create_dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
-    """The stock product multiplies BF16 bit patterns as integers."""
+    """The stock `tl.dot` multiplies BF16 bit patterns as integers."""
     a, b = (
         interpreter.TensorHandle(_widen_bfloat16(x.data), tl.float32)
         if x.dtype == tl.bfloat16
