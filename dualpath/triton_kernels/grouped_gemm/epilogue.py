@@ -14,7 +14,7 @@ _GAIN_PER_AMAX = tl.constexpr(2**8 / NVFP4_RANGE)
 class OutputTile(NamedTuple):
     """Where a tile of accumulators lies in the output."""
 
-    group: tl.tensor  # A 64-bit index, which the rows after the last group share with that group.
+    group: tl.tensor  # This is 64-bit. Rows after the last group get that group's index.
     steps: tl.tensor  # Steps of the mainloop. Rows after the last group take none, and must stay 0.
     row: tl.tensor  # Each row's index in the output. Those from `row_end` on aren't stored.
     row_end: tl.tensor

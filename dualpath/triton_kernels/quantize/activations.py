@@ -22,7 +22,7 @@ _UNSHIFT_32 = tl.constexpr(2.0**-constants.SIGMOID_SHIFT_32)
 _TANH_SERIES_32 = tl.constexpr(constants.TANH_SERIES_32)
 _FLOAT32_MAX = tl.constexpr(constants.FLOAT32_MAX)
 _EXP2_SERIES = tl.constexpr(constants.EXP2_SERIES)
-_EXP2_RATIO = tl.constexpr(constants.EXP2_RATIO)
+_EXP2_A, _EXP2_B, _EXP2_C = map(tl.constexpr, constants.EXP2_RATIO)
 _EXP2_TERMS = tl.constexpr(len(constants.EXP2_SERIES))
 _ROUNDING_BIAS = tl.constexpr(constants.ROUNDING_BIAS_64)
 
@@ -62,8 +62,8 @@ def _sigmoid_and_derivative_fp64(x: tl.tensor, GAIN: tl.constexpr, PTX: tl.const
 def _soft_clamp_fp64(x: tl.tensor, BOUND: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     size = _at_most(tl.abs(x.to(tl.float32)), min(_LIMIT_64 / 2 * BOUND, _FLOAT32_MAX))
     power, fraction = _split_exp(size.to(tl.float64), -2 / BOUND)
-    p = tl.fma(fraction, fraction, like(x, _EXP2_RATIO[0]))
-    q = fraction * tl.fma(p, like(x, _EXP2_RATIO[2]), like(x, _EXP2_RATIO[1]))
+    p = tl.fma(fraction, fraction, like(x, _EXP2_A))
+    q = fraction * tl.fma(p, like(x, _EXP2_C), like(x, _EXP2_B))
     upper = tl.fma(p, like(x, 2.0), q)
     # This is (1 - exp) / (1 + exp), arranged so that nothing cancels near 0.
     numerator = tl.fma(tl.fma(power, like(x, -0.5), like(x, 0.5)), upper, negative(q))
