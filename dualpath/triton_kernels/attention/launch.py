@@ -163,7 +163,7 @@ def schedule(
         tile_rows=tiles.rows,
         slots=slots,
         blocks=_blocks(arch, tiles),
-        shortest_piece=(
+        shortest_split=(
             attention_metadata.SHORTEST_DETERMINISTIC_SPLIT
             if call.deterministic
             else attention_metadata.SHORTEST_SPLIT

@@ -157,7 +157,7 @@ def _store_first_scale_tiles(
     do_not_specialize=[
         *("cu_q_stride", "cu_k_stride", "lengths_q_stride", "lengths_k_stride"),
         *("batch", "rows_q", "rows_k", "rebase", "bottom_right", "left", "right"),
-        *("group", "kv_heads", "tile_rows", "slots", "blocks", "shortest_piece", "deterministic"),
+        *("group", "kv_heads", "tile_rows", "slots", "blocks", "shortest_split", "deterministic"),
     ],
     do_not_specialize_on_alignment=["cu_q", "cu_k", "lengths_q", "lengths_k"],
 )
@@ -183,7 +183,7 @@ def attention_setup(
     tile_rows: tl.int32,
     slots: tl.int32,
     blocks: tl.int32,
-    shortest_piece: tl.int32,
+    shortest_split: tl.int32,
     deterministic: tl.int32,
     DENSE: tl.constexpr,
     PAGED: tl.constexpr,
@@ -278,7 +278,7 @@ def attention_setup(
         splits, first_split = tl.full([BLOCK], 1, tl.int32), tl.zeros([BLOCK], tl.int32)
         if slots > 0:
             share = tl.where(deterministic != 0, work_tiles.to(tl.int64) * keys, work) // blocks
-            keys_per_split = tl.maximum(tl.minimum(share, keys).to(tl.int32), shortest_piece)
+            keys_per_split = tl.maximum(tl.minimum(share, keys).to(tl.int32), shortest_split)
             wanted = tl.minimum(tl.maximum(keys // keys_per_split, 1), _MOST_SPLITS)
             splits = tl.where((position >= memory_first) & (work_tiles == kv_heads), wanted, 1)
             work_tiles *= splits

@@ -105,7 +105,7 @@ def fused_quantize(
     dy_data: tl.tensor, dy_row: tl.int64, dy_column: tl.tensor,
     values: tl.tensor, row_data: tl.tensor, row_scales: tl.tensor,
     column_data: tl.tensor, column_scales: tl.tensor, amax: tl.tensor, has_amax: tl.int32,
-    band_sums: tl.tensor, table: tl.tensor, capacity: tl.int32,
+    tile_sums: tl.tensor, table: tl.tensor, capacity: tl.int32,
     row_units: tl.int32, column_units: tl.int32, pair_units: tl.int32, tiles_across: tl.int32,
     ACTIVATION: tl.constexpr, ENCODING: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -184,27 +184,27 @@ def fused_quantize(
             upstream = _load(dy, row, pair, mask)
             tile = tl.where((column // run % 2 == 0)[None, :], df * upstream * g, dg * f * upstream)
         tile = tile.to(tl.float32)
-        if band_sums is not None:
-            partial_dbias = band_sums + row_tile.to(tl.int64) * columns + column
+        if tile_sums is not None:
+            partial_dbias = tile_sums + row_tile.to(tl.int64) * columns + column
             tl.store(partial_dbias, tl.sum(tile, 0), column < columns)
         write_tile(tile, position, outputs, DTYPE, ENCODING, SHAPE)
 
 
-@triton.jit(do_not_specialize=["bands", "columns"])
-def sum_bands(
-    band_sums: tl.tensor,
+@triton.jit(do_not_specialize=["row_tiles", "columns"])
+def sum_row_tiles(
+    tile_sums: tl.tensor,
     dbias: tl.tensor,
-    bands: tl.int32,
+    row_tiles: tl.int32,
     columns: tl.int32,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Adds up the column sums of `bands` row tiles, in an order that depends only on the shape."""
+    """Adds up the column sums of the row tiles, in an order that depends only on the shape."""
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     acc = tl.zeros([64, COLUMNS], tl.float32)
-    for first in range(0, bands, 64):
+    for first in range(0, row_tiles, 64):
         row_tile = first + tl.arange(0, 64)[:, None]
-        mask = (row_tile < bands) & (column[None, :] < columns)
+        mask = (row_tile < row_tiles) & (column[None, :] < columns)
         acc += tl.load(
-            band_sums + row_tile.to(tl.int64) * columns + column[None, :], mask, other=0.0
+            tile_sums + row_tile.to(tl.int64) * columns + column[None, :], mask, other=0.0
         )
     tl.store(dbias + column, tl.sum(acc, 0).to(dbias.dtype.element_ty), column < columns)

@@ -96,7 +96,7 @@ def choose_tiles(arch: Architecture, call: FusedCall) -> Tiles:
 
 @inlined
 def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
-    from dualpath.triton_kernels.quantize.fused import fused_quantize, sum_bands
+    from dualpath.triton_kernels.quantize.fused import fused_quantize, sum_row_tiles
 
     has_work, table = start_reductions(call, outputs), None
     if call.encoding is not None and call.group_sizes is not None:
@@ -113,15 +113,15 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
     gated, backward = call.activation.gated, call.dy is not None
     paired = gated and backward and call.splits_into_blocks
     tiles, early = choose_tiles(arch, call), table is not None and arch.family is HOPPER
-    bands, across = call.tiles(tiles.rows, tiles.columns, paired)
+    row_tiles, across = call.tiles(tiles.rows, tiles.columns, paired)
     pairs = x.shape[1] // 2 if gated else 0
     unit = _unit(call.columns, pairs, x.stride(0), dy.stride(0))
     row_unit = _unit(x.shape[0]) if encoding.columnwise and encoding.transposes else 1
-    band_sums = x.new_empty((bands, call.columns), dtype=torch.float32) if call.dbias else None
+    tile_sums = x.new_empty((row_tiles, call.columns), dtype=torch.float32) if call.dbias else None
     runtime.launch(
         arch,
         fused_quantize,
-        bands * across,
+        row_tiles * across,
         *(x, x.stride(0) // unit, x.stride(1)),
         *(dy, dy.stride(0) // unit, dy.stride(1)),
         # Triton can't put None in a tuple, so x stands in for what isn't written.
@@ -130,7 +130,7 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
             for output in (*_results(outputs), outputs.amax)
         ),
         has_amax=int(call.amax),
-        band_sums=band_sums,
+        tile_sums=tile_sums,
         table=table and table.entries,
         capacity=table.padded_rows if table else 0,
         row_units=x.shape[0] // row_unit,
@@ -157,10 +157,10 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
         ),
         **tiles.options(early),
     )
-    if band_sums is not None:
+    if tile_sums is not None:
         programs = -(-call.columns // _DBIAS_COLUMNS)
-        arguments = (band_sums, outputs.dbias, bands, call.columns, _DBIAS_COLUMNS)
-        runtime.launch(arch, sum_bands, programs, *arguments, enable_fp_fusion=False)
+        arguments = (tile_sums, outputs.dbias, row_tiles, call.columns, _DBIAS_COLUMNS)
+        runtime.launch(arch, sum_row_tiles, programs, *arguments, enable_fp_fusion=False)
 
 
 def _place_groups(
@@ -195,13 +195,13 @@ def _run_nvfp4(
     unit = _unit(x.shape[1], x.stride(0))
 
     def launch(kernel: Any, tiles: Tiles, options: Encoding, *others: Tensor | None) -> None:
-        bands, across = call.tiles(tiles.rows, tiles.columns, False)
+        row_tiles, across = call.tiles(tiles.rows, tiles.columns, False)
         early = table is not None and arch.family is HOPPER
         whole = options.columnwise and (table is not None or x.shape[0] % 16 == 0)
         runtime.launch(
             arch,
             kernel,
-            bands * across,
+            row_tiles * across,
             *(x, x.stride(0) // unit, x.stride(1), outputs.amax, table and table.entries),
             *(x.shape[0], x.shape[1] // unit, across),
             1 if call.groups is None else call.groups,
