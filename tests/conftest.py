@@ -26,6 +26,35 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)  # The tests run in parallel.
 
 
+# Nearly every case compiles a kernel of its own, so a GPU takes this many of a test's cases on each
+# path by default. The others count as exhaustive.
+_CASES_ON_A_GPU = 3
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    if not HAS_GPU:
+        return
+    cases = {}
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        path = given.get("path", given.get("kernel_path"))
+        if path == "reference" or item.get_closest_marker("offline"):
+            item.add_marker("exhaustive")  # A machine without a GPU runs these.
+        elif not item.get_closest_marker("exhaustive"):
+            cases.setdefault((item.path, item.originalname, path), []).append(item)
+    for each in cases.values():
+        kept = {i * (len(each) - 1) // (_CASES_ON_A_GPU - 1) for i in range(_CASES_ON_A_GPU)}
+        for index in set(range(len(each))) - kept:
+            each[index].add_marker("exhaustive")
+
+
+def pytest_runtest_teardown():
+    """Workers share the GPU's memory."""
+    if HAS_GPU and torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 28:
+        torch.cuda.empty_cache()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")

@@ -23,7 +23,9 @@ def test_example(name):
     exec(compile(EXAMPLES[name], name, "exec"), {})
 
 
-@pytest.mark.parametrize("name", sorted({x.name for x in ROOT.glob("examples/[!_]*.py")} - ELSEWHERE))
+@pytest.mark.parametrize(
+    "name", sorted({x.name for x in ROOT.glob("examples/[!_]*.py")} - ELSEWHERE)
+)
 def test_script(name, capsys):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert capsys.readouterr().out

@@ -34,6 +34,7 @@ def test_random_calls_agree_on_every_path(play, gpu, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["quantize", "nvfp4"])
+@pytest.mark.exhaustive
 def test_quantizers_without_later_instructions_pass_memcheck(play, family):
     play("sm_80")
     sanitize("memcheck", family, "cute")

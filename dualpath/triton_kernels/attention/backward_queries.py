@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.attention import gradients, mask, operands, scheduler, softmax
+from dualpath.triton_kernels.attention import gradients, mask, operands, scheduler
 from dualpath.triton_kernels.attention.metadata import QUEUES
 from dualpath.triton_kernels.attention.operands import (
     HeadChunks,
@@ -121,7 +121,9 @@ def attention_backward_queries(
             delta = tl.sum(dout_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
             if has_dlse != 0:
                 delta -= tl.load(row_pointers(dlse, entry, row, head), live, 0.0)
-            lse_log2 = tl.load(row_pointers(lse, entry, row, head), live, 0.0) * softmax.LOG2_E
+            lse_log2 = gradients.lowered_lse_log2(
+                tl.load(row_pointers(lse, entry, row, head), live, 0.0)
+            )
             offset = (entry.to(tl.int64) * heads + head) * rows_q + row
             tl.store(lse_in_base_2 + offset, lse_log2, live)
             tl.store(deltas + offset, delta, live)

@@ -115,7 +115,8 @@ def _mainloop(
     for index in range(tiles.masked):
         first = key_range.begin + mask.masked_tile(tiles, index) * SHAPE.columns
         state = _step(state, inputs, work, tile_mask, first, key_range.end, True, SHAPE)
-    return state
+    scale = mask.logit_scale(inputs.scale, tile_mask, SHAPE.scale_first, SHAPE)
+    return softmax.settle(state, scale * softmax.LOG2_E)
 
 
 @triton.jit

@@ -3,8 +3,17 @@
 import triton
 import triton.language as tl
 
+from dualpath.specs.attention_backward import LSE_MARGIN
 from dualpath.triton_kernels.attention import mask, softmax
 from dualpath.triton_kernels.attention.operands import HeadChunks, Operand, store_rows
+
+_LSE_MARGIN = tl.constexpr(LSE_MARGIN)
+
+
+@triton.jit
+def lowered_lse_log2(lse: tl.tensor) -> tl.tensor:
+    """`probabilities` caps P at 1, as `LSE_MARGIN` explains."""
+    return lse * tl.where(lse > 0, 1 - _LSE_MARGIN, 1 + _LSE_MARGIN) * softmax.LOG2_E
 
 
 @triton.jit
@@ -21,7 +30,8 @@ def probabilities(
     scores, scale, derivative = mask.modify_scores(
         scores, scale, tile_mask, position, TRANSPOSED, False, SHAPE
     )
-    return tl.exp2(scores * (scale * softmax.LOG2_E) - lse_log2), derivative
+    exponents = scores * (scale * softmax.LOG2_E) - lse_log2
+    return tl.exp2(tl.minimum(exponents, 0.0, propagate_nan=tl.PropagateNan.ALL)), derivative
 
 
 @triton.jit

@@ -139,11 +139,23 @@ def modify_scores(
     derivative = 1.0
     if SHAPE.softcap:
         softcap = tile_mask.options.softcap
-        scores, scale = _tanh(scores * (scale / softcap)), softcap
+        scores = _tanh(scores * (scale / softcap))
         derivative = 1 - scores * scores
     elif SCALE_FIRST:
-        scores, scale = scores * scale, 1.0
-    return scores, scale, derivative
+        scores = scores * scale
+    return scores, logit_scale(scale, tile_mask, SCALE_FIRST, SHAPE), derivative
+
+
+@triton.jit
+def logit_scale(
+    scale: tl.tensor, tile_mask: TileMask, SCALE_FIRST: tl.constexpr, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """Returns the scale that goes with the scores of `modify_scores`."""
+    if SHAPE.softcap:
+        scale = tile_mask.options.softcap
+    elif SCALE_FIRST:
+        scale = tl.full([], 1.0, tl.float32)
+    return scale
 
 
 @triton.jit

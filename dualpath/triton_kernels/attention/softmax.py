@@ -8,6 +8,10 @@ import triton.language as tl
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 _LN_2 = tl.constexpr(math.log(2))
+# `row_max` is rounded, and the FMA that subtracts it is not, so at large sizes what is left over
+# would overflow P. From this size on, a row's scale is rounded up to a power of two, which makes
+# both exact. FP32 logits are then no finer than 1, so this loses nothing that they held.
+_LARGE_ROW_MAX = tl.constexpr(2.0**24)
 
 
 class State(NamedTuple):
@@ -34,18 +38,39 @@ def _finite_or_zero(row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _power_of_two_above(scale: tl.tensor) -> tl.tensor:
+    bits = tl.cast(scale, tl.float32).to(tl.int32, bitcast=True)
+    return ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _row_scale(row_max: tl.tensor, scale_log2: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(row_max) < _LARGE_ROW_MAX, scale_log2, _power_of_two_above(scale_log2))
+
+
+@triton.jit
 def update(
     scores: tl.tensor, scale_log2: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
 ) -> tl.tuple:
     """Returns P, the factor that rescales the accumulator, and the new `row_max` and `row_sum`.
 
-    `scale_log2` must be positive, because the maximum is taken before scaling.
+    `scale_log2` must be positive, because the maximum is taken before scaling. After the last
+    update, `row_max` must go through `settle`.
     """
-    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale_log2)
+    largest = tl.max(scores, 1)
+    new_max = tl.maximum(row_max, largest * _row_scale(largest * scale_log2, scale_log2))
     shift = _finite_or_zero(new_max)
-    p = tl.exp2(scores * scale_log2 - shift[:, None])
+    p = tl.exp2(scores * _row_scale(new_max, scale_log2)[:, None] - shift[:, None])
     rescale = tl.exp2(row_max - shift)
     return p, rescale, new_max, row_sum * rescale + tl.sum(p, 1)
+
+
+@triton.jit
+def settle(state: State, scale_log2: tl.tensor) -> State:
+    """Gives a large `row_max` its true scale."""
+    true_max = state.row_max * (scale_log2 / _power_of_two_above(scale_log2))
+    row_max = tl.where(tl.abs(state.row_max) < _LARGE_ROW_MAX, state.row_max, true_max)
+    return State(state.acc, row_max, state.row_sum)
 
 
 @triton.jit

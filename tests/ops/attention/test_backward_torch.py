@@ -169,5 +169,6 @@ def test_sizes_are_in_no_compile_key(kernel_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["attention_backward", "merge"])
+@pytest.mark.exhaustive
 def test_memcheck(kernel_path, family):
     sanitize("memcheck", family, kernel_path)

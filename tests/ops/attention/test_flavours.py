@@ -106,5 +106,6 @@ def test_nothing_is_read_beside_the_tensors(kernel_path, flavour, at_end):
 
 
 @pytest.mark.gpu
+@pytest.mark.exhaustive
 def test_memcheck(kernel_path):
     sanitize("memcheck", "serving", kernel_path)

@@ -145,6 +145,7 @@ def test_second_process_compiles_nothing(kernel_path, tmp_path):
     assert counts[1] == 0
 
 
+@pytest.mark.exhaustive
 def test_memcheck(kernel_path):
     sanitize("memcheck", "attention", kernel_path)
 

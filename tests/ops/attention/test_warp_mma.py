@@ -48,6 +48,7 @@ def test_gradients_come_from_triton(warp_mma):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.exhaustive
 def test_sanitizer(warp_mma, tool):
     sanitize(tool, "warp_mma_attention", "cute")
 

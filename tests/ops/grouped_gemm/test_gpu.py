@@ -110,5 +110,6 @@ def beside_a_gap(tensor, at_end):
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.exhaustive
 def test_sanitizer(kernel_path, tool):
     sanitize(tool, "grouped_gemm", kernel_path)

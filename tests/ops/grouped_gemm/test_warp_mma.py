@@ -40,6 +40,7 @@ def test_gradients(warp_mma):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.exhaustive
 def test_sanitizer(warp_mma, tool):
     sanitize(tool, "grouped_gemm", "cute")
 

@@ -129,5 +129,6 @@ def test_sizes_are_in_no_compile_key(kernel_path):
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.exhaustive
 def test_sanitizer(kernel_path, tool):
     sanitize(tool, "quantize", kernel_path)

@@ -151,6 +151,7 @@ def test_last_group_of_a_huge_tensor(kernel_path, shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.exhaustive
 def test_sanitizer(kernel_path, tool):
     sanitize(tool, "nvfp4", kernel_path)
 
