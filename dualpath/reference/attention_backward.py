@@ -9,6 +9,8 @@ from dualpath.reference import attention, widest_dtype
 from dualpath.runtime.architectures import Architecture
 from dualpath.specs.attention_backward import LSE_MARGIN, BackwardCall, Gradients
 
+_LARGE_LSE = 64  # Below this, FP32 holds an LSE to 4e-6.
+
 
 @torch.no_grad()
 def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
@@ -56,4 +58,5 @@ def _unrounded(given: Tensor, logits: Tensor, sinks: Tensor) -> Tensor:
     An LSE that is further off covers more keys than the call has, and is kept.
     """
     exact = torch.logaddexp(logits.logsumexp(-1, keepdim=True), sinks)
-    return exact.where((given - exact).abs() <= exact.abs() * (2 * LSE_MARGIN), given)
+    is_rounded = (given - exact).abs() <= exact.abs() * (2 * LSE_MARGIN)
+    return exact.where(is_rounded & (exact.abs() > _LARGE_LSE), given)

@@ -52,7 +52,7 @@ def typical_weight_gradient(device: torch.device) -> dict[str, Any]:
 
 def sample(draw: Draw) -> dict[str, Any]:
     offsets, (a,) = _grouped_rows(draw, 1)
-    features, fmt = _extent(draw), draw.option("format", _FORMATS)
+    features, fmt = _extent(draw) + 512 * (not draw.small), draw.option("format", _FORMATS)
     shape = len(offsets), round_up(features, draw.option("features", [32, 128])), a.shape[1]
     weights = (draw.normal(*shape) / a.shape[1] ** 0.5).to(a)
     if fmt is None:

@@ -175,7 +175,7 @@ def test_fp8_raises_no_false_alarm(kernel_path, kind):
     assert out.isfinite().all()
 
 
-@HARD_KINDS
+@pytest.mark.parametrize("kind", ["random", "aligned"])
 def test_debug_mode_allows_weights_in_fp8_to_the_cute_kernel_alone(kind):
     fp8, op = hard_for_fp8(kind), registry.find("varlen_attention")
     call = dispatch.prepare(op, *fp8.qkv, **fp8.prefixes, **UNSCALED)

@@ -76,18 +76,18 @@ class Softmax:
     row_max: cute.Tensor
     row_sum: cute.Tensor  # This thread's share, until `finalize` adds up the row's four lanes.
     row_scale: cute.Tensor  # The factor that the output accumulator has yet to be rescaled by.
-    tile_mean: cute.Tensor  # In FP8, this thread's mean P in the previous tile.
+    faint: cute.Tensor  # In FP8, whether either row's mean P was subnormal in the previous tile.
     fp8: bool
 
     @staticmethod
     def create(fp8: bool) -> "Softmax":
-        row_max, row_sum, row_scale, mean = (cute.make_rmem_tensor(2, Float32) for _ in range(4))
-        return Softmax(row_max, row_sum, row_scale, mean, fp8)
+        row_max, row_sum, row_scale = (cute.make_rmem_tensor(2, Float32) for _ in range(3))
+        return Softmax(row_max, row_sum, row_scale, cute.make_rmem_tensor(1, Int32), fp8)
 
     def reset(self) -> None:
         self.row_max.fill(-Float32.inf)
         self.row_sum.fill(0.0)
-        self.tile_mean.fill(1.0)
+        self.faint.fill(0)
 
     def begin(self, scores: cute.Tensor, scale_log2: Float32) -> None:
         """Starts the state from a work tile's first key tile."""
@@ -101,10 +101,10 @@ class Softmax:
         def is_settled(row: int) -> Boolean:
             row_max = self.row_max[row]
             covers = self._as_row_max(maxima[row], scale_log2) <= row_max + self._threshold
-            settled = covers & _is_moderate(row_max)
-            return settled & (self.tile_mean[row] >= _FP8_SMALLEST_NORMAL) if self.fp8 else settled
+            return covers & _is_moderate(row_max)
 
-        return ~(is_settled(0) & is_settled(1))
+        unsettled = ~(is_settled(0) & is_settled(1))
+        return unsettled | (self.faint[0] != 0) if self.fp8 else unsettled
 
     def update_row_max(self, scores: cute.Tensor, maxima: Maxima, scale_log2: Float32) -> None:
         """The caller must then call `rescale_output`."""
@@ -118,7 +118,7 @@ class Softmax:
 
     def _lowered(self, row: int, found: Float32) -> Float32:
         old = self.row_max[row]
-        faint = _reduce_row(self.tile_mean[row], ptx.minimum_or_nan) < _FP8_SMALLEST_NORMAL
+        faint = cute.arch.vote_any_sync(self.faint[0] != 0)
         room = _FP8_LARGEST_SUM_LOG2 - ptx.log2(_reduce_row(self.row_sum[row], operator.add))
         lowered = cute.arch.fmax(found, old - cute.arch.fmax(room, 0.0))
         return ptx.select(faint & (found < old - _FP8_FAR_BELOW) & _is_moderate(old), lowered, old)
@@ -159,14 +159,17 @@ class Softmax:
 
     def exponentiate(self, scores: cute.Tensor, scale_log2: Float32, volatile: bool) -> None:
         """Turns scores into P in place, and adds to `row_sum`. `row_max` must be up to date."""
+        sums = []
         for row in range(2):
             elements, row_max = row_elements(scores, row), self.row_max[row]
             shift = -ptx.select(_is_moderate(row_max), row_max, Float32(0))
             for i in elements:
                 scores[i] = ptx.exp2(ptx.fma(scores[i], scale_log2, shift), volatile)
-            tile_sum = _reduce(_row(scores, row), operator.add)
-            self.row_sum[row] += tile_sum
-            self.tile_mean[row] = tile_sum * (1 / len(elements))
+            sums.append(_reduce(_row(scores, row), operator.add))
+            self.row_sum[row] += sums[row]
+        if self.fp8:
+            least = len(elements) * _FP8_SMALLEST_NORMAL
+            self.faint[0] = Int32((sums[0] < least) | (sums[1] < least))
 
     def begin_merge(self, row_maxes: Sequence[Float32]) -> None:
         """Prepares to `merge` KV splits. One of a row's lanes must pass their largest maximum."""
