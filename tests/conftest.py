@@ -28,7 +28,7 @@ torch.set_num_threads(1)  # The tests run in parallel.
 
 # Nearly every case compiles a kernel of its own, so a GPU takes this many of a test's cases on each
 # path by default. The others count as exhaustive.
-_CASES_ON_A_GPU = 3
+_CASES_ON_A_GPU = 2
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -49,10 +49,13 @@ def pytest_collection_modifyitems(items):
             each[index].add_marker("exhaustive")
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown():
     """Workers share the GPU's memory."""
-    if HAS_GPU and torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 28:
+    result = yield
+    if HAS_GPU and torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 27:
         torch.cuda.empty_cache()
+    return result
 
 
 def pytest_runtest_setup(item):

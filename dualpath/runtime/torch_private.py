@@ -11,8 +11,9 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-# This allocates on the current device, as Inductor's code does, in a third of `new_empty`'s time.
+# These allocate on the current device, as Inductor's code does, in a third of `new_empty`'s time.
 empty_strided_cuda = guards._empty_strided_cuda  # type: ignore[attr-defined]
+empty_strided_cpu = guards._empty_strided_cpu  # type: ignore[attr-defined]
 # Builds without CUDA lack these two, and never call them.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)

@@ -183,10 +183,11 @@ class Trace:
     def allocate(
         self, like: TracedTensor, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype
     ) -> Tensor:
-        layout = tuple(shape), tuple(strides)
+        # New tuples are needed: a tensor's own shape would stand for its `torch.Size`.
+        layout = (*shape,), (*strides,)
         function, args, kwargs = Tensor.new_empty_strided, (like, *layout), {"dtype": dtype}
-        if like.is_cuda:
-            function, args, kwargs = torch_private.empty_strided_cuda, (*layout, dtype), {}  # type: ignore[assignment]
+        if quick := getattr(torch_private, f"empty_strided_{like.device.type}", None):
+            function, args, kwargs = quick, (*layout, dtype), {}  # type: ignore[assignment]
         code, value = self._run_call(self.program.constant(function), function, args, kwargs)
         name = self.program.assign(code, phase=Phase.ALLOCATE)
         facts = {"shape": layout[0], "stride()": layout[1], "dtype": dtype, "device": like.device}

@@ -18,15 +18,16 @@ _POSITION_BLOCKS = 32
 
 
 def tolerance(
-    weights: Tensor, errors: Tensor, vectors: Tensor, apart: Tensor, thorough: bool
+    weights: Tensor, errors: Tensor, vectors: Tensor, apart: Tensor, roundings: int, thorough: bool
 ) -> Tensor:
     """The largest norm that each row of `apart` may have, given its direction.
 
     Args:
         weights: `(heads, rows, terms)`.
-        errors: The most by which each weight can differ between two right kernels.
+        errors: The root sum of squares of the most that each rounding can move each weight.
         vectors: `(heads, terms, features)`.
         apart: `(heads, rows, features)`, the difference between the two results.
+        roundings: How many of the two results round their weights.
         thorough: If False, a row that passes may get less than its whole tolerance.
     """
     errors, distance = errors.copysign(weights), apart.norm(dim=-1)
@@ -35,7 +36,8 @@ def tolerance(
 
     direction = (apart / distance[..., None]).nan_to_num(0.0)
     terms = errors * (direction @ vectors.mT)
-    random_walk, total, worst_case = terms.norm(dim=-1), terms.sum(-1).abs(), terms.abs().sum(-1)
+    random_walk, total = terms.norm(dim=-1), terms.sum(-1).abs()
+    worst_case = terms.abs().sum(-1) * roundings**0.5
 
     def allowed(over_runs: Tensor) -> Tensor:
         cancelled = (over_runs.square() - total.square()).clamp(min=0).sqrt()
@@ -45,9 +47,16 @@ def tolerance(
     over_runs = random_walk.clone()
     rows = distance > (0 if thorough else allowed(over_runs))
     if rows.any():
-        order = weights[rows].argsort(dim=-1, stable=True)
-        over_runs[rows] = _largest_over_runs(terms[rows].gather(-1, order)[..., None])
+        over_runs[rows] = _by_weight(weights[rows], errors[rows], terms[rows])
     return allowed(over_runs)
+
+
+def _by_weight(weights: Tensor, errors: Tensor, terms: Tensor) -> Tensor:
+    """Weights a step apart share no error, so the sign alternates from one step to the next."""
+    step = 2 * errors.abs().sum(-1, keepdim=True) / weights.abs().sum(-1, keepdim=True)
+    signs = 1 - 2 * ((weights.abs().log() / step).floor() % 2).nan_to_num(0.0)
+    order = weights.argsort(dim=-1, stable=True)
+    return _largest_over_runs((terms * signs).gather(-1, order)[..., None])
 
 
 def _by_position(errors: Tensor, vectors: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ ALLOCATORS = [
     (torch.Tensor, "new_empty"),
     (torch.Tensor, "new_empty_strided"),
     (torch_private, "empty_strided_cuda"),
+    (torch_private, "empty_strided_cpu"),
 ]
 TUNED_HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
 

@@ -10,7 +10,8 @@ from dualpath.runtime import architectures, records, torch_private, tracing
 from dualpath.triton_kernels.common import runtime
 from tests.support import forget_plans
 
-_LOWEST_ADDRESS = 1 << 40
+# Some builds of Python keep their heap at low addresses.
+_LOWEST_ADDRESS = 1 << (40 if torch.empty(1).data_ptr() >> 40 else 22)
 
 
 def pretend_hopper(monkeypatch):

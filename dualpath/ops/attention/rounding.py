@@ -24,10 +24,11 @@ _FP8_NEIGHBOURS = 256  # P's scale adapts to the keys within two tiles.
 
 
 class Precision(NamedTuple):
-    """What two results' roundings of a weight add up to."""
+    """What two results' roundings of a weight add up to. They are independent."""
 
     relative: float
     absolute: float  # It comes from underflow, and is relative to a weight of 1.
+    roundings: int
     fp8: bool  # One of the two multiplies in FP8.
 
     @staticmethod
@@ -35,8 +36,9 @@ class Precision(NamedTuple):
         per_tensor = call.fp8 and not call.microscaled
         dtype = torch.bfloat16 if call.microscaled else torch.float16 if call.fp8 else call.q.dtype
         info, fp8 = torch.finfo(dtype), per_tensor and "cute" in paths
-        half_steps = sum(path != "reference" for path in paths) * info.eps / 2
-        return Precision(2**-4 if fp8 else half_steps, half_steps * info.tiny, fp8)
+        roundings = 1 if fp8 else sum(path != "reference" for path in paths)
+        half_steps = roundings**0.5 * info.eps / 2
+        return Precision(2**-4 if fp8 else half_steps, half_steps * info.tiny, roundings, fp8)
 
 
 class WeightedSum(NamedTuple):
@@ -154,7 +156,7 @@ def _rounded(
 ) -> Tensor:
     loss = terms * (_FP8_LOSS_PER_TERM if precision.fp8 else _LOSS_PER_TERM)
     size = weights.abs()
-    return torch.maximum(size * (precision.relative + loss), size.clamp(max=underflow))
+    return torch.maximum(size * (precision.relative**2 + loss**2).sqrt(), size.clamp(max=underflow))
 
 
 def _together(first: Tensor, second: Tensor) -> Tensor:

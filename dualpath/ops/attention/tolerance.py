@@ -29,6 +29,7 @@ class _Rows:
 
     def __init__(self, name: str, results: Sequence[Result], precision: Precision) -> None:
         self.name, self.thorough = name, any(result.thorough for result in results)
+        self.roundings = precision.roundings
         self.a, self.b = (getattr(result.outputs, name) for result in results)
         apart = comparison.beyond_rounding(self.a, self.b).flatten(0, -3)
         # Whether it is wrong for just one result to be finite is decided apart from the rest.
@@ -46,7 +47,7 @@ class _Rows:
         beyond = comparison.beyond_rounding(a.to(self.a.dtype), b.to(self.b.dtype))
         apart = beyond.to(a.dtype).copysign(a - b).nan_to_num(0.0, 0.0, 0.0)
         apart = rounding.by_kv_head(apart, len(terms.weights))
-        allowed = rounded_sums.tolerance(*terms, apart, self.thorough)
+        allowed = rounded_sums.tolerance(*terms, apart, self.roundings, self.thorough)
         allowed = rounding.by_token(allowed, len(rows)).float()
         self.allowed[rows] = torch.maximum(self.allowed[rows], allowed)
         if self.one_finite[rows].any():
@@ -99,12 +100,11 @@ def differences(call: AttentionCall, first: Result, second: Result) -> list[Diff
 
 
 def _amax_error(call: AttentionCall, out: _Rows, amax: Tensor, precision: Precision) -> Tensor:
-    """The amax is taken before the output is rounded, or saturates."""
-    apart = comparison.distance(out.a.float(), out.b.float()).nan_to_num(0.0, 0.0)
-    largest = apart.max() if apart.numel() else 0.0
-    info, scale = torch.finfo(out.b.dtype), 1.0 if call.out_scale is None else call.out_scale.abs()
-    unscaled = (largest + info.tiny * info.eps) / scale
-    return (unscaled + amax * (info.eps + 2 * precision.relative)).reshape(())
+    """The amax is taken before the output is rounded, so an FP8 output's steps don't excuse it."""
+    apart = comparison.beyond_rounding(out.a, out.b).nan_to_num(0.0, 0.0)
+    largest = (apart.max() if apart.numel() else 0.0) + torch.finfo(out.b.dtype).tiny / 4
+    scale = 1.0 if call.out_scale is None else call.out_scale.abs()
+    return (3 * largest / scale + amax * (2**-6 + 2 * precision.relative)).reshape(())
 
 
 @torch.no_grad()

@@ -108,15 +108,15 @@ def _mainloop(
 ) -> softmax.State:
     """Runs the key tiles that need no mask, and then those on either side of them."""
     tiles = mask.count_tiles(key_range, SHAPE.columns, 1)
-    state = softmax.empty_state(SHAPE.rows, SHAPE.width_v)
+    scale = mask.logit_scale(inputs.scale, tile_mask, SHAPE.scale_first, SHAPE)
+    state = softmax.begin(scale * softmax.LOG2_E, SHAPE.rows, SHAPE.width_v)
     for tile in range(tiles.first_unmasked, tiles.first_unmasked + tiles.unmasked):
         first = key_range.begin + tile * SHAPE.columns
         state = _step(state, inputs, work, tile_mask, first, key_range.end, False, SHAPE)
     for index in range(tiles.masked):
         first = key_range.begin + mask.masked_tile(tiles, index) * SHAPE.columns
         state = _step(state, inputs, work, tile_mask, first, key_range.end, True, SHAPE)
-    scale = mask.logit_scale(inputs.scale, tile_mask, SHAPE.scale_first, SHAPE)
-    return softmax.settle(state, scale * softmax.LOG2_E)
+    return softmax.end(state, scale * softmax.LOG2_E)
 
 
 @triton.jit

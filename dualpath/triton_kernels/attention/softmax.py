@@ -11,7 +11,8 @@ _LN_2 = tl.constexpr(math.log(2))
 # `row_max` is rounded, and the FMA that subtracts it is not, so at large sizes what is left over
 # would overflow P. From this size on, a row's scale is rounded up to a power of two, which makes
 # both exact. FP32 logits are then no finer than 1, so this loses nothing that they held.
-_LARGE_ROW_MAX = tl.constexpr(2.0**24)
+_LARGE_LOGIT = tl.constexpr(2.0**24)
+_LOWEST_LOGIT = tl.constexpr(-(2.0**126))
 
 
 class State(NamedTuple):
@@ -39,13 +40,19 @@ def _finite_or_zero(row_max: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _power_of_two_above(scale: tl.tensor) -> tl.tensor:
-    bits = tl.cast(scale, tl.float32).to(tl.int32, bitcast=True)
+    bits = scale.to(tl.int32, bitcast=True)
     return ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _row_scale(row_max: tl.tensor, scale_log2: tl.tensor) -> tl.tensor:
-    return tl.where(tl.abs(row_max) < _LARGE_ROW_MAX, scale_log2, _power_of_two_above(scale_log2))
+def begin(scale_log2: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> State:
+    """Starts a run of `update`s. Until `end`, `row_max` is the largest score, unscaled.
+
+    It starts finite, so that a row that has seen no key needs no special case.
+    """
+    lowest = _LOWEST_LOGIT / tl.maximum(scale_log2, 1.0)
+    acc, _, row_sum = empty_state(ROWS, WIDTH)
+    return State(acc, row_sum + lowest, row_sum)
 
 
 @triton.jit
@@ -54,22 +61,19 @@ def update(
 ) -> tl.tuple:
     """Returns P, the factor that rescales the accumulator, and the new `row_max` and `row_sum`.
 
-    `scale_log2` must be positive, because the maximum is taken before scaling. After the last
-    update, `row_max` must go through `settle`.
+    `scale_log2` must be positive, because the maximum is taken before scaling.
     """
-    largest = tl.max(scores, 1)
-    new_max = tl.maximum(row_max, largest * _row_scale(largest * scale_log2, scale_log2))
-    shift = _finite_or_zero(new_max)
-    p = tl.exp2(scores * _row_scale(new_max, scale_log2)[:, None] - shift[:, None])
-    rescale = tl.exp2(row_max - shift)
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    is_large = tl.abs(new_max) >= _LARGE_LOGIT / scale_log2
+    scale = tl.where(is_large, _power_of_two_above(scale_log2), scale_log2)
+    p = tl.exp2(scores * scale[:, None] - (new_max * scale)[:, None])
+    rescale = tl.exp2((row_max - new_max) * scale_log2)
     return p, rescale, new_max, row_sum * rescale + tl.sum(p, 1)
 
 
 @triton.jit
-def settle(state: State, scale_log2: tl.tensor) -> State:
-    """Gives a large `row_max` its true scale."""
-    true_max = state.row_max * (scale_log2 / _power_of_two_above(scale_log2))
-    row_max = tl.where(tl.abs(state.row_max) < _LARGE_ROW_MAX, state.row_max, true_max)
+def end(state: State, scale_log2: tl.tensor) -> State:
+    row_max = tl.where(state.row_sum == 0, float("-inf"), state.row_max * scale_log2)
     return State(state.acc, row_max, state.row_sum)
 
 
@@ -86,8 +90,10 @@ def merge(state: State, partials: State) -> State:
 @triton.jit
 def finish(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tl.tuple:
     """Returns the factor that normalises the accumulator, and the LSE. No sink is one of -inf."""
-    shift = _finite_or_zero(tl.maximum(row_max, sink * LOG2_E))
+    # The maximum keeps this product out of an FMA, which would leave its rounding error over.
+    sink_log2 = tl.maximum(sink * LOG2_E, _LOWEST_LOGIT, propagate_nan=tl.PropagateNan.ALL)
+    shift = tl.maximum(row_max, sink_log2)
     rescale = tl.exp2(row_max - shift)
-    denominator = row_sum * rescale + tl.exp2(sink * LOG2_E - shift)
+    denominator = row_sum * rescale + tl.exp2(sink_log2 - shift)
     factor = tl.where(row_sum == 0, 0.0, rescale / denominator)
     return factor, tl.where(row_sum == 0, sink, (shift + tl.log2(denominator)) * _LN_2)

@@ -1,5 +1,7 @@
 """What only a GPU can check: the reciprocal, huge tensors, graphs, streams and memory."""
 
+import gc
+
 import pytest
 import torch
 import triton
@@ -113,6 +115,7 @@ def test_graph_follows_new_values(kernel_path, allocations):
 @pytest.mark.parametrize("dbias", [False, True])
 def test_only_dbias_takes_extra_memory(kernel_path, dbias):
     x = varied(1024, 512)
+    gc.collect()  # What earlier tests left behind must not be freed during the call.
     torch.cuda.reset_peak_memory_stats()
     _kept = dualpath.activation_backward(x, x, "gelu", BOTH, dbias=dbias)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() == dbias * 32 * 512 * 4

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from cutlass import Boolean, Float32, Int32, cute
 
 from dualpath.cute_kernels.common import lanes, ptx
-from dualpath.cute_kernels.common.control import rarely
+from dualpath.cute_kernels.common.control import either, rarely
 from dualpath.cute_kernels.common.mma import row_elements, scale_row
 from dualpath.specs.activations import LOG2_E
 
@@ -76,18 +76,18 @@ class Softmax:
     row_max: cute.Tensor
     row_sum: cute.Tensor  # This thread's share, until `finalize` adds up the row's four lanes.
     row_scale: cute.Tensor  # The factor that the output accumulator has yet to be rescaled by.
-    faint: cute.Tensor  # In FP8, whether either row's mean P was subnormal in the previous tile.
+    least_mean: cute.Tensor  # In FP8, the smaller row's mean P in the previous tile.
     fp8: bool
 
     @staticmethod
     def create(fp8: bool) -> "Softmax":
         row_max, row_sum, row_scale = (cute.make_rmem_tensor(2, Float32) for _ in range(3))
-        return Softmax(row_max, row_sum, row_scale, cute.make_rmem_tensor(1, Int32), fp8)
+        return Softmax(row_max, row_sum, row_scale, cute.make_rmem_tensor(1, Float32), fp8)
 
     def reset(self) -> None:
         self.row_max.fill(-Float32.inf)
         self.row_sum.fill(0.0)
-        self.faint.fill(0)
+        self.least_mean.fill(1.0)
 
     def begin(self, scores: cute.Tensor, scale_log2: Float32) -> None:
         """Starts the state from a work tile's first key tile."""
@@ -104,21 +104,27 @@ class Softmax:
             return covers & _is_moderate(row_max)
 
         unsettled = ~(is_settled(0) & is_settled(1))
-        return unsettled | (self.faint[0] != 0) if self.fp8 else unsettled
+        return unsettled | self._is_faint() if self.fp8 else unsettled
 
     def update_row_max(self, scores: cute.Tensor, maxima: Maxima, scale_log2: Float32) -> None:
         """The caller must then call `rescale_output`."""
+        self._move_row_max(maxima, scale_log2, may_lower=self.fp8)
+        self._subtract_large_row_max(scores, scale_log2)
+
+    def _move_row_max(self, maxima: Maxima, scale_log2: Float32, may_lower: bool) -> None:
         for row in range(2):
             old, found = self.row_max[row], self._reduce_max(maxima[row], scale_log2)
-            kept = self._lowered(row, found) if self.fp8 else old
+            kept = self._lowered(row, found) if may_lower else old
             self.row_max[row] = row_max = ptx.select(found > old + self._threshold, found, kept)
             self.row_scale[row] = ptx.exp2(old - _finite_or_zero(row_max))
             self.row_sum[row] *= self.row_scale[row]
-        self._subtract_large_row_max(scores, scale_log2)
+
+    def _is_faint(self) -> Boolean:
+        return self.least_mean[0] < _FP8_SMALLEST_NORMAL
 
     def _lowered(self, row: int, found: Float32) -> Float32:
         old = self.row_max[row]
-        faint = cute.arch.vote_any_sync(self.faint[0] != 0)
+        faint = cute.arch.vote_any_sync(self._is_faint())
         room = _FP8_LARGEST_SUM_LOG2 - ptx.log2(_reduce_row(self.row_sum[row], operator.add))
         lowered = cute.arch.fmax(found, old - cute.arch.fmax(room, 0.0))
         return ptx.select(faint & (found < old - _FP8_FAR_BELOW) & _is_moderate(old), lowered, old)
@@ -143,13 +149,15 @@ class Softmax:
         for row in range(2):
             maxima[row] = _largest_or_zero(_row(scores, row))
 
-        def compare_floats() -> None:
-            maxima[0], maxima[1] = thread_maxima(scores)
-
         def update() -> None:
             # A 0 in place of a negative maximum matters only if it would update `row_max`.
-            rarely(self.needs_update([Float32(0)] * 2, scale_log2), compare_floats)
-            self.update_row_max(scores, maxima, scale_log2)
+            unusual = self.needs_update([Float32(0)] * 2, scale_log2)
+            largest = self._as_row_max(cute.arch.fmax(maxima[0], maxima[1]), scale_log2)
+            either(
+                cute.arch.vote_any_sync(unusual | ~_is_moderate(largest)),
+                lambda: self.update_row_max(scores, thread_maxima(scores), scale_log2),
+                lambda: self._move_row_max(maxima, scale_log2, may_lower=False),
+            )
 
         rarely(self.needs_update(maxima, scale_log2), update)
 
@@ -168,8 +176,7 @@ class Softmax:
             sums.append(_reduce(_row(scores, row), operator.add))
             self.row_sum[row] += sums[row]
         if self.fp8:
-            least = len(elements) * _FP8_SMALLEST_NORMAL
-            self.faint[0] = Int32((sums[0] < least) | (sums[1] < least))
+            self.least_mean[0] = ptx.minimum_or_nan(*sums) * (1 / len(elements))
 
     def begin_merge(self, row_maxes: Sequence[Float32]) -> None:
         """Prepares to `merge` KV splits. One of a row's lanes must pass their largest maximum."""
