@@ -4,10 +4,13 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.runtime import sharded_cases
 from tests.support import python
 
 
+@pytest.mark.offline
 def test_every_case_equals_the_call_on_whole_tensors(tmp_path):
     loopback = socket.if_indextoname(1)
 

@@ -34,6 +34,11 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
+def slow_on_gpu(*values):
+    """A case that compiles for a minute or more on a GPU."""
+    return pytest.param(*values, marks=[pytest.mark.exhaustive] * HAS_GPU)
+
+
 def ints(values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 

@@ -40,7 +40,7 @@ def _finite_or_zero(row_max: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _power_of_two_above(scale: tl.tensor) -> tl.tensor:
-    bits = scale.to(tl.int32, bitcast=True)
+    bits = tl.cast(scale, tl.float32).to(tl.int32, bitcast=True)
     return ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
 
 

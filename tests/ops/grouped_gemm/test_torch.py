@@ -127,7 +127,7 @@ def test_no_false_alarm(kernel_path, kind, block_fp8):
 
 def test_compare_command():
     ops = ["--op", "grouped_gemm", "--op", "grouped_gemm_weight_gradient"]
-    assert main(["compare", "--cases", "4" if HAS_GPU else "1", *ops]) == 0
+    assert main(["compare", "--cases", "4" if HAS_GPU else "1", "--jobs", "1", *ops]) == 0
 
 
 @pytest.mark.parametrize(

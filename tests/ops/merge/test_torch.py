@@ -117,4 +117,4 @@ def test_no_false_alarm(kernel_path, kind, dtype):
 
 def test_compare_command():
     ops = ["--op", "merge_attention", "--op", "merge_attention_backward"]
-    assert main(["compare", "--cases", "4", *ops]) == 0
+    assert main(["compare", "--cases", "4", "--jobs", "1", *ops]) == 0

@@ -12,7 +12,7 @@ from dualpath import MXFP8, BlockFP8, formats
 from dualpath.cli import main
 from dualpath.runtime import registry
 from dualpath.specs.activations import Activation
-from tests.support import HAS_GPU, ROOT, on_gpu, opcheck, plant, replace_kernels
+from tests.support import HAS_GPU, ROOT, on_gpu, opcheck, plant, replace_kernels, slow_on_gpu
 from tests.support.quantize import BOTH, assert_quantizes, assert_same_bits, name_of, varied
 
 STRIPS = BlockFP8(columnwise=True)
@@ -54,7 +54,7 @@ def training(x):
     )
 
 
-@pytest.mark.parametrize("function", [quantizing, on_gpu(training)])
+@pytest.mark.parametrize("function", [slow_on_gpu(quantizing), on_gpu(training)])
 def test_one_dynamic_graph_serves_every_size(kernel_path, function):
     counter = CompileCounterWithBackend("inductor" if HAS_GPU else "aot_eager")
     compiled, frames = torch.compile(function, fullgraph=True, dynamic=True, backend=counter), []
