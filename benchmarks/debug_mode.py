@@ -44,7 +44,8 @@ def measure(name: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.debug_mode", description=__doc__)
     options = timing.parse_arguments(parser)
-    report = timing.environment() | {"cases": {name: measure(name) for name in CASES}}
+    report = timing.environment()
+    report["cases"] = {name: measure(name) for name in CASES}
     table = Table("case", "tokens", "plain, ms", "debug mode, ms", "ratio", title=report["card"])
     for name, case in report["cases"].items():
         tokens, plain, debug = case.values()
