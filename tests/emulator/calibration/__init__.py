@@ -1,0 +1,1 @@
+"""Kernels of other projects that work on the real parts, which show how to read the ISA."""
