@@ -81,6 +81,16 @@ def host_time() -> str:
     return _markdown(["Call", *columns], rows)
 
 
+def debug_mode() -> str:
+    rows = []
+    for name, case in load("debug_mode")["cases"].items():
+        plain, debug = case["plain_ms"], case["debug_ms"]
+        rows.append(
+            [name, str(case["tokens"]), f"{plain:.1f}", f"{debug:.1f} ({debug / plain:.1f}x)"]
+        )
+    return _markdown(["Case", "Tokens", "Plain, ms", "Debug mode, ms"], rows)
+
+
 def _by_case(name: str, columns: Sequence[str], peer: str) -> str:
     report = load(name)
     rows = [
@@ -252,6 +262,7 @@ def headline() -> str:
 TABLES: dict[str, Callable[[], str]] = {
     "headline": headline,
     "host time": host_time,
+    "debug mode": debug_mode,
     "attention": attention,
     "random batches": lambda: _by_case("random_batches", _CONTENDERS, PEER),
     "backward": backward,

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 # A rounding error's standard deviation is 0.43 of its bound. Noise that spreads over many features
 # has a norm close to that, while noise along a single direction needs room for rare large values.
 _SPREAD, _SIX_SIGMA = 0.6, 2.6
-_POSITION_BLOCKS = 32
+POSITION_BLOCKS = 32
 
 
 def tolerance(
@@ -60,7 +60,7 @@ def _by_weight(weights: Tensor, errors: Tensor, terms: Tensor) -> Tensor:
 
 
 def _by_position(errors: Tensor, vectors: Tensor) -> Tensor:
-    size = -(-errors.shape[-1] // _POSITION_BLOCKS)
+    size = -(-errors.shape[-1] // POSITION_BLOCKS)
     missing = -errors.shape[-1] % size
     errors = pad(errors, (0, missing)).unflatten(-1, (-1, size))
     vectors = pad(vectors, (0, 0, 0, missing)).unflatten(-2, (-1, size))

@@ -313,15 +313,16 @@ def test_both_documented_ways_keep_an_override_in_a_recomputation(monkeypatch, i
 
 @pytest.mark.parametrize("backend", ["eager", BACKEND])
 def test_one_graph_serves_every_scale_and_softcap(backend):
-    def attend(q, scale, softcap):
-        return dualpath.attention(q, q, q, scale=scale, softcap=softcap, deterministic=True)
+    def attend(qkv, scale, softcap):
+        return dualpath.attention(*qkv, scale=scale, softcap=softcap, deterministic=True)
 
-    counter, q = CompileCounterWithBackend(backend), normal(2, 9, 3, 16).requires_grad_()
+    counter = CompileCounterWithBackend(backend)
+    qkv = [normal(2, 9, 3, 16).requires_grad_() for _ in range(3)]
     compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend=counter)
     frames = []
     for step in range(1, 11):
-        results = [function(q, step / 13, 2.5 + step) for function in (compiled, attend)]
-        assert_same(*((y, torch.autograd.grad(y, q, y)) for y in results))
+        results = [function(qkv, step / 13, 2.5 + step) for function in (compiled, attend)]
+        assert_same(*((y, torch.autograd.grad(y, qkv, y)) for y in results))
         frames.append(counter.frame_count)
     assert frames[-1] == frames[0] > 0
 

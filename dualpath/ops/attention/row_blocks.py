@@ -10,6 +10,7 @@ from torch import Tensor
 from dualpath.reference import attention as reference
 from dualpath.reference import widest_dtype
 from dualpath.specs.attention import AttentionCall
+from dualpath.verify.rounded_sums import POSITION_BLOCKS
 
 _SCORES_AT_ONCE = 1 << 24
 
@@ -47,7 +48,8 @@ def blocks(call: AttentionCall, chosen: Tensor, by_keys: bool) -> Iterator[Block
     queries = keys = 0
     for part in _parts(call, chosen.flatten().nonzero().flatten().cpu().numpy(), by_keys):
         queries, keys = queries + len(part.queries), keys + len(part.keys)
-        size = queries * keys + (queries + keys) * call.q.shape[-1]
+        own, other = (keys, queries) if by_keys else (queries, keys)
+        size = own * _values_per_row(call, other) + other * call.q.shape[-1]
         if parts and size * call.q.shape[-2] > _SCORES_AT_ONCE:
             yield _gathered(call, parts, by_keys)
             parts, queries, keys = [], len(part.queries), len(part.keys)
@@ -61,6 +63,11 @@ def first_row(call: AttentionCall, sequence: reference.Sequence, of_keys: bool) 
     return start + (sequence.entry * rows.shape[1] if call.dense else 0)
 
 
+def _values_per_row(call: AttentionCall, terms: int) -> int:
+    """A row's tolerance takes a weight for each term, and partial sums of its features."""
+    return max(terms, min(terms * call.group, POSITION_BLOCKS) * max(call.head_dims))
+
+
 def _parts(call: AttentionCall, rows: np.ndarray, by_keys: bool) -> Iterator[_Part]:
     for sequence in reference.sequences(call) if len(rows) else ():
         own, other = sequence.queries, sequence.keys
@@ -69,7 +76,7 @@ def _parts(call: AttentionCall, rows: np.ndarray, by_keys: bool) -> Iterator[_Pa
             own, other, before, after = other, own, after, before
         first = first_row(call, sequence, by_keys)
         tokens = rows[slice(*rows.searchsorted([first, first + own]))] - first
-        step = max(1, _SCORES_AT_ONCE // max(1, other * call.q.shape[-2]))
+        step = max(1, _SCORES_AT_ONCE // (_values_per_row(call, other) * call.q.shape[-2]))
         for at in range(0, len(tokens), step):
             some = tokens[at : at + step]
             seen = np.arange(max(some[0] - before, 0), min(some[-1] + after + 1, other))

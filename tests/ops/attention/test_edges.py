@@ -33,14 +33,16 @@ def check_large_logits(path, size, causal):
     exact_out, exact_lse = batch.oracle(causal=causal)
     torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=size**2 * 1e-5)
     gradients = batch.gradients((dout, None), causal=causal)
+    # Backward takes delta from the rounded output. The oracle gets the same delta, by way of dlse.
+    delta_error = (dout * (out - exact_out)).sum(-1) * (row_errors(out, exact_out) <= 2**-7)
     exact = batch._differentiate(
-        lambda b, **o: b.oracle(**o), (dout, None), torch.float64, {"causal": causal}
+        lambda b, **o: b.oracle(**o), (dout, -delta_error.T), torch.float64, {"causal": causal}
     )
     assert all(x.isfinite().all() for x in (out, *gradients))
     # In FP32, two logits that nearly tie may change places. That is rare, and moves whole rows.
     for ours, truth in ((out, exact_out), (gradients[2], exact[2])):
         assert (row_errors(ours, truth) > 2**-7).float().mean() <= 0.02 * (path != "reference")
-    # The true dQ and dK are about 0. What is left comes from FP32's error in dP - delta.
+    # The terms of dQ and dK nearly cancel. What is left comes from FP32's error in dP - delta.
     for gradient, truth in zip(gradients[:2], exact, strict=False):
         assert (gradient - truth).abs().max() <= size**2 * (
             2**-30 if path == "reference" else 2**-9
