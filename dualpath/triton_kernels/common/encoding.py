@@ -96,8 +96,8 @@ def encoding_factor(scale: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 @triton.jit
 def decoding_factor(scale: tl.tensor) -> tl.tensor:
     if scale.dtype == tl.uint8:
-        exponent = scale.to(tl.int32)
-        scale = tl.where(exponent == 255, float("nan"), _power_of_two(exponent))
+        power = _power_of_two(scale.to(tl.int32))
+        scale = tl.fma(power, 0.0, power)  # This turns byte 255's infinity into NaN.
     return scale
 
 
