@@ -100,7 +100,9 @@ def of(device: torch.device) -> Architecture:
 
 def supposed(name: str, device: torch.device) -> Architecture:
     """The GPU `name`, for a call that is only explained. So `device` may be anything."""
-    return named(name, present=real(device).name if device.type == "cuda" else None)
+    # No other GPU can stand in for tensor memory, so such a part's kernels are always its own.
+    played = device.type == "cuda" and named(name).family is not BLACKWELL
+    return named(name, present=real(device).name if played else None)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import dualpath
+from dualpath.runtime import architectures
 from tests.support import DEVICE, Batch, back_to_back, ints, prefix
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -123,11 +124,18 @@ def verify_fp8(path, values, result, **options):
         assert (torch.where(ours == truth, 0, (ours - truth).abs()) / allowed).max() <= 1
 
 
+def verify_mxfp8(path, values, result, **options):
+    """Only Blackwell's CuTe kernel multiplies MXFP8 in FP8."""
+    block_scaled = architectures.of(DEVICE).family is architectures.BLACKWELL
+    verify_fp8(path if block_scaled else None, values, result, **options)
+
+
 @dataclasses.dataclass
 class Case:
     given: dict
     values: Batch  # The operands stand for these.
     per_tensor_fp8: bool
+    microscaled: bool = False
 
     def run(self, **options):
         return dualpath.varlen_attention(**self.given, return_lse=True, **options)
@@ -136,6 +144,8 @@ class Case:
         options |= {"sinks": self.given["sinks"]}
         if self.per_tensor_fp8:
             verify_fp8(path, self.values, result, **options)
+        elif self.microscaled:
+            verify_mxfp8(path, self.values, result, **options)
         else:
             self.values.verify(result, **options)
 
@@ -179,7 +189,7 @@ class Flavour(NamedTuple):
             given["k"], given["v"], pages = paged(batch, self.page_size, room and room[1])
             given["page_table"] = pages["page_table"]
             del given["cu_seqlens_k"]
-        return Case(given, values, fp8 and not self.microscaled)
+        return Case(given, values, fp8 and not self.microscaled, self.microscaled)
 
 
 PLAIN = Flavour(torch.bfloat16, (128, 128))

@@ -50,11 +50,6 @@ def row_elements(acc: cute.Tensor, row: int) -> list[int]:
     return [i for i in range(cute.size(acc)) if i // 2 % 2 == row]
 
 
-def scale_row(acc: cute.Tensor, row: int, factor: Float32) -> None:
-    for i in row_elements(acc, row):
-        acc[i] = acc[i] * factor
-
-
 def join_pairs(low: Int32, high: Int32) -> list[Int32]:
     """Returns four adjacent results of a row, given this lane's pairs from two adjacent MMAs.
 

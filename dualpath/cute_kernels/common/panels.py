@@ -1,4 +1,4 @@
-"""Tiles in shared memory, as TMA writes them and wgmma reads them.
+"""Tiles in shared memory, as TMA writes them and tensor cores read them.
 
 A *panel* is the part of a tile that is one swizzle atom wide and has all of its rows. A wider tile
 is several panels, one after another.

@@ -187,7 +187,7 @@ def bf16x2(opcode: str, *words: Any) -> Int32:
     return asm(Int32, f"{opcode}.bf16x2 {registers};", *map(Int32, words))
 
 
-def _registers(first: int, count: int) -> str:
+def operand_list(first: int, count: int) -> str:
     names = ", ".join(f"${first + i}" for i in range(count))
     return names if count == 1 else f"{{{names}}}"
 
@@ -196,7 +196,7 @@ def _predicated(flag: int, instruction: str) -> str:
     return f"{{ .reg .pred p; setp.ne.b32 p, ${flag}, 0; @p {instruction} }}"
 
 
-def _asm_with_effect(instruction: str, *operands: Any) -> None:
+def asm_with_effect(instruction: str, *operands: Any) -> None:
     classes = [_REGISTER_CLASS[type(operand)] for operand in operands]
     values = [operand.ir_value() for operand in operands]
     llvm.inline_asm(
@@ -204,7 +204,7 @@ def _asm_with_effect(instruction: str, *operands: Any) -> None:
     )
 
 
-def _asm_load(count: int, instruction: str, *operands: Any) -> list[Int32]:
+def asm_load(count: int, instruction: str, *operands: Any) -> list[Int32]:
     word = Int32.mlir_type
     loaded = llvm.inline_asm(
         word if count == 1 else llvm.StructType.get_literal([word] * count),
@@ -226,27 +226,27 @@ def load_if(condition: Boolean, address: Int64, size: int, fresh: bool = False) 
     count = -(-size // 4)
     zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(count))
     access = f"{'cg' if fresh else 'nc'}.{_ACCESS[size]}"
-    load = f"ld.global.{access} {_registers(0, count)}, [${count + 1}];"
-    return _asm_load(count, f"{zeros} {_predicated(count, load)}", Int32(condition), address)
+    load = f"ld.global.{access} {operand_list(0, count)}, [${count + 1}];"
+    return asm_load(count, f"{zeros} {_predicated(count, load)}", Int32(condition), address)
 
 
 def load_acquire(address: Int64) -> Int32:
-    return _asm_load(1, "ld.acquire.gpu.global.b32 $0, [$1];", address)[0]
+    return asm_load(1, "ld.acquire.gpu.global.b32 $0, [$1];", address)[0]
 
 
 def store_release(address: Int64, value: Int32) -> None:
-    _asm_with_effect("st.release.gpu.global.b32 [$0], $1;", address, value)
+    asm_with_effect("st.release.gpu.global.b32 [$0], $1;", address, value)
 
 
 def atom_inc(address: Int64, last: Int32) -> Int32:
     """Increments a counter and returns its old value. After `last` it wraps to 0."""
-    return _asm_load(1, "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;", address, last)[0]
+    return asm_load(1, "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;", address, last)[0]
 
 
 def load_shared(address: Int32, size: int) -> list[Int32]:
     count = -(-size // 4)
-    return _asm_load(
-        count, f"ld.shared.{_ACCESS[size]} {_registers(0, count)}, [${count}];", address
+    return asm_load(
+        count, f"ld.shared.{_ACCESS[size]} {operand_list(0, count)}, [${count}];", address
     )
 
 
@@ -257,8 +257,8 @@ def load_shared_floats(address: Int32, count: int) -> list[Float32]:
 def ldmatrix(shared_address: Int32, transposed: bool) -> list[Int32]:
     """Loads four 8 x 8 matrices, addressed as in `stmatrix`."""
     shape = f"m8n8.x4{'.trans' if transposed else ''}"
-    load = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_registers(0, 4)}, [$4];"
-    return _asm_load(4, load, shared_address)
+    load = f"ldmatrix.sync.aligned.{shape}.shared.b16 {operand_list(0, 4)}, [$4];"
+    return asm_load(4, load, shared_address)
 
 
 def cp_async_if(
@@ -267,7 +267,7 @@ def cp_async_if(
     """Starts a copy of 16 bytes, or of zeros. It brings `l2_prefetch` bytes around them to L2."""
     hint = f".L2::{l2_prefetch}B" if l2_prefetch else ""
     copy = f"cp.async.cg.shared.global{hint} [$1], [$2], 16, p;"
-    _asm_with_effect(
+    asm_with_effect(
         f"{{ .reg .pred p; setp.eq.b32 p, $0, 0; {copy} }}",
         Int32(condition),
         shared_address,
@@ -276,16 +276,16 @@ def cp_async_if(
 
 
 def cp_async_wait_all() -> None:
-    _asm_with_effect("cp.async.wait_all;")
+    asm_with_effect("cp.async.wait_all;")
 
 
 def cp_async_commit_group() -> None:
     """Closes a group of copies, which may be empty."""
-    _asm_with_effect("cp.async.commit_group;")
+    asm_with_effect("cp.async.commit_group;")
 
 
 def cp_async_wait_group(pending: int) -> None:
-    _asm_with_effect(f"cp.async.wait_group {pending};")
+    asm_with_effect(f"cp.async.wait_group {pending};")
 
 
 def griddepcontrol_launch_dependents() -> None:
@@ -303,63 +303,63 @@ def griddepcontrol_wait() -> None:
 def load_cached(address: Int64, size: int) -> list[Int32]:
     """Loads through L1, but is never moved ahead of the wait for the kernel that wrote it."""
     count = -(-size // 4)
-    return _asm_load(
-        count, f"ld.global.{_ACCESS[size]} {_registers(0, count)}, [${count}];", address
+    return asm_load(
+        count, f"ld.global.{_ACCESS[size]} {operand_list(0, count)}, [${count}];", address
     )
 
 
 def load_shared_volatile(address: Int32) -> Int32:
     """Reloads a word that ptxas would otherwise keep in a register from an earlier load."""
-    return _asm_load(1, "ld.volatile.shared.b32 $0, [$1];", address)[0]
+    return asm_load(1, "ld.volatile.shared.b32 $0, [$1];", address)[0]
 
 
 def prefetch_l2_if(condition: Boolean, address: Int64) -> None:
-    _asm_with_effect(_predicated(0, "prefetch.global.L2 [$1];"), Int32(condition), address)
+    asm_with_effect(_predicated(0, "prefetch.global.L2 [$1];"), Int32(condition), address)
 
 
 def prefetch_l1(address: Int64) -> None:
-    _asm_with_effect("prefetch.global.L1 [$0];", address)
+    asm_with_effect("prefetch.global.L1 [$0];", address)
 
 
 def store_if(condition: Any, address: Int64, size: int, words: Sequence[Int32]) -> None:
-    store = f"st.global.{_ACCESS[size]} [$1], {_registers(2, len(words))};"
-    _asm_with_effect(_predicated(0, store), Int32(condition), address, *words)
+    store = f"st.global.{_ACCESS[size]} [$1], {operand_list(2, len(words))};"
+    asm_with_effect(_predicated(0, store), Int32(condition), address, *words)
 
 
 def stmatrix(shared_address: Int32, words: Sequence[Int32]) -> None:
     """Stores four 8 x 8 matrices. Lane i gives the address of row i % 8 of matrix i // 8."""
-    _asm_with_effect(
-        f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {_registers(1, 4)};",
+    asm_with_effect(
+        f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operand_list(1, 4)};",
         shared_address,
         *words,
     )
 
 
 def stmatrix_trans(shared_address: Int32, words: Sequence[Int32]) -> None:
-    store = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {_registers(1, 4)};"
-    _asm_with_effect(store, shared_address, *words)
+    store = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {operand_list(1, 4)};"
+    asm_with_effect(store, shared_address, *words)
 
 
 def store_shared(address: Int32, words: Sequence[Int32]) -> None:
-    _asm_with_effect(
-        f"st.shared.{_ACCESS[4 * len(words)]} [$0], {_registers(1, len(words))};", address, *words
+    asm_with_effect(
+        f"st.shared.{_ACCESS[4 * len(words)]} [$0], {operand_list(1, len(words))};", address, *words
     )
 
 
 def store_shared_half(address: Int32, word: Int32) -> None:
-    _asm_with_effect("st.shared.u16 [$0], $1;", address, word)
+    asm_with_effect("st.shared.u16 [$0], $1;", address, word)
 
 
 def cp_reduce_async_bulk_add(address: Int64, shared_address: Int32, size: Int32) -> None:
     """Has TMA add `size` bytes of FP32 values to global memory."""
     add = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32"
-    _asm_with_effect(f"{add} [$0], [$1], $2;", address, shared_address, size)
+    asm_with_effect(f"{add} [$0], [$1], $2;", address, shared_address, size)
 
 
 def cp_async_word(shared_address: Int32, address: Int64, *size: Int32) -> None:
     """Starts a copy of 4 bytes. With a `size`, it reads only that many, and the rest become 0."""
     copy = f"cp.async.ca.shared.global [$0], [$1], 4{', $2' * len(size)};"
-    _asm_with_effect(copy, shared_address, address, *size)
+    asm_with_effect(copy, shared_address, address, *size)
 
 
 def _mapa(rank: Int32, shared_address: Int32) -> Int32:
@@ -369,23 +369,23 @@ def _mapa(rank: Int32, shared_address: Int32) -> Int32:
 def mbarrier_arrive_cluster_if(condition: Any, rank: Int32, barrier: Int32) -> None:
     """Arrives at the barrier that the block of `rank` has at this shared address."""
     arrive = _predicated(0, "mbarrier.arrive.shared::cluster.b64 _, [$1];")
-    _asm_with_effect(arrive, Int32(condition), _mapa(rank, barrier))
+    asm_with_effect(arrive, Int32(condition), _mapa(rank, barrier))
 
 
 def st_async_cluster(rank: Int32, address: Int32, barrier: Int32, words: Sequence[Int32]) -> None:
     """Writes to the shared memory of the block of `rank`, and counts as one arrival there."""
     address, barrier = _mapa(rank, address), _mapa(rank, barrier)
-    _asm_with_effect(
+    asm_with_effect(
         f"mbarrier.arrive.expect_tx.shared::cluster.b64 _, [$0], {4 * len(words)};", barrier
     )
     store = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];"
     for i, word in enumerate(words):
-        _asm_with_effect(store, address + 4 * i, word, barrier)
+        asm_with_effect(store, address + 4 * i, word, barrier)
 
 
 def fence_proxy_async_global() -> None:
     """Orders TMA's accesses to global memory with ordinary ones."""
-    _asm_with_effect("fence.proxy.async.global;")
+    asm_with_effect("fence.proxy.async.global;")
 
 
 def global_array(dtype: Any, address: Int64, alignment: int | None = None) -> cute.Tensor:

@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from dualpath.cute_kernels.attention.sm80 import launch as sm80
 from dualpath.cute_kernels.attention.sm90.forward import launch as sm90
+from dualpath.cute_kernels.attention.sm100 import launch as sm100
 from dualpath.ops import kernels
 from dualpath.ops.attention import backward, flops, samples, sharding, tolerance, validate, values
 from dualpath.ops.attention.miniature import miniature
@@ -156,6 +157,7 @@ _declare = functools.partial(
     allocate=_allocate,
     kernels=(
         kernels.cute("attention_sm90", sm90, kernels.ON_HOPPER),
+        kernels.cute("attention_sm100", sm100, kernels.ON_BLACKWELL, mma="tcgen05"),
         kernels.cute("attention_sm80", sm80, kernels.ON_WARP_MMA_GPUS, mma="mma.sync"),
         kernels.triton("attention", triton.run),
         kernels.reference("attention", reference.run),

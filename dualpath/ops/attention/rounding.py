@@ -15,12 +15,20 @@ from torch.nn.functional import pad
 from dualpath.ops.attention.row_blocks import Block, take
 from dualpath.specs.attention import AttentionCall
 from dualpath.specs.attention_backward import BackwardCall
+from dualpath.verify.comparison import Result
 
 _TANH_ERROR = 2**-16  # The hardware's tanh has this relative error.
 # Tensor cores truncate as they add, so a sum shrinks by up to this share for each term.
 _LOSS_PER_TERM, _FP8_LOSS_PER_TERM = 2**-27, 2**-24
 _FP8_SUM_STEP = 2**-13  # In FP8 they keep only this much of each product, against the sum so far.
 _FP8_NEIGHBOURS = 256  # P's scale adapts to the keys within two tiles.
+
+
+def _multiplies_in_fp8(call: AttentionCall, result: Result) -> bool:
+    """Other kernels decode to 16 bits. Only Blackwell's has block-scaled MMAs for MXFP8."""
+    if call.microscaled:
+        return result.kernel == "cute_attention_sm100"
+    return call.fp8 and result.path == "cute"
 
 
 class Precision(NamedTuple):
@@ -32,11 +40,10 @@ class Precision(NamedTuple):
     fp8: bool  # One of the two multiplies in FP8.
 
     @staticmethod
-    def of(call: AttentionCall, paths: Sequence[str]) -> "Precision":
-        per_tensor = call.fp8 and not call.microscaled
+    def of(call: AttentionCall, results: Sequence[Result]) -> "Precision":
         dtype = torch.bfloat16 if call.microscaled else torch.float16 if call.fp8 else call.q.dtype
-        info, fp8 = torch.finfo(dtype), per_tensor and "cute" in paths
-        roundings = 1 if fp8 else sum(path != "reference" for path in paths)
+        info, fp8 = torch.finfo(dtype), any(_multiplies_in_fp8(call, x) for x in results)
+        roundings = 1 if fp8 else sum(result.path != "reference" for result in results)
         half_steps = roundings**0.5 * info.eps / 2
         return Precision(2**-4 if fp8 else half_steps, half_steps * info.tiny, roundings, fp8)
 

@@ -67,7 +67,7 @@ class _Rows:
 
 @torch.no_grad()
 def differences(call: AttentionCall, first: Result, second: Result) -> list[Difference]:
-    precision = Precision.of(call, (first.path, second.path))
+    precision = Precision.of(call, (first, second))
     out = _Rows("out", (first, second), precision)
     if out.one_finite.any():
         out.excuse(_in_tainted_sequences(call, (), of_keys=False))
@@ -110,7 +110,7 @@ def _amax_error(call: AttentionCall, out: _Rows, amax: Tensor, precision: Precis
 @torch.no_grad()
 def gradient_differences(call: BackwardCall, first: Result, second: Result) -> list[Difference]:
     forward, found = call.forward, []
-    precision = Precision.of(forward, (first.path, second.path))
+    precision = Precision.of(forward, (first, second))
     for names, by_keys in ((["dq"], False), (["dk", "dv"], True)):
         gradients = [_Rows(name, (first, second), precision) for name in names]
         for gradient in gradients:

@@ -5,7 +5,7 @@ import torch
 
 import dualpath
 from tests.support import DEVICE, Batch, assert_same, ints, plant
-from tests.support.serving import E4M3, E5M2, MXFP8, Flavour, in_mxfp8, scale_places
+from tests.support.serving import E4M3, E5M2, MXFP8, Flavour, in_mxfp8, scale_places, verify_mxfp8
 
 LENGTHS = [20, 1], [140, 40]
 HEADS = (4, 1)
@@ -61,7 +61,7 @@ def test_dense_counts_tiles_from_the_rows_in_use(path):
     fp8, scales, values = in_mxfp8(Batch.at(spans, spans, (1, 1), (64, 64), rows=(260, 260)))
     dense = [x.unflatten(0, (2, 130)) for x in fp8.qkv]
     out, lse = dualpath.attention(*dense, seqlens_q=ints([5, 129]), **scales, return_lse=True)
-    values.verify((out.flatten(0, 1), lse.transpose(0, 1).flatten(1)))
+    verify_mxfp8(path, values, (out.flatten(0, 1), lse.transpose(0, 1).flatten(1)))
 
 
 def test_tiles_are_counted_from_clamped_lengths(path):

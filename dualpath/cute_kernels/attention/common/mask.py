@@ -3,8 +3,6 @@
 No other device code knows that rule. Schedulers ask about ranges of keys, and main loops hand their
 scores to `is_needed` and `apply`. The backward pass asks about ranges with the transposed problem,
 in which queries and keys have swapped roles.
-
-Scores are in the accumulator layout that `common.mma` describes.
 """
 
 from dataclasses import dataclass
@@ -14,8 +12,9 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
 from dualpath.cute_kernels.attention.common.arguments import Arguments, Problem
+from dualpath.cute_kernels.attention.common.row_layout import QUADS, RowLayout
 from dualpath.cute_kernels.common import ptx
-from dualpath.cute_kernels.common.mma import MMA_ROWS, row_elements
+from dualpath.cute_kernels.common.mma import MMA_ROWS
 
 if TYPE_CHECKING:  # These modules import this one.
     from dualpath.cute_kernels.attention.common.packing import Packing
@@ -64,6 +63,7 @@ class ScoreTile:
     first_key: Int32
     rows: int
     keys: int
+    layout: RowLayout = QUADS
 
     @property
     def diagonal(self) -> Int32:
@@ -120,7 +120,7 @@ def is_needed(args: Arguments, tile: AnyScoreTile) -> Boolean:
 
 
 def apply(args: Arguments, scores: cute.Tensor, tile: AnyScoreTile) -> None:
-    """Sets the hidden scores of a tile of 16 rows to -inf."""
+    """Sets the hidden ones of this thread's scores to -inf."""
     if isinstance(tile, TransposedScoreTile):
         _hide_queries(args.problem, scores, tile)
     else:
@@ -128,11 +128,11 @@ def apply(args: Arguments, scores: cute.Tensor, tile: AnyScoreTile) -> None:
 
 
 def _hide_keys(problem: Problem, scores: cute.Tensor, tile: ScoreTile) -> None:
-    first_row = tile.first_row + cute.arch.lane_idx() // 4
-    for row in range(2):
+    first_row = tile.first_row + cute.arch.lane_idx() // tile.layout.lanes
+    for row in range(tile.layout.rows):
         own = tile.diagonal + tile.packing.token(first_row + 8 * row, tile.work.heads)
         first, end = own - problem.left, cutlass.min(own + problem.right + 1, tile.keys_left)
-        _hide_outside(scores, row, first, end)
+        _hide_outside(scores, tile.layout, row, first, end)
 
 
 def _hide_queries(problem: Problem, scores: cute.Tensor, tile: TransposedScoreTile) -> None:
@@ -143,12 +143,14 @@ def _hide_queries(problem: Problem, scores: cute.Tensor, tile: TransposedScoreTi
         key = cute.arch.lane_idx() // 4 + 8 * row
         end = ptx.select(key < tile.keys_left, tile.diagonal + key + problem.left + 1, 0)
         first = tile.diagonal + key - problem.right
-        _hide_outside(scores, row, column(first), column(end))
+        _hide_outside(scores, QUADS, row, column(first), column(end))
 
 
-def _hide_outside(scores: cute.Tensor, row: int, first_column: Int32, end_column: Int32) -> None:
-    first, end = _elements_before(first_column), _elements_before(end_column)
-    elements = row_elements(scores, row)
+def _hide_outside(
+    scores: cute.Tensor, layout: RowLayout, row: int, first_column: Int32, end_column: Int32
+) -> None:
+    first, end = layout.elements_before(first_column), layout.elements_before(end_column)
+    elements = layout.elements(scores, row)
     # With a bit mask, each element costs one select. Two comparisons would triple that.
     for base in range(0, len(elements), 32):
         from_first = ptx.bits_from(cutlass.max(first - base, 0))
@@ -156,9 +158,3 @@ def _hide_outside(scores: cute.Tensor, row: int, first_column: Int32, end_column
         for bit, i in enumerate(elements[base : base + 32]):
             seen = (cutlass.Uint32(visible) & cutlass.Uint32(1 << bit)) != 0
             scores[i] = ptx.select(seen, scores[i], -Float32.inf)
-
-
-def _elements_before(column: Int32) -> Int32:
-    """Counts this thread's elements of a row that lie left of `column`. It may be negative."""
-    shifted = column - 2 * (cute.arch.lane_idx() % 4)
-    return 2 * (shifted >> 3) + cutlass.min(shifted & 7, 2)

@@ -15,7 +15,6 @@ from dualpath.cute_kernels.attention.common.mask import AnyScoreTile, ScoreTile,
 from dualpath.cute_kernels.attention.common.softmax import Softmax
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.control import when
-from dualpath.cute_kernels.common.mma import scale_row
 from dualpath.specs.activations import LOG2_E
 
 
@@ -62,8 +61,8 @@ class ScoreMod:
         """Scales the scores now, if `needs_prescale`. This too precedes the mask."""
 
         def scale() -> None:
-            for row in range(2):
-                scale_row(scores, row, self.scale_log2 * _descale(tile))
+            for row in range(tile.layout.rows):
+                tile.layout.scale(scores, row, self.scale_log2 * _descale(tile))
 
         if self._descales_late:
             when(self.needs_prescale(tile), scale)

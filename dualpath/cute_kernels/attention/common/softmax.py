@@ -1,17 +1,17 @@
-"""Online softmax over key tiles, for the two rows that a thread holds."""
+"""Online softmax over key tiles, for the rows that a thread holds."""
 
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from cutlass import Boolean, Float32, Int32, cute
 
-from dualpath.cute_kernels.common import lanes, ptx
+from dualpath.cute_kernels.attention.common.row_layout import QUADS, WHOLE_ROWS, RowLayout
+from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.control import either, rarely
-from dualpath.cute_kernels.common.mma import row_elements, scale_row
 from dualpath.specs.activations import LOG2_E
 
 # `row_max` is updated only when a logit exceeds it by this much, so most tiles skip rescaling the
@@ -27,29 +27,21 @@ _FP8_LARGEST_SUM_LOG2 = 40.0  # It moves no further than to make `row_sum` this 
 # could overflow P, so the logits are rounded first.
 _LARGE_ROW_MAX = 2.0**16
 
-Combine = Callable[[Float32, Float32], Float32]
+Combine = Callable[[Any, Any], Any]
 Maxima: TypeAlias = Sequence[Float32] | cute.Tensor  # This thread's largest score in each row.
 
 
-def _reduce(values: Sequence[Float32], combine: Combine) -> Float32:
-    """Reduces in two chains, so that an instruction seldom waits for the one before it."""
-    chains = list(values[:2])
-    for i, value in enumerate(values[2:]):
-        chains[i % 2] = combine(chains[i % 2], value)
-    return combine(*chains)
+def _reduce(values: Sequence[Any], combine: Combine, count: int = 2) -> Any:
+    """Reduces in `count` chains, so that an instruction seldom waits for the one before it."""
+    chains = list(values[:count])
+    for i, value in enumerate(values[count:]):
+        chains[i % count] = combine(chains[i % count], value)
+    return functools.reduce(combine, chains)
 
 
-def _reduce_row(value: Float32, combine: Combine) -> Float32:
-    """Reduces over the four lanes that share a row."""
-    return lanes.reduce(value, combine, (1, 2))
-
-
-def _row(scores: cute.Tensor, row: int) -> list[Float32]:
-    return [scores[i] for i in row_elements(scores, row)]
-
-
-def thread_maxima(scores: cute.Tensor) -> list[Float32]:
-    return [_reduce(_row(scores, row), cute.arch.fmax) for row in range(2)]
+def thread_maxima(scores: cute.Tensor, layout: RowLayout = QUADS) -> list[Float32]:
+    rows = (layout.values(scores, row) for row in range(layout.rows))
+    return [_reduce(values, cute.arch.fmax, 4 // layout.rows) for values in rows]
 
 
 def _largest_or_zero(values: Sequence[Float32]) -> Float32:
@@ -58,6 +50,19 @@ def _largest_or_zero(values: Sequence[Float32]) -> Float32:
     while len(words) > 1:
         words = [*words[3:], functools.reduce(ptx.maximum, words[:3])]
     return ptx.reinterpret(words[0], Float32)
+
+
+def _exponentiate_pairs(
+    row: cute.Tensor, scale: Float32, shift: Float32, volatile: bool
+) -> Float32:
+    """Returns the sum. A GPU with tensor memory multiplies and adds two floats at once."""
+    pairs = []
+    for i in range(0, cute.size(row), 2):
+        exponents = cute.arch.fma_packed_f32x2((row[i], row[i + 1]), (scale, scale), (shift, shift))
+        pairs.append(tuple(ptx.exp2(Float32(x), volatile) for x in exponents))
+        row[i], row[i + 1] = pairs[-1]
+    even, odd = _reduce(pairs, cute.arch.add_packed_f32x2)
+    return even + odd
 
 
 def _finite_or_zero(row_max: Float32) -> Float32:
@@ -74,15 +79,21 @@ class Softmax:
     """Works in base 2: a row of P is `2 ** (logit - row_max)`, and sums to `row_sum`."""
 
     row_max: cute.Tensor
-    row_sum: cute.Tensor  # This thread's share, until `finalize` adds up the row's four lanes.
+    row_sum: cute.Tensor  # This thread's share, until `finalize` adds up the row's lanes.
     row_scale: cute.Tensor  # The factor that the output accumulator has yet to be rescaled by.
     least_mean: cute.Tensor  # In FP8, the smaller row's mean P in the previous tile.
     fp8: bool
+    layout: RowLayout
 
     @staticmethod
-    def create(fp8: bool) -> "Softmax":
-        row_max, row_sum, row_scale = (cute.make_rmem_tensor(2, Float32) for _ in range(3))
-        return Softmax(row_max, row_sum, row_scale, cute.make_rmem_tensor(1, Float32), fp8)
+    def create(fp8: bool, layout: RowLayout = QUADS) -> "Softmax":
+        state = (cute.make_rmem_tensor(layout.rows, Float32) for _ in range(3))
+        row_max, row_sum, row_scale = state
+        return Softmax(row_max, row_sum, row_scale, cute.make_rmem_tensor(1, Float32), fp8, layout)
+
+    @property
+    def rows(self) -> range:
+        return range(self.layout.rows)
 
     def reset(self) -> None:
         self.row_max.fill(-Float32.inf)
@@ -91,7 +102,7 @@ class Softmax:
 
     def begin(self, scores: cute.Tensor, scale_log2: Float32) -> None:
         """Starts the state from a work tile's first key tile."""
-        for row, largest in enumerate(thread_maxima(scores)):
+        for row, largest in enumerate(thread_maxima(scores, self.layout)):
             self.row_max[row], self.row_sum[row] = self._reduce_max(largest, scale_log2), 0.0
         self._subtract_large_row_max(scores, scale_log2)
 
@@ -103,7 +114,7 @@ class Softmax:
             covers = self._as_row_max(maxima[row], scale_log2) <= row_max + self._threshold
             return covers & _is_moderate(row_max)
 
-        unsettled = ~(is_settled(0) & is_settled(1))
+        unsettled = ~functools.reduce(operator.and_, map(is_settled, self.rows))
         return unsettled | self._is_faint() if self.fp8 else unsettled
 
     def update_row_max(self, scores: cute.Tensor, maxima: Maxima, scale_log2: Float32) -> None:
@@ -112,7 +123,7 @@ class Softmax:
         self._subtract_large_row_max(scores, scale_log2)
 
     def _move_row_max(self, maxima: Maxima, scale_log2: Float32, may_lower: bool) -> None:
-        for row in range(2):
+        for row in self.rows:
             old, found = self.row_max[row], self._reduce_max(maxima[row], scale_log2)
             kept = self._lowered(row, found) if may_lower else old
             self.row_max[row] = row_max = ptx.select(found > old + self._threshold, found, kept)
@@ -124,30 +135,33 @@ class Softmax:
 
     def _lowered(self, row: int, found: Float32) -> Float32:
         old = self.row_max[row]
-        faint = cute.arch.vote_any_sync(self._is_faint())
-        room = _FP8_LARGEST_SUM_LOG2 - ptx.log2(_reduce_row(self.row_sum[row], operator.add))
+        faint = self._is_faint()
+        if self.layout.lanes > 1:  # A row's lanes must agree.
+            faint = cute.arch.vote_any_sync(faint)
+        room = _FP8_LARGEST_SUM_LOG2 - ptx.log2(self.layout.reduce(self.row_sum[row], operator.add))
         lowered = cute.arch.fmax(found, old - cute.arch.fmax(room, 0.0))
         return ptx.select(faint & (found < old - _FP8_FAR_BELOW) & _is_moderate(old), lowered, old)
 
     def _subtract_large_row_max(self, scores: cute.Tensor, scale_log2: Float32) -> None:
         """Takes a large `row_max` out of its row's scores, which `exponentiate` then doesn't."""
-        large = [~_is_moderate(m) & (m != -Float32.inf) for m in (self.row_max[0], self.row_max[1])]
+        row_maxes = [self.row_max[row] for row in self.rows]
+        large = [~_is_moderate(m) & (m != -Float32.inf) for m in row_maxes]
 
         def subtract() -> None:
             inverse, headroom = ptx.reciprocal(scale_log2), Float32(_FP8_HEADROOM * self.fp8)
-            for row in range(2):
-                for i in row_elements(scores, row):
+            for row in self.rows:
+                for i in self.layout.elements(scores, row):
                     below = ptx.fma(scores[i], scale_log2, -headroom) - self.row_max[row]
                     score = ptx.fma(below, inverse, headroom * inverse)
                     scores[i] = ptx.select(large[row], score, scores[i])
 
-        rarely(large[0] | large[1], subtract)
+        rarely(functools.reduce(operator.or_, large), subtract)
 
     def update_row_max_by_integers(self, scores: cute.Tensor, scale_log2: Float32) -> None:
         """Updates `row_max` if needed. Hopper compares three integers at once, but two floats."""
         maxima = cute.make_rmem_tensor(2, Float32)
-        for row in range(2):
-            maxima[row] = _largest_or_zero(_row(scores, row))
+        for row in self.rows:
+            maxima[row] = _largest_or_zero(self.layout.values(scores, row))
 
         def update() -> None:
             # A 0 in place of a negative maximum matters only if it would update `row_max`.
@@ -162,26 +176,30 @@ class Softmax:
         rarely(self.needs_update(maxima, scale_log2), update)
 
     def rescale_output(self, acc_o: cute.Tensor) -> None:
-        for row in range(2):
-            scale_row(acc_o, row, self.row_scale[row])
+        for row in self.rows:
+            self.layout.scale(acc_o, row, self.row_scale[row])
 
     def exponentiate(self, scores: cute.Tensor, scale_log2: Float32, volatile: bool) -> None:
         """Turns scores into P in place, and adds to `row_sum`. `row_max` must be up to date."""
         sums = []
-        for row in range(2):
-            elements, row_max = row_elements(scores, row), self.row_max[row]
+        for row in self.rows:
+            elements, row_max = self.layout.elements(scores, row), self.row_max[row]
             shift = -ptx.select(_is_moderate(row_max), row_max, Float32(0))
-            for i in elements:
-                scores[i] = ptx.exp2(ptx.fma(scores[i], scale_log2, shift), volatile)
-            sums.append(_reduce(_row(scores, row), operator.add))
+            if self.layout == WHOLE_ROWS:
+                sums.append(_exponentiate_pairs(scores, scale_log2, shift, volatile))
+            else:
+                for i in elements:
+                    scores[i] = ptx.exp2(ptx.fma(scores[i], scale_log2, shift), volatile)
+                sums.append(_reduce(self.layout.values(scores, row), operator.add))
             self.row_sum[row] += sums[row]
         if self.fp8:
-            self.least_mean[0] = ptx.minimum_or_nan(*sums) * (1 / len(elements))
+            self.least_mean[0] = functools.reduce(ptx.minimum_or_nan, sums) * (1 / len(elements))
 
     def begin_merge(self, row_maxes: Sequence[Float32]) -> None:
         """Prepares to `merge` KV splits. One of a row's lanes must pass their largest maximum."""
-        for row in range(2):
-            self.row_max[row], self.row_sum[row] = _reduce_row(row_maxes[row], cute.arch.fmax), 0.0
+        for row in self.rows:
+            row_max = self.layout.reduce(row_maxes[row], cute.arch.fmax)
+            self.row_max[row], self.row_sum[row] = row_max, 0.0
 
     def merge(self, row: int, row_max: Float32, row_sum: Float32) -> Float32:
         """Adds one KV split's state, and returns the factor for that split's output."""
@@ -191,7 +209,7 @@ class Softmax:
 
     def finalize(self, row: int, sink: Float32) -> tuple[Float32, Float32]:
         """Returns the factor that normalises the output, and the LSE. Without a sink, pass -inf."""
-        row_sum = _reduce_row(self.row_sum[row], operator.add)
+        row_sum = self.layout.reduce(self.row_sum[row], operator.add)
         row_max = _finite_or_zero(cute.arch.fmax(self.row_max[row], sink * LOG2_E))
         row_scale = ptx.exp2(self.row_max[row] - row_max)
         denominator = row_sum * row_scale + ptx.exp2(sink * LOG2_E - row_max)
@@ -200,7 +218,7 @@ class Softmax:
         return factor, ptx.select(no_keys, sink, (row_max + ptx.log2(denominator)) * math.log(2))
 
     def _reduce_max(self, largest: Float32, scale_log2: Float32) -> Float32:
-        return self._as_row_max(_reduce_row(largest, cute.arch.fmax), scale_log2)
+        return self._as_row_max(self.layout.reduce(largest, cute.arch.fmax), scale_log2)
 
     def _as_row_max(self, score: Float32, scale_log2: Float32) -> Float32:
         return ptx.fma(score, scale_log2, -_FP8_HEADROOM) if self.fp8 else score * scale_log2

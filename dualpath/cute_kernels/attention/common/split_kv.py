@@ -78,8 +78,11 @@ class KVSplits:
 
     def _store(self, split: Int32, live: Boolean) -> None:
         address = self._vectors(split)
-        state = self.softmax.row_max, self.softmax.row_sum, self.acc_o
-        words = [ptx.reinterpret(x[i], Int32) for x in state for i in range(cute.size(x))]
+        # The first vector has room for two rows. A thread with one row stores it twice.
+        softmax, rows = self.softmax, (0, self.softmax.rows[-1])
+        values = [x[row] for x in (softmax.row_max, softmax.row_sum) for row in rows]
+        values += [self.acc_o[i] for i in range(cute.size(self.acc_o))]
+        words = [ptx.reinterpret(value, Int32) for value in values]
         for vector in range(len(words) // 4):
             target = address + vector * _VECTOR_STRIDE
             ptx.store_if(live, target, 16, words[4 * vector : 4 * vector + 4])
@@ -88,12 +91,13 @@ class KVSplits:
         return [ptx.reinterpret(x, Float32) for x in ptx.load_if(wanted, address, 16, fresh=True)]
 
     def _begin_merge(self, work: WorkTile, live: Boolean) -> None:
-        """Finds the largest `row_max`. Each of a row's four lanes reads a quarter of them."""
-        row_maxes = [Float32(-Float32.inf)] * 2
-        for first in range(0, MOST_SPLITS, 4):
-            offset = cutlass.min(first + cute.arch.lane_idx() % 4, work.splits - 1)
+        """Finds the largest `row_max`. A row's lanes divide the splits among them."""
+        rows, lanes = self.softmax.rows, self.softmax.layout.lanes
+        row_maxes = [Float32(-Float32.inf) for _ in rows]
+        for first in range(0, MOST_SPLITS, lanes):
+            offset = cutlass.min(first + cute.arch.lane_idx() % lanes, work.splits - 1)
             state = self._load(self._vectors(work.first_split + offset), live)
-            row_maxes = [cute.arch.fmax(row_maxes[row], state[row]) for row in range(2)]
+            row_maxes = [cute.arch.fmax(row_maxes[row], state[row]) for row in rows]
         self.softmax.begin_merge(row_maxes)
         self.acc_o.fill(0.0)
 
@@ -103,8 +107,9 @@ class KVSplits:
         row_maxes, row_sums = state[:2], state[2:]
         if pass_index > 0:
             row_sums = [Float32(0)] * 2  # The first pass has added them.
-        factors = [self.softmax.merge(row, row_maxes[row], row_sums[row]) for row in range(2)]
+        softmax = self.softmax
+        factors = [softmax.merge(row, row_maxes[row], row_sums[row]) for row in softmax.rows]
         for vector in range(pass_index, cute.size(self.acc_o) // 4, self.passes):
             values = self._load(address + (1 + vector) * _VECTOR_STRIDE)
             for i, value in enumerate(values, 4 * vector):
-                self.acc_o[i] = ptx.fma(value, factors[i // 2 % 2], self.acc_o[i])
+                self.acc_o[i] = ptx.fma(value, factors[softmax.layout.row_of(i)], self.acc_o[i])

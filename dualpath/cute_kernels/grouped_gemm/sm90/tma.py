@@ -1,6 +1,6 @@
 """TMA copies of boxes of bytes, from a stack of matrices or from one group's rows.
 
-A group's rows are clipped with extra row axes, much as `attention/sm90/tma.py` clips a sequence's.
+A group's rows are clipped with extra row axes, as `attention/common/tma.py` clips a sequence's.
 """
 
 from dataclasses import dataclass

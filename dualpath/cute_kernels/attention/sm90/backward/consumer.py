@@ -14,6 +14,7 @@ from cutlass.cute.nvgpu import warpgroup
 
 from dualpath.cute_kernels.attention.common import mask
 from dualpath.cute_kernels.attention.common.score_mod import ScoreMod
+from dualpath.cute_kernels.attention.common.tma import Tiles
 from dualpath.cute_kernels.attention.sm90.backward.block import Block
 from dualpath.cute_kernels.attention.sm90.backward.config import (
     DQ_ACCUM_ROW_BYTES,
@@ -23,7 +24,6 @@ from dualpath.cute_kernels.attention.sm90.backward.config import (
 from dualpath.cute_kernels.attention.sm90.backward.epilogue import store_key_gradients
 from dualpath.cute_kernels.attention.sm90.backward.scheduler import Step, WorkTile
 from dualpath.cute_kernels.attention.sm90.backward.scratch import chunk_offset
-from dualpath.cute_kernels.attention.sm90.tma import Tiles
 from dualpath.cute_kernels.common import ptx, wgmma
 from dualpath.cute_kernels.common.control import when
 from dualpath.cute_kernels.common.panels import PANEL

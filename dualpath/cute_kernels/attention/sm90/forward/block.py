@@ -4,23 +4,22 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 from cutlass import Int32, Int64, cute
-from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.attention.common.arguments import Arguments, Serving
 from dualpath.cute_kernels.attention.common.packing import Packing
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile, WorkTilePipeline
+from dualpath.cute_kernels.attention.common.tma import Box, Tiles
+from dualpath.cute_kernels.attention.common.tma_operands import Boxes, Descriptors
 from dualpath.cute_kernels.attention.sm90.forward.config import (
     TRANSPOSED_KEYS,
     WARPGROUP_ROWS,
     ForwardConfig,
 )
 from dualpath.cute_kernels.attention.sm90.forward.lookahead import loaded_ahead
-from dualpath.cute_kernels.attention.sm90.tma import Box, Tiles
-from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.control import either
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.panels import PANEL, Descriptor
@@ -28,18 +27,6 @@ from dualpath.cute_kernels.common.pipeline import Pipeline
 
 WARP_ROWS = 16
 _WORK_STAGES = 8
-
-
-class Descriptors(NamedTuple):
-    q: Descriptor
-    k: Descriptor
-    v: Descriptor
-    out: Descriptor
-    wide_q: Descriptor | None
-
-    def prefetch(self) -> None:
-        for descriptor in filter(None, self):
-            cpasync.prefetch_descriptor(descriptor.atom)
 
 
 def packing_of(config: ForwardConfig) -> Packing:
@@ -50,35 +37,14 @@ def _q_box(config: ForwardConfig, heads: int) -> Box:
     return Box(element_type(config.dtype), heads, WARPGROUP_ROWS // heads)
 
 
-def _boxes(config: ForwardConfig) -> tuple[Box, Box, Box]:
+def boxes_of(config: ForwardConfig) -> Boxes:
     """Q is copied per warpgroup, K and V per tile or page, and the output per warp."""
     dtype, heads = element_type(config.dtype), config.narrow_heads
-    return (
+    return Boxes(
         _q_box(config, heads),
         Box(dtype, 1, config.page_rows or config.tile_keys),
         Box(element_type(config.out_dtype), heads, WARP_ROWS // heads),
-    )
-
-
-def describe(config: ForwardConfig, args: Arguments, serving: Serving) -> Descriptors:
-    problem, table = args.problem, serving.table
-    entries = ptx.select(problem.dense != 0, problem.batch, 1)
-    queries = (entries, args.queries.rows, problem.heads_q)
-    keys = (entries, args.keys.rows, problem.heads_kv)
-    if config.page_rows:
-        keys = (cutlass.max(table.pages, 1), Int32(1) << table.page_bits, problem.heads_kv)
-    load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
-    q_box, kv_box, out_box = _boxes(config)
-    wide_q = None
-    if packing_of(config).has_choice:
-        wide_box = _q_box(config, config.wide_heads)
-        wide_q = wide_box.describe(load, args.q, (*queries, problem.head_dim))
-    return Descriptors(
-        q_box.describe(load, args.q, (*queries, problem.head_dim)),
-        kv_box.describe(load, args.k, (*keys, problem.head_dim)),
-        kv_box.describe(load, args.v, (*keys, problem.head_dim_v)),
-        out_box.describe(store, args.out, (*queries, problem.head_dim_v)),
-        wide_q,
+        _q_box(config, config.wide_heads) if packing_of(config).has_choice else None,
     )
 
 
@@ -168,7 +134,7 @@ class Block:
         config: ForwardConfig, args: Arguments, serving: Serving, descriptors: Descriptors
     ) -> "Block":
         shared = cutlass.memory.SmemAllocator()
-        q_box, kv_box, out_box = _boxes(config)
+        q_box, kv_box, out_box, _ = boxes_of(config)
         tiles = functools.partial(Tiles.allocate, shared)
         q_tiles, stack = config.warpgroups * config.q_stages, config.tile_keys // kv_box.tokens
         ready_k, ready_v = _converted_tiles(shared, config)

@@ -15,11 +15,11 @@ from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.common.score_mod import ScoreMod
 from dualpath.cute_kernels.attention.common.softmax import Softmax
 from dualpath.cute_kernels.attention.common.split_kv import KVSplits
+from dualpath.cute_kernels.attention.common.tma import Tiles
 from dualpath.cute_kernels.attention.sm90.forward.block import WARP_ROWS, Block
 from dualpath.cute_kernels.attention.sm90.forward.carry import Carry
 from dualpath.cute_kernels.attention.sm90.forward.config import TRANSPOSED_KEYS
 from dualpath.cute_kernels.attention.sm90.forward.epilogue import Epilogue
-from dualpath.cute_kernels.attention.sm90.tma import Tiles
 from dualpath.cute_kernels.common import ptx, wgmma
 from dualpath.cute_kernels.common.control import rarely, when
 from dualpath.cute_kernels.common.panels import PANEL, ROW_BYTES, chunk_offset

@@ -10,29 +10,18 @@ from collections.abc import Iterable
 
 import cutlass
 import torch
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Int32, Int64, cute
 
-from dualpath.cute_kernels.attention.common.arguments import Descale, descale_address
+from dualpath.cute_kernels.attention.common.block_scales import row_scales, scale_address
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.sm90.forward.block import Block
 from dualpath.cute_kernels.attention.sm90.forward.config import WARPGROUP_ROWS, ForwardConfig
 from dualpath.cute_kernels.attention.sm90.forward.lookahead import loaded_ahead, unhoisted
 from dualpath.cute_kernels.common import fp8, ptx
 from dualpath.cute_kernels.common.panels import ROW_BYTES, chunk_offset
-from dualpath.specs.sequence_scales import ATOM_BYTES
 
 _THREADS = 128
 _LEAST_SCALES = 0x00400040  # Two BF16 values of 2^-127, a subnormal.
-
-
-def _scale_address(scales: Descale, head: Int32, row: Int32, atom: Int32, line: Int32) -> Int64:
-    """Returns the address of a line's four scales, in the scale tile of `row`."""
-    within = atom * ATOM_BYTES + (line & 31) * 16 + (line >> 5 & 3) * 4
-    return descale_address(scales, head, row >> 7) + Int64(Uint32(within))
-
-
-def _row_scales(scales: Descale, head: Int32, row: Int32, panel: Int32) -> Int32:
-    return ptx.load_if(True, _scale_address(scales, head, row, panel, row), 4)[0]
 
 
 def _scale_pair(low: Int32, high: Int32, selector: int) -> Int32:
@@ -79,7 +68,7 @@ def _decode_queries(block: Block, work: WorkTile, warpgroup: Int32, q_count: Int
     token, head = block.packing.token_and_head(_thread(q_count), work.heads)
     token = cutlass.min(token, work.tokens - 1)
     place = (block.serving.scaling.q, work.head + head, work.q_scale_row + token)
-    scales = [_row_scales(*place, panel) for panel in range(q.panels)]
+    scales = [row_scales(*place, panel) for panel in range(q.panels)]
     block.raw_q_pipeline(warpgroup).consumer_wait(q_count)
     first = q.address(block.q_tile(warpgroup, q_count)) + chunk_offset(row, 0)
     for panel in range(q.panels):
@@ -98,7 +87,7 @@ def _key_coordinates(config: ForwardConfig, count: Int32) -> tuple[Int32, Int32]
 def _key_scales(block: Block, work: WorkTile, first: Int32) -> Int32:
     row, panel = _key_coordinates(block.config, first)
     scale_row = work.k_scale_row + cutlass.min(first + row, work.keys - 1)
-    return _row_scales(block.serving.scaling.k, work.kv_head, scale_row, panel)
+    return row_scales(block.serving.scaling.k, work.kv_head, scale_row, panel)
 
 
 def _decode_key_tile(block: Block, kv_count: Int32, scales: Int32) -> None:
@@ -135,7 +124,7 @@ def _value_coordinates(config: ForwardConfig, count: Int32) -> tuple[Int32, int,
 def _value_scales(block: Block, work: WorkTile, first: Int32) -> list[Int32]:
     key, _, column = _value_coordinates(block.config, first)
     row = work.k_scale_row + cutlass.min(first + key, work.keys - 1)
-    address = _scale_address(block.serving.scaling.v, work.kv_head, row, column >> 4, 8 * column)
+    address = scale_address(block.serving.scaling.v, work.kv_head, row, column >> 4, 8 * column)
     address += Int64(row >> 5 & 3)
     return [ptx.load_if(True, address + 16 * feature, 1)[0] for feature in range(8)]
 

@@ -11,8 +11,8 @@ from dualpath.cute_kernels.attention.common.arguments import element_address, lo
 from dualpath.cute_kernels.attention.common.packing import Query
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.common.softmax import Softmax
+from dualpath.cute_kernels.attention.common.tma import Place
 from dualpath.cute_kernels.attention.sm90.forward.block import Block
-from dualpath.cute_kernels.attention.sm90.tma import Place
 from dualpath.cute_kernels.common import fp8, ptx, wgmma
 from dualpath.cute_kernels.common.panels import ROW_BYTES, chunk_offset
 

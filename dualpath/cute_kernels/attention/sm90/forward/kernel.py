@@ -15,13 +15,9 @@ from dualpath.cute_kernels.attention.common.arguments import Arguments, Serving
 from dualpath.cute_kernels.attention.common.metadata import Metadata, SetupKernel
 from dualpath.cute_kernels.attention.common.padding import clear_padding
 from dualpath.cute_kernels.attention.common.split_kv import COUNTERS
+from dualpath.cute_kernels.attention.common.tma_operands import Descriptors, describe
 from dualpath.cute_kernels.attention.sm90.forward import producer
-from dualpath.cute_kernels.attention.sm90.forward.block import (
-    Block,
-    Descriptors,
-    describe,
-    packing_of,
-)
+from dualpath.cute_kernels.attention.sm90.forward.block import Block, boxes_of, packing_of
 from dualpath.cute_kernels.attention.sm90.forward.config import WARPGROUP_ROWS, ForwardConfig
 from dualpath.cute_kernels.attention.sm90.forward.consumer import Consumer
 from dualpath.cute_kernels.attention.sm90.forward.decoder import decode_keys, decode_values
@@ -54,7 +50,8 @@ class ForwardKernel:
     @cute.jit
     def __call__(self, args: Arguments, serving: Serving, stream: CUstream) -> None:
         config = self.config
-        descriptors = describe(config, args, serving)
+        table = serving.table if cutlass.const_expr(config.page_rows) else None
+        descriptors = describe(boxes_of(config), args, table)
         SetupKernel(
             packing_of(config),
             WARPGROUP_ROWS,

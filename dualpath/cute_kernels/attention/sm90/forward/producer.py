@@ -1,15 +1,13 @@
 """The producer warpgroup. Q, K and V have a warp each, so none waits for another's stage."""
 
-from collections.abc import Iterable, Iterator
-
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, cute
 
-from dualpath.cute_kernels.attention.common.arguments import load_integer
 from dualpath.cute_kernels.attention.common.metadata import Metadata
 from dualpath.cute_kernels.attention.common.scheduler import Cursor, TileScheduler, WorkTile, claim
+from dualpath.cute_kernels.attention.common.tma import Place, Tiles
+from dualpath.cute_kernels.attention.common.tma_operands import key_places
 from dualpath.cute_kernels.attention.sm90.forward.block import Block, KVStages
-from dualpath.cute_kernels.attention.sm90.tma import Place, Tiles
 from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
 
 # A work tile claimed early can't go to a block that frees up sooner, but one claimed late stalls
@@ -83,30 +81,9 @@ def schedule_and_load_queries(block: Block) -> None:
         work_count += 1
 
 
-def _paged_places(block: Block, work: WorkTile, first: Int32, boxes: int) -> Iterator[Place]:
-    """Boxes past the last key repeat the last live one. The mask hides them."""
-    table, rows = block.serving.table, block.config.page_rows
-    last = (work.keys - 1) & -rows
-    address = table.first_row.address + Int64(work.sequence) * table.row_bytes
-    key = cutlass.min(first + cute.arch.lane_idx() % boxes * rows, last)
-    entry = load_integer(
-        table.first_row._replace(address=address), (work.k_row + key) >> table.page_bits
-    )
-    pages = Int32(cutlass.min(cutlass.max(entry, Int64(0)), Int64(table.pages - 1)))
-
-    def place(box: int) -> Place:
-        key = cutlass.min(first + box * rows, last)
-        row = (work.k_row + key) & ((Int32(1) << table.page_bits) - 1)
-        return Place(cute.arch.shuffle_sync(pages, box), row, work.keys - key, work.kv_head)
-
-    return map(place, range(boxes))
-
-
 def _load_tile(block: Block, kv: KVStages, work: WorkTile, key: Int32, count: Int32) -> None:
     tiles, pipeline = kv.raw, kv.raw_pipeline
-    places: Iterable[Place] = [Place(work.entry, work.k_row + key, work.keys - key, work.kv_head)]
-    if block.config.page_rows:
-        places = _paged_places(block, work, key, tiles.stack)
+    places = key_places(work, key, block.serving.table, block.config.page_rows, tiles.stack)
     pipeline.producer_acquire(count)
     pipeline.producer_expect_tx(count, kv.live_panels * tiles.panel_bytes)
     for box_index, place in enumerate(places):

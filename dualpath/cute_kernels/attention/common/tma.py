@@ -9,6 +9,7 @@ That puts the descriptor's base before the tensor. A load of a box that is wholl
 reads near the base, where nothing may be mapped. So every loaded box must hold a live element.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -164,7 +165,7 @@ class Tiles:
         tile: Int32,
         place: Place,
         box_index: int = 0,
-        panels: range | None = None,
+        panels: Sequence[int | Int32] | None = None,
     ) -> None:
         """Starts the copies of the source's `panels`, which fill the tile from its start."""
         for index, panel in enumerate(range(self.panels) if panels is None else panels):

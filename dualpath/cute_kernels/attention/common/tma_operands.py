@@ -1,0 +1,82 @@
+"""A forward kernel's TMA descriptors, and where the boxes of a key tile lie."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Int32, Int64, cute
+from cutlass.cute.nvgpu import cpasync
+
+from dualpath.cute_kernels.attention.common.arguments import Arguments, PageTable, load_integer
+from dualpath.cute_kernels.attention.common.scheduler import WorkTile
+from dualpath.cute_kernels.attention.common.tma import Box, Place
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.panels import Descriptor
+
+
+class Boxes(NamedTuple):
+    q: Box
+    kv: Box  # It is a key tile, or the part of one that a page is sure to hold.
+    out: Box
+    wide_q: Box | None
+
+
+class Descriptors(NamedTuple):
+    q: Descriptor
+    k: Descriptor
+    v: Descriptor
+    out: Descriptor
+    wide_q: Descriptor | None
+
+    def prefetch(self) -> None:
+        for descriptor in filter(None, self):
+            cpasync.prefetch_descriptor(descriptor.atom)
+
+
+def describe(boxes: Boxes, args: Arguments, table: PageTable | None) -> Descriptors:
+    problem = args.problem
+    entries = ptx.select(problem.dense != 0, problem.batch, 1)
+    queries = (entries, args.queries.rows, problem.heads_q)
+    keys = (entries, args.keys.rows, problem.heads_kv)
+    if table is not None:
+        keys = (cutlass.max(table.pages, 1), Int32(1) << table.page_bits, problem.heads_kv)
+    load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
+    wide_q = None
+    if boxes.wide_q is not None:
+        wide_q = boxes.wide_q.describe(load, args.q, (*queries, problem.head_dim))
+    return Descriptors(
+        boxes.q.describe(load, args.q, (*queries, problem.head_dim)),
+        boxes.kv.describe(load, args.k, (*keys, problem.head_dim)),
+        boxes.kv.describe(load, args.v, (*keys, problem.head_dim_v)),
+        boxes.out.describe(store, args.out, (*queries, problem.head_dim_v)),
+        wide_q,
+    )
+
+
+def key_places(
+    work: WorkTile, first: Int32, table: PageTable, page_rows: int, boxes: int
+) -> Iterable[Place]:
+    """Returns the boxes of the key tile that starts at `first`. `page_rows` is 0 without pages."""
+    if page_rows:
+        return _paged_places(work, first, table, page_rows, boxes)
+    return [Place(work.entry, work.k_row + first, work.keys - first, work.kv_head)]
+
+
+def _paged_places(
+    work: WorkTile, first: Int32, table: PageTable, rows: int, boxes: int
+) -> Iterator[Place]:
+    """Boxes past the last key repeat the last live one. The mask hides them."""
+    last = (work.keys - 1) & -rows
+    address = table.first_row.address + Int64(work.sequence) * table.row_bytes
+    key = cutlass.min(first + cute.arch.lane_idx() % boxes * rows, last)
+    entry = load_integer(
+        table.first_row._replace(address=address), (work.k_row + key) >> table.page_bits
+    )
+    pages = Int32(cutlass.min(cutlass.max(entry, Int64(0)), Int64(table.pages - 1)))
+
+    def place(box: int) -> Place:
+        key = cutlass.min(first + box * rows, last)
+        row = (work.k_row + key) & ((Int32(1) << table.page_bits) - 1)
+        return Place(cute.arch.shuffle_sync(pages, box), row, work.keys - key, work.kv_head)
+
+    return map(place, range(boxes))
