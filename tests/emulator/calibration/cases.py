@@ -105,7 +105,7 @@ CASES = {
     "triton fp16 32": _triton(FP16, 32, majors="kk", depth=32),
     "triton e4m3 64": _triton(E4M3, 64),
     "triton e4m3 128": _triton(E4M3, 128, majors="kk", depth=64),
-    "triton chained bf16": _triton(BF16, 256, chained=True),
+    "triton chained bf16": _triton(BF16, 256, depth=64, chained=True),
     "triton chained e4m3": _triton(E4M3, 128, majors="kk", chained=True),
     "triton scaled": _triton(E4M3, 128, scaled=True),
     "triton scaled 32": _triton(E4M3, 32, majors="kk", scaled=True),

@@ -1,0 +1,176 @@
+"""Calls of the public ops that reach every family of CuTe kernels, each with a check of its result.
+
+Sizes are small, but large enough that blocks take several tiles and their pipelines wrap around.
+"""
+
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+
+import dualpath
+from dualpath import MXFP8, NVFP4, BlockFP8
+from dualpath.ops.attention.backward import varlen_attention_backward
+from dualpath.ops.merge.api import merge_attention_backward
+from dualpath.runtime import registry
+from tests.emulator import emulated
+from tests.support import Batch, ints, replace_kernels, serving
+from tests.support.gemm import SQUARES, Problem, assert_rounded
+from tests.support.quantize import (
+    BOTH,
+    E5M2,
+    GRADIENT,
+    WEIGHT,
+    assert_quantizes,
+    coarse,
+    every_pattern,
+    random_state,
+    varied,
+)
+from tests.support.serving import Flavour
+
+BF16, FP16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
+
+
+class Case(NamedTuple):
+    gpu: str
+    check: Any
+
+    def run(self, **options):
+        """Returns the device. It raises a `Fault`, or an AssertionError for a wrong result."""
+        torch.manual_seed(0)
+        with emulated(self.gpu, **options) as device:
+            self.check()
+        return device
+
+
+@contextlib.contextmanager
+def _against_reference():
+    """Debug mode holds each call to its op's tolerance. Without Triton, the reference judges."""
+    with pytest.MonkeyPatch.context() as patch, dualpath.cross_check():
+        for op in registry.OPS.values():
+            replace_kernels(patch, op, [x for x in op.kernels if x.path != "triton"])
+        try:
+            yield
+        except dualpath.CrossCheckError as error:
+            raise AssertionError(error) from error
+
+
+def attention(flavour, heads=(2, 1)):
+    """The first call has an empty sequence of each kind, and the second is split along its keys."""
+    case = flavour.case([140, 3, 0, 9, 20, 1], [420, 0, 5, 70, 20, 1], heads)
+    case.check("cute", causal=True)
+    flavour.case([2], [1030], heads).check("cute")
+
+
+def attention_backward(dims, heads=(2, 1), deterministic=False):
+    batch = Batch.of([150, 0, 9, 70], [140, 5, 30, 270], heads=heads, dims=dims)
+    with dualpath.force("reference"):
+        out, lse = batch.run(causal=True)
+    dout, dlse = upstream = batch.upstream(with_lse=True)
+    options = batch.prefixes | {"causal": True, "deterministic": deterministic, "dlse": dlse}
+    gradients = varlen_attention_backward(dout, *batch.qkv, out, lse, **options)
+    batch.verify_gradients(gradients[:3], upstream, causal=True)
+
+
+def merge():
+    outs, lses = varied(3, 37, 3, 64), torch.randn(3, 3, 37)
+    lses[1, :, :5] = -torch.inf
+    with _against_reference():
+        out, lse = dualpath.merge_attention(outs, lses)
+        merge_attention_backward(torch.randn_like(out), torch.randn_like(lse), outs, lses)
+
+
+def gemm(weights, sizes, depth):
+    Problem.of(sizes, depth, 264, weights).check()
+
+
+def weight_gradient():
+    sizes = [270, 0, 70]
+    left, right = (torch.randn(sum(sizes) + 3, size).to(BF16) for size in (72, 136))
+    left[-3:] = right[-3:] = torch.nan
+    out = dualpath.grouped_gemm_weight_gradient(left, right, ints(sizes).cumsum(0).int())
+    parts = zip(left[:-3].double().split(sizes), right[:-3].double().split(sizes), strict=True)
+    assert_rounded(out, torch.stack([x.T @ y for x, y in parts]))
+
+
+def quantize(fmt, shape=(160, 288), dtype=BF16):
+    x = coarse(*shape, dtype=dtype)
+    quantized = dualpath.quantize(x, fmt, **random_state(fmt))
+    assert_quantizes(quantized, x, fmt)
+    with _against_reference():
+        dualpath.dequantize(quantized, columnwise=fmt.columnwise)
+
+
+def quantize_every_pattern(fmt):
+    """Blocks hold neighbouring values, so every scale and every tie comes up."""
+    x = every_pattern(BF16)
+    with _against_reference():
+        dualpath.quantize(x, fmt, **({"amax": torch.tensor(64.0)} if fmt == NVFP4() else {}))
+
+
+def quantize_groups(fmt):
+    with _against_reference():
+        sizes = ints([130, 0, 17])
+        dualpath.quantize(coarse(160, 144), fmt, group_sizes=sizes, **random_state(fmt))
+
+
+def activations():
+    x, dy = varied(140, 512), varied(140, 256)
+    with _against_reference():
+        dualpath.gated_activation(x, "swiglu", BlockFP8((128, 128), columnwise=True))
+        dualpath.gated_activation_backward(dy, x, "geglu", BOTH, with_amax=True)
+        dualpath.activation_backward(dy[:, :45], x[:, :45], "silu", MXFP8(E5M2), dbias=True)
+
+
+def quantize_sequences():
+    x = Batch.of([130, 0, 67], heads=(2, 2), dims=(128, 128), rows=(200, 200)).q
+    with _against_reference():
+        for operand in "kv":
+            dualpath.quantize_sequences(x, operand, seqlens=ints([130, 0, 67]))
+
+
+def _on(gpus, name, check, *arguments, **options):
+    bound = functools.partial(check, *arguments, **options)
+    return {f"sm_{gpu} {name}": Case(f"sm_{gpu}", bound) for gpu in gpus}
+
+
+def _attention(gpus, flavour, **options):
+    return _on(gpus, f"attention {flavour}", attention, flavour, **options)
+
+
+_SMALL = Flavour(BF16, (64, 64))
+_FEW, _MANY = [5, 0, 17, 30], [40, 0, 270]
+CASES = {
+    **_attention((80, 90, 100, 120), _SMALL),
+    **_attention((90, 100, 120), serving.PAGED, heads=(3, 1)),
+    **_attention((90, 100, 120), serving.FP8),
+    **_attention((90, 100), serving.MXFP8),
+    **_attention((90, 103), Flavour(FP16, (192, 128))),
+    **_attention((90, 100), serving.WIDE),
+    **_attention((80, 100), Flavour(FP16, (256, 256))),
+    **_on([90], "attention backward 64", attention_backward, (64, 64)),
+    **_on([90], "attention backward 128", attention_backward, (128, 128), deterministic=True),
+    **_on([90], "attention backward 256", attention_backward, (256, 256), heads=(1, 1)),
+    **_on([90], "merge", merge),
+    **_on((80, 90), "gemm bf16", gemm, "rows", _MANY, 328),
+    **_on((90, 120), "gemm bf16 few", gemm, "columns", _FEW, 328),
+    **_on((90, 120), "gemm fp8", gemm, SQUARES, _MANY, 384),
+    **_on((90, 120), "gemm mxfp8 few", gemm, MXFP8(), _FEW, 608),
+    **_on((80, 90), "gemm nvfp4", gemm, NVFP4(swizzle=True), _MANY, 160),
+    **_on((90, 120), "weight gradient", weight_gradient),
+    **_on((80, 90, 100, 120), "mxfp8", quantize, BOTH),
+    **_on((80, 90, 100, 120), "nvfp4", quantize, NVFP4(columnwise=True)),
+    **_on((100, 120), "mxfp8 every pattern", quantize_every_pattern, MXFP8()),
+    **_on((100, 120), "nvfp4 every pattern", quantize_every_pattern, NVFP4()),
+    **_on((100, 120), "mxfp8 general", quantize, MXFP8(E5M2), (37, 45), torch.float32),
+    **_on((100, 120), "nvfp4 weight", quantize, WEIGHT, (48, 80), FP16),
+    **_on((100, 120), "nvfp4 gradient", quantize, GRADIENT),
+    **_on((100, 120), "block fp8", quantize, BlockFP8(columnwise=True)),
+    **_on((100, 120), "mxfp8 groups", quantize_groups, BOTH),
+    **_on((100, 120), "nvfp4 groups", quantize_groups, GRADIENT),
+    **_on((100, 120), "activations", activations),
+    **_on((90, 100, 120), "sequences", quantize_sequences),
+}
