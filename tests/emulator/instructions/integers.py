@@ -161,3 +161,9 @@ def _byte_choices(selectors):
     nibbles = np.frombuffer(selectors, U32)[:, None] >> np.arange(0, 16, 4)
     signs = (nibbles & 8 != 0).ravel()
     return (8 * LANES[:, None] + (nibbles & 7)).ravel(), signs if signs.any() else None
+
+
+@instruction(r"(?P<name>min|max).relu.s32")
+def clamped_at_zero(operands, name):
+    kind = DTYPES["s32"]
+    return operands.lanewise(lambda a, b: np.maximum(_SIGNED[name](a, b), 0), kind, kind)
