@@ -18,8 +18,10 @@ SCORE_BUFFERS = 2
 _ROW_BYTES = 128
 
 # Spare shared memory goes to these, in this order, wherever one more fits.
-_EXTRAS = ("staging_panels", "k_stages", "v_stages", "q_stages", "q_stages", "staging_panels")
-_EXTRAS += ("k_stages", "v_stages")
+_EXTRAS = (
+    *("staging_panels", "k_stages", "v_stages", "q_stages", "q_stages"),
+    *("staging_panels", "k_stages", "v_stages"),
+)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import cutlass
 import torch
@@ -25,6 +26,17 @@ from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.common.panels import ROW_BYTES, chunk_offset
 
 _MERGED_AT_ONCE = 64  # Features. More would spill.
+
+
+class Features(NamedTuple):
+    """A slice holds the features from `held` on, and stores those from `first` up to `end`."""
+
+    held: Int32
+    first: Int32
+    end: Int32
+
+    def includes(self, column: int) -> Boolean:
+        return (self.held + column >= self.first) & (self.held + column < self.end)
 
 
 def pack_row(values: Sequence[Float32], dtype: torch.dtype) -> list[Int32]:
@@ -108,25 +120,30 @@ class Epilogue:
             factors[0] *= ptx.global_array(Float32, scaling.out_scale)[0]
         WHOLE_ROWS.scale(acc_o, 0, factors[0])
         words = pack_row(WHOLE_ROWS.values(acc_o, 0), config.out_dtype)
-        first = block.first_panel_v(value_slice) * config.panel_features
-        by_rows = partial(self._store_by_rows, work, first, words)
+        features = Features(
+            held=block.first_panel_v(value_slice) * config.panel_features,
+            first=value_slice * config.slice_features,
+            end=block.args.problem.head_dim_v,
+        )
+        by_rows = partial(self._store_by_rows, work, features, words)
         if block.out is None:
             by_rows()
         else:
             # In a wide pack a warp's rows don't form a TMA box.
-            block.by_pack(work, partial(self._store_by_tma, block.out, work, first, words), by_rows)
+            by_tma = partial(self._store_by_tma, block.out, work, features, words)
+            block.by_pack(work, by_tma, by_rows)
 
-    def _store_by_rows(self, work: WorkTile, first_feature: Int32, words: list[Int32]) -> None:
+    def _store_by_rows(self, work: WorkTile, features: Features, words: list[Int32]) -> None:
         args, size = self.block.args, self.block.config.out_dtype.itemsize
         token, head = self._query(work)
-        room = ptx.select(token < work.tokens, (args.problem.head_dim_v - first_feature) * size, 0)
         target = element_address(args.out, work.entry, work.q_row + token, head, size)
-        target += Int64(first_feature * size)
+        target += Int64(features.held * size)
         for i in range(0, len(words), 4):
-            ptx.store_if(4 * i < room, target + 4 * i, 16, words[i : i + 4])
+            wanted = (token < work.tokens) & features.includes(4 * i // size)
+            ptx.store_if(wanted, target + 4 * i, 16, words[i : i + 4])
 
     def _store_by_tma(
-        self, staging: Tiles, work: WorkTile, first_feature: Int32, words: list[Int32]
+        self, staging: Tiles, work: WorkTile, features: Features, words: list[Int32]
     ) -> None:
         token = self.block.packing.token(self.warp * WARP_ROWS, staging.box.heads)
         place = Place(work.entry, work.q_row + token, work.tokens - token, work.head)
@@ -146,7 +163,6 @@ class Epilogue:
                 ptx.store_shared(address, own[4 * chunk : 4 * chunk + 4])
             cute.arch.fence_view_async_shared()
             cute.arch.sync_warp()
-            panel = divide(first_feature, columns) + index
-            is_live = panel * columns < self.block.args.problem.head_dim_v
-            when(is_live, partial(copy_out, staging.panel(self.warp, stage), panel))
+            pointer, panel = staging.panel(self.warp, stage), divide(features.held, columns) + index
+            when(features.includes(index * columns), partial(copy_out, pointer, panel))
             cute.arch.cp_async_bulk_commit_group()
