@@ -23,11 +23,17 @@ from dualpath.runtime import (
     tracing,
 )
 from dualpath.runtime.architectures import Architecture
-from dualpath.runtime.registry import AnyOp, Args, Call, Kernel, OnDevice, Op, Outputs
+from dualpath.runtime.registry import AnyOp, Args, Call, Evidence, Kernel, OnDevice, Op, Outputs
 from dualpath.verify import crosscheck, first_use
 
 Watcher = Callable[[AnyOp, Any], None]
 Rejections = dict[str, tuple[str, ...]]
+
+_EVIDENCE = {
+    Evidence.PLAYED: "played: it has run on a Hopper GPU under this part's limits",
+    Evidence.EMULATED: "emulated: it has run on a PTX emulator, and never on the part",
+    Evidence.COMPILED: "compiled: it compiles for this part, and has never run on it",
+}
 
 _warned: set[str] = set()
 _watchers: list[Watcher] = []
@@ -35,16 +41,21 @@ _watchers: list[Watcher] = []
 
 @dataclass(frozen=True)
 class Explanation:
-    """The kernel a call would take. `rejected` maps each other kernel's name to the reasons."""
+    """The kernel a call would take. `rejected` maps each other kernel's name to the reasons.
+
+    `evidence` says what is known of a kernel that has not run natively on such a GPU.
+    """
 
     op: str
     architecture: str
     path: str
     kernel: str
     rejected: Rejections
+    evidence: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         rows = [("kernel", "verdict"), (self.kernel, f"chosen: the {self.path} path")]
+        rows += [("", line) for line in self.evidence]
         for name, reasons in self.rejected.items():
             rows += [("" if i else name, reason) for i, reason in enumerate(reasons)]
         width = max(len(name) for name, _ in rows)
@@ -72,9 +83,20 @@ def explain_on(arch: Architecture, op: AnyOp, call: Call) -> Explanation:
     for kernel in op.kernels:
         if kernel is not chosen and kernel.name not in rejected and kernel.is_listed(arch):
             ranked = f"{chosen.name} comes first" if forced == "auto" else f"{forced} is forced"
-            ranked = (forced == "auto" and _why_slower(op, kernel, arch, call)) or ranked
-            rejected[kernel.name] = objections(kernel, arch, call) or (f"can run, but {ranked}",)
-    return Explanation(op.name, arch.name, chosen.path, chosen.name, rejected)
+            reasons = objections(kernel, arch, call)
+            if forced == "auto" and not reasons:
+                ranked = _why_slower(op, kernel, arch, call) or ranked
+            rejected[kernel.name] = reasons or (f"can run, but {ranked}",)
+    evidence = _evidence(chosen, arch, call)
+    return Explanation(op.name, arch.name, chosen.path, chosen.name, rejected, evidence)
+
+
+def _evidence(kernel: Kernel, arch: Architecture, call: Call) -> tuple[str, ...]:
+    kind = kernel.evidence.get(arch.family, Evidence.NATIVE)
+    if kind is Evidence.NATIVE:
+        return ()
+    measured = first_use.times(kernel, arch, call)
+    return _EVIDENCE[kind], *(first_use.describe(*each) for each in measured.items())
 
 
 def prepare(op: Op[Any, Call, Any], /, *args: Any, **kwargs: Any) -> Call:
@@ -146,7 +168,7 @@ def _run_call(op: Op[Args, Call, Outputs], args: Args, call: Call) -> Outputs:
         try:
             if checking:
                 others = [
-                    k for k in op.kernels if k.path != kernel.path and not objections(k, arch, call)
+                    k for k in op.kernels if k.path != kernel.path and _may_judge(op, k, arch, call)
                 ]
                 return crosscheck.run(op, arch, args, call, kernel, others)
             outputs = op.allocate(call)
@@ -159,6 +181,13 @@ def _run_call(op: Op[Args, Call, Outputs], args: Args, call: Call) -> Outputs:
     raise _unsupported(op, arch, forced, rejected)
 
 
+def _may_judge(op: AnyOp, kernel: Kernel, arch: Architecture, call: Call) -> bool:
+    """Debug mode must not run a kernel that might hang the process."""
+    if objections(kernel, arch, call):
+        return False
+    return not (kernel.needs_isolation(arch) and first_use.objections(op, kernel, arch, call, True))
+
+
 def _candidates(
     op: AnyOp,
     arch: Architecture,
@@ -168,8 +197,9 @@ def _candidates(
     running: bool = True,
 ) -> Iterator[Kernel]:
     """The kernels that may take the call, best first. Notes in `rejected` why others may not."""
+    outrun = None
     for kernel in op.kernels:
-        if forced != "auto" and forced != kernel.path:
+        if kernel.path == outrun or (forced != "auto" and forced != kernel.path):
             continue
         if kernel.mma and not kernel.is_listed(arch):
             continue
@@ -178,15 +208,16 @@ def _candidates(
             reasons = ("on CPU tensors it runs in Triton's interpreter, and only when forced",)
         else:
             reasons = objections(kernel, arch, call)
-        if (
-            kernel.slower
-            and forced == "auto"
-            and not reasons
-            and _why_slower(op, kernel, arch, call)
-        ):
-            continue  # That is a choice and not a fallback, so it leaves no reason.
-        if kernel.needs_first_use_check(arch) and forced == "auto" and not reasons:
-            reasons = first_use.objections(op, kernel, arch, call, running)
+        if forced == "auto" and not reasons:
+            slower = _why_slower(op, kernel, arch, call)
+            if kernel.needs_first_use_check(arch) and not slower:
+                reasons = first_use.objections(op, kernel, arch, call, running)
+                slower = None if reasons else _why_slower(op, kernel, arch, call)
+            if slower:
+                # That is a choice and not a fallback, so no kernel of this path leaves a reason.
+                outrun = kernel.path
+                rejected.clear()
+                continue
         if reasons:
             rejected[kernel.name] = tuple(reasons)
         else:
@@ -195,6 +226,7 @@ def _candidates(
 
 def _why_slower(op: AnyOp, kernel: Kernel, arch: Architecture, call: Call) -> str | None:
     reason = kernel.slower(call) if kernel.slower else None
+    reason = reason or first_use.slower(kernel, arch, call)
     faster = (k for k in op.kernels if k.path == "triton" and not objections(k, arch, call))
     return reason if reason and any(faster) else None
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 import dualpath
-from dualpath.cli import bench, compare, info, precompile
+from dualpath.cli import bench, compare, info, precompile, report
 from dualpath.cli.common import check_destination
 
 
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="dualpath", description=dualpath.__doc__)
     parser.add_argument("--version", action="version", version=f"dualpath {dualpath.__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (info, compare, bench, precompile):
+    for command in (info, compare, bench, precompile, report):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -19,9 +19,9 @@ from dualpath.cli.common import add_json_option, default_device, positive, versi
 from dualpath.cli.scripts import run_script
 from dualpath.cli.sweep import compare
 from dualpath.errors import UnsupportedError
-from dualpath.runtime import architectures, records
+from dualpath.runtime import architectures, records, registry
 from dualpath.runtime.registry import AnyOp
-from dualpath.verify import crosscheck
+from dualpath.verify import crosscheck, timing
 
 _PATHS = ("cute", "triton")
 _LAYER = {
@@ -32,7 +32,6 @@ _LAYER = {
     "experts": 8,
     "dtype": "bfloat16",
 }
-_MILLISECONDS = 50
 
 
 @dataclass(frozen=True)
@@ -77,18 +76,9 @@ def run(options: argparse.Namespace) -> int:
     if device.type != "cuda":
         raise UnsupportedError("bench needs a GPU, and torch sees none")
     console = Console(markup=False, highlight=False, stderr=options.json == "-")
-    timings: dict[str, Timing] = {}
-
-    def note(op: AnyOp, args: object) -> None:
-        if op.lower(args).device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-            key = f"{op.name} {list(map(crosscheck.describe, records.to_arguments(args).values()))}"
-            if key not in timings:
-                with Console(stderr=True).status(f"Compiling, checking and timing {op.name}"):
-                    timings[key] = _time(op, args)
-
     # What a script prints must not end up in the JSON.
     printed = sys.stderr if options.json == "-" else sys.stdout
-    with dispatch.watching(note), contextlib.redirect_stdout(printed):
+    with _timing_calls(registry.OPS) as timings, contextlib.redirect_stdout(printed):
         if options.script:
             run_script(options.script)
         else:
@@ -107,6 +97,32 @@ def run(options: argparse.Namespace) -> int:
         report = {"card": card, "versions": versions(), "calls": list(map(asdict, results))}
         write_json(options.json, report)
     return 1 if any(result.mismatch for result in results) else 0
+
+
+def time_in_layer(name: str, device: torch.device) -> list[Timing]:
+    """Times the calls that the default layer makes of one op."""
+    layer = argparse.Namespace(**_LAYER)
+    _run_layer(layer, device)  # After any first-use check, it is known which path `auto` takes.
+    with _timing_calls([name]) as timings:
+        _run_layer(layer, device)
+    return list(timings.values())
+
+
+@contextlib.contextmanager
+def _timing_calls(ops: Collection[str]) -> Iterator[dict[str, Timing]]:
+    """Within the block, each distinct call of these ops on a GPU is timed."""
+    timings: dict[str, Timing] = {}
+
+    def note(op: AnyOp, args: object) -> None:
+        wanted = op.name in ops and op.lower(args).device.type == "cuda"
+        if wanted and not torch.cuda.is_current_stream_capturing():
+            key = f"{op.name} {list(map(crosscheck.describe, records.to_arguments(args).values()))}"
+            if key not in timings:
+                with Console(stderr=True).status(f"Compiling, checking and timing {op.name}"):
+                    timings[key] = _time(op, args)
+
+    with dispatch.watching(note):
+        yield timings
 
 
 def _run_layer(layer: argparse.Namespace, device: torch.device) -> None:
@@ -141,22 +157,10 @@ def _time(op: AnyOp, args: object) -> Timing:
     for kernel in op.kernels:
         untimed = kernel.path in _PATHS and kernel.path not in times and kernel.is_listed(arch)
         if untimed and not dispatch.objections(kernel, arch, call):
-            own = op.isolate(call)
-            run = functools.partial(kernel.run, arch, own, op.allocate(own))
-            times[kernel.path] = _microseconds(run)
+            times[kernel.path] = timing.microseconds(op, kernel, arch, call)
     with dualpath.force("auto"):
         auto = dispatch.explain_on(arch, op, call).path
     return Timing(op.name, checked.arguments, auto, times, checked.skipped, checked.mismatch)
-
-
-def _microseconds(run: Callable[[], None]) -> float:
-    from triton.testing import do_bench
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        run()
-    median = do_bench(graph.replay, _MILLISECONDS // 4, _MILLISECONDS, return_mode="median")
-    return 1000 * float(median)
 
 
 def _table(results: list[Timing], card: str) -> Table:

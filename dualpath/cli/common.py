@@ -27,16 +27,16 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", nargs="?", const="-", metavar="FILE", help=where)
 
 
-def check_destination(destination: str | Path | None) -> None:
+def check_destination(destination: str | Path | None, name: str = "--json") -> None:
     """Raises unless a report can go there and lose nothing. Only a report may be replaced."""
     if destination in (None, "-"):
         return
     path = Path(str(destination))
     if path.is_dir() or not path.parent.is_dir():
-        raise ValueError(f"--json is {path}; it must name a file in a folder that exists")
+        raise ValueError(f"{name} is {path}; it must name a file in a folder that exists")
     if path.is_file() and path.stat().st_size and not _is_report(path):
         raise ValueError(
-            f"--json would replace {path}, which is not a report of dualpath's; name another file"
+            f"{name} would replace {path}, which is not a report of dualpath's; name another file"
         )
 
 

@@ -6,6 +6,7 @@ import itertools
 import math
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -25,16 +26,28 @@ _NAMES = {"cute": "CuTe", "triton": "Triton"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
-    what.add_argument("--op", action="append", choices=registry.OPS, help="default: every op")
+    add_sweep_options(parser, what)
     what.add_argument("--replay", type=Path, metavar="FILE", help="run a mismatch dump instead")
+    parser.add_argument("--seed", type=int, default=0, help="default: 0")
+    add_json_option(parser)
+
+
+def add_sweep_options(parser: argparse.ArgumentParser, group: Any) -> None:
+    """`group` is the parser, or a group of its arguments, that gets `--op`."""
+    group.add_argument("--op", action="append", choices=registry.OPS, help="default: every op")
     parser.add_argument(
         "--cases", type=positive, default=CASES_IN_A_ROUND, help="calls per op (default: 16)"
     )
-    parser.add_argument("--seed", type=int, default=0, help="default: 0")
     parser.add_argument(
         "--jobs", type=positive, help=f"processes (default: one a core, up to {_MOST_JOBS})"
     )
-    add_json_option(parser)
+
+
+def default_jobs(free_gpu_bytes: int | None) -> int:
+    jobs = workers.default_jobs(_MOST_JOBS)
+    if free_gpu_bytes is None:
+        return jobs
+    return min(jobs, max(1, free_gpu_bytes // _GPU_BYTES_FOR_A_JOB))
 
 
 def run(options: argparse.Namespace) -> int:
@@ -85,9 +98,8 @@ def _sweep(options: argparse.Namespace, device: torch.device) -> list[Comparison
         groups.setdefault((case.op, case.variant), []).append(case)
     # Attention takes the longest to compile, so it starts first.
     tasks = sorted(groups.values(), key=lambda task: "attention" not in task[0].op)
-    jobs = options.jobs or workers.default_jobs(_MOST_JOBS)
-    if device.type == "cuda" and not options.jobs:
-        jobs = min(jobs, max(1, torch.cuda.mem_get_info(device)[0] // _GPU_BYTES_FOR_A_JOB))
+    on_gpu = device.type == "cuda"
+    jobs = options.jobs or default_jobs(torch.cuda.mem_get_info(device)[0] if on_gpu else None)
     done = workers.run(functools.partial(compare_cases, device=device), tasks, jobs, "Comparing")
     found = {(result.op, result.case): result for results in done for result in results}
     return [found[case.op, case.name] for case in cases]

@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
     table = Table("op", "kernel", "verdict", title=title)
     with console.status("Trying each op"):
         for op in registry.OPS.values():
-            for i, (kernel, verdict) in enumerate(_verdicts(op, device, supposed).items()):
+            for i, (kernel, verdict) in enumerate(verdicts(op, device, supposed).items()):
                 table.add_row("" if i else op.name, kernel, verdict)
             table.add_section()
     console.print(table)
@@ -73,7 +73,7 @@ def _features(arch: Architecture) -> str:
     return ", ".join([basics, *(name for name, present in extras.items() if present)])
 
 
-def _verdicts(op: AnyOp, device: torch.device, supposed: Architecture | None) -> dict[str, str]:
+def verdicts(op: AnyOp, device: torch.device, supposed: Architecture | None) -> dict[str, str]:
     arguments = op.checks.typical(torch.device("cpu") if supposed else device)
     try:
         if supposed is None:
@@ -86,4 +86,4 @@ def _verdicts(op: AnyOp, device: torch.device, supposed: Architecture | None) ->
     except dualpath.UnsupportedError as error:
         return {"none": str(error)}
     rejected = {name: "\n".join(reasons) for name, reasons in explanation.rejected.items()}
-    return {explanation.kernel: "chosen", **rejected}
+    return {explanation.kernel: "\n".join(["chosen", *explanation.evidence]), **rejected}

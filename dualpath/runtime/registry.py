@@ -44,7 +44,35 @@ class Evidence(enum.Enum):
 
     NATIVE = "N"
     PLAYED = "H"  # It ran on Hopper under that family's limits.
+    EMULATED = "E"  # It ran on a PTX emulator, and never on the part.
     COMPILED = "C"
+
+
+@dataclass(frozen=True)
+class Workloads(Generic[Call]):
+    """The calls on made-up values that a kernel is tried on in a child process.
+
+    Attributes:
+        makers: Each makes a workload that is like the user's call, and sized for the GPU. They
+            read that call's shapes and options alone, and run in this order.
+        timed: The names of the workloads on which the kernel is timed against Triton.
+        conform: It gives a workload the options of the user's call. It is used if the workload
+            would otherwise have another `Kernel.build`.
+        closest: It names the timed workload whose outcome decides a call. Plans are traced from it.
+    """
+
+    makers: Mapping[str, Callable[[Call, Architecture], Call]]
+    timed: Collection[str]
+    conform: Callable[[Call, Call], Call]
+    closest: Callable[[Call], str]
+
+
+def _is_available() -> None:
+    return None
+
+
+def _is_awake(device: torch.device) -> bool:
+    return False
 
 
 @dataclass(frozen=True)
@@ -61,6 +89,10 @@ class Kernel(Generic[Call, Outputs]):
         build: It names the compiled CuTe kernel that would serve a call.
         builds: It names all that a call may need at any size, where that is more than `build`.
         slower: It returns why Triton is faster on a call, or None. `auto` then takes Triton.
+        may_hang: False if its threads never wait on a pipeline or a counter. Such a kernel is
+            checked in the user's process, whatever its evidence.
+        workloads: An emulated kernel that may hang needs these. It is pickled for the child
+            process, so none of its functions may be a lambda.
     """
 
     path: str
@@ -68,18 +100,25 @@ class Kernel(Generic[Call, Outputs]):
     objections: Callable[[Architecture, Call], Sequence[str]]
     run: Callable[[Architecture, Call, Outputs], None]
     evidence: Mapping[Family, Evidence] = field(default_factory=dict)
-    unavailable: Callable[[], str | None] = lambda: None
-    is_dormant: Callable[[torch.device], bool] = lambda _: False
+    unavailable: Callable[[], str | None] = _is_available
+    is_dormant: Callable[[torch.device], bool] = _is_awake
     mma: str | None = None
     build: Callable[[Architecture, Call], Build] | None = None
     builds: Callable[[Architecture, Call], Sequence[Build]] | None = None
     slower: Callable[[Call], str | None] | None = None
+    may_hang: bool = True
+    workloads: Workloads[Call] | None = None
 
     def is_listed(self, arch: Architecture) -> bool:
         return self.mma in (None, arch.family.mma)
 
     def needs_first_use_check(self, arch: Architecture) -> bool:
         return self.path == "cute" and self.evidence.get(arch.family) is not Evidence.NATIVE
+
+    def needs_isolation(self, arch: Architecture) -> bool:
+        """Whether its first-use check runs in a child process."""
+        emulated = self.evidence.get(arch.family) is Evidence.EMULATED
+        return emulated and self.may_hang and self.path == "cute"
 
     def every_build(self, arch: Architecture, call: Call) -> Sequence[Build]:
         if self.builds is not None:

@@ -27,6 +27,7 @@ class _Overrides(threading.local):
     def __init__(self) -> None:
         self.path: str | None = None
         self.cross_check: bool | None = None
+        self.cache: Path | None = None
 
 
 overrides = _Overrides()
@@ -115,7 +116,17 @@ def dump_directory() -> Path | None:
 
 def cache_directory() -> Path:
     caches = _directory("XDG_CACHE_HOME") or Path(os.path.expanduser("~/.cache"))
-    return _directory("DUALPATH_CACHE_DIR") or caches / "dualpath"
+    return overrides.cache or _directory("DUALPATH_CACHE_DIR") or caches / "dualpath"
+
+
+@contextlib.contextmanager
+def caching_in(folder: Path) -> Iterator[None]:
+    """Within the block, this thread keeps compiled kernels in `folder`."""
+    before, overrides.cache = overrides.cache, folder
+    try:
+        yield
+    finally:
+        overrides.cache = before
 
 
 def _directory(name: str) -> Path | None:

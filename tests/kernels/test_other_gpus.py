@@ -92,6 +92,11 @@ def support_table():
     }
 
 
+def test_the_legend_has_every_kind_of_evidence():
+    legend = re.findall(r"^- \*\*(\w)\*\*: ", (ROOT / "docs" / "gpus.md").read_text(), re.MULTILINE)
+    assert legend == [kind.value for kind in registry.Evidence]
+
+
 def test_the_support_table_is_what_dispatch_does():
     table = support_table()
     assert set(table) == {(op, gpu) for op in registry.OPS for gpu in GPUS}
@@ -103,6 +108,9 @@ def test_the_support_table_is_what_dispatch_does():
         assert kernel == chosen.path + suffix, (name, gpu)
         # Hopper can't run Blackwell's conversions, or what the compiler makes for AMD.
         unplayable = gpu == "gfx942" or (kernel == "cute" and arch.converts_microscaling)
-        assert evidence == ("N" if gpu == "sm_90" else "C" if unplayable else "H"), (name, gpu)
+        possible = {"N"} if gpu == "sm_90" else {"C"} if unplayable else {"H"}
+        if chosen.path == "cute" and (unplayable or kernel == "cute_sm100"):
+            possible = {"C", "E"}
+        assert evidence in possible, (name, gpu)
         (entry,) = (each for each in op.kernels if each.name == chosen.kernel)
         assert entry.evidence[arch.family].value == evidence, (name, gpu)

@@ -2,80 +2,96 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from dualpath.ops.quantize.miniature import testing_values
 from dualpath.specs.attention import AttentionCall
-from dualpath.specs.sequence_scales import SequencesCall
+from dualpath.specs.buffers import ceil_div
+from dualpath.specs.sequence_scales import SequencesCall, scales_shape
 
 # A prefill of several tiles, a decode long enough to be split, and a sequence without keys.
 _QUERIES, _KEYS = (150, 1, 5), (170, 1100, 0)
 _LEFT = 1050
 _SPARE_ROWS = 3
 _LARGEST_PAGE = 256
+_SCALE_BYTES = (125, 129)  # In E8M0, this range is from 1/4 to 2.
 
 
 def miniature(call: AttentionCall) -> AttentionCall:
-    """Keeps what picks a kernel: the dtypes, head sizes, grouping, softcap and paging."""
-    device, generator = call.q.device, torch.Generator().manual_seed(0)
-    group = call.q.shape[-2] // call.k.shape[-2]
-    kv_heads = 2 if group <= 8 else 1
+    return made_up(call, _QUERIES, _KEYS, torch.device("cpu"))._replace(window=(_LEFT, None))
+
+
+def kv_heads_for(call: AttentionCall) -> int:
+    return 2 if call.group <= 8 else 1
+
+
+def made_up(
+    call: AttentionCall, queries: Sequence[int], keys: Sequence[int], source: torch.device
+) -> AttentionCall:
+    """A causal call with these lengths, whose random values are drawn on the device `source`.
+
+    It keeps what picks a kernel: the dtypes, head sizes, grouping, softcap, scaling and paging.
+    """
+    device, generator = call.device, torch.Generator(source).manual_seed(0)
+    kv_heads = kv_heads_for(call)
 
     def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device=source)
 
-    def prefix(lengths: tuple[int, ...]) -> Tensor:
+    def prefix(lengths: Sequence[int]) -> Tensor:
         return torch.tensor([0, *itertools.accumulate(lengths)], device=device)
 
-    def operand(like: Tensor, lengths: tuple[int, ...], heads: int) -> Tensor:
+    def operand(like: Tensor, lengths: Sequence[int], heads: int) -> Tensor:
         values = normal(sum(lengths) + _SPARE_ROWS, heads, like.shape[-1])
         values[-_SPARE_ROWS:] = math.nan
         return values.to(like.dtype).to(device)
 
-    small = call._replace(
-        q=operand(call.q, _QUERIES, kv_heads * group),
-        k=operand(call.k, _KEYS, kv_heads),
-        v=operand(call.v, _KEYS, kv_heads),
-        cu_seqlens_q=prefix(_QUERIES),
-        cu_seqlens_k=prefix(_KEYS),
+    def scales(of: Tensor) -> Tensor:
+        shape = scales_shape(of, len(keys))
+        drawn = torch.randint(*_SCALE_BYTES, shape, generator=generator, device=source)
+        return drawn.to(device, torch.uint8)
+
+    made = call._replace(
+        q=operand(call.q, queries, kv_heads * call.group),
+        cu_seqlens_q=prefix(queries),
         seqlens_q=None,
-        seqlens_k=None,
-        sinks=normal(kv_heads * group).to(device),
+        sinks=normal(kv_heads * call.group).to(device),
         causal=True,
         align="bottom_right",
-        window=(_LEFT, None),
+        window=(None, None),
         scale=None,
         softcap=3.0 if call.cap else None,
         return_lse=True,
+        return_amax=call.fp8,
         deterministic=False,
         out=None,
         out_dtype=call.result_dtype,
     )
+    if call.page_table is None:
+        k, v = (operand(x, keys, kv_heads) for x in (call.k, call.v))
+        made = made._replace(k=k, v=v, cu_seqlens_k=prefix(keys), seqlens_k=None)
+    else:
+        page_size = min(call.k.shape[1], _LARGEST_PAGE)
+        counts = [ceil_div(length, page_size) for length in keys]
+        k, v = (
+            normal(sum(counts), page_size, kv_heads, x.shape[-1]).to(x.dtype).to(device)
+            for x in (call.k, call.v)
+        )
+        # The pages lie in reverse order.
+        places = prefix(counts)[:-1, None] + torch.arange(max(counts), device=device)
+        table, lengths = (len(k) - 1 - places).clamp(min=0), torch.tensor(keys, device=device)
+        made = made._replace(k=k, v=v, cu_seqlens_k=None, seqlens_k=lengths, page_table=table)
     factors = {
         name: torch.tensor(value, dtype=torch.float32, device=device)
         for name, value in dict(q_descale=0.7, k_descale=1.3, v_descale=0.6, out_scale=9.0).items()
         if getattr(call, name) is not None
     }
-    small = small._replace(return_amax=bool(factors), **factors)  # type: ignore[arg-type]
-    if call.page_table is None:
-        return small
-    # The sequences share pages, which lie in reverse order.
-    page_size = min(call.k.shape[1], _LARGEST_PAGE)
-    pages = -(-max(_KEYS) // page_size)
-    k, v = (
-        normal(pages, page_size, kv_heads, x.shape[-1]).to(x.dtype).to(device)
-        for x in (call.k, call.v)
-    )
-    table = torch.arange(pages, device=device).flip(0).repeat(len(_KEYS), 1)
-    return small._replace(
-        k=k,
-        v=v,
-        cu_seqlens_k=None,
-        seqlens_k=torch.tensor(_KEYS, device=device),
-        page_table=table,
-    )
+    if call.microscaled:
+        factors |= {f"{name}_descale": scales(getattr(made, name)) for name in "qkv"}
+    return made._replace(**factors)  # type: ignore[arg-type]
 
 
 def sequences_miniature(call: SequencesCall) -> SequencesCall:

@@ -28,7 +28,13 @@ Function = Callable[..., object]
 
 def _cute(name: str, objections: Function, run: Function, build: Function) -> Kernel:
     return kernels.cute(
-        name, cute, kernels.OF_QUANTIZERS, objections=objections, run=run, build=build
+        name,
+        cute,
+        kernels.OF_QUANTIZERS,
+        objections=objections,
+        run=run,
+        build=build,
+        may_hang=False,
     )
 
 

@@ -92,7 +92,7 @@ OP = library.register(
         validate=_validate,
         allocate=_allocate,
         kernels=(
-            kernels.cute("quantize_sequences", cute, kernels.OF_QUANTIZERS),
+            kernels.cute("quantize_sequences", cute, kernels.OF_QUANTIZERS, may_hang=False),
             kernels.triton("quantize_sequences", triton.run),
             kernels.reference("quantize_sequences", reference.run),
         ),

@@ -1,0 +1,78 @@
+"""The calls on which an attention kernel that has only been emulated is tried and timed."""
+
+import itertools
+
+from dualpath.ops.attention.miniature import kv_heads_for, made_up, miniature
+from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.registry import Workloads
+from dualpath.specs.attention import AttentionCall, total_rows
+from dualpath.specs.buffers import ceil_div
+
+# Each is a sequence's query rows for one KV head, and its keys. They end on and off tiles' edges.
+_RAGGED = ((300, 300), (1, 700), (0, 40), (130, 129), (17, 1), (3, 0), (520, 600), (64, 256))
+_WAVES = 4
+_PREFILL_KEYS = 4096
+_PREFILL_ROWS_PER_SM = 1024
+_DECODE_KEYS = (4096, 1024, 8192, 2048)  # For head sizes up to 128. Larger heads get fewer.
+_DECODE_QUERIES = 8  # A call with no more queries to a sequence counts as a decode.
+
+
+def _edge_cases(call: AttentionCall, arch: Architecture) -> AttentionCall:
+    return miniature(call)
+
+
+def _empty(call: AttentionCall, arch: Architecture) -> AttentionCall:
+    """No block gets a work tile."""
+    return made_up(call, (0, 0), (1100, 0), call.device)
+
+
+def _waves(call: AttentionCall, arch: Architecture) -> AttentionCall:
+    """Whatever the tile size, there are several work tiles for each multiprocessor."""
+    batch = max(len(_RAGGED), _WAVES * arch.multiprocessors // kv_heads_for(call))
+    rows, keys = zip(*itertools.islice(itertools.cycle(_RAGGED), batch), strict=True)
+    queries = [ceil_div(each, call.group) for each in rows]
+    return made_up(call, queries, keys, call.device)._replace(causal=False)
+
+
+def _prefill(call: AttentionCall, arch: Architecture) -> AttentionCall:
+    heads = kv_heads_for(call) * call.group
+    tokens = ceil_div(_PREFILL_ROWS_PER_SM * arch.multiprocessors, heads)
+    batch = ceil_div(tokens, _PREFILL_KEYS)
+    return made_up(call, [min(tokens, _PREFILL_KEYS)] * batch, [_PREFILL_KEYS] * batch, call.device)
+
+
+def _decode(call: AttentionCall, arch: Architecture) -> AttentionCall:
+    batch, shrink = (
+        ceil_div(arch.multiprocessors, kv_heads_for(call)),
+        max(256, sum(call.head_dims)),
+    )
+    keys = [x * 256 // shrink for x in itertools.islice(itertools.cycle(_DECODE_KEYS), batch)]
+    return made_up(call, [1] * batch, keys, call.device)
+
+
+def _conform(made: AttentionCall, call: AttentionCall) -> AttentionCall:
+    """A narrow window, for one, may have tiles of its own."""
+    names = "causal", "window", "deterministic", "return_lse", "return_amax", "lse_layout"
+    options = {name: getattr(call, name) for name in names}
+    return made._replace(sinks=None if call.sinks is None else made.sinks, **options)
+
+
+def _closest(call: AttentionCall) -> str:
+    # A deterministic sequence must get the same kernel whatever else is in the batch.
+    if call.deterministic or total_rows(call.q) > _DECODE_QUERIES * call.batch:
+        return "prefill"
+    return "decode"
+
+
+WORKLOADS = Workloads(
+    makers={
+        "edge-case": _edge_cases,
+        "empty": _empty,
+        "multi-wave": _waves,
+        "prefill": _prefill,
+        "decode": _decode,
+    },
+    timed=("prefill", "decode"),
+    conform=_conform,
+    closest=_closest,
+)
