@@ -12,6 +12,7 @@ from rich.console import Console
 from dualpath.cli import bench, compare, info, privacy, sweep, workers
 from dualpath.cli.common import check_destination, default_device, positive, versions, write_json
 from dualpath.runtime import architectures, child, registry, settings
+from dualpath.verify import first_use
 
 _FORMAT, _VERSION = "dualpath report", 1
 _MOST_FAILURES = 3  # After this many in one part, the rest of it is left out.
@@ -66,6 +67,8 @@ def run(options: argparse.Namespace) -> int:
 
     add("gpus", _gpus, [{"describing the GPU": None}])
     add("kernels", _kernels, [{f"trying {name}": name for name in names}])
+    verdicts = (item for op in report["kernels"] for item in op["verdicts"].items())
+    report["failures"] += [f"{name}: {why}" for name, why in verdicts if first_use.FAILED in why]
     cases = [[sweep.Case(name, 0, i) for i in range(options.cases)] for name in names]
     parts = [{f"comparing {x.op}, case {x.name}": x for x in each} for each in cases]
     free_bytes = report["gpus"][0]["free_bytes"] if report["gpus"] else None
@@ -85,11 +88,11 @@ def _summarize(console: Console, report: dict[str, Any], mismatches: list[str]) 
     for gpu in report["gpus"]:
         console.print(f"{gpu['name']}: {gpu['architecture']}, driver {gpu['driver']}")
     if not report["gpus"]:
-        console.print("No GPU: Triton ran in its interpreter, and nothing was timed.")
+        console.print("No GPU was found, so nothing was timed.")
     for each in report["bench"]:
         times = ", ".join(f"{path} {time:.0f} us" for path, time in each["microseconds"].items())
         console.print(f"{each['op']}: {times}; auto takes {each['auto']}")
-    for problem in (*mismatches, *(f"Failed {failure}" for failure in report["failures"])):
+    for problem in (*mismatches, *(f"Failure: {failure}" for failure in report["failures"])):
         console.print(problem)
     console.print(
         f"Calls compared: {len(report['compare'])}. Mismatches: {len(mismatches)}. "

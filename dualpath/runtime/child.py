@@ -131,10 +131,9 @@ def _death(process: "subprocess.Popen[bytes]", step: Step, output: IO[bytes]) ->
     output.seek(0)
     last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2]
     detail = f"the process ended ({how}) {last_line[:_LAST_WORDS]}".strip()
-    # Linux sends SIGKILL when memory runs out, and job schedulers send the others.
-    sent = signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGXCPU
-    sent += signal.SIGUSR1, signal.SIGUSR2
-    return Failure(step, Cause.OUTSIDE if -status in sent else Cause.CRASH, detail)
+    # Any other signal was sent to it, as SIGKILL is when memory runs out.
+    own = signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT
+    return Failure(step, Cause.CRASH if status >= 0 or -status in own else Cause.OUTSIDE, detail)
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:

@@ -20,6 +20,6 @@ def checking() -> None:
     """Says it once in a process."""
     logger.warning(
         "dualpath is testing and timing a kernel that has only run on an emulator of this GPU. "
-        "That happens in a child process, takes about a minute, and is kept on disk for later "
+        "That happens in a child process, can take a minute, and is kept on disk for later "
         "runs. DUALPATH_FORCE=triton avoids the wait."
     )

@@ -20,6 +20,8 @@ from dualpath.runtime.registry import AnyOp, Kernel, OnDevice
 from dualpath.verify import crosscheck, isolated, judge, verdicts
 from dualpath.verify.verdicts import Times, Verdict
 
+FAILED = "it failed its first-use check"
+
 # A process that is stopped while it holds the lock delays the others by this much.
 _LOCK_SECONDS = 300
 
@@ -66,7 +68,7 @@ def objections(
     if verdict is None:
         return (f"it has never run on {arch.name}, and has no first-use check for this call",)
     _times.setdefault(build, verdict.times)
-    reasons = (f"it failed its first-use check. {verdict.fault}", f"to try it again, delete {path}")
+    reasons = (f"{FAILED}. {verdict.fault}", f"to try it again, delete {path}")
     return _verdicts.setdefault(build, reasons if verdict.fault else ())
 
 

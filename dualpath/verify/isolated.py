@@ -28,6 +28,8 @@ _ROUNDS = 3
 _RUNNING = "running the kernel"
 # These say nothing about the kernel. A new driver may cure a failure to load.
 _PASSING_ERRORS = re.compile(r"out.?of.?memory|MemoryAllocation|MemoryError|BuildError", re.I)
+# A first launch that faults at once is reported as a failure to load.
+_GPU_FAULTS = re.compile(r"illegal|misaligned|launch.?fail", re.I)
 
 
 class Inconclusive(Exception):
@@ -76,8 +78,9 @@ def check(op: AnyOp, kernel: Kernel, arch: Architecture, call: OnDevice) -> Verd
 
 
 def _is_the_kernels(failure: Failure) -> bool:
-    passing = failure.cause is Cause.OUTSIDE or _PASSING_ERRORS.search(failure.detail)
-    return failure.step.doing.startswith(_RUNNING) and not passing
+    if failure.cause is Cause.OUTSIDE or not failure.step.doing.startswith(_RUNNING):
+        return False
+    return bool(_GPU_FAULTS.search(failure.detail) or not _PASSING_ERRORS.search(failure.detail))
 
 
 def _uuid(index: int) -> str:

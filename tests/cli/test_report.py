@@ -6,9 +6,10 @@ import platform
 
 import pytest
 
-from dualpath.cli import main, privacy, report
+from dualpath.cli import info, main, privacy, report
 from dualpath.runtime import child
 from dualpath.runtime.child import Cause, Failure, Outcome, Step
+from dualpath.verify import first_use
 from tests.support import HAS_GPU, planted_kernels
 
 
@@ -33,6 +34,13 @@ def test_a_report_has_every_part_and_replaces_an_older_one(in_this_process, tmp_
     assert any(x.startswith("chosen") for x in found["kernels"][0]["verdicts"].values())
     assert len(found["gpus"]) == len(found["bench"]) == HAS_GPU
     assert all(each["microseconds"]["triton"] > 0 for each in found["bench"])
+
+
+def test_a_failed_first_use_check_is_a_failure(in_this_process, monkeypatch, capsys):
+    why = f"{first_use.FAILED}. It hung."
+    monkeypatch.setattr(info, "verdicts", lambda *_: {"triton_amax": "chosen", "cute_amax": why})
+    assert main(["report", "-", "--op", "amax", "--cases", "1"]) == 1
+    assert json.loads(capsys.readouterr().out)["failures"] == [f"cute_amax: {why}"]
 
 
 def test_a_hang_costs_one_case(monkeypatch, tmp_path, capsys):

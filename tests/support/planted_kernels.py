@@ -133,7 +133,7 @@ def listing(flaw):
     planted = kernels.cute("attention_planted", launch, evidence, workloads=WORKLOADS)
     return [
         _HOPPER,
-        dataclasses.replace(planted, unavailable=_import_toolchain),
+        dataclasses.replace(planted, unavailable=_import_toolchain, is_dormant=Kernel.is_dormant),
         Kernel("triton", "triton_attention", accepts_all, _triton),
         _REFERENCE,
     ]

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import pickle
+import re
 import shutil
 import sys
 import warnings
@@ -20,6 +21,7 @@ from dualpath.cute_kernels.jit import cache
 from dualpath.ops.attention.workloads import WORKLOADS
 from dualpath.runtime import architectures, notices, plans, registry
 from dualpath.runtime.architectures import BLACKWELL, HOPPER
+from dualpath.runtime.child import Cause, Failure, Outcome, Step
 from dualpath.runtime.registry import Evidence
 from dualpath.specs.attention import total_rows
 from dualpath.verify import first_use, isolated, verdicts
@@ -31,7 +33,7 @@ from tests.support.kernel_families import CALLS, GPUS
 from tests.support.planted_kernels import NAME, OP, processes
 
 CPU = torch.device("cpu")
-# Each of these starts an interpreter, and differs from a default case in one line.
+# Each of these starts an interpreter, so the default run leaves them out.
 FURTHER = pytest.mark.exhaustive
 
 
@@ -51,10 +53,19 @@ def folder(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def plant(monkeypatch, pretend, folder):
+def bytecode(monkeypatch, tmp_path_factory):
+    """Where Python keeps no bytecode, every child would spend most of its time compiling torch."""
+    if not os.path.exists(torch.__spec__.cached):
+        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
+
+
+@pytest.fixture
+def plant(monkeypatch, pretend, folder, bytecode):
     """`plant(flaw)` gives a pretended sm_100 an emulated kernel with that flaw."""
     for name, stand_in in (planted.TOOLCHAIN | {"_loaded": {}}).items():
         monkeypatch.setattr(cache, name, stand_in)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     pretend("sm_100")
     return lambda flaw: replace_kernels(monkeypatch, OP, planted.listing(flaw))
 
@@ -175,11 +186,9 @@ def test_each_call_goes_by_the_workload_that_it_is_like(plant):
 
 @pytest.mark.parametrize(
     ("flaw", "report"),
-    [
-        (planted.out_of_memory, "CUDA out of memory"),
-        pytest.param(planted.killed, "Killed", marks=FURTHER),
-    ],
+    [(planted.out_of_memory, "CUDA out of memory"), (planted.killed, "Killed")],
 )
+@FURTHER
 def test_a_failure_that_may_pass_is_not_kept(plant, folder, flaw, report):
     plant(flaw)
     with pytest.warns(dualpath.FallbackWarning, match=f"could not be done.*{report}"):
@@ -187,6 +196,30 @@ def test_a_failure_that_may_pass_is_not_kept(plant, folder, flaw, report):
     assert (served(), len(children())) == ("triton", 1)
     assert report in explain().rejected[NAME][0]
     assert not list(folder.glob("*.verdict"))
+
+
+@pytest.mark.parametrize(
+    ("doing", "cause", "detail", "lasting"),
+    [
+        ("running the kernel", Cause.ERROR, "CUDA error: an illegal instruction", True),
+        ("running the kernel", Cause.ERROR, "BuildError: CUDA_ERROR_ILLEGAL_ADDRESS", True),
+        ("running the kernel", Cause.ERROR, "BuildError: the driver is too old", False),
+        ("running the kernel", Cause.ERROR, "OutOfMemoryError: CUDA out of memory", False),
+        ("running the kernel", Cause.OUTSIDE, "the process ended (Killed)", False),
+        ("opening the GPU", Cause.ERROR, "CUDA-capable device(s) is/are busy", False),
+        ("loading the kernel", Cause.TIMEOUT, "it did not finish", False),
+        ("timing Triton", Cause.CRASH, "the process ended (Aborted)", False),
+    ],
+)
+def test_only_the_kernels_own_failures_are_kept(
+    plant, monkeypatch, folder, doing, cause, detail, lasting
+):
+    plant(planted.flawless)
+    failure = Failure(Step(doing, 1), cause, detail)
+    monkeypatch.setattr(isolated.child, "run", lambda *_: Outcome([], failure))
+    with pytest.warns(dualpath.FallbackWarning, match=re.escape(detail)):
+        assert served() == "triton"
+    assert len(list(folder.glob("*.verdict"))) == lasting
 
 
 @pytest.mark.parametrize("interpreter", ["no-such-python", shutil.which("false"), None])
@@ -247,10 +280,12 @@ sys.exit(worker.exitcode)
 """
 
 
-def test_a_daemonic_worker_of_an_unguarded_script_with_an_unwritable_cache(folder, tmp_path):
+def test_a_daemonic_worker_of_an_unguarded_script_with_an_unwritable_cache(
+    folder, bytecode, tmp_path
+):
     folder.touch()
     (script := tmp_path / "script.py").write_text(SCRIPT.format(root=str(ROOT)))
-    worker = int(python(script, DUALPATH_ON_FALLBACK="error").stdout)
+    worker = int(python(script, DUALPATH_ON_FALLBACK="error", OMP_NUM_THREADS="1").stdout)
     assert len(processes("script")) == 1
     assert processes("compile") == [worker]
     assert (processes("cute").count(worker), len(children() - {worker})) == (2, 1)
@@ -292,8 +327,8 @@ def test_explain_and_info_name_the_kernel_and_its_evidence(plant, monkeypatch, c
     monkeypatch.setenv("COLUMNS", "200")
     assert main(["info", "--arch", "sm_100"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    (row,) = (i for i, line in enumerate(lines) if NAME in line)
-    assert "chosen" in lines[row] and evidence in lines[row + 1]
+    (row,) = (i for i, line in enumerate(lines) if NAME in line and "chosen" in line)
+    assert evidence in lines[row + 1]
     assert not processes("cute")
 
 
@@ -326,7 +361,7 @@ def attention_calls():
     yield pytest.param(OP.name, arguments(30, window=(127, 0)), id="narrow window")
 
 
-@pytest.mark.parametrize(("name", "given"), attention_calls())
+@pytest.mark.parametrize(("name", "given"), list(attention_calls()))
 def test_each_workload_is_a_valid_call_of_the_same_kernel(name, given):
     op = registry.find(name)
     call = dispatch.prepare(op, **given)
@@ -358,7 +393,7 @@ def test_workloads_grow_with_the_gpu(heads):
 
 @pytest.fixture
 def emulated_hopper(monkeypatch, request):
-    """Returns a prefill, for which the real Hopper kernel counts as one that was only emulated."""
+    """Makes the real Hopper kernel count as emulated. Returns a prefill, and the cache."""
     arch = architectures.of(DEVICE)
     if arch.family is not HOPPER:
         pytest.skip("it needs the Hopper kernel")
@@ -375,12 +410,12 @@ def emulated_hopper(monkeypatch, request):
         hopper, evidence={HOPPER: Evidence.EMULATED}, workloads=WORKLOADS
     )
     replace_kernels(monkeypatch, OP, [emulated, *(k for k in OP.kernels if k.path != "cute")])
-    return batch
+    return batch, folder
 
 
 @pytest.mark.gpu
-def test_the_hopper_kernel_passes_in_a_child_and_is_chosen(emulated_hopper, folder):
-    batch = emulated_hopper
+def test_the_hopper_kernel_passes_in_a_child_and_is_chosen(emulated_hopper):
+    batch, folder = emulated_hopper
     with warnings.catch_warnings():
         warnings.simplefilter("error", dualpath.FallbackWarning)
         batch.check(causal=True)
@@ -392,10 +427,11 @@ def test_the_hopper_kernel_passes_in_a_child_and_is_chosen(emulated_hopper, fold
 
 
 @pytest.mark.gpu
-def test_an_illegal_access_in_the_child_spares_this_context(emulated_hopper, folder):
+def test_an_illegal_access_in_the_child_spares_this_context(emulated_hopper):
+    batch, folder = emulated_hopper
     OP.kernels[0] = dataclasses.replace(OP.kernels[0], run=planted.illegal_access)
     with pytest.warns(dualpath.FallbackWarning, match="failed its first-use check.*illegal"):
-        emulated_hopper.check(causal=True)
+        batch.check(causal=True)
     torch.cuda.synchronize()
     (verdict,) = map(verdicts.read, folder.glob("*.verdict"))
     assert verdict.fault.startswith("While running the kernel on the edge-case workload")
