@@ -104,7 +104,7 @@ def cuda_error(call, outputs):
 
 def wrong_after_a_wave(call, outputs):
     if call.batch > 3:
-        outputs.out[-5] += 1
+        outputs.out[call.cu_seqlens_q[-1] - 1] += 1
 
 
 def slow(call, outputs):

@@ -233,6 +233,7 @@ def test_a_child_that_cannot_start_is_not_held_against_the_kernel(
     assert not list(folder.glob("*.verdict"))
 
 
+@FURTHER
 def test_an_interrupt_ends_the_child_and_leaves_no_verdict(plant, folder):
     plant(planted.interrupt_and_hang)
     with pytest.raises(KeyboardInterrupt):
@@ -325,6 +326,8 @@ def test_explain_and_info_name_the_kernel_and_its_evidence(plant, monkeypatch, c
     assert (explain().kernel, explain().evidence) == (NAME, (evidence,))
     assert evidence in str(explain())
     monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr(registry, "OPS", {OP.name: OP})
+    OP.kernels.pop(0)  # Listing the real kernel would import its toolchain.
     assert main(["info", "--arch", "sm_100"]) == 0
     lines = capsys.readouterr().out.splitlines()
     (row,) = (i for i, line in enumerate(lines) if NAME in line and "chosen" in line)
