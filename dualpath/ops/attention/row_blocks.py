@@ -76,7 +76,7 @@ def _parts(call: AttentionCall, rows: np.ndarray, by_keys: bool) -> Iterator[_Pa
             own, other, before, after = other, own, after, before
         first = first_row(call, sequence, by_keys)
         tokens = rows[slice(*rows.searchsorted([first, first + own]))] - first
-        step = max(1, _SCORES_AT_ONCE // (_values_per_row(call, other) * call.q.shape[-2]))
+        step = max(1, _SCORES_AT_ONCE // max(1, _values_per_row(call, other) * call.q.shape[-2]))
         for at in range(0, len(tokens), step):
             some = tokens[at : at + step]
             seen = np.arange(max(some[0] - before, 0), min(some[-1] + after + 1, other))
