@@ -63,11 +63,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-# What the docs say that the CuTe path lacks off Hopper, as (ops, GPUs, the warp-MMA kernel's
-# reason or None if there is no such kernel). Any other refusal is a failure.
+# What the docs say that the CuTe path lacks off Hopper, as (ops, GPUs, the reason of that
+# GPU's kernel or None if it has none). Any other refusal is a failure.
 _KNOWN_LIMITS = [
     (r"(varlen_)?attention_backward|merge_attention(_backward)?", r"(?!90)\d+", None),
-    (r"(varlen_)?attention|grouped_gemm(_weight_gradient)?", r"1[01]\d", None),
+    (r"grouped_gemm(_weight_gradient)?", r"1[01]\d", None),
+    (r"(varlen_)?attention", r"1[01]\d", r"it is for sm_100 and sm_103, .*|.* can't play"),
     (r"(varlen_)?attention", r"8\d|12\d", r"it takes no MXFP8"),
     (r"(varlen_)?attention", r"8\d|12\d", r"head size is (25[7-9]|2[6-9]\d|[345]\d\d)\b.*"),
     (r"(varlen_)?attention|grouped_gemm", r"8[067]", r"FP8 needs .*"),
@@ -79,7 +80,7 @@ def known_limit(error):
     """The documented limit that this error reports, or None."""
     if refusal := _REFUSAL.search(f"{error}\n"):
         op, gpu, reasons = refusal.groups()
-        own = re.findall(r"_sm80: (.*)", reasons)
+        own = re.findall(r"_sm(?:80|100): (.*)", reasons)
         for ops, gpus, reason in _KNOWN_LIMITS:
             is_known = bool(own and re.fullmatch(reason, own[0])) if reason else not own
             if re.fullmatch(ops, op) and re.fullmatch(gpus, gpu) and is_known:

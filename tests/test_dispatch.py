@@ -52,7 +52,8 @@ def ran(monkeypatch):
     ("name", "expected"),
     [
         *((name, "cute") for name in ("sm_80", "sm_86", "sm_89", "sm_90", "sm_120", "sm_121")),
-        *((name, "triton") for name in ("sm_100", "sm_103", "sm_130", "gfx942")),
+        *((name, "cute") for name in ("sm_100", "sm_103")),
+        *((name, "triton") for name in ("sm_110", "sm_130", "gfx942")),
         *((name, "reference") for name in ("sm_75", "mps", "cpu")),
     ],
 )

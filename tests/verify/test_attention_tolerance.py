@@ -7,7 +7,7 @@ import torch
 
 import dualpath
 from dualpath import dispatch
-from dualpath.ops.attention import rounding
+from dualpath.ops.attention import rounding, row_blocks
 from dualpath.runtime import architectures, registry
 from dualpath.verify import crosscheck
 from dualpath.verify.comparison import failures
@@ -184,3 +184,12 @@ def test_an_ordinary_step_has_few_rows_worked_out(quick_kernels, monkeypatch):
     with dualpath.cross_check():
         batch.gradients(batch.upstream(), causal=True)
     assert len(scores) <= 3 and sum(scores) <= sum(n * n for n in lengths) / 10
+
+
+def test_a_sequence_without_keys_or_queries_can_be_examined():
+    batch = Batch.of([3, 4, 0], [0, 9, 5])
+    call = dispatch.prepare(FORWARD, *batch.qkv, **batch.prefixes)
+    for by_keys, rows in ((False, 7), (True, 14)):
+        chosen = torch.ones(rows, dtype=torch.bool, device=DEVICE)
+        (block,) = row_blocks.blocks(call, chosen, by_keys)
+        assert (block.q_rows.tolist(), block.k_rows.tolist()) == ([3, 4, 5, 6], [*range(9)])

@@ -13,6 +13,7 @@ from dualpath.cute_kernels.attention.sm100 import launch as sm100
 from dualpath.ops import kernels
 from dualpath.ops.attention import backward, flops, samples, sharding, tolerance, validate, values
 from dualpath.ops.attention.miniature import miniature
+from dualpath.ops.attention.workloads import WORKLOADS
 from dualpath.reference import attention as reference
 from dualpath.runtime import frontend, library
 from dualpath.runtime.records import keywords_of
@@ -157,7 +158,9 @@ _declare = functools.partial(
     allocate=_allocate,
     kernels=(
         kernels.cute("attention_sm90", sm90, kernels.ON_HOPPER),
-        kernels.cute("attention_sm100", sm100, kernels.ON_BLACKWELL, mma="tcgen05"),
+        kernels.cute(
+            "attention_sm100", sm100, kernels.ON_BLACKWELL, mma="tcgen05", workloads=WORKLOADS
+        ),
         kernels.cute("attention_sm80", sm80, kernels.ON_WARP_MMA_GPUS, mma="mma.sync"),
         kernels.triton("attention", triton.run),
         kernels.reference("attention", reference.run),
