@@ -12,7 +12,7 @@ import triton.language as tl
 from dualpath.specs import sequence_scales as layout
 from dualpath.triton_kernels.attention import serving
 from dualpath.triton_kernels.attention.operands import HeadChunks
-from dualpath.triton_kernels.common.encoding import decoding_factor
+from dualpath.triton_kernels.common.encoding import power_of_two
 
 BLOCK = tl.constexpr(layout.BLOCK)
 TILE = tl.constexpr(layout.TILE)
@@ -41,6 +41,13 @@ def scales_of(descales: serving.Descales, head: tl.tensor, first_tile: tl.tensor
 
 
 @triton.jit
+def _factor(exponents: tl.tensor) -> tl.tensor:
+    """The FMA turns byte 255's infinity into NaN. A select there would make the main loop spill."""
+    power = power_of_two(exponents.to(tl.int32))
+    return tl.fma(power, 0.0, power)
+
+
+@triton.jit
 def _decode_rows(
     tile: tl.tensor,
     scales: BlockScales,
@@ -61,7 +68,7 @@ def _decode_rows(
         other=0,
     )
     blocks = serving.decode(tile, SHAPE).to(tl.float32).reshape(ROWS, BLOCKS, WIDTH // BLOCKS)
-    return (blocks * decoding_factor(exponents)[:, :, None]).to(tl.bfloat16).reshape(ROWS, WIDTH)
+    return (blocks * _factor(exponents)[:, :, None]).to(tl.bfloat16).reshape(ROWS, WIDTH)
 
 
 @triton.jit
@@ -93,4 +100,4 @@ def decode_values(
         other=0,
     )
     blocks = serving.decode(tile, SHAPE).to(tl.float32).reshape(BLOCKS, ROWS // BLOCKS, WIDTH)
-    return (blocks * decoding_factor(exponents)[:, None, :]).to(tl.bfloat16).reshape(ROWS, WIDTH)
+    return (blocks * _factor(exponents)[:, None, :]).to(tl.bfloat16).reshape(ROWS, WIDTH)

@@ -66,7 +66,7 @@ def from_fp8(codes: tl.tensor, E5M2: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _power_of_two(biased_exponent: tl.tensor) -> tl.tensor:
+def power_of_two(biased_exponent: tl.tensor) -> tl.tensor:
     return tl.maximum(biased_exponent << 23, _TWO_TO_MINUS_127).to(tl.float32, bitcast=True)
 
 
@@ -87,7 +87,7 @@ def scale_from_amax(amax: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
 @triton.jit
 def encoding_factor(scale: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     return (
-        _power_of_two(254 - scale.to(tl.int32))
+        power_of_two(254 - scale.to(tl.int32))
         if scale.dtype == tl.uint8
         else reciprocal(scale, PTX)
     )
@@ -96,8 +96,8 @@ def encoding_factor(scale: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 @triton.jit
 def decoding_factor(scale: tl.tensor) -> tl.tensor:
     if scale.dtype == tl.uint8:
-        power = _power_of_two(scale.to(tl.int32))
-        scale = tl.fma(power, 0.0, power)  # This turns byte 255's infinity into NaN.
+        exponent = scale.to(tl.int32)
+        scale = tl.where(exponent == 255, float("nan"), power_of_two(exponent))
     return scale
 
 

@@ -132,19 +132,27 @@ def test_no_synchronisation_and_the_current_stream(kernel_path):
 @pytest.mark.usefixtures("gigabytes")
 def test_last_group_of_a_huge_tensor(kernel_path, shape):
     """The first has more than 2^31 bytes of data in each direction."""
-    x = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_()
-    x[-1, -1] = 100
-    tail, sizes = x[-128:].clone(), ints([shape[0] - 128, 128])
+    tail = torch.randn(128, shape[1], dtype=torch.bfloat16, device=DEVICE)
+    tail[-1, -1] = 100
+
+    def quantize_whole(fmt, **options):
+        """The input is freed at once, so that the test fits a 24 GB card."""
+        x = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_()
+        x[-128:] = tail
+        return dualpath.quantize(x, fmt, **options)
+
     for fmt in (GRADIENT, STRIPS):
         state = random_state(fmt)
-        whole = dualpath.quantize(x, fmt, group_sizes=sizes, **state)
+        whole = quantize_whole(fmt, group_sizes=ints([shape[0] - 128, 128]), **state)
         alone = dualpath.quantize(tail, fmt, group_sizes=ints([0, 128]), **state)
+        torch.cuda.empty_cache()
         assert_same_bits(whole.split()[1], alone.split()[1])
+        torch.cuda.empty_cache()
         decoded = dualpath.dequantize(whole, columnwise=True)[-128:].clone()
         assert_same_bits(decoded, dualpath.dequantize(alone, columnwise=True))
         del whole
         torch.cuda.empty_cache()
-    whole, alone = (dualpath.quantize(rows, NVFP4()) for rows in (x, tail))
+    whole, alone = quantize_whole(NVFP4()), dualpath.quantize(tail, NVFP4())
     assert torch.equal(whole.rowwise_data[-128:], alone.rowwise_data)
     assert torch.equal(whole.rowwise_scales[-128:], alone.rowwise_scales)
 
