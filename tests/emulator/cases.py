@@ -5,7 +5,7 @@ Sizes are small, but large enough that blocks take several tiles and their pipel
 
 import contextlib
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -36,13 +36,17 @@ BF16, FP16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
 class Case(NamedTuple):
     gpu: str
-    check: Any
+    checks: tuple
+
+    def parts(self):
+        return [Case(self.gpu, (check,)) for check in self.checks]
 
     def run(self, **options):
         """Returns the device. It raises a `Fault`, or an AssertionError for a wrong result."""
-        torch.manual_seed(0)
         with emulated(self.gpu, **options) as device:
-            self.check()
+            for check in self.checks:
+                torch.manual_seed(0)
+                check()
         return device
 
 
@@ -58,10 +62,12 @@ def _against_reference():
             raise AssertionError(error) from error
 
 
-def attention(flavour, heads=(2, 1)):
-    """The first call has an empty sequence of each kind, and the second is split along its keys."""
+def attention(flavour, heads):
     case = flavour.case([140, 3, 0, 9, 20, 1], [420, 0, 5, 70, 20, 1], heads)
     case.check("cute", causal=True)
+
+
+def split_attention(flavour, heads):
     flavour.case([2], [1030], heads).check("cute")
 
 
@@ -134,23 +140,29 @@ def quantize_sequences():
 
 def _on(gpus, name, check, *arguments, **options):
     bound = functools.partial(check, *arguments, **options)
-    return {f"sm_{gpu} {name}": Case(f"sm_{gpu}", bound) for gpu in gpus}
+    return {f"sm_{gpu} {name}": Case(f"sm_{gpu}", (bound,)) for gpu in gpus}
 
 
-def _attention(gpus, flavour, **options):
-    return _on(gpus, f"attention {flavour}", attention, flavour, **options)
+def _attention(gpus, flavour, heads=(2, 1)):
+    checks = tuple(functools.partial(x, flavour, heads) for x in (attention, split_attention))
+    return {f"sm_{gpu} attention {flavour}": Case(f"sm_{gpu}", checks) for gpu in gpus}
 
 
 _SMALL = Flavour(BF16, (64, 64))
 _FEW, _MANY = [5, 0, 17, 30], [40, 0, 270]
 CASES = {
-    **_attention((80, 90, 100, 120), _SMALL),
-    **_attention((90, 100, 120), serving.PAGED, heads=(3, 1)),
-    **_attention((90, 100, 120), serving.FP8),
-    **_attention((90, 100), serving.MXFP8),
-    **_attention((90, 103), Flavour(FP16, (192, 128))),
-    **_attention((90, 100), serving.WIDE),
-    **_attention((80, 100), Flavour(FP16, (256, 256))),
+    **_attention((80, 90, 120), _SMALL),
+    **_attention((90, 120), serving.PAGED, heads=(3, 1)),
+    **_attention((90, 120), serving.FP8),
+    **_attention([90], serving.MXFP8),
+    **_attention([90], Flavour(FP16, (192, 128))),
+    **_attention([90], serving.WIDE),
+    **_attention([80], Flavour(FP16, (256, 256))),
+    # These share their compiled kernels with tests/ops/attention/test_sm100.py.
+    **_attention([100], serving.PLAIN, heads=(4, 1)),
+    **_attention([100], Flavour(FP16, (256, 256)), heads=(4, 1)),
+    **_attention([100], serving.MXFP8, heads=(4, 1)),
+    **_attention([103], serving.FP8, heads=(4, 1)),
     **_on([90], "attention backward 64", attention_backward, (64, 64)),
     **_on([90], "attention backward 128", attention_backward, (128, 128), deterministic=True),
     **_on([90], "attention backward 256", attention_backward, (256, 256), heads=(1, 1)),

@@ -59,9 +59,12 @@ def _products(
     tl.store(out + rows * WIDTH + columns[None, :], total)
 
 
-def products(device, dtype, width, depth=128, majors="kn", warps=4, chained=False, scaled=False):
+def products(
+    device, dtype, width, depth=128, majors="kn", warps=4, chained=False, scaled=False, b_dtype=None
+):
     torch.manual_seed(0)
-    a, b = (torch.randn(_STEPS, size, depth).to(dtype) for size in (_ROWS, width))
+    a = torch.randn(_STEPS, _ROWS, depth).to(dtype)
+    b = torch.randn(_STEPS, width, depth).to(b_dtype or dtype)
     scales = [torch.randint(124, 131, (*x.shape[:2], depth // 32)).byte() for x in (a, b)]
     exact = [x.double() for x in (a, b)]
     if scaled:
@@ -91,7 +94,7 @@ def _compile(pointers, constants, warps):
             dict(zip(names[-len(constants) :], constants, strict=True)),
             {(i,): [["tt.divisibility", 16]] for i in range(len(pointers))},
         )
-        options = {"num_warps": warps, "num_stages": 2}
+        options = {"num_warps": warps, "num_stages": 2, "enable_fp_fusion": True}
         compiled = triton.compile(source, GPUTarget("cuda", 100, 32), options)
         (folder / builds.PTX).write_text(compiled.asm["ptx"])
         (folder / "shared.json").write_text(json.dumps(compiled.metadata.shared))
