@@ -63,6 +63,7 @@ class Pipeline:
         TMA can overtake loads that are in flight, so their values pick the lane that arrives.
         """
         lane = cute.arch.shuffle_sync(functools.reduce(operator.xor, loaded), 0) & 31
+        cute.arch.sync_warp()
         if cute.arch.lane_idx() == lane:
             cute.arch.mbarrier_arrive(self.empty_barrier(count))
 

@@ -130,6 +130,7 @@ class Consumer:
             pipeline.consumer_wait(count)
             stage = pipeline.stage(count)
             self._gemm_decoded(mma, acc, tokens[None, None, None, stage], stage, count - first)
+            cute.arch.sync_warp()  # One lane releases what all of them have read.
             block.release_stage(count)
         return acc
 
