@@ -13,6 +13,7 @@ import torch
 import dualpath
 from dualpath import MXFP8, NVFP4, BlockFP8
 from dualpath.ops.attention.backward import varlen_attention_backward
+from dualpath.ops.grouped_gemm.api import grouped_gemm_weight_gradient
 from dualpath.ops.merge.api import merge_attention_backward
 from dualpath.runtime import registry
 from tests.emulator import emulated
@@ -97,7 +98,7 @@ def weight_gradient():
     sizes = [270, 0, 70]
     left, right = (torch.randn(sum(sizes) + 3, size).to(BF16) for size in (72, 136))
     left[-3:] = right[-3:] = torch.nan
-    out = dualpath.grouped_gemm_weight_gradient(left, right, ints(sizes).cumsum(0).int())
+    out = grouped_gemm_weight_gradient(left, right, ints(sizes).cumsum(0).int())
     parts = zip(left[:-3].double().split(sizes), right[:-3].double().split(sizes), strict=True)
     assert_rounded(out, torch.stack([x.T @ y for x, y in parts]))
 
