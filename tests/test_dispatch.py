@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import dualpath
+from dualpath import dispatch
 from dualpath.cute_kernels.jit.target import target_of
 from dualpath.errors import BuildError
 from dualpath.runtime import architectures, registry
@@ -329,3 +330,24 @@ sys.exit(child.exitcode)
 @pytest.mark.parametrize("gpu", ["sm_90", "sm_120"])
 def test_explaining_cpu_tensors_leaves_a_forked_child_its_gpu(gpu):
     python("-c", _EXPLAIN + _FORK * HAS_GPU, DUALPATH_ARCH=gpu)
+
+
+@pytest.mark.parametrize(
+    ("arch", "reason"),
+    [
+        (architectures.named("sm_103"), None),
+        (architectures.named("sm_110"), "it is for sm_100 and sm_103, not sm_110"),
+        (architectures.named("sm_100", present="sm_90"), "this sm_90 can't play"),
+    ],
+)
+def test_which_gpus_take_the_blackwell_kernel(arch, reason):
+    op = registry.find("varlen_attention")
+    call = dispatch.prepare(op, **op.checks.typical(torch.device("cpu")))
+    explanation = dispatch.explain_on(arch, op, call)
+    assert explanation.kernel == ("triton_attention" if reason else "cute_attention_sm100")
+    assert not reason or reason in explanation.rejected["cute_attention_sm100"][0]
+
+
+def test_a_hopper_gpu_explains_blackwell_as_it_is(monkeypatch):
+    monkeypatch.setattr(architectures, "real", lambda _: architectures.named("sm_90", 132))
+    assert architectures.supposed("sm_100", torch.device("cuda", 0)).present == "sm_100"

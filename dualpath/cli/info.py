@@ -5,7 +5,7 @@ import warnings
 
 import torch
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 import dualpath
 from dualpath import dispatch
@@ -29,11 +29,12 @@ def run(options: argparse.Namespace) -> int:
     supposed = architectures.supposed(name, device) if name else None
     console.print(_system_table(device, supposed))
     title = "Kernels for a typical call in BF16" + (f" on {name}" if name else "")
-    table = Table("op", "kernel", "verdict", title=title)
+    table = Table(Column("op, and its kernels", no_wrap=True), "verdict", title=title)
     with console.status("Trying each op"):
         for op in registry.OPS.values():
-            for i, (kernel, verdict) in enumerate(verdicts(op, device, supposed).items()):
-                table.add_row("" if i else op.name, kernel, verdict)
+            table.add_row(op.name, style="bold")
+            for kernel, verdict in verdicts(op, device, supposed).items():
+                table.add_row(f"  {kernel}", verdict)
             table.add_section()
     console.print(table)
     return 0

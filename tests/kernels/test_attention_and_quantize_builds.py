@@ -11,6 +11,8 @@ from dualpath.cute_kernels.attention.sm90.backward import config as backward_con
 from dualpath.cute_kernels.attention.sm90.backward import launch as backward_launch
 from dualpath.cute_kernels.attention.sm90.forward import config as config_sm90
 from dualpath.cute_kernels.attention.sm90.forward import launch as launch_sm90
+from dualpath.cute_kernels.attention.sm100 import config as config_sm100
+from dualpath.cute_kernels.attention.sm100 import launch as launch_sm100
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.cute_kernels.quantize import launch as quantize_launch
@@ -114,6 +116,39 @@ def test_every_hopper_configuration_fits_shared_memory():
     # The tests above hold `tile_bytes` to what compiled kernels ask for.
     sizes = [config.tile_bytes for config in configs]
     assert 32 << 10 <= min(sizes) <= max(sizes) <= architectures.HOPPER.shared_bytes - 1024
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("gpu", "dims", "options"),
+    [
+        *(("sm_100", dims, PLAIN) for dims in (*TUNED_HEAD_DIMS, (512, 512))),
+        *(("sm_103", dims, CAPPED | {"page_size": 16}) for dims in (*TUNED_HEAD_DIMS, (512, 512))),
+        *(("sm_100", (d, d), x) for d in (128, 256) for x in (FP8, MX)),
+        ("sm_103", (128, 128), FP8 | {"group": 7, "page_size": 16, "out_dtype": E4M3}),
+    ],
+    ids=str,
+)
+def test_blackwell_kernel_has_no_spills(gpu, dims, options):
+    defaults = {"out_dtype": options["dtype"], "microscaled": False, "page_size": 0}
+    config = config_sm100.choose(head_dim=dims[0], head_dim_v=dims[1], **defaults | options)
+    build = Build(launch_sm100.MODULE, config, architectures.named(gpu))
+    code, _, spilled, shared = offline.cute_kernel(build, sass=False)
+    assert config.tile_bytes <= max(shared) <= config.tile_bytes + 2048
+    assert not spilled
+    assert ("block_scale" in code) == config.microscaled
+
+
+def test_every_blackwell_configuration_fits_shared_and_tensor_memory():
+    kinds = [(FP16, FP16, False), *itertools.product([E4M3], [BF16, E4M3], [False, True])]
+    for dtype, out_dtype, microscaled in kinds:
+        sizes = range(16 // dtype.itemsize, 256 * dtype.itemsize + 1, 16 // dtype.itemsize)
+        for dims in itertools.product(sizes, sizes):
+            config = config_sm100.choose(dtype, *dims, 1, False, out_dtype, microscaled, 0)
+            assert config.tile_bytes <= architectures.BLACKWELL.shared_bytes - 2048
+            assert config.warpgroups * config.slices_per_pass + microscaled <= 2
+            assert 4 * config.scale_atoms <= 128
+            assert config.tile_keys == 128 or dtype.itemsize == 2
 
 
 def operands(dims):
