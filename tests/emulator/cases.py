@@ -17,7 +17,7 @@ from dualpath.ops.grouped_gemm.api import grouped_gemm_weight_gradient
 from dualpath.ops.merge.api import merge_attention_backward
 from dualpath.runtime import registry
 from tests.emulator import emulated
-from tests.support import Batch, ints, replace_kernels, serving
+from tests.support import HAS_GPU, Batch, ints, replace_kernels, serving
 from tests.support.gemm import SQUARES, Problem, assert_rounded
 from tests.support.quantize import (
     BOTH,
@@ -33,6 +33,16 @@ from tests.support.quantize import (
 from tests.support.serving import Flavour
 
 BF16, FP16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
+
+# The helpers that make the inputs put them on a GPU if there is one.
+_HIDE_THE_GPU = pytest.mark.skip(reason="needs CPU tensors; scripts/emulate hides the GPU")
+WITHOUT_GPU = [pytest.mark.offline, _HIDE_THE_GPU] * HAS_GPU
+
+
+def sliced(names, by_default):
+    """Parameters of which only some run unless the `emulator` marker is selected."""
+    assert set(by_default) <= set(names)
+    return [pytest.param(x, marks=() if x in by_default else pytest.mark.emulator) for x in names]
 
 
 class Case(NamedTuple):
