@@ -98,7 +98,7 @@ def load_weights(block: Block, tile: WorkTile, step: Int32, count: Int32) -> Non
             place = box.clipped(2 * tile.feature + byte, tile.row + row, tile.rows - row)
         address = target + panel * box.bytes
         box.load(block.descriptors.weights, place, address, barrier)
-    if step == cutlass.max(block.steps(tile) - _CLAIM_AHEAD_STEPS, 0):
+    if (step == cutlass.max(block.steps(tile) - _CLAIM_AHEAD_STEPS, 0)) & (block.rank == 0):
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(block.claim_barrier)
 
