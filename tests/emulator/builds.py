@@ -14,6 +14,8 @@ from tests.support.offline import TOOLS
 
 PTX, REGISTERS, HOST = "kernels.ptx", "registers.json", "host.so"
 ENTRY = "entry"
+# Line information adds directives that name the Python source, and changes no instruction.
+_OPTIONS = "--keep-ptx --keep-cubin --generate-line-info"
 _STUB = Path(__file__).with_name("runtime_stub.c")
 
 
@@ -40,10 +42,9 @@ def of(build):
     """The folder of one of the package's kernels."""
 
     def fill(folder):
-        compiled = cache.compile_kernel(build, f"--keep-ptx --keep-cubin --dump-dir {folder}")
-        keep(compiled, folder)
+        keep(cache.compile_kernel(build, f"{_OPTIONS} --dump-dir {folder}"), folder)
 
-    return cached(cache.entry_path(build).stem, fill)
+    return cached((cache.entry_path(build).stem, _OPTIONS), fill)
 
 
 def keep(compiled, folder):

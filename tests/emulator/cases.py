@@ -5,7 +5,8 @@ Sizes are small, but large enough that blocks take several tiles and their pipel
 
 import contextlib
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from dualpath.ops.attention.backward import varlen_attention_backward
 from dualpath.ops.grouped_gemm.api import grouped_gemm_weight_gradient
 from dualpath.ops.merge.api import merge_attention_backward
 from dualpath.runtime import registry
+from dualpath.specs import attention_metadata
 from tests.emulator import emulated
 from tests.support import HAS_GPU, Batch, ints, replace_kernels, serving
 from tests.support.gemm import SQUARES, Problem, assert_rounded
@@ -47,17 +49,14 @@ def sliced(names, by_default):
 
 class Case(NamedTuple):
     gpu: str
-    checks: tuple
-
-    def parts(self):
-        return [Case(self.gpu, (check,)) for check in self.checks]
+    check: Any
+    multiprocessors: int = 2
 
     def run(self, **options):
         """Returns the device. It raises a `Fault`, or an AssertionError for a wrong result."""
-        with emulated(self.gpu, **options) as device:
-            for check in self.checks:
-                torch.manual_seed(0)
-                check()
+        torch.manual_seed(0)
+        with emulated(self.gpu, self.multiprocessors, **options) as device:
+            self.check()
         return device
 
 
@@ -74,12 +73,27 @@ def _against_reference():
 
 
 def attention(flavour, heads):
-    case = flavour.case([140, 3, 0, 9, 20, 1], [420, 0, 5, 70, 20, 1], heads)
-    case.check("cute", causal=True)
+    """Some sequences lack queries or keys, and scores jump, so that outputs are rescaled."""
+    tokens = 640 // heads[0]
+    case = flavour.case([tokens, 3, 0, 9, 20, 1], [tokens + 90, 420, 5, 0, 20, 1], heads)
+    if not flavour.page_size:
+        rows = slice(tokens + 60, tokens + 64)
+        larger = case.values.k[rows] * 8
+        case.given["k"][rows] = (case.given["k"][rows].float() * 8).to(flavour.dtype)
+        case.values.k[rows] = larger
+    case.check("cute", window=(150, 0))
 
 
 def split_attention(flavour, heads):
-    flavour.case([2], [1030], heads).check("cute")
+    """With only three slots for four KV splits, the last one waits for the first one's slot."""
+    with mock.patch.object(attention_metadata, "split_slots", lambda _: 3):
+        flavour.case([30 // heads[0], 20 // heads[0]], [1030, 1030], heads).check("cute")
+
+
+def many_sequences():
+    """The setup kernel takes them in several rounds, and both of its queues have work."""
+    empty = [0] * 520
+    Batch.of([140, *empty, 1], [140, *empty, 1030], heads=(2, 1)).check(causal=True)
 
 
 def attention_backward(dims, heads=(2, 1), deterministic=False):
@@ -101,7 +115,7 @@ def merge():
 
 
 def gemm(weights, sizes, depth):
-    Problem.of(sizes, depth, 264, weights).check()
+    Problem.of(sizes, depth, 136, weights).check()
 
 
 def weight_gradient():
@@ -149,20 +163,23 @@ def quantize_sequences():
             dualpath.quantize_sequences(x, operand, seqlens=ints([130, 0, 67]))
 
 
-def _on(gpus, name, check, *arguments, **options):
+def _on(gpus, name, check, *arguments, multiprocessors=2, **options):
     bound = functools.partial(check, *arguments, **options)
-    return {f"sm_{gpu} {name}": Case(f"sm_{gpu}", (bound,)) for gpu in gpus}
+    return {f"sm_{gpu} {name}": Case(f"sm_{gpu}", bound, multiprocessors) for gpu in gpus}
 
 
 def _attention(gpus, flavour, heads=(2, 1)):
-    checks = tuple(functools.partial(x, flavour, heads) for x in (attention, split_attention))
-    return {f"sm_{gpu} attention {flavour}": Case(f"sm_{gpu}", checks) for gpu in gpus}
+    name = f"attention {flavour}"
+    whole = _on(gpus, name, attention, flavour, heads, multiprocessors=1)
+    return whole | _on(gpus, f"{name} split", split_attention, flavour, heads, multiprocessors=5)
 
 
 _SMALL = Flavour(BF16, (64, 64))
-_FEW, _MANY = [5, 0, 17, 30], [40, 0, 270]
+_FEW, _MANY = [5, 0, 17, 30, 9, 20], [40, 0, 270, 90]
+_EVERY_WIDTH = [250, 0, 20, 200, 50, 180, 90, 150, 110, 3]  # Hopper has a loop for each.
 CASES = {
-    **_attention((80, 90, 120), _SMALL),
+    **_attention((80, 90), _SMALL),
+    **_attention([120], _SMALL, heads=(1, 1)),
     **_attention((90, 120), serving.PAGED, heads=(3, 1)),
     **_attention((90, 120), serving.FP8),
     **_attention([90], serving.MXFP8),
@@ -174,14 +191,17 @@ CASES = {
     **_attention([100], Flavour(FP16, (256, 256)), heads=(4, 1)),
     **_attention([100], serving.MXFP8, heads=(4, 1)),
     **_attention([103], serving.FP8, heads=(4, 1)),
+    **_on([90], "many sequences", many_sequences, multiprocessors=4),
     **_on([90], "attention backward 64", attention_backward, (64, 64)),
     **_on([90], "attention backward 128", attention_backward, (128, 128), deterministic=True),
     **_on([90], "attention backward 256", attention_backward, (256, 256), heads=(1, 1)),
     **_on([90], "merge", merge),
-    **_on((80, 90), "gemm bf16", gemm, "rows", _MANY, 328),
-    **_on((90, 120), "gemm bf16 few", gemm, "columns", _FEW, 328),
+    **_on([80], "gemm bf16", gemm, "rows", _MANY, 200),
+    **_on([90], "gemm bf16", gemm, "rows", _EVERY_WIDTH, 136),
+    **_on([90], "gemm bf16 small", gemm, "rows", [250, 9, 130, 3, 250, 1, 260, 9], 64),
+    **_on((90, 120), "gemm bf16 few", gemm, "columns", _FEW, 328, multiprocessors=1),
     **_on((90, 120), "gemm fp8", gemm, SQUARES, _MANY, 384),
-    **_on((90, 120), "gemm mxfp8 few", gemm, MXFP8(), _FEW, 608),
+    **_on((90, 120), "gemm mxfp8 few", gemm, MXFP8(), _FEW, 288, multiprocessors=1),
     **_on((80, 90), "gemm nvfp4", gemm, NVFP4(swizzle=True), _MANY, 160),
     **_on((90, 120), "weight gradient", weight_gradient),
     **_on((80, 90, 100, 120), "mxfp8", quantize, BOTH),

@@ -16,7 +16,7 @@ from tests.emulator.memory import FIRST_SHARED_BYTE
 from tests.emulator.tensor_memory import COLUMNS
 
 _REGISTERS, _THREADS, _BLOCKS = 65536, 1536, 16  # What every multiprocessor has at least.
-_MBARRIER_ENGINES, _ENGINES_PER_WARP = 96, 6
+_MBARRIER_ENGINES, _ENGINES_PER_WARP = 160, 6
 _IDLE_POLLS = 64  # Rounds of polling in which nothing changes, before it counts as a deadlock.
 _MOST_INSTRUCTIONS = 30_000_000
 

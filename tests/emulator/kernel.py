@@ -9,7 +9,7 @@ from tests.emulator.faults import Fault
 from tests.emulator.lanes import ALL, BOOL, U32, narrowed
 from tests.emulator.memory import FIRST_SHARED_BYTE
 
-_ASYNC_PROXY = ("cp.async.bulk", "cp.reduce", "wgmma", "tcgen05")
+_ASYNC_PROXY = ("cp.async.bulk", "cp.reduce", "wgmma", "tcgen05", "mbarrier")
 
 
 class Step(NamedTuple):

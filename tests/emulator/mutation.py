@@ -3,16 +3,21 @@
 Arrivals and commits are left alone: without them a kernel hangs, which is too easy to notice.
 """
 
+import ast
+import functools
 import re
 from typing import NamedTuple
 
 from tests.emulator.faults import Fault, Unsupported
 from tests.emulator.kernel import Kernel
+from tests.support import ROOT
 
 _SYNCHRONISES = re.compile(
-    r"mbarrier\.(try|test)_wait|bar(rier)?(\.cta)?\.(sync|red)|bar\.warp\.sync|barrier\.cluster\.wait"
-    r"|fence|membar|griddepcontrol\.wait|cp\.async\.(bulk\.)?wait|(wgmma|tcgen05)\.(wait|fence)"
+    r"mbarrier\.(try|test)_wait|bar(rier)?(\.cta)?\.(sync|red)|bar\.warp\.sync|fence|membar"
+    r"|(barrier\.cluster|griddepcontrol|cp\.async|cp\.async\.bulk)\.wait|(wgmma|tcgen05)\.(wait|fence)"
 )
+# This barrier orders nothing. It is there to stop the assembler from predicating a branch.
+_HINT = "bar.warp.sync", "control.rarely"
 _SCHEDULES = ("late", "random")
 UNREACHED, MISSED = "not reached", "missed"
 
@@ -25,35 +30,46 @@ class Site(NamedTuple):
     def statement(self):
         return self.kernel.statements[self.index]
 
+    @property
+    def origin(self):
+        """The module and function that it was compiled from."""
+        path, line = self.statement.source
+        path = ROOT / path[path.rindex("dualpath/cute_kernels") :]
+        return f"{path.stem}.{next(x.name for x in _functions(path) if line <= x.end_lineno)}"
+
     def edit(self, kernel):
         return kernel.without(self.index) if kernel is self.kernel else kernel
 
 
-def sites_of(case):
-    """Maps each site in the case's kernels to the parts of the case that execute it."""
+@functools.cache
+def _functions(path):
+    nodes = ast.walk(ast.parse(path.read_text()))
+    return sorted((x for x in nodes if isinstance(x, ast.FunctionDef)), key=lambda x: x.lineno)
+
+
+def sites_of(cases, kernels):
+    """Maps the sites in the kernels whose names match to the cases that execute them."""
     sites = {}
-    for part in case.parts():
-        for kernel, executed in part.run().executed.items():
+    for case in cases:
+        for kernel, executed in case.run().executed.items():
             for index, statement in enumerate(kernel.statements):
-                if _SYNCHRONISES.match(statement.opcode):
-                    sites.setdefault(Site(kernel, index), []).extend([part] * (index in executed))
+                site = Site(kernel, index)
+                chosen = _SYNCHRONISES.match(statement.opcode) and re.search(kernels, kernel.name)
+                if chosen and (statement.opcode, site.origin) != _HINT:
+                    sites.setdefault(site, []).extend([case] * (index in executed))
     return sites
 
 
-def outcome(site, parts):
+def outcome(site, cases):
     """The kind of fault that deleting the site causes, or `MISSED` or `UNREACHED`."""
     for schedule in _SCHEDULES:
-        for part in parts:
+        for case in cases:
             try:
-                part.run(schedule=schedule, edit=site.edit)
+                case.run(schedule=schedule, edit=site.edit)
             except Unsupported:
                 raise
             except Fault as fault:
                 return fault.kind
             except AssertionError:
                 return "wrong result"
-    return MISSED if parts else UNREACHED
-
-
-def outcomes(case):
-    return {site: outcome(site, parts) for site, parts in sites_of(case).items()}
+    return MISSED if cases else UNREACHED

@@ -142,10 +142,11 @@ class WarpOrder:
             known |= holders[lanes] & (stamps <= clock[GENERIC][agents])
         return known
 
-    def knows(self, stamp, mask):
+    def knows(self, stamp, mask, by_any=False):
         if stamp <= self.known[GENERIC, stamp & AGENT]:
             return True
-        return self.lanes_know(np.int64(stamp), LANES[mask]).all()
+        known = self.lanes_know(np.int64(stamp), LANES[mask])
+        return known.any() if by_any else known.all()
 
 
 class Operation:

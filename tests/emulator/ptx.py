@@ -7,6 +7,8 @@ from typing import NamedTuple
 from tests.emulator.faults import Unsupported
 
 _IGNORED = re.compile(r"//.*|/\*(?s:.*?)\*/|^[ \t]*\.(?:loc|file)\s.*", re.M)
+_FILE = re.compile(r'^\s*\.file\s+(\d+)\s+"([^"]*)"', re.M)
+_LOCATION = re.compile(r"\s*\.loc\s+(\d+)\s+(\d+)")
 _TOKEN = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[\w$]+)\s*:(?!:)|(?P<text>[^;]*);)")
 _INSTRUCTION = re.compile(r"(?:@(!?[%\w]+)\s+)?([\w.:]+)\s*(.*)", re.S)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
@@ -47,11 +49,16 @@ class Statement(NamedTuple):
     line: int
     scope: Scope
     used_bytes: int | None  # The compiler widens some loads, and says which bytes it wanted.
+    source: tuple | None  # The file and line that it was compiled from.
 
     def __str__(self):
         operands = re.sub(r"\{([^,}]*),[^}]{40,}\}", r"{\1, ...}", ", ".join(self.operands))
         guard = f"@{self.guard} " if self.guard else ""
-        return f"line {self.line}: {guard}{self.opcode} {operands}".rstrip()
+        text = f"line {self.line}: {guard}{self.opcode} {operands}".rstrip()
+        if self.source is None:
+            return text
+        path, line = self.source
+        return f"{text}, near {'/'.join(path.split('/')[-2:])}:{line}"
 
 
 class Function(NamedTuple):
@@ -71,6 +78,7 @@ def split(operands):
 
 def parse(text):
     """Returns the module's kernels by name."""
+    sources = _sources(text)
     text = _IGNORED.sub(lambda comment: "\n" * comment[0].count("\n"), text)
     shared = re.findall(r"^(?:\.extern |\.visible )?\.shared.*(?=;)", text, re.M)
     functions = {}
@@ -81,9 +89,22 @@ def parse(text):
             directive: tuple(map(int, re.findall(r"\d+", values)))
             for directive, values in re.findall(r"\.(\w+)([^.]*)", tail)
         }
-        statements = _body(text, entry.end(), variables)
+        statements = _body(text, entry.end(), variables, sources)
         functions[name] = Function(name, variables, directives, statements)
     return functions
+
+
+def _sources(text):
+    """The source of each line, which counts from 1.
+
+    Inline assembly is put down to the entry point, so it keeps the source of what precedes it.
+    """
+    files, sources = dict(_FILE.findall(text)), [None]
+    for line in text.split("\n"):
+        found = _LOCATION.match(line)
+        is_real = found and found[2] != "0" and not files[found[1]].endswith("jit/entry.py")
+        sources.append((files[found[1]], int(found[2])) if is_real else sources[-1])
+    return sources
 
 
 def _variable(declaration):
@@ -98,7 +119,7 @@ def _variable(declaration):
     return Variable(found["space"], found["name"], element * count, alignment)
 
 
-def _body(text, position, variables):
+def _body(text, position, variables, sources):
     statements, scope, used_bytes = [], None, None
     line, counted = 1, 0
     while True:
@@ -123,7 +144,8 @@ def _body(text, position, variables):
             variables.append(_variable(content))
         elif content:
             guard, opcode, operands = _INSTRUCTION.fullmatch(content).groups()
-            statements.append(Statement(guard, opcode, split(operands), line, scope, used_bytes))
+            facts = line, scope, used_bytes, sources[line]
+            statements.append(Statement(guard, opcode, split(operands), *facts))
             used_bytes = None
 
 

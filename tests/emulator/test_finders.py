@@ -74,6 +74,13 @@ PROTOCOLS = {
         ld.shared.b32 %r1, [shared+16];
         st.global.b32 [own_global], %r1;
     """),
+    "phases of an mbarrier": Protocol(f"""
+        @!leader ret;
+        mbarrier.init.shared.b64 [shared], 1;
+        mbarrier.arrive.shared.b64 _, [shared];
+        {wait("shared")}  // needed: no wait for the end of the last phase
+        mbarrier.arrive.shared.b64 _, [shared];
+    """),
     "cp.async": Protocol("""
         cp.async.cg.shared.global [own_shared], [own_global], 16;
         cp.async.commit_group;  // needed: a copy in flight
@@ -85,6 +92,7 @@ PROTOCOLS = {
     """),
     "bulk load": Protocol(f"""
         @leader mbarrier.init.shared.b64 [shared+8192], 1;
+        @leader fence.mbarrier_init.release.cluster;  // needed: passed the initialisation
         bar.sync 0;
         @leader mbarrier.arrive.expect_tx.shared.b64 _, [shared+8192], 1024;
         @leader {_BULK_LOAD} [shared], [global], 1024, [shared+8192];  // needed: 1024 bytes
@@ -149,6 +157,7 @@ PROTOCOLS = {
         {_FILL_TILES}
         mad.wide.u32 %d0, %r0, 1, {1 << 46 | _OFFSETS};
         @leader mbarrier.init.shared.b64 [shared+8200], 1;
+        @leader fence.mbarrier_init.release.cluster;
         fence.proxy.async;  // needed: no fence.proxy.async
         {_ALLOCATE}
         {_STORE} [%r9], {{thread}};

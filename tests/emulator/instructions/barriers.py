@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.emulator.decoding import instruction
 from tests.emulator.faults import Illegal
+from tests.emulator.instructions.mbarriers import fence_initialisations
 from tests.emulator.lanes import ALL, BOOL, U32, uniform
 from tests.emulator.ordering import GLOBAL_PROXY, SHARED_PROXY, join
 
@@ -136,12 +137,26 @@ def cluster_wait(operands):
 
 
 @instruction(r"fence(?:.sc|.acq_rel)?.(?:cta|cluster|gpu|sys)|membar.(?:cta|gl|sys)", control=True)
-@instruction(r"fence.mbarrier_init.release.cluster", control=True)
 def fence(operands):
     return lambda warp, mask: warp.order.fence(mask)
+
+
+@instruction(r"fence.mbarrier_init.release.cluster", control=True)
+def fence_mbarrier_init(operands):
+    def run(warp, mask):
+        fence_initialisations(warp, mask)
+        warp.order.fence(mask)
+
+    return run
 
 
 @instruction(r"fence.proxy.async(?:.(?P<space>global|shared)(?:::cta|::cluster)?)?", control=True)
 def fence_proxy(operands, space):
     rows = {"shared": [SHARED_PROXY], "global": [GLOBAL_PROXY]}.get(space)
-    return lambda warp, mask: warp.order.fence_proxy(mask, rows or [SHARED_PROXY, GLOBAL_PROXY])
+
+    def run(warp, mask):
+        if space != "global":
+            fence_initialisations(warp, mask)
+        warp.order.fence_proxy(mask, rows or [SHARED_PROXY, GLOBAL_PROXY])
+
+    return run

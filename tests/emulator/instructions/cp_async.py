@@ -117,7 +117,10 @@ def arrive_when_landed(operands, noinc):
     def run(warp, mask):
         copies, shadow = warp.state(_Copies), warp.block.shared.shadow
         for place, lanes in grouped(address(warp), mask):
-            barrier, threads = mbarriers.find(warp, lanes, place), np.count_nonzero(lanes)
+            barrier, threads = (
+                mbarriers.find(warp, lanes, place, arrives=True),
+                np.count_nonzero(lanes),
+            )
             landing = [
                 (copy.units, copy.size, warp.order.access(copy.lanes, copy.line).stamps)
                 for copy in copies.take(lanes, _EVERYTHING)

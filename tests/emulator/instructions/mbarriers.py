@@ -7,7 +7,7 @@ from tests.emulator.faults import Illegal, Race, Unwritten
 from tests.emulator.instructions.loads import shared_block
 from tests.emulator.lanes import ALL, LANES, ONLY, U32, U64, active, grouped
 from tests.emulator.memory import OFFSET
-from tests.emulator.ordering import LINE_SHIFT, LIVE_MBARRIER, TICK, join
+from tests.emulator.ordering import AGENT, LINE_SHIFT, LIVE_MBARRIER, TICK, join
 
 _SPACE = r"(?:.shared(?:::cta|::cluster)?)?"
 _SCOPE = r"(?:.cta|.cluster)?"
@@ -19,9 +19,16 @@ class Mbarrier:
         self.block, self.offset, self.count, self.created = block, offset, count, created
         self.missing, self.bytes, self.phase = count, 0, 0
         self.gathered, self.published = clock, None
+        self.fenced = False  # Whether a fence has passed its initialisation on to the engines.
+        # Knowing this agent's time means that a wait has seen the last phase end.
+        self.phases, self.ended = block.engine(("the phases at byte", offset)), 0
 
     def __str__(self):
         return f"the mbarrier at byte {self.offset} of {self.block}"
+
+    @property
+    def seen(self):
+        return self.ended & ~AGENT | self.phases
 
     def status(self):
         return (
@@ -39,12 +46,17 @@ class Mbarrier:
             raise Illegal(f"too much arrives at {self.status()}")
         if not self.missing and not self.bytes:
             self.missing, self.phase = self.count, self.phase + 1
+            self.gathered[:, self.phases] = self.ended = self.block.grid.time.tick()
             self.published = self.gathered.copy()
             self.block.grid.changes += 1
 
 
-def find(warp, mask, address):
-    """The mbarrier at a shared address, whose initialisation these lanes must know of."""
+def find(warp, mask, address, arrives=False, for_engine=False):
+    """The mbarrier at a shared address, whose initialisation these lanes must know of.
+
+    The ISA wants a wait to have seen each phase end before anything arrives in the next. Blocks
+    that multicast to each other work without that, so only a block's own arrivals are held to it.
+    """
     block = shared_block(warp, address)
     barrier = block.mbarriers.get(address & OFFSET)
     if barrier is None:
@@ -52,7 +64,19 @@ def find(warp, mask, address):
     if not warp.order.knows(barrier.created, mask):
         creator = warp.grid.describe(barrier.created)
         raise Race(f"the use of {barrier} is not ordered after its initialisation by {creator}")
+    if not warp.grid.strict:
+        return barrier
+    if for_engine and not barrier.fenced:
+        raise Race(f"no fence has passed the initialisation of {barrier} on to asynchronous work")
+    is_checked = arrives and barrier.ended and block is warp.block
+    if is_checked and not warp.order.knows(barrier.seen, mask):
+        raise Race(f"no wait for the end of the last phase comes before this arrival at {barrier}")
     return barrier
+
+
+def fence_initialisations(warp, mask):
+    for barrier in warp.block.mbarriers.values():
+        barrier.fenced = barrier.fenced or warp.order.knows(barrier.created, mask, by_any=True)
 
 
 @instruction(rf"mbarrier.init{_SPACE}.b64", control=True)
@@ -115,7 +139,7 @@ def arrive(operands, expects, relaxed):
     def run(warp, mask):
         order = warp.order
         for place, lanes in grouped(address(warp), mask):
-            barrier = find(warp, lanes, place)
+            barrier = find(warp, lanes, place, arrives=True)
             amounts = amount(warp)[lanes].tolist()
             write(warp, lanes, np.full(32, barrier.phase, U64))
             if barrier.block is not warp.block:

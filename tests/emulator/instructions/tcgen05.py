@@ -210,7 +210,7 @@ def commit(operands, group, multicast):
         order, places = warp.state(TensorOrder), [address(warp).item(lane)]
         if multicast:
             places = [in_rank(places[0], rank) for rank in ranks(receivers(warp).item(lane))]
-        barriers = [mbarriers.find(warp, ONLY[lane], place) for place in places]
+        barriers = [mbarriers.find(warp, ONLY[lane], x, True, for_engine=True) for x in places]
         order.check_issuer(lane)
         order.publish()
         clock, engine = warp.order.release(ONLY[lane]), order.engine("mma")

@@ -116,7 +116,10 @@ def load(operands, rank, early, multicast, late):
     paired = ".cta_group::2" in (early, late)
 
     def start(warp, lane, box, address, signalled):
-        block, barrier = shared_block(warp, address), mbarriers.find(warp, ONLY[lane], signalled)
+        block, barrier = (
+            shared_block(warp, address),
+            mbarriers.find(warp, ONLY[lane], signalled, for_engine=True),
+        )
         if barrier.block.rank >> paired != block.rank >> paired:
             raise Illegal(f"a copy into {block} can't signal {barrier}")
         units = box.shared_units(block.shared, address, 128 if rank else 16)
