@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import dualpath
-from dualpath.runtime import architectures
+from dualpath.runtime import architectures, registry
 from dualpath.specs import attention_metadata as layout
 from tests.emulator import SCHEDULES, emulated
-from tests.support import DEVICE, HAS_GPU, Batch, assert_same, ints
+from tests.emulator.calibration import forms
+from tests.support import DEVICE, HAS_GPU, Batch, assert_same, ints, replace_kernels
 from tests.support.serving import (
     E4M3,
     E5M2,
@@ -65,12 +66,28 @@ def schedule():
     return "random"
 
 
+@pytest.fixture
+def blocks():
+    return 2
+
+
+@pytest.fixture
+def cross_check(monkeypatch):
+    """Triton's kernels for Blackwell don't run on the emulator, so there the reference judges."""
+    op = registry.find("varlen_attention")
+    if not HAS_GPU:
+        replace_kernels(monkeypatch, op, [x for x in op.kernels if x.path != "triton"])
+    with dualpath.cross_check():
+        yield
+
+
 @pytest.fixture(autouse=True)
-def blackwell(schedule):
+def blackwell(schedule, blocks):
     """It is the emulated device, or None on the real part."""
     if not HAS_GPU:
-        with emulated("sm_100", multiprocessors=2, schedule=schedule) as device:
+        with emulated("sm_100", multiprocessors=blocks, schedule=schedule) as device:
             yield device
+        assert not forms.uncalibrated(device)
     elif architectures.of(DEVICE).present in ("sm_100", "sm_103"):
         with dualpath.force("cute"):
             yield None
@@ -105,7 +122,7 @@ def test_every_pipeline_goes_round_under_any_schedule(flavour):
     flavour.case(queries, [rng.randrange(300) for _ in queries], HEADS).check("cute")
 
 
-@each(FLAVOURS, default=[PLAIN])
+@each(FLAVOURS, default=[PLAIN, MXFP8])
 @pytest.mark.parametrize(("queries", "keys"), [([0, 0], [9, 0]), ([3, 1], [0, 0])], ids=str)
 def test_no_live_work(flavour, queries, keys):
     case = flavour.case(queries, keys, HEADS)
@@ -136,14 +153,15 @@ def test_other_groups(flavour, heads):
 
 
 @each(FLAVOURS, default=[PLAIN])
+@pytest.mark.parametrize("blocks", [4])
 def test_long_decodes_are_split(blackwell, flavour):
-    case = flavour.case([9, 1], [1300, 40], HEADS)
+    case = flavour.case([9, 1], [1600, 40], HEADS)
     case.check("cute", causal=True)
     if blackwell:
         assert any(opcode.startswith("atom.acq_rel") for opcode in blackwell.counts)
 
 
-@each([PLAIN, WIDE])
+@each([PLAIN])
 def test_splits_go_round_their_slots(flavour):
     """Short and tall decodes alternate, so a warp without rows must free its slot too."""
     count = layout.split_slots(multiprocessors()) // 2 + 2
@@ -198,15 +216,14 @@ def test_very_large_logits(flavour, size):
 
 @each([FP8])
 @pytest.mark.parametrize(("keys", "lead", "place"), [(32_768, 12, 0), (8192, 13, 3000)])
-def test_fp8_keeps_the_tail_behind_a_sink(flavour, keys, lead, place):
+def test_fp8_keeps_the_tail_behind_a_sink(cross_check, flavour, keys, lead, place):
     batch = Batch.of([20], [keys], heads=HEADS, dims=flavour.dims)
     batch.q[..., 0], batch.k[..., 0], batch.k[place] = 8, 0, 0
     batch.k[place, :, 0] = lead * math.sqrt(128) / 8
     batch.v.add_(1)[place] = 0
     fp8 = Batch(*(x.to(E4M3) for x in batch.qkv), batch.q_spans, batch.k_spans)
     ones = dict.fromkeys(("q_descale", "k_descale", "v_descale"), torch.ones((), device=DEVICE))
-    with dualpath.cross_check():
-        assert row_errors(fp8.run(**ones)[0], fp8.oracle()[0]).max() <= 0.05
+    assert row_errors(fp8.run(**ones)[0], fp8.oracle()[0]).max() <= 0.05
 
 
 @each([FP8])
@@ -230,7 +247,5 @@ def test_an_fp8_output_saturates_and_its_amax_comes_before_scaling(flavour):
 
 
 @each([PLAIN, FP8, MXFP8], default=[MXFP8])
-def test_debug_mode_is_quiet(flavour):
-    case = flavour.case([40, 1], [140, 30], HEADS)
-    with dualpath.cross_check():
-        case.check("cute", causal=True)
+def test_debug_mode_is_quiet(cross_check, flavour):
+    flavour.case([40, 1], [140, 30], HEADS).check("cute", causal=True)

@@ -65,9 +65,6 @@ class MmaWarp:
     memory: Int32  # The address of tensor memory.
 
     def run(self) -> None:
-        if self.block.config.microscaled:
-            with cute.arch.elect_one():
-                self._copy_scales(Int32(0), 1)
         self.block.work_tiles.for_each(self._process, Counts(Int32(0), Int32(0), Int32(0)))
 
     @cute.jit
@@ -151,6 +148,8 @@ class MmaWarp:
         if self.block.config.microscaled:
             with cute.arch.elect_one():
                 self._copy_scales(q.atom(count), q.tiles.panels)
+                # P's scales wait until now, or a block without work would end with a copy pending.
+                when(count == 0, lambda: self._copy_scales(Int32(0), 1))
 
     def _release_if(self, condition: Boolean, stages: Stages, count: Int32) -> None:
         when(condition, lambda: tcgen05.commit(stages.pipeline.empty_barrier(count)))
