@@ -19,7 +19,7 @@ from dualpath.triton_kernels.common import runtime
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 
 
-def _tool_output(tool, *arguments):
+def tool_output(tool, *arguments):
     command = [TOOLS / tool, *arguments]
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
@@ -39,8 +39,8 @@ def cute_kernel(build, sass=True):
         options = f"--keep-cubin --keep-ptx --dump-dir {folder}"
         host = str(cache.compile_kernel(build, options).ir_module)
         (cubin,), (ptx,) = (Path(folder).glob(f"*.{suffix}") for suffix in ("cubin", "ptx"))
-        usage = _tool_output("cuobjdump", "-res-usage", cubin)
-        code = _tool_output("nvdisasm", "-c", cubin) if sass else ptx.read_text()
+        usage = tool_output("cuobjdump", "-res-usage", cubin)
+        code = tool_output("nvdisasm", "-c", cubin) if sass else ptx.read_text()
     registers, stack = (list(map(int, re.findall(rf"{x}:(\d+)", usage))) for x in ("REG", "STACK"))
     shared = [size for function in host.split("llvm.func ") for size in _shared_bytes(function)]
     assert len(shared) == len(registers)
