@@ -66,4 +66,3 @@ def keep_registers(cubin, folder):
     usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     counts = {name: int(n) for name, n in re.findall(r"Function (\S+):\s+REG:(\d+)", usage)}
     (folder / REGISTERS).write_text(json.dumps(counts))
-    cubin.unlink()

@@ -84,6 +84,12 @@ def attention(flavour, heads):
     case.check("cute", window=(150, 0))
 
 
+def short_attention(flavour, heads):
+    """With one key tile or none for each work tile, the producers run as far ahead as they may."""
+    queries, keys = [800 // heads[0], *[1] * 11], [20, *[0] * 9, 9, 9]
+    flavour.case(queries, keys, heads).check("cute", window=(150, 800))
+
+
 def split_attention(flavour, heads):
     """With only three slots for four KV splits, the last one waits for the first one's slot."""
     with mock.patch.object(attention_metadata, "split_slots", lambda _: 3):
@@ -96,8 +102,9 @@ def many_sequences():
     Batch.of([140, *empty, 1], [140, *empty, 1030], heads=(2, 1)).check(causal=True)
 
 
-def attention_backward(dims, heads=(2, 1), deterministic=False):
-    batch = Batch.of([150, 0, 9, 70], [140, 5, 30, 270], heads=heads, dims=dims)
+def attention_backward(dims, heads=(2, 1), deterministic=False, short=False):
+    lengths = ([3, *[0] * 6], [5] * 7) if short else ([150, 0, 9, 70], [140, 5, 30, 270])
+    batch = Batch.of(*lengths, heads=heads, dims=dims)
     with dualpath.force("reference"):
         out, lse = batch.run(causal=True)
     dout, dlse = upstream = batch.upstream(with_lse=True)
@@ -171,7 +178,9 @@ def _on(gpus, name, check, *arguments, multiprocessors=2, **options):
 def _attention(gpus, flavour, heads=(2, 1)):
     name = f"attention {flavour}"
     whole = _on(gpus, name, attention, flavour, heads, multiprocessors=1)
-    return whole | _on(gpus, f"{name} split", split_attention, flavour, heads, multiprocessors=5)
+    short = _on(gpus, f"{name} short", short_attention, flavour, heads, multiprocessors=1)
+    split = _on(gpus, f"{name} split", split_attention, flavour, heads, multiprocessors=5)
+    return whole | short | split
 
 
 _SMALL = Flavour(BF16, (64, 64))
@@ -193,12 +202,20 @@ CASES = {
     **_attention([103], serving.FP8, heads=(4, 1)),
     **_on([90], "many sequences", many_sequences, multiprocessors=4),
     **_on([90], "attention backward 64", attention_backward, (64, 64)),
+    **_on(
+        [90],
+        "attention backward 64 short",
+        attention_backward,
+        (64, 64),
+        short=True,
+        multiprocessors=1,
+    ),
     **_on([90], "attention backward 128", attention_backward, (128, 128), deterministic=True),
     **_on([90], "attention backward 256", attention_backward, (256, 256), heads=(1, 1)),
     **_on([90], "merge", merge),
     **_on([80], "gemm bf16", gemm, "rows", _MANY, 200),
     **_on([90], "gemm bf16", gemm, "rows", _EVERY_WIDTH, 136),
-    **_on([90], "gemm bf16 small", gemm, "rows", [250, 9, 130, 3, 250, 1, 260, 9], 64),
+    **_on([90], "gemm bf16 short", gemm, "rows", [250, 9, 130, 3, 250, 1, 260, 9], 64),
     **_on((90, 120), "gemm bf16 few", gemm, "columns", _FEW, 328, multiprocessors=1),
     **_on((90, 120), "gemm fp8", gemm, SQUARES, _MANY, 384),
     **_on((90, 120), "gemm mxfp8 few", gemm, MXFP8(), _FEW, 288, multiprocessors=1),

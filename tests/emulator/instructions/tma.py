@@ -20,8 +20,6 @@ from tests.emulator.lanes import (
     U32,
     active,
     is_uniform,
-    narrowed,
-    to_bits,
 )
 from tests.emulator.memory import OFFSET, RANK_SHIFT, WINDOW_SHIFT, WINDOWS, swizzled
 from tests.emulator.ordering import GENERIC, GLOBAL_PROXY, SHARED_PROXY, Operation
@@ -166,11 +164,11 @@ def in_rank(address, rank):
 
 
 class _Issuer:
-    """Lanes that start bulk stores together, with the time of the last store at each commit."""
+    """A lane that starts bulk stores, with the time of its last one at each commit."""
 
-    def __init__(self, warp, lanes):
-        self.lanes, self.latest, self.groups = lanes, 0, []
-        name = f"of warp {warp.index}, lanes {to_bits(lanes):#x}"
+    def __init__(self, warp, lane):
+        self.latest, self.groups = 0, []
+        name = f"of warp {warp.index}, lane {lane}"
         self.engines = [warp.block.engine((f"a bulk store's {x}", name)) for x in ("read", "write")]
 
 
@@ -178,10 +176,8 @@ class _Stores(dict):
     def __init__(self, warp):
         self.warp = warp
 
-    def by(self, lanes):
-        if lanes.tobytes() not in self:
-            self[lanes.tobytes()] = _Issuer(self.warp, lanes)
-        return self[lanes.tobytes()]
+    def __missing__(self, lane):
+        return self.setdefault(lane, _Issuer(self.warp, lane))
 
 
 @instruction(
@@ -191,14 +187,14 @@ class _Stores(dict):
 def store(operands, rank=None, adds=None):
     """The bytes move at once. Their stamps make any access before the wait a race.
 
-    The DSL has a whole warp issue the same tensor store, which counts as one.
+    The DSL has a whole warp issue the same tensor store. That counts as one, by its first lane.
     """
     inputs = operands.readers(ptx.split(operands[0][1:-1])[1], S32) if rank else []
     find = _tensor_box(operands, operands[0], False) if rank else _plain_box(operands, operands[0])
     source = operands.address(operands[1])
 
-    def start(warp, lanes):
-        block, lane, issuer = warp.block, lanes.argmax(), warp.state(_Stores).by(lanes)
+    def start(warp, lane):
+        block, issuer = warp.block, warp.state(_Stores)[lane]
         box, strict = find(warp, lane), warp.grid.strict
         units = box.shared_units(block.shared, source(warp).item(lane), 128 if rank else 16)
         units = units[box.inside]
@@ -218,8 +214,8 @@ def store(operands, rank=None, adds=None):
 
     def run(warp, mask):
         same = rank and all(is_uniform(read(warp)[mask]) for read in (source, *inputs))
-        for lanes in [mask] if same else [ONLY[lane] for lane in active(mask)]:
-            start(warp, lanes)
+        for lane in active(mask)[: 1 if same else None]:
+            start(warp, lane)
 
     return run
 
@@ -227,8 +223,8 @@ def store(operands, rank=None, adds=None):
 @instruction(r"cp.async.bulk.commit_group", control=True)
 def commit_group(operands):
     def run(warp, mask):
-        for issuer in warp.state(_Stores).values():
-            if narrowed(issuer.lanes, mask) is issuer.lanes:
+        for lane, issuer in warp.state(_Stores).items():
+            if mask[lane]:
                 issuer.groups.append(issuer.latest)
 
     return run
@@ -239,11 +235,10 @@ def wait_group(operands, only_reads):
     left_pending = integer(operands[0])
 
     def run(warp, mask):
-        for issuer in warp.state(_Stores).values():
-            waiting = narrowed(issuer.lanes, mask)
-            if waiting is not None and len(issuer.groups) > left_pending:
+        for lane, issuer in warp.state(_Stores).items():
+            if mask[lane] and len(issuer.groups) > left_pending:
                 for engine in issuer.engines[: 1 if only_reads else 2]:
-                    warp.order.complete(waiting, engine, issuer.groups[-1 - left_pending])
+                    warp.order.complete(ONLY[lane], engine, issuer.groups[-1 - left_pending])
 
     return run
 
