@@ -85,9 +85,9 @@ def attention(flavour, heads):
 
 
 def short_attention(flavour, heads):
-    """With one key tile or none for each work tile, the producers run as far ahead as they may."""
-    queries, keys = [800 // heads[0], *[1] * 11], [20, *[0] * 9, 9, 9]
-    flavour.case(queries, keys, heads).check("cute", window=(150, 800))
+    """Nearly all work tiles have one key tile or none, so the producers run far ahead."""
+    queries, keys = [800 // heads[0], *[1] * 11], [20, *[0] * 9, 9, 660]
+    flavour.case(queries, keys, heads).check("cute")
 
 
 def split_attention(flavour, heads):
@@ -122,7 +122,7 @@ def merge():
 
 
 def gemm(weights, sizes, depth):
-    Problem.of(sizes, depth, 136, weights).check()
+    Problem.of(sizes, depth, 200, weights).check()
 
 
 def weight_gradient():
@@ -149,10 +149,10 @@ def quantize_every_pattern(fmt):
         dualpath.quantize(x, fmt, **({"amax": torch.tensor(64.0)} if fmt == NVFP4() else {}))
 
 
-def quantize_groups(fmt):
+def quantize_groups(fmt, **given):
     with _against_reference():
         sizes = ints([130, 0, 17])
-        dualpath.quantize(coarse(160, 144), fmt, group_sizes=sizes, **random_state(fmt))
+        dualpath.quantize(coarse(160, 144), fmt, group_sizes=sizes, **random_state(fmt), **given)
 
 
 def activations():
@@ -213,11 +213,13 @@ CASES = {
     **_on([90], "attention backward 128", attention_backward, (128, 128), deterministic=True),
     **_on([90], "attention backward 256", attention_backward, (256, 256), heads=(1, 1)),
     **_on([90], "merge", merge),
-    **_on([80], "gemm bf16", gemm, "rows", _MANY, 200),
+    **_on([80], "gemm bf16", gemm, "rows", [40, 0, 128, 90, 9], 136),
     **_on([90], "gemm bf16", gemm, "rows", _EVERY_WIDTH, 136),
     **_on([90], "gemm bf16 short", gemm, "rows", [250, 9, 130, 3, 250, 1, 260, 9], 64),
     **_on((90, 120), "gemm bf16 few", gemm, "columns", _FEW, 328, multiprocessors=1),
     **_on((90, 120), "gemm fp8", gemm, SQUARES, _MANY, 384),
+    **_on([90], "gemm fp8 short", gemm, SQUARES, [250, 9, 130, 3, 250, 1, 260, 9], 128),
+    **_on([90], "gemm mxfp8 few short", gemm, MXFP8(), [5, 20, 1] * 3, 32, multiprocessors=1),
     **_on((90, 120), "gemm mxfp8 few", gemm, MXFP8(), _FEW, 288, multiprocessors=1),
     **_on((80, 90), "gemm nvfp4", gemm, NVFP4(swizzle=True), _MANY, 160),
     **_on((90, 120), "weight gradient", weight_gradient),
@@ -231,6 +233,7 @@ CASES = {
     **_on((100, 120), "block fp8", quantize, BlockFP8(columnwise=True)),
     **_on((100, 120), "mxfp8 groups", quantize_groups, BOTH),
     **_on((100, 120), "nvfp4 groups", quantize_groups, GRADIENT),
+    **_on([100], "nvfp4 groups with amax", quantize_groups, GRADIENT, amax=torch.full((2, 3), 9.0)),
     **_on((100, 120), "activations", activations),
     **_on((90, 100, 120), "sequences", quantize_sequences),
 }

@@ -98,15 +98,14 @@ def _sources(text):
     """The source of each line, which counts from 1.
 
     Our inline assembly is put down to the entry point, so it keeps the source of what precedes it.
-    The DSL's gets a location for each of its own lines, of which only the first is real.
+    Locations within any inline assembly only count its lines.
     """
     files, sources = dict(_FILE.findall(text)), [None]
-    in_assembly = located = False
+    in_assembly = False
     for line in text.split("\n"):
         if line.endswith(" inline asm"):
-            in_assembly, located = "begin" in line, False
-        found = not located and _LOCATION.match(line)
-        located = located or (in_assembly and bool(found))
+            in_assembly = "begin" in line
+        found = not in_assembly and _LOCATION.match(line)
         is_real = found and found[2] != "0" and not files[found[1]].endswith("jit/entry.py")
         sources.append((files[found[1]], int(found[2])) if is_real else sources[-1])
     return sources
