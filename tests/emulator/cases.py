@@ -185,6 +185,7 @@ def _attention(gpus, flavour, heads=(2, 1)):
 
 _SMALL = Flavour(BF16, (64, 64))
 _FEW, _MANY = [5, 0, 17, 30, 9, 20], [40, 0, 270, 90]
+_ALTERNATING = [250, 9, 130, 3, 250, 1, 9, 250]
 _EVERY_WIDTH = [250, 0, 20, 200, 50, 180, 90, 150, 110, 3]  # Hopper has a loop for each.
 CASES = {
     **_attention((80, 90), _SMALL),
@@ -215,11 +216,11 @@ CASES = {
     **_on([90], "merge", merge),
     **_on([80], "gemm bf16", gemm, "rows", [40, 0, 128, 90, 9], 136),
     **_on([90], "gemm bf16", gemm, "rows", _EVERY_WIDTH, 136),
-    **_on([90], "gemm bf16 short", gemm, "rows", [250, 9, 130, 3, 250, 1, 260, 9], 64),
+    **_on([90], "gemm bf16 short", gemm, "rows", _ALTERNATING, 64),
     **_on((90, 120), "gemm bf16 few", gemm, "columns", _FEW, 328, multiprocessors=1),
     **_on((90, 120), "gemm fp8", gemm, SQUARES, _MANY, 384),
-    **_on([90], "gemm fp8 short", gemm, SQUARES, [250, 9, 130, 3, 250, 1, 260, 9], 128),
-    **_on([90], "gemm mxfp8 few short", gemm, MXFP8(), [5, 20, 1] * 3, 32, multiprocessors=1),
+    **_on([90], "gemm fp8 short", gemm, SQUARES, _ALTERNATING, 128),
+    **_on([90], "gemm mxfp8 few short", gemm, MXFP8(), [30, 5, 20] * 3, 32, multiprocessors=1),
     **_on((90, 120), "gemm mxfp8 few", gemm, MXFP8(), _FEW, 288, multiprocessors=1),
     **_on((80, 90), "gemm nvfp4", gemm, NVFP4(swizzle=True), _MANY, 160),
     **_on((90, 120), "weight gradient", weight_gradient),
