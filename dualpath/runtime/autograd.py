@@ -74,7 +74,7 @@ def no_second_derivative(name: str) -> Callable[..., NoReturn]:
     return backward
 
 
-class _Node(torch.autograd.Function):
+class _Node(torch_private.SingleLevelFunction):
     """The kernels have already run. Applying this only makes it their outputs' `grad_fn`."""
 
     @staticmethod
@@ -98,7 +98,8 @@ class _Node(torch.autograd.Function):
 @functools.cache
 def _attach(op: AnyOp) -> Callable[..., None]:
     """Each op has a subclass of its own, whose name shows in `grad_fn` and in profiles."""
-    apply = torch_private.bare_apply(type(op.name.title().replace("_", ""), (_Node,), {}))
+    node: Any = type(op.name.title().replace("_", ""), (_Node,), {})
+    apply = node.apply
 
     def attach(*arguments: Any) -> None:
         apply(*arguments)

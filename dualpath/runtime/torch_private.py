@@ -43,9 +43,10 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without the Python wrapper that routes it through `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
+    """An autograd function whose `apply` is not routed through `torch.func`."""
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
 @contextlib.contextmanager

@@ -351,3 +351,12 @@ def test_a_program_exported_for_inference_can_be_trained():
     assert_same(
         by_autograd(torch.export.export(Attend(), (x,)).module(), x), by_autograd(Attend(), x)
     )
+
+
+def test_compiled_autograd_runs_an_eager_calls_backward():
+    x = normal(4, 64).requires_grad_()
+    (expected,) = torch.autograd.grad(dualpath.activation(x, "silu").sum(), x)
+    loss = dualpath.activation(x, "silu").sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    assert_same(x.grad, expected)
