@@ -7,11 +7,15 @@ import pytest
 import torch
 
 import dualpath
+from dualpath import dispatch
+from dualpath.integrations.transformers import register
+from dualpath.ops.attention.workloads import WORKLOADS
 from dualpath.runtime import architectures, registry
 from dualpath.specs import attention_metadata as layout
+from dualpath.verify import crosscheck
 from tests.emulator import SCHEDULES, emulated
 from tests.emulator.calibration import forms
-from tests.support import DEVICE, HAS_GPU, Batch, assert_same, ints, replace_kernels
+from tests.support import DEVICE, HAS_GPU, ROOT, Batch, assert_same, hub, ints, replace_kernels
 from tests.support.serving import (
     E4M3,
     E5M2,
@@ -249,3 +253,29 @@ def test_an_fp8_output_saturates_and_its_amax_comes_before_scaling(flavour):
 @each([PLAIN, FP8, MXFP8], default=[MXFP8])
 def test_debug_mode_is_quiet(cross_check, flavour):
     flavour.case([40, 1], [140, 30], HEADS).check("cute", causal=True)
+
+
+@each([PLAIN, FP8._replace(page_size=256), MXFP8])
+@pytest.mark.parametrize("name", WORKLOADS.makers)
+def test_it_passes_the_workloads_of_its_first_use_check(flavour, name):
+    op, arch = registry.find("varlen_attention"), architectures.of(DEVICE)
+    given = dispatch.prepare(op, **flavour.case([1], [1], HEADS).given)
+    call = WORKLOADS.makers[name](given, arch)
+    ours, theirs = (
+        crosscheck.result_of(op, arch, op.isolate(call), kernel)
+        for kernel in (*(x for x in op.kernels if x.name == KERNEL), op.reference)
+    )
+    assert crosscheck.mismatch(op, arch, call, ours, theirs, {}) is None
+
+
+@pytest.mark.emulator
+def test_debug_mode_is_quiet_on_a_pretrained_model(cross_check):
+    transformers, load = pytest.importorskip("transformers"), hub.fetch("distilbert/distilgpt2")
+    register()
+    options = {"attn_implementation": "dualpath", "dtype": BF16}
+    model = load(transformers.AutoModel, **options).to(DEVICE)
+    words = " ".join((ROOT / "LICENSE").read_text().split())
+    tokens, seen = load(transformers.AutoTokenizer)(words)["input_ids"][:140], []
+    with torch.no_grad(), dispatch.watching(lambda op, _: seen.append(op.name)):
+        assert model(ints([tokens]).long()).last_hidden_state.isfinite().all()
+    assert len(seen) == model.config.n_layer
