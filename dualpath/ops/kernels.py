@@ -24,7 +24,7 @@ ON_WARP_MMA_GPUS = dict.fromkeys((AMPERE, ADA, BLACKWELL_RTX), Evidence.PLAYED)
 OF_QUANTIZERS = {
     **ON_HOPPER,
     **dict.fromkeys((AMPERE, ADA), Evidence.PLAYED),
-    **dict.fromkeys((BLACKWELL, BLACKWELL_RTX), Evidence.COMPILED),
+    **dict.fromkeys((BLACKWELL, BLACKWELL_RTX), Evidence.EMULATED),
 }
 _OF_TRITON = {**ON_HOPPER, **ON_WARP_MMA_GPUS, BLACKWELL: Evidence.PLAYED, AMD: Evidence.COMPILED}
 

@@ -72,7 +72,7 @@ def _row(name, device, folder):
     registers, spilled = (max(map(int, column)) for column in zip(*usage, strict=True))
     loop = softmax_loop(tool_output("nvdisasm", "-c", cubin))
     ptx = (folder / builds.PTX).read_text()
-    counted = re.search(r"tcgen05.alloc\S+ \[.*\], (\S+);", ptx)[1]
+    counted = re.search(r"tcgen05.alloc\S+\s+\[.*\],\s*(\S+);", ptx)[1]
     columns = re.search(rf"mov\S+\s+{counted}, (\d+);", ptx)[1] if "%" in counted else counted
     sizes = launch.block[0] // 32, registers, spilled, round(launch.shared_bytes / 1024), columns
     return [name, *map(str, (*sizes, len(loop), loop.count("MUFU.EX2")))]

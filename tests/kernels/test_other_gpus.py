@@ -110,7 +110,7 @@ def test_the_support_table_is_what_dispatch_does():
         unplayable = gpu == "gfx942" or (kernel == "cute" and arch.converts_microscaling)
         possible = {"N"} if gpu == "sm_90" else {"C"} if unplayable else {"H"}
         if chosen.path == "cute" and (unplayable or kernel == "cute_sm100"):
-            possible = {"C", "E"}
+            possible = {"E"}
         assert evidence in possible, (name, gpu)
         (entry,) = (each for each in op.kernels if each.name == chosen.kernel)
         assert entry.evidence[arch.family].value == evidence, (name, gpu)
