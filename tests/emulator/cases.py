@@ -220,7 +220,7 @@ CASES = {
     **_on((90, 120), "gemm bf16 few", gemm, "columns", _FEW, 328, multiprocessors=1),
     **_on((90, 120), "gemm fp8", gemm, SQUARES, _MANY, 384),
     **_on([90], "gemm fp8 short", gemm, SQUARES, _ALTERNATING, 128),
-    **_on([90], "gemm mxfp8 few short", gemm, MXFP8(), [30, 5, 20] * 3, 32, multiprocessors=1),
+    **_on([90], "gemm mxfp8 few short", gemm, MXFP8(), [5, 20, 1] * 3, 32, multiprocessors=1),
     **_on((90, 120), "gemm mxfp8 few", gemm, MXFP8(), _FEW, 288, multiprocessors=1),
     **_on((80, 90), "gemm nvfp4", gemm, NVFP4(swizzle=True), _MANY, 160),
     **_on((90, 120), "weight gradient", weight_gradient),

@@ -2,9 +2,13 @@
 
 import pytest
 
-from tests.emulator import SCHEDULES
+from dualpath import dispatch
+from dualpath.runtime import architectures, registry
+from tests.emulator import SCHEDULES, builds, ptx
 from tests.emulator.calibration import forms
 from tests.emulator.cases import CASES, WITHOUT_GPU, sliced
+from tests.support import offline
+from tests.support.kernel_families import CALLS
 
 pytestmark = WITHOUT_GPU
 
@@ -35,3 +39,19 @@ def test_case(name, schedule):
     if name.endswith("every pattern"):
         conversion = "ue8m0x2" if "mxfp8" in name else "e2m1x2"
         assert any(conversion in opcode for opcode in device.counts)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("gpu", ["sm_90", "sm_100"])
+def test_line_information_changes_no_instruction(gpu):
+    (name, given), arch = CALLS["attention 64"], architectures.named(gpu)
+    op = registry.find(name)
+    call = dispatch.prepare(op, **given)
+    kernel = next(x for x in op.kernels if x.is_listed(arch) and not x.objections(arch, call))
+    build = kernel.build(arch, call)
+    texts = offline.cute_kernel(build, sass=False).code, (builds.of(build) / builds.PTX).read_text()
+    shipped, emulated = (
+        [x[:3] for function in ptx.parse(text).values() for x in function.statements]
+        for text in texts
+    )
+    assert shipped == emulated

@@ -76,6 +76,7 @@ MUTATED = {
     "sm_90 gemm mxfp8 few": [
         _SENT_TILE,
         Left(_WARP, 1, "The weights' warp synchronises again before it lets the ring wrap."),
+        Left("cp.async.bulk.wait_group", 2, "It is in a block's last store, so no write follows."),
     ],
     "sm_100 mxfp8": [],
     "sm_100 block fp8": [],

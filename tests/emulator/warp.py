@@ -110,7 +110,8 @@ class Warp:
             self.strand.mask = self.strand.mask & ~mask
         if not self.strands:
             for state in self._states.values():
-                getattr(state, "check_exit", bool)()
+                if hasattr(state, "check_exit"):
+                    state.check_exit()
             self.block.retire(self)
 
     def run(self, budget):

@@ -8,7 +8,6 @@ from tests.emulator.decoding import instruction, integer
 from tests.emulator.lanes import DTYPES, LANES, S32, U8, U32, U64, UNSIGNED
 
 _INTEGER = r"(?P<kind>[us](?:16|32|64))"
-_BITS = r"(?P<kind>b(?:16|32|64))"
 
 
 def _quotient(x, y):
