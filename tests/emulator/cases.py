@@ -86,7 +86,7 @@ def attention(flavour, heads):
 
 def short_attention(flavour, heads):
     """Nearly all work tiles have one key tile or none, so the producers run far ahead."""
-    queries, keys = [800 // heads[0], *[1] * 11], [20, *[0] * 9, 9, 660]
+    queries, keys = [800 // heads[0], *[1] * 12], [20, *[0] * 9, 9, 9, 660]
     flavour.case(queries, keys, heads).check("cute")
 
 
