@@ -1,5 +1,6 @@
 """Long keys are split among blocks, on the device."""
 
+import gc
 import random
 
 import pytest
@@ -170,6 +171,7 @@ def test_workspace_is_bounded_by_the_gpu(kernel_path, deterministic):
         table = case.given["page_table"]
         case.given["page_table"] = torch.nn.functional.pad(table, (0, room // 64 - table.shape[1]))
         out = torch.empty_like(case.given["q"])
+        gc.collect()  # Or garbage that is freed during the call would hide its workspace.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         dualpath.varlen_attention(**case.given, out=out, deterministic=deterministic)

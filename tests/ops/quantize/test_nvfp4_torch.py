@@ -139,15 +139,16 @@ def test_last_group_of_a_huge_tensor(kernel_path, shape):
         """The input is freed at once, so that the test fits a 24 GB card."""
         x = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_()
         x[-128:] = tail
-        return dualpath.quantize(x, fmt, **options)
+        quantized = dualpath.quantize(x, fmt, **options)
+        del x
+        torch.cuda.empty_cache()  # Or a small tensor would take a part of its block, and pin it.
+        return quantized
 
     for fmt in (GRADIENT, STRIPS):
         state = random_state(fmt)
         whole = quantize_whole(fmt, group_sizes=ints([shape[0] - 128, 128]), **state)
         alone = dualpath.quantize(tail, fmt, group_sizes=ints([0, 128]), **state)
-        torch.cuda.empty_cache()
         assert_same_bits(whole.split()[1], alone.split()[1])
-        torch.cuda.empty_cache()
         decoded = dualpath.dequantize(whole, columnwise=True)[-128:].clone()
         assert_same_bits(decoded, dualpath.dequantize(alone, columnwise=True))
         del whole
