@@ -1,6 +1,6 @@
 """A forward kernel's TMA descriptors, and where the boxes of a key tile lie."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
@@ -12,6 +12,8 @@ from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.common.tma import Box, Place
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.panels import Descriptor
+
+Places = Callable[[Int32], Place]  # It gives the place of a tile's box, by that box's number.
 
 
 class Boxes(NamedTuple):
@@ -55,16 +57,15 @@ def describe(boxes: Boxes, args: Arguments, table: PageTable | None) -> Descript
 
 def key_places(
     work: WorkTile, first: Int32, table: PageTable, page_rows: int, boxes: int
-) -> Iterable[Place]:
+) -> Places:
     """Returns the boxes of the key tile that starts at `first`. `page_rows` is 0 without pages."""
     if page_rows:
         return _paged_places(work, first, table, page_rows, boxes)
-    return [Place(work.entry, work.k_row + first, work.keys - first, work.kv_head)]
+    whole = Place(work.entry, work.k_row + first, work.keys - first, work.kv_head)
+    return lambda _: whole
 
 
-def _paged_places(
-    work: WorkTile, first: Int32, table: PageTable, rows: int, boxes: int
-) -> Iterator[Place]:
+def _paged_places(work: WorkTile, first: Int32, table: PageTable, rows: int, boxes: int) -> Places:
     """Boxes past the last key repeat the last live one. The mask hides them."""
     last = (work.keys - 1) & -rows
     address = table.first_row.address + Int64(work.sequence) * table.row_bytes
@@ -74,9 +75,9 @@ def _paged_places(
     )
     pages = Int32(cutlass.min(cutlass.max(entry, Int64(0)), Int64(table.pages - 1)))
 
-    def place(box: int) -> Place:
+    def place(box: Int32) -> Place:
         key = cutlass.min(first + box * rows, last)
         row = (work.k_row + key) & ((Int32(1) << table.page_bits) - 1)
         return Place(cute.arch.shuffle_sync(pages, box), row, work.keys - key, work.kv_head)
 
-    return map(place, range(boxes))
+    return place

@@ -25,7 +25,7 @@ from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.common.panels import ROW_BYTES, chunk_offset
 
-_MERGED_AT_ONCE = 64  # Features. More would spill.
+_MERGED_AT_ONCE = 32  # Features. More would spill.
 
 
 class Features(NamedTuple):

@@ -8,7 +8,7 @@ from cutlass import Boolean, Int32, cute
 from dualpath.cute_kernels.attention.common.metadata import Metadata
 from dualpath.cute_kernels.attention.common.scheduler import Cursor, TileScheduler, WorkTile, claim
 from dualpath.cute_kernels.attention.common.tma import Place, Tiles
-from dualpath.cute_kernels.attention.common.tma_operands import key_places
+from dualpath.cute_kernels.attention.common.tma_operands import Places, key_places
 from dualpath.cute_kernels.attention.sm100 import scales
 from dualpath.cute_kernels.attention.sm100.block import Block, Stages
 from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
@@ -18,12 +18,19 @@ from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
 _CLAIM_AHEAD_TILES = 2
 
 
+@cute.jit
+def _for_each_box(boxes: cutlass.Constexpr, action: cutlass.Constexpr) -> None:
+    """Unrolled, the addresses of small pages' boxes would spill."""
+    for box in cutlass.range(boxes, unroll=1):
+        action(box)
+
+
 def _fill(
     block: Block,
     stages: Stages,
     tiles: Tiles,
     count: Int32,
-    places: Sequence[Place],
+    places: Places,
     panels: Sequence[Int32],
     atoms: Sequence[scales.Atom],
 ) -> None:
@@ -31,9 +38,9 @@ def _fill(
     pipeline.producer_acquire(count)
     if atoms:
         scales.store(block, stages.atom(count), atoms)
-    pipeline.producer_expect_tx(count, len(places) * len(panels) * tiles.copy_box.bytes)
-    for box_index, place in enumerate(places):
-        tiles.copy_in(pipeline.full_barrier(count), pipeline.stage(count), place, box_index, panels)
+    pipeline.producer_expect_tx(count, tiles.stack * len(panels) * tiles.copy_box.bytes)
+    barrier, stage = pipeline.full_barrier(count), pipeline.stage(count)
+    _for_each_box(tiles.stack, lambda box: tiles.copy_in(barrier, stage, places(box), box, panels))
 
 
 def _q_place(block: Block, work: WorkTile, warpgroup: Int32) -> Place:
@@ -48,7 +55,8 @@ def _prefetch_queries(block: Block, work: WorkTile, warpgroup: Int32) -> None:
 
 def _load_queries(block: Block, work: WorkTile, warpgroup: Int32, count: Int32) -> None:
     atoms = scales.of_queries(block, work) if block.config.microscaled else []
-    source = (count, [_q_place(block, work, warpgroup)], range(block.config.panels), atoms)
+    place = _q_place(block, work, warpgroup)
+    source = (count, lambda _: place, range(block.config.panels), atoms)
     block.by_pack(
         work,
         lambda: _fill(block, block.q, block.q.tiles, *source),
@@ -93,27 +101,26 @@ def schedule_and_load_queries(block: Block) -> None:
         work_count += 1
 
 
-def _places(block: Block, work: WorkTile, key: Int32) -> list[Place]:
+def _places(block: Block, work: WorkTile, key: Int32) -> Places:
     table, boxes = block.serving.table, block.k.tiles.stack
-    return list(key_places(work, key, table, block.config.page_rows, boxes))
+    return key_places(work, key, table, block.config.page_rows, boxes)
 
 
 def _load_key_tile(block: Block, work: WorkTile, key: Int32, count: Int32) -> None:
     atoms = scales.of_keys(block, work, key) if block.config.microscaled else []
-    places = _places(block, work, key)
     for i, panels in enumerate(block.config.k_chunks):
-        _fill(block, block.k, block.k.tiles, count + i, places, panels, atoms)
+        _fill(block, block.k, block.k.tiles, count + i, _places(block, work, key), panels, atoms)
 
 
 def _load_value_tile(
     block: Block, work: WorkTile, key: Int32, value_pass: Int32, count: Int32
 ) -> None:
-    config, places = block.config, _places(block, work, key)
+    config = block.config
     for i in range(config.slices_per_pass):
         first = block.first_panel_v(value_pass * config.slices_per_pass + i)
         atoms = scales.of_values(block, work, key, first) if config.microscaled else []
         panels = [first + panel for panel in range(config.slice_panels)]
-        _fill(block, block.v, block.v.tiles, count + i, places, panels, atoms)
+        _fill(block, block.v, block.v.tiles, count + i, _places(block, work, key), panels, atoms)
 
 
 @cute.jit

@@ -86,7 +86,7 @@ def _load_tile(block: Block, kv: KVStages, work: WorkTile, key: Int32, count: In
     places = key_places(work, key, block.serving.table, block.config.page_rows, tiles.stack)
     pipeline.producer_acquire(count)
     pipeline.producer_expect_tx(count, kv.live_panels * tiles.panel_bytes)
-    for box_index, place in enumerate(places):
+    for box_index, place in enumerate(map(places, range(tiles.stack))):
         panels = range(kv.live_panels)
         tiles.copy_in(pipeline.full_barrier(count), pipeline.stage(count), place, box_index, panels)
 
