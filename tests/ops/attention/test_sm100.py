@@ -15,7 +15,17 @@ from dualpath.specs import attention_metadata as layout
 from dualpath.verify import crosscheck
 from tests.emulator import SCHEDULES, emulated
 from tests.emulator.calibration import forms
-from tests.support import DEVICE, HAS_GPU, ROOT, Batch, assert_same, hub, ints, replace_kernels
+from tests.support import (
+    DEVICE,
+    HAS_GPU,
+    ROOT,
+    Batch,
+    assert_same,
+    hub,
+    ints,
+    plant,
+    replace_kernels,
+)
 from tests.support.serving import (
     E4M3,
     E5M2,
@@ -253,6 +263,15 @@ def test_an_fp8_output_saturates_and_its_amax_comes_before_scaling(flavour):
 @each([PLAIN, FP8, MXFP8], default=[MXFP8])
 def test_debug_mode_is_quiet(cross_check, flavour):
     flavour.case([40, 1], [140, 30], HEADS).check("cute", causal=True)
+
+
+@each([PLAIN, FP8._replace(page_size=256), MXFP8], default=[PLAIN, MXFP8])
+def test_debug_mode_catches_one_wrong_row(monkeypatch, cross_check, flavour):
+    """The error is the least that the docs promise to catch."""
+    error = 0.15 if flavour.dtype.itemsize == 1 else 0.02
+    plant(monkeypatch, "cute", lambda outputs: outputs.out[7, 2].mul_(1 + error))
+    with pytest.raises(dualpath.CrossCheckError, match=rf"(?s){KERNEL}.*\nout: 1 of"):
+        flavour.case([9], [140], HEADS).run()
 
 
 @each([PLAIN, FP8._replace(page_size=256), MXFP8])
