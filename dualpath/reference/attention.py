@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dualpath.reference import sequence_scales, widest_dtype
+from dualpath.reference import dropout, sequence_scales, widest_dtype
 from dualpath.reference.spans import spans
 from dualpath.runtime.architectures import Architecture
 from dualpath.specs.attention import AttentionCall, AttentionOutputs
+from dualpath.specs.dropout import rate
 
 _SCORES_AT_ONCE = 1 << 25
 _QUERIES_AT_ONCE = 512  # With more, a narrow window would mask most of a chunk's scores.
@@ -37,7 +38,9 @@ class Chunk(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    diagonal: int  # The first query's diagonal, counted from the first of these keys.
+    sequence: Sequence
+    queries: Tensor  # These two are positions within the sequence.
+    keys: Tensor
 
 
 def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
@@ -58,7 +61,10 @@ def compute(call: AttentionCall, outputs: AttentionOutputs, dtype: torch.dtype) 
         logits, visible = logits_of(call, chunk)
         sinks = sinks_of(call, dtype).expand(logits.shape[:2])[..., None]
         logits = torch.cat([logits.where(visible, -math.inf), sinks], -1)
-        result = weighted_sum(logits.softmax(-1)[..., :-1].where(visible, 0), chunk.v)
+        probs = logits.softmax(-1)[..., :-1].where(visible, 0)
+        if call.dropout:
+            probs *= dropout_factors(call, chunk.sequence, chunk.queries, chunk.keys, dtype)
+        result = weighted_sum(probs, chunk.v)
         if amax is not None and result.numel():
             amax.clamp_(min=result.abs().nan_to_num(0, math.inf).max())
         if call.out_scale is not None:
@@ -90,17 +96,36 @@ def chunks(call: AttentionCall, dtype: torch.dtype) -> Iterator[Chunk]:
         most_keys = min(sequence.keys, _QUERIES_AT_ONCE + call.left + call.right)
         step = max(1, min(_SCORES_AT_ONCE // max(1, most_keys * q.shape[1]), _QUERIES_AT_ONCE))
         for first in range(0, sequence.queries, step):
-            end, diagonal = min(first + step, sequence.queries), first + sequence.diagonal
-            k_first = min(max(diagonal - call.left, 0), sequence.keys)
-            k_end = min(max(end + sequence.diagonal + call.right, k_first), sequence.keys)
+            end = min(first + step, sequence.queries)
+            queries = torch.arange(first, end, device=call.device)
+            k_first, k_end = hull(*key_bounds(call, sequence, queries))
             yield Chunk(
                 _rows(call, sequence, sequence.q_start + first, sequence.q_start + end),
                 _rows(call, sequence, sequence.k_start + k_first, sequence.k_start + k_end),
                 q[first:end],
                 k[k_first:k_end],
                 v[k_first:k_end],
-                diagonal - k_first,
+                sequence,
+                queries,
+                torch.arange(k_first, k_end, device=call.device),
             )
+
+
+def key_bounds(call: AttentionCall, sequence: Sequence, queries: Tensor) -> tuple[Tensor, Tensor]:
+    """Each of these queries sees the keys from its start up to its end."""
+    diagonals = queries + sequence.diagonal
+    starts = (diagonals - call.left).clamp(min=0)
+    ends = (diagonals + call.right + 1).clamp(max=sequence.keys)
+    if call.key_ranges is None:
+        return starts, ends
+    given = call.key_ranges[query_rows(call, sequence)][queries]
+    return starts.maximum(given[:, 0]), ends.minimum(given[:, 1])
+
+
+def hull(starts: Tensor, ends: Tensor) -> tuple[int, int]:
+    """The smallest range that holds all of these that aren't empty."""
+    some = starts < ends
+    return (int(starts[some].min()), int(ends[some].max())) if some.any() else (0, 0)
 
 
 def _rows(call: AttentionCall, sequence: Sequence, first: int, end: int) -> Index:
@@ -136,13 +161,33 @@ def read(call: AttentionCall, name: str, sequence: Sequence, dtype: torch.dtype)
 
 def logits_of(call: AttentionCall, chunk: Chunk) -> tuple[Tensor, Tensor]:
     """Returns the logits as (query, head, key), and which of them the mask lets through."""
-    q, k = chunk.q, chunk.k
-    logits = products(q, k) * call.softmax_scale
-    if call.cap:
-        logits = call.cap * torch.tanh(logits / call.cap)
-    diagonals = chunk.diagonal + torch.arange(len(q), device=q.device)
-    offset = torch.arange(len(k), device=q.device) - diagonals[:, None, None]
-    return logits, (offset >= -call.left) & (offset <= call.right)
+    logits = capped_scores(call, chunk)
+    if call.alibi_slopes is not None:
+        logits += alibi_bias(call, chunk.sequence, chunk.queries, chunk.keys, logits.dtype)
+    starts, ends = (x[:, None, None] for x in key_bounds(call, chunk.sequence, chunk.queries))
+    return logits, (chunk.keys >= starts) & (chunk.keys < ends)
+
+
+def capped_scores(call: AttentionCall, chunk: Chunk) -> Tensor:
+    scores = products(chunk.q, chunk.k) * call.softmax_scale
+    return call.cap * torch.tanh(scores / call.cap) if call.cap else scores
+
+
+def alibi_bias(
+    call: AttentionCall, sequence: Sequence, queries: Tensor, keys: Tensor, dtype: torch.dtype
+) -> Tensor:
+    assert call.alibi_slopes is not None
+    slopes = call.alibi_slopes.detach().expand(call.batch, -1)[sequence.entry].to(dtype)
+    return -slopes[:, None] * (keys - (queries + sequence.diagonal)[:, None, None]).abs()
+
+
+def dropout_factors(
+    call: AttentionCall, sequence: Sequence, queries: Tensor, keys: Tensor, dtype: torch.dtype
+) -> Tensor:
+    assert call.rng_state is not None
+    heads = torch.arange(call.q.shape[-2], device=call.device)
+    kept = dropout.kept(call.rng_state, call.dropout, sequence.entry, heads, queries, keys)
+    return kept.to(dtype) * rate(call.dropout).keep_scale
 
 
 def sinks_of(call: AttentionCall, dtype: torch.dtype) -> Tensor:

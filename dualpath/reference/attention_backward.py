@@ -42,11 +42,18 @@ def _add_chunk(
     sinks = attention.sinks_of(forward, dtype)[:, None]
     lse = _unrounded(per_row(call.lse), logits.where(visible, -math.inf), sinks)
     probs = (logits - lse).clamp(max=0).exp().where(visible, 0)
-    slope = forward.softmax_scale * (1 - (logits / forward.cap) ** 2 if forward.cap else 1)
-    ds = (probs * (attention.products(dout, chunk.v) - delta) * slope).where(visible, 0)
+    slope: Tensor | float = forward.softmax_scale
+    if forward.cap:
+        slope = slope * (1 - (attention.capped_scores(forward, chunk) / forward.cap) ** 2)
+    dprobs, kept = attention.products(dout, chunk.v), probs
+    if forward.dropout:
+        place = chunk.sequence, chunk.queries, chunk.keys
+        factors = attention.dropout_factors(forward, *place, dtype)
+        dprobs, kept = dprobs * factors, probs * factors
+    ds = (probs * (dprobs - delta) * slope).where(visible, 0)
 
     dq[chunk.rows] += attention.weighted_sum(ds, chunk.k)
-    for total, matrix, rows in ((dk, ds, chunk.q), (dv, probs, dout)):
+    for total, matrix, rows in ((dk, ds, chunk.q), (dv, kept, dout)):
         grouped = (x.unflatten(1, (chunk.k.shape[1], -1)) for x in (matrix, rows))
         total[chunk.key_rows] += torch.einsum("qhgk,qhgd->khd", *grouped)
     dsinks -= ((sinks - lse).exp().where(lse != -math.inf, 0) * delta).sum((0, 2))

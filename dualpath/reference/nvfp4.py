@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from dualpath.reference import philox
 from dualpath.reference.numbers import encode_elements
 from dualpath.specs import nvfp4 as spec
 from dualpath.specs.activations import FLOAT32_MAX
 from dualpath.specs.buffers import round_up
 from dualpath.specs.encoding import Encoding
-
-_WORD = 0xFFFFFFFF
 
 
 def hadamard(lines: Tensor, inverse: bool = False) -> Tensor:
@@ -31,18 +30,10 @@ def hadamard(lines: Tensor, inverse: bool = False) -> Tensor:
 
 def random_bytes(state: Tensor, group: int, columnwise: bool, lines: int, blocks: int) -> Tensor:
     """Returns values from 0 to 255, with shape (lines, blocks, 16)."""
-    seed, offset = state[0], state[1] + group
     line, block = (torch.arange(count, device=state.device) for count in (lines, blocks))
-    a, b, c, d = torch.broadcast_tensors(
-        offset & _WORD, offset >> 32 & _WORD, line[:, None], 2 * block + columnwise
-    )
-    for step in range(spec.PHILOX_ROUNDS):
-        first, second = a * spec.PHILOX_MULTIPLIERS[0], c * spec.PHILOX_MULTIPLIERS[1]
-        keys = [(seed >> 32 * i) + step * spec.PHILOX_KEY_STEPS[i] for i in range(2)]
-        words = (second >> 32 ^ b ^ keys[0], second, first >> 32 ^ d ^ keys[1], first)
-        a, b, c, d = (word & _WORD for word in words)
+    words = philox.words(state[0], state[1] + group, line[:, None], 2 * block + columnwise)
     shifts = torch.arange(0, 32, 8, device=state.device)
-    return (torch.stack([a, b, c, d], 2)[..., None] >> shifts & 0xFF).flatten(2)
+    return (torch.stack(words, 2)[..., None] >> shifts & 0xFF).flatten(2)
 
 
 def encode(

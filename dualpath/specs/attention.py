@@ -10,7 +10,6 @@ from dualpath.specs import attention_metadata
 from dualpath.specs.fields import Hint, Runtime
 
 LSE_LAYOUTS = ("head_major", "token_major")
-SMALLEST_PAGE = 16
 MAX_HEAD_DIM = 512
 # Kernels keep positions in 32 bits, and add a row, a length difference and a window bound.
 MAX_ROWS = 1 << 29
@@ -20,11 +19,23 @@ _NO_CAP = 2.0**64
 _SMALLEST_CAP = 2.0**-64  # Any cap this small makes all logits equal, and FP32 can divide by it.
 
 
+class Features(NamedTuple):
+    """Options that kernels are compiled for, so that a call without them pays nothing."""
+
+    key_ranges: bool = False
+    alibi: bool = False
+    dropout: bool = False
+
+
+PLAIN = Features()
+
+
 class AttentionCall(NamedTuple):
     """The fields are the arguments of `dualpath.varlen_attention`, which describes them.
 
     Tensors are packed `(T, H, D)` or dense `(B, S, H, D)`. Kernels get a call in which the keys
-    have lengths of their own and MXFP8 scales are bytes. The properties resolve the other defaults.
+    have lengths of their own, MXFP8 scales are bytes and key ranges are int32. The properties
+    resolve the other defaults.
     """
 
     q: Tensor
@@ -54,6 +65,10 @@ class AttentionCall(NamedTuple):
     out_dtype: torch.dtype | None = None
     out_scale: Tensor | None = None
     return_amax: bool = False
+    dropout: float = 0.0
+    rng_state: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    key_ranges: Tensor | None = None
 
     @property
     def device(self) -> torch.device:
@@ -75,12 +90,24 @@ class AttentionCall(NamedTuple):
 
     @property
     def left(self) -> int:
-        """How many keys a query sees left of its diagonal."""
+        """How many keys a query sees left of its diagonal. Only one side can be negative."""
         return _bound(self.window[0])
 
     @property
     def right(self) -> int:
-        return 0 if self.causal else _bound(self.window[1])
+        right = _bound(self.window[1])
+        return 0 if self.causal and right >= 0 else right
+
+    @property
+    def features(self) -> Features:
+        return Features(
+            self.key_ranges is not None, self.alibi_slopes is not None, self.dropout > 0
+        )
+
+    @property
+    def page_size(self) -> int:
+        """It is 0 without pages. Kernels are compiled for its factors of two."""
+        return 0 if self.page_table is None else int(self.k.shape[1])
 
     @property
     def softmax_scale(self) -> float:
@@ -171,6 +198,10 @@ class DenseOptions(TypedDict, total=False):
     v_descale: Tensor | None
     out_dtype: torch.dtype | None
     out_scale: Tensor | None
+    dropout: float
+    rng_state: Tensor | None
+    alibi_slopes: Tensor | None
+    key_ranges: Tensor | None
 
 
 class PackedOptions(DenseOptions, total=False):
@@ -214,3 +245,19 @@ def lse_strides(lse: Tensor | None, token_major: bool) -> tuple[int, int, int]:
         return 0, 0, 0
     batch, outer, inner = (0, *lse.stride())[-3:]
     return (batch, outer, inner) if token_major else (batch, inner, outer)
+
+
+def range_strides(key_ranges: Tensor) -> tuple[int, ...]:
+    """The strides of the batch, the token, and the step from a start to its end."""
+    return (0, *key_ranges.stride())[-3:]
+
+
+def slope_strides(alibi_slopes: Tensor) -> tuple[int, ...]:
+    """The sequence and head strides."""
+    return (0, *alibi_slopes.stride())[-2:]
+
+
+def page_divisor(page_size: int) -> tuple[int, int]:
+    """A factor and a shift, with which `key // page_size` is `4 * key * factor >> 32 + shift`."""
+    shift = (page_size - 1).bit_length()
+    return (1 << 30 + shift) // page_size + 1, shift

@@ -8,26 +8,22 @@ the same bytes.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import torch
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, cute
 
 from dualpath.cute_kernels.common import elements, fp8, ptx
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.jit import target
 from dualpath.specs import nvfp4 as spec
 from dualpath.specs.activations import FLOAT32_MAX
+from dualpath.specs.philox import signed
 
 _TO_HALF = 2.0**-14
 _LARGEST_CODES = 0x0E000E00
 _HALF_STEPS = 0x01000100
-
-
-def _signed(word: int) -> int:
-    word &= 0xFFFFFFFF
-    return word - (word >> 31 << 32)
 
 
 class TensorScale(NamedTuple):
@@ -111,7 +107,7 @@ def decode(word: Int32, count: int = 8) -> list[Float32]:
         steps = (f"{split} cvt.rn.f16x2.e2m1x2 $0, b{i}; }}" for i in range(count // 2))
         return elements.widen([ptx.asm(Int32, step, word) for step in steps], torch.float16)
     # In FP32, a code's bits are its value over 2^126.
-    bits = (((word << (28 - 4 * i)) >> 6) & _signed(0x81C00000) for i in range(count))
+    bits = (((word << (28 - 4 * i)) >> 6) & signed(0x81C00000) for i in range(count))
     return [ptx.reinterpret(value, Float32) * 2.0**126 for value in bits]
 
 
@@ -146,29 +142,3 @@ def hadamard_amax(values: Sequence[Float32]) -> Float32:
     """Returns the unrounded amax. In the last stage, max(|a + b|, |a - b|) is |a| + |b|."""
     sums = [ptx.magnitude(x) for x in hadamard(values, stages=3)]
     return largest([ptx.add(sums[i], sums[i + 8]) for i in range(8)])
-
-
-class Philox(NamedTuple):
-    """Philox's key, and the half of its counter that a whole group shares."""
-
-    seed: Sequence[Int32]
-    offset: Sequence[Int32]
-
-    @staticmethod
-    def load(state: Int64, group: Any) -> "Philox":
-        seed, offset = (ptx.global_array(Int64, state)[i] for i in range(2))
-        # Marking them as warp-uniform keeps the 20 round keys out of each thread's registers.
-        return Philox._make(
-            [cute.arch.make_warp_uniform(Int32(value >> shift)) for shift in (0, 32)]
-            for value in (seed, offset + group)
-        )
-
-    def words(self, line: Int32, block: Int32, columnwise: bool) -> list[Int32]:
-        a, b, c, d = *self.offset, line, 2 * block + int(columnwise)
-        for step in range(spec.PHILOX_ROUNDS):
-            keys = [self.seed[i] + _signed(step * spec.PHILOX_KEY_STEPS[i]) for i in range(2)]
-            (low_a, high_a), (low_c, high_c) = map(
-                ptx.multiply_wide, (a, c), spec.PHILOX_MULTIPLIERS
-            )
-            a, b, c, d = high_c ^ b ^ keys[0], low_c, high_a ^ d ^ keys[1], low_a
-        return [a, b, c, d]

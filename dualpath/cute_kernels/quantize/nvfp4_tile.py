@@ -13,6 +13,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels.common import elements, lanes, ptx
+from dualpath.cute_kernels.common.philox import Philox
 from dualpath.cute_kernels.quantize import e2m1
 from dualpath.cute_kernels.quantize.arguments import Matrix, NVFP4Arguments
 from dualpath.cute_kernels.quantize.config import NVFP4_TILE, NVFP4Config
@@ -123,7 +124,7 @@ class TileQuantizer:
         self._start_loads()
         philox = None
         if encoding.stochastic:
-            philox = e2m1.Philox.load(self.args.rng_state, self.source.group.group)
+            philox = Philox.load(self.args.rng_state, self.source.group.group)
         ptx.griddepcontrol_wait()
         wanted = (encoding.rowwise, encoding.columnwise)
         amaxes = {direction: self._amax(direction) for direction in range(2) if wanted[direction]}
@@ -214,7 +215,7 @@ class TileQuantizer:
         row: Int32,
         square: Float32,
         tensor_scale: e2m1.TensorScale,
-        philox: e2m1.Philox | None,
+        philox: Philox | None,
     ) -> EncodedBlock:
         source, dtype, words = self.source, self.config.dtype, self._row_words(row)
         line, block = source.row + 16 * self.warp + row, (source.column >> 4) + (self.lane & 7)
@@ -222,7 +223,7 @@ class TileQuantizer:
             amax = ptx.select(line < source.group.live_rows, square, 0.0)
         else:
             amax = e2m1.largest(e2m1.largest_of_each(words, dtype))
-        random_bits = philox and philox.words(line, block, False)
+        random_bits = philox and philox.words(line, 2 * block)
         return self._encode(elements.widen(words, dtype), amax, tensor_scale, random_bits)
 
     def _encode(
@@ -284,7 +285,7 @@ class TileQuantizer:
         ]
 
     def _encode_columns(
-        self, column: Int32, tensor_scale: e2m1.TensorScale, philox: e2m1.Philox | None
+        self, column: Int32, tensor_scale: e2m1.TensorScale, philox: Philox | None
     ) -> list[EncodedBlock]:
         """Encodes a block of each of two adjacent columns."""
         source, encoding, dtype = self.source, self.config.encoding, self.config.dtype
@@ -301,7 +302,7 @@ class TileQuantizer:
             maxima = [ptx.select(line + i < source.columns, square, 0.0) for i in range(2)]
         encoded = []
         for i, values in enumerate(zip(*(elements.widen(row, dtype) for row in rows), strict=True)):
-            random_bits = philox and philox.words(line + i, block, True)
+            random_bits = philox and philox.words(line + i, 2 * block + 1)
             encoded.append(self._encode(values, maxima[i], tensor_scale, random_bits))
         return encoded
 

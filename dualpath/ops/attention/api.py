@@ -71,9 +71,16 @@ def varlen_attention(
         max_seqlen_q, max_seqlen_k: Optional hints. They never change the result.
         causal: A query sees no key right of its diagonal.
         align: Query i's diagonal is key `i + Sk - Sq` ("bottom_right") or key i ("top_left").
-        window: How many keys a query sees left and right of its diagonal. None is unbounded.
+        window: How many keys a query sees left and right of its diagonal. None is unbounded. A
+            negative bound leaves out the diagonal: `(None, -1)` is strictly causal.
+        key_ranges: `(Tq, 2)` integers. A query sees keys `start <= j < end` of its own sequence,
+            and only those that `causal` and `window` allow too.
         scale: Multiplies `q . k`. The default is `D ** -0.5`.
         softcap: Logits become `softcap * tanh(logit / softcap)`.
+        alibi_slopes: FP32 `(Hq,)` or `(B, Hq)`. Logits then get `-slope * |j - diagonal|` added.
+        dropout: The chance that a probability is set to 0. The others are divided by `1 - dropout`.
+        rng_state: The int64 `(seed, offset)`, on the device, that decides the dropout mask. By
+            default it is drawn from torch's generator.
         sinks: `(Hq,)` logits that join the softmax denominator and add no value.
         return_lse: Also return the FP32 natural log of each softmax denominator.
         lse_layout: "head_major" for `(Hq, Tq)`, or "token_major" for `(Tq, Hq)`.
@@ -130,7 +137,8 @@ def attention(
     """Attention over dense `(B, S, H, D)` tensors, with the options of `varlen_attention`.
 
     `seqlens_q` and `seqlens_k` give the rows in use at the start of each batch entry. `seqlens_q`
-    alone applies to the keys too. The LSE is `(B, Hq, Sq)`, or `(B, Sq, Hq)` if token-major.
+    alone applies to the keys too. `key_ranges` is `(B, Sq, 2)`. The LSE is `(B, Hq, Sq)`, or
+    `(B, Sq, Hq)` if token-major.
     """
     call = AttentionCall(q, k, v, return_lse=return_lse, return_amax=return_amax, **options)
     out, lse, amax = frontend.call(DENSE, call)
@@ -154,6 +162,7 @@ _declare = functools.partial(
     Op,
     arguments=AttentionCall,
     outputs=AttentionOutputs,
+    prepare=validate.with_rng_state,
     lower=validate.lower,
     allocate=_allocate,
     kernels=(

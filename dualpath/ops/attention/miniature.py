@@ -33,7 +33,7 @@ def made_up(
 ) -> AttentionCall:
     """A causal call with these lengths, whose random values are drawn on the device `source`.
 
-    It keeps what picks a kernel: the dtypes, head sizes, grouping, softcap, scaling and paging.
+    It keeps what picks a kernel: the dtypes, head sizes, grouping, features, scaling and paging.
     """
     device, generator = call.device, torch.Generator(source).manual_seed(0)
     kv_heads = kv_heads_for(call)
@@ -70,11 +70,23 @@ def made_up(
         out=None,
         out_dtype=call.result_dtype,
     )
+    if call.features.alibi:
+        made = made._replace(alibi_slopes=normal(kv_heads * call.group).abs().to(device) / 256)
+    if call.features.dropout:
+        made = made._replace(dropout=0.25, rng_state=torch.tensor([1, 2], device=device))
+    if call.features.key_ranges:
+        # Each query loses a few keys at either end.
+        rows = torch.arange(len(made.q), device=device)
+        ends = torch.tensor([*keys, 0]).repeat_interleave(torch.tensor([*queries, _SPARE_ROWS]))
+        ranges = torch.stack([rows % 13, ends.to(device) - rows % 7], 1)
+        made = made._replace(key_ranges=ranges.int())
     if call.page_table is None:
         k, v = (operand(x, keys, kv_heads) for x in (call.k, call.v))
         made = made._replace(k=k, v=v, cu_seqlens_k=prefix(keys), seqlens_k=None)
     else:
-        page_size = min(call.k.shape[1], _LARGEST_PAGE)
+        page_size = call.page_size
+        if page_size > _LARGEST_PAGE:
+            page_size = math.gcd(page_size, _LARGEST_PAGE)
         counts = [ceil_div(length, page_size) for length in keys]
         k, v = (
             normal(sum(counts), page_size, kv_heads, x.shape[-1]).to(x.dtype).to(device)

@@ -18,6 +18,7 @@ from dualpath.specs.attention_backward import BackwardCall
 from dualpath.verify.comparison import Result
 
 _TANH_ERROR = 2**-16  # The hardware's tanh has this relative error.
+_BIAS_ERROR = 2**-22  # ALiBi's slope is rounded to base 2, multiplied, and added.
 # Tensor cores truncate as they add, so a sum shrinks by up to this share for each term.
 _LOSS_PER_TERM, _FP8_LOSS_PER_TERM = 2**-27, 2**-24
 _FP8_SUM_STEP = 2**-13  # In FP8 they keep only this much of each product, against the sum so far.
@@ -72,7 +73,7 @@ def lse_error(lse: Tensor) -> Tensor:
 def forward(call: AttentionCall, block: Block, precision: Precision) -> tuple[WeightedSum, Tensor]:
     """The output's terms, and the error of the LSE."""
     kv_heads = block.k.shape[1]
-    logits, errors = _logits(call, block, precision)
+    logits, errors, _ = _logits(call, block, precision)
     lse = logits.logsumexp(-1, keepdim=True)
     if call.sinks is not None:
         sinks = call.sinks.detach().to(lse.dtype).expand(len(block.q), -1)
@@ -90,6 +91,7 @@ def forward(call: AttentionCall, block: Block, precision: Precision) -> tuple[We
     errors = _together(_rounded(probs, underflow, terms, precision), moved)
     # FP32 loses the last terms of a long denominator too.
     allowed = 2 * denominator_error + terms * 2**-30
+    probs, errors = _dropped(probs, block), _dropped(errors, block)
     return WeightedSum(probs, errors, by_kv_head(block.v, kv_heads)), allowed.squeeze(-1)
 
 
@@ -105,16 +107,15 @@ def backward(call: BackwardCall, block: Block, precision: Precision) -> dict[str
 
     dout, out, lse = per_query(call.dout), per_query(call.out), per_row(call.lse)
     q, k, v = (by_kv_head(x, kv_heads) for x in (block.q, block.k, block.v))
-    logits, errors = _logits(options, block, precision)
+    logits, errors, slope = _logits(options, block, precision)
     exponents = (logits - lse).clamp_(max=0)
     probs, moved = exponents.exp(), _moved(exponents, errors + lse_error(lse))
 
     dlse = torch.zeros_like(lse) if call.dlse is None else per_row(call.dlse)
-    dprobs = dout @ v.mT - ((dout * out).sum(-1, keepdim=True) - dlse)
-    sizes = v.norm(dim=-1)[:, None, :] + out.norm(dim=-1, keepdim=True)
+    dprobs = _dropped(dout @ v.mT, block) - ((dout * out).sum(-1, keepdim=True) - dlse)
+    sizes = _dropped(v.norm(dim=-1)[:, None, :], block) + out.norm(dim=-1, keepdim=True)
     cancelled = dout.norm(dim=-1, keepdim=True) * sizes * _dot_error(v.shape[-1])
     cancelled += dlse.abs() * 2**-22 + dprobs.abs() * (2 * _TANH_ERROR * bool(options.cap))
-    slope = 1 - (logits.nan_to_num(0, 0, 0) / options.cap) ** 2 if options.cap else 1
     ds, ds_moved = (
         probs * dprobs * slope,
         moved * dprobs.abs() * slope + (probs + moved) * cancelled,
@@ -129,23 +130,37 @@ def backward(call: BackwardCall, block: Block, precision: Precision) -> dict[str
     scale = options.softmax_scale
     wanted = {"dq": (ds, ds_moved, k * scale)}
     if block.by_keys:
+        probs, moved = _dropped(probs, block), _dropped(moved, block)
         wanted = {"dk": (ds.mT, ds_moved.mT, q * scale), "dv": (probs.mT, moved.mT, dout)}
     return {name: terms_of(*operands) for name, operands in wanted.items()}
 
 
-def _logits(call: AttentionCall, block: Block, precision: Precision) -> tuple[Tensor, Tensor]:
-    """The masked logits, and their errors."""
+def _dropped(matrix: Tensor, block: Block) -> Tensor:
+    factors = block.dropout_factors
+    return matrix if factors is None else matrix * by_kv_head(factors, block.k.shape[1])
+
+
+def _logits(
+    call: AttentionCall, block: Block, precision: Precision
+) -> tuple[Tensor, Tensor, Tensor | float]:
+    """The masked logits, their errors, and the softcap's derivative."""
     (_, heads, size), kv_heads = block.q.shape, block.k.shape[1]
     q, k = by_kv_head(block.q, kv_heads) * call.softmax_scale, by_kv_head(block.k, kv_heads)
     # If the products share a sign, the sum so far is on average half the final one. A step is on
     # average less than 2^-13 of that, and many products lose nothing.
     share = size / 8 * _FP8_SUM_STEP if precision.fp8 else _dot_error(size)
     logits, errors = q @ k.mT, (q.abs() * share) @ k.abs().mT
+    slope: Tensor | float = 1.0
     if call.cap:
         logits = call.cap * torch.tanh(logits / call.cap)
         errors += logits.abs() * _TANH_ERROR
+        slope = 1 - (logits.nan_to_num(0, 0, 0) / call.cap) ** 2
+    if block.bias is not None:
+        bias = by_kv_head(block.bias, kv_heads)
+        logits += bias
+        errors += bias.abs() * _BIAS_ERROR
     visible = block.visible.repeat_interleave(heads // kv_heads, 0)
-    return logits.masked_fill_(~visible, -math.inf), errors
+    return logits.masked_fill_(~visible, -math.inf), errors, slope
 
 
 def _dot_error(size: int) -> float:

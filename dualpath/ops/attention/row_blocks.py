@@ -1,6 +1,6 @@
 """Gathers chosen rows of an attention call, with all that they attend to, into dense blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ class Block(NamedTuple):
     k: Tensor
     v: Tensor
     visible: Tensor  # Queries by keys.
+    bias: Tensor | None  # These two are (query, head, key).
+    dropout_factors: Tensor | None
     by_keys: bool  # The keys were chosen, and the queries are those that see them.
 
 
@@ -71,32 +73,52 @@ def _values_per_row(call: AttentionCall, terms: int) -> int:
 def _parts(call: AttentionCall, rows: np.ndarray, by_keys: bool) -> Iterator[_Part]:
     for sequence in reference.sequences(call) if len(rows) else ():
         own, other = sequence.queries, sequence.keys
-        before, after = call.left - sequence.diagonal, call.right + sequence.diagonal
         if by_keys:
-            own, other, before, after = other, own, after, before
+            own, other = other, own
         first = first_row(call, sequence, by_keys)
         tokens = rows[slice(*rows.searchsorted([first, first + own]))] - first
+        if not len(tokens):
+            continue
+        queries = torch.arange(sequence.queries, device=call.device)
+        starts, ends = (x.cpu() for x in reference.key_bounds(call, sequence, queries))
         step = max(1, _SCORES_AT_ONCE // max(1, _values_per_row(call, other) * call.q.shape[-2]))
         for at in range(0, len(tokens), step):
             some = tokens[at : at + step]
-            seen = np.arange(max(some[0] - before, 0), min(some[-1] + after + 1, other))
+            if by_keys:
+                seen = np.flatnonzero(starts.clamp(min=some[0]) < ends.clamp(max=some[-1] + 1))
+            else:
+                seen = np.arange(*reference.hull(starts[some], ends[some]))
             if len(seen):
                 yield _Part(sequence, seen, some) if by_keys else _Part(sequence, some, seen)
 
 
 def _gathered(call: AttentionCall, parts: list[_Part], by_keys: bool) -> Block:
-    def side(of_keys: bool) -> Tensor:
-        """Each token's row, its part, and its position among the keys."""
-        columns = []
-        for index, (sequence, queries, keys) in enumerate(parts):
-            tokens, offset = (keys, 0) if of_keys else (queries, sequence.diagonal)
-            first = first_row(call, sequence, of_keys)
-            columns.append(np.stack([tokens + first, np.full_like(tokens, index), tokens + offset]))
-        return torch.from_numpy(np.concatenate(columns, 1)).to(call.device)
+    dtype = widest_dtype(call.device)
 
-    (q_rows, q_part, diagonal), (k_rows, k_part, key) = side(False), side(True)
-    offset = key - diagonal[:, None]
-    visible = (q_part[:, None] == k_part) & (offset >= -call.left) & (offset <= call.right)
+    def side(of_keys: bool) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Each token's row, and each part's positions within its sequence."""
+        tokens = [part.keys if of_keys else part.queries for part in parts]
+        rows = [
+            x + first_row(call, part[0], of_keys) for x, part in zip(tokens, parts, strict=True)
+        ]
+        both = torch.from_numpy(np.stack([np.concatenate(x) for x in (rows, tokens)]))
+        both = both.to(call.device)
+        return both[0], both[1].split([len(x) for x in tokens])
+
+    (q_rows, queries), (k_rows, keys) = side(False), side(True)
+
+    def by_part(whole: Tensor, part_of: Callable[..., Tensor]) -> Tensor:
+        """Fills in each part's own queries and keys."""
+        row = column = 0
+        for part, own_queries, own_keys in zip(parts, queries, keys, strict=True):
+            target = whole.narrow(0, row, len(own_queries)).narrow(-1, column, len(own_keys))
+            target.copy_(part_of(call, part.sequence, own_queries, own_keys, dtype))
+            row, column = row + len(own_queries), column + len(own_keys)
+        return whole
+
+    def per_head(wanted: bool, part_of: Callable[..., Tensor]) -> Tensor | None:
+        shape = len(q_rows), call.q.shape[-2], len(k_rows)
+        return by_part(q_rows.new_zeros(shape, dtype=dtype), part_of) if wanted else None
 
     def operand(name: str) -> Tensor:
         if call.page_table is None and not call.fp8:
@@ -106,7 +128,24 @@ def _gathered(call: AttentionCall, parts: list[_Part], by_keys: bool) -> Block:
         # One sequence's NaN must not reach the tolerance of another.
         return values.nan_to_num(0.0, 0.0, 0.0)
 
-    return Block(q_rows, k_rows, operand("q"), operand("k"), operand("v"), visible, by_keys)
+    return Block(
+        q_rows,
+        k_rows,
+        operand("q"),
+        operand("k"),
+        operand("v"),
+        by_part(q_rows.new_zeros((len(q_rows), len(k_rows)), dtype=torch.bool), _visible),
+        per_head(call.features.alibi, reference.alibi_bias),
+        per_head(call.features.dropout, reference.dropout_factors),
+        by_keys,
+    )
+
+
+def _visible(
+    call: AttentionCall, sequence: reference.Sequence, queries: Tensor, keys: Tensor, _: torch.dtype
+) -> Tensor:
+    starts, ends = reference.key_bounds(call, sequence, queries)
+    return (keys >= starts[:, None]) & (keys < ends[:, None])
 
 
 def _read(call: AttentionCall, name: str, part: _Part) -> Tensor:

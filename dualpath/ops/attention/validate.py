@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import FP8_DTYPES
+from dualpath.ops import rng
 from dualpath.ops.attention import validate_serving
 from dualpath.ops.checks import check_choice, check_shape, check_tensor, integer, number
 from dualpath.specs.attention import (
@@ -74,7 +75,13 @@ def backward(
 
 
 def lower(call: AttentionCall) -> AttentionCall:
-    """Gives the keys the queries' lengths if they have none, and makes MXFP8 scales bytes."""
+    """Gives the keys the queries' lengths if they have none, and tensors the kernels' types."""
+    if call.dropout:
+        if call.rng_state is None:
+            raise ValueError(f"dropout is {call.dropout}, but the rng_state of its mask is missing")
+        call = call._replace(rng_state=call.rng_state.contiguous())
+    if call.key_ranges is not None and call.key_ranges.dtype == torch.int64:
+        call = call._replace(key_ranges=call.key_ranges.clamp(0, MAX_ROWS).int())
     if call.cu_seqlens_k is None and call.seqlens_k is None:
         call = call._replace(cu_seqlens_k=call.cu_seqlens_q, seqlens_k=call.seqlens_q)
     for name in validate_serving.DESCALES:
@@ -84,11 +91,25 @@ def lower(call: AttentionCall) -> AttentionCall:
     return call
 
 
+def with_rng_state(call: AttentionCall) -> AttentionCall:
+    if not call.dropout or call.rng_state is not None:
+        return call
+    return call._replace(rng_state=rng.draw_state(call.device))
+
+
 def _with_options_checked(call: AttentionCall) -> AttentionCall:
     call = call._replace(**{name: bool(getattr(call, name)) for name in _FLAGS})  # type: ignore[arg-type]
     if call.sinks is not None:
         check_tensor("sinks", call.sinks, _SINK_DTYPES, call.device, "q")
         check_shape("sinks", call.sinks, (call.q.shape[-2],), "one logit per query head")
+    if call.alibi_slopes is not None:
+        _check_slopes(call, call.alibi_slopes)
+    if call.key_ranges is not None:
+        check_tensor("key_ranges", call.key_ranges, _LENGTH_DTYPES, call.device, "q")
+        shape = (*call.q.shape[:-2], 2)
+        check_shape("key_ranges", call.key_ranges, shape, "a start and an end for each query")
+    if call.rng_state is not None:
+        rng.check_state(call.rng_state, call.device, "q")
     validate_serving.check(call)
     if call.out is not None:
         _check_out(call, call.out)
@@ -98,8 +119,32 @@ def _with_options_checked(call: AttentionCall) -> AttentionCall:
     return call._replace(
         scale=None if call.scale is None else number("scale", call.scale),
         softcap=None if call.softcap is None else number("softcap", call.softcap, positive),
-        window=_window(call.window),
+        window=_window(call.window, call.causal),
+        dropout=_dropout(call),
     )
+
+
+def _check_slopes(call: AttentionCall, slopes: Tensor) -> None:
+    check_tensor("alibi_slopes", slopes, (torch.float32,), call.device, "the LSE")
+    per_sequence = call.batch, call.q.shape[-2]
+    if slopes.shape != per_sequence[-slopes.ndim :]:
+        raise ValueError(
+            f"alibi_slopes has shape {tuple(slopes.shape)}; it must be {per_sequence[1:]} or "
+            f"{per_sequence}: one per query head, or per sequence and query head"
+        )
+    if validate_serving.needs_gradient(slopes):
+        raise ValueError("alibi_slopes requires grad, but it gets no gradient; detach it")
+
+
+def _dropout(call: AttentionCall) -> float:
+    dropout: float = number("dropout", call.dropout)
+    if dropout == 0:
+        return 0.0
+    if not 0 < dropout <= 1:
+        raise ValueError(f"dropout is {dropout}; it must be from 0 to 1")
+    if call.fp8 or call.page_table is not None:
+        raise ValueError(f"dropout is {dropout}, but FP8 and paged attention are not for training")
+    return dropout
 
 
 def _check_operands(call: AttentionCall, q_axes: tuple[str, ...], k_axes: tuple[str, ...]) -> None:
@@ -167,16 +212,23 @@ def _check_out(call: AttentionCall, out: Tensor) -> None:
             raise ValueError(f"{name} requires grad, which a call with out= can't record")
 
 
-def _window(window: Any) -> tuple[int | None, int | None]:
+def _window(window: Any, causal: bool) -> tuple[int | None, int | None]:
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window is {window!r}; it must be a pair (left, right)")
-    return _bound("window[0]", window[0]), _bound("window[1]", window[1])
+    left, right = _bound("window[0]", window[0]), _bound("window[1]", window[1])
+    # This also catches flash-attn's -1 for an open side, wherever that would hide every key.
+    if left is not None and ((causal and left < 0) or (right is not None and left + right < 0)):
+        raise ValueError(
+            f"window is {(left, right)}, which holds no key{' under a causal mask' * causal}; use "
+            "None for a side with no bound"
+        )
+    return left, right
 
 
 def _bound(name: str, value: Any) -> int | None:
     if value is None:
         return None
     keys: int = integer(name, value)
-    if keys < 0:
-        raise ValueError(f"{name} is {keys}; it must be at least 0, or None for no bound")
+    if keys <= -UNBOUNDED:
+        raise ValueError(f"{name} is {keys}; it must be above -{UNBOUNDED}, or None for no bound")
     return keys if keys < UNBOUNDED else None

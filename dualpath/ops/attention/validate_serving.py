@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dualpath.formats import FP8_DTYPES
 from dualpath.ops.checks import check_tensor
-from dualpath.specs.attention import MAX_ROWS, SMALLEST_PAGE, AttentionCall
+from dualpath.specs.attention import MAX_ROWS, AttentionCall
 from dualpath.specs.sequence_scales import scales_shape
 
 DESCALES = ("q_descale", "k_descale", "v_descale")
@@ -101,10 +101,8 @@ def _check_pages(call: AttentionCall, table: Tensor) -> None:
         raise ValueError(
             f"page_table has shape {tuple(table.shape)}; it must be ({batch}, pages per sequence)"
         )
-    if page_size < SMALLEST_PAGE or page_size & (page_size - 1):
-        raise ValueError(
-            f"k has {page_size} tokens a page; it must be a power of two from {SMALLEST_PAGE}"
-        )
+    if page_size == 0:
+        raise ValueError("k has 0 tokens a page; it must have at least 1")
     if table.shape[1] * page_size > MAX_ROWS:
         raise ValueError(
             f"page_table has room for {table.shape[1] * page_size} keys a sequence; the most is "

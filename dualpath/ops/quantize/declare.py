@@ -7,16 +7,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
-
 from dualpath.cute_kernels.quantize import launch as cute
 from dualpath.formats import FORMATS, encoding_of
-from dualpath.ops import kernels
+from dualpath.ops import kernels, rng
 from dualpath.ops.quantize import lower, miniature, samples, sharding, tolerance, validate
 from dualpath.ops.quantize.arguments import DequantizeArguments
 from dualpath.reference import quantize as reference
-from dualpath.runtime import library, tracing
+from dualpath.runtime import library
 from dualpath.runtime.registry import Checks, Gradient, Kernel, Op
 from dualpath.specs.quantize import DequantizeCall, DequantizeOutputs, FusedCall, FusedOutputs
 from dualpath.triton_kernels.quantize import launch as triton
@@ -109,10 +106,4 @@ def _checks(function: Function, differences: Any, small: Any) -> Checks:
 def _with_rng_state(args: Any) -> Any:
     if args.rng_state is not None or not encoding_of(args.fmt).stochastic:
         return args
-    return args._replace(rng_state=_draw_rng_state(args.x.device))
-
-
-@tracing.replayed
-def _draw_rng_state(device: torch.device) -> Tensor:
-    """torch's generator makes this follow `manual_seed`, and differ on each replay of a graph."""
-    return torch.randint(1 << 62, (2,), device=device)
+    return args._replace(rng_state=rng.draw_state(args.x.device))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import FORMATS, QuantizedTensor, encoding_of
+from dualpath.ops import rng
 from dualpath.ops.checks import check_shape, check_tensor, integer, number
 from dualpath.ops.quantize.arguments import (
     ActivationArguments,
@@ -46,8 +47,7 @@ def quantize(args: QuantizeArguments) -> QuantizeArguments:
     if args.rng_state is not None:
         if not encoding.stochastic:
             raise ValueError(f"rng_state was given, but {fmt} does not round stochastically")
-        check_tensor("rng_state", args.rng_state, (torch.int64,), x.device, "x")
-        check_shape("rng_state", args.rng_state, (2,), "a seed and an offset")
+        rng.check_state(args.rng_state, x.device, "x")
     return args._replace(with_amax=bool(args.with_amax))
 
 

@@ -13,13 +13,14 @@ import triton
 import triton.language as tl
 
 from dualpath.specs import nvfp4 as spec
+from dualpath.specs import philox
 from dualpath.specs.activations import FLOAT32_MAX
 from dualpath.specs.groups import Entry
 from dualpath.triton_kernels.common import encoding
 from dualpath.triton_kernels.quantize import groups
 
 _SIGNS = tl.constexpr(spec.HADAMARD_SIGNS)
-_ROUNDS = tl.constexpr(spec.PHILOX_ROUNDS)
+_ROUNDS = tl.constexpr(philox.ROUNDS)
 _LARGEST_PRODUCT = tl.constexpr(spec.LARGEST_PRODUCT)
 _FLOAT32_MAX = tl.constexpr(FLOAT32_MAX)
 _LEAST_NORMAL = tl.constexpr(2.0**-126)
