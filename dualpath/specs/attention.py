@@ -100,9 +100,8 @@ class AttentionCall(NamedTuple):
 
     @property
     def features(self) -> Features:
-        return Features(
-            self.key_ranges is not None, self.alibi_slopes is not None, self.dropout > 0
-        )
+        given = self.key_ranges is not None, self.alibi_slopes is not None
+        return Features(*given, dropout=self.dropout > 0)
 
     @property
     def page_size(self) -> int:

@@ -50,6 +50,16 @@ def query_parts(call: AttentionCall, tile_keys: int, blocks: int) -> int:
     return maximum(1, minimum(_WORK_TILES_WANTED_PER_BLOCK * blocks // work_tiles, most))
 
 
+def hull_words(call: AttentionCall, tile_keys: int) -> int:
+    """The size of the table that says, with `key_ranges`, which queries see each key tile.
+
+    A sequence starts at entry `its first row in K // tile_keys + its place in the batch`.
+    An entry is two words, which start at 0 and only grow: the distance from the first such query to
+    the sequence's end, and one past the last such query.
+    """
+    return 2 * (total_rows(call.k) // tile_keys + call.batch)
+
+
 def partial_gradients(gradients: Gradients, parts: int) -> list[Tensor]:
     """Buffers for dK and dV, with `parts` heads for each of theirs."""
     totals = [gradients.dk, gradients.dv]
