@@ -59,7 +59,7 @@ def _real(op: AnyOp, *values: Any) -> Any:
 
 
 def _validate_and_run(op: AnyOp, args: Any) -> Any:
-    return dispatch.run(op, op.validate(args))
+    return dispatch.run(op, op.prepare(op.validate(args)))
 
 
 def _fake(op: AnyOp, *values: Any) -> Any:

@@ -64,6 +64,8 @@ def backward(
     forward = validate_forward(call.forward)
     if forward.fp8 or forward.page_table is not None:
         raise TypeError("FP8 and paged attention have no backward pass")
+    if forward.dropout and forward.rng_state is None:
+        raise ValueError("rng_state is missing; with dropout, backward needs the forward pass's")
     for name, tensor in (("dout", call.dout), ("out", call.out)):
         check_tensor(name, tensor, (forward.q.dtype,), forward.device, "q")
         check_shape(name, tensor, forward.out_shape, "q's, with v's head size")
@@ -76,9 +78,7 @@ def backward(
 
 def lower(call: AttentionCall) -> AttentionCall:
     """Gives the keys the queries' lengths if they have none, and tensors the kernels' types."""
-    if call.dropout:
-        if call.rng_state is None:
-            raise ValueError(f"dropout is {call.dropout}, but the rng_state of its mask is missing")
+    if call.rng_state is not None:
         call = call._replace(rng_state=call.rng_state.contiguous())
     if call.key_ranges is not None and call.key_ranges.dtype == torch.int64:
         call = call._replace(key_ranges=call.key_ranges.clamp(0, MAX_ROWS).int())
