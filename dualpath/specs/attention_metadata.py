@@ -38,6 +38,7 @@ SPANS = BUCKET_SCRATCH + BUCKETS
 Q_START, Q_LENGTH, K_START, K_LENGTH = range(4)
 # Only a forward call that may split has the first two, and only an MXFP8 one the others.
 SPLITS, FIRST_SPLIT, Q_SCALE_TILE, K_SCALE_TILE = range(4, 8)
+DROPOUT_KEY, DROPOUT_SALT = Q_SCALE_TILE, K_SCALE_TILE  # No call has both MXFP8 and dropout.
 SPAN_WORDS = 8
 
 # With no more query rows per KV head than this, or no more keys per row, memory is the limit.

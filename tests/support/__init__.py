@@ -15,6 +15,7 @@ import torch
 import dualpath
 from dualpath.formats import FP8_DTYPES
 from dualpath.runtime import plans, records, registry, torch_private
+from tests.support.philox import dropout_mask
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
@@ -101,10 +102,12 @@ class Batch:
     def oracle(self, dtype=torch.float64, **options):
         out = torch.zeros(*self.q.shape[:2], self.v.shape[2], dtype=dtype, device=DEVICE)
         lse = torch.full(self.q.shape[1::-1], -math.inf, dtype=dtype, device=DEVICE)
-        for (q_start, queries), (k_start, keys) in zip(self.q_spans, self.k_spans, strict=True):
+        spans = zip(self.q_spans, self.k_spans, strict=True)
+        for sequence, ((q_start, queries), (k_start, keys)) in enumerate(spans):
             rows, key_rows = slice(q_start, q_start + queries), slice(k_start, k_start + keys)
             q, k, v = self.q[rows], self.k[key_rows], self.v[key_rows]
-            out[rows], lse[:, rows] = _sequence(q.to(dtype), k.to(dtype), v.to(dtype), **options)
+            operands = (x.to(dtype) for x in (q, k, v))
+            out[rows], lse[:, rows] = _sequence(*operands, sequence, rows, **options)
         return out, lse
 
     def verify(self, result, **options):
@@ -171,12 +174,18 @@ def _sequence(
     q,
     k,
     v,
+    sequence,
+    rows,
     causal=False,
     align="bottom_right",
     window=(None, None),
     scale=None,
     softcap=None,
     sinks=None,
+    key_ranges=None,
+    alibi_slopes=None,
+    dropout=0.0,
+    rng_state=None,
 ):
     group = q.shape[1] // k.shape[1]
     q, k, v = (x.transpose(0, 1) for x in (q, *(x.repeat_interleave(group, 1) for x in (k, v))))
@@ -184,15 +193,25 @@ def _sequence(
     if softcap:
         logits = torch.tanh(logits / softcap) * softcap
     diagonal = k.shape[1] - q.shape[1] if align == "bottom_right" else 0
-    left, right = window[0], 0 if causal else window[1]
     seen = torch.ones(logits.shape[1:], dtype=torch.bool, device=DEVICE)
-    seen = seen if left is None else seen.triu(diagonal - left)
-    seen = seen if right is None else seen.tril(diagonal + right)
+    seen = seen.tril(diagonal) if causal else seen
+    seen = seen if window[0] is None else seen.triu(diagonal - window[0])
+    seen = seen if window[1] is None else seen.tril(diagonal + window[1])
+    queries, keys = (torch.arange(count, device=DEVICE) for count in seen.shape)
+    if key_ranges is not None:
+        seen &= (key_ranges[rows, :1] <= keys) & (keys < key_ranges[rows, 1:])
+    if alibi_slopes is not None:  # In 16 bits, the bias's own rounding would excuse any error.
+        slopes = alibi_slopes if alibi_slopes.ndim == 1 else alibi_slopes[sequence]
+        slopes = slopes.to(torch.promote_types(q.dtype, torch.float32))
+        logits = logits - slopes[:, None, None] * (keys - queries[:, None] - diagonal).abs()
     logits = logits.masked_fill(~seen, -math.inf)
     if sinks is not None:
         logits = torch.cat([logits, sinks.to(q.dtype)[:, None, None].expand(-1, q.shape[1], 1)], 2)
     weights = logits.softmax(2)[..., : k.shape[1]].masked_fill(~seen, 0)
-    return (weights @ v).transpose(0, 1), logits.logsumexp(2)
+    if dropout:
+        kept = dropout_mask(rng_state.tolist(), dropout, sequence, *weights.shape)
+        weights = weights * torch.from_numpy(kept).to(DEVICE) * (dropout < 1 and 1 / (1 - dropout))
+    return (weights.to(v.dtype) @ v).transpose(0, 1), logits.logsumexp(2)
 
 
 def largest_error(values, truth):

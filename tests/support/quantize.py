@@ -8,6 +8,7 @@ from torch.utils import _pytree as pytree
 
 from dualpath import MXFP8, NVFP4, BlockFP8
 from tests.support import DEVICE
+from tests.support.philox import philox
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 INPUT_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -141,17 +142,6 @@ def expected_direction(x, fmt, columnwise):
         stored[i, j] = scales
         stored = stored.T if columnwise else stored
     return data.T if columnwise else data, stored
-
-
-def philox(counter, key):
-    """Philox4x32-10, on four counter words that may be arrays."""
-    a, b, c, d = np.broadcast_arrays(*(np.asarray(word, np.uint64) for word in counter))
-    first, second = key
-    for _ in range(10):
-        (ha, la), (hc, lc) = divmod(a * 0xD2511F53, 2**32), divmod(c * 0xCD9E8D57, 2**32)
-        a, b, c, d = hc ^ b ^ first, lc, ha ^ d ^ second, la
-        first, second = (first + 0x9E3779B9) % 2**32, (second + 0xBB67AE85) % 2**32
-    return np.stack([a, b, c, d])
 
 
 def random_state(fmt):

@@ -99,10 +99,11 @@ def rounded_weights_bounds(values, **options):
 
     size, (exact, lse) = values.q.shape[2], attend()
     scale = options.get("scale", size**-0.5)
-    doubled = {x: 2 * options[x] for x in ("softcap", "sinks") if options.get(x) is not None}
+    of_logits = "softcap", "sinks", "alibi_slopes"
+    doubled = {x: 2 * options[x] for x in of_logits if options.get(x) is not None}
     squares, lse_of_squares = attend(v=values.v.double() ** 2, scale=2 * scale, **doubled)
     spread = (squares * (lse_of_squares - 2 * lse).exp().nan_to_num(0.0)).sqrt()
-    bare = {"softcap": None, "sinks": None}
+    bare = dict.fromkeys(of_logits)
     products = attend(values.q.abs(), values.k.abs(), **bare)[1] - attend(scale=0.0, **bare)[1]
     logit_error = products.nan_to_num(0.0) * size**0.5 * 2**-13 + 1e-5
     of_weights = torch.minimum(attend(v=values.v.abs())[0], 3 * spread) * (2**-4 + logit_error)

@@ -89,6 +89,10 @@ def multiply_wide(a: Int32, b: int) -> tuple[Int32, Int32]:
     return Int32(product), Int32(product >> 32)
 
 
+def multiply_high(a: Int32, b: Int32) -> Int32:
+    return asm(Int32, "mul.hi.u32 $0, $1, $2;", a, b)
+
+
 def fma(a: Any, b: Any, c: Any) -> Any:
     return _arithmetic("fma.rn", a, b, c)
 
@@ -241,6 +245,10 @@ def store_release(address: Int64, value: Int32) -> None:
 def atom_inc(address: Int64, last: Int32) -> Int32:
     """Increments a counter and returns its old value. After `last` it wraps to 0."""
     return asm_load(1, "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;", address, last)[0]
+
+
+def red_max(address: Int64, value: Int32) -> None:
+    asm_with_effect("red.relaxed.gpu.global.max.s32 [$0], $1;", address, value)
 
 
 def load_shared(address: Int32, size: int) -> list[Int32]:

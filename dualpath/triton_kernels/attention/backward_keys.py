@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.attention import gradients, mask, operands, scheduler
+from dualpath.triton_kernels.attention import gradients, key_ranges, mask, operands, scheduler
 from dualpath.triton_kernels.attention.metadata import QUEUES
 from dualpath.triton_kernels.attention.operands import (
     HeadChunks,
@@ -75,11 +75,18 @@ def _step(
     )
     if MASKED:
         p = tl.where(mask.visible(tile_mask, position, True, SHAPE), p, 0.0)
+    kept_p = p
+    if SHAPE.dropout:
+        kept = mask.kept(tile_mask, position, True, SHAPE)
+        kept_p = tl.where(kept, p, 0.0)
     if WITH_DV:
-        dv = tl.dot(p.to(dout_tile.dtype), dout_tile, dv)
+        dv = tl.dot(kept_p.to(dout_tile.dtype), dout_tile, dv)
     if WITH_DK:
         delta = tl.load(inputs.deltas + offset + columns, present, 0.0)
-        ds = p * derivative * (tl.dot(inputs.v_tile, tl.trans(dout_tile)) - delta[None, :])
+        dp = tl.dot(inputs.v_tile, tl.trans(dout_tile))
+        if SHAPE.dropout:
+            dp = tl.where(kept, dp * tile_mask.options.drop.keep_scale, 0.0)
+        ds = p * derivative * (dp - delta[None, :])
         dk = gradients.accumulate(dk, ds, q_tile, SHAPE)
     return Accumulators(dk, dv)
 
@@ -129,8 +136,10 @@ def _own_queries(
     do_not_specialize=[
         *operands.stride_names("q", "k", "v", "dout"),
         *("batch", "dense", "rows_q", "rows_k", "kv_heads", "group"),
-        *("bottom_right", "left", "right", "parts", "in_cache"),
-    ]
+        *mask.OPTION_NUMBERS,
+        *("parts", "in_cache"),
+    ],
+    do_not_specialize_on_alignment=mask.OPTION_TENSORS,
 )
 def attention_backward_keys(
     workspace: tl.tensor,
@@ -145,6 +154,11 @@ def attention_backward_keys(
     bottom_right: tl.int32, left: tl.int32, right: tl.int32, scale: tl.float32, softcap: tl.float32,
     parts: tl.int32, in_cache: tl.int32,
     SHAPE: tl.constexpr,
+    ranges: tl.tensor = None, ranges_entry: tl.tensor = None, ranges_token: tl.tensor = None,
+    ranges_end: tl.tensor = None,
+    slopes: tl.tensor = None, slopes_sequence: tl.tensor = None, slopes_head: tl.tensor = None,
+    rng_state: tl.tensor = None, threshold: tl.tensor = None, keep_scale: tl.tensor = None,
+    hulls: tl.tensor = None,
 ) -> None:  # fmt: skip
     UNIT: tl.constexpr = SHAPE.stride_unit
     q = make_operand(q_data, q_entry, q_token, q_head, q_feature, UNIT)
@@ -154,7 +168,10 @@ def attention_backward_keys(
     heads = kv_heads * parts
     dk = operands.contiguous_operand(dk_data, rows_k, heads, SHAPE.head_dim)
     dv = operands.contiguous_operand(dv_data, rows_k, heads, SHAPE.head_dim_v)
-    options = mask.Options(mask.Window(bottom_right, left, right), softcap)
+    options = mask.make_options(
+        mask.Window(bottom_right, left, right), softcap, ranges, ranges_entry, ranges_token,
+        ranges_end, slopes, slopes_sequence, slopes_head, rng_state, threshold, keep_scale,
+    )  # fmt: skip
     transposed = scheduler.Problem(batch, dense, rows_k, rows_q, heads, 1, in_cache, options)
 
     for turn in tl.range(QUEUES, disable_licm=True):
@@ -162,8 +179,11 @@ def attention_backward_keys(
         claimed = scheduler.claim(counter)
         while tl.condition(claimed < queue_end, disable_licm=True):
             cursor, work, rows, query_range, tile_mask = scheduler.find_tile(
-                workspace, transposed, claimed, cursor, SHAPE.rows, True
+                workspace, transposed, claimed, cursor, True, SHAPE
             )
+            if SHAPE.key_ranges:
+                first, end = key_ranges.queries_of(hulls, work, rows_k, SHAPE.rows)
+                query_range = mask.within_hull(query_range, first, end)
             entry, row, _, live = rows
             out_head = work.kv_head
             kv_head = out_head // parts
@@ -183,7 +203,8 @@ def attention_backward_keys(
                 inputs, work, tile_mask, query_range, first_head, group, ONE_PASS, True, SHAPE
             )
             dv_rows = row_pointers(dv, entry, row, out_head)
-            store_rows(dv, dv_rows, live, acc.dv, SHAPE.width_v, SHAPE.head_dim_v)
+            dv_tile = acc.dv * keep_scale if SHAPE.dropout else acc.dv
+            store_rows(dv, dv_rows, live, dv_tile, SHAPE.width_v, SHAPE.head_dim_v)
             if not ONE_PASS:
                 acc = _mainloop(
                     inputs, work, tile_mask, query_range, first_head, group, True, False, SHAPE

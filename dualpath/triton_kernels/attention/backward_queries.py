@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.attention import gradients, mask, operands, scheduler
+from dualpath.triton_kernels.attention import gradients, key_ranges, mask, operands, scheduler
 from dualpath.triton_kernels.attention.metadata import QUEUES
 from dualpath.triton_kernels.attention.operands import (
     HeadChunks,
@@ -63,6 +63,9 @@ def _step(
     )
     if MASKED:
         p = tl.where(mask.visible(tile_mask, position, False, SHAPE), p, 0.0)
+    if SHAPE.dropout:
+        kept = mask.kept(tile_mask, position, False, SHAPE)
+        dp = tl.where(kept, dp * tile_mask.options.drop.keep_scale, 0.0)
     ds = p * derivative * (dp - inputs.delta[:, None])
     return gradients.accumulate(dq_acc, ds, k_tile, SHAPE)
 
@@ -71,9 +74,10 @@ def _step(
     do_not_specialize=[
         *operands.stride_names("q", "k", "v", "dout", "out", "lse", "dlse"),
         *("batch", "dense", "rows_q", "rows_k", "kv_heads", "group"),
-        *("bottom_right", "left", "right", "has_dlse", "in_cache"),
+        *mask.OPTION_NUMBERS,
+        *("has_dlse", "in_cache"),
     ],
-    do_not_specialize_on_alignment=["lse_data", "dlse_data"],
+    do_not_specialize_on_alignment=["lse_data", "dlse_data", *mask.OPTION_TENSORS],
 )
 def attention_backward_queries(
     workspace: tl.tensor,
@@ -92,6 +96,11 @@ def attention_backward_queries(
     bottom_right: tl.int32, left: tl.int32, right: tl.int32, scale: tl.float32, softcap: tl.float32,
     has_dlse: tl.int32, in_cache: tl.int32,
     SHAPE: tl.constexpr,
+    ranges: tl.tensor = None, ranges_entry: tl.tensor = None, ranges_token: tl.tensor = None,
+    ranges_end: tl.tensor = None,
+    slopes: tl.tensor = None, slopes_sequence: tl.tensor = None, slopes_head: tl.tensor = None,
+    rng_state: tl.tensor = None, threshold: tl.tensor = None, keep_scale: tl.tensor = None,
+    hulls: tl.tensor = None, TILE_KEYS: tl.constexpr = None,
 ) -> None:  # fmt: skip
     UNIT: tl.constexpr = SHAPE.stride_unit
     q = make_operand(q_data, q_entry, q_token, q_head, q_feature, UNIT)
@@ -103,7 +112,10 @@ def attention_backward_queries(
     dlse = Operand(dlse_data, dlse_entry, dlse_token, dlse_head)
     heads = kv_heads * group
     dq = operands.contiguous_operand(dq_data, rows_q, heads, SHAPE.head_dim)
-    options = mask.Options(mask.Window(bottom_right, left, right), softcap)
+    options = mask.make_options(
+        mask.Window(bottom_right, left, right), softcap, ranges, ranges_entry, ranges_token,
+        ranges_end, slopes, slopes_sequence, slopes_head, rng_state, threshold, keep_scale,
+    )  # fmt: skip
     problem = scheduler.Problem(batch, dense, rows_q, rows_k, kv_heads, group, in_cache, options)
 
     for turn in tl.range(QUEUES, disable_licm=True):
@@ -111,8 +123,13 @@ def attention_backward_queries(
         claimed = scheduler.claim(counter)
         while tl.condition(claimed < queue_end, disable_licm=True):
             cursor, work, rows, key_range, tile_mask = scheduler.find_tile(
-                workspace, problem, claimed, cursor, SHAPE.rows, False
+                workspace, problem, claimed, cursor, False, SHAPE
             )
+            if SHAPE.key_ranges:  # noqa: SIM102 - only one test is constant
+                if work.kv_head == 0:
+                    key_ranges.record_queries(
+                        hulls, work, rows_k, key_range.begin, key_range.end, TILE_KEYS
+                    )
             entry, row, head, live = rows
             dout_rows = row_pointers(dout, entry, row, head)
             out_rows = row_pointers(out, entry, row, head)

@@ -89,6 +89,8 @@ def _step(
     p, rescale, row_max, row_sum = softmax.update(
         scores, scale * softmax.LOG2_E, state.row_max, state.row_sum
     )
+    if SHAPE.dropout:
+        p = tl.where(mask.kept(tile_mask, position, False, SHAPE), p, 0.0)
     v_tile = load_rows(v, v_rows, present, 0, SHAPE.width_v, SHAPE.head_dim_v)
     if SHAPE.microscaled:
         v_tile = microscaling.decode_values(v_tile, inputs.v_scales, first, end, SHAPE)
@@ -137,7 +139,7 @@ def _epilogue(
     else:
         sink = tl.load(sinks + rows.head.to(tl.int64) * sinks_stride).to(tl.float32)
     factor, lse = softmax.finish(state.row_max, state.row_sum, sink)
-    if SHAPE.descaled:
+    if SHAPE.descaled or SHAPE.dropout:
         factor = tl.where(state.row_sum == 0, 0.0, factor * v_factor)
     result = state.acc * factor[:, None]
     if amax is not None:
@@ -154,11 +156,13 @@ def _epilogue(
     do_not_specialize=[
         *operands.stride_names("q", "k", "v", "out", "lse"),
         *("sinks_stride", "batch", "dense", "rows_q", "rows_k", "kv_heads", "group"),
-        *("bottom_right", "left", "right", "clear_out", "write_lse", "in_cache", "slots"),
-        *("table_row", "table_column", "last_page", "page_bits"),
+        *mask.OPTION_NUMBERS,
+        *("clear_out", "write_lse", "in_cache", "slots"),
+        *("table_row", "table_column", "last_page", "page_size", "page_factor", "page_shift"),
         *(f"{x}_{axis}" for x in "qkv" for axis in ("row", "column")),
     ],
     do_not_specialize_on_alignment=[
+        *mask.OPTION_TENSORS,
         "sinks",
         "table",
         "q_descale",
@@ -183,7 +187,8 @@ def attention_forward(
     partials: tl.tensor, slots: tl.int32,
     SHAPE: tl.constexpr,
     table: tl.tensor = None, table_row: tl.tensor = None, table_column: tl.tensor = None,
-    last_page: tl.tensor = None, page_bits: tl.tensor = None,
+    last_page: tl.tensor = None, page_size: tl.tensor = None, page_factor: tl.tensor = None,
+    page_shift: tl.tensor = None,
     q_descale: tl.tensor = None, q_row: tl.tensor = None, q_column: tl.tensor = None,
     q_byte: tl.tensor = None,
     k_descale: tl.tensor = None, k_row: tl.tensor = None, k_column: tl.tensor = None,
@@ -191,13 +196,20 @@ def attention_forward(
     v_descale: tl.tensor = None, v_row: tl.tensor = None, v_column: tl.tensor = None,
     v_byte: tl.tensor = None,
     out_scale: tl.tensor = None, amax: tl.tensor = None,
+    ranges: tl.tensor = None, ranges_entry: tl.tensor = None, ranges_token: tl.tensor = None,
+    ranges_end: tl.tensor = None,
+    slopes: tl.tensor = None, slopes_sequence: tl.tensor = None, slopes_head: tl.tensor = None,
+    rng_state: tl.tensor = None, threshold: tl.tensor = None, keep_scale: tl.tensor = None,
 ) -> None:  # fmt: skip
     q = make_operand(q_data, q_entry, q_token, q_head, q_feature, SHAPE.stride_unit)
     k = make_operand(k_data, k_entry, k_token, k_head, k_feature, SHAPE.stride_unit)
     v = make_operand(v_data, v_entry, v_token, v_head, v_feature, SHAPE.stride_unit)
     out = make_operand(out_data, out_entry, out_token, out_head, out_feature, SHAPE.stride_unit)
     lse = Operand(lse_data, lse_entry, lse_token, lse_head)
-    options = mask.Options(mask.Window(bottom_right, left, right), softcap)
+    options = mask.make_options(
+        mask.Window(bottom_right, left, right), softcap, ranges, ranges_entry, ranges_token,
+        ranges_end, slopes, slopes_sequence, slopes_head, rng_state, threshold, keep_scale,
+    )  # fmt: skip
     problem = scheduler.Problem(batch, dense, rows_q, rows_k, kv_heads, group, in_cache, options)
     outputs = Outputs(out, lse, write_lse)
     buffer = split_kv.SlotBuffer(partials, metadata.slot_counters(workspace, batch), slots)
@@ -213,7 +225,7 @@ def attention_forward(
         claimed = scheduler.claim(counter)
         while tl.condition(claimed < queue_end, disable_licm=True):
             cursor, work, rows, key_range, tile_mask, split = scheduler.find_split(
-                workspace, problem, claimed, cursor, SHAPE.rows
+                workspace, problem, claimed, cursor, SHAPE
             )
             entry, row, head, live = rows
             q_tile = operands.load_chunks(q, row_pointers(q, entry, row, head), live, SHAPE)
@@ -222,9 +234,13 @@ def attention_forward(
             k_scales: tl.tuple = ()
             v_scales: tl.tuple = ()
             qk_scale, v_factor = scale, 1.0
+            if SHAPE.dropout:
+                v_factor = keep_scale
             if SHAPE.paged:
                 own_table = table + work.sequence.to(tl.int64) * table_row
-                pages = serving.Pages(own_table, table_column, last_page, page_bits)
+                pages = serving.Pages(
+                    own_table, table_column, last_page, page_size, page_factor, page_shift
+                )
             if SHAPE.descaled:
                 q_tile = serving.decode_chunks(q_tile, SHAPE)
                 qk_scale *= serving.load_descale(q_descales, work.sequence, work.kv_head)

@@ -8,13 +8,16 @@ from torch import Tensor
 
 from dualpath.runtime.architectures import AMD, CPU, HOPPER, Architecture
 from dualpath.runtime.tracing import inlined, maximum, minimum
-from dualpath.specs import attention_metadata
+from dualpath.specs import attention_metadata, dropout
 from dualpath.specs.attention import (
     UNBOUNDED,
     AttentionCall,
     AttentionOutputs,
     dense_strides,
     lse_strides,
+    page_divisor,
+    range_strides,
+    slope_strides,
     total_rows,
 )
 from dualpath.specs.sequence_scales import ATOM_BYTES, TILE
@@ -38,6 +41,9 @@ class Shape(NamedTuple):
     stride_unit: int
     huge_strides: bool  # A tile of columns spans 2^31 elements or more.
     softcap: bool
+    key_ranges: bool
+    alibi: bool
+    dropout: bool
     scale_first: bool  # The maximum of unscaled scores serves only if the scale is positive.
     paged: bool
     page_per_tile: bool  # No tile of columns crosses from one page to the next.
@@ -109,8 +115,8 @@ def _serving_arguments(call: AttentionCall) -> dict[str, Any]:
     table, arguments = call.page_table, dict[str, Any](out_scale=call.out_scale)
     if table is not None:
         arguments |= dict(table=table, table_row=table.stride(0), table_column=table.stride(1))
-        arguments |= dict(last_page=call.k.shape[0] - 1)
-        arguments["page_bits"] = int(call.k.shape[1]).bit_length() - 1
+        arguments |= dict(last_page=call.k.shape[0] - 1, page_size=call.page_size)
+        arguments["page_factor"], arguments["page_shift"] = page_divisor(call.page_size)
     for name in "qkv":
         descale = getattr(call, f"{name}_descale")
         if descale is not None:
@@ -118,6 +124,20 @@ def _serving_arguments(call: AttentionCall) -> dict[str, Any]:
             for axis, stride in zip(("row", "column", "byte"), (*strides, 0, 0, 0), strict=False):
                 arguments[f"{name}_{axis}"] = stride
             arguments[f"{name}_descale"] = descale
+    return arguments
+
+
+def _feature_arguments(call: AttentionCall) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    if call.key_ranges is not None:
+        entry, token, end = range_strides(call.key_ranges)
+        arguments |= dict(ranges_entry=entry, ranges_token=token, ranges_end=end)
+        arguments["ranges"] = call.key_ranges
+    if call.alibi_slopes is not None:
+        sequence, head = slope_strides(call.alibi_slopes)
+        arguments |= dict(slopes=call.alibi_slopes, slopes_sequence=sequence, slopes_head=head)
+    if call.dropout:
+        arguments |= dict(rng_state=call.rng_state, **dropout.rate(call.dropout)._asdict())
     return arguments
 
 
@@ -200,7 +220,8 @@ def launch(
         unit = 1
     exponent_bits, microscaled = _EXPONENT_BITS.get(call.q.dtype, 0), call.microscaled
     paged = call.page_table is not None
-    page_per_tile = paged and rows_k >= tiles.columns and call.left == UNBOUNDED
+    page_per_tile = paged and call.page_size % tiles.columns == 0
+    page_per_tile = page_per_tile and call.left == UNBOUNDED and call.key_ranges is None
     # Triton shares a loop's stages between the look-up of a page and the loads from it.
     stages = 2 * tiles.stages - 1 if page_per_tile and arch.family is HOPPER else tiles.stages
     descaled = exponent_bits > 0 and not microscaled
@@ -227,6 +248,7 @@ def launch(
         right=call.right,
         scale=call.softmax_scale,
         softcap=call.cap,
+        **_feature_arguments(call),
         SHAPE=Shape(
             tiles.rows,
             tiles.columns,
@@ -236,6 +258,7 @@ def launch(
             stride_unit=unit,
             huge_strides=any(strides[1] * tiles.columns >= 1 << 31 for _, strides in operands),
             softcap=call.cap > 0,
+            **call.features._asdict(),
             scale_first=call.softmax_scale < 1e-30 or descaled,  # A descale may have any sign.
             paged=paged,
             page_per_tile=page_per_tile,

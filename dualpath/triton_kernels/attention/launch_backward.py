@@ -1,5 +1,7 @@
 """Launches attention's two backward kernels, which take any call. It imports Triton lazily."""
 
+import torch
+
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.tracing import inlined
 from dualpath.specs import attention_backward as spec
@@ -26,6 +28,9 @@ def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
     q, k, v = forward.q, forward.k, forward.v
     query_tiles, key_tiles = tile_choice.choose_backward(arch.family, *forward.head_dims)
     lse_in_base_2, delta = spec.new_delta(call), spec.new_delta(call)
+    hulls = None
+    if forward.key_ranges is not None:
+        hulls = q.new_empty((spec.hull_words(forward, key_tiles.rows),), dtype=torch.int32).zero_()
     dlse = call.lse if call.dlse is None else call.dlse  # Triton needs a tensor of the same type.
     launch(
         arch,
@@ -38,6 +43,8 @@ def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
         *(gradients.dq, lse_in_base_2, delta),
         has_dlse=int(call.dlse is not None),
         in_cache=rows_in_cache(forward),
+        hulls=hulls,
+        TILE_KEYS=None if hulls is None else key_tiles.rows,
     )
 
     kv_heads = k.shape[-2]
@@ -51,6 +58,7 @@ def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
         (q, k, v, call.dout),
         *(*partials, lse_in_base_2, delta),
         parts=parts,
+        hulls=hulls,
         in_cache=rows_in_cache(forward) * parts * kv_heads // q.shape[-2],
     )
     if parts > 1:

@@ -58,13 +58,13 @@ def find_tile(
     problem: Problem,
     claimed: tl.tensor,
     cursor: tl.tensor,
-    ROWS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> tuple[tl.tensor, WorkTile, Rows, mask.KeyRange, mask.TileMask]:
     """Returns the new cursor and the claimed work tile with its mask, if there are no KV splits."""
     cursor, sequence, tiles_after = locate(workspace, problem.batch, claimed, cursor)
     work, rows, key_range, tile_mask = _work_tile(
-        workspace, problem, sequence, tiles_after, ROWS, TRANSPOSED
+        workspace, problem, sequence, tiles_after, TRANSPOSED, SHAPE
     )
     return cursor, work, rows, key_range, tile_mask
 
@@ -75,7 +75,7 @@ def find_split(
     problem: Problem,
     claimed: tl.tensor,
     cursor: tl.tensor,
-    ROWS: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> tuple[tl.tensor, WorkTile, Rows, mask.KeyRange, mask.TileMask, Split]:
     """Returns what `find_tile` does, and the claimed KV split. The key range is not yet split."""
     cursor, sequence, splits_after = locate(workspace, problem.batch, claimed, cursor)
@@ -83,7 +83,7 @@ def find_split(
     splits, first_split = tl.load(span + SPLITS), tl.load(span + FIRST_SPLIT)
     tiles_after = splits_after // splits
     work, rows, key_range, tile_mask = _work_tile(
-        workspace, problem, sequence, tiles_after, ROWS, False
+        workspace, problem, sequence, tiles_after, False, SHAPE
     )
     first_split += (problem.kv_heads - 1 - tiles_after) * splits
     split = Split(first_split, (tiles_after + 1) * splits - 1 - splits_after, splits)
@@ -123,10 +123,11 @@ def _work_tile(
     problem: Problem,
     sequence: tl.tensor,
     tiles_after: tl.tensor,
-    ROWS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> tuple[WorkTile, Rows, mask.KeyRange, mask.TileMask]:
     """Describes the work tile that `tiles_after` others of its sequence follow."""
+    ROWS: tl.constexpr = SHAPE.rows
     span, group = span_of(workspace, sequence), problem.group
     entry = problem.dense * sequence
     q_row, q_length = tl.load(span + Q_START) - entry * problem.rows_q, tl.load(span + Q_LENGTH)
@@ -156,5 +157,5 @@ def _work_tile(
         first_token=first_token,
         last_token=last_token,
     )
-    key_range, tile_mask = mask.for_tile(problem.mask_options, work, TRANSPOSED)
+    key_range, tile_mask = mask.for_tile(problem.mask_options, work, TRANSPOSED, SHAPE)
     return work, Rows(entry, q_row + token, head, token < q_length), key_range, tile_mask

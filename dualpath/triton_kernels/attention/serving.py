@@ -15,7 +15,9 @@ class Pages(NamedTuple):
     table: tl.tensor
     stride: tl.tensor
     last_page: tl.tensor  # Page numbers are clamped to this.
-    page_bits: tl.tensor  # A page holds `1 << page_bits` keys.
+    size: tl.tensor
+    factor: tl.tensor  # These two are from `specs.attention.page_divisor`.
+    shift: tl.tensor
 
 
 class Descales(NamedTuple):
@@ -30,9 +32,10 @@ class Descales(NamedTuple):
 @triton.jit
 def find_key(pages: Pages, key: tl.tensor, present: tl.tensor) -> tl.tuple:
     """Returns the page that holds a key, and the key's row in that page."""
-    entry = pages.table + (key >> pages.page_bits).to(tl.int64) * pages.stride
-    page = tl.load(entry, present, other=0)
-    return tl.minimum(tl.maximum(page, 0), pages.last_page), key & ((1 << pages.page_bits) - 1)
+    factor = tl.zeros_like(key) + pages.factor
+    index = tl.umulhi(key.to(tl.uint32) << 2, factor.to(tl.uint32)).to(tl.int32) >> pages.shift
+    page = tl.load(pages.table + index.to(tl.int64) * pages.stride, present, other=0)
+    return tl.minimum(tl.maximum(page, 0), pages.last_page), key - index * pages.size
 
 
 @triton.jit

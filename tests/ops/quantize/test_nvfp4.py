@@ -9,6 +9,7 @@ import torch
 import dualpath
 from dualpath import NVFP4, QuantizedTensor
 from tests.support import DEVICE, on_gpu
+from tests.support.philox import philox
 from tests.support.quantize import (
     E2M1,
     E4M3,
@@ -21,7 +22,6 @@ from tests.support.quantize import (
     every_pattern,
     expected_nvfp4,
     name_of,
-    philox,
     random_state,
     varied,
 )

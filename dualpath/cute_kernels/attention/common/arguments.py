@@ -13,7 +13,15 @@ from torch import Tensor
 
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.jit.launcher import address
-from dualpath.specs.attention import AttentionCall, dense_strides, lse_strides
+from dualpath.specs.attention import (
+    AttentionCall,
+    dense_strides,
+    lse_strides,
+    page_divisor,
+    range_strides,
+    slope_strides,
+)
+from dualpath.specs.dropout import rate
 
 _DTYPE_CODES = {
     dtype: code
@@ -64,6 +72,12 @@ class Problem(NamedTuple):
     softcap: Float32
 
 
+class Dropout(NamedTuple):
+    rng_state: Int64
+    threshold: Int32
+    keep_scale: Float32
+
+
 class Arguments(NamedTuple):
     q: Operand
     k: Operand
@@ -76,13 +90,18 @@ class Arguments(NamedTuple):
     problem: Problem
     workspace: Int64
     blocks: Int32
+    key_ranges: Operand  # A token's "heads" are its start and its end.
+    alibi_slopes: Operand
+    dropout: Dropout
 
 
 class PageTable(NamedTuple):
     first_row: Vector
     row_bytes: Int64
     pages: Int32
-    page_bits: Int32  # The page size is `1 << page_bits`.
+    size: Int32
+    factor: Int32  # These two are from `specs.attention.page_divisor`.
+    shift: Int32
 
 
 class Descale(NamedTuple):
@@ -148,17 +167,23 @@ def arguments_of(
         problem=problem,
         workspace=address(workspace),
         blocks=blocks,
+        key_ranges=_key_ranges(call.key_ranges),
+        alibi_slopes=_slopes(call.alibi_slopes),
+        dropout=_dropout(call),
     )
 
 
 def serving_of(call: AttentionCall, amax: Tensor | None, slots: int, slots_address: int) -> Serving:
-    table, paging = call.page_table, PageTable(_vector(None), row_bytes=0, pages=0, page_bits=0)
+    table, paging = call.page_table, PageTable(_vector(None), 0, 0, 0, 0, 0)
     if table is not None:
+        factor, shift = page_divisor(call.page_size)
         paging = PageTable(
             first_row=Vector(address(table), table.stride(1), _DTYPE_CODES[table.dtype]),
             row_bytes=table.stride(0) * table.itemsize,
             pages=call.k.shape[0],
-            page_bits=int(call.k.shape[1]).bit_length() - 1,
+            size=call.page_size,
+            factor=factor,
+            shift=shift,
         )
     scaling = Scaling(
         q=_descale(call.q_descale),
@@ -180,6 +205,23 @@ def operand_of(tensor: Tensor) -> Operand:
 def per_row_operand(tensor: Tensor | None, token_major: bool) -> Operand:
     """For a tensor that has one value for each token and head, as the LSE does."""
     return Operand(address(tensor), *lse_strides(tensor, token_major))
+
+
+def _key_ranges(tensor: Tensor | None) -> Operand:
+    return (
+        Operand(0, 0, 0, 0) if tensor is None else Operand(address(tensor), *range_strides(tensor))
+    )
+
+
+def _slopes(tensor: Tensor | None) -> Operand:
+    sequence, head = (0, 0) if tensor is None else slope_strides(tensor)
+    return Operand(address(tensor), sequence, 0, head)
+
+
+def _dropout(call: AttentionCall) -> Dropout:
+    return (
+        Dropout(address(call.rng_state), *rate(call.dropout)) if call.dropout else Dropout(0, 0, 0)
+    )
 
 
 def _vector(tensor: Tensor | None) -> Vector:

@@ -1,25 +1,34 @@
-"""Which keys a query sees: `diagonal - left <= key <= diagonal + right`, within its sequence.
+"""Which keys a query sees: `diagonal - left <= key <= diagonal + right`, within its sequence, and
+within its own range if the call has `key_ranges`.
 
 No other device code knows that rule. Schedulers ask about ranges of keys, and main loops hand their
 scores to `is_needed` and `apply`. The backward pass asks about ranges with the transposed problem,
 in which queries and keys have swapped roles.
 """
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
-from dualpath.cute_kernels.attention.common.arguments import Arguments, Problem
+from dualpath.cute_kernels.attention.common.arguments import Arguments, Problem, element_address
 from dualpath.cute_kernels.attention.common.row_layout import QUADS, RowLayout
-from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.attention.common.score_tile import (
+    AnyScoreTile,
+    ScoreTile,
+    TransposedScoreTile,
+)
+from dualpath.cute_kernels.common import lanes, ptx
+from dualpath.cute_kernels.common.integers import clamp, divide
 from dualpath.cute_kernels.common.mma import MMA_ROWS
+from dualpath.specs.attention import MAX_ROWS
 
-if TYPE_CHECKING:  # These modules import this one.
-    from dualpath.cute_kernels.attention.common.packing import Packing
-    from dualpath.cute_kernels.attention.common.scheduler import WorkTile
-    from dualpath.cute_kernels.attention.sm90.backward.scheduler import WorkTile as BackwardWorkTile
+
+class Bounds(NamedTuple):
+    """Keys from `first` up to `end`. There are none if `end` is not larger."""
+
+    first: Int32
+    end: Int32
 
 
 class KeyRange(NamedTuple):
@@ -49,60 +58,55 @@ def max_keys(problem: Problem, tokens: Int32 | int, k_length: Int32) -> Int32:
     return cutlass.min(k_length, problem.left + problem.right + tokens)
 
 
-@dataclass(frozen=True)
-class ScoreTile:
-    """Where a warp's scores lie in a forward kernel. Rows are packed queries, and columns keys.
+def given_range(args: Arguments, entry: Int32, row: Int32) -> Bounds:
+    """Reads the `key_ranges` of a row of Q."""
+    addresses = (element_address(args.key_ranges, entry, row, Int32(i), 4) for i in range(2))
+    return Bounds(*(clamp(ptx.global_array(Int32, x)[0], MAX_ROWS) for x in addresses))
 
-    Row r is the query `packing.token_and_head(first_row + r, work.heads)`, counted from
-    `work.q_row` and `work.head`. Column c is row `work.k_row + first_key + c` of K.
+
+def within_window(problem: Problem, given: Bounds, diagonal: Int32, k_length: Int32) -> Bounds:
+    """Returns the part of its given range that a query on `diagonal` sees."""
+    end = cutlass.min(diagonal + problem.right + 1, k_length)
+    return Bounds(cutlass.max(given.first, diagonal - problem.left), cutlass.min(given.end, end))
+
+
+def ranges_of_tile(
+    args: Arguments, entry: Int32, row: Int32, diagonal: Int32, tokens: Int32, most_tokens: int,
+    k_length: Int32,
+) -> tuple[KeyRange, Bounds]:  # fmt: skip
+    """Returns `key_range` under the queries' own ranges, and the part that all those ranges share.
+
+    A whole warp calls this. The queries start at `row` of Q.
     """
-
-    work: "WorkTile"
-    packing: "Packing"
-    first_row: Int32
-    first_key: Int32
-    rows: int
-    keys: int
-    layout: RowLayout = QUADS
-
-    @property
-    def diagonal(self) -> Int32:
-        """The column on the diagonal of the work tile's first token."""
-        return self.work.diagonal - self.first_key
-
-    @property
-    def keys_left(self) -> Int32:
-        """The work tile's keys from the first column on."""
-        return self.work.keys - self.first_key
+    first, end = Int32(MAX_ROWS), Int32(0)
+    shared_first, shared_end = Int32(0), Int32(MAX_ROWS)
+    for base in range(0, most_tokens, 32):
+        token = cutlass.min(base + cute.arch.lane_idx(), tokens - 1)
+        given = given_range(args, entry, row + token)
+        seen = within_window(args.problem, given, diagonal + token, k_length)
+        first = cutlass.min(first, ptx.select(seen.first < seen.end, seen.first, MAX_ROWS))
+        end = cutlass.max(end, ptx.select(seen.first < seen.end, seen.end, 0))
+        shared_first = cutlass.max(shared_first, given.first)
+        shared_end = cutlass.min(shared_end, given.end)
+    whole_warp = lanes.neighbours(32)
+    first, shared_end = (lanes.reduce(x, cutlass.min, whole_warp) for x in (first, shared_end))
+    end, shared_first = (lanes.reduce(x, cutlass.max, whole_warp) for x in (end, shared_first))
+    first = cutlass.min(first, end)
+    return KeyRange(first, end - first), Bounds(shared_first, shared_end)
 
 
-@dataclass(frozen=True)
-class TransposedScoreTile:
-    """Where a warp's scores lie in the backward kernel. Its 16 rows are keys, and columns queries.
-
-    Row r is row `work.k_row + first_key + r` of K. Column c is row
-    `work.q_row + first_token + c // heads` of Q, and query head `first_head + c % heads`.
-    """
-
-    work: "BackwardWorkTile"
-    first_key: Int32
-    first_token: Int32
-    first_head: Int32
-    tokens: int
-    heads: int
-
-    @property
-    def diagonal(self) -> Int32:
-        """The token on the first row's diagonal, counted from `first_token`."""
-        return self.work.diagonal + self.first_key - self.first_token
-
-    @property
-    def keys_left(self) -> Int32:
-        """The work tile's keys from the first row on."""
-        return self.work.keys - self.first_key
-
-
-AnyScoreTile = ScoreTile | TransposedScoreTile
+def rows_in_ranges(args: Arguments, tile: TransposedScoreTile) -> Int32:
+    """Returns 16 bits for each of this lane's two columns: the rows in that query's range."""
+    work, halves = tile.work, []
+    for first in range(0, tile.columns, 32):
+        token = tile.first_token + divide(first + QUADS.own_column(), tile.heads)
+        given = given_range(args, work.entry, work.q_row + cutlass.min(token, work.q_length - 1))
+        from_first, from_end = (
+            ptx.bits_from(cutlass.max(key - (work.k_position + tile.first_key), 0)) for key in given
+        )
+        halves.append(from_first & ~from_end)
+    low, high = halves
+    return ptx.prmt(low, high, 0x5410)
 
 
 def is_needed(args: Arguments, tile: AnyScoreTile) -> Boolean:
@@ -112,26 +116,40 @@ def is_needed(args: Arguments, tile: AnyScoreTile) -> Boolean:
     if isinstance(tile, TransposedScoreTile):
         # Queries past the sequence's end need no mask, because their LSE is infinite.
         crosses_edge = (diagonal + (MMA_ROWS - 1) > right) | (diagonal + left < tile.tokens - 1)
+        if tile.in_ranges is not None:
+            crosses_edge |= cute.arch.vote_any_sync(tile.in_ranges != -1)
         return crosses_edge | (keys < MMA_ROWS)
-    first_diagonal = diagonal + tile.packing.token(tile.first_row, tile.work.heads)
+    work = tile.work
+    first_diagonal = diagonal + tile.packing.token(tile.first_row, work.heads)
     last_diagonal = first_diagonal + (tile.rows - 1) // tile.packing.narrow
     seen_by_all = cutlass.min(first_diagonal + right + 1, keys)
-    return (seen_by_all < tile.keys) | (last_diagonal > left)
+    needed = (seen_by_all < tile.columns) | (last_diagonal > left)
+    if tile.has_ranges:
+        first = work.k_position + tile.first_key
+        needed |= (first < work.shared_first) | (first + tile.columns > work.shared_end)
+    return needed
 
 
 def apply(args: Arguments, scores: cute.Tensor, tile: AnyScoreTile) -> None:
     """Sets the hidden ones of this thread's scores to -inf."""
-    if isinstance(tile, TransposedScoreTile):
-        _hide_queries(args.problem, scores, tile)
-    else:
-        _hide_keys(args.problem, scores, tile)
+    if isinstance(tile, ScoreTile):
+        _hide_keys(args, scores, tile)
+        return
+    _hide_queries(args.problem, scores, tile)
+    if tile.in_ranges is not None:
+        _hide_outside_ranges(scores, tile.in_ranges)
 
 
-def _hide_keys(problem: Problem, scores: cute.Tensor, tile: ScoreTile) -> None:
-    first_row = tile.first_row + cute.arch.lane_idx() // tile.layout.lanes
+def _hide_keys(args: Arguments, scores: cute.Tensor, tile: ScoreTile) -> None:
+    problem, work = args.problem, tile.work
     for row in range(tile.layout.rows):
-        own = tile.diagonal + tile.packing.token(first_row + 8 * row, tile.work.heads)
+        token = tile.token(row)
+        own = tile.diagonal + token
         first, end = own - problem.left, cutlass.min(own + problem.right + 1, tile.keys_left)
+        if tile.has_ranges:
+            given = given_range(args, work.entry, work.q_row + cutlass.min(token, work.tokens - 1))
+            first = cutlass.max(first, given.first - (work.k_position + tile.first_key))
+            end = cutlass.min(end, given.end - (work.k_position + tile.first_key))
         _hide_outside(scores, tile.layout, row, first, end)
 
 
@@ -140,10 +158,20 @@ def _hide_queries(problem: Problem, scores: cute.Tensor, tile: TransposedScoreTi
         return cutlass.min(cutlass.max(token, 0), tile.tokens) * tile.heads
 
     for row in range(2):
-        key = cute.arch.lane_idx() // 4 + 8 * row
+        key = tile.row(row)
         end = ptx.select(key < tile.keys_left, tile.diagonal + key + problem.left + 1, 0)
         first = tile.diagonal + key - problem.right
         _hide_outside(scores, QUADS, row, column(first), column(end))
+
+
+def _hide_outside_ranges(scores: cute.Tensor, in_ranges: Int32) -> None:
+    for index in range(8):
+        bits = QUADS.spread([in_ranges], index) >> (cute.arch.lane_idx() // 4)
+        for half in range(2):
+            for row in range(2):
+                i = QUADS.elements(scores, row)[8 * half + index]
+                seen = (bits & 1 << 16 * half + 8 * row) != 0
+                scores[i] = ptx.select(seen, scores[i], -Float32.inf)
 
 
 def _hide_outside(

@@ -18,6 +18,7 @@ from dualpath.cute_kernels.attention.common.packing import Packing
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import clamp
 from dualpath.cute_kernels.common.lanes import block_scan
+from dualpath.cute_kernels.common.philox import Philox
 from dualpath.specs import attention_metadata as layout
 from dualpath.specs import sequence_scales
 
@@ -56,6 +57,9 @@ class Metadata:
 
     def work_ends(self) -> cute.Tensor:
         return cute.domain_offset(layout.work_ends_offset(self.batch), self.words)
+
+    def hulls(self) -> cute.Tensor:
+        return cute.domain_offset(layout.workspace_words(self.batch), self.words)
 
 
 def _add(a: Int32, b: Int32) -> Int32:
@@ -143,6 +147,22 @@ def _write_scale_tiles(
             metadata.span(sequence)[tile] = first
 
 
+@cute.jit
+def _write_dropout_keys(args: Arguments, metadata: Metadata) -> None:
+    philox = Philox.load(args.dropout.rng_state)
+    for sequence in cutlass.range(cute.arch.thread_idx()[0], metadata.batch, THREADS, unroll=1):
+        words, span = philox.words(sequence, Int32(0)), metadata.span(sequence)
+        span[layout.DROPOUT_KEY], span[layout.DROPOUT_SALT] = words[0], words[1]
+
+
+@cute.jit
+def _clear_hulls(transposed: Arguments, metadata: Metadata, tile_keys: cutlass.Constexpr) -> None:
+    keys = transposed.queries.rows * ptx.select(transposed.problem.dense != 0, metadata.batch, 1)
+    words, hulls = 2 * (keys // tile_keys + metadata.batch), metadata.hulls()
+    for word in cutlass.range(cute.arch.thread_idx()[0], words, THREADS, unroll=1):
+        hulls[word] = 0
+
+
 @dataclass(frozen=True)
 class SetupKernel:
     packing: Packing
@@ -150,6 +170,8 @@ class SetupKernel:
     counter_words: int = 0  # Counter words per split-KV slot.
     paged: bool = False
     microscaled: bool = False
+    dropout: bool = False
+    clears_hulls: bool = False  # The backward pass has `hull_words` more after the workspace.
 
     @cute.jit
     def launch(self, args: Arguments, stream: Any, serving: Any = None) -> None:
@@ -173,6 +195,10 @@ class SetupKernel:
         if cutlass.const_expr(self.microscaled):
             _write_scale_tiles(metadata, layout.Q_LENGTH, layout.Q_SCALE_TILE, warp_totals)
             _write_scale_tiles(metadata, layout.K_LENGTH, layout.K_SCALE_TILE, warp_totals)
+        if cutlass.const_expr(self.dropout):
+            _write_dropout_keys(args, metadata)
+        if cutlass.const_expr(self.clears_hulls):
+            _clear_hulls(args, metadata, self.packing.tile_rows)
         memory_first = self._write_order(args.problem, metadata, buckets, warp_totals)
         if cutlass.const_expr(serving is not None):
             if (thread == 0) & (serving.scaling.amax != 0):

@@ -25,7 +25,8 @@ KEY_SIDE = Side(layout.K_START, layout.K_LENGTH, layout.LIVE_KEYS)
 
 
 @cute.jit
-def is_padding(metadata: Metadata, side: cutlass.Constexpr, row: Int32) -> Boolean:
+def sequence_of(metadata: Metadata, side: cutlass.Constexpr, row: Int32) -> Int32:
+    """Returns the sequence that has this row of the buffer, if any has."""
     low, high = Int32(0), metadata.batch
     # Spare capacity is the common case, and needs no search.
     if row >= metadata.span(high - 1)[side.start]:
@@ -36,7 +37,11 @@ def is_padding(metadata: Metadata, side: cutlass.Constexpr, row: Int32) -> Boole
             low = middle
         else:
             high = middle
-    span = metadata.span(low)
+    return low
+
+
+def is_padding(metadata: Metadata, side: Side, row: Int32) -> Boolean:
+    span = metadata.span(sequence_of(metadata, side, row))
     return (row < span[side.start]) | (row >= span[side.start] + span[side.length])
 
 

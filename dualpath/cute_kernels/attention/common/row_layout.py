@@ -1,6 +1,6 @@
 """Which scores or outputs of a warp's rows each of its threads holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,30 @@ class RowLayout:
     def reduce(self, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
         """Reduces over the lanes that share a row."""
         return lanes.reduce(value, combine, lanes.neighbours(self.lanes))
+
+    def first_column(self) -> Int32:
+        """The column of this thread's first element."""
+        return 2 * (cute.arch.lane_idx() % 4) if self == QUADS else Int32(0)
+
+    def column_offset(self, index: int) -> int:
+        """How far right of its first element a row's `index`th lies."""
+        return index // 2 * 8 + index % 2 if self == QUADS else index
+
+    def own_column(self) -> Int32:
+        """Gives each lane one of 32 columns, for which to work out what `spread` hands round."""
+        lane = cute.arch.lane_idx()
+        return (lane & 24) | (lane & 3) << 1 | (lane & 4) >> 2 if self == QUADS else lane
+
+    def spread(self, values: Sequence[Int32], index: int) -> Int32:
+        """Returns the value for the column of a row's `index`th element.
+
+        Each lane's `values[i]` is that for column `32 * i + own_column()`.
+        """
+        block, source = divmod(index * self.lanes, 32)
+        # The source keeps this lane's place within its row, so the lane number is a constant.
+        return cute.arch.shuffle_sync(
+            values[block], source, mask_and_clamp=self.lanes - 1 << 8 | 31
+        )
 
     def elements_before(self, column: Int32) -> Int32:
         """Counts this thread's elements of a row that lie left of `column`. It may be negative."""

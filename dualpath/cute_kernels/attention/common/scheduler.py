@@ -16,6 +16,7 @@ from dualpath.cute_kernels.common.pipeline import Pipeline
 from dualpath.cute_kernels.jit.placeholders import placeholder
 from dualpath.specs import attention_metadata as layout
 from dualpath.specs import sequence_scales
+from dualpath.specs.attention import Features
 from dualpath.specs.buffers import round_up
 
 
@@ -42,6 +43,13 @@ class WorkTile(NamedTuple):
     value_descale: Int32
     q_scale_row: Int32  # `q_row` and `k_row` among the padded rows of the MXFP8 scales.
     k_scale_row: Int32
+    # The rest are set only for the features that need them.
+    q_position: Int32  # `q_row` and `k_row`, counted from the start of the sequence.
+    k_position: Int32
+    shared_first: Int32  # The keys that all the tile's key ranges hold, counted likewise.
+    shared_end: Int32
+    dropout_key: Int32
+    dropout_salt: Int32
 
 
 class Cursor(NamedTuple):
@@ -124,6 +132,7 @@ class TileScheduler:
     key_alignment: int  # A work tile's first key is a multiple of this within its sequence.
     descales: Scaling | None  # Present only if they are per tensor or per head.
     microscaled: bool
+    features: Features
 
     @cute.jit
     def describe(self, sequence: Int32, work_tiles_after: Int32) -> WorkTile:
@@ -155,17 +164,23 @@ class TileScheduler:
         tokens = cutlass.min(q_length - token, tile_tokens)
         diagonal = mask.diagonal(problem, token, q_length, k_length)
         first_key, keys = mask.key_range(problem, diagonal, tokens, k_length)
+        entry, shared = problem.dense * sequence, mask.Bounds(Int32(0), Int32(0))
+        q_row = span[layout.Q_START] - entry * self.args.queries.rows + token
+        if self.features.key_ranges:
+            (first_key, keys), shared = mask.ranges_of_tile(
+                self.args, entry, q_row, diagonal, tokens, packing.tokens(packing.narrow), k_length
+            )
         lead = ptx.select(keys > 0, first_key & (self.key_alignment - 1), 0)
         first_key, keys = first_key - lead, keys + lead
         logit_descale, value_descale = self._descales(sequence, kv_head, keys)
-        entry = problem.dense * sequence
+        dropout = self.features.dropout
         return WorkTile(
             tokens=tokens,
             keys=keys,
             diagonal=diagonal - first_key,
             heads=Int32(heads),
             entry=entry,
-            q_row=span[layout.Q_START] - entry * self.args.queries.rows + token,
+            q_row=q_row,
             head=head,
             k_row=span[layout.K_START] - entry * self.args.keys.rows + first_key,
             kv_head=kv_head,
@@ -177,7 +192,17 @@ class TileScheduler:
             value_descale=value_descale,
             q_scale_row=self._scale_row(span[layout.Q_SCALE_TILE], token),
             k_scale_row=self._scale_row(span[layout.K_SCALE_TILE], first_key),
+            q_position=token * dropout,
+            k_position=first_key * self._needs_key_position,
+            shared_first=shared.first,
+            shared_end=shared.end,
+            dropout_key=span[layout.DROPOUT_KEY] * dropout,
+            dropout_salt=span[layout.DROPOUT_SALT] * dropout,
         )
+
+    @property
+    def _needs_key_position(self) -> bool:
+        return self.features.dropout or self.features.key_ranges
 
     def _split(self, whole: WorkTile, splits_after: Int32, later_splits: Int32) -> WorkTile:
         """Returns one KV split of `whole`, with an even share of its key tiles.
@@ -195,6 +220,7 @@ class TileScheduler:
             split=split,
             first_split=split - index,
             k_scale_row=whole.k_scale_row + begin * self.microscaled,
+            k_position=whole.k_position + begin * self._needs_key_position,
         )
 
     def _scale_row(self, tile: Int32, row: Int32) -> Int32:

@@ -84,12 +84,16 @@ class Softmax:
     least_mean: cute.Tensor  # In FP8, the smaller row's mean P in the previous tile.
     fp8: bool
     layout: RowLayout
+    keep_scale: Float32 | None  # With dropout, this multiplies the output.
 
     @staticmethod
-    def create(fp8: bool, layout: RowLayout = QUADS) -> "Softmax":
+    def create(
+        fp8: bool, keep_scale: Float32 | None = None, layout: RowLayout = QUADS
+    ) -> "Softmax":
         state = (cute.make_rmem_tensor(layout.rows, Float32) for _ in range(3))
         row_max, row_sum, row_scale = state
-        return Softmax(row_max, row_sum, row_scale, cute.make_rmem_tensor(1, Float32), fp8, layout)
+        least_mean = cute.make_rmem_tensor(1, Float32)
+        return Softmax(row_max, row_sum, row_scale, least_mean, fp8, layout, keep_scale)
 
     @property
     def rows(self) -> range:
@@ -213,6 +217,8 @@ class Softmax:
         row_max = _finite_or_zero(cute.arch.fmax(self.row_max[row], sink * LOG2_E))
         row_scale = ptx.exp2(self.row_max[row] - row_max)
         denominator = row_sum * row_scale + ptx.exp2(sink * LOG2_E - row_max)
+        if self.keep_scale is not None:
+            row_scale *= self.keep_scale
         no_keys = row_sum == 0.0
         factor = ptx.select(no_keys, Float32(0), row_scale * ptx.reciprocal(denominator))
         return factor, ptx.select(no_keys, sink, (row_max + ptx.log2(denominator)) * math.log(2))

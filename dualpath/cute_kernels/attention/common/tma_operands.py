@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
-from dualpath.cute_kernels.attention.common.arguments import Arguments, PageTable, load_integer
+from dualpath.cute_kernels.attention.common.arguments import Arguments, PageTable
+from dualpath.cute_kernels.attention.common.pages import find_page, row_in_page
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.common.tma import Box, Place
 from dualpath.cute_kernels.common import ptx
@@ -41,7 +42,7 @@ def describe(boxes: Boxes, args: Arguments, table: PageTable | None) -> Descript
     queries = (entries, args.queries.rows, problem.heads_q)
     keys = (entries, args.keys.rows, problem.heads_kv)
     if table is not None:
-        keys = (cutlass.max(table.pages, 1), Int32(1) << table.page_bits, problem.heads_kv)
+        keys = (cutlass.max(table.pages, 1), table.size, problem.heads_kv)
     load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
     wide_q = None
     if boxes.wide_q is not None:
@@ -68,16 +69,12 @@ def key_places(
 def _paged_places(work: WorkTile, first: Int32, table: PageTable, rows: int, boxes: int) -> Places:
     """Boxes past the last key repeat the last live one. The mask hides them."""
     last = (work.keys - 1) & -rows
-    address = table.first_row.address + Int64(work.sequence) * table.row_bytes
     key = cutlass.min(first + cute.arch.lane_idx() % boxes * rows, last)
-    entry = load_integer(
-        table.first_row._replace(address=address), (work.k_row + key) >> table.page_bits
-    )
-    pages = Int32(cutlass.min(cutlass.max(entry, Int64(0)), Int64(table.pages - 1)))
+    pages = find_page(table, work.sequence, work.k_row + key)
 
     def place(box: Int32) -> Place:
         key = cutlass.min(first + box * rows, last)
-        row = (work.k_row + key) & ((Int32(1) << table.page_bits) - 1)
+        row = row_in_page(table, work.k_row + key)
         return Place(cute.arch.shuffle_sync(pages, box), row, work.keys - key, work.kv_head)
 
     return place

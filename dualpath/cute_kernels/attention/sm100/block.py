@@ -46,7 +46,7 @@ def boxes_of(config: ForwardConfig) -> Boxes:
     dtype, narrow, wide = element_type(config.dtype), config.narrow_heads, config.wide_heads
     return Boxes(
         Box(dtype, narrow, WARPGROUP_ROWS // narrow),
-        Box(dtype, 1, config.page_rows or config.tile_keys),
+        Box(dtype, 1, config.box_keys),
         Box(element_type(config.out_dtype), narrow, WARP_ROWS // narrow),
         Box(dtype, wide, WARPGROUP_ROWS // wide) if packing_of(config).has_choice else None,
     )

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-import math
 from dataclasses import dataclass
 
 import torch
 
+from dualpath.cute_kernels.attention.common.page_rows import GATHERED, page_rows_of
 from dualpath.cute_kernels.common.limits import BLACKWELL_TILE_BYTES
 from dualpath.specs import sequence_scales
+from dualpath.specs.attention import PLAIN, Features
 from dualpath.specs.attention_metadata import head_packs
 from dualpath.specs.buffers import ceil_div, round_up
 
@@ -45,7 +46,13 @@ class ForwardConfig:
     k_stages: int = 2
     v_stages: int = 2  # A stage holds one slice.
     staging_panels: int = 0  # Panels of output that a warp stages at once. 0 stores from registers.
-    page_rows: int = 0  # The most keys that one copy takes from a page, or 0 without pages.
+    page_rows: int = 0  # See `page_rows_of`.
+    features: Features = PLAIN
+
+    @property
+    def box_keys(self) -> int:
+        """The keys in one TMA box of K or V."""
+        return self.page_rows if self.page_rows > GATHERED else self.tile_keys
 
     @property
     def fp8(self) -> bool:
@@ -142,6 +149,7 @@ def choose(
     out_dtype: torch.dtype,
     microscaled: bool,
     page_size: int,
+    features: Features = PLAIN,
 ) -> ForwardConfig:
     sizes = round_up(head_dim, 32), ceil_div(head_dim_v * dtype.itemsize, _ROW_BYTES)
     config = ForwardConfig(dtype, out_dtype, microscaled, *head_packs(group), softcap, *sizes)
@@ -153,5 +161,5 @@ def choose(
         larger = dataclasses.replace(config, **{name: getattr(config, name) + 1})
         if larger.tile_bytes <= BLACKWELL_TILE_BYTES and larger.staging_panels <= out_panels:
             config = larger
-    page_rows = math.gcd(page_size, config.tile_keys) if page_size else 0
-    return dataclasses.replace(config, page_rows=page_rows)
+    page_rows = page_rows_of(page_size, config.tile_keys, features)
+    return dataclasses.replace(config, page_rows=page_rows, features=features)

@@ -50,6 +50,7 @@ class ForwardKernel:
             COUNTERS * config.split_warps,
             config.page_rows > 0,
             config.microscaled,
+            config.features.dropout,
         ).launch(args, stream, serving)
         self.attention_forward(args, serving, descriptors).launch(
             grid=[args.blocks, 1, 1],

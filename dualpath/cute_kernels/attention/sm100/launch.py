@@ -26,9 +26,10 @@ def objections(arch: Architecture, call: AttentionCall) -> list[str]:
 
 
 def configure(call: AttentionCall) -> configs.ForwardConfig:
-    page_size = 0 if call.page_table is None else int(call.v.shape[1])
     common = (call.q.dtype, *call.head_dims, call.group, call.cap > 0)
-    return configs.choose(*common, call.result_dtype, call.microscaled, page_size)
+    return configs.choose(
+        *common, call.result_dtype, call.microscaled, call.page_size, call.features
+    )
 
 
 def build(arch: Architecture, call: AttentionCall) -> Build:

@@ -6,6 +6,8 @@ import cutlass
 from cutlass import Boolean, Int32, cute
 
 from dualpath.cute_kernels.attention.common.metadata import Metadata
+from dualpath.cute_kernels.attention.common.page_rows import GATHERED
+from dualpath.cute_kernels.attention.common.pages import Gather, finish_gathers
 from dualpath.cute_kernels.attention.common.scheduler import Cursor, TileScheduler, WorkTile, claim
 from dualpath.cute_kernels.attention.common.tma import Place, Tiles
 from dualpath.cute_kernels.attention.common.tma_operands import Places, key_places
@@ -75,6 +77,7 @@ def _scheduler(block: Block) -> TileScheduler:
         config.key_alignment,
         block.serving.scaling if config.fp8 else None,
         config.microscaled,
+        config.features,
     )
 
 
@@ -101,15 +104,33 @@ def schedule_and_load_queries(block: Block) -> None:
         work_count += 1
 
 
-def _places(block: Block, work: WorkTile, key: Int32) -> Places:
-    table, boxes = block.serving.table, block.k.tiles.stack
-    return key_places(work, key, table, block.config.page_rows, boxes)
+def _fill_keys(
+    block: Block,
+    values: bool,
+    work: WorkTile,
+    key: Int32,
+    count: Int32,
+    panels: Sequence[Int32],
+    atoms: Sequence[scales.Atom],
+) -> None:
+    """Fills a stage of K, or of V."""
+    args, table, page_rows = block.args, block.serving.table, block.config.page_rows
+    stages = block.v if values else block.k
+    if page_rows != GATHERED:
+        places = key_places(work, key, table, page_rows, stages.tiles.stack)
+        _fill(block, stages, stages.tiles, count, places, panels, atoms)
+        return
+    source = (args.v, args.problem.head_dim_v) if values else (args.k, args.problem.head_dim)
+    stages.pipeline.producer_acquire(count)
+    Gather(stages.tiles, *source, table).start(work, key, stages.pipeline.stage(count), panels)
+    finish_gathers()
+    stages.pipeline.producer_commit(count)
 
 
 def _load_key_tile(block: Block, work: WorkTile, key: Int32, count: Int32) -> None:
     atoms = scales.of_keys(block, work, key) if block.config.microscaled else []
     for i, panels in enumerate(block.config.k_chunks):
-        _fill(block, block.k, block.k.tiles, count + i, _places(block, work, key), panels, atoms)
+        _fill_keys(block, False, work, key, count + i, panels, atoms)
 
 
 def _load_value_tile(
@@ -120,7 +141,7 @@ def _load_value_tile(
         first = block.first_panel_v(value_pass * config.slices_per_pass + i)
         atoms = scales.of_values(block, work, key, first) if config.microscaled else []
         panels = [first + panel for panel in range(config.slice_panels)]
-        _fill(block, block.v, block.v.tiles, count + i, _places(block, work, key), panels, atoms)
+        _fill_keys(block, True, work, key, count + i, panels, atoms)
 
 
 @cute.jit

@@ -12,6 +12,7 @@ from dualpath.cute_kernels.attention.common import mask
 from dualpath.cute_kernels.attention.common.row_layout import WHOLE_ROWS
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.common.score_mod import ScoreMod
+from dualpath.cute_kernels.attention.common.score_tile import ScoreTile
 from dualpath.cute_kernels.attention.common.softmax import Softmax, thread_maxima
 from dualpath.cute_kernels.attention.sm100.block import (
     OUTPUT_COLUMN,
@@ -37,12 +38,13 @@ class SoftmaxWarp:
 
     @staticmethod
     def create(block: Block, warp: Int32, memory: Int32) -> "SoftmaxWarp":
+        score_mod = ScoreMod.create(block.args, block.config)
         return SoftmaxWarp(
             block,
             warp,
             memory + ((warp & 3) * WARP_ROWS << 16),
-            ScoreMod.create(block.args, block.config),
-            Softmax.create(block.config.dtype.itemsize == 1, WHOLE_ROWS),
+            score_mod,
+            Softmax.create(block.config.dtype.itemsize == 1, score_mod.keep_scale, WHOLE_ROWS),
         )
 
     def run(self) -> None:
@@ -81,9 +83,8 @@ class SoftmaxWarp:
         block, config = self.block, self.block.config
         score_mod, softmax = self.score_mod, self.softmax
         keys, pipeline = config.tile_keys, block.scores(self._warpgroup)
-        tile = mask.ScoreTile(
-            work, block.packing, self.warp * WARP_ROWS, key_tile * keys, WARP_ROWS, keys, WHOLE_ROWS
-        )
+        place = self.warp * WARP_ROWS, key_tile * keys, WARP_ROWS, keys
+        tile = ScoreTile(work, block.packing, *place, config.features.key_ranges, WHOLE_ROWS)
         scores, scale_log2 = cute.make_rmem_tensor(keys, Float32), score_mod.logit_scale(tile)
 
         def handle_edges() -> None:

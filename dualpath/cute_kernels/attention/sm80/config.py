@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from dualpath.specs.attention import PLAIN, Features
 from dualpath.specs.attention_metadata import head_packs
 from dualpath.specs.buffers import round_up
 
@@ -28,6 +29,7 @@ class ForwardConfig:
     wide_heads: int
     softcap: bool
     paged: bool
+    features: Features
     head_dim: int  # Rounded up to whole feature blocks. The true size is padded with zeros.
     head_dim_v: int  # Rounded up to a multiple of 32.
     tile_keys: int = 64
@@ -81,10 +83,12 @@ def choose(
     softcap: bool,
     out_dtype: torch.dtype | None = None,
     paged: bool = False,
+    features: Features = PLAIN,
 ) -> ForwardConfig:
     """Every GPU gets the same tiles: two blocks fit the smallest multiprocessor's 100 KiB."""
     sizes = round_up(head_dim, FEATURE_BLOCK_BYTES // dtype.itemsize), round_up(head_dim_v, 32)
-    config = ForwardConfig(dtype, out_dtype or dtype, *head_packs(group), softcap, paged, *sizes)
+    options = softcap, paged, features
+    config = ForwardConfig(dtype, out_dtype or dtype, *head_packs(group), *options, *sizes)
     m_tiles, keys, register_blocks = _shape(config)
     return dataclasses.replace(
         config,
@@ -98,6 +102,7 @@ def _shape(config: ForwardConfig) -> tuple[int, int, int]:
     """Returns the most M tiles, keys and Q feature blocks that fit in registers with the output."""
     if config.fp8:
         return 1, 64 if config.head_dim_v <= 128 else 32, 0
-    if config.head_dim <= 128 and config.head_dim_v <= 128 and not config.softcap:
+    plain = not config.softcap and config.features == PLAIN
+    if config.head_dim <= 128 and config.head_dim_v <= 128 and plain:
         return (2, 64, 0 if config.paged else 2) if config.head_dim_v <= 64 else (2, 32, 0)
     return (1, 64, 8) if config.head_dim_v <= 128 else (1, 32, 4)

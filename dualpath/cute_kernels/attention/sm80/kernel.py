@@ -21,7 +21,6 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.cute_kernels.jit.placeholders import placeholder
 from dualpath.cute_kernels.jit.target import traced
-from dualpath.specs.attention import SMALLEST_PAGE
 from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
 from dualpath.specs.buffers import round_up
 
@@ -98,7 +97,8 @@ class ForwardKernel:
             packing_of(config),
             SPLIT_M_TILES * MMA_ROWS,
             COUNTERS * SPLIT_M_TILES,
-            config.paged,
+            paged=config.paged,
+            dropout=config.features.dropout,
         ).launch(args, stream, serving)
         self.attention_forward_mma(args, serving).launch(
             grid=[args.blocks, 1, 1],
@@ -143,7 +143,8 @@ class ForwardKernel:
         )
         score_mod = ScoreMod.create(args, config)
         m_tiles = [
-            MTile.create(config, args, serving, first_m_tile + i) for i in range(config.m_tiles)
+            MTile.create(config, args, serving, first_m_tile + i, score_mod.keep_scale)
+            for i in range(config.m_tiles)
         ]
         queries = QFragments.allocate(shared, config)
         return Warp(
@@ -157,9 +158,10 @@ class ForwardKernel:
             packing_of(config),
             L2_BYTES_IN_USE // (config.dtype.itemsize * (config.head_dim + config.head_dim_v)),
             config.tile_keys,
-            SMALLEST_PAGE if config.paged else 1,
+            1,
             serving.scaling if config.fp8 else None,
             False,
+            config.features,
         )
 
 

@@ -26,10 +26,8 @@ def objections(arch: Architecture, call: AttentionCall) -> list[str]:
 
 
 def configure(call: AttentionCall) -> configs.ForwardConfig:
-    paged = call.page_table is not None
-    return configs.choose(
-        call.q.dtype, *call.head_dims, call.group, call.cap > 0, call.result_dtype, paged
-    )
+    common = (call.q.dtype, *call.head_dims, call.group, call.cap > 0)
+    return configs.choose(*common, call.result_dtype, call.page_size > 0, call.features)
 
 
 def build(arch: Architecture, call: AttentionCall) -> Build:

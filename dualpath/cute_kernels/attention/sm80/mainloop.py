@@ -16,6 +16,7 @@ from dualpath.cute_kernels.attention.common import mask
 from dualpath.cute_kernels.attention.common.arguments import Arguments
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.common.score_mod import ScoreMod
+from dualpath.cute_kernels.attention.common.score_tile import ScoreTile
 from dualpath.cute_kernels.attention.common.softmax import thread_maxima
 from dualpath.cute_kernels.attention.sm80.config import MMA_ROWS, ForwardConfig
 from dualpath.cute_kernels.attention.sm80.rows import MTile
@@ -126,8 +127,9 @@ class Warp:
         """Every branch precedes the exponentials, so they can interleave with the PV GEMM."""
         config, args, score_mod, m_tiles = self.config, self.args, self.score_mod, self.m_tiles
 
-        def locate(first_row: Int32, rows: int) -> mask.ScoreTile:
-            return mask.ScoreTile(work, packing_of(config), first_row, key, rows, config.tile_keys)
+        def locate(first_row: Int32, rows: int) -> ScoreTile:
+            place = first_row, key, rows, config.tile_keys
+            return ScoreTile(work, packing_of(config), *place, config.features.key_ranges)
 
         whole = locate(self.first_row, config.m_tiles * MMA_ROWS)
         located = [(m_tile, locate(m_tile.first_row, MMA_ROWS)) for m_tile in m_tiles]

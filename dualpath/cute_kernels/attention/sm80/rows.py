@@ -41,14 +41,20 @@ class MTile:
     acc_o: cute.Tensor
 
     @staticmethod
-    def create(config: ForwardConfig, args: Arguments, serving: Serving, index: Int32) -> "MTile":
+    def create(
+        config: ForwardConfig,
+        args: Arguments,
+        serving: Serving,
+        index: Int32,
+        keep_scale: Float32 | None,
+    ) -> "MTile":
         return MTile(
             config,
             args,
             serving,
             index,
             index * MMA_ROWS,
-            Softmax.create(config.fp8),
+            Softmax.create(config.fp8, keep_scale),
             cute.make_rmem_tensor(config.tile_keys // 2, Float32),
             cute.make_rmem_tensor(config.head_dim_v // 2, Float32),
         )

@@ -15,9 +15,9 @@ from dualpath.cute_kernels.attention.common.arguments import (
     Operand,
     PageTable,
     element_address,
-    load_integer,
 )
 from dualpath.cute_kernels.attention.common.packing import Packing, Query
+from dualpath.cute_kernels.attention.common.pages import find_page, row_in_page
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.sm80.config import (
     FEATURE_BLOCK_BYTES,
@@ -26,7 +26,6 @@ from dualpath.cute_kernels.attention.sm80.config import (
     ForwardConfig,
 )
 from dualpath.cute_kernels.common import ptx
-from dualpath.specs.attention import SMALLEST_PAGE
 
 _CHUNK = 16  # Bytes per `cp.async`.
 _ROW_THREADS = PANEL_BYTES // _CHUNK
@@ -68,18 +67,19 @@ class KVTile:
     def start_load(self, work: WorkTile, key: Int32) -> None:
         """Rows past the work tile's keys and features past the head size become zeros."""
         config, thread = self.config, Uint32(cute.arch.thread_idx()[0])
-        size, rows_at_once = config.dtype.itemsize, 32 * config.warps // _ROW_THREADS
+        size, rows_at_once = config.dtype.itemsize, self._rows_at_once
         row, chunk = Int32(thread // _ROW_THREADS), Int32(thread % _ROW_THREADS)
         target = self._address(row, chunk)
         in_head = (self.panels - 1) * PANEL_BYTES + _CHUNK * chunk < self.features * size
-        pages = self._pages(work, key) if config.paged else None
+        pages = self._pages(work, key, row) if config.paged else None
         first = element_address(self.source, work.entry, work.k_row + row, work.kv_head, size)
         first += Int64(_CHUNK * chunk) + Int64(key) * (self.source.token_stride * size)
         for step in range(0, config.tile_keys, rows_at_once):
             address = first + self.source.token_stride * (step * size)
             if pages is not None:
-                page = cute.arch.shuffle_sync(pages, (step + row) // SMALLEST_PAGE)
-                in_page = (work.k_row + key + step + row) & ((Int32(1) << self.table.page_bits) - 1)
+                source = cute.arch.lane_idx() & -_ROW_THREADS | step // rows_at_once
+                page = cute.arch.shuffle_sync(pages, source)
+                in_page = row_in_page(self.table, work.k_row + key + step + row)
                 address = element_address(self.source, page, in_page, work.kv_head, size)
                 address += Int64(_CHUNK * chunk)
             live = step < work.keys - key - row
@@ -111,15 +111,15 @@ class KVTile:
     def _offset(self, panel: int, row: int) -> int:
         return (panel * self.config.tile_keys + row) * PANEL_BYTES
 
-    def _pages(self, work: WorkTile, key: Int32) -> Int32:
-        """Gives lane i the page of key `16 * i` of the tile, or of the work tile's last key."""
-        table = self.table
-        row = table.first_row.address + Int64(work.sequence) * table.row_bytes
-        key = cutlass.min(key + cute.arch.lane_idx() * SMALLEST_PAGE, work.keys - 1)
-        entry = load_integer(
-            table.first_row._replace(address=row), (work.k_row + key) >> table.page_bits
-        )
-        return Int32(cutlass.min(cutlass.max(entry, Int64(0)), Int64(table.pages - 1)))
+    def _pages(self, work: WorkTile, key: Int32, row: Int32) -> Int32:
+        """A row's ith lane finds its page in step i. Keys past the end get the last key's."""
+        step = cute.arch.lane_idx() % _ROW_THREADS * self._rows_at_once
+        first = key + step + row
+        return find_page(self.table, work.sequence, work.k_row + cutlass.min(first, work.keys - 1))
+
+    @property
+    def _rows_at_once(self) -> int:
+        return 32 * self.config.warps // _ROW_THREADS
 
 
 @dataclass(frozen=True)

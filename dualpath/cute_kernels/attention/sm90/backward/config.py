@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from dualpath.cute_kernels.common.limits import HOPPER_TILE_BYTES
+from dualpath.specs.attention import PLAIN, Features
 
 TILE_ROWS = 64  # Pairs of a token and a query head in one step.
 WARPGROUP_KEYS = 64
@@ -29,6 +30,7 @@ class BackwardConfig:
     q_stages: int
     dout_stages: int
     ds_stages: int
+    features: Features
 
     @property
     def fp8(self) -> bool:
@@ -67,10 +69,13 @@ def choose(
     group: int,
     softcap: bool,
     deterministic: bool,
+    features: Features = PLAIN,
 ) -> BackwardConfig:
     panels = (-(-head_dim // 64), -(-head_dim_v // 64))
     candidates = (
-        BackwardConfig(dtype, *panels, math.gcd(group, 16), softcap, deterministic, *stages)
+        BackwardConfig(
+            dtype, *panels, math.gcd(group, 16), softcap, deterministic, *stages, features
+        )
         for stages in _STAGES
     )
     return next(each for each in candidates if each.tile_bytes <= HOPPER_TILE_BYTES)

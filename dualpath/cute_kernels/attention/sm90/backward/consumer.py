@@ -5,7 +5,7 @@ computed one step late, when the other's dS has long arrived, so the two drift a
 softmax overlaps the other's MMAs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import cutlass
@@ -14,6 +14,7 @@ from cutlass.cute.nvgpu import warpgroup
 
 from dualpath.cute_kernels.attention.common import mask
 from dualpath.cute_kernels.attention.common.score_mod import ScoreMod
+from dualpath.cute_kernels.attention.common.score_tile import TransposedScoreTile
 from dualpath.cute_kernels.attention.common.tma import Tiles
 from dualpath.cute_kernels.attention.sm90.backward.block import Block
 from dualpath.cute_kernels.attention.sm90.backward.config import (
@@ -116,8 +117,8 @@ class Consumer:
         block.dout_pipeline.consumer_wait(count)
         if dk:
             dp = self._issue_scores(block.v, block.dout, kv_count, block.dout_pipeline.stage(count))
-        warpgroup.wait_group(1 if dk else 0)
         score_mod, tile = ScoreMod.create(block.args.forward, block.config), self._tile(work, step)
+        warpgroup.wait_group(1 if dk else 0)
         probs = self._softmax(score_mod, scores, tile, count)
         if dv:
             self._issue_gradient(dv, probs, block.dout, block.dout_pipeline.stage(count))
@@ -175,9 +176,9 @@ class Consumer:
         values = cute.make_tensor(self.block.tile_statistics(count) + offset, layout).load()
         return [values[i // 4 * 2 + i % 2] for i in range(TILE_ROWS // 2)]
 
-    def _tile(self, work: WorkTile, step: Step) -> mask.TransposedScoreTile:
+    def _tile(self, work: WorkTile, step: Step) -> TransposedScoreTile:
         config, scheduler = self.block.config, self.block.scheduler
-        return mask.TransposedScoreTile(
+        tile = TransposedScoreTile(
             work,
             self.first_key,
             first_token=scheduler.token(step),
@@ -185,9 +186,12 @@ class Consumer:
             tokens=config.tile_tokens,
             heads=config.packed_heads,
         )
+        if not config.features.key_ranges:
+            return tile
+        return replace(tile, in_ranges=mask.rows_in_ranges(self.block.args.forward, tile))
 
     def _softmax(
-        self, score_mod: ScoreMod, scores: cute.Tensor, tile: mask.TransposedScoreTile, count: Int32
+        self, score_mod: ScoreMod, scores: cute.Tensor, tile: TransposedScoreTile, count: Int32
     ) -> cute.Tensor:
         """Returns P as an A operand, and leaves `scores` ready for `score_mod.gradient`."""
         args = self.block.args.forward

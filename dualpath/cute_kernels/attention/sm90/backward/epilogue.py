@@ -13,9 +13,14 @@ from dualpath.cute_kernels.common import ptx
 def store_key_gradients(
     block: Block, work: WorkTile, first_key: Int32, dk: cute.Tensor | None, dv: cute.Tensor | None
 ) -> None:
-    args, problem = block.args, block.args.forward.problem
+    args, problem, dropout = block.args, block.args.forward.problem, block.config.features.dropout
     for acc, factor, target, columns in (
-        (dv, Float32(1), args.dv, problem.head_dim_v),
+        (
+            dv,
+            args.forward.dropout.keep_scale if dropout else Float32(1),
+            args.dv,
+            problem.head_dim_v,
+        ),
         (dk, problem.scale, args.dk, problem.head_dim),
     ):
         for row in range(0 if acc is None else 2):

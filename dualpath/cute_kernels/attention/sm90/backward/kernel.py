@@ -33,7 +33,9 @@ class BackwardKernel:
         config, blocks = self.config, args.forward.blocks
         descriptors, rows = describe(config, args), query_rows.QueryRows(config)
         packing = Packing(config.tile_keys, config.tile_keys)
-        SetupKernel(packing).launch(arguments.transposed(args), stream)
+        features = config.features
+        setup = SetupKernel(packing, dropout=features.dropout, clears_hulls=features.key_ranges)
+        setup.launch(arguments.transposed(args), stream)
         rows.attention_backward_prepare(args).launch(
             grid=[rows.blocks(args), 1, 1], block=[query_rows.THREADS, 1, 1], stream=stream
         )

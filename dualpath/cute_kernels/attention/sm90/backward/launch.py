@@ -40,7 +40,7 @@ def slower(call: BackwardCall) -> str | None:
 
 def configure(call: BackwardCall) -> configs.BackwardConfig:
     forward = call.forward
-    options = forward.group, forward.cap > 0, forward.deterministic
+    options = forward.group, forward.cap > 0, forward.deterministic, forward.features
     return configs.choose(forward.q.dtype, *forward.head_dims, *options)
 
 
@@ -71,7 +71,10 @@ def run(arch: Architecture, call: BackwardCall, gradients: Gradients) -> None:
         total_rows(forward.k), forward.batch, forward.k.shape[-2] * parts, 1, config.tile_keys
     )
     blocks, rows = minimum(work_tiles, arch.multiprocessors), total_rows(q) * q.shape[-2]
-    workspace = q.new_empty((attention_metadata.workspace_words(forward.batch),), dtype=torch.int32)
+    words = attention_metadata.workspace_words(forward.batch)
+    if config.features.key_ranges:
+        words += spec.hull_words(forward, config.tile_keys)
+    workspace = q.new_empty((words,), dtype=torch.int32)
     statistics = q.new_empty((2 * rows,), dtype=torch.float32)
     dq_accum = q.new_empty((rows * config.panels * configs.DQ_ACCUM_ROW_BYTES,), dtype=torch.uint8)
     counters = rows * config.panels * config.deterministic // config.packed_heads

@@ -3,6 +3,7 @@
 import cutlass
 from cutlass import Int32, cute
 
+from dualpath.cute_kernels.attention.common.arguments import element_address
 from dualpath.cute_kernels.attention.common.metadata import Metadata
 from dualpath.cute_kernels.attention.common.scheduler import Cursor, claim
 from dualpath.cute_kernels.attention.common.tma import Place
@@ -63,6 +64,11 @@ def _load_queries(block: Block, work: WorkTile, step: Step, count: Int32) -> Non
     source = block.scratch.statistics(pack, work.q_start + token) + 16 * lane
     live = [2 * lane + i < live_rows for i in range(2)]
     loaded = [ptx.load_if(live[i], source + 8 * i, 8) for i in range(2)]
+    if block.config.features.key_ranges:  # The consumers read these in the middle of a step.
+        row = place.row + cutlass.min(2 * lane, live_rows - 1) // block.config.packed_heads
+        ptx.prefetch_l1(
+            element_address(block.args.forward.key_ranges, work.entry, row, Int32(0), 4)
+        )
     block.q.load(block.q_pipeline, count, block.q_pipeline.stage(count), place)
 
     # In this order, a consumer thread finds its four values from 16 rows side by side.
@@ -102,8 +108,8 @@ def _add_panel(block: Block, work: WorkTile, step: Step, panel: Int32, count: In
     deterministic = block.config.deterministic
     accum_tile = (scheduler.pack(work, step), panel, work.q_start + scheduler.token(step))
     semaphore = ptx.global_array(Int32, block.scratch.semaphore(*accum_tile)).iterator
-    predecessors = scheduler.predecessors(work, step)
     if cutlass.const_expr(deterministic):
+        predecessors = scheduler.predecessors(work, step)
         finished = Int32(0)
         while finished < predecessors:
             finished = cute.arch.load(semaphore, Int32, sem="acquire", scope="gpu")

@@ -4,6 +4,7 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels.attention.common import padding
@@ -16,6 +17,7 @@ from dualpath.cute_kernels.attention.sm90.backward.config import (
     TILE_ROWS,
     BackwardConfig,
 )
+from dualpath.cute_kernels.attention.sm90.backward.hulls import Hulls
 from dualpath.cute_kernels.attention.sm90.backward.scratch import Scratch, chunk_offset
 from dualpath.cute_kernels.common import lanes, ptx
 from dualpath.cute_kernels.common.dtypes import element_type
@@ -57,8 +59,12 @@ class QueryRows:
 
     @cute.kernel
     def attention_backward_prepare(self, args: BackwardArguments) -> None:
-        """Writes each row's LSE and delta, and clears its dQ accumulator."""
+        """Writes each row's LSE and delta, clears its dQ accumulator, and fills any hulls."""
         self._prepare(args)
+        if cutlass.const_expr(self.config.features.key_ranges):
+            row = cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0]
+            if cute.arch.block_idx()[0] < cute.ceil_div(args.tokens, THREADS):
+                Hulls(args.forward, self.config.tile_keys).add_query(row)
 
     @cute.kernel
     def attention_backward_finish(self, args: BackwardArguments) -> None:

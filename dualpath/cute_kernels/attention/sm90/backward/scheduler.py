@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32
+from cutlass import Int32, cute
 
 from dualpath.cute_kernels.attention.common import mask
 from dualpath.cute_kernels.attention.common.metadata import Metadata
@@ -12,9 +12,10 @@ from dualpath.cute_kernels.attention.common.scheduler import tile_and_pack
 from dualpath.cute_kernels.attention.sm90.backward import arguments
 from dualpath.cute_kernels.attention.sm90.backward.arguments import BackwardArguments
 from dualpath.cute_kernels.attention.sm90.backward.config import BackwardConfig
+from dualpath.cute_kernels.attention.sm90.backward.hulls import Hulls
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide
-from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
+from dualpath.specs import attention_metadata as layout
 
 
 class WorkTile(NamedTuple):
@@ -31,7 +32,12 @@ class WorkTile(NamedTuple):
     q_row: Int32  # The sequence's first query row.
     q_length: Int32
     q_start: Int32  # `q_row` as an index into the whole buffer.
-    key_tile: Int32
+    k_position: Int32  # `k_row`, counted from the start of the sequence.
+    # The rest are set only for the features that need them.
+    sequence: Int32
+    first_hull: Int32
+    dropout_key: Int32
+    dropout_salt: Int32
 
 
 class Step(NamedTuple):
@@ -62,7 +68,7 @@ class TileScheduler:
         # This counts Q, dO and the dQ accumulator.
         row_bytes = 128 * (3 * config.panels + config.panels_v) * config.packed_heads
         rows = mask.max_keys(problem, config.tile_keys, q_length) + 1
-        cached_heads = divide(divide(Int32(L2_BYTES_IN_USE // row_bytes), rows), self.packs)
+        cached_heads = divide(divide(Int32(layout.L2_BYTES_IN_USE // row_bytes), rows), self.packs)
         section = cutlass.min(cutlass.max(cached_heads, 1), self.args.forward.problem.heads_kv)
         key_tiles = divide(k_length + (config.tile_keys - 1), config.tile_keys)
         tiles_after, head = tile_and_pack(
@@ -73,9 +79,12 @@ class TileScheduler:
         key = key_tile * config.tile_keys
         keys = cutlass.min(k_length - key, config.tile_keys)
         diagonal = mask.diagonal(problem, key, k_length, q_length)
-        first, count = mask.key_range(problem, diagonal, keys, q_length)
-        begin = divide(first, config.tile_tokens)
-        end = ptx.select(count > 0, divide(first + count - 1, config.tile_tokens) + 1, begin)
+        queries = mask.key_range(problem, diagonal, keys, q_length)
+        features, first_hull = config.features, Int32(0)
+        if features.key_ranges:
+            first_hull = self._hulls.first_of(sequence, span[arguments.KEY_START])
+            queries = self._hulls.queries(first_hull + key_tile, q_length)
+        begin, end = self._query_tiles(queries)
         tiles_per_part = divide(end - begin + parts - 1, parts)
         begin = cutlass.min(begin + (head - kv_head * parts) * tiles_per_part, end)
         end = cutlass.min(begin + tiles_per_part, end)
@@ -92,8 +101,21 @@ class TileScheduler:
             q_row=span[arguments.QUERY_START] - entry * transposed.keys.rows,
             q_length=q_length,
             q_start=span[arguments.QUERY_START],
-            key_tile=key_tile,
+            k_position=key,
+            sequence=sequence * features.alibi,
+            first_hull=first_hull,
+            dropout_key=span[layout.DROPOUT_KEY] * features.dropout,
+            dropout_salt=span[layout.DROPOUT_SALT] * features.dropout,
         )
+
+    @property
+    def _hulls(self) -> Hulls:
+        return Hulls(self.args.forward, self.config.tile_keys)
+
+    def _query_tiles(self, queries: mask.KeyRange) -> tuple[Int32, Int32]:
+        (first, count), tokens = queries, self.config.tile_tokens
+        begin = divide(first, tokens)
+        return begin, ptx.select(count > 0, divide(first + count - 1, tokens) + 1, begin)
 
     def following(self, step: Step) -> Step:
         wraps = step.pack + 1 == self.packs
@@ -111,8 +133,21 @@ class TileScheduler:
 
     def predecessors(self, work: WorkTile, step: Step) -> Int32:
         """Returns how many earlier key tiles have this query tile among their steps."""
-        config = self.config
-        from_this_tile = self.token(step) - work.diagonal
-        diagonal = work.key_tile * config.tile_keys + from_this_tile
+        config, key_tile = self.config, divide(work.k_position, self.config.tile_keys)
+        if config.features.key_ranges:
+            return self._count_hulls(work, step, key_tile)
+        diagonal = work.k_position + self.token(step) - work.diagonal
         first_key = mask.first_key(self.args.forward.problem, diagonal)
-        return work.key_tile - divide(first_key, config.tile_keys)
+        return key_tile - divide(first_key, config.tile_keys)
+
+    @cute.jit
+    def _count_hulls(self, work: WorkTile, step: Step, key_tiles: Int32) -> Int32:
+        """A whole warp calls this."""
+        count = Int32(0)
+        for base in cutlass.range(0, key_tiles, 32, unroll=1):
+            key_tile = cutlass.min(base + cute.arch.lane_idx(), key_tiles)
+            queries = self._hulls.queries(work.first_hull + key_tile, work.q_length)
+            begin, end = self._query_tiles(queries)
+            has_it = (key_tile < key_tiles) & (begin <= step.tile) & (step.tile < end)
+            count += Int32(cute.arch.popc(cute.arch.vote_ballot_sync(has_it)))
+        return count

@@ -42,7 +42,7 @@ def boxes_of(config: ForwardConfig) -> Boxes:
     dtype, heads = element_type(config.dtype), config.narrow_heads
     return Boxes(
         _q_box(config, heads),
-        Box(dtype, 1, config.page_rows or config.tile_keys),
+        Box(dtype, 1, config.box_keys),
         Box(element_type(config.out_dtype), heads, WARP_ROWS // heads),
         _q_box(config, config.wide_heads) if packing_of(config).has_choice else None,
     )

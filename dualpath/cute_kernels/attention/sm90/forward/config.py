@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-import math
 from dataclasses import dataclass
 
 import torch
 
+from dualpath.cute_kernels.attention.common.page_rows import GATHERED, page_rows_of
 from dualpath.cute_kernels.common.limits import HOPPER_TILE_BYTES
 from dualpath.specs import sequence_scales
+from dualpath.specs.attention import PLAIN, Features
 from dualpath.specs.attention_metadata import head_packs
 from dualpath.specs.buffers import round_up
 
@@ -46,7 +47,13 @@ class ForwardConfig:
     raw_v_stages: int = 0
     staging_panels: int = 1  # Panels of output that a warp stages at once.
     ping_pong: bool = True
-    page_rows: int = 0  # The most keys that one copy takes from a page, or 0 without pages.
+    page_rows: int = 0  # See `page_rows_of`.
+    features: Features = PLAIN
+
+    @property
+    def box_keys(self) -> int:
+        """The keys in one TMA box of K or V."""
+        return self.page_rows if self.page_rows > GATHERED else self.tile_keys
 
     @property
     def fp8(self) -> bool:
@@ -128,6 +135,7 @@ def choose(
     microscaled: bool = False,
     page_size: int = 0,
     window: int = WIDE_WINDOW,
+    features: Features = PLAIN,
 ) -> ForwardConfig:
     """A query sees up to `window` keys. From `WIDE_WINDOW` on, their number makes no difference."""
     sizes = (round_up(head_dim, 32), round_up(head_dim_v, 64))
@@ -136,11 +144,11 @@ def choose(
         sizes = (round_up(head_dim, 16), round_up(max(head_dim_v, 64), 16))
     kind = (dtype, out_dtype or dtype, microscaled, *head_packs(group), softcap)
     live_panels = _panels(head_dim, dtype), _panels(head_dim_v, dtype)
-    config = ForwardConfig(*kind, *sizes, *live_panels, tile_keys=128)
+    config = ForwardConfig(*kind, *sizes, *live_panels, tile_keys=128, features=features)
     config = _for_8_bits(config) if dtype.itemsize == 1 else _for_16_bits(config)
     if dtype.itemsize == 2 and max(sizes) <= 128 and not page_size:
         config = _for_window(config, window)
-    page_rows = math.gcd(page_size, config.tile_keys) if page_size else 0
+    page_rows = page_rows_of(page_size, config.tile_keys, features)
     candidates = (
         dataclasses.replace(config, page_rows=page_rows, staging_panels=panels)
         for panels in range(config.panels_out, 0, -1)

@@ -13,6 +13,7 @@ from cutlass.cute.nvgpu import warpgroup
 from dualpath.cute_kernels.attention.common import mask
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.common.score_mod import ScoreMod
+from dualpath.cute_kernels.attention.common.score_tile import ScoreTile
 from dualpath.cute_kernels.attention.common.softmax import Softmax
 from dualpath.cute_kernels.attention.common.split_kv import KVSplits
 from dualpath.cute_kernels.attention.common.tma import Tiles
@@ -85,11 +86,12 @@ class Consumer:
             address = block.scratch + 16 * (32 * warp + cute.arch.lane_idx())
             factors = cute.make_rmem_tensor(2, Float32)
             carry = Carry(address, 16 * 128 * config.warpgroups, factors)
+        score_mod = ScoreMod.create(block.args, config)
         return Consumer(
             block,
             warp >> 2,
-            ScoreMod.create(block.args, config),
-            Softmax.create(config.fp8),
+            score_mod,
+            Softmax.create(config.fp8, score_mod.keep_scale),
             Epilogue(block, warp, first_row, cute.make_rmem_tensor(2, Float32)),
             qk,
             pv,
@@ -275,7 +277,15 @@ class Consumer:
         """Waits for a QK GEMM and turns its scores into P, overlapping a PV GEMM if one runs."""
         block, config, scores = self.block, self.block.config, self.scores
         score_mod, softmax, first_row = self.score_mod, self.softmax, self.epilogue.first_row
-        tile = mask.ScoreTile(work, block.packing, first_row, key, WARP_ROWS, config.tile_keys)
+        tile = ScoreTile(
+            work,
+            block.packing,
+            first_row,
+            key,
+            WARP_ROWS,
+            config.tile_keys,
+            config.features.key_ranges,
+        )
         prescaled, scale_log2 = score_mod.needs_prescale(tile), score_mod.logit_scale(tile)
         last, masked = tile.keys_left <= config.tile_keys, mask.is_needed(block.args, tile)
 

@@ -28,10 +28,10 @@ def input_objections(arch: Architecture, call: AttentionCall, largest_head_dim: 
 def configure(call: AttentionCall) -> configs.ForwardConfig:
     common = (call.q.dtype, *call.head_dims, call.group, call.cap > 0)
     if not call.fp8 and call.page_table is None:
-        window = call.left + call.right + 1
-        return configs.choose(*common, window=int(min(window, configs.WIDE_WINDOW)))
-    page_size = 0 if call.page_table is None else int(call.v.shape[1])
-    return configs.choose(*common, call.result_dtype, call.microscaled, page_size)
+        window = int(min(call.left + call.right + 1, configs.WIDE_WINDOW))
+        return configs.choose(*common, window=window, features=call.features)
+    serving = call.result_dtype, call.microscaled, call.page_size
+    return configs.choose(*common, *serving, features=call.features)
 
 
 def build(arch: Architecture, call: AttentionCall) -> Build:

@@ -4,6 +4,8 @@ import cutlass
 from cutlass import Int32, cute
 
 from dualpath.cute_kernels.attention.common.metadata import Metadata
+from dualpath.cute_kernels.attention.common.page_rows import GATHERED
+from dualpath.cute_kernels.attention.common.pages import Gather, finish_gathers
 from dualpath.cute_kernels.attention.common.scheduler import Cursor, TileScheduler, WorkTile, claim
 from dualpath.cute_kernels.attention.common.tma import Place, Tiles
 from dualpath.cute_kernels.attention.common.tma_operands import key_places
@@ -54,6 +56,7 @@ def _scheduler(block: Block) -> TileScheduler:
         config.key_alignment,
         block.serving.scaling if config.fp8 else None,
         config.microscaled,
+        config.features,
     )
 
 
@@ -91,14 +94,39 @@ def _load_tile(block: Block, kv: KVStages, work: WorkTile, key: Int32, count: In
         tiles.copy_in(pipeline.full_barrier(count), pipeline.stage(count), place, box_index, panels)
 
 
+def _gather_tiles(
+    block: Block, operands: list[KVStages], work: WorkTile, key: Int32, count: Int32
+) -> None:
+    args = block.args
+    for kv in operands:
+        source = (
+            (args.k, args.problem.head_dim) if kv is block.k else (args.v, args.problem.head_dim_v)
+        )
+        kv.raw_pipeline.producer_acquire(count)
+        gather = Gather(kv.raw, *source, block.serving.table)
+        gather.start(work, key, kv.raw_pipeline.stage(count), range(kv.live_panels))
+    finish_gathers()
+    for kv in operands:
+        kv.raw_pipeline.producer_commit(count)
+
+
+def _load_tiles(block: Block, values: bool, work: WorkTile, key: Int32, count: Int32) -> None:
+    operands = [block.v if values else block.k]
+    if block.config.fp8:  # V's warp is busy transposing.
+        operands.append(block.v)
+    if block.config.page_rows == GATHERED:
+        _gather_tiles(block, operands, work, key, count)
+        return
+    for kv in operands:
+        _load_tile(block, kv, work, key, count)
+
+
 @cute.jit
 def _load_rows(
-    block: Block, kv: KVStages, work: WorkTile, first: Int32, end: Int32, count: Int32
+    block: Block, values: cutlass.Constexpr, work: WorkTile, first: Int32, end: Int32, count: Int32
 ) -> Int32:
     for key in cutlass.range(first, end, block.config.tile_keys, unroll=1):
-        _load_tile(block, kv, work, key, count)
-        if cutlass.const_expr(block.config.fp8):  # V's warp is busy transposing.
-            _load_tile(block, block.v, work, key, count)
+        _load_tiles(block, values, work, key, count)
         count += 1
     return count
 
@@ -107,11 +135,11 @@ def _load_rows(
 def load_keys(block: Block, work: WorkTile, count: Int32) -> Int32:
     tile_keys = block.config.tile_keys
     early = cutlass.max(work.keys // tile_keys - _CLAIM_AHEAD_TILES, 0) * tile_keys
-    count = _load_rows(block, block.k, work, Int32(0), early, count)
+    count = _load_rows(block, False, work, Int32(0), early, count)
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive(block.claim_barrier)
-    return _load_rows(block, block.k, work, early, work.keys, count)
+    return _load_rows(block, False, work, early, work.keys, count)
 
 
 def load_values(block: Block, work: WorkTile, count: Int32) -> Int32:
-    return _load_rows(block, block.v, work, Int32(0), work.keys, count)
+    return _load_rows(block, True, work, Int32(0), work.keys, count)
