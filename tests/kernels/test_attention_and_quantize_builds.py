@@ -17,6 +17,7 @@ from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.cute_kernels.quantize import launch as quantize_launch
 from dualpath.runtime import architectures, registry
+from dualpath.specs.attention import Features
 from dualpath.triton_kernels.attention import tiles
 from tests.support import TUNED_HEAD_DIMS, offline
 from tests.support.kernel_families import CALLS
@@ -101,6 +102,20 @@ def test_hopper_backward_has_no_spills_or_serialised_products(dims, plain):
     assert config.tile_bytes <= max(shared) <= config.tile_bytes + 2048
     assert not spilled
     assert 0 < 4 * code.count("WARPGROUP.ARRIVE") <= code.count("HGMMA")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("feature", Features._fields)
+@pytest.mark.parametrize("size", [64, 128])
+def test_hopper_kernels_spill_only_once_a_work_tile_with_a_feature(size, feature):
+    common, features = (BF16, size, size, 4, False), Features(**{feature: True})
+    for module, config in (
+        (launch_sm90.MODULE, config_sm90.choose(*common, features=features)),
+        (backward_launch.MODULE, backward_config.choose(*common, False, features)),
+    ):
+        code, _, spilled, _ = offline.cute_kernel(Build(module, config, SM90))
+        assert spilled <= 48
+        assert "LDL" not in code.split("gsb0, 0x1")[1].split("gsb0, 0x0")[0]
 
 
 def test_every_hopper_configuration_fits_shared_memory():

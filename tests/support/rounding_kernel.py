@@ -16,6 +16,12 @@ def _rounded(weights, call):
     return weights.to(call.q.dtype).float()
 
 
+def _dropout_factors(call, chunk):
+    if not call.dropout:
+        return 1
+    return reference.dropout_factors(call, chunk.sequence, chunk.queries, chunk.keys, torch.float32)
+
+
 def forward(arch, call, outputs):
     """In FP8, it rounds P as the CuTe kernel does, but never moves its scale down."""
     reference.run(arch, call, outputs)
@@ -26,7 +32,8 @@ def forward(arch, call, outputs):
             largest = logits.amax(-1, keepdim=True).nan_to_num(neginf=0.0)
             probs, sinks = (logits - largest).exp(), reference.sinks_of(call, torch.float32)
             total = probs.sum(-1, keepdim=True) + (sinks[:, None] - largest).exp()
-            out = reference.weighted_sum(_rounded(probs, call), chunk.v) / total.clamp(min=1e-30)
+            kept = _rounded(probs, call) * _dropout_factors(call, chunk)
+            out = reference.weighted_sum(kept, chunk.v) / total.clamp(min=1e-30)
             outputs.out[chunk.rows] = out.to(outputs.out.dtype)
 
 
@@ -40,11 +47,13 @@ def backward(arch, call, gradients):
         probs = (logits - lse[chunk.rows][..., None]).clamp(max=0).exp().where(visible, 0)
         dout = call.dout[chunk.rows].float()
         delta = (dout * call.out[chunk.rows]).sum(-1, keepdim=True)
-        slope = 1 - (logits / options.cap) ** 2 if options.cap else 1
-        ds = _rounded(probs * (reference.products(dout, chunk.v) - delta) * slope, options)
+        slope = 1 - (reference.capped_scores(options, chunk) / (options.cap or math.inf)) ** 2
+        factors = _dropout_factors(options, chunk)
+        dprobs = reference.products(dout, chunk.v) * factors
+        ds = _rounded(probs * (dprobs - delta) * slope, options)
         dq[chunk.rows] = reference.weighted_sum(ds, chunk.k) * options.softmax_scale
         q = chunk.q * options.softmax_scale
-        for total, matrix, rows in ((dk, ds, q), (dv, _rounded(probs, options), dout)):
+        for total, matrix, rows in ((dk, ds, q), (dv, _rounded(probs, options) * factors, dout)):
             grouped = (x.unflatten(1, (chunk.k.shape[1], -1)) for x in (matrix, rows))
             total[chunk.key_rows] += torch.einsum("qhgk,qhgd->khd", *grouped)
     for gradient, total in zip(gradients, (dq, dk, dv), strict=False):

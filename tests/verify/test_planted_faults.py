@@ -119,6 +119,16 @@ def one_key_fewer(call):
     return call._replace(window=(left - 1, right)) if left else call
 
 
+def one_key_fewer_in_range(call):
+    ranges = call.key_ranges
+    return call if ranges is None else call._replace(key_ranges=ranges + ints([1, 0]))
+
+
+def slopes_a_tenth_steeper(call):
+    slopes = call.alibi_slopes
+    return call if slopes is None else call._replace(alibi_slopes=1.1 * slopes)
+
+
 def wrong_page(call):
     if call.page_table is None:
         return call
@@ -152,6 +162,10 @@ def lost_part(call):
 OPTIONS = {
     "causal mask off by one": one_more_key,
     "window off by one": one_key_fewer,
+    "key range off by one": one_key_fewer_in_range,
+    "slopes a tenth steeper": slopes_a_tenth_steeper,
+    "wrong seed": lambda call: call._replace(rng_state=rolled(call.rng_state, 0)),
+    "1% more dropout": lambda call: call._replace(dropout=call.dropout and call.dropout + 0.01),
     "lost tile": lambda call: without_values(call, second_tile),
 }
 ATTENTION = {name: with_call(change) for name, change in OPTIONS.items()} | {

@@ -13,11 +13,13 @@ from dualpath.verify.draw import Draw
 
 _HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256), (72, 72), (20, 20), (512, 512)]
 _HEADS = [(2, 2), (8, 2), (3, 1)]
-_WINDOWS = [(0, 0), (37, None), (None, 90), (127, 0), (200, 15)]
+_WINDOWS = [(0, 0), (37, None), (None, 90), (127, 0), (200, 15), (90, -1)]
+_ALL_FEATURES = {"key_ranges": True, "alibi": True, "dropout": 0.2}
 
 
 def _variant(head_dim: int, head_dim_v: int | None = None, **options: Any) -> dict[str, Any]:
     plain = {"operands": "16-bit", "page_size": None, "softcap": None, "window": None}
+    plain |= dict.fromkeys(_ALL_FEATURES)
     return plain | {"head_dims": (head_dim, head_dim_v or head_dim), "batch": "mixed"} | options
 
 
@@ -31,6 +33,8 @@ PACKED_VARIANTS = (
     _variant(64, heads=(8, 2), window=(30, 0), out=True),
     _variant(256, operands="fp8", fp8_out=True),
     _variant(512, batch="decodes"),
+    _variant(64, heads=(8, 2), window=(90, -1), **_ALL_FEATURES),
+    _variant(128, heads=(8, 2), batch="decodes", page_size=3, key_ranges=True),
 )
 DENSE_VARIANTS = (
     _variant(192, 128, heads=(8, 2), dtype=torch.bfloat16, padded=True, out=False),
@@ -39,6 +43,7 @@ DENSE_VARIANTS = (
     _variant(192, 128, operands="mxfp8", fp8_out=False),
     _variant(256, operands="mxfp8"),
     _variant(192),
+    _variant(128, **_ALL_FEATURES),
     _variant(256, 128),
     _variant(20),
 )
@@ -47,10 +52,12 @@ PACKED_BACKWARD_VARIANTS = (
     _variant(64, heads=(8, 2), dtype=torch.float16, batch="few keys", sinks=True, dlse=True),
     _variant(192, 128, heads=(3, 1), softcap=30.0, deterministic=True),
     _variant(320, window=(40, 15)),
+    _variant(64, heads=(8, 2), deterministic=True, **_ALL_FEATURES),
 )
 DENSE_BACKWARD_VARIANTS = (
     _variant(64, dtype=torch.bfloat16, window=(30, 0), padded=True, deterministic=True),
     _variant(256, sinks=True),
+    _variant(128, deterministic=False, **_ALL_FEATURES),
 )
 
 
@@ -100,7 +107,7 @@ def dense(draw: Draw) -> dict[str, Any]:
 
 def any_packed(draw: Draw) -> dict[str, Any]:
     """A `packed` call, which may be paged, in FP8 or in MXFP8."""
-    given, page_size = packed(draw), draw.option("page_size", [16, 64, *[None] * 6])
+    given, page_size = packed(draw), draw.option("page_size", [3, 16, 48, 64, *[None] * 12])
     batch = len(given["seqlens_q"]) if "seqlens_q" in given else len(given["cu_seqlens_q"]) - 1
     if page_size and _operands(draw) != "mxfp8":
         given = _paged(draw, given, batch, page_size)
@@ -166,7 +173,7 @@ def _quantized(draw: Draw, given: dict[str, Any], batch: int) -> dict[str, Any]:
             fp8[name], fp8[f"{name}_descale"] = registry.find("quantize_sequences").function(
                 **_operand_of(given, name), dtype=dtype
             )
-    return given | fp8
+    return given | fp8 | {"dropout": 0.0}
 
 
 def _outputs_of_fp8(draw: Draw, given: dict[str, Any]) -> dict[str, Any]:
@@ -189,7 +196,7 @@ def _paged(draw: Draw, given: dict[str, Any], batch: int, page_size: int) -> dic
         values = draw.normal(*unused.shape, *given[name].shape[1:])
         values[unused] = math.nan
         paged[name] = values[table.flatten().argsort()].to(given[name])
-    return given | paged | {"cu_seqlens_k": None}
+    return given | paged | {"cu_seqlens_k": None, "dropout": 0.0}
 
 
 def of_backward(forward: str, given: dict[str, Any], draw: Draw) -> dict[str, Any]:
@@ -265,8 +272,24 @@ def _operands_and_options(draw: Draw, live_q: Tensor, live_k: Tensor) -> dict[st
         given["softcap"] = softcap
     if draw.flag("sinks", 3):
         given["sinks"] = (3 * draw.normal(heads_q)).to(device)
+    given |= _features(draw, live_q, live_k.shape[-1], heads_q)
     if draw.flag("out", 4):
         given["out"] = torch.full(
             (*live_q.shape, heads_q, head_dim_v), 7, dtype=dtype, device=device
         )
+    return given
+
+
+def _features(draw: Draw, live_q: Tensor, key_rows: int, heads: int) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    if draw.flag("key_ranges", 5):
+        # Runs of queries share a start, and most ranges reach past the sequence's end.
+        starts = draw.integers(-20, 60, live_q.numel() // 16 + 1).repeat_interleave(16)
+        starts = starts[: live_q.numel()].view(live_q.shape)
+        ends = starts + draw.integers(-5, key_rows + 100, *live_q.shape)
+        given["key_ranges"] = torch.stack([starts, ends], -1).to(draw.device, torch.int32)
+    if draw.flag("alibi", 8):
+        given["alibi_slopes"] = (2 ** (-2 - 6 * draw.uniform(heads))).to(draw.device)
+    if dropout := draw.option("dropout", [0.1, 0.5, *[None] * 10]):
+        given |= {"dropout": dropout, "rng_state": draw.integers(0, 1 << 62, 2).to(draw.device)}
     return given
