@@ -21,8 +21,8 @@ _DOCUMENTS = [5000, 3100, 2600, 2200, 1500, 1100, 584, 300]
 _PREFIX_LM = {"q_lens": _DOCUMENTS, "heads_q": 16, "heads_kv": 16, "head_dim": 128, "causal": False}
 _BLOCK_LIST = "num_blocks", "indices"
 TRAINING = [
-    ("prefix-LM", "documents"),
     *((option, name) for name in backward.HEADLINE for option in ("plain", "dropout", "ALiBi")),
+    ("prefix-LM", "documents"),
 ]
 PAGES = [(size, name) for name in ("decode-64", "serving") for size in (0, 48, 1)]
 
@@ -133,14 +133,15 @@ def main() -> None:
     )
     options = timing.parse_arguments(parser)
     jobs = [(*case, path) for case in (*TRAINING, *PAGES) for path in range(len(forward.PATHS))]
-    timing.fill_caches(_first_calls, [(*TRAINING[0], -1), *jobs])
-    report = timing.environment() | {"cases": {}}
-    for option, name in track([*PAGES, *TRAINING[::-1]], "Timing", console=Console(stderr=True)):
-        if isinstance(option, int):
-            label = f"pages of {option}" if option else "unpaged"
-            result = measure_pages(option, name)
-        else:
-            label, result = option, measure_training(option, name)
+    timing.fill_caches(_first_calls, [(*TRAINING[-1], -1), *jobs])
+    report: dict[str, Any] = timing.environment() | {"cases": {}}
+    runs = [
+        (name, f"pages of {n}" if n else "unpaged", functools.partial(measure_pages, n, name))
+        for n, name in PAGES
+    ]
+    runs += [(name, x, functools.partial(measure_training, x, name)) for x, name in TRAINING]
+    for name, label, measure in track(runs, "Timing", console=Console(stderr=True)):
+        result = measure()
         report["cases"].setdefault(name, {})[label] = result
         timing.save(report, options.json)  # A peer's crash then loses nothing.
         print(name, label, {x: {k: round(us) for k, us in y.items()} for x, y in result.items()})

@@ -114,6 +114,23 @@ def attention_by_an_uneven_batch_and_heads():
 
 
 @case
+def attention_with_ranges_and_slopes():
+    def attend(q, ranges, slopes):
+        return dualpath.attention(q, q, q, key_ranges=ranges, alibi_slopes=slopes)
+
+    q, ranges = normal(2, 5, 4, 16), torch.randint(6, (2, 5, 2))
+    for slopes in (torch.rand(4), torch.rand(2, 4)):
+        check(attend, (q, ranges, slopes), [[0, 2], None, None], trained=[0])
+
+
+@case
+def shares_get_dropout_masks_of_their_own():
+    q = placed(normal(1, 16, 1, 16).repeat(2, 1, 2, 1), [0, 2])
+    out = dualpath.attention(q, q, q, dropout=0.5).full_tensor()
+    assert len(out.transpose(1, 2).flatten(0, 1).float().unique(dim=0)) == RANKS
+
+
+@case
 def fp8_attention_into_a_buffer():
     def attend(q, descale, out):
         descales = dict.fromkeys(("q_descale", "k_descale", "v_descale"), descale)

@@ -58,6 +58,25 @@ def test_two_percent_of_an_output_row_is_caught(quick_kernels, kernel_path, dtyp
     assert_sees(FORWARD, call, two_results(FORWARD, call, kernel_path), "out", 0.02)
 
 
+def test_two_percent_is_caught_with_key_ranges_alibi_and_dropout(quick_kernels, kernel_path):
+    batch = Batch.of([200, 100], heads=(4, 1), dims=(128, 128))
+    starts = torch.randint(20, (300,), device=DEVICE)
+    options = batch.prefixes | {
+        "key_ranges": torch.stack([starts, 40 * starts + 50], 1),
+        "alibi_slopes": torch.rand(4, device=DEVICE) / 64,
+        "dropout": 0.3,
+        "rng_state": torch.arange(2, device=DEVICE),
+    }
+    call = dispatch.prepare(FORWARD, *batch.qkv, **options, return_lse=True)
+    results = two_results(FORWARD, call, kernel_path)
+    assert_sees(FORWARD, call, results, "out", 0.02)
+    out, lse, _ = results[0].outputs
+    call = dispatch.prepare(BACKWARD, batch.upstream()[0], *batch.qkv, out, lse, **options)
+    results = two_results(BACKWARD, call, kernel_path)
+    for name in ("dq", "dk", "dv"):
+        assert_sees(BACKWARD, call, results, name, 0.02)
+
+
 @pytest.mark.parametrize("keys", LENGTHS)
 def test_fifteen_percent_of_an_fp8_row_is_caught(quick_kernels, kernel_path, keys):
     batch = in_fp8(Batch.of([8], [keys], heads=(4, 1), dims=(128, 128)))

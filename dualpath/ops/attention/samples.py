@@ -14,7 +14,7 @@ from dualpath.verify.draw import Draw
 _HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256), (72, 72), (20, 20), (512, 512)]
 _HEADS = [(2, 2), (8, 2), (3, 1)]
 _WINDOWS = [(0, 0), (37, None), (None, 90), (127, 0), (200, 15), (90, -1)]
-_ALL_FEATURES = {"key_ranges": True, "alibi": True, "dropout": 0.2}
+_ALL_FEATURES: dict[str, Any] = {"key_ranges": True, "alibi": True, "dropout": 0.2}
 
 
 def _variant(head_dim: int, head_dim_v: int | None = None, **options: Any) -> dict[str, Any]:

@@ -87,8 +87,9 @@ def choose(
 ) -> ForwardConfig:
     """Every GPU gets the same tiles: two blocks fit the smallest multiprocessor's 100 KiB."""
     sizes = round_up(head_dim, FEATURE_BLOCK_BYTES // dtype.itemsize), round_up(head_dim_v, 32)
-    options = softcap, paged, features
-    config = ForwardConfig(dtype, out_dtype or dtype, *head_packs(group), *options, *sizes)
+    narrow, wide = head_packs(group)
+    out_dtype = out_dtype or dtype
+    config = ForwardConfig(dtype, out_dtype, narrow, wide, softcap, paged, features, *sizes)
     m_tiles, keys, register_blocks = _shape(config)
     return dataclasses.replace(
         config,
