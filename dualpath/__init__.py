@@ -17,6 +17,7 @@ from dualpath.ops.quantize.api import (
     quantize,
 )
 from dualpath.ops.quantize_sequences.api import quantize_sequences
+from dualpath.ops.rotary.api import append_kv, rotary
 from dualpath.runtime.settings import cross_check, force
 
 # isort: split
@@ -35,6 +36,7 @@ __all__ = [
     "activation",
     "activation_backward",
     "amax",
+    "append_kv",
     "attention",
     "cross_check",
     "dequantize",
@@ -47,5 +49,6 @@ __all__ = [
     "merge_attention",
     "quantize",
     "quantize_sequences",
+    "rotary",
     "varlen_attention",
 ]

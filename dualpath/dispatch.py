@@ -115,7 +115,7 @@ def objections(kernel: Kernel, arch: Architecture, call: Call) -> tuple[str, ...
 
 def run(op: Op[Args, Any, Outputs], args: Args) -> Outputs:
     """Runs valid arguments on the best kernel that takes them. Plans are traced through this."""
-    call, buffer = op.lower(args), op.buffer(args)
+    call, buffers = op.lower(args), op.buffers(args)
     device = call.device
     if device.type == "cuda" and device.index != tracing.replayed(torch_private.current_device)():
         tracing.stop()
@@ -124,15 +124,16 @@ def run(op: Op[Args, Any, Outputs], args: Args) -> Outputs:
     for watcher in _watchers:
         tracing.stop()
         watcher(op, args)
-    if buffer is None:
+    if not buffers:
         return _run_call(op, args, call)
 
-    inputs = [x for path, x in records.tensors(call).items() if path != op.writes]
-    if any(_storage_address(x) == _storage_address(buffer) for x in inputs):
+    written = (*buffers, op.in_place) if op.is_in_place(call) else buffers
+    inputs = [x for path, x in records.tensors(call).items() if path not in written]
+    if any(_storage_address(x) == _storage_address(y) for x in inputs for y in buffers.values()):
         # One block could overwrite what another has yet to read.
-        return op.copy_to_buffer(_run_call(op, args, op.isolate(call)), buffer)
+        return op.copy_to_buffers(_run_call(op, args, op.isolate(call)), buffers)
     outputs = _run_call(op, args, call)
-    tracing.replayed(torch.autograd.graph.increment_version)(buffer)
+    tracing.replayed(torch.autograd.graph.increment_version)(tuple(buffers.values()))
     return outputs
 
 

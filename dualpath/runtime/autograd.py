@@ -56,9 +56,10 @@ def run_recorded(
         saved.append(tensor)
         return _Saved(len(saved) - 1)
 
+    unsaved = op.gradient.unsaved if op.gradient.saves_inputs else records.tensors(args)
     recording = _Recording(
         op,
-        records.replace(args, Tensor, save if op.gradient.saves_inputs else lambda *_: None),
+        records.replace(args, Tensor, lambda path, x: None if path in unsaved else save(path, x)),
         records.replace(outputs, Tensor, lambda name, x: save(name, x) if name in wanted else None),
         tuple(inputs),
         overrides,

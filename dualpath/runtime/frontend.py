@@ -40,11 +40,11 @@ def _eager(op: AnyOp, args: Any) -> Any:
     """This is what a plan is traced from."""
     if any(map(_needs_torch, records.tensors(args).values())):
         tracing.stop()
-        buffer = op.buffer(args)
-        if isinstance(buffer, Tensor) and buffer.is_neg():
+        negated = {name: x for name, x in op.buffers(args).items() if x.is_neg()}
+        if negated:
             # torch resolves a negated buffer only for an op that returns it.
-            outputs = call(op, op.with_buffer(args, buffer.resolve_neg()))
-            return op.copy_to_buffer(outputs, buffer)
+            resolved = args._replace(**{name: x.resolve_neg() for name, x in negated.items()})
+            return op.copy_to_buffers(call(op, resolved), negated)
         return _through_torch(op, args)
     args = _prepared(op, args)
     inputs = autograd.inputs_needing_gradients(op, args)

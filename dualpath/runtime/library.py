@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from string import ascii_lowercase
 from typing import Any, TypeVar
 
 import torch
@@ -22,9 +23,9 @@ _OVERRIDES = "str? path=None", "bool? cross_check=None"
 def register(op: Declared) -> Declared:
     """Defines `torch.ops.dualpath.<name>`, and `<name>_out` if the op can write to a buffer."""
     OPS[op.name] = op
-    _define(op, op.name, None)
+    _define(op, op.name, op.updates)
     if op.writes:
-        _define(op, f"{op.name}_out", op.writes)
+        _define(op, f"{op.name}_out", op.written)
     return op
 
 
@@ -33,13 +34,12 @@ def call(op: AnyOp, args: Any, overrides: settings.Overrides) -> Any:
     buffer = op.buffer(args)
     function = getattr(torch.ops.dualpath, op.name if buffer is None else f"{op.name}_out")
     outputs = op.outputs(*_as_tuple(function.default(*op.schema.flatten(args), *overrides)))
-    return outputs if buffer is None else op.with_buffer(outputs, buffer)
+    return outputs._replace(**op.buffers(args))
 
 
-def _define(op: AnyOp, name: str, written: str | None) -> None:
-    parameters = [
-        x._replace(type="Tensor(a!)") if x.name == written else x for x in op.schema.parameters
-    ]
+def _define(op: AnyOp, name: str, written: Sequence[str]) -> None:
+    mutable = {x: f"Tensor({alias}!)" for x, alias in zip(written, ascii_lowercase, strict=False)}
+    parameters = [x._replace(type=mutable.get(x.name, x.type)) for x in op.schema.parameters]
     listed = ", ".join([*map(str, parameters), *_OVERRIDES])
     # As with torch's own ops, an output that wasn't asked for is an undefined tensor.
     results = ", ".join(f"Tensor {name}" for name in op.outputs._fields)
@@ -95,7 +95,7 @@ def _batched(op: AnyOp, function: Any, info: Any, axes: Sequence[Any], *values: 
     """`vmap` runs the op once for each entry of its batch."""
     names = (parameter.name for parameter in op.schema.parameters)
     for name, value, axis in zip(names, values, axes, strict=False):
-        if name == op.writes and value is not None and axis is None:
+        if name in op.written and value is not None and axis is None:
             raise ValueError(f"{name} is not batched, so vmap's entries would overwrite each other")
 
     def entry(value: Any, axis: Any, index: int) -> Any:
@@ -121,12 +121,12 @@ def _overrides(op: AnyOp, values: Sequence[Any]) -> settings.Overrides:
 
 
 def _results(op: AnyOp, args: Any, outputs: Any) -> Any:
-    """A torch op may not return the buffer that it was given."""
-    return _from_tuple(outputs if op.buffer(args) is None else op.with_buffer(outputs, None))
+    """A torch op may not return a buffer that it was given."""
+    return _from_tuple(outputs._replace(**dict.fromkeys(op.buffers(args))))
 
 
 def _as_tuple(results: Any) -> Any:
-    return (results,) if isinstance(results, Tensor) else results
+    return (results,) if results is None or isinstance(results, Tensor) else results
 
 
 def _from_tuple(results: Sequence[Any]) -> Any:

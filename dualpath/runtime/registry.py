@@ -137,6 +137,7 @@ class Gradient(Generic[Args, Outputs]):
         saved_outputs: The outputs that `backward` needs. Each maps to the flag that makes the op
             compute it, or to None if the op always does.
         saves_inputs: If false, `backward` gets None in place of every input tensor.
+        unsaved: The paths of single inputs for which it gets None.
         applies: Whether a call is differentiable at all. Quantized results are not.
     """
 
@@ -145,6 +146,7 @@ class Gradient(Generic[Args, Outputs]):
     saved_outputs: Mapping[str, str | None] = field(default_factory=dict)
     saves_inputs: bool = True
     applies: Callable[[Args], bool] = lambda _: True
+    unsaved: Collection[str] = ()
 
 
 class Split(NamedTuple):
@@ -198,6 +200,8 @@ class Op(Generic[Args, Call, Outputs]):
         prepare: It runs first, on the user's side of the torch op, as drawing a random seed must.
         writes: The field, if any, in which the caller may pass the buffer for the output of the
             same name.
+        in_place: The input, if any, that the kernels let that buffer be.
+        updates: The fields whose tensors every call changes. Each is also the output of its name.
         autocast: The fields that autocast applies to.
         flops: It counts floating-point operations for `FlopCounterMode`.
         splits: It lists the ways to shard a call on DTensors, best first.
@@ -214,6 +218,8 @@ class Op(Generic[Args, Call, Outputs]):
     lower: Callable[[Args], Call] = _unchanged
     prepare: Callable[[Args], Args] = _unchanged
     writes: str | None = None
+    in_place: str | None = None
+    updates: tuple[str, ...] = ()
     gradient: Gradient[Args, Outputs] | None = None
     autocast: Callable[[Args], Sequence[str]] = lambda _: ()
     flops: Callable[[Call], int] | None = None
@@ -223,6 +229,7 @@ class Op(Generic[Args, Call, Outputs]):
     def __post_init__(self) -> None:
         self.name: str = self.function.__name__
         self.schema = Schema(self.arguments)
+        self.written = (*self.updates, self.writes) if self.writes else self.updates
 
     @property
     def reference(self) -> Kernel[Call, Outputs]:
@@ -238,17 +245,29 @@ class Op(Generic[Args, Call, Outputs]):
         """The output buffer that the caller passed, if any."""
         return getattr(record, self.writes) if self.writes else None
 
-    def with_buffer(self, record: Any, buffer: Tensor | None) -> Any:
-        """Arguments, a call or outputs, with this in the place of the caller's buffer."""
-        return record._replace(**{str(self.writes): buffer})
+    def buffers(self, record: object) -> dict[str, Tensor]:
+        """Every tensor of the caller's that the op writes to, by field."""
+        given = {name: getattr(record, name) for name in self.written}
+        return {name: x for name, x in given.items() if isinstance(x, Tensor)}
 
-    def copy_to_buffer(self, outputs: Any, buffer: Tensor) -> Any:
-        return self.with_buffer(outputs, buffer.copy_(getattr(outputs, str(self.writes))))
+    def copy_to_buffers(self, outputs: Any, buffers: Mapping[str, Tensor]) -> Any:
+        copied = {name: x.copy_(getattr(outputs, name)) for name, x in buffers.items()}
+        return outputs._replace(**copied)
 
-    def isolate(self, call: Call) -> Call:
-        """The same call, writing to a copy of the caller's buffer."""
+    def is_in_place(self, call: Call) -> bool:
         buffer = self.buffer(call)
-        return call if buffer is None else self.with_buffer(call, buffer.clone())
+        if buffer is None or self.in_place is None:
+            return False
+        source = getattr(call, self.in_place)
+        return bool(source.data_ptr() == buffer.data_ptr() and source.stride() == buffer.stride())
+
+    def isolate(self, call: Any) -> Call:
+        """The same call, writing to copies of the caller's buffers."""
+        copies = {name: x.clone() for name, x in self.buffers(call).items()}
+        if self.is_in_place(call):
+            copies[str(self.in_place)] = copies[str(self.writes)]
+        isolated: Call = call._replace(**copies) if copies else call
+        return isolated
 
 
 AnyOp = Op[Any, Any, Any]

@@ -41,7 +41,7 @@ def run(op: AnyOp, args: Any, call: Callable[[AnyOp, Any], Any]) -> Any:
     outputs = records.replace(
         call(op, local), Tensor, lambda name, x: _global(name, x, choices, mesh, tensors)
     )
-    return outputs if op.buffer(args) is None else op.with_buffer(outputs, op.buffer(args))
+    return outputs._replace(**op.buffers(args))
 
 
 def _mesh(distributed: dict[str, DTensor]) -> DeviceMesh:
@@ -101,7 +101,7 @@ def _local(op: AnyOp, path: str, tensor: Tensor, choices: Choices, mesh: DeviceM
             return tensor
         tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
     if tuple(tensor.placements) != placements:
-        if path == op.writes:
+        if path in op.written:
             raise ValueError(
                 f"{path} has placements {tensor.placements}; it must have {placements}"
             )

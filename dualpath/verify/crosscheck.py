@@ -42,9 +42,9 @@ def run(
 
 def result_of(op: AnyOp, arch: Architecture, call: Call, kernel: Kernel) -> Result:
     """Fresh outputs start as NaN or FF, so that an element left unwritten can't pass by luck."""
-    outputs = op.allocate(call)
-    for output in outputs:
-        if output is not None and output is not op.buffer(call):
+    outputs, buffers = op.allocate(call), op.buffers(call)
+    for name, output in outputs._asdict().items():
+        if output is not None and name not in buffers:
             output.fill_(math.nan if output.is_floating_point() else 255)
     kernel.run(arch, call, outputs)
 

@@ -1,0 +1,1 @@
+"""Rotary embeddings, alone or on the way into a KV cache."""
