@@ -1,16 +1,18 @@
 """Rotary embeddings and the KV cache's append: the public functions and their declarations."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
 
+from dualpath.cute_kernels.rotary import launch as cute
 from dualpath.ops import kernels
-from dualpath.ops.rotary import samples, tolerance, validate, values
+from dualpath.ops.rotary import miniature, samples, tolerance, validate, values
 from dualpath.reference import rotary as reference
 from dualpath.runtime import frontend, library
-from dualpath.runtime.registry import Checks, Gradient, Op, Split
+from dualpath.runtime.registry import Checks, Gradient, Kernel, Op, Split
 from dualpath.specs.rotary import AppendCall, AppendOutputs, RotaryCall, RotaryOutputs
+from dualpath.triton_kernels.rotary import launch as triton
 from dualpath.verify import comparison
 
 
@@ -144,6 +146,14 @@ def _append_splits(call: AppendCall) -> list[Split]:
     return [Split(heads | per_head, {"q": -2})]
 
 
+def _kernels(name: str, run_reference: Callable[..., None]) -> tuple[Kernel, ...]:
+    return (
+        kernels.cute(name, cute, kernels.OF_QUANTIZERS, may_hang=False),
+        kernels.triton(name, triton.run),
+        kernels.reference(name, run_reference),
+    )
+
+
 ROTARY = library.register(
     Op[RotaryCall, RotaryCall, RotaryOutputs](
         rotary,
@@ -151,7 +161,7 @@ ROTARY = library.register(
         outputs=RotaryOutputs,
         validate=validate.rotary,
         allocate=_allocate,
-        kernels=(kernels.reference("rotary", reference.run),),
+        kernels=_kernels("rotary", reference.run),
         writes="out",
         in_place="x",
         gradient=Gradient(("x",), _differentiate, unsaved=("x",)),
@@ -162,6 +172,7 @@ ROTARY = library.register(
             sample=samples.sample,
             variants=samples.VARIANTS,
             values=values.check,
+            miniature=miniature.rotary,
         ),
     )
 )
@@ -173,7 +184,7 @@ APPEND = library.register(
         validate=validate.append,
         lower=_with_defaults,
         allocate=_allocate_append,
-        kernels=(kernels.reference("append_kv", reference.run_append),),
+        kernels=_kernels("append_kv", reference.run_append),
         updates=("k_cache", "v_cache"),
         autocast=lambda _: ("k", "v", "q"),
         splits=_append_splits,
@@ -183,6 +194,7 @@ APPEND = library.register(
             sample=samples.sample_append,
             variants=samples.APPEND_VARIANTS,
             values=values.check_append,
+            miniature=miniature.append,
         ),
     )
 )

@@ -4,11 +4,12 @@ A part arrives as a tuple of its output, that tensor's four strides, its LSE and
 strides. All strides have been through `disguised`.
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+from dualpath.triton_kernels.common.integers import revealed
 
 _SIZES = ["count", "rows", "tokens", "heads", "feature_units"]
 _NO_KEYS = tl.constexpr(float("-inf"))
@@ -38,16 +39,6 @@ class Coordinates(NamedTuple):
     head: tl.tensor
 
 
-def disguised(strides: Iterable[int]) -> tuple[int, ...]:
-    """Triton always specializes the integers in a tuple, so make each a 64-bit multiple of 16."""
-    return tuple((stride + 2**32) << 4 for stride in strides)
-
-
-@triton.jit
-def _stride(disguise: tl.tensor) -> tl.tensor:
-    return (disguise >> 4) - 2**32
-
-
 @triton.jit
 def _part(argument: tl.tuple) -> Part:
     out, out_strides, lse, lse_strides = argument
@@ -57,9 +48,9 @@ def _part(argument: tl.tuple) -> Part:
 @triton.jit
 def _offset(strides: Strides, coords: Coordinates) -> tl.tensor:
     return (
-        coords.entry * _stride(strides.entry)
-        + coords.token * _stride(strides.token)
-        + coords.head * _stride(strides.head)
+        coords.entry * revealed(strides.entry)
+        + coords.token * revealed(strides.token)
+        + coords.head * revealed(strides.head)
     )
 
 
@@ -69,7 +60,7 @@ def _out_pointers(
 ) -> tl.tensor:
     """Outer strides count in `WIDTH` elements, so the compiler knows that rows are aligned."""
     if WIDTH == 1:
-        features = features.to(tl.int64) * _stride(part.out_strides.feature)
+        features = features.to(tl.int64) * revealed(part.out_strides.feature)
     return part.out + (_offset(part.out_strides, coords) * WIDTH)[:, None] + features[None, :]
 
 

@@ -17,7 +17,8 @@ def run(arch: Architecture, call: MergeCall | MergeBackwardCall, outputs: Part |
 
 
 def _launch(arch: Architecture, launch: Launch) -> None:
-    from dualpath.triton_kernels.merge.kernels import disguised, merge, merge_backward
+    from dualpath.triton_kernels.common.integers import disguised
+    from dualpath.triton_kernels.merge.kernels import merge, merge_backward
 
     (rows, tokens, heads, size), width = launch.extents, launch.width
 

@@ -1,0 +1,1 @@
+"""Rotary embeddings and the KV cache's append in Triton."""
