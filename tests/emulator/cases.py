@@ -19,7 +19,7 @@ from dualpath.ops.merge.api import merge_attention_backward
 from dualpath.runtime import registry
 from dualpath.specs import attention_metadata
 from tests.emulator import emulated
-from tests.support import HAS_GPU, Batch, ints, replace_kernels, serving
+from tests.support import HAS_GPU, Batch, ints, replace_kernels, rotary, serving
 from tests.support.gemm import SQUARES, Problem, assert_rounded
 from tests.support.quantize import (
     BOTH,
@@ -170,6 +170,12 @@ def quantize_sequences():
             dualpath.quantize_sequences(x, operand, seqlens=ints([130, 0, 67]))
 
 
+def append():
+    rotary.check_slots()
+    for batch in (31, 70):
+        rotary.check_packed(batch, advance_q=batch > 32)
+
+
 def _on(gpus, name, check, *arguments, multiprocessors=2, **options):
     bound = functools.partial(check, *arguments, **options)
     return {f"sm_{gpu} {name}": Case(f"sm_{gpu}", bound, multiprocessors) for gpu in gpus}
@@ -237,4 +243,7 @@ CASES = {
     **_on([100], "nvfp4 groups with amax", quantize_groups, GRADIENT, amax=torch.full((2, 3), 9.0)),
     **_on((100, 120), "activations", activations),
     **_on((90, 100, 120), "sequences", quantize_sequences),
+    **_on((80, 90, 100, 120), "append", append),
+    **_on((80, 100, 120), "append fp8", rotary.check_slots, E4M3, interleaved=True),
+    **_on((100, 120), "rotary", rotary.check_rotary, torch.float32, FP16, 72, 48, True),
 }

@@ -25,6 +25,7 @@ _BY_DEFAULT = [
     "sm_120 mxfp8 every pattern",
     "sm_120 nvfp4 every pattern",
     "sm_100 sequences",
+    "sm_100 append",
 ]
 
 

@@ -154,6 +154,20 @@ def merge_and_quantize_sequences():
 
 
 @case
+def rotary_and_append():
+    cos, sin = torch.randn(2, 9, 8)
+    for axis in range(3):
+        tensors = normal(3, 5, 4, 16), torch.randint(9, (3, 5))
+        check(lambda x, at: dualpath.rotary(x, cos, sin, at), tensors, [[axis], None], [0])
+
+    def append(k_cache, v_cache, k):
+        given = {"seqlens": ints(1, 3), "cos": cos, "sin": sin, "q": k}
+        return dualpath.append_kv(k_cache, v_cache, k, k, **given), k_cache, v_cache
+
+    check(append, [normal(2, 6, 4, 16), normal(2, 6, 4, 16), normal(2, 2, 4, 16)], [[2]] * 3)
+
+
+@case
 def activations():
     x = normal(3, 6, 32)
     for axis in range(3):

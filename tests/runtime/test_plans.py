@@ -42,7 +42,11 @@ def arguments(name, tokens):
     lse = torch.zeros(8, tokens)
     parts = {"outs": [packed["q"]] * 2, "lses": [lse] * 2}
     results = {"dout": dense["q"], "out": dense["q"], "lse": torch.zeros(2, 8, 1)}
+    rotation = {"cos": zeros(9, 32), "sin": zeros(9, 32), "positions": ints(*[0] * tokens)}
+    caches = {"k_cache": zeros(3, 16, 2, 64), "v_cache": zeros(3, 16, 2, 64)}
     return {
+        "rotary": rotation | {"x": packed["q"]},
+        "append_kv": rotation | caches | packed | {"slots": rotation["positions"]},
         "varlen_attention": packed | lengths | {"max_seqlen_q": tokens, "scale": 1 / tokens},
         "attention": dense,
         "varlen_attention_backward": packed
@@ -90,6 +94,8 @@ BUDGETS = {
     "merge_attention": ((12, 36), (16, 38)),
     "merge_attention_backward": ((13, 45), None),
     "quantize_sequences": ((12, 30), None),
+    "rotary": ((12, 36), None),
+    "append_kv": ((14, 62), None),
     "quantize": ((17, 30), None),
     "amax": ((14, 26), None),
     "fake_quantize": ((14, 26), (18, 28)),

@@ -120,6 +120,7 @@ DIFFERENTIABLE = {
     ),
     "fake_quantize": lambda x: dualpath.fake_quantize(x, NVFP4()),
     "grouped_gemm": _multiplied,
+    "rotary": lambda x: dualpath.rotary(x, *ints([[[2] * 8], [[3] * 8]]).float(), ints(0)),
 }
 OTHERS = {
     "quantize": lambda x: dualpath.dequantize(dualpath.quantize(x, BlockFP8())),

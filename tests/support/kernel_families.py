@@ -4,6 +4,7 @@ import torch
 
 import dualpath
 from dualpath import MXFP8, NVFP4, BlockFP8
+from dualpath.ops.rotary import samples as rotary_samples
 from dualpath.runtime import settings
 
 BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
@@ -78,6 +79,15 @@ def _calls():
     for operand in "kv":
         given = {"x": _attention((128, 128))["q"], "operand": operand, "seqlens": _LENGTH}
         yield f"sequences {operand}", "quantize_sequences", given
+
+    yield "rotary", "rotary", rotary_samples.typical(torch.device("cpu"))
+    given = rotary_samples.typical_append(torch.device("cpu"))
+    yield "append", "append_kv", given
+    fp8 = {name: given[name].to(E4M3) for name in ("k_cache", "v_cache")} | {"interleaved": True}
+    fp8 |= dict.fromkeys(("k_descale", "v_descale"), torch.ones(1))
+    lengths = {"seqlens": _SIZES, "cu_seqlens": torch.tensor([0, 3, 9])}
+    lengths |= {"page_table": torch.tensor([[2], [0]]), "slots": None, "positions": None}
+    yield "append fp8", "append_kv", given | fp8 | lengths
 
     parts = {"outs": torch.ones(2, 16, 8, 128, dtype=BF16), "lses": torch.ones(2, 8, 16)}
     yield "merge", "merge_attention", parts

@@ -9,6 +9,7 @@ from dualpath import MXFP8, NVFP4, BlockFP8
 from tests.support import TUNED_HEAD_DIMS, Batch, ints
 from tests.support.gemm import Problem
 from tests.support.quantize import BOTH, GRADIENT, WEIGHT, varied
+from tests.support.rotary import check_packed, check_slots
 from tests.support.serving import FP8, KINDS, PLAIN, Flavour
 
 
@@ -93,6 +94,11 @@ def merge():
         (out.sum() + lse.sum()).backward()
 
 
+def rotary():
+    check_slots(torch.float8_e4m3fn, interleaved=True)
+    check_packed(70)
+
+
 def quantize():
     for fmt in (BOTH, BlockFP8((128, 128), columnwise=True)):
         for rows, columns in ((36, 384), (33, 13)):
@@ -131,6 +137,7 @@ FAMILIES = (
     merge,
     nvfp4,
     quantize,
+    rotary,
 )
 {f.__name__: f for f in FAMILIES}[sys.argv[1]]()
 torch.cuda.synchronize()

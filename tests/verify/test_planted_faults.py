@@ -181,6 +181,10 @@ GEMM = {
     "stale tail": stale_tail("out"),
     "5% too large": scaled("out"),
 }
+ROTATION = {
+    "wrong position": swapped("positions", -1),
+    "wrong pairs": with_call(lambda call: call._replace(interleaved=False)),
+}
 CATALOGUE = {
     "varlen_attention": ATTENTION
     | {
@@ -224,6 +228,19 @@ CATALOGUE = {
         "lost tile": lost_output_tile("data"),
         "swapped scale": swapped_output("scales", -1),
         "stale tail": stale_tail("scales"),
+    },
+    "rotary": ROTATION
+    | {
+        "wrong direction": with_call(lambda call: call._replace(conjugate=False)),
+        "stale tail": stale_tail("out"),
+    },
+    "append_kv": ROTATION
+    | {
+        **{f"wrong {x}": swapped(x) for x in ("slots", "seqlens", "page_table", "k_descale")},
+        "queries always advance": with_call(lambda call: call._replace(advance_q=True)),
+        "stray write": with_outputs(lambda outputs: as_bytes(outputs.v_cache)[-1, -1].zero_()),
+        "stale tail of q": stale_tail("q"),
+        "stale length": stale_tail("seqlens"),
     },
 }
 

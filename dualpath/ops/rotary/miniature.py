@@ -15,16 +15,15 @@ _BATCH, _PAGE_SIZE, _COLUMNS = 40, 5, 3  # A warp searches this many sequences i
 
 def rotary(call: RotaryCall) -> RotaryCall:
     cos, sin = (x.to(call.device) for x in tables(_POSITIONS, _WIDTH, call.cos.dtype))
-    positions = torch.arange(-1, _POSITIONS + 1, device=call.device)
+    positions = torch.arange(-1, _POSITIONS, device=call.device)
     x = _values(call.x, len(positions), 9, _SIZE)
     return call._replace(x=x, cos=cos, sin=sin, positions=positions, out=None)
 
 
 def append(call: AppendCall) -> AppendCall:
-    """The last tokens of some sequences are outside the cache."""
     device, pages = call.device, _BATCH * _COLUMNS
     sequences = torch.arange(_BATCH + 1, device=device)
-    cu_seqlens, seqlens = sequences * 3 // 2, sequences[:-1] % (_PAGE_SIZE * _COLUMNS)
+    cu_seqlens, seqlens = sequences * 3 // 2, sequences[:-1] % (_PAGE_SIZE * _COLUMNS - 1)
     tokens = _BATCH * 3 // 2 + 1
     k, v = _values(call.k, 2, tokens, 2, _SIZE)
     k_cache, v_cache = _values(call.k_cache, 2, pages, _PAGE_SIZE, 2, _SIZE)

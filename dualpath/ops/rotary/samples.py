@@ -15,13 +15,20 @@ from dualpath.verify.draw import Draw
 VARIANTS = (
     {"dtype": torch.bfloat16, "sizes": (128, 128), "interleaved": False, "out": None},
     {"dtype": torch.float16, "sizes": (72, 32), "interleaved": True, "out": "x"},
-    {"dtype": torch.float32, "sizes": (20, 6)},
+    {"dtype": torch.float32, "sizes": (20, 6), "conjugate": True},
 )
 APPEND_VARIANTS = (
     {"place": "slots", "cache": None, "sizes": (128, 128), "rotates": True, "dense": False},
     {"place": "pages", "cache": FP8_DTYPES[0], "sizes": (72, 32), "rotates": True, "dense": False},
-    {"place": "entries", "cache": FP8_DTYPES[1], "sizes": (64, 64), "dense": True},
-    {"sizes": (20, 6), "rotates": True},
+    {
+        "place": "entries",
+        "cache": FP8_DTYPES[1],
+        "sizes": (64, 64),
+        "dense": True,
+        "rotates": False,
+    },
+    {"place": "pages", "sizes": (64, 64), "dense": True, "rotates": True, "advance": False},
+    {"sizes": (20, 6), "rotates": True, "interleaved": True},
 )
 
 _SIZES = [(128, 128), (64, 64), (72, 32), (256, 64), (20, 6)]  # Head size, and rotated features.
@@ -69,8 +76,7 @@ def sample(draw: Draw) -> dict[str, Any]:
 def sample_append(draw: Draw) -> dict[str, Any]:
     rng, dtype, (size, width) = draw.rng, draw.option("dtype", HALVES), draw.option("sizes", _SIZES)
     place = draw.option("place", ["slots", "pages", "entries"])
-    dense, rotates = draw.flag("dense"), not draw.flag("plain", 4)
-    rotates = draw.option("rotates", [rotates])
+    dense, rotates = draw.flag("dense"), draw.option("rotates", [True, True, True, False])
     batch, heads = rng.randint(1, 4 if draw.small else 70), rng.choice([1, 2, 5])
     added = [rng.randint(0, 5) for _ in range(batch)]
     tokens = (batch, added[0] + 1) if dense else (sum(added) + 2,)
@@ -103,7 +109,7 @@ def sample_append(draw: Draw) -> dict[str, Any]:
         if not dense:
             indices["cu_seqlens"] = torch.tensor([*itertools.accumulate(added, initial=1)])
         if rotates:
-            given["advance_q"] = not draw.flag("first position", 3)
+            given["advance_q"] = draw.option("advance", [True, True, False])
             if draw.flag("own positions", 3):
                 indices["positions"] = draw.integers(0, room - 5, batch)
     integers = draw.option("integers", _INTEGERS)

@@ -1,0 +1,114 @@
+"""`rotary` and `append_kv` beside a copy, and what the append adds to a decode's attention."""
+
+import argparse
+import itertools
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+import dualpath
+from benchmarks import timing
+from dualpath.ops.rotary.samples import tables
+
+PATHS = ("cute", "triton")
+PREFILLS = ("rotary", "rotary, interleaved", "append_kv", "append_kv to FP8")
+DECODES = ((1, 2048), (8, 2048), (64, 1024))
+_TOKENS, _HEADS, _KV_HEADS, _SIZE, _PAGE, _LAYERS = 16384, 32, 8, 128, 16, 16
+
+
+def _normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def _tables(positions: int) -> dict[str, Any]:
+    cos, sin = tables(positions, _SIZE)
+    return {"cos": cos.cuda(), "sin": sin.cuda()}
+
+
+def _on(path: str, function: timing.Function) -> timing.Function:
+    def run() -> None:
+        with dualpath.force(path):
+            function()
+
+    return run
+
+
+def prefill(name: str) -> tuple[timing.Function, int]:
+    """The call, and the bytes of tokens that it reads and writes."""
+    q, (k, v) = _normal(_TOKENS, _HEADS, _SIZE), _normal(2, _TOKENS, _KV_HEADS, _SIZE)
+    given = _tables(_TOKENS) | {"positions": torch.arange(_TOKENS, device="cuda")}
+    if name.startswith("rotary"):
+        interleaved = name.endswith("interleaved")
+        return lambda: dualpath.rotary(q, **given, interleaved=interleaved), 2 * q.nbytes
+    caches = _normal(2, _TOKENS // _PAGE, _PAGE, _KV_HEADS, _SIZE)
+    if name.endswith("FP8"):
+        caches = caches.to(torch.float8_e4m3fn)
+        given |= dict.fromkeys(("k_descale", "v_descale"), torch.tensor(0.05, device="cuda"))
+    pages = torch.randperm(_TOKENS // _PAGE, device="cuda")
+    slots = (pages[:, None] * _PAGE + torch.arange(_PAGE, device="cuda")).flatten()
+    size = 2 * (q.nbytes + k.nbytes) + caches.nbytes
+    return lambda: dualpath.append_kv(caches[0], caches[1], k, v, slots, q=q, **given), size
+
+
+def decode(batch: int, keys: int, appends: bool) -> timing.Function:
+    """It walks over layers, each with a cache of its own."""
+    pages = batch * keys // _PAGE
+    caches = _normal(_LAYERS, 2, pages, _PAGE, _KV_HEADS, _SIZE)
+    table = torch.randperm(pages, device="cuda", dtype=torch.int32).view(batch, -1)
+    queries, new = _normal(_LAYERS, batch, 1, _HEADS, _SIZE), _normal(2, batch, 1, _KV_HEADS, _SIZE)
+    ones = torch.ones(batch, dtype=torch.int32, device="cuda")
+    before, after, rotation = ones * (keys - 1), ones * keys, _tables(keys)
+
+    def run() -> None:
+        for q, (k_cache, v_cache) in zip(queries, caches, strict=True):
+            results: Any = q, after
+            if appends:
+                results = dualpath.append_kv(
+                    k_cache, v_cache, new[0], new[1], seqlens=before, page_table=table, q=q,
+                    **rotation,
+                )  # fmt: skip
+            dualpath.varlen_attention(
+                results[0][:, 0], k_cache, v_cache, seqlens_q=ones, seqlens_k=results[1],
+                page_table=table,
+            )  # fmt: skip
+
+    return run
+
+
+def first_call(case: tuple[str, Any]) -> None:
+    path, what = case
+    _on(path, prefill(what)[0] if what in PREFILLS else decode(*what, appends=True))()
+
+
+def measure(ms: int) -> dict[str, Any]:
+    prefills, decodes = {}, {}
+    for name in PREFILLS:
+        function, size = prefill(name)
+        functions = {path: _on(path, function) for path in PATHS} | timing.copies(size)
+        prefills[name] = timing.with_best_copy(timing.device_times(functions, ms=ms))
+    for batch, keys in DECODES:
+        steps = {"attention": decode(batch, keys, False), "step": decode(batch, keys, True)}
+        functions = {f"{path} {x}": _on(path, steps[x]) for path in PATHS for x in steps}
+        times = timing.device_times(functions, ms=ms)
+        decodes[f"{batch} x {keys}"] = {name: us / _LAYERS for name, us in times.items()}
+    return {"prefills": prefills, "decodes": decodes}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.rotary", description=__doc__)
+    parser.add_argument("--ms", type=int, default=100, help="length of a measurement")
+    options = timing.parse_arguments(parser)
+    timing.fill_caches(first_call, itertools.product(PATHS, (DECODES[0], *PREFILLS)))
+    report = timing.environment() | measure(options.ms)
+    for cases in (report["prefills"], report["decodes"]):
+        table = Table("case", *next(iter(cases.values())), title=f"us on {report['card']}")
+        for name, times in cases.items():
+            table.add_row(name, *(f"{us:.1f}" for us in times.values()))
+        Console().print(table)
+    timing.save(report, options.json)
+
+
+if __name__ == "__main__":
+    main()
