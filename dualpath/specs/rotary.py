@@ -147,7 +147,7 @@ def launch_of(call: RotaryCall | AppendCall, outputs: RotaryOutputs | AppendOutp
         x, out = call.x, outputs[0]
         if tables is not None and x.data_ptr() == out.data_ptr():
             x = out = x[..., : 2 * call.cos.shape[1]]  # The other features are already there.
-        q = Operand(x, out, None, tables and _per_token(call.positions))
+        q = Operand(x, out, None, tables and _per_token(call.positions)) if x.numel() else None
         return Launch(q, None, None, tables, call.interleaved, call.conjugate)
     assert isinstance(outputs, AppendOutputs)
     by_slots = call.slots is not None
@@ -160,7 +160,7 @@ def launch_of(call: RotaryCall | AppendCall, outputs: RotaryOutputs | AppendOutp
     k_positions = tables and indices(call.positions)
     return Launch(
         None
-        if call.q is None or outputs.q is None
+        if call.q is None or outputs.q is None or call.q.numel() == 0
         else Operand(call.q, outputs.q, call.cu_seqlens_q, q_positions),
         Operand(call.k, outputs.k_cache, call.cu_seqlens, k_positions, call.k_descale),
         Operand(call.v, outputs.v_cache, call.cu_seqlens, None, call.v_descale),
