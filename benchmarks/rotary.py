@@ -38,7 +38,8 @@ def _on(path: str, function: timing.Function) -> timing.Function:
 def prefill(name: str) -> tuple[timing.Function, int]:
     """The call, and the bytes of tokens that it reads and writes."""
     q, (k, v) = _normal(_TOKENS, _HEADS, _SIZE), _normal(2, _TOKENS, _KV_HEADS, _SIZE)
-    given = _tables(_TOKENS) | {"positions": torch.arange(_TOKENS, device="cuda")}
+    given = _tables(_TOKENS)
+    given["positions"] = torch.arange(_TOKENS, device="cuda")
     if name.startswith("rotary"):
         interleaved = name.endswith("interleaved")
         return lambda: dualpath.rotary(q, **given, interleaved=interleaved), 2 * q.nbytes
@@ -79,7 +80,7 @@ def decode(batch: int, keys: int, appends: bool) -> timing.Function:
 
 def first_call(case: tuple[str, Any]) -> None:
     path, what = case
-    _on(path, prefill(what)[0] if what in PREFILLS else decode(*what, appends=True))()
+    _on(path, prefill(what)[0] if what in PREFILLS else decode(what[0], what[1], appends=True))()
 
 
 def measure(ms: int) -> dict[str, Any]:

@@ -99,7 +99,8 @@ class Operand(NamedTuple):
         """Those of its sequences and its heads."""
         if self.descale is None or self.descale.numel() == 1:
             return 0, 0
-        return (0, *self.descale.stride())[-2:]
+        sequences, heads = (0, *self.descale.stride())[-2:]
+        return sequences, heads
 
 
 class Launch(NamedTuple):

@@ -1,7 +1,5 @@
 """Which calls the CuTe kernel takes, and its launch. It imports the DSL lazily."""
 
-from typing import Any
-
 from torch import Tensor
 
 from dualpath.cute_kernels.jit import launcher
@@ -78,7 +76,7 @@ def run(
         tensor, entry_stride, token_stride, step = given or (None, 0, 0, 0)
         return records.Indices(matrix(tensor, entry_stride, token_stride), step)
 
-    operands, warps = list[Any](), 0
+    operands, warps = list[records.Operand](), 0
     for x in (launch.q, launch.k, launch.v):
         if x is None:
             nothing, absent = records.Rows(0, 0, 0, 0), matrix(None)
@@ -119,5 +117,6 @@ def run(
         launcher.address(launch.totals),
         *launch.cache_shape,
     )
-    arguments = records.Arguments(*operands, rotation, cache, launch.batch, blocks)
+    q, k, v = operands
+    arguments = records.Arguments(q, k, v, rotation, cache, launch.batch, blocks)
     launcher.launch(build(arch, call), call.device, arguments)
