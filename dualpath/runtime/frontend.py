@@ -46,7 +46,7 @@ def _eager(op: AnyOp, args: Any) -> Any:
             resolved = args._replace(**{name: x.resolve_neg() for name, x in negated.items()})
             return op.copy_to_buffers(call(op, resolved), negated)
         return _through_torch(op, args)
-    args = _prepared(op, args)
+    args = tracing.resume_from(_prepared(op, args))
     inputs = autograd.inputs_needing_gradients(op, args)
     if not inputs:
         return dispatch.run(op, args)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dualpath import dispatch
-from dualpath.runtime import autograd, flops, plans, records, settings, torch_private
+from dualpath.runtime import autograd, flops, plans, records, settings, torch_private, tracing
 from dualpath.runtime.registry import OPS, AnyOp
 
 Declared = TypeVar("Declared", bound=AnyOp)
@@ -59,7 +59,7 @@ def _real(op: AnyOp, *values: Any) -> Any:
 
 
 def _validate_and_run(op: AnyOp, args: Any) -> Any:
-    return dispatch.run(op, op.prepare(op.validate(args)))
+    return dispatch.run(op, tracing.resume_from(op.prepare(op.validate(args))))
 
 
 def _fake(op: AnyOp, *values: Any) -> Any:

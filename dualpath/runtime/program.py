@@ -81,9 +81,8 @@ class Program:
     def finish(self, result: str) -> None:
         self._add(f"return {result}", result, (), required=True, phase=Phase.ACT)
 
-    def finish_with_call(self, function: Callable[..., Any], first: Any) -> None:
-        """Ends the plan with `function(first, the plan's argument)`."""
-        self.finish(f"{self.constant(function)}({self.constant(first)}, {self.argument})")
+    def finish_with_call(self, function: Callable[..., Any], first: Any, second: str) -> None:
+        self.finish(f"{self.constant(function)}({self.constant(first)}, {second})")
 
     def plan(self) -> Plan:
         constants = dict(self._constants)

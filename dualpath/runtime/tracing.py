@@ -31,6 +31,7 @@ from dualpath.runtime import records, torch_private
 from dualpath.runtime.program import Phase, Program
 from dualpath.runtime.stand_ins import TracedNumber, TracedTensor
 
+Record = TypeVar("Record")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Values of these types can't change, so comparing one is a sound guard.
@@ -63,6 +64,16 @@ def postpone() -> None:
     """This call runs without a plan, and the next one like it is traced again."""
     if _active.trace is not None:
         raise Stopped(lasting=False)
+
+
+def resume_from(args: Record) -> Record:
+    """If the trace ends early, the function runs on these arguments in place of its own.
+
+    So what led to them, such as drawing a random seed, doesn't happen twice.
+    """
+    if _active.trace is not None:
+        _active.trace.resumed = args
+    return args
 
 
 def replayed(function: Function) -> Function:
@@ -112,6 +123,7 @@ class Trace:
     def __init__(self) -> None:
         self.program = Program()
         self.in_call = False  # An error raised while it is set came from a call on real values.
+        self.resumed: Any = None  # See `resume_from`.
         self._has_written = False
         self._known: dict[str, Any] = {}
         # A container that is passed on unchanged needn't be rebuilt.
@@ -129,6 +141,7 @@ class Trace:
 
     def close(self) -> None:
         """Stand-ins refer back to the trace, and that cycle would keep the real tensors alive."""
+        self.resumed = None
         self._known.clear()
         self._containers.clear()
 

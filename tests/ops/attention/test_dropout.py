@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import dualpath
+from dualpath import dispatch
 from dualpath.reference.dropout import kept
 from tests.support import DEVICE, assert_same, ints
 from tests.support.philox import narrow_philox
@@ -69,6 +70,23 @@ def test_mask_follows_the_seed_and_is_fresh_on_each_call():
     assert not torch.equal(attend(*qkv), first[0])
     assert not torch.equal(step(attend, qkv, seed=6)[0], first[0])
     assert_same(step(attend, qkv), first)
+
+
+@pytest.mark.parametrize("drawing", ["attention", "stochastic rounding"])
+def test_a_call_draws_once_also_if_it_is_checked_or_watched(drawing):
+    """Those calls leave their plan after the draw, both while it is made and when it is reused."""
+    qkv, fmt = [x.detach() for x in operands()], dualpath.NVFP4(stochastic=True)
+
+    def two_calls():
+        torch.manual_seed(2)
+        if drawing == "attention":
+            return attend(*qkv), attend(*qkv)
+        return tuple(dualpath.fake_quantize(qkv[0], fmt) for _ in range(2))
+
+    expected = two_calls()
+    for context in (dualpath.cross_check(), dispatch.watching(lambda *_: None)):
+        with context:
+            assert_same(two_calls(), expected)
 
 
 def test_no_dropout_and_a_given_state_leave_the_generator_alone():
