@@ -13,8 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualpath.ops.attention.api import attention, varlen_attention
-from dualpath.ops.attention.backward import attention_backward, varlen_attention_backward
+from dualpath.errors import UnsupportedError
+from dualpath.integrations._flash import arguments
+from dualpath.integrations._flash.attend import attend, differentiate
+from dualpath.ops import rng
+from dualpath.ops.attention.validate_serving import needs_gradient
 from dualpath.specs.attention import MAX_ROWS
 
 _LARGEST_HEAD_DIM = 256  # This is torch's limit, so larger heads get torch's own error.
@@ -25,18 +28,25 @@ def forward(q: Tensor, *args: Any, **kwargs: Any) -> Any:
     out = None
     if not torch.empty_like(q, device="meta").is_contiguous():
         out = torch.zeros_like(q) if q.ndim == 3 else torch.empty_like(q)
-    result = _attend(out, q, *args, **kwargs)
-    if result is NotImplemented:
-        return NotImplemented
-    # Only dropout reads the generator's state and the debug mask.
-    rng_state = torch.empty(2, dtype=torch.uint64, device=q.device)
-    unused = torch.empty((), dtype=torch.uint64, device=q.device)
-    return *result, rng_state, unused, q.new_empty(0)
+    return _attend(out, q, *args, **kwargs)
 
 
 def forward_into(*args: Any, **kwargs: Any) -> Any:
     result = _attend(*args, **kwargs)
     return NotImplemented if result is NotImplemented else result[1]
+
+
+def forward_with_gradient(q: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch's backward op takes no slopes and no `seqused_k`, so such a call records ours."""
+    if kwargs.get("alibi_slopes") is None and kwargs.get("seqused_k") is None:
+        return NotImplemented
+    if not any(map(needs_gradient, (q, *args[:2]))):
+        return NotImplemented
+    result = _attend(None, q, *args, **kwargs)
+    if result is NotImplemented:
+        return NotImplemented
+    out, lse, *rest = result
+    return laid_out_like(q, out), lse.detach(), *rest
 
 
 def _attend(
@@ -56,22 +66,26 @@ def _attend(
     window_size_left: int | None = None,
     window_size_right: int | None = None,
     seqused_k: Tensor | None = None,
-    num_splits: int | None = None,  # This is only a tuning hint.
+    alibi_slopes: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_splits: int | None = None,
     **others: Any,
 ) -> Any:
-    if dropout_p or return_debug_mask or others or not _can_serve(q, k, v, cu_q, cu_k):
+    if not can_serve(q, k, v, cu_q, cu_k, block_table):
         return NotImplemented
-    options = _options(causal, scale, window_size_left, window_size_right)
-    if cu_q is not None:
-        out, lse = varlen_attention(
-            q, k, v, cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, seqlens_k=seqused_k, rebase=False,
-            return_lse=True, out=out, **options,
-        )  # fmt: skip
-    elif seqused_k is None:
-        out, lse = attention(q, k, v, return_lse=True, out=out, **options)
-    else:
-        return NotImplemented
-    return out, _mark_empty_rows(lse, q, k, math.inf)
+    unknown = [*others, *["return_debug_mask"] * return_debug_mask]
+    if unknown:
+        return _decline(unknown, dropout_p)
+    state = rng.draw_state(q.device) if dropout_p else q.new_empty(2, dtype=torch.int64)
+    out, lse = attend(
+        q, k, v, cu_q, cu_k, None, seqused_k, page_table=block_table, alibi_slopes=alibi_slopes,
+        deterministic=num_splits == 1, return_lse=True, out=out,
+        **_options(causal, scale, window_size_left, window_size_right, dropout_p, state),
+    )  # fmt: skip
+    assert lse is not None
+    unused = q.new_empty((), dtype=torch.uint64)
+    lse = _mark_empty_rows(lse, q, k, math.inf, seqused_k)
+    return out, lse, state.view(torch.uint64), unused, q.new_empty(0)
 
 
 def backward(
@@ -93,19 +107,20 @@ def backward(
     scale: float | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
+    grad_logsumexp: Tensor | None = None,
     **others: Any,
 ) -> Any:
-    if dropout_p or others or not _can_serve(q, k, v, cu_q, cu_k):
+    if not can_serve(q, k, v, cu_q, cu_k):
         return NotImplemented
-    options = _options(causal, scale, window_size_left, window_size_right)
-    tensors = (dout, q, k, v, out, _mark_empty_rows(lse, q, k, -math.inf))
-    if cu_q is None:
-        dq, dk, dv, _ = attention_backward(*tensors, **options)
-    else:
-        dq, dk, dv, _ = varlen_attention_backward(
-            *tensors, cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, rebase=False, **options
-        )
-    return _laid_out_like(q, dq), _laid_out_like(k, dk), _laid_out_like(v, dv)
+    if others:
+        return _decline(list(others), dropout_p)
+    state = rng_state.view(torch.int64) if dropout_p else None
+    *gradients, _ = differentiate(
+        dout, q, k, v, out, _mark_empty_rows(lse, q, k, -math.inf), cu_q, cu_k,
+        into=(None, None, None), dlse=grad_logsumexp,
+        **_options(causal, scale, window_size_left, window_size_right, dropout_p, state),
+    )  # fmt: skip
+    return tuple(map(laid_out_like, (q, k, v), gradients))
 
 
 def sdpa_forward(
@@ -146,11 +161,23 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
     "_scaled_dot_product_flash_attention": sdpa_forward,
     "_scaled_dot_product_flash_attention_backward": sdpa_backward,
 }
+AUTOGRAD_ADAPTERS: dict[str, Callable[..., Any]] = {
+    "_flash_attention_forward": forward_with_gradient
+}
 
 
-def _can_serve(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor | None, cu_k: Tensor | None) -> bool:
+def can_serve(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    table: Tensor | None = None,
+) -> bool:
     """Malformed calls are declined too, so that they raise what they always did."""
-    if cu_q is None or cu_k is None:
+    if table is not None:
+        batches_agree = cu_q is not None and (q.ndim, k.ndim) == (3, 4)
+    elif cu_q is None or cu_k is None:
         batches_agree = cu_q is cu_k and q.ndim == k.ndim == 4 and q.shape[0] == k.shape[0]
     else:
         batches_agree = (
@@ -172,25 +199,41 @@ def _can_serve(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor | None, cu_k: Tenso
     )
 
 
+def _decline(unknown: list[str], dropout_p: float) -> Any:
+    if dropout_p:  # The other pass could run here, and would then drop other probabilities.
+        raise UnsupportedError(
+            f"dualpath can't take {', '.join(unknown)}, and with dropout it can't leave one pass "
+            "to torch's kernel; call torch.nn.attention.restore_flash_attention_impl() first"
+        )
+    return NotImplemented
+
+
 def _options(
-    causal: bool, scale: float | None, left: int | None, right: int | None
+    causal: bool,
+    scale: float | None,
+    left: int | None,
+    right: int | None,
+    dropout_p: float,
+    rng_state: Tensor | None,
 ) -> dict[str, Any]:
     # Unlike public SDPA, these ops align bottom-right, which is our default.
-    window = tuple(None if side is None or side < 0 else side for side in (left, right))
-    return {"causal": causal, "scale": scale, "window": window}
+    options = {"causal": causal, "scale": scale, "window": arguments.bounds((left, right))}
+    return options | {"dropout": dropout_p, "rng_state": rng_state} if dropout_p else options
 
 
-def _mark_empty_rows(lse: Tensor, q: Tensor, k: Tensor, mark: float) -> Tensor:
+def _mark_empty_rows(
+    lse: Tensor, q: Tensor, k: Tensor, mark: float, used_k: Tensor | None = None
+) -> Tensor:
     """A row with no key has LSE +inf in torch and -inf here. Either backward needs its own."""
-    if q.ndim == 4 and k.shape[1] >= q.shape[1]:  # Every row sees its diagonal.
+    if q.ndim == 4 and k.shape[1] >= q.shape[1] and used_k is None:  # Every row sees its diagonal.
         return lse
     return lse.nan_to_num(math.nan, mark, mark)
 
 
-def _laid_out_like(operand: Tensor, gradient: Tensor) -> Tensor:
-    if gradient.stride() == torch.empty_like(operand, device="meta").stride():
-        return gradient
-    return torch.empty_like(operand).copy_(gradient)
+def laid_out_like(operand: Tensor, result: Any) -> Tensor:
+    if result.stride() == torch.empty_like(operand, device="meta").stride():
+        return result
+    return torch.empty_like(operand).copy_(result)
 
 
 def _swap_heads(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -1,16 +1,26 @@
 """flash-attn 3's functions (its `flash_attn_interface` module), run by dualpath.
 
-Each returns `out`, or `(out, lse)` with `return_attn_probs`. `qv`, `attention_chunk` and
-`sm_margin` raise `UnsupportedError`. `num_splits` and `pack_gqa` are tuning hints, which
-dualpath doesn't need.
+The attention functions return `out`, or `(out, lse)` with `return_attn_probs`. `qv` raises
+`UnsupportedError`. `pack_gqa`, `sm_margin` and `scheduler_metadata` tune flash-attn's kernels and
+change nothing here. Nor does `num_splits`, except with a cache.
 """
 
+import torch
 from torch import Tensor
 
-from dualpath.integrations import _flash_attn_common as _common
-from dualpath.integrations._flash_attn_common import Results, Window
+from dualpath.integrations._flash import arguments, kv_cache
+from dualpath.integrations._flash.arguments import Results, Window
+from dualpath.integrations._flash.attend import attend
+from dualpath.integrations._flash.combine import combine
 
-__all__ = ["flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_varlen_func"]
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
 
 
 def flash_attn_varlen_func(
@@ -39,16 +49,12 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Results:
     """Attention over `(T, H, D)` tensors, or `(B, S, H, D)` on a side whose prefix is None."""
-    _common.refuse(
-        qv=qv is not None,
-        attention_chunk=attention_chunk != 0,
-        sm_margin=sm_margin != 0,
-    )
-    out, lse = _common.attend(
+    arguments.refuse(qv=qv is not None)
+    out, lse = attend(
         q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, scale=softmax_scale,
-        causal=causal, window=_common.bounds(window_size), softcap=softcap,
-        deterministic=deterministic, return_lse=return_attn_probs, q_descale=q_descale,
-        k_descale=k_descale, v_descale=v_descale,
+        causal=causal, window=arguments.bounds(window_size), chunk=attention_chunk,
+        softcap=arguments.cap(softcap), deterministic=deterministic, return_lse=return_attn_probs,
+        **arguments.descales_3(q, q_descale, k_descale, v_descale),
     )  # fmt: skip
     return (out, lse) if return_attn_probs else out
 
@@ -97,9 +103,10 @@ def flash_attn_qkvpacked_func(
 ) -> Results:
     """`qkv` is `(B, S, 3, H, D)`, or `(B, S, Hq + 2 * Hkv, D)` with `num_heads_q`."""
     if qkv.ndim == 4:
-        q, k, v = _split_heads(qkv, num_heads_q)
+        heads = arguments.kv_heads(qkv, num_heads_q)
+        q, k, v = qkv.split([qkv.shape[2] - 2 * heads, heads, heads], 2)
     else:
-        q, k, v = _common.unstack("qkv", qkv, ("batch", "tokens"), 3)
+        q, k, v = arguments.unstack("qkv", qkv, ("batch", "tokens"), 3)
     return flash_attn_func(
         q, k, v, softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size,
         attention_chunk, softcap, deterministic=deterministic, sm_margin=sm_margin,
@@ -107,11 +114,93 @@ def flash_attn_qkvpacked_func(
     )  # fmt: skip
 
 
-def _split_heads(qkv: Tensor, q_heads: int | None) -> tuple[Tensor, ...]:
-    heads = qkv.shape[2]
-    if q_heads is None or not 0 < q_heads < heads or (heads - q_heads) % 2:
-        raise ValueError(
-            f"num_heads_q is {q_heads}; it must leave k and v an equal share of qkv's {heads} heads"
-        )
-    kv_heads = (heads - q_heads) // 2
-    return qkv.split([q_heads, kv_heads, kv_heads], 2)
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Results:
+    """Writes `k` and `v` into the caches at `cache_seqlens`, and then attends to the caches.
+
+    Returns `out`. With `return_softmax_lse`, the LSE follows, and two empty tensors that stand for
+    flash-attn's scratch buffers. With `num_splits` above 0, a sequence's result doesn't depend on
+    the rest of the batch. `sinks` and `out` are SGLang's additions, and mean what dualpath's do.
+    """
+    arguments.refuse(qv=qv is not None)
+    new = kv_cache.NewTokens(
+        k, v, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens
+    )
+    out, lse = kv_cache.append_and_attend(
+        q, k_cache, v_cache, new, cache_seqlens, cache_batch_idx, page_table, cu_seqlens_q,
+        leftpad=cache_leftpad, scale=softmax_scale, causal=causal,
+        window=arguments.bounds(window_size), chunk=attention_chunk, softcap=arguments.cap(softcap),
+        sinks=sinks, out=out, return_lse=return_softmax_lse, deterministic=num_splits > 0,
+        **arguments.descales_3(q, q_descale, k_descale, v_descale),
+    )  # fmt: skip
+    return (out, lse, out.new_empty(0), out.new_empty(0)) if return_softmax_lse else out
+
+
+def flash_attn_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Merges `(parts, B, S, H, D)` outputs by their `(parts, B, S, H)` LSEs."""
+    return combine(out_partial, lse_partial, out, out_dtype)
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """An empty tensor, because each of dualpath's calls plans its own work on the device."""
+    return cache_seqlens.new_empty(0, dtype=torch.int32)

@@ -1,20 +1,37 @@
 """flash-attn 4's functions (its `flash_attn.cute` module), run by dualpath.
 
 Each returns `(out, lse)`. The LSE is None unless `return_lse` is set or an input requires grad.
-Score and mask functions, sparsity, paging, `qv` and scheduler metadata raise `UnsupportedError`.
-`num_splits`, `pack_gqa`, `min_seqlen_k` and `disable_scheduler_metadata` are tuning hints, which
-dualpath doesn't need.
+Score and mask functions, sparsity, `qv`, `config` and block scales raise `UnsupportedError`.
+`num_splits`, `pack_gqa`, `min_seqlen_k` and the scheduler's metadata tune flash-attn's kernels, and
+change nothing here.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from dualpath.errors import UnsupportedError
-from dualpath.integrations import _flash_attn_common as _common
-from dualpath.integrations._flash_attn_common import Window
+from dualpath.integrations._flash import arguments
+from dualpath.integrations._flash.arguments import Window
+from dualpath.integrations._flash.attend import attend
+from dualpath.integrations._flash.combine import combine
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func"]
+__all__ = [
+    "TensorwiseScales",
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "get_scheduler_metadata",
+]
+
+
+class TensorwiseScales(NamedTuple):
+    """The FP32 descales of FP8 operands, each `(B, Hkv)`. A missing one is 1."""
+
+    q: Tensor | None = None
+    k: Tensor | None = None
+    v: Tensor | None = None
 
 
 def flash_attn_varlen_func(
@@ -51,9 +68,14 @@ def flash_attn_varlen_func(
     disable_scheduler_metadata: bool = False,
     gather_bwd_recompute_p: bool = False,
     gather_bwd_token_chunk: int | None = None,
+    config: object = None,
+    scales: TensorwiseScales | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attention over `(T, H, D)` tensors, or `(B, S, H, D)` on a side whose prefix is None."""
-    _common.refuse(
+    """Attention over `(T, H, D)` tensors, or `(B, S, H, D)` on a side whose prefix is None.
+
+    With `seqlen_k_per_split`, a sequence's result doesn't depend on the rest of the batch.
+    """
+    arguments.refuse(
         qv=qv is not None,
         gather_kv_indices=gather_kv_indices is not None,
         score_mod=score_mod is not None,
@@ -62,16 +84,17 @@ def flash_attn_varlen_func(
         block_sparse_tensors=block_sparse_tensors is not None,
         aux_tensors=bool(aux_tensors),
         aux_scalars=bool(aux_scalars),
-        scheduler_metadata=scheduler_metadata is not None,
-        seqlen_k_per_split=seqlen_k_per_split is not None,
         gather_bwd_recompute_p=gather_bwd_recompute_p,
         gather_bwd_token_chunk=gather_bwd_token_chunk is not None,
+        config=config is not None,
     )
-    trains = any(isinstance(x, Tensor) and x.requires_grad for x in (q, k, v, learnable_sink))
-    return _common.attend(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, scale=softmax_scale,
-        causal=causal, window=_bounds(window_size, causal), softcap=softcap, sinks=learnable_sink,
-        deterministic=deterministic, return_lse=return_lse or trains, page_table=page_table,
+    return attend(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table=page_table,
+        scale=softmax_scale, causal=causal, window=arguments.bounds_4(window_size, causal),
+        softcap=arguments.cap_4(softcap), sinks=learnable_sink,
+        deterministic=deterministic or seqlen_k_per_split is not None,
+        return_lse=return_lse or arguments.trains(q, k, v, learnable_sink),
+        **arguments.descales_4(scales),
     )  # fmt: skip
 
 
@@ -99,9 +122,11 @@ def flash_attn_func(
     return_lse: bool = False,
     gather_bwd_recompute_p: bool = False,
     gather_bwd_token_chunk: int | None = None,
+    config: object = None,
+    scales: TensorwiseScales | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Attention over `(B, S, H, D)` tensors. The LSE is `(B, H, Sq)`."""
-    _common.refuse(block_sparse_tensors_bwd=block_sparse_tensors_bwd is not None)
+    arguments.refuse(block_sparse_tensors_bwd=block_sparse_tensors_bwd is not None)
     return flash_attn_varlen_func(
         q, k, v, qv, gather_kv_indices=gather_kv_indices, softmax_scale=softmax_scale,
         causal=causal, window_size=window_size, learnable_sink=learnable_sink, softcap=softcap,
@@ -109,19 +134,51 @@ def flash_attn_func(
         mask_mod=mask_mod, block_sparse_tensors=block_sparse_tensors, aux_tensors=aux_tensors,
         aux_scalars=aux_scalars, return_lse=return_lse,
         gather_bwd_recompute_p=gather_bwd_recompute_p,
-        gather_bwd_token_chunk=gather_bwd_token_chunk,
+        gather_bwd_token_chunk=gather_bwd_token_chunk, config=config, scales=scales,
     )  # fmt: skip
 
 
-def _bounds(window_size: Window, causal: bool) -> tuple[int | None, int | None]:
-    """Two negative sides mean no window. One alone moves the window off the diagonal."""
-    left, right = _common.pair(window_size)
-    left_negative, right_negative = left is not None and left < 0, right is not None and right < 0
-    if left_negative and right_negative:
-        return None, None
-    if left_negative or (right_negative and not causal):
-        raise UnsupportedError(
-            f"window_size is {window_size}, but a window that leaves out the diagonal is not "
-            "supported; in flash-attn 4, None means no bound"
-        )
-    return left, 0 if causal else right
+def flash_attn_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    cu_seqlens: Tensor | None = None,
+    seqused: Tensor | None = None,
+    virtual_batch_idx: Tensor | None = None,
+    return_lse: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """Merges `(parts, B, S, H, D)` or `(parts, T, H, D)` outputs by their token-major LSEs.
+
+    Every row is merged and written. `cu_seqlens`, `seqused` and `virtual_batch_idx` only tell
+    flash-attn which rows to visit, and in what order.
+    """
+    out, lse = combine(out_partial, lse_partial, out, out_dtype)
+    return out, lse if return_lse else None
+
+
+def get_scheduler_metadata(
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    nheads: int,
+    nheads_kv: int,
+    headdim: int,
+    num_splits: int,
+    headdim_v: int | None = None,
+    pack_gqa: bool | None = None,
+    causal: bool = False,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    seqlen_k_new: int = 0,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    seqlen_k_per_split: int | None = None,
+    _arch: int | None = None,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+) -> None:
+    """None, because each of dualpath's calls plans its own work on the device."""

@@ -11,7 +11,7 @@ import torch
 import torch.nn.attention
 
 from dualpath.errors import UnsupportedError
-from dualpath.integrations import _aten_flash
+from dualpath.integrations import _aten_cudnn, _aten_flash
 
 __all__ = ["activate"]
 
@@ -21,7 +21,7 @@ _NAME = "dualpath"
 def activate() -> None:
     """Runs `varlen_attn` and flash SDPA on dualpath, forward and backward, in the whole process.
 
-    Calls that dualpath can't serve, such as those with dropout, stay on torch's own kernel.
+    Calls that dualpath can't serve, such as those for a debug mask, stay on torch's own kernel.
     `torch.nn.attention.restore_flash_attention_impl()` undoes this.
     """
     torch.nn.attention.activate_flash_attention_impl(_NAME)
@@ -36,10 +36,15 @@ class _Overrides:
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name, adapter in _aten_flash.ADAPTERS.items():
+            for name, adapter in (_aten_flash.ADAPTERS | _aten_cudnn.ADAPTERS).items():
                 if hasattr(torch.ops.aten, name):  # Some are newer than torch 2.11.
-                    kernel = _kernel(f"aten::{name}", key, adapter)
-                    self._library.impl(name, kernel, key, with_keyset=True)
+                    # torch has already recorded its own backward for the op.
+                    self._override(name, key, torch.no_grad()(adapter))
+            for name, adapter in _aten_flash.AUTOGRAD_ADAPTERS.items():
+                self._override(name, f"Autograd{key}", adapter)
+
+    def _override(self, name: str, key: str, adapter: Callable[..., Any]) -> None:
+        self._library.impl(name, _kernel(f"aten::{name}", key, adapter), key, with_keyset=True)
 
     def remove(self) -> None:
         # Garbage collection would do this too, but a stray reference would put it off.
@@ -48,13 +53,12 @@ class _Overrides:
 
 def _kernel(op: str, key: str, adapter: Callable[..., Any]) -> Callable[..., Any]:
     built_in: Any = None
-    if torch._C._dispatch_has_kernel_for_dispatch_key(op, key):
+    if torch._C._dispatch_has_computed_kernel_for_dispatch_key(op, key):
         built_in = torch.library.get_kernel(op, key)
 
     @torch.compiler.disable
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad():  # torch has already recorded its own backward for this op.
-            result = adapter(*args, **kwargs)
+        result = adapter(*args, **kwargs)
         if result is not NotImplemented:
             return result
         if built_in is None:

@@ -15,13 +15,14 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 import dualpath
 from dualpath import dispatch
-from dualpath.integrations import _aten_flash
+from dualpath.integrations import _aten_cudnn, _aten_flash
 from dualpath.integrations import torch_attention as provider
+from dualpath.ops import rng
 from tests.support import DEVICE, HAS_GPU, Batch, assert_same, capture, ints, prefix
 
 aten = torch.ops.aten
 KEY = DEVICE.type.upper()
-OPS = [f"aten::{name}" for name in _aten_flash.ADAPTERS if hasattr(aten, name)]
+OPS = [f"aten::{x}" for x in _aten_flash.ADAPTERS | _aten_cudnn.ADAPTERS if hasattr(aten, x)]
 
 
 @contextlib.contextmanager
@@ -152,6 +153,68 @@ def test_varlen_attn_out(active, ran):
     batch.verify((out, lse))
 
 
+def test_sdpa_with_dropout(active, ran):
+    qkv = leaves(*[(2, 2, 33, 64)] * 3)
+    torch.manual_seed(2)
+    ours = with_gradients(flash_sdpa(*qkv, dropout_p=0.3), qkv)
+    assert ran == ["attention", "attention_backward"]
+    torch.manual_seed(2)
+    options = dict(dropout=0.3, rng_state=rng.draw_state(qkv[0].device))
+    out = dualpath.attention(*(x.transpose(1, 2) for x in qkv), **options).transpose(1, 2)
+    assert_near(ours, with_gradients(out, qkv))
+
+
+@pytest.mark.parametrize("name", ["alibi_slopes", "seqused_k"])
+def test_gradients_follow_what_torchs_backward_op_does_not_take(active, name):
+    qkv, cu = leaves(*[(30, 2, 64)] * 3), prefix([10, 20])
+    value = torch.rand(2, device=DEVICE) if name == "alibi_slopes" else ints([4, 15])
+    out = aten._flash_attention_forward(*qkv, cu, cu, 20, 20, 0.0, False, False, **{name: value})[0]
+    options = {"cu_seqlens_q": cu, "cu_seqlens_k": cu, name.replace("seqused", "seqlens"): value}
+    expected = dualpath.varlen_attention(*qkv, **options)
+    assert_near(with_gradients(out, qkv), with_gradients(expected, qkv))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_cudnns_packed_ops(active, ran, causal):
+    qkv = leaves((40, 2, 64), (45, 2, 64), (45, 2, 32))
+    cu_q, cu_k = prefix([7, 20, 13]), prefix([30, 11, 4])
+    out, *_ = aten._cudnn_attention_forward(*qkv, None, cu_q, cu_k, 20, 30, True, 0.0, causal)
+    ours = with_gradients(out, qkv)
+    assert ran == ["varlen_attention", "varlen_attention_backward"]
+    out = dualpath.varlen_attention(
+        *qkv, cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, causal=causal, align="top_left"
+    )
+    assert_near(ours, with_gradients(out, qkv))
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "CUDNN_ATTENTION"])
+def test_varlen_attn_on_either_backend_that_torch_picks(active, ran, monkeypatch, backend):
+    if not hasattr(torch_attention.varlen, "_select_backend"):
+        pytest.skip("this torch always picks flash attention")
+    chosen = getattr(torch_attention.SDPBackend, backend).value
+    monkeypatch.setattr(torch_attention.varlen, "_select_backend", lambda *_: chosen)
+    qkv, cu = leaves(*[(32, 2, 64)] * 3), prefix([12, 20])
+    ours = with_gradients(varlen_attn(*qkv, cu, cu, 20, 20, window_size=(-1, 0)), qkv)
+    assert ran == ["varlen_attention", "varlen_attention_backward"]
+    out = dualpath.varlen_attention(*qkv, cu_seqlens_q=cu, causal=True)
+    assert_near(ours, with_gradients(out, qkv))
+
+    q, k, v = qkv[0].detach(), *(x.detach().unflatten(0, (2, 16)) for x in qkv[1:])
+    table, used = ints([[1, 0], [0, 1]]), ints([30, 25])
+    out = torch_attention.varlen.varlen_attn_out(
+        torch.empty_like(q), q, k, v, cu, None, 20, 30, window_size=(-1, 0), seqused_k=used,
+        block_table=table,
+    )  # fmt: skip
+    paged = dict(cu_seqlens_q=cu, seqlens_k=used, page_table=table, causal=True)
+    assert_same(out, dualpath.varlen_attention(q, k, v, **paged))
+
+
+def test_a_choice_of_cudnn_alone_stands():
+    x, cu = leaves((5, 2, 64))[0].detach(), prefix([5])
+    with torch_attention.sdpa_kernel(torch_attention.SDPBackend.CUDNN_ATTENTION):
+        assert _aten_cudnn.forward(x, x, x, None, cu, cu, 5, 5, True) is NotImplemented
+
+
 def described(results):
     return [(x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x for x in results]
 
@@ -199,10 +262,8 @@ def test_other_calls_reach_the_kernel_that_was_there(ran):
         seen.append(cu_q)
         return q.clone(), k.clone(), v.clone()
 
-    def call(x, dropout=0.0, **options):
-        return aten._flash_attention_forward(
-            x, x, x, None, None, 5, 5, dropout, False, False, **options
-        )
+    def call(x, dropout=0.0, debug_mask=False):
+        return aten._flash_attention_forward(x, x, x, None, None, 5, 5, dropout, False, debug_mask)
 
     x = torch.randn(1, 5, 2, 16, dtype=torch.bfloat16)
     with torch.library._scoped_library("aten", "IMPL") as library:
@@ -211,19 +272,17 @@ def test_other_calls_reach_the_kernel_that_was_there(ran):
         # torch allows one Python kernel per op, and these two stand for C++ ones.
         torch.library._impls -= library._op_impls
         with activated():
-            assert_same(call(x, 0.5)[0], x)
-            call(x, alibi_slopes=torch.ones(2))
-            call(x.float())
+            assert_same(call(x, debug_mask=True)[0], x)
+            call(wide := x.float(), 0.5)
             call(x.repeat(1, 1, 1, 17))
-            aten._flash_attention_backward(x, x, x, x, x, x, None, None, 5, 5, 0.5, False, x, x)
-            assert (seen, ran) == (
-                [(0.5, []), (0.0, ["alibi_slopes"]), (0.0, []), (0.0, []), None],
-                [],
-            )
+            aten._flash_attention_backward(*[wide] * 6, None, None, 5, 5, 0.5, False, x, x)
+            with pytest.raises(dualpath.UnsupportedError, match="return_debug_mask, and with drop"):
+                call(x, 0.5, debug_mask=True)
+            assert (seen, ran) == ([(0.0, []), (0.5, []), (0.0, []), None], [])
             call(x)
-            assert (len(seen), ran) == (5, ["attention"])
+            assert (len(seen), ran) == (4, ["attention"])
         call(x)
-        assert (len(seen), ran) == (6, ["attention"])
+        assert (len(seen), ran) == (5, ["attention"])
 
 
 def test_compiled_code_runs_on_the_provider(active, ran):
@@ -255,22 +314,6 @@ def test_either_pass_can_be_torchs_own(ran, ours):
     assert ran == []
     assert_near(run(ours), theirs)
     assert len(ran) == (2 if ours == "both" else 1)
-
-
-@pytest.mark.gpu
-def test_dropout_stays_on_torchs_kernel(ran):
-    qkv = leaves(*[(2, 2, 64, 64)] * 3)
-
-    def run():
-        torch.manual_seed(2)
-        return with_gradients(flash_sdpa(*qkv, dropout_p=0.5), qkv)
-
-    theirs = run()
-    with activated():
-        ours = run()
-    assert ran == []
-    assert_same(ours[0], theirs[0])
-    assert_near(ours, theirs)
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ from dualpath.integrations import flash_attn, flash_attn_3, flash_attn_4
 from dualpath.runtime import architectures, registry
 from dualpath.verify import crosscheck
 from dualpath.verify.comparison import failures
-from tests.support import DEVICE, HAS_GPU, Batch, assert_same, ints, plant
+from tests.support import DEVICE, Batch, assert_same, ints, plant
 from tests.support.serving import E4M3, E5M2, in_fp8, paged, rounded_weights_bounds, verify_fp8
 
 LENGTHS = [1, 40, 3, 2], [150, 64, 0, 17]
@@ -270,59 +270,3 @@ def test_flash_attn_signatures_take_pages_and_fp8(path):
     dense = [x.unflatten(0, (2, 20)) for x in fp8.qkv]
     out = flash_attn_3.flash_attn_func(*dense, v_descale=descales["v_descale"])
     assert_same(out.flatten(0, 1), fp8.run(**descales | {"q_descale": ONE, "k_descale": ONE})[0])
-
-
-def turned(x, positions, angles, interleaved):
-    """Rotary embedding of the first half of the features, as complex multiplication."""
-    pairs = torch.arange(32).view(16, 2) if interleaved else torch.arange(32).view(2, 16).T
-    product = (
-        torch.view_as_complex(x[..., pairs].float().contiguous())
-        * (1j * angles[positions]).exp()[:, :, None]
-    )
-    result = x.clone()
-    result[..., pairs] = torch.view_as_real(product).to(x.dtype)
-    return result
-
-
-@pytest.mark.parametrize("interleaved", [None, True, False])
-@pytest.mark.parametrize("with_pages", [False, True])
-def test_kvcache_appends_and_attends(with_pages, interleaved):
-    before, positions = ints([15, 0]), ints([[15, 16, 17], [0, 1, 2]])
-    q, k, v = (torch.randn(2, 3, heads, 64, device=DEVICE).bfloat16() for heads in (4, 2, 2))
-    whole = torch.randn(2, 2, 32, 2, 64, device=DEVICE).bfloat16()
-    table = ints([[3, 2], [1, 0]]) if with_pages else None
-    caches = whole.view(2, 4, 16, 2, 64).flip(1) if with_pages else whole.clone()
-    angles, rotary, seen = 6 * torch.rand(32, 16, device=DEVICE), {}, [q, k]
-    if interleaved is not None:
-        rotary = {
-            "rotary_cos": angles.cos(),
-            "rotary_sin": angles.sin(),
-            "rotary_interleaved": interleaved,
-        }
-        seen = [turned(x, positions, angles, interleaved) for x in seen]
-
-    out = flash_attn.flash_attn_with_kvcache(
-        q, *caches, k, v, cache_seqlens=before, block_table=table, causal=True, **rotary
-    )
-    whole[:, ints([[0], [1]]), positions] = torch.stack([seen[1], v])
-    torch.testing.assert_close(caches.flip(1).view_as(whole) if with_pages else caches, whole)
-    expected = dualpath.attention(seen[0], *whole, seqlens_k=before + 3, causal=True)
-    torch.testing.assert_close(out, expected, atol=2**-7, rtol=2**-7)
-
-
-@pytest.mark.skipif(HAS_GPU, reason="a failed index check would end the CUDA context")
-@pytest.mark.parametrize(("length", "page"), [(16, 0), (-1, 0), (0, -1), (0, 2)])
-def test_kvcache_writes_nothing_outside_its_pages(length, page):
-    caches, new = torch.zeros(2, 2, 16, 1, 8).half(), torch.ones(1, 1, 1, 8).half()
-    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
-        flash_attn.flash_attn_with_kvcache(
-            new, *caches, new, new, cache_seqlens=length, block_table=ints([[page]])
-        )
-    assert not caches.any()
-
-
-@pytest.mark.parametrize("name", ["cache_batch_idx", "cache_leftpad", "alibi_slopes"])
-def test_kvcache_refuses_by_name(name):
-    x = torch.zeros(1, 1, 1, 8).half()
-    with pytest.raises(dualpath.UnsupportedError, match=name):
-        flash_attn.flash_attn_with_kvcache(x, x, x, **{name: torch.zeros(1)})

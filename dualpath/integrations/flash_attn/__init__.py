@@ -1,16 +1,18 @@
 """flash-attn 2's functions, run by dualpath.
 
-Each returns `out`, or `(out, lse, probabilities)` with `return_attn_probs`. The probabilities are
-an empty tensor, as they are in flash-attn without dropout. Dropout and ALiBi raise
-`UnsupportedError`.
+Each returns `out`, or `(out, lse, S_dmask)` with `return_attn_probs`. With dropout, `S_dmask` is
+`exp(logit - the row's largest)`, negated where a probability was dropped. Without, it is empty.
 """
 
-import torch
+from typing import Any
+
 from torch import Tensor
 
-from dualpath.integrations import _flash_attn_common as _common
-from dualpath.integrations import _kv_cache
-from dualpath.integrations._flash_attn_common import Results, Window
+from dualpath.integrations._flash import arguments, dropout_mask, kv_cache
+from dualpath.integrations._flash.arguments import Results, Window
+from dualpath.integrations._flash.attend import attend
+from dualpath.ops import rng
+from dualpath.specs.attention import AttentionCall
 
 __all__ = [
     "flash_attn_func",
@@ -56,7 +58,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Results:
     """`flash_attn_func` with `kv` of shape `(B, Sk, 2, Hkv, D)`."""
-    k, v = _common.unstack("kv", kv, ("batch", "tokens"), 2)
+    k, v = arguments.unstack("kv", kv, ("batch", "tokens"), 2)
     return _attend(
         (q, k, v), dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
         deterministic, return_attn_probs,
@@ -75,7 +77,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Results:
     """`flash_attn_func` with `qkv` of shape `(B, S, 3, H, D)`."""
-    q, k, v = _common.unstack("qkv", qkv, ("batch", "tokens"), 3)
+    q, k, v = arguments.unstack("qkv", qkv, ("batch", "tokens"), 3)
     return _attend(
         (q, k, v), dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
         deterministic, return_attn_probs,
@@ -103,7 +105,8 @@ def flash_attn_varlen_func(
     """Attention over `(T, H, D)` tensors. Prefixes are absolute rows. The LSE is `(H, Tq)`."""
     return _attend(
         (q, k, v, cu_seqlens_q, cu_seqlens_k), dropout_p, softmax_scale, causal, window_size,
-        softcap, alibi_slopes, deterministic, return_attn_probs, block_table,
+        softcap, alibi_slopes, deterministic, return_attn_probs, (max_seqlen_q, max_seqlen_k),
+        block_table,
     )  # fmt: skip
 
 
@@ -124,10 +127,10 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Results:
     """`flash_attn_varlen_func` with `kv` of shape `(Tk, 2, Hkv, D)`."""
-    k, v = _common.unstack("kv", kv, ("tokens",), 2)
+    k, v = arguments.unstack("kv", kv, ("tokens",), 2)
     return _attend(
         (q, k, v, cu_seqlens_q, cu_seqlens_k), dropout_p, softmax_scale, causal, window_size,
-        softcap, alibi_slopes, deterministic, return_attn_probs,
+        softcap, alibi_slopes, deterministic, return_attn_probs, (max_seqlen_q, max_seqlen_k),
     )  # fmt: skip
 
 
@@ -145,14 +148,13 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Results:
     """`flash_attn_varlen_func` with `qkv` of shape `(T, 3, H, D)`."""
-    q, k, v = _common.unstack("qkv", qkv, ("tokens",), 3)
+    q, k, v = arguments.unstack("qkv", qkv, ("tokens",), 3)
     return _attend(
         (q, k, v, cu_seqlens, cu_seqlens), dropout_p, softmax_scale, causal, window_size,
-        softcap, alibi_slopes, deterministic, return_attn_probs,
+        softcap, alibi_slopes, deterministic, return_attn_probs, (max_seqlen, max_seqlen),
     )  # fmt: skip
 
 
-@torch.no_grad()
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -179,32 +181,12 @@ def flash_attn_with_kvcache(
     Returns `out`, or `(out, lse)`. `cache_seqlens` itself is not advanced. As in flash-attn, with
     `num_splits` above 0 a sequence's result doesn't depend on the rest of the batch.
     """
-    _common.refuse(
-        cache_batch_idx=cache_batch_idx is not None,
-        cache_leftpad=cache_leftpad is not None,
-        alibi_slopes=alibi_slopes is not None,
-    )
-    window = _common.bounds(window_size)
-    lengths = _kv_cache.lengths_before(q, k_cache, v_cache, cache_seqlens, block_table)
-    if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
-        raise ValueError("to add to the caches, give all of k, v and cache_seqlens")
-    if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
-        raise ValueError("for rotary embeddings, give all of rotary_cos, rotary_sin, k and v")
-    if k is not None and v is not None:
-        positions = _kv_cache.positions_after(lengths, k.shape[1])
-        if rotary_cos is not None and rotary_sin is not None:
-            rotary = rotary_cos, rotary_sin, rotary_interleaved
-            # Without a mask, flash-attn puts every query at the first new position.
-            queries = q.shape[1] if causal or window != (None, None) else 1
-            q = _kv_cache.rotated(q, _kv_cache.positions_after(lengths, queries), *rotary)
-            k = _kv_cache.rotated(k, positions, *rotary)
-        _kv_cache.append((k_cache, v_cache), (k, v), positions, block_table)
-        lengths = lengths + k.shape[1]
-    batch = len(q) if block_table is None else None  # A cache may have spare entries.
-    out, lse = _common.attend(
-        q, k_cache[:batch], v_cache[:batch], seqused_k=lengths, page_table=block_table,
-        scale=softmax_scale, causal=causal, window=window, softcap=softcap,
-        return_lse=return_softmax_lse, deterministic=num_splits > 0,
+    new = kv_cache.NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved)
+    out, lse = kv_cache.append_and_attend(
+        q, k_cache, v_cache, new, cache_seqlens, cache_batch_idx, block_table,
+        leftpad=cache_leftpad, scale=softmax_scale, causal=causal,
+        window=arguments.bounds(window_size), softcap=arguments.cap(softcap),
+        alibi_slopes=alibi_slopes, return_lse=return_softmax_lse, deterministic=num_splits > 0,
     )  # fmt: skip
     return (out, lse) if return_softmax_lse else out
 
@@ -219,17 +201,19 @@ def _attend(
     alibi_slopes: Tensor | None,
     deterministic: bool,
     return_attn_probs: bool,
+    longest: tuple[int, int] | None = None,
     block_table: Tensor | None = None,
 ) -> Results:
-    _common.refuse(dropout_p=dropout_p != 0, alibi_slopes=alibi_slopes is not None)
-    out, lse = _common.attend(
-        *tensors,
-        scale=softmax_scale,
-        causal=causal,
-        window=_common.bounds(window_size),
-        softcap=softcap,
-        deterministic=deterministic,
-        return_lse=return_attn_probs,
-        page_table=block_table,
-    )
-    return (out, lse, out.new_empty(0)) if return_attn_probs else out
+    options: dict[str, Any] = dict(
+        dropout=dropout_p, scale=softmax_scale, causal=causal, window=arguments.bounds(window_size),
+        softcap=arguments.cap(softcap), alibi_slopes=alibi_slopes, deterministic=deterministic,
+    )  # fmt: skip
+    wants_mask = return_attn_probs and dropout_p > 0
+    if wants_mask:
+        options["rng_state"] = rng.draw_state(tensors[0].device)
+    out, lse = attend(*tensors, return_lse=return_attn_probs, page_table=block_table, **options)
+    if not wants_mask:
+        return (out, lse, out.new_empty(0)) if return_attn_probs else out
+    call = AttentionCall(*tensors, **options)  # type: ignore[arg-type]
+    queries, keys = longest or (call.q.shape[1], call.k.shape[1])
+    return out, lse, dropout_mask.signed_probabilities(call, int(queries), int(keys))

@@ -1,0 +1,1 @@
+"""What the adapters for flash-attn's three versions share."""

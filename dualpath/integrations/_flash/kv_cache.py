@@ -1,0 +1,122 @@
+"""`flash_attn_with_kvcache` of versions 2 and 3. It copies no cache, and makes no host read."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dualpath.formats import FP8_DTYPES
+from dualpath.integrations._flash import rows
+from dualpath.integrations._flash.attend import attend
+from dualpath.ops.checks import check_tensor
+from dualpath.ops.rotary.api import append_kv
+
+_DTYPES = (torch.bfloat16, torch.float16, *FP8_DTYPES)
+
+
+class NewTokens(NamedTuple):
+    """What to append. `positions` are those of each sequence's first new token."""
+
+    k: Tensor | None
+    v: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
+    interleaved: bool
+    cu_seqlens: Tensor | None = None
+    positions: Tensor | None = None
+
+
+@torch.no_grad()
+def append_and_attend(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    new: NewTokens,
+    cache_seqlens: int | Tensor | None,
+    cache_batch_idx: Tensor | None,
+    table: Tensor | None,
+    cu_seqlens_q: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    _check(q, k_cache, v_cache, new, cache_seqlens, cu_seqlens_q)
+    batch = rows.batch_size(q, cu_seqlens_q)
+    if cache_batch_idx is not None:
+        rows.check_per_sequence("cache_batch_idx", cache_batch_idx, q, cu_seqlens_q)
+        table = _table_of(cache_batch_idx, table)
+    elif table is None and k_cache.shape[0] > batch:  # A cache may have spare entries.
+        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+    lengths = cache_seqlens
+    if isinstance(lengths, Tensor):
+        rows.check_per_sequence("cache_seqlens", lengths, q, cu_seqlens_q)
+    elif lengths is not None:
+        lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
+    if new.k is not None and new.v is not None:
+        # Without a mask, flash-attn puts every query at the first new position.
+        masked = options["causal"] or options["window"] != (None, None) or options.get("chunk")
+        q, lengths = _append(
+            q, k_cache, v_cache, new.k, new.v, new, cu_seqlens_q, bool(masked), seqlens=lengths,
+            page_table=table,
+        )  # fmt: skip
+    return attend(q, k_cache, v_cache, cu_seqlens_q, seqused_k=lengths, page_table=table, **options)
+
+
+def _check(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    new: NewTokens,
+    cache_seqlens: int | Tensor | None,
+    cu_seqlens_q: Tensor | None,
+) -> None:
+    rows.check_side("q", q, "cu_seqlens_q", cu_seqlens_q)
+    check_tensor("q", q, _DTYPES, None, "q")
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        check_tensor(name, cache, (q.dtype,), q.device, "q")
+        if cache.ndim != 4:
+            raise ValueError(f"{name} has shape {tuple(cache.shape)}; it must have four axes")
+    if (new.k is None) != (new.v is None) or (new.k is not None and cache_seqlens is None):
+        raise ValueError("to add to the caches, give all of k, v and cache_seqlens")
+    if (new.cos is None) != (new.sin is None) or (new.cos is not None and new.k is None):
+        raise ValueError("for rotary embeddings, give all of rotary_cos, rotary_sin, k and v")
+    for name, tokens in (("k", new.k), ("v", new.v)):
+        if tokens is not None:
+            rows.check_side(name, tokens, "cu_seqlens_k_new", new.cu_seqlens)
+            check_tensor(name, tokens, (q.dtype,), q.device, "q")
+
+
+def _table_of(entries: Tensor, table: Tensor | None) -> Tensor:
+    """A dense cache is a paged one, with one page for each sequence."""
+    if table is None:
+        return entries[:, None]
+    # An index outside the table would end the CUDA context. It gets pages that don't exist.
+    inside = entries.clamp(0, table.shape[0] - 1)
+    return table[inside].where((inside == entries)[:, None], -1)
+
+
+def _append(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    new: NewTokens,
+    cu_seqlens_q: Tensor | None,
+    advance_q: bool,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """The rotated queries, and the lengths with the new tokens counted in."""
+    is_fp8 = q.dtype in FP8_DTYPES
+    if is_fp8:  # New tokens come quantized, and BF16 holds their values exactly.
+        k, v = k.bfloat16(), v.bfloat16()
+        options |= dict.fromkeys(("k_descale", "v_descale"), torch.ones((), device=q.device))
+    if new.cos is not None and new.sin is not None:
+        cos, sin = (x.bfloat16() if x.dtype in FP8_DTYPES else x for x in (new.cos, new.sin))
+        options |= dict(
+            cos=cos, sin=sin, positions=new.positions, interleaved=new.interleaved,
+            q=q.bfloat16() if is_fp8 else q, cu_seqlens_q=cu_seqlens_q, advance_q=advance_q,
+        )  # fmt: skip
+    rotated, lengths = append_kv(k_cache, v_cache, k, v, cu_seqlens=new.cu_seqlens, **options)
+    if rotated is not None and is_fp8:
+        largest = torch.finfo(q.dtype).max
+        rotated = rotated.clamp_(-largest, largest).to(q.dtype)
+    return q if rotated is None else rotated, lengths
