@@ -18,8 +18,8 @@ Results = Tensor | tuple[Tensor | None, ...]
 
 def refuse(**requested: bool) -> None:
     """Raises if any of these arguments asks for something."""
-    names = [name for name, asked in requested.items() if asked]
-    if names:
+    if any(requested.values()):
+        names = [name for name, asked in requested.items() if asked]
         raise UnsupportedError(
             f"dualpath does not implement flash-attn's {', '.join(names)}; leave "
             f"{'it' if len(names) == 1 else 'them'} at the default"
@@ -53,8 +53,11 @@ def _pair(window_size: Window) -> Bounds:
     sides = window_size.tolist() if isinstance(window_size, Tensor) else window_size
     if not isinstance(sides, (tuple, list)) or len(sides) != 2:
         raise TypeError(f"window_size is {window_size!r}; it must be a pair (left, right)")
-    left, right = (operator.index(x) if isinstance(x, Tensor) else x for x in sides)
-    return left, right
+    return _side(sides[0]), _side(sides[1])
+
+
+def _side(side: int | Tensor | None) -> int | None:
+    return operator.index(side) if isinstance(side, Tensor) else side
 
 
 def cap(softcap: float | None) -> float | None:

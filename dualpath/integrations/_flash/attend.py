@@ -37,17 +37,15 @@ def attend(
         seqused_k = cu_seqlens_k.diff()
     elif seqused_k is None:
         seqused_k = page_table.new_full(page_table.shape[:1], page_table.shape[-1] * k.shape[1])
-    if leftpad is not None:
-        rows.check_per_sequence("cache_leftpad", leftpad, q, cu_seqlens_q)
+    slopes = options.get("alibi_slopes")
+    if isinstance(slopes, Tensor) and slopes.requires_grad:  # flash-attn gives them no gradient.
+        options["alibi_slopes"] = slopes.detach()
     is_fp8 = q.dtype in FP8_DTYPES
     if is_fp8 and any(options.get(name) is None for name in DESCALES):
         one = torch.ones((), device=q.device)  # In flash-attn, a missing descale is 1.
         options |= {name: one for name in DESCALES if options.get(name) is None}
-    if needs_gradient(options.get("alibi_slopes")):  # flash-attn gives the slopes no gradient.
-        options["alibi_slopes"] = options["alibi_slopes"].detach()
-
-    sources = []
-    if is_fp8 or page_table is not None:
+    sources: list[Any] = []
+    if (is_fp8 or page_table is not None) and torch.is_grad_enabled():
         optional = {name: options.get(name) for name in ("sinks", *DESCALES)}
         sources = [x for x in (q, k, v, *optional.values()) if needs_gradient(x)]
         if sources:
@@ -57,27 +55,28 @@ def attend(
     is_dense = cu_seqlens_q is None and cu_seqlens_k is None and leftpad is None
     if page_table is None and cu_seqlens_k is None and not is_dense:
         page_table = _pages_instead_of_a_copy(q, k, v, options)
-    if leftpad is not None or chunk or (page_table is not None and seqused_k is None):
-        seqused_k = rows.lengths(k, cu_seqlens_k, seqused_k)
-    if leftpad is not None and seqused_k is not None and page_table is None:
-        # The padding is left out of the sequences, so that it may hold anything.
-        if cu_seqlens_k is None:
-            cu_seqlens_k, k, v = rows.even_prefix(k), k.flatten(0, 1), v.flatten(0, 1)
-        cu_seqlens_k = cu_seqlens_k + torch.nn.functional.pad(leftpad, (0, 1))
-        seqused_k, leftpad = seqused_k - leftpad, None
-    if (leftpad is not None or chunk) and seqused_k is not None:
-        options["key_ranges"] = _key_ranges(q, cu_seqlens_q, seqused_q, seqused_k, leftpad, chunk)
+        if page_table is not None:
+            seqused_k = rows.lengths(k, None, seqused_k)
+    if leftpad is not None:
+        rows.check_per_sequence("cache_leftpad", leftpad, q, cu_seqlens_q)
+        if page_table is None:
+            # The padding is left out of the sequences, so that it may hold anything.
+            seqused_k = rows.lengths(k, cu_seqlens_k, seqused_k) - leftpad
+            if cu_seqlens_k is None:
+                cu_seqlens_k, k, v = rows.even_prefix(k), k.flatten(0, 1), v.flatten(0, 1)
+            cu_seqlens_k, leftpad = cu_seqlens_k + torch.nn.functional.pad(leftpad, (0, 1)), None
+    if leftpad is not None or chunk:
+        keys = rows.lengths(k, cu_seqlens_k, seqused_k)
+        options["key_ranges"] = _key_ranges(q, cu_seqlens_q, seqused_q, keys, leftpad, chunk)
 
     if is_dense and page_table is None:
-        lengths = _dense_lengths(k, seqused_q, seqused_k)
-        result = _pair(attention(q, k, v, **lengths, **options))
+        used_k = _dense_key_lengths(k, seqused_q, seqused_k)
+        result = _pair(attention(q, k, v, seqlens_q=seqused_q, seqlens_k=used_k, **options))
     else:
-        result = _attend_packed(
-            q, k, v, cu_seqlens_q, cu_seqlens_k, page_table, seqlens_q=seqused_q,
-            seqlens_k=seqused_k, **options,
-        )  # fmt: skip
+        options["seqlens_q"], options["seqlens_k"] = seqused_q, seqused_k
+        result = _attend_packed(q, k, v, cu_seqlens_q, cu_seqlens_k, page_table, options)
     if sources:
-        forward_only.tie(result, sources)  # type: ignore[arg-type]
+        forward_only.tie(result, sources)
     return result
 
 
@@ -106,9 +105,9 @@ def differentiate(
             check_tensor(f"d{name}", buffer, (q.dtype,), q.device, "q")
             check_shape(f"d{name}", buffer, tuple(shape), f"that of {name}")
     if cu_seqlens_q is None and cu_seqlens_k is None:
-        lengths = _dense_lengths(k, seqused_q, seqused_k)
+        used_k = _dense_key_lengths(k, seqused_q, seqused_k)
         *found, dsinks = attention_backward(
-            dout, q, k, v, out, lse, dlse=dlse, **lengths, **options
+            dout, q, k, v, out, lse, dlse=dlse, seqlens_q=seqused_q, seqlens_k=used_k, **options
         )
     else:
         if cu_seqlens_q is None:
@@ -135,19 +134,19 @@ def _attend_packed(
     cu_q: Tensor | None,
     cu_k: Tensor | None,
     page_table: Tensor | None,
-    out: Tensor | None = None,
-    **options: Any,
+    options: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:
     if page_table is not None:
         cu_k = None
     elif cu_k is None:
         cu_k, k, v = rows.even_prefix(k), k.flatten(0, 1), v.flatten(0, 1)
-    options |= {"cu_seqlens_k": cu_k, "page_table": page_table, "rebase": False}
+    options.update(cu_seqlens_k=cu_k, page_table=page_table, rebase=False)
     if cu_q is not None:
-        return _pair(varlen_attention(q, k, v, cu_seqlens_q=cu_q, out=out, **options))
+        return _pair(varlen_attention(q, k, v, cu_seqlens_q=cu_q, **options))
 
     if "key_ranges" in options:
         options["key_ranges"] = options["key_ranges"].flatten(0, 1)
+    out = options.get("out")
     if out is not None:
         check_shape("out", out, (*q.shape[:-1], v.shape[-1]), "q's, with v's head size")
         options["out"] = out.flatten(0, 1)
@@ -164,11 +163,9 @@ def _pair(result: Any) -> tuple[Tensor, Tensor | None]:
     return result if isinstance(result, tuple) else (result, None)
 
 
-def _dense_lengths(k: Tensor, used_q: Tensor | None, used_k: Tensor | None) -> dict[str, Any]:
-    if used_q is not None and used_k is None:
-        # Alone, dualpath would apply the queries' lengths to the keys too.
-        used_k = rows.lengths(k, None, None)
-    return {"seqlens_q": used_q, "seqlens_k": used_k}
+def _dense_key_lengths(k: Tensor, used_q: Tensor | None, used_k: Tensor | None) -> Tensor | None:
+    """Given alone, the queries' lengths would apply to the keys too."""
+    return used_k if used_q is None else rows.lengths(k, None, used_k)
 
 
 def _pages_instead_of_a_copy(

@@ -70,8 +70,9 @@ def _check(
 ) -> None:
     rows.check_side("q", q, "cu_seqlens_q", cu_seqlens_q)
     check_tensor("q", q, _DTYPES, None, "q")
+    dtypes, device = (q.dtype,), q.device
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        check_tensor(name, cache, (q.dtype,), q.device, "q")
+        check_tensor(name, cache, dtypes, device, "q")
         if cache.ndim != 4:
             raise ValueError(f"{name} has shape {tuple(cache.shape)}; it must have four axes")
     if (new.k is None) != (new.v is None) or (new.k is not None and cache_seqlens is None):
@@ -81,7 +82,7 @@ def _check(
     for name, tokens in (("k", new.k), ("v", new.v)):
         if tokens is not None:
             rows.check_side(name, tokens, "cu_seqlens_k_new", new.cu_seqlens)
-            check_tensor(name, tokens, (q.dtype,), q.device, "q")
+            check_tensor(name, tokens, dtypes, device, "q")
 
 
 def _table_of(entries: Tensor, table: Tensor | None) -> Tensor:
