@@ -1,12 +1,14 @@
 """dualpath inside Hugging Face transformers models. Importing this module changes nothing."""
 
+import functools
+
 import torch
 
 from dualpath.errors import UnsupportedError
+from dualpath.integrations._transformers import NAME, PAGED_NAME
 
 __all__ = ["register", "swap_gated_activations"]
 
-_NAME = "dualpath"
 # Earlier releases describe the cache to a mask function in other terms.
 _OLDEST = (5, 4)
 
@@ -14,13 +16,21 @@ _OLDEST = (5, 4)
 def register() -> None:
     """Makes `attn_implementation="dualpath"` available. Calling it again does no harm."""
     _check_version()
+    _install()
+
+
+@functools.cache
+def _install() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    from dualpath.integrations import _transformers_attention, _transformers_mask
+    from dualpath.integrations._transformers import attention, describe, loading, paged
 
-    AttentionInterface.register(_NAME, _transformers_attention.attend)
+    AttentionInterface.register(NAME, attention.attend)
+    AttentionInterface.register(PAGED_NAME, attention.attend)
     # Without this one, transformers drops padding masks silently.
-    AttentionMaskInterface.register(_NAME, _transformers_mask.describe)
+    AttentionMaskInterface.register(NAME, describe.describe)
+    loading.install()
+    paged.install()
 
 
 def swap_gated_activations(model: torch.nn.Module) -> int:

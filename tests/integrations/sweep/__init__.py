@@ -1,0 +1,1 @@
+"""Runs every transformers architecture, tiny and with random weights, against eager attention."""

@@ -1,0 +1,141 @@
+"""Shrinks any default configuration, by the names of its fields."""
+
+import copy
+import re
+
+import transformers
+
+VOCABULARY = 128
+FIRST_SPECIAL = 96  # Inputs stay below this, and large special ids move above it.
+WINDOW = 5
+
+_WIDTH = (
+    r"(\w+_)?(hidden_size|d_model|n_embd|embed_dim|hidden_dim|embedding_size|embedding_dim|emb_dim"
+    r"|projection_dim|output_dim|lora_rank)|dim|hidden_size_\w+|word_embed_proj_dim|d_embed"
+)
+_INNER = (
+    r"(\w+_)?(intermediate_size|intermediate_dim|ffn_dim|mlp_dim|d_ff|n_inner|ffn_hidden_size)\w*"
+)
+_HEADS = r"(\w+_)?(attention_heads|num_heads|n_heads?|query_heads)"
+_HEAD_SIZE = r"(\w+_)?(head_dim|d_kv|dim_head|d_head|kv_channels|head_size)"
+_DEPTH = (
+    r"(\w+_)?(num_hidden_layers|num_layers|n_layers?|encoder_layers|decoder_layers)|depth|layers"
+)
+# Every token takes every expert, since a routing decision that rounding flips would drown the rest.
+_ALWAYS = {
+    _INNER: 48,
+    r"(\w+_)?vocab_size(_per_layer_input)?": VOCABULARY,
+    r"(\w+_)?(num_experts|routed_experts|local_experts)": 2,
+    r"num_experts_per_tok|top_k_experts|moe_topk|moe_top_k|moe_k|experts_per_token": 2,
+    r"n_group|topk_group|first_k_dense_replace|num_dense_layers": 1,
+    r"sliding_window(_size)?|attention_chunk_size": WINDOW,
+    r"local_attention": 2 * WINDOW,
+    r"num_nextn_predict_layers|num_mtp_layers|num_kv_shared_layers": 0,
+    r"(mamba_)?d_state|mamba_state_dim|(ssm_)?state_size|mamba_chunk_size": 8,
+    r"max_position_embeddings|n_positions": 512,
+}
+_NARROW = {
+    _WIDTH: 32,
+    r"(\w+_)?(key_value_heads|kv_heads)": 2,
+    _HEADS: 2,
+    r"qk_(rope|nope)_head_dim": 8,
+    _HEAD_SIZE: 16,
+    r"rotary_dim": 8,
+    r"linear_num_(key|value)_heads": 2,
+    r"mamba_n_groups|n_groups": 1,
+    r"mamba_d_ssm": 32,
+}
+_PERIODS = {"attn_layer_period": 2, "attn_layer_offset": 1, "full_attention_interval": 2}
+# What the rules above get wrong, or the defaults lack.
+_FIXES = {
+    "bamba": dict(attn_layer_indices=[1], mamba_d_head=32),
+}
+
+
+def candidates(kind):
+    """Configurations of this model type, the smallest first. Not all of them are valid."""
+    default = transformers.CONFIG_MAPPING[kind]()
+    for widths, is_shallow in [("set", True), ("divided", True), ("set", False), ("kept", True)]:
+        yield lambda widths=widths, is_shallow=is_shallow: _rebuilt(
+            default, _shrunk(default.to_dict(), widths, is_shallow, {})
+        )
+
+
+def _rebuilt(default, fields):
+    fields.pop("model_type", None)
+    return type(default)(**copy.deepcopy(fields))
+
+
+def _shrunk(fields, widths, is_shallow, special):
+    fields = {name: x for name, x in fields.items() if not name.startswith("_")}
+    if is_shallow:
+        _keep_few_layers(fields)
+    for name, value in fields.items():
+        if isinstance(value, dict) and (name.endswith("config") or "model_type" in value):
+            fields[name] = _shrunk(value, widths, is_shallow, special)
+        elif re.search(r"token_(id|index)s?$|_token$|^pad\w*_(idx|id|index)$", name):
+            fields[name] = _special(value, special)
+        elif type(value) is int and value > 0:
+            fields[name] = _number(name, value, widths)
+        elif name in ("conv_dim", "tdnn_dim"):
+            fields[name] = [32] * len(value)
+    _fit_images(fields)
+    _fit_rotary_sections(fields, widths)
+    return fields | _FIXES.get(fields.get("model_type"), {})
+
+
+def _number(name, value, widths):
+    for pattern, small in (_ALWAYS | (_NARROW if widths == "set" else {})).items():
+        if re.fullmatch(pattern, name):
+            return min(value, small)
+    if widths == "divided" and re.fullmatch(f"{_WIDTH}|{_HEAD_SIZE}|rotary_dim", name):
+        return value // 8 if value % 8 == 0 else value
+    return value
+
+
+def _special(value, special):
+    if isinstance(value, (list, tuple)):
+        return [_special(x, special) for x in value]
+    if type(value) is int and value >= 10:
+        return special.setdefault(value, FIRST_SPECIAL + len(special) % 32)
+    return value
+
+
+def _keep_few_layers(fields):
+    """Keeps a layer of each type, and at least two."""
+    for name, depth in list(fields.items()):
+        if re.fullmatch(_DEPTH, name) and type(depth) is int and depth > 2:
+            lists = [x for x, y in fields.items() if isinstance(y, list) and len(y) == depth]
+            types = next((fields[x] for x in lists if re.search(r"layer\w*types?$", x)), [0])
+            kept = sorted({types.index(x) for x in types})
+            kept = kept if len(kept) > 1 else [0, 1]
+            fields.update({x: [fields[x][i] for i in kept] for x in lists})
+            fields[name] = len(kept)
+            fields.update({x: y for x, y in _PERIODS.items() if x in fields})
+            for x in ("out_features", "out_indices", "stage_names", "per_layer_config"):
+                fields.pop(x, None)
+            for x in ("fullatt_block_indexes", "deepstack_visual_indexes", "global_attn_indexes"):
+                if x in fields:
+                    fields[x] = [1]
+    if isinstance(fields.get("depths"), (list, tuple)):
+        fields["depths"] = [min(x, 2) for x in fields["depths"]]
+
+
+def _fit_images(fields):
+    size, patch = fields.get("image_size"), fields.get("patch_size")
+    if type(size) is type(patch) is int and "depths" not in fields:
+        fields["image_size"] = min(size, 4 * patch)
+
+
+def _fit_rotary_sections(fields, widths):
+    """Multimodal rotary embeddings share half a head among three axes."""
+    rope = fields.get("rope_parameters")
+    if (
+        widths == "set"
+        and isinstance(rope, dict)
+        and re.search("vl|omni|4v|ocr|image", fields.get("model_type", ""))
+    ):
+        half = int(8 * rope.get("partial_rotary_factor", 1))
+        fields["rope_parameters"] = rope | {
+            "mrope_section": [half // 3] * 2 + [half - half // 3 * 2]
+        }
