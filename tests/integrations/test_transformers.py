@@ -1,7 +1,6 @@
 """transformers models on dualpath, against the same weights on eager attention."""
 
 import copy
-import inspect
 import pickle
 
 import pytest
@@ -11,83 +10,29 @@ import dualpath
 from dualpath import dispatch
 from dualpath.integrations import transformers as integration
 from tests.support import DEVICE, HAS_GPU, assert_same, capture, hub, on_gpu, prefix, python
+from tests.support.models import (
+    DECODERS,
+    VOCABULARY,
+    assert_as_accurate,
+    attention_calls,
+    build,
+    generated_logits,
+    padding,
+    positions,
+    tokens,
+    transformers,
+    with_gradients,
+)
 
-transformers = pytest.importorskip("transformers", reason="transformers is not installed")
-try:
-    integration.register()
-except ImportError as error:
-    pytest.skip(str(error), allow_module_level=True)
+pytestmark = pytest.mark.filterwarnings("error:an attention layer falls back")
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCABULARY = 96
-# Large weights, so that attention is far from uniform and a wrong mask shows.
-SIZES = dict(
-    vocab_size=VOCABULARY, hidden_size=64, intermediate_size=96, num_hidden_layers=2,
-    num_attention_heads=4, num_key_value_heads=2, head_dim=16, initializer_range=0.15,
-    pad_token_id=0, bos_token_id=None, eos_token_id=None,
-)  # fmt: skip
-# Every token takes every expert: a routing decision that rounding flips would drown the rest.
-EXPERTS = dict(num_local_experts=2, num_experts_per_tok=2)
-OPTIONS = {
-    "gemma2": dict(sliding_window=5, attn_logit_softcapping=1.5, query_pre_attn_scalar=9),
-    "gpt_oss": dict(sliding_window=5, experts_implementation="eager", **EXPERTS),
-    "mixtral": dict(experts_implementation="batched_mm", **EXPERTS),
-}
-DECODERS = ["llama", "gemma2", "gpt_oss"]
-PADDING = {
-    "right": ["1111111111111", "1111111100000", "1000000000000"],
-    "left": ["1111111111111", "0000011111111", "0000000000001"],
-    "both": ["0011111111100", "0000000000000", "0111111111111"],
-    "holes": ["1110011110111", "0101010101011", "1111111111111"],
-}
-
-
-def build(kind, auto=transformers.AutoModelForCausalLM, **options):
-    """The model on dualpath, on eager attention, and on eager attention in FP32."""
-
-    def on(implementation):
-        config = transformers.AutoConfig.for_model(kind, **SIZES | OPTIONS.get(kind, {}) | options)
-        return auto.from_config(config, attn_implementation=implementation).to(DEVICE).eval()
-
-    ours, plain = on("dualpath"), on("eager")
-    for name, parameter in ours.named_parameters():
-        if name.endswith("sinks"):
-            torch.nn.init.normal_(parameter, 1.0)
-    plain.load_state_dict(ours.half().state_dict())
-    return ours, plain.half(), copy.deepcopy(plain).float()
-
-
-def assert_as_accurate(models, run):
-    """Our error against FP32 must be within twice that of eager attention in our precision."""
-    for ours, plain, exact in zip(*map(run, models), strict=True):
-        assert (ours.float() - exact).norm() <= 2 * (plain.float() - exact).norm()
-
-
-def tokens(*shape):
-    return torch.randint(1, VOCABULARY, shape, device=DEVICE)
-
-
-def padding(name):
-    return torch.tensor([[int(bit) for bit in row] for row in PADDING[name]], device=DEVICE)
-
-
-def positions(*rows):
-    return torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows]).to(DEVICE)
-
-
-def with_gradients(model, logits):
-    weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(1)).to(logits)
-    named = dict(model.named_parameters())
-    gradients = dict(zip(named, torch.autograd.grad(logits, named.values(), weights), strict=True))
-    for name, gradient in gradients.items():  # too few to show in the norm of them all
-        assert "sinks" not in name or gradient.any()
-    return logits, torch.cat([gradient.flatten() for gradient in gradients.values()])
 
 
 @pytest.mark.parametrize(
     ("kind", "name"),
     [(kind, name) for kind in DECODERS for name in ("right", "left", "both")]
-    + [("llama", "holes")],
+    + [("llama", "holes"), ("gemma2", "holes"), ("llama4_text", "left"), ("llama4_text", "holes")],
 )
 def test_padded_batches(kind, name):
     ids, mask = tokens(3, 13), padding(name)
@@ -97,11 +42,15 @@ def test_padded_batches(kind, name):
 
 
 @pytest.mark.parametrize("kind", DECODERS)
-@pytest.mark.parametrize("given", ["position_ids", "position_ids without a cache", "prefixes"])
+@pytest.mark.parametrize(
+    "given", ["position_ids", "position_ids without a cache", "an all-ones mask", "prefixes"]
+)
 def test_padding_free_batches_match_their_sequences_run_alone(kind, given):
     rows = [[9, 1, 4], [2, 12]]
     ids, lengths = tokens(2, 14), [n for row in rows for n in row]
     inputs = dict(position_ids=positions(*rows), use_cache=given == "position_ids")
+    if given == "an all-ones mask":
+        inputs["attention_mask"] = torch.ones_like(ids)
     if given == "prefixes":
         cu, longest = prefix(lengths), torch.tensor(12, device=DEVICE)
         inputs |= dict(cu_seq_lens_q=cu, cu_seq_lens_k=cu, max_length_q=longest)
@@ -116,21 +65,13 @@ def test_padding_free_batches_match_their_sequences_run_alone(kind, given):
     assert_as_accurate(models, run)
 
 
-def generated_logits(model, ids, mask, **options):
-    """Every model is steered to the same tokens, so that a near tie can't send them apart."""
-    result = model.generate(
-        ids, attention_mask=mask, max_new_tokens=7, do_sample=False, output_logits=True,
-        return_dict_in_generate=True, prefix_allowed_tokens_fn=lambda row, s: [row + 3 * len(s)],
-        **options,
-    )  # fmt: skip
-    return [torch.stack(result.logits)]
-
-
-@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("kind", [*DECODERS, "llama4_text"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("prompt", ["padded", "shorter than the window"])
+@pytest.mark.parametrize("prompt", ["left", "right", "shorter than the window"])
 def test_generate(kind, cache, prompt):
-    mask = padding("left") if prompt == "padded" else padding("left")[:1, :3]
+    mask = padding("left")[:1, :3] if "window" in prompt else padding(prompt)
+    if prompt == "right":  # Its last token is padding, which must have a real one in sight.
+        mask = mask[:2, :10]
     ids, options = tokens(*mask.shape), dict(cache_implementation=cache, disable_compile=True)
     assert_as_accurate(build(kind), lambda model: generated_logits(model, ids, mask, **options))
 
@@ -185,7 +126,7 @@ def test_a_training_step_traces_whole(batch):
     assert_as_accurate(models, run)
 
 
-def test_nothing_is_read_on_the_host():
+def test_it_can_do_without_reading_the_device():
     model = build("gemma2")[0].to("meta")  # meta tensors have no values to read
     ids = tokens(3, 13).to("meta")
     for inputs in (dict(attention_mask=torch.ones_like(ids)), dict(position_ids=ids)):
@@ -240,41 +181,122 @@ def test_cross_attention_masks_only_the_keys(length):
 
 
 def test_what_it_cannot_do_is_refused_by_name():
-    model, ids = build("llama", attention_dropout=0.1)[0], tokens(3, 13)
-    square = torch.zeros(3, 1, 13, 13, device=DEVICE)
+    model, ids = build("llama")[0], tokens(3, 13)
     for inputs, message in [
-        (dict(attention_mask=square), "no arbitrary masks"),
         (dict(output_attentions=True), "output_attentions"),
-        (dict(position_bias=square), "position_bias"),
+        (dict(head_mask=torch.ones(4)), "head_mask"),
         (dict(attention_mask=padding("left"), cu_seq_lens_q=prefix([39])), "cu_seq_lens_q"),
     ]:
         with pytest.raises(dualpath.UnsupportedError, match=message):
             model(ids, **inputs)
-    with pytest.raises(dualpath.UnsupportedError, match=r"dropout is 0\.1"):
-        model.train()(ids)
-    with pytest.raises(TypeError, match=r"load it with dtype=torch\.bfloat16"):
-        model.eval().float()(ids)
 
 
-def test_masks_that_are_not_a_band_are_refused():
-    masks, config = transformers.masking_utils, build("gemma2")[0].config
-    # On the CPU, because a failed assertion on a GPU would end every later test.
-    embeddings = torch.empty(3, 13, 0)
+@pytest.mark.parametrize("name", ["right", "left"])
+def test_padding_copies_nothing_and_is_described_once(name):
+    model, cache = build("llama")[0], transformers.DynamicCache()
+    mask = torch.nn.functional.pad(padding("left"), (0, 1), value=1)
+    with torch.no_grad(), attention_calls() as calls:
+        model(tokens(3, 13), padding(name), None, cache)
+        assert [x.k.data_ptr() for x in calls] == [x.keys.data_ptr() for x in cache.layers]
+        model(tokens(3, 1), mask, None, cache)
+    assert [x.v.data_ptr() for x in calls[2:]] == [x.values.data_ptr() for x in cache.layers]
+    assert calls[0].key_ranges is calls[1].key_ranges is not None
+    assert calls[2].key_ranges is calls[3].key_ranges is not None
 
-    def create(function, mask=None, **options):
-        cache = "cache" if "cache" in inspect.signature(function).parameters else "past_key_values"
-        return function(config, embeddings, mask, **{cache: None}, **options)
 
-    with pytest.raises(dualpath.UnsupportedError, match="or_mask_function"):
-        create(masks.create_causal_mask, or_mask_function=lambda b, h, q, k: k < 3)
-    with pytest.raises(RuntimeError, match="padding between tokens"):
-        create(masks.create_sliding_window_causal_mask, padding("holes").cpu())
-    blocks = masks.or_masks(masks.causal_mask_function, lambda b, h, q, k: (q < 4) & (k < 4))
-    with pytest.raises(RuntimeError, match="bidirectional blocks"):
-        transformers.AttentionMaskInterface()["dualpath"](3, 13, 13, blocks)
-    config.attention_chunk_size = 8
-    with pytest.raises(dualpath.UnsupportedError, match="attention_chunk_size is 8"):
-        create(masks.create_chunked_causal_mask)
+def test_an_all_ones_mask_takes_the_plain_kernel():
+    with attention_calls() as calls:
+        build("llama")[0](tokens(3, 13), torch.ones_like(padding("left")))
+    assert [(x.key_ranges, x.seqlens_k, x.cu_seqlens_q) for x in calls] == [(None,) * 3] * 2
+
+
+@pytest.mark.parametrize("name", ["right", "left", "holes"])
+@pytest.mark.parametrize("may_read", [True, False])
+def test_packed_rows_with_padding(name, may_read, monkeypatch):
+    monkeypatch.setattr(
+        "dualpath.integrations._transformers.keys.is_tracing", lambda _: not may_read
+    )
+    models, ids, real = build("llama"), tokens(3, 13), padding(name).bool()
+    places = ((real.cumsum(1) - 1) % 5).masked_fill(~real, 1)
+
+    def run(model):
+        if model is models[0]:
+            return [model(ids, real, places).logits[real]]
+        parts = (x for row, kept in zip(ids, real, strict=True) for x in row[kept].split(5))
+        return [torch.cat([model(x[None]).logits[0] for x in parts])]
+
+    assert_as_accurate(models, run)
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_positions_that_rise_by_two_are_treated_as_under_eager(use_cache):
+    ids, inputs = tokens(1, 13), dict(position_ids=2 * positions([13]), use_cache=use_cache)
+    assert_as_accurate(build("llama"), lambda model: [model(ids, **inputs).logits])
+
+
+@pytest.mark.parametrize("kind", ["llama", "modernbert"])
+def test_bidirectional_sequences_are_kept_apart(kind):
+    ids, inputs = tokens(1, 13), dict(position_ids=positions([9, 4]))
+    if kind == "llama":
+        models = build(kind, transformers.AutoModel, is_causal=False)
+    else:
+        models = build(kind, transformers.AutoModel, cls_token_id=1, sep_token_id=2)
+        inputs |= dict(cu_seq_lens_q=prefix([9, 4]), cu_seq_lens_k=prefix([9, 4]))
+
+    def run(model):
+        if model is models[0]:
+            return [model(ids, **inputs)[0]]
+        return [torch.cat([model(part)[0] for part in ids.split([9, 4], 1)], 1)]
+
+    assert_as_accurate(models, run)
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+def test_attention_dropout_follows_the_seed_and_checkpointing(kind):
+    others = dict(hidden_dropout_prob=0.0, resid_pdrop=0.0, embd_pdrop=0.0, use_cache=False)
+    model, ids = build(kind, transformers.AutoModel, **others)[0].train(), tokens(3, 13)
+
+    def run(seed):
+        torch.manual_seed(seed)
+        model.zero_grad()
+        model(ids, attention_mask=padding("right"))[0][..., 0].sum().backward()
+        return model.get_input_embeddings().weight.grad.float()
+
+    with attention_calls() as calls:
+        first = run(0)
+    assert [x.dropout for x in calls] == [0.1, 0.1]
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    assert 20 * (run(0) - first).norm() < (run(1) - first).norm()
+
+
+@pytest.mark.parametrize(
+    ("kind", "cuda_graphs"), [("llama", False), ("gpt_oss", False), on_gpu("llama", True)]
+)
+def test_generate_batch(kind, cuda_graphs):
+    if not HAS_GPU and not hasattr(transformers.ContinuousBatchingConfig, "page_size"):
+        pytest.importorskip("psutil", reason="this transformers sizes a CPU's cache with psutil")
+    ours, _, exact = build(kind)
+    prompts = [tokens(n).tolist() for n in (9, 2, 14)]
+    size = (
+        "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+    )
+    batching = transformers.ContinuousBatchingConfig(
+        num_blocks=64, max_batch_tokens=16, use_cuda_graph=cuda_graphs, **{size: 4}
+    )
+    greedy = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+    with attention_calls() as calls:
+        results = ours.generate_batch(prompts, greedy, batching, progress_bar=False)
+    assert ours.config._attn_implementation == "dualpath"
+    assert calls
+    if kind == "llama" and hasattr(transformers.generation.continuous_batching, "initialization"):
+        assert any(x.page_table is not None for x in calls)
+    assert len(results) == 3
+    for result in results.values():
+        made = torch.tensor(result.generated_tokens, device=DEVICE)
+        whole = torch.cat([torch.tensor(result.prompt_ids, device=DEVICE), made])
+        logits = exact(whole[None, :-1]).logits[0, -6:]
+        # Each token is the likeliest, unless rounding broke a near tie the other way.
+        assert (logits.amax(1) - logits.gather(1, made[:, None])[:, 0] < 0.02).all()
 
 
 @pytest.mark.parametrize(
@@ -347,3 +369,36 @@ def test_a_pretrained_model_generates_the_same_text(pretrained):
 
     assert_as_accurate((ours, plain, copy.deepcopy(plain).float()), run)
     assert texts == [[" six, seven", " Wednesday, Thursday"]] * 3
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "auto"),
+    [
+        ("google-bert/bert-base-uncased", "AutoModelForMaskedLM"),
+        ("FacebookAI/roberta-base", "AutoModelForMaskedLM"),
+        ("openai-community/gpt2", "AutoModelForCausalLM"),
+    ],
+)
+def test_a_pretrained_model_trains_with_its_default_dropout(name, auto):
+    load = hub.fetch(name)
+    tokenizer = load(transformers.AutoTokenizer)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    texts = ["Seven green herons audit the marmalade ledger twice a week.", "Nobody objects."]
+    batch = tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)
+    batch["labels"] = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+    model = load(getattr(transformers, auto), attn_implementation="dualpath").to(DEVICE)
+    autocast = torch.autocast(DEVICE.type, torch.bfloat16, cache_enabled=False)
+    loss = autocast(lambda: model(**batch).loss)
+    before, optimizer = loss().item(), torch.optim.Adam(model.parameters(), 1e-4)
+    model.set_attn_implementation("eager")
+    assert before == pytest.approx(model(**batch).loss.item(), rel=0.03)
+    model.train().set_attn_implementation("dualpath")
+    with attention_calls() as calls:
+        for _ in range(4):
+            loss().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [x.dropout for x in calls] == [0.1] * 48
+    model.eval()
+    assert loss().item() < 0.7 * before

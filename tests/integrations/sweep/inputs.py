@@ -56,7 +56,9 @@ def _other_inputs(model, names, config):
         for shape in [(channels * frames * patch * patch,), (channels, patch, patch)]:
             yield {"pixel_values": torch.randn(24, *shape), "image_grid_thw": grids}
     for name in {"pixel_values", "pixel_values_videos"} & names.keys():
-        if name == "pixel_values_videos" and "pixel_values" in names or size[0] * size[1] > 400**2:
+        if (name == "pixel_values_videos" and "pixel_values" in names) or size[0] * size[
+            1
+        ] > 400**2:
             continue
         sizes = {"image_sizes": torch.tensor([size] * 2)} if "image_sizes" in names else {}
         frames = _field(config, "num_frames", "frames_per_clip", default=1)
