@@ -186,6 +186,7 @@ def measure(case: Case, model: Any, rounds: int) -> dict[str, Any]:
                 run()
             torch.cuda.synchronize()
             samples[name].append((time.perf_counter() - start) / case.calls * 1e3)
+    gc.unfreeze()
     ratios = [theirs / ours for theirs, ours in zip(*list(samples.values())[:2], strict=True)]
     return {
         "title": case.title,

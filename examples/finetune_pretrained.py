@@ -1,4 +1,4 @@
-"""Fine-tunes a small model from the Hugging Face hub and generates with it, on dualpath and on sdpa.
+"""Fine-tunes a small model from the Hugging Face hub, then generates, on dualpath and on sdpa.
 
 Both runs start from the same weights, and it prints their losses and texts side by side. The
 weights stay in FP32 under autocast, and only the top layers learn, so that a CPU can run it.

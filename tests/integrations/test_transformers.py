@@ -263,8 +263,9 @@ def test_attention_dropout_follows_the_seed_and_checkpointing(kind):
         return model.get_input_embeddings().weight.grad.float()
 
     with attention_calls() as calls:
-        first = run(0)
+        run(0)
     assert [x.dropout for x in calls] == [0.1, 0.1]
+    first = run(0)
     getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     assert 20 * (run(0) - first).norm() < (run(1) - first).norm()
 

@@ -119,7 +119,7 @@ def described(function, mask=None, batch=3):
 FUNCTIONS = {
     "prefix": lambda b, h, q, k: (k <= q) | (k < 3 + b),
     "no diagonal": lambda b, h, q, k: (k < q) & (k > q - 6),
-    "global tokens": lambda b, h, q, k: (k < 1) | ((k - q).abs() < 2),
+    "global tokens": lambda b, h, q, k: (k < 3) | ((k - q).abs() < 2),
 }
 
 

@@ -158,7 +158,7 @@ def _keys_of(
     """The mask's keys, within the sequences that only the layer is told of."""
     keys, (batch, _, tokens, slots) = mask.keys, mask.shape
     if slots != key.shape[-2] or tokens != query.shape[-2] or batch != query.shape[0]:
-        return "its mask is broadcast"
+        return _broadcast(mask, query, key)
     if isinstance(keys, str) or (cu_q is None and tokens == 1):
         return keys
     source = positions if cu_q is None else cu_q
@@ -171,13 +171,29 @@ def _keys_of(
         if not (is_decoder or _is_meant_for(module, query, key)):
             return keys
         keys = _within_prefix(keys, cu_q.to(query.device), cu_k, batch, tokens, slots)
-    elif is_decoder and tokens == slots and keys.cu_seqlens_q is None:
+    elif is_decoder and tokens == slots and keys.cu_seqlens_q is None and _fit(source, mask):
         # transformers leaves packing out of the mask if there is padding, or a cache, even the
         # empty one that models make by default. With neither, it has read the positions.
-        if source.ndim == 2 and source.shape[1] == tokens and source.shape[0] in (1, batch):
-            keys = packing.by_positions(keys, source, batch, mask.was_read or use_cache is False)
+        keys = packing.by_positions(keys, source, batch, mask.was_read or use_cache is False)
     mask.packed = source, keys
     return keys
+
+
+def _broadcast(mask: Mask, query: Tensor, key: Tensor) -> Keys | str:
+    """Some models make a mask for one query, and use it for all."""
+    keys, (_, _, tokens, slots) = mask.keys, mask.shape
+    if isinstance(keys, str):
+        return keys
+    if tokens > 1 or slots != key.shape[-2] or keys.causal or keys.window != (None, None):
+        return "its mask was made for another shape"
+    if keys.ranges is None:
+        return keys
+    return keys._replace(ranges=keys.ranges.expand(len(query), query.shape[-2], 2))
+
+
+def _fit(positions: Tensor, mask: Mask) -> bool:
+    batch, _, tokens, _ = mask.shape
+    return positions.ndim == 2 and positions.shape[1] == tokens and len(positions) in (1, batch)
 
 
 def _within_prefix(

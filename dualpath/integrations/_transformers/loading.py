@@ -15,7 +15,8 @@ from dualpath.integrations._transformers import NAME, PAGED_NAME, fallback
 
 _INTERFACE = re.compile(r"ALL_ATTENTION_FUNCTIONS|AttentionInterface")
 _LAYER = re.compile(r"^class \w*Attention\w*\((torch\.)?nn\.Module\)", re.MULTILINE)
-_SPARSE = re.compile(r"^\s+(block_)?indices=\w+,$\s+\*\*kwargs", re.MULTILINE)
+_TABLE = re.compile(r"_CLASSES\[[^]]*_attn_implementation")
+_SPARSE = re.compile(r"attention_interface\((\n.*){,16}?\n +(block_)?indices=")
 
 
 def install() -> None:
@@ -79,6 +80,8 @@ def _obstacle(modules: list[str]) -> str | None:
     source = "".join(map(_source, dict.fromkeys(modules)))
     if _LAYER.search(source) and not _INTERFACE.search(source):
         return "its layers compute attention themselves, and never call a registered function"
+    if _TABLE.search(source):
+        return "it picks its attention layers from a table of its own"
     if _SPARSE.search(source):
         return "its attention is sparse"
     return None

@@ -1,6 +1,7 @@
 """Compares one architecture on dualpath with the same weights on eager attention."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import signal
@@ -15,14 +16,14 @@ from transformers.models.auto import modeling_auto
 
 import dualpath
 from dualpath import dispatch
-from dualpath.integrations._transformers import attention
 from tests.integrations.sweep import configs, inputs
 
 FAULTS = ("differs", "crashes")
 # Rounding Q, K, V and the output to FP16 moves a model's results by about 0.1%.
+# A model that is more sensitive gets three times what the same rounding does to eager attention.
 TOLERANCE = 0.01
 
-_MOST_PARAMETERS, _SECONDS = 40e6, 120
+_MOST_PARAMETERS, _SECONDS = 65e6, 60
 _HEADS = (
     "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM"
 )  # fmt: skip
@@ -43,17 +44,17 @@ def classes():
 
 def check(kind):
     """A record whose "verdict" sums up what happened to this model type."""
-    signal.signal(signal.SIGALRM, _give_up)
-    signal.alarm(_SECONDS)
+    signal.signal(signal.SIGPROF, _give_up)
+    signal.setitimer(signal.ITIMER_PROF, _SECONDS)
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             with mock.patch.object(dispatch, "_warned", set()):
                 record = _check(kind, caught)
     except _TooSlow:
-        record = {"verdict": "not built", "cause": f"it takes over {_SECONDS} s"}
+        record = {"verdict": "not built", "cause": f"it takes over {_SECONDS} CPU-seconds"}
     finally:
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
     return {"kind": kind} | record
 
 
@@ -83,7 +84,6 @@ def _check(kind, caught):
     except Exception as error:
         return record | {"verdict": "crashes", "cause": _cause(error)}
     at_load = _fallbacks(caught)
-    ours.load_state_dict(plain.state_dict())
     for mine, theirs in zip(ours.buffers(), plain.buffers(), strict=True):
         mine.copy_(theirs)
 
@@ -130,16 +130,17 @@ def _working_model(kind):
         except Exception as error:
             failures.setdefault("not built", _cause(error))
             continue
-        cause = "the sweep can't make its inputs"
+        causes = []
         for batch in batches:
             try:
                 with torch.no_grad():
                     if _result(model, batch).isfinite().all():
                         return model, make_config, batch
-                cause = "its result is not finite"
+                causes.append("its result is not finite")
             except Exception as error:
-                cause = _cause(error)
-        failures.setdefault("fails under eager", cause)
+                causes.append(_cause(error))
+        causes.append("the sweep can't make its inputs")
+        failures.setdefault("fails under eager", causes[0])
         if not batches and name == classes()[kind][-1]:
             break
     verdict = min(failures)
@@ -164,7 +165,9 @@ def _result(model, batch):
     outputs = model(**batch)
     if isinstance(outputs, dict):
         main = [x for x in ("last_hidden_state", "logits") if outputs.get(x) is not None]
-        outputs = [outputs[x] for x in main[:1]] or list(outputs.values())
+        outputs = [outputs[x] for x in main[:1]] or [
+            x for name, x in outputs.items() if "attentions" not in name
+        ]
     mask, parts = batch.get("attention_mask"), []
     for x in torch.utils._pytree.tree_leaves(outputs):
         if isinstance(x, torch.Tensor) and x.is_floating_point():
@@ -178,11 +181,18 @@ def _result(model, batch):
 def _only_attention_in_fp16():
     """Everything else stays in FP32, so that a small fault isn't lost in the model's rounding."""
 
-    def rounded(module, query, key, value, *args, **options):
-        out, _ = attention.attend(module, query.half(), key.half(), value.half(), *args, **options)
-        return out.to(value.dtype), None
+    find = ALL_ATTENTION_FUNCTIONS.get_interface
 
-    with mock.patch.dict(ALL_ATTENTION_FUNCTIONS._global_mapping, dualpath=rounded):
+    def rounded(name, default, module, query, key, value, *args, **options):
+        operands = [
+            x.half() if name == "dualpath" else x.half().float() for x in (query, key, value)
+        ]
+        out, weights = find(name, default)(module, *operands, *args, **options)
+        return out.half().to(value.dtype), weights
+
+    with mock.patch.object(
+        ALL_ATTENTION_FUNCTIONS, "get_interface", lambda *x: functools.partial(rounded, *x)
+    ):
         yield
 
 
@@ -191,6 +201,8 @@ def _outcome(test, ours, plain, batch):
     runs = test(plain, batch)
     if not runs:
         return None
+    state = copy.deepcopy(plain.state_dict())  # Training updates some buffers.
+    ours.load_state_dict(state)
     try:
         expected = runs[0](plain.eval())
         if not all(x.isfinite().all() for x in expected):
@@ -207,6 +219,11 @@ def _outcome(test, ours, plain, batch):
         with contextlib.suppress(Exception):
             if _error(found, run(plain)) < TOLERANCE:
                 return "matches its sequences run alone"
+    if TOLERANCE <= error < torch.inf:
+        plain.load_state_dict(state)
+        with _only_attention_in_fp16():
+            if error < 3 * _error(runs[0](plain.eval()), expected):
+                return "matches"
     return "matches" if error < TOLERANCE else f"differs: by {error:.3f}"
 
 
@@ -261,7 +278,8 @@ def _in_bf16(model, batch):
 
 def _packed(model, batch, with_prefix=False):
     names = inputs.arguments(model)
-    if not {"input_ids", "position_ids"} <= names.keys() or "decoder_input_ids" in batch:
+    is_text = {"input_ids", "position_ids"} <= names.keys() and "return_loss" not in names
+    if not is_text or "decoder_input_ids" in batch:
         return None
     parts = [
         {"input_ids": inputs.tokens(1, n), "position_ids": torch.arange(n)[None]} for n in (8, 4)

@@ -11,7 +11,7 @@ WINDOW = 5
 
 _WIDTH = (
     r"(\w+_)?(hidden_size|d_model|n_embd|embed_dim|hidden_dim|embedding_size|embedding_dim|emb_dim"
-    r"|projection_dim|output_dim|lora_rank)|dim|hidden_size_\w+|word_embed_proj_dim|d_embed"
+    r"|adapter_(in|out)_dim|codebook_dim|projection_dim|output_dim|lora_rank)|dim|hidden_size_\w+|word_embed_proj_dim|d_embed"
 )
 _INNER = (
     r"(\w+_)?(intermediate_size|intermediate_dim|ffn_dim|mlp_dim|d_ff|n_inner|ffn_hidden_size)\w*"
@@ -33,6 +33,9 @@ _ALWAYS = {
     r"num_nextn_predict_layers|num_mtp_layers|num_kv_shared_layers": 0,
     r"(mamba_)?d_state|mamba_state_dim|(ssm_)?state_size|mamba_chunk_size": 8,
     r"max_position_embeddings|n_positions": 512,
+    r"max_source_positions": 32,
+    r"num_queries": 10,
+    r"base_channels": 32,
 }
 _NARROW = {
     _WIDTH: 32,
@@ -45,10 +48,29 @@ _NARROW = {
     r"mamba_n_groups|n_groups": 1,
     r"mamba_d_ssm": 32,
 }
+# Some defaults leave these out, though the model can't do without them.
+_REQUIRED = {
+    "head_dim": 16, "num_experts_per_tok": 2, "n_routed_experts": 2, "n_shared_experts": 1,
+    "num_experts": 2, "top_k_experts": 2, "moe_intermediate_size": 48, "prediction_length": 4,
+}  # fmt: skip
+_RESNET = dict(
+    model_type="resnet", embedding_size=32, hidden_sizes=[32] * 4, depths=[1] * 4,
+    out_indices=[2, 3, 4],
+)  # fmt: skip
 _PERIODS = {"attn_layer_period": 2, "attn_layer_offset": 1, "full_attention_interval": 2}
 # What the rules above get wrong, or the defaults lack.
 _FIXES = {
     "bamba": dict(attn_layer_indices=[1], mamba_d_head=32),
+    "falcon_h1": dict(mamba_d_head=16),
+    "granitemoehybrid": dict(layer_types=["mamba", "attention"], mamba_d_head=32),
+    "lfm2_moe": dict(layer_types=["conv", "full_attention"]),
+    "esm": dict(vocab_size=VOCABULARY, pad_token_id=1),
+    "esmc": dict(vocab_size=VOCABULARY),
+    "chameleon": dict(vocabulary_map={"<image>": FIRST_SPECIAL}),
+    "emu3": dict(vocabulary_map={"<image>": FIRST_SPECIAL, "<|extra_200|>": FIRST_SPECIAL + 1}),
+    "dbrx": dict(attn_config={"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}),
+    "moonshine_streaming": dict(num_key_value_heads=2),
+    "blt": dict(encoder_hash_byte_group_vocab=64),
 }
 
 
@@ -79,6 +101,10 @@ def _shrunk(fields, widths, is_shallow, special):
             fields[name] = _number(name, value, widths)
         elif name in ("conv_dim", "tdnn_dim"):
             fields[name] = [32] * len(value)
+        elif value is None and name in _REQUIRED and widths == "set":
+            fields[name] = _REQUIRED[name]
+    if (fields.get("backbone_config") or {}).get("model_type") == "timm_backbone":
+        fields["backbone_config"] = _RESNET
     _fit_images(fields)
     _fit_rotary_sections(fields, widths)
     return fields | _FIXES.get(fields.get("model_type"), {})
@@ -114,6 +140,9 @@ def _keep_few_layers(fields):
             fields.update({x: y for x, y in _PERIODS.items() if x in fields})
             for x in ("out_features", "out_indices", "stage_names", "per_layer_config"):
                 fields.pop(x, None)
+            for x in ("index_layers", "kv_source_layers"):
+                if x in fields:
+                    fields[x] = [0]
             for x in ("fullatt_block_indexes", "deepstack_visual_indexes", "global_attn_indexes"):
                 if x in fields:
                     fields[x] = [1]
@@ -130,12 +159,15 @@ def _fit_images(fields):
 def _fit_rotary_sections(fields, widths):
     """Multimodal rotary embeddings share half a head among three axes."""
     rope = fields.get("rope_parameters")
+    if widths == "set" and isinstance(fields.get("mrope_section"), (list, tuple)):
+        half = fields.get("qk_rope_head_dim", 16) // 2
+        fields["mrope_section"] = [half // 3] * 2 + [half - half // 3 * 2]
     if (
         widths == "set"
         and isinstance(rope, dict)
-        and re.search("vl|omni|4v|ocr|image", fields.get("model_type", ""))
+        and re.search("vl|omni|4v|ocr|image|cosmos", fields.get("model_type", ""))
     ):
-        half = int(8 * rope.get("partial_rotary_factor", 1))
+        half = int(fields.get("qk_rope_head_dim", 16) * rope.get("partial_rotary_factor", 1)) // 2
         fields["rope_parameters"] = rope | {
             "mrope_section": [half // 3] * 2 + [half - half // 3 * 2]
         }
