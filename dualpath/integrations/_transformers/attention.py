@@ -67,7 +67,10 @@ def attend(
         key, value, cu_seq_lens_k = paged.gathered(module, key, value, cu_seq_lens_k, others)
         keys = Keys(True, window, cu_seqlens_q=cu_seq_lens_q, cu_seqlens_k=cu_seq_lens_k)
     else:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        causal = is_causal
+        if causal is None:
+            causal = getattr(module, "is_causal", True)
+            causal = causal and not loading.is_for_eager_only(type(module).__module__)
         keys = Keys(bool(causal), _window(sliding_window))
         if cu_seq_lens_q is not None and (causal or _is_meant_for(module, query, key)):
             keys = keys._replace(cu_seqlens_q=cu_seq_lens_q, cu_seqlens_k=cu_seq_lens_k)

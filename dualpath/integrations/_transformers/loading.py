@@ -64,6 +64,15 @@ def packs_its_own_tokens(module: str) -> bool:
     return _mentions(module, "cu_seq_lens_q=")
 
 
+@torch.compiler.assume_constant_result
+def is_for_eager_only(module: str) -> bool:
+    """Eager attention goes by the mask alone, so these layers' `is_causal` may be wrong."""
+    flags = ("_supports_sdpa = True", "_supports_flash_attn = True")
+    return module.startswith("transformers.models.") and not any(
+        _mentions(module, x) for x in flags
+    )
+
+
 @functools.cache
 def _mentions(module: str, text: str) -> bool:
     return text in _source(module)
