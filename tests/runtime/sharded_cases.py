@@ -114,6 +114,23 @@ def attention_by_an_uneven_batch_and_heads():
 
 
 @case
+def attention_with_ranges_and_slopes():
+    def attend(q, ranges, slopes):
+        return dualpath.attention(q, q, q, key_ranges=ranges, alibi_slopes=slopes)
+
+    q, ranges = normal(2, 5, 4, 16), torch.randint(6, (2, 5, 2))
+    for slopes in (torch.rand(4), torch.rand(2, 4)):
+        check(attend, (q, ranges, slopes), [[0, 2], None, None], trained=[0])
+
+
+@case
+def shares_get_dropout_masks_of_their_own():
+    q = placed(normal(1, 16, 1, 16).repeat(2, 1, 2, 1), [0, 2])
+    out = dualpath.attention(q, q, q, dropout=0.5).full_tensor()
+    assert len(out.transpose(1, 2).flatten(0, 1).float().unique(dim=0)) == RANKS
+
+
+@case
 def fp8_attention_into_a_buffer():
     def attend(q, descale, out):
         descales = dict.fromkeys(("q_descale", "k_descale", "v_descale"), descale)
@@ -151,6 +168,20 @@ def merge_and_quantize_sequences():
     check(merge, tensors, [[2], [1]], trained=range(2))
     check(merge, tensors, [[1], [2]], trained=range(2))
     check(lambda x: dualpath.quantize_sequences(x, "v", seqlens=ints(9)), [normal(9, 4, 32)], [[1]])
+
+
+@case
+def rotary_and_append():
+    cos, sin = torch.randn(2, 9, 8)
+    for axis in range(3):
+        tensors = normal(3, 5, 4, 16), torch.randint(9, (3, 5))
+        check(lambda x, at: dualpath.rotary(x, cos, sin, at), tensors, [[axis], None], [0])
+
+    def append(k_cache, v_cache, k):
+        given = {"seqlens": ints(1, 3), "cos": cos, "sin": sin, "q": k}
+        return dualpath.append_kv(k_cache, v_cache, k, k, **given), k_cache, v_cache
+
+    check(append, [normal(2, 6, 4, 16), normal(2, 6, 4, 16), normal(2, 2, 4, 16)], [[2]] * 3)
 
 
 @case
