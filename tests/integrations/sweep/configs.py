@@ -35,7 +35,7 @@ _ALWAYS = {
     r"max_position_embeddings|n_positions": 512,
     r"max_source_positions": 32,
     r"num_queries": 10,
-    r"base_channels": 32,
+    r"base_channels|num_filters|d_latents": 16,
 }
 _NARROW = {
     _WIDTH: 32,
@@ -70,6 +70,13 @@ _FIXES = {
     "emu3": dict(vocabulary_map={"<image>": FIRST_SPECIAL, "<|extra_200|>": FIRST_SPECIAL + 1}),
     "dbrx": dict(attn_config={"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}),
     "moonshine_streaming": dict(num_key_value_heads=2),
+    "nemotron": dict(num_key_value_heads=2),
+    "xmod": dict(default_language="en_XX"),
+    "recurrent_gemma": dict(block_types=["recurrent", "attention"], attention_window_size=WINDOW),
+    "t5gemma2_text": dict(dropout_rate=0.0),
+    "qwen3_omni_moe_talker_text": dict(shared_expert_intermediate_size=48),
+    "fastspeech2_conformer": dict(vocab_size=VOCABULARY),
+    "vits": dict(vocab_size=VOCABULARY),
     "blt": dict(encoder_hash_byte_group_vocab=64),
 }
 

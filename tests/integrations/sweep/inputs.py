@@ -60,8 +60,11 @@ def _images(names, config):
         flat = [(24, channels * n * patch * patch) for n in {frames, 1}]
         for shape in [*flat, (24, channels, patch, patch), (1, 24, channels, patch, patch)]:
             yield dict.fromkeys(("pixel_values", "hidden_states"), torch.randn(shape)) | {
-                name: grids
+                name: grids,
+                "merge_sizes": torch.tensor([1, 1]),
             }
+    if "flattened_patches" in names:
+        yield {"flattened_patches": torch.rand(2, TOKENS, 770), "attention_mask": padding()}
     if "pixel_position_ids" in names:
         places = torch.cartesian_prod(torch.arange(6), torch.arange(6)).repeat(2, 1, 1)
         yield {"pixel_values": torch.rand(2, 36, 3 * patch * patch), "pixel_position_ids": places}
@@ -89,7 +92,7 @@ def _sounds(names, config):
             masks = ["input_features_mask", *([] if "input_ids" in names else ["attention_mask"])]
             yield {name: torch.randn(2, *shape)} | dict.fromkeys(masks, padding(length))
             yield {name: torch.randn(2, *shape)}
-        yield {name: torch.randn(2, 1, 4000)}
+        yield from ({name: torch.randn(2, *x)} for x in [(1, 3840), (3840,), (64, 128), (64, 320)])
 
 
 def _series(names, config):
