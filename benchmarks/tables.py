@@ -224,6 +224,24 @@ def training() -> str:
     return _markdown(["dualpath / torch", *figures], rows)
 
 
+def models() -> str:
+    cases, columns = load("models")["cases"].values(), ("dualpath", "sdpa", "flash_attention_4")
+    rows = [
+        [
+            case["title"],
+            *(f"{case['ms'][x]:.1f}" if x in case["ms"] else "-" for x in columns),
+            "{:.2f}x ({:.2f} to {:.2f})".format(case["speedup"], *case["quartiles"]),
+        ]
+        for case in cases
+    ]
+    speedups = [case["speedup"] for case in cases]
+    mean = statistics.geometric_mean(speedups)
+    table = _markdown(["Milliseconds", *columns[:2], PEER, "Against sdpa"], rows)
+    return (
+        f"{table}\n\nAs a geometric mean, dualpath is {mean:.2f}x sdpa, worst {min(speedups):.2f}x."
+    )
+
+
 def headline() -> str:
     def attention_row(title: str, name: str) -> list[str]:
         report = load(name)
@@ -273,6 +291,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "mxfp8": lambda: serving("mxfp8"),
     "sequences": lambda: serving("quantize"),
     "training": training,
+    "models": models,
     "quantize by shape": quantize_by_shape,
     "quantize by kind": quantize_by_kind,
     "nvfp4": lambda: nvfp4(grouped=False),
