@@ -22,7 +22,8 @@ FLASH = "flash_attention_4"
 NEW_TOKENS = 32
 
 # The vocabulary is cut along with the depth, or the head would outweigh the layers.
-_TEXT = {"vocab_size": 8192, "head_dim": 128, "num_key_value_heads": 8, "eos_token_id": None}
+_VOCABULARY = 8192
+_TEXT = {"vocab_size": _VOCABULARY, "head_dim": 128, "num_key_value_heads": 8, "eos_token_id": None}
 _WIDE = _TEXT | {"hidden_size": 4096, "num_attention_heads": 32}
 _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama-8b": ("LlamaForCausalLM", _WIDE | {"intermediate_size": 14336, "num_hidden_layers": 8}),
@@ -43,7 +44,7 @@ _LONG = (2048, 1600, 1200, 800)
 
 def _padded(lengths: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-    return torch.randint(_TEXT["vocab_size"], mask.shape).to(device), mask.long().to(device)
+    return torch.randint(_VOCABULARY, mask.shape).to(device), mask.long().to(device)
 
 
 def generating(lengths: tuple[int, ...], model: Any) -> Callable[[], Tensor]:
@@ -78,7 +79,7 @@ def training_padded(lengths: tuple[int, ...], model: Any) -> Callable[[], Tensor
 
 def training_packed(lengths: tuple[int, ...], model: Any) -> Callable[[], Tensor]:
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    rows = [{"input_ids": torch.randint(_TEXT["vocab_size"], (n,)).tolist()} for n in lengths]
+    rows = [{"input_ids": torch.randint(_VOCABULARY, (n,)).tolist()} for n in lengths]
     batch = collate(rows).items()
     return _on_text(model, {x: y.to(model.device) if torch.is_tensor(y) else y for x, y in batch})
 
@@ -154,7 +155,7 @@ def contenders(case: Case) -> list[str]:
 
 def first_call(job: tuple[str, str]) -> None:
     case = CASES[job[0]]
-    model = build(case.model, **{} if case.model == "tower" else {"num_hidden_layers": 1})
+    model = build(case.model, "cuda", **{} if case.model == "tower" else {"num_hidden_layers": 1})
     model.set_attn_implementation(job[1])
     case.workload(case.sizes, model)()
 

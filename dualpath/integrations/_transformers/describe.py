@@ -63,13 +63,17 @@ def describe(
     # with chunks. It forbids skipping a mask to which it has added anything else.
     name = getattr(mask_function, "__name__", "")
     is_known = not use_vmap and (name in _BANDS or name == "and_mask")
-    may_skip = allow_is_causal_skip or allow_is_bidirectional_skip
+    may_skip = bool(allow_is_causal_skip or allow_is_bidirectional_skip)
     may_be_packed = real is None and ends_together and 1 < q_length == kv_length
     starts = None
     if is_known and name not in _BANDS and may_be_packed and not may_skip:
         starts = _starts(mask_function, batch_size, q_offset, q_length, device)
         is_known = starts is not None
-    is_band = is_known and (causal or local_size is None or ends_together)
+    # The kernels put the last query's diagonal on the last key, or on the last filled slot.
+    if causal:
+        is_band = is_known and (isinstance(diagonal, Tensor) or diagonal + q_length <= kv_length)
+    else:
+        is_band = is_known and (local_size is None or ends_together)
     if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
         is_band, local_size = is_band and kv_offset + kv_length <= local_size, None
     if not is_band:
@@ -80,7 +84,7 @@ def describe(
         filled = torch.full((batch_size,), q_length, dtype=torch.int32, device=device) + diagonal
         keys = keys._replace(lengths=filled)
     if real is not None:
-        keys = without_padding(keys, real, q_length, diagonal)
+        keys = without_padding(keys, real, q_length, diagonal, may_skip)
     elif starts is not None:
         # transformers has just read the positions, unless it can't.
         starts = starts.cpu() if is_readable(starts) else starts

@@ -26,7 +26,8 @@ class Keys(NamedTuple):
     cu_seqlens_k: Tensor | None = None
 
     def to(self, device: torch.device) -> "Keys":
-        return self._make(x.to(device) if isinstance(x, Tensor) else x for x in self)
+        tensors = {name: x for name, x in self._asdict().items() if isinstance(x, Tensor)}
+        return self._replace(**{name: x.to(device) for name, x in tensors.items()})  # type: ignore[arg-type]
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -34,11 +35,17 @@ def is_readable(tensor: Tensor) -> bool:
     return not (is_tracing(tensor) or tensor.is_meta)
 
 
-def without_padding(keys: Keys, real: Tensor, queries: int, diagonal: int | Tensor) -> Keys:
-    """Hides the keys that `real` doesn't flag. `diagonal` is the first query's."""
+def without_padding(
+    keys: Keys, real: Tensor, queries: int, diagonal: int | Tensor, may_skip: bool
+) -> Keys:
+    """Hides the keys that `real` doesn't flag. `diagonal` is the first query's.
+
+    Without `may_skip` there are ranges even if they hide nothing, so that a compiled step always
+    gets the same kind of input.
+    """
     if is_readable(real):
         flags = real.cpu().numpy()
-        if flags.all():
+        if may_skip and flags.all():
             return keys
         first, count = flags.argmax(1), flags.sum(1)
         end = flags.shape[1] - flags[:, ::-1].argmax(1)
