@@ -5,6 +5,7 @@ from dualpath.errors import CrossCheckError, FallbackWarning, UnsupportedError
 from dualpath.formats import MXFP8, NVFP4, BlockFP8, QuantizedTensor
 from dualpath.ops.attention.api import attention, varlen_attention
 from dualpath.ops.grouped_gemm.api import grouped_gemm
+from dualpath.ops.latent_attention.api import latent_attention
 from dualpath.ops.merge.api import merge_attention
 from dualpath.ops.quantize.api import (
     activation,
@@ -46,6 +47,7 @@ __all__ = [
     "gated_activation",
     "gated_activation_backward",
     "grouped_gemm",
+    "latent_attention",
     "merge_attention",
     "quantize",
     "quantize_sequences",

@@ -32,6 +32,24 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], why: str) -> 
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}: {why}")
 
 
+def check_writable(name: str, buffer: Tensor) -> None:
+    """Like torch, this finds an expanded view and no subtler overlap."""
+    for size, stride in zip(buffer.shape, buffer.stride(), strict=True):
+        if stride == 0 and size > 1 and buffer.numel() > 0:
+            raise ValueError(
+                f"{name} has strides {buffer.stride()}; its elements must not share memory"
+            )
+
+
+def refuse_gradients(call: object, names: tuple[str, ...], why: str) -> None:
+    for name in names if torch.is_grad_enabled() else ():
+        tensor = getattr(call, name)
+        if tensor is not None and tensor.requires_grad:
+            raise ValueError(
+                f"{name} requires grad, but {why}; detach it, or call under torch.no_grad()"
+            )
+
+
 def check_choice(name: str, value: Any, choices: tuple[str, str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; it must be {choices[0]!r} or {choices[1]!r}")

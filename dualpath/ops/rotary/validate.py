@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import FP8_DTYPES
-from dualpath.ops.checks import check_shape, check_tensor
+from dualpath.ops.checks import check_shape, check_tensor, check_writable, refuse_gradients
 from dualpath.specs.attention import MAX_ROWS, total_rows
 from dualpath.specs.rotary import AppendCall, RotaryCall
 
@@ -20,12 +20,12 @@ def rotary(call: RotaryCall) -> RotaryCall:
     _check_tokens("x", x, FLOATS, None, "x")
     _check_tables(call.cos, call.sin, "x", x)
     _check_positions(call.positions, "x", x)
-    _refuse_gradients(call, ("cos", "sin"), "rotary gives the tables no gradient")
+    refuse_gradients(call, ("cos", "sin"), "rotary gives the tables no gradient")
     if out is not None:
         check_tensor("out", out, (x.dtype,), x.device, "x")
         check_shape("out", out, tuple(x.shape), "that of x")
-        _check_writable("out", out)
-        _refuse_gradients(call, ("x", "out"), "a call with out= records no gradient")
+        check_writable("out", out)
+        refuse_gradients(call, ("x", "out"), "a call with out= records no gradient")
     return call._replace(interleaved=bool(call.interleaved), conjugate=bool(call.conjugate))
 
 
@@ -42,7 +42,7 @@ def append(call: AppendCall) -> AppendCall:
     for name in ("k_descale", "v_descale"):
         _check_descale(call, name)
     floats = "k_cache", "v_cache", "k", "v", "q", "cos", "sin", "k_descale", "v_descale"
-    _refuse_gradients(call, floats, "append_kv has no gradients")
+    refuse_gradients(call, floats, "append_kv has no gradients")
     return call._replace(interleaved=bool(call.interleaved), advance_q=bool(call.advance_q))
 
 
@@ -83,24 +83,6 @@ def _check_positions(positions: Any, name: str, x: Tensor) -> None:
         )
 
 
-def _check_writable(name: str, buffer: Tensor) -> None:
-    """Like torch, this finds an expanded view and no subtler overlap."""
-    for size, stride in zip(buffer.shape, buffer.stride(), strict=True):
-        if stride == 0 and size > 1 and buffer.numel() > 0:
-            raise ValueError(
-                f"{name} has strides {buffer.stride()}; its elements must not share memory"
-            )
-
-
-def _refuse_gradients(call: RotaryCall | AppendCall, names: tuple[str, ...], why: str) -> None:
-    for name in names if torch.is_grad_enabled() else ():
-        tensor = getattr(call, name)
-        if tensor is not None and tensor.requires_grad:
-            raise ValueError(
-                f"{name} requires grad, but {why}; detach it, or call under torch.no_grad()"
-            )
-
-
 def _check_caches(call: AppendCall) -> None:
     k_cache, v_cache, k = call.k_cache, call.v_cache, call.k
     check_tensor("k_cache", k_cache, (k.dtype, *FP8_DTYPES), k.device, "k")
@@ -114,8 +96,8 @@ def _check_caches(call: AppendCall) -> None:
     check_shape("v_cache", v_cache, shape, "k_cache's, with v's head size")
     if k_cache.shape[0] * k_cache.shape[1] >= 1 << 31:
         raise ValueError(f"k_cache has shape {tuple(k_cache.shape)}; it must have under 2^31 slots")
-    _check_writable("k_cache", k_cache)
-    _check_writable("v_cache", v_cache)
+    check_writable("k_cache", k_cache)
+    check_writable("v_cache", v_cache)
 
 
 def _check_rotation(call: AppendCall) -> None:
