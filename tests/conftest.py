@@ -66,7 +66,11 @@ def pytest_runtest_setup(item):
 # What the docs say that the CuTe path lacks off Hopper, as (ops, GPUs, the reason of that
 # GPU's kernel or None if it has none). Any other refusal is a failure.
 _KNOWN_LIMITS = [
-    (r"(varlen_)?attention_backward|merge_attention(_backward)?", r"(?!90)\d+", None),
+    (
+        r"(varlen_)?attention_backward|merge_attention(_backward)?|latent_attention",
+        r"(?!90)\d+",
+        None,
+    ),
     (r"grouped_gemm(_weight_gradient)?", r"1[01]\d", None),
     (r"(varlen_)?attention", r"1[01]\d", r"it is for sm_100 and sm_103, .*|.* can't play"),
     (r"(varlen_)?attention", r"8\d|12\d", r"it takes no MXFP8"),

@@ -11,9 +11,11 @@ from packaging.requirements import Requirement
 
 import dualpath
 from dualpath.cute_kernels.jit import sources
+from dualpath.ops.latent_attention.api import LatentOptions
 from dualpath.ops.quantize.arguments import GatedArguments, GatedParameters
 from dualpath.runtime import records, registry
 from dualpath.specs.attention import AttentionCall, PackedOptions
+from dualpath.specs.latent_attention import LatentCall
 from tests.support import ROOT, public_surface
 
 PACKAGE = ROOT / "dualpath"
@@ -55,6 +57,7 @@ def test_every_op_has_a_record_with_its_functions_arguments():
     ("options", "record", "named"),
     [
         (PackedOptions, AttentionCall, {"return_lse", "return_amax"}),
+        (LatentOptions, LatentCall, {"return_lse"}),
         (GatedParameters, GatedArguments, {"fmt", "with_amax"}),
     ],
 )

@@ -19,7 +19,7 @@ from dualpath.ops.merge.api import merge_attention_backward
 from dualpath.runtime import registry
 from dualpath.specs import attention_metadata
 from tests.emulator import emulated
-from tests.support import HAS_GPU, Batch, ints, replace_kernels, rotary, serving
+from tests.support import HAS_GPU, Batch, ints, latent, replace_kernels, rotary, serving
 from tests.support.gemm import SQUARES, Problem, assert_rounded
 from tests.support.quantize import (
     BOTH,
@@ -170,6 +170,12 @@ def quantize_sequences():
             dualpath.quantize_sequences(x, operand, seqlens=ints([130, 0, 67]))
 
 
+def latent_stream():
+    """Its passes outnumber the teams, and the search for a sequence takes two rounds."""
+    empty = [0] * 30
+    latent.Problem.of([5, *empty, 1, 1, 9], [190, *empty, 3, 330, 70], 16, 64, spare=1).check(True)
+
+
 def append():
     rotary.check_slots()
     for batch in (31, 70):
@@ -243,6 +249,11 @@ CASES = {
     **_on([100], "nvfp4 groups with amax", quantize_groups, GRADIENT, amax=torch.full((2, 3), 9.0)),
     **_on((100, 120), "activations", activations),
     **_on((90, 100, 120), "sequences", quantize_sequences),
+    **_on([90], "latent", latent.check_mixed, 16, 64, multiprocessors=3),
+    **_on([90], "latent stream", latent_stream, multiprocessors=3),
+    **_on([90], "latent teams", latent.check_mixed, 100, 0, multiprocessors=6),
+    **_on([90], "latent small pages", latent.check_mixed, 5, 48, multiprocessors=8),
+    **_on([90], "latent gathered", latent.check_mixed, 24, 1, FP16, multiprocessors=2),
     **_on((80, 90, 100, 120), "append", append),
     **_on((80, 100, 120), "append fp8", rotary.check_slots, E4M3, interleaved=True),
     **_on((100, 120), "rotary", rotary.check_rotary, torch.float32, FP16, 72, 48, True),

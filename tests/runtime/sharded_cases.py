@@ -154,6 +154,16 @@ def merge_and_quantize_sequences():
 
 
 @case
+def latent_attention_by_heads():
+    def attend(q_latent, q_rope, latent, k_rope):
+        given = {"scale": 0.2, "seqlens_k": ints(5, 4), "return_lse": True}
+        return dualpath.latent_attention(q_latent, q_rope, latent, k_rope, **given)
+
+    tensors = normal(2, 6, 16), normal(2, 6, 8), normal(9, 16), normal(9, 8)
+    check(attend, tensors, [[1], [1], None, None])
+
+
+@case
 def rotary_and_append():
     cos, sin = torch.randn(2, 9, 8)
     for axis in range(3):

@@ -45,6 +45,14 @@ def arguments(name, tokens):
     rotation = {"cos": zeros(9, 32), "sin": zeros(9, 32), "positions": ints(*[0] * tokens)}
     caches = {"k_cache": zeros(3, 16, 2, 64), "v_cache": zeros(3, 16, 2, 64)}
     return {
+        "latent_attention": {
+            "q_latent": zeros(2, 16, 512),
+            "q_rope": zeros(2, 16, 64),
+            "latent": zeros(tokens, 512),
+            "k_rope": zeros(tokens, 64),
+            "cu_seqlens_k": ints(0, 1, tokens),
+            "scale": 1 / tokens,
+        },
         "rotary": rotation | {"x": packed["q"]},
         "append_kv": rotation | caches | packed | {"slots": rotation["positions"]},
         "varlen_attention": packed | lengths | {"max_seqlen_q": tokens, "scale": 1 / tokens},
@@ -94,6 +102,7 @@ BUDGETS = {
     "merge_attention": ((12, 36), (16, 38)),
     "merge_attention_backward": ((13, 45), None),
     "quantize_sequences": ((12, 30), None),
+    "latent_attention": ((12, 42), None),
     "rotary": ((12, 36), None),
     "append_kv": ((14, 62), None),
     "quantize": ((17, 30), None),

@@ -4,6 +4,7 @@ import torch
 
 import dualpath
 from dualpath import MXFP8, NVFP4, BlockFP8
+from dualpath.ops.latent_attention import samples as latent_samples
 from dualpath.ops.rotary import samples as rotary_samples
 from dualpath.runtime import settings
 
@@ -79,6 +80,12 @@ def _calls():
     for operand in "kv":
         given = {"x": _attention((128, 128))["q"], "operand": operand, "seqlens": _LENGTH}
         yield f"sequences {operand}", "quantize_sequences", given
+
+    given = latent_samples.typical(torch.device("cpu"))
+    yield "latent", "latent_attention", given
+    many = {name: given[name].repeat(1, 8, 1) for name in ("q_latent", "q_rope")}
+    small_pages = {name: given[name][:, :7] for name in ("latent", "k_rope")}
+    yield "latent gathered", "latent_attention", given | many | small_pages
 
     yield "rotary", "rotary", rotary_samples.typical(torch.device("cpu"))
     given = rotary_samples.typical_append(torch.device("cpu"))

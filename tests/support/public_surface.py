@@ -13,7 +13,14 @@ import torch
 import dualpath
 from dualpath import cli
 
-INTEGRATIONS = ("flash_attn", "flash_attn_3", "flash_attn_4", "torch_attention", "transformers")
+INTEGRATIONS = (
+    "flash_attn",
+    "flash_attn_3",
+    "flash_attn_4",
+    "flash_mla",
+    "torch_attention",
+    "transformers",
+)
 MODULES = ("dualpath", *(f"dualpath.integrations.{name}" for name in INTEGRATIONS))
 
 

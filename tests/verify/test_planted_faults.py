@@ -137,6 +137,11 @@ def wrong_page(call):
     return call._replace(page_table=table)
 
 
+def without_last_keys(call):
+    lengths = call.seqlens_k
+    return call if lengths is None else call._replace(seqlens_k=lengths - lengths // 32)
+
+
 def offsets_off_by_one(call):
     return call._replace(offsets=(call.offsets - 1).clamp(min=0))
 
@@ -242,6 +247,15 @@ CATALOGUE = {
         "lost tile": lost_output_tile("data"),
         "swapped scale": swapped_output("scales", -1),
         "stale tail": stale_tail("scales"),
+    },
+    "latent_attention": {
+        "wrong page": with_call(wrong_page),
+        "swapped rotary features": swapped("k_rope", -1),
+        "causal mask dropped": with_call(lambda call: call._replace(causal=False)),
+        "lost split": with_call(without_last_keys),
+        "stale tail": stale_tail("out"),
+        "stale LSE": stale_tail("lse"),
+        "output 5% too large": scaled("out"),
     },
     "rotary": ROTATION
     | {
