@@ -89,6 +89,7 @@ def run(arch: Architecture, call: LatentCall, outputs: LatentOutputs) -> None:
         ROWS=tiles.rows,
         SCANNED=16 if arch.family is CPU else 256,
         num_warps=4,
+        enable_fp_fusion=True,
     )
     table = call.page_table
     results = operand(outputs.out), optional(outputs.lse, *lse_strides(outputs.lse, False)[1:])
@@ -105,6 +106,7 @@ def run(arch: Architecture, call: LatentCall, outputs: LatentOutputs) -> None:
         SHAPE=shape,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
+        enable_fp_fusion=True,
     )
     runtime.launch(
         arch,
@@ -116,4 +118,5 @@ def run(arch: Architecture, call: LatentCall, outputs: LatentOutputs) -> None:
         int(call.out is None),
         SHAPE=shape,
         num_warps=4,
+        enable_fp_fusion=True,
     )
