@@ -222,11 +222,14 @@ class Leader:
             when(last, lambda: block.q_pipeline.consumer_release(q_count))
             self._mask(work, key)
 
-        queries = self.queries[None, None, None, 0]
-        keys = self.keys[None, None, None, block.key_pipeline.stage(count)]
+        def multiply(stage: int) -> None:
+            queries, keys = self.queries[None, None, None, 0], self.keys[None, None, None, stage]
+            wgmma.gemm(self.qk, scores, queries, keys, PANELS * PANEL, False)
+            warpgroup.wait_group(0)
+
         half.wait_keys(count)
-        wgmma.gemm(self.qk, scores, queries, keys, PANELS * PANEL, False)
-        warpgroup.wait_group(0)
+        # With a constant stage, the descriptors of these short wgmmas stay in uniform registers.
+        either(block.key_pipeline.stage(count) == 0, partial(multiply, 0), partial(multiply, 1))
         when(at_edge, handle_edge)
         softmax.row_scale.fill(1.0)
         softmax.update_row_max_by_integers(scores, scale_log2)
