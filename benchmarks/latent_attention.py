@@ -78,11 +78,12 @@ def first_call(job: tuple[str, Case]) -> None:
 
 
 def measure(ms: int) -> dict[str, Any]:
-    ceilings = timing.ceilings()
-    cases = {
-        name: {"floor": case.floor(ceilings)} | timing.device_times(functions(case), ms=ms)
-        for name, case in CASES.items()
-    }
+    ceilings, cases = timing.ceilings(), {}
+    for name, case in CASES.items():
+        calls = functions(case)
+        with dualpath.cross_check():
+            calls["cute"]()
+        cases[name] = {"floor": case.floor(ceilings)} | timing.device_times(calls, ms=ms)
     return {"ceilings": ceilings, "cases": cases}
 
 

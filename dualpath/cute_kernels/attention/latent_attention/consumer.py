@@ -25,7 +25,7 @@ from dualpath.cute_kernels.attention.latent_attention.block import (
 )
 from dualpath.cute_kernels.attention.latent_attention.config import TILE_KEYS, TILE_ROWS
 from dualpath.cute_kernels.attention.latent_attention.schedule import WHOLE, Work, for_each_work
-from dualpath.cute_kernels.common import mma, ptx, wgmma
+from dualpath.cute_kernels.common import elements, mma, ptx, wgmma
 from dualpath.cute_kernels.common.control import either, rarely, when
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide
@@ -126,8 +126,7 @@ class Half:
     def _store_output(
         self, work: Work, factors: Sequence[Float32], lses: Sequence[Float32]
     ) -> None:
-        args, lane = self.block.args, cute.arch.lane_idx()
-        dtype = element_type(self.block.config.dtype)
+        args, lane, dtype = self.block.args, cute.arch.lane_idx(), self.block.config.dtype
         for index, factor in enumerate(factors):
             live, row = _own_row(index) < work.rows, work.first_row + _own_row(index)
             token = divide(row, args.heads)
@@ -140,8 +139,7 @@ class Half:
             address = element_address(args.out, *place, 2) + Int64(2 * first)
             values = QUADS.values(self.acc, index)
             for i in range(0, len(values), 4):
-                scaled = [value * factor for value in values[i : i + 4]]
-                pairs = ptx.pack_pair(*scaled[:2], dtype), ptx.pack_pair(*scaled[2:], dtype)
+                pairs = elements.narrow([value * factor for value in values[i : i + 4]], dtype)
                 ptx.store_if(live, address + 8 * i, 8, mma.join_pairs(*pairs))
 
     def _store_partial(
