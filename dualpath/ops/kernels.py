@@ -26,7 +26,8 @@ OF_QUANTIZERS = {
     **dict.fromkeys((AMPERE, ADA), Evidence.PLAYED),
     **dict.fromkeys((BLACKWELL, BLACKWELL_RTX), Evidence.EMULATED),
 }
-_OF_TRITON = {**ON_HOPPER, **ON_WARP_MMA_GPUS, BLACKWELL: Evidence.PLAYED, AMD: Evidence.COMPILED}
+ON_NVIDIA_GPUS = {**ON_HOPPER, **ON_WARP_MMA_GPUS, BLACKWELL: Evidence.PLAYED}
+_OF_TRITON = {**ON_NVIDIA_GPUS, AMD: Evidence.COMPILED}
 
 
 def cute(name: str, launch: Any, evidence: Mapping[Family, Evidence], **fields: Any) -> Kernel:

@@ -138,6 +138,11 @@ class AttentionCall(NamedTuple):
         return self.q.dtype.itemsize == 1
 
     @property
+    def fp8_cache(self) -> bool:
+        """Whether the keys and values are FP8, under 16-bit queries."""
+        return self.k.dtype.itemsize == 1 and not self.fp8
+
+    @property
     def microscaled(self) -> bool:
         """Whether the operands are MXFP8."""
         return self.q_descale is not None and self.q_descale.dtype != torch.float32

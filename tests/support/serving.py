@@ -161,9 +161,11 @@ class Flavour(NamedTuple):
     dims: tuple[int, int]
     microscaled: bool = False
     page_size: int = 0
+    queries: torch.dtype | None = None  # If given, only the keys and values are FP8.
 
     def __str__(self):
         kind = "mx-" * self.microscaled + str(self.dtype).split(".")[1].removeprefix("float8_")
+        kind = f"{str(self.queries).split('.')[1]}-over-{kind}" if self.queries else kind
         return f"{kind}-{self.dims[0]}" + f"-pages-of-{self.page_size}" * bool(self.page_size)
 
     def case(self, q_lengths, k_lengths, heads=(8, 2), room=None):
@@ -185,12 +187,17 @@ class Flavour(NamedTuple):
             batch, descales, values = (in_mxfp8 if self.microscaled else in_fp8)(batch, self.dtype)
             given |= descales
         given |= dict(zip("qkv", batch.qkv, strict=True))
+        if self.queries:
+            values = Batch(*(x.to(self.queries) for x in values.qkv), *spans)
+            given |= {"q": values.q, "q_descale": None}
         given["sinks"] = torch.randn(heads[0], device=DEVICE)
         if self.page_size:
             given["k"], given["v"], pages = paged(batch, self.page_size, room and room[1])
             given["page_table"] = pages["page_table"]
             del given["cu_seqlens_k"]
-        return Case(given, values, fp8 and not self.microscaled, self.microscaled)
+        return Case(
+            given, values, fp8 and not self.microscaled and not self.queries, self.microscaled
+        )
 
 
 PLAIN = Flavour(torch.bfloat16, (128, 128))

@@ -56,10 +56,21 @@ def to_bfloat_pairs(word: Int32, e5m2: bool) -> list[Int32]:
     for half in ("low", "high"):
         split = "{ .reg .b16 low, high; mov.b32 {low, high}, $1;"
         convert = f"cvt.rn.f16x2.{'e5m2' if e5m2 else 'e4m3'}x2 $0, {half};"
-        halves = ptx.asm(Int32, f"{split} {convert} }}", word)
-        low, high = (ptx.reinterpret(x, Int32) for x in ptx.unpack_pair(halves, cutlass.Float16))
-        pairs.append(ptx.prmt(low, high, 0x7632))
+        pairs.append(_to_bfloats(ptx.asm(Int32, f"{split} {convert} }}", word)))
     return pairs
+
+
+def to_pairs(word: Int32, e5m2: bool, bfloat: bool) -> list[Int32]:
+    """Converts four bytes to two pairs of FP16 or BF16 values, exactly and on any GPU."""
+    if bfloat and target.traced().converts_fp8:
+        return to_bfloat_pairs(word, e5m2)
+    pairs = [pair_to_halves(half, e5m2) for half in (word, word >> 16)]
+    return [_to_bfloats(pair) for pair in pairs] if bfloat else pairs
+
+
+def _to_bfloats(halves: Int32) -> Int32:
+    low, high = (ptx.reinterpret(x, Int32) for x in ptx.unpack_pair(halves, cutlass.Float16))
+    return ptx.prmt(low, high, 0x7632)
 
 
 def _magnitude_code(value: Float32, e5m2: bool) -> Int32:

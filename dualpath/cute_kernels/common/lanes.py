@@ -39,6 +39,14 @@ def warp_scan(value: Int32, combine: Combine) -> Int32:
     return value
 
 
+def whole_warp_scan(value: Int32, carry: Int32, combine: Combine) -> Scan:
+    """As `block_scan`, over one warp."""
+    inclusive = combine(carry, warp_scan(value, combine))
+    previous = cute.arch.shuffle_sync_up(inclusive, 1, mask_and_clamp=0)
+    exclusive = ptx.select(cute.arch.lane_idx() > 0, previous, carry)
+    return Scan(exclusive, inclusive, cute.arch.shuffle_sync(inclusive, 31))
+
+
 @cute.jit
 def block_scan(
     value: Int32, carry: Int32, combine: cutlass.Constexpr, warp_totals: cute.Tensor

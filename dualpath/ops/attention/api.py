@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from dualpath.cute_kernels.attention.decode import launch as decode
 from dualpath.cute_kernels.attention.sm80 import launch as sm80
 from dualpath.cute_kernels.attention.sm90.forward import launch as sm90
 from dualpath.cute_kernels.attention.sm100 import launch as sm100
@@ -63,7 +64,8 @@ def varlen_attention(
     """Attention over sequences that lie one after another along the token axis.
 
     Args:
-        q, k, v: `(Tq, Hq, D)`, `(Tk, Hkv, D)` and `(Tk, Hkv, Dv)`, in FP16, BF16 or FP8.
+        q, k, v: `(Tq, Hq, D)`, `(Tk, Hkv, D)` and `(Tk, Hkv, Dv)`, in FP16, BF16 or FP8. `k` and
+            `v` may be FP8 under a 16-bit `q`, and then take `k_descale` and `v_descale` alone.
         cu_seqlens_q, cu_seqlens_k: `(B + 1,)` prefix sums, int32 or int64.
         seqlens_q, seqlens_k: `(B,)` lengths. Beside a prefix, the rows used in each of its slots.
             With neither given for the keys, they lie as the queries do.
@@ -171,6 +173,7 @@ _declare = functools.partial(
             "attention_sm100", sm100, kernels.ON_BLACKWELL, mma="tcgen05", workloads=WORKLOADS
         ),
         kernels.cute("attention_sm80", sm80, kernels.ON_WARP_MMA_GPUS, mma="mma.sync"),
+        kernels.cute("attention_decode", decode, kernels.ON_NVIDIA_GPUS, may_hang=False),
         kernels.triton("attention", triton.run),
         kernels.reference("attention", reference.run),
     ),

@@ -121,7 +121,7 @@ def _gathered(call: AttentionCall, parts: list[_Part], by_keys: bool) -> Block:
         return by_part(q_rows.new_zeros(shape, dtype=dtype), part_of) if wanted else None
 
     def operand(name: str) -> Tensor:
-        if call.page_table is None and not call.fp8:
+        if call.page_table is None and call.k.itemsize == 2:
             values = take(call, getattr(call, name), q_rows if name == "q" else k_rows)
         else:
             values = torch.cat([_read(call, name, part) for part in parts])

@@ -62,7 +62,7 @@ def backward(
     call: BackwardCall, validate_forward: Callable[[AttentionCall], AttentionCall]
 ) -> BackwardCall:
     forward = validate_forward(call.forward)
-    if forward.fp8 or forward.page_table is not None:
+    if forward.k.itemsize == 1 or forward.page_table is not None:
         raise TypeError("FP8 and paged attention have no backward pass")
     if forward.dropout and forward.rng_state is None:
         raise ValueError("rng_state is missing; with dropout, backward needs the forward pass's")
@@ -142,7 +142,7 @@ def _dropout(call: AttentionCall) -> float:
         return 0.0
     if not 0 < dropout <= 1:
         raise ValueError(f"dropout is {dropout}; it must be from 0 to 1")
-    if call.fp8 or call.page_table is not None:
+    if call.k.itemsize == 1 or call.page_table is not None:
         raise ValueError(f"dropout is {dropout}, but FP8 and paged attention are not for training")
     return dropout
 
@@ -150,9 +150,9 @@ def _dropout(call: AttentionCall) -> float:
 def _check_operands(call: AttentionCall, q_axes: tuple[str, ...], k_axes: tuple[str, ...]) -> None:
     q, k, v = call.q, call.k, call.v
     check_tensor("q", q, _OPERAND_DTYPES, None, "q")
-    device, dtypes = q.device, (q.dtype,)
-    check_tensor("k", k, dtypes, device, "q")
-    check_tensor("v", v, dtypes, device, "q")
+    fp8_cache = q.itemsize == 2 and isinstance(k, Tensor) and k.dtype in FP8_DTYPES
+    check_tensor("k", k, (k.dtype if fp8_cache else q.dtype,), q.device, "q")
+    check_tensor("v", v, (k.dtype,), q.device, "k" if fp8_cache else "q")
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     for name, shape, axes in (
         ("q", q_shape, q_axes),

@@ -18,7 +18,7 @@ def check(call: AttentionCall) -> None:
     (_check_fp8 if call.fp8 else _check_16_bits)(call)
     if call.page_table is not None:
         _check_pages(call, call.page_table)
-    elif not call.fp8:
+    elif call.k.itemsize != 1:
         return
     for name in ("q", "k", "v", "sinks", *DESCALES, "out_scale"):
         if needs_gradient(getattr(call, name)):
@@ -34,7 +34,12 @@ def needs_gradient(tensor: Tensor | None) -> bool:
 
 def _check_16_bits(call: AttentionCall) -> None:
     dtype = call.q.dtype
-    for name in (*DESCALES, "out_scale", "return_amax"):
+    for name in DESCALES[1:] if call.fp8_cache else ():
+        if getattr(call, name) is None:
+            raise ValueError(f"{name} is missing; a {call.k.dtype} cache needs both its descales")
+        check_tensor(name, getattr(call, name), (torch.float32,), call.device, "the LSE")
+        _check_descale(call, name)
+    for name in (*DESCALES[: 1 if call.fp8_cache else 3], "out_scale", "return_amax"):
         if getattr(call, name) is not None and getattr(call, name) is not False:
             raise ValueError(f"{name} was given, but q is {dtype}; it is only for FP8 inputs")
     if call.result_dtype != dtype:

@@ -78,7 +78,7 @@ def _step(
             k_tile, inputs.k_scales, first + columns, present, SHAPE
         )
     else:
-        k_tile = serving.decode_chunks(k_tile, SHAPE)
+        k_tile = serving.decode_chunks(k_tile, inputs.q_tile.front.dtype, SHAPE)
     scores = operands.scores_of(inputs.q_tile, k_tile, SHAPE)
     position = mask.Position(work.sequence, work.head, work.token, first)
     scores, scale, _ = mask.modify_scores(
@@ -95,7 +95,7 @@ def _step(
     if SHAPE.microscaled:
         v_tile = microscaling.decode_values(v_tile, inputs.v_scales, first, end, SHAPE)
     else:
-        v_tile = serving.decode(v_tile, SHAPE)
+        v_tile = serving.decode(v_tile, SHAPE).to(inputs.q_tile.front.dtype)
     acc = tl.dot(p.to(v_tile.dtype), v_tile, state.acc * rescale[:, None])
     return softmax.State(acc, row_max, row_sum)
 
@@ -214,7 +214,8 @@ def attention_forward(
     outputs = Outputs(out, lse, write_lse)
     buffer = split_kv.SlotBuffer(partials, metadata.slot_counters(workspace, batch), slots)
     if SHAPE.exponent_bits:
-        q_descales = serving.Descales(q_descale, q_row, q_column, q_byte)
+        if not SHAPE.fp8_cache:
+            q_descales = serving.Descales(q_descale, q_row, q_column, q_byte)
         k_descales = serving.Descales(k_descale, k_row, k_column, k_byte)
         v_descales = serving.Descales(v_descale, v_row, v_column, v_byte)
     MERGED_ROWS: tl.constexpr = SHAPE.rows // split_kv.MERGE_STEPS
@@ -242,8 +243,9 @@ def attention_forward(
                     own_table, table_column, last_page, page_size, page_factor, page_shift
                 )
             if SHAPE.descaled:
-                q_tile = serving.decode_chunks(q_tile, SHAPE)
-                qk_scale *= serving.load_descale(q_descales, work.sequence, work.kv_head)
+                if not SHAPE.fp8_cache:
+                    q_tile = serving.decode_chunks(q_tile, tl.float16, SHAPE)
+                    qk_scale *= serving.load_descale(q_descales, work.sequence, work.kv_head)
                 qk_scale *= serving.load_descale(k_descales, work.sequence, work.kv_head)
                 v_factor = serving.load_descale(v_descales, work.sequence, work.kv_head)
             if SHAPE.microscaled:

@@ -47,7 +47,8 @@ class Shape(NamedTuple):
     scale_first: bool  # The maximum of unscaled scores serves only if the scale is positive.
     paged: bool
     page_per_tile: bool  # No tile of columns crosses from one page to the next.
-    exponent_bits: int  # FP8 inputs have this many. It is 0 for 16-bit inputs.
+    exponent_bits: int  # FP8 keys and values have this many. It is 0 for 16-bit ones.
+    fp8_cache: bool  # The queries have 16 bits all the same.
     descaled: bool  # FP8 inputs have FP32 descales.
     microscaled: bool  # FP8 inputs have MXFP8 scales.
     out_exponent_bits: int
@@ -215,10 +216,10 @@ def launch(
     rows_q, (rows_k, kv_heads, _) = call.q.shape[-3], call.v.shape[-3:]
     head_dim, head_dim_v = call.head_dims
     operands = [(x.view(torch.uint8) if x.itemsize == 1 else x, dense_strides(x)) for x in tensors]
-    tiles, unit = work.tiles, 16 // call.q.itemsize
+    tiles, unit = work.tiles, 16 // call.k.itemsize
     if any(stride % unit for _, strides in operands for stride in strides[:3]):
         unit = 1
-    exponent_bits, microscaled = _EXPONENT_BITS.get(call.q.dtype, 0), call.microscaled
+    exponent_bits, microscaled = _EXPONENT_BITS.get(call.k.dtype, 0), call.microscaled
     paged = call.page_table is not None
     page_per_tile = paged and call.page_size % tiles.columns == 0
     page_per_tile = page_per_tile and call.left == UNBOUNDED and call.key_ranges is None
@@ -263,6 +264,7 @@ def launch(
             paged=paged,
             page_per_tile=page_per_tile,
             exponent_bits=exponent_bits,
+            fp8_cache=call.fp8_cache,
             descaled=descaled,
             microscaled=microscaled,
             out_exponent_bits=_EXPONENT_BITS.get(tensors[-1].dtype, 0),

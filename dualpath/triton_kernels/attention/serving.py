@@ -52,8 +52,9 @@ def decode(tile: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decode_chunks(tile: HeadChunks, SHAPE: tl.constexpr) -> HeadChunks:
-    return HeadChunks(decode(tile.front, SHAPE), decode(tile.tail, SHAPE))
+def decode_chunks(tile: HeadChunks, dtype: tl.constexpr, SHAPE: tl.constexpr) -> HeadChunks:
+    """BF16 too holds every FP8 value."""
+    return HeadChunks(decode(tile.front, SHAPE).to(dtype), decode(tile.tail, SHAPE).to(dtype))
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 import torch
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 from torch import Tensor
 
 from dualpath.cute_kernels.common import ptx
@@ -267,6 +267,17 @@ def load_integer(vector: Vector, index: Int32) -> Int64:
     else:
         value = Int64(_element(vector, index, Int32))
     return value
+
+
+def load_integer_if(condition: Boolean, vector: Vector, index: Int32) -> Int64:
+    """Returns 0 otherwise. It has no branch, so the latencies of several such loads overlap."""
+    wide = vector.dtype == _DTYPE_CODES[torch.int64]
+    address = vector.address + Int64(index) * vector.stride * Int64(ptx.select(wide, Int32(8), 4))
+    (low,), (high,) = (
+        ptx.load_if(condition, address, 4),
+        ptx.load_if(condition & wide, address + 4, 4),
+    )
+    return Int64(ptx.select(wide, high, low >> 31)) << 32 | Int64(low) & 0xFFFFFFFF
 
 
 @cute.jit

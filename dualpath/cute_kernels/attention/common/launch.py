@@ -17,7 +17,9 @@ from dualpath.specs.buffers import round_up
 _MAX_STRIDE = (1 << 36) - 1
 
 
-def operand_objections(call: AttentionCall) -> list[str]:
+def operand_objections(call: AttentionCall, widens_cache: bool = False) -> list[str]:
+    if call.fp8_cache and not widens_cache:
+        return ["it takes no FP8 cache under 16-bit queries"]
     reasons = []
     for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v), ("out", call.out)):
         if tensor is not None:
@@ -25,7 +27,7 @@ def operand_objections(call: AttentionCall) -> list[str]:
     if call.microscaled:
         reasons += _scale_objections(call)
     # With per-tensor FP8 the kernel looks at the sign, since a descale may have any.
-    if (not call.fp8 or call.microscaled) and call.softmax_scale < 1e-30 and not call.cap:
+    if (call.k.itemsize == 2 or call.microscaled) and call.softmax_scale < 1e-30 and not call.cap:
         reasons.append(f"scale is {call.scale}; it needs a positive one")
     return reasons
 

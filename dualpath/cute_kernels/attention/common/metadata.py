@@ -1,7 +1,8 @@
 """The one-block setup kernel, which clamps lengths, sorts sequences and counts work tiles."""
 
+import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
@@ -9,12 +10,11 @@ from cutlass import Float32, Int32, Int64, cute
 from dualpath.cute_kernels.attention.common import mask
 from dualpath.cute_kernels.attention.common.arguments import (
     Arguments,
-    Lengths,
     Problem,
     Splitting,
-    load_integer,
 )
 from dualpath.cute_kernels.attention.common.packing import Packing
+from dualpath.cute_kernels.attention.common.spans import keys_seen, locate_sequence, read_lengths
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import clamp
 from dualpath.cute_kernels.common.lanes import block_scan
@@ -27,14 +27,6 @@ _WARPS = THREADS // 32
 # A sequence's cost is its work tiles times its keys. Keys count in steps of `_COST_KEYS`, and sums
 # saturate, so that costs fit 32 bits.
 _COST_KEYS, _MAX_COST = 64, 1 << 29
-
-
-class GivenLengths(NamedTuple):
-    """What the caller gave for one sequence, with each value clamped to the buffer."""
-
-    origin: Int32  # The first row of the first sequence.
-    end: Int32  # Where `cu_seqlens` starts the next sequence.
-    length: Int32
 
 
 @dataclass(frozen=True)
@@ -68,54 +60,6 @@ def _add(a: Int32, b: Int32) -> Int32:
 
 def _add_costs(a: Int32, b: Int32) -> Int32:
     return cutlass.min(a + b, _MAX_COST)
-
-
-@cute.jit
-def _read_lengths(side: Lengths, problem: Problem, sequence: Int32) -> GivenLengths:
-    first, end, length = Int64(0), Int64(0), Int64(0)
-    if sequence < problem.batch:
-        length = Int64(side.rows)
-        if side.seqlens.address != 0:
-            length = load_integer(side.seqlens, sequence)
-    if side.cu_seqlens.address != 0:
-        first = load_integer(side.cu_seqlens, 0)
-        end = load_integer(side.cu_seqlens, cutlass.min(sequence + 1, problem.batch))
-        if problem.rebase != 0:
-            end -= first
-            first = Int64(0)
-    return GivenLengths(*(clamp(value, side.rows) for value in (first, end, length)))
-
-
-def _locate_sequence(
-    side: Lengths,
-    problem: Problem,
-    sequence: Int32,
-    given: GivenLengths,
-    carry: Int32,
-    warp_totals: cute.Tensor,
-) -> tuple[Int32, Int32, Int32]:
-    """Returns a sequence's start and length, and the carry for the next scan.
-
-    `cu_seqlens` is replaced by its running maximum, so that sequences never overlap.
-    """
-    has_prefix = side.cu_seqlens.address != 0
-
-    def combine(a: Int32, b: Int32) -> Int32:
-        return ptx.select(has_prefix, cutlass.max(a, b), cutlass.min(a + b, side.rows))
-
-    value = ptx.select(has_prefix, given.end, given.length)
-    start, end, carry = block_scan(value, cutlass.max(carry, given.origin), combine, warp_totals)
-    dense = problem.dense != 0
-    return (
-        ptx.select(dense, sequence * side.rows, start),
-        ptx.select(dense, given.length, cutlass.min(given.length, end - start)),
-        carry,
-    )
-
-
-def _keys_seen(problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
-    diagonal = mask.diagonal(problem, 0, q_length, k_length)
-    return mask.key_range(problem, diagonal, q_length, k_length).keys
 
 
 def _bucket(problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
@@ -219,19 +163,20 @@ class SetupKernel:
     ) -> Int32:
         """Writes every sequence's span, and returns the cost of this thread's sequences."""
         problem, thread, cost = args.problem, cute.arch.thread_idx()[0], Int32(0)
+        scan = functools.partial(block_scan, warp_totals=warp_totals)
         q_carry, k_carry, live_rows, live_keys = Int32(0), Int32(0), Int32(0), Int32(0)
         for base in cutlass.range(0, problem.batch, THREADS, unroll=1):
             sequence = base + thread
             # Both sides are read before either scan, so that their latencies overlap.
-            q_given = _read_lengths(args.queries, problem, sequence)
-            k_given = _read_lengths(args.keys, problem, sequence)
-            q_start, q_length, q_carry = _locate_sequence(
-                args.queries, problem, sequence, q_given, q_carry, warp_totals
+            q_given = read_lengths(args.queries, problem, sequence)
+            k_given = read_lengths(args.keys, problem, sequence)
+            q_start, q_length, q_carry = locate_sequence(
+                args.queries, problem, sequence, q_given, q_carry, scan
             )
             k_start, k_length = Int32(0), k_given.length
             if cutlass.const_expr(not self.paged):
-                k_start, k_length, k_carry = _locate_sequence(
-                    args.keys, problem, sequence, k_given, k_carry, warp_totals
+                k_start, k_length, k_carry = locate_sequence(
+                    args.keys, problem, sequence, k_given, k_carry, scan
                 )
             if sequence < problem.batch:
                 span = metadata.span(sequence)
@@ -256,7 +201,7 @@ class SetupKernel:
         return self.packing.work_tiles(problem, q_length, heads)
 
     def _cost(self, problem: Problem, q_length: Int32, k_length: Int32) -> Int32:
-        steps = cute.ceil_div(_keys_seen(problem, q_length, k_length), _COST_KEYS)
+        steps = cute.ceil_div(keys_seen(problem, q_length, k_length), _COST_KEYS)
         return clamp(Int64(self._work_tiles(problem, q_length, k_length)) * Int64(steps), _MAX_COST)
 
     @cute.jit
@@ -307,9 +252,7 @@ class SetupKernel:
             q_length, k_length = span[layout.Q_LENGTH], span[layout.K_LENGTH]
             counted = ptx.select(deterministic, self._cost(problem, q_length, k_length), batch_cost)
             cost_per_block = clamp(Int64(counted) * _COST_KEYS // Int64(args.blocks), _MAX_COST)
-            splits = _keys_seen(problem, q_length, k_length) // cutlass.max(
-                cost_per_block, shortest
-            )
+            splits = keys_seen(problem, q_length, k_length) // cutlass.max(cost_per_block, shortest)
             splits = cutlass.min(splits, layout.MOST_SPLITS)
             heads = self.packing.choose(problem, q_length, k_length)
             few_rows = q_length <= self.split_rows // heads

@@ -7,7 +7,12 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from dualpath.cute_kernels.attention.common import mask
-from dualpath.cute_kernels.attention.common.arguments import Arguments, Scaling, descale_address
+from dualpath.cute_kernels.attention.common.arguments import (
+    Arguments,
+    Descale,
+    Scaling,
+    descale_address,
+)
 from dualpath.cute_kernels.attention.common.metadata import Metadata
 from dualpath.cute_kernels.attention.common.packing import Packing
 from dualpath.cute_kernels.common import ptx
@@ -133,6 +138,7 @@ class TileScheduler:
     descales: Scaling | None  # Present only if they are per tensor or per head.
     microscaled: bool
     features: Features
+    has_q_descale: bool = True
 
     @cute.jit
     def describe(self, sequence: Int32, work_tiles_after: Int32) -> WorkTile:
@@ -150,18 +156,23 @@ class TileScheduler:
         problem, packing = self.args.problem, self.packing
         q_length, k_length = span[layout.Q_LENGTH], span[layout.K_LENGTH]
         heads = packing.choose(problem, q_length, k_length)
-        tiles, tile_tokens = packing.tiles(q_length, heads), packing.tokens(heads)
+        tiles = packing.tiles(q_length, heads)
         group = divide(problem.heads_q, problem.heads_kv)
         all_packs = packing.packs(problem.heads_q, heads)
 
         kv_heads = cutlass.min(divide(self.keys_in_cache, k_length + 1), problem.heads_kv)
         section_packs = cutlass.max(kv_heads, 1) * packing.packs(group, heads)
         tile, pack = tile_and_pack(work_tiles_after, tiles, section_packs, all_packs)
-        head = pack * heads
-        kv_head = divide(head, group)
+        return self.work_tile(sequence, span, heads, tile * packing.tokens(heads), pack * heads)
 
-        token = tile * tile_tokens
-        tokens = cutlass.min(q_length - token, tile_tokens)
+    def work_tile(
+        self, sequence: Int32, span: Any, heads: Any, token: Int32, head: Int32
+    ) -> WorkTile:
+        """Returns the work tile that starts at this token and query head, with all its keys."""
+        problem, packing = self.args.problem, self.packing
+        q_length, k_length = span[layout.Q_LENGTH], span[layout.K_LENGTH]
+        kv_head = divide(head, divide(problem.heads_q, problem.heads_kv))
+        tokens = cutlass.min(q_length - token, packing.tokens(heads))
         diagonal = mask.diagonal(problem, token, q_length, k_length)
         first_key, keys = mask.key_range(problem, diagonal, tokens, k_length)
         entry, shared = problem.dense * sequence, mask.Bounds(Int32(0), Int32(0))
@@ -205,20 +216,23 @@ class TileScheduler:
         return self.features.dropout or self.features.key_ranges
 
     def _split(self, whole: WorkTile, splits_after: Int32, later_splits: Int32) -> WorkTile:
-        """Returns one KV split of `whole`, with an even share of its key tiles.
+        """Returns one KV split of `whole`.
 
         `splits_after` counts through the sequence, and `later_splits` only within `whole`.
         """
-        index, tiles = whole.splits - 1 - later_splits, cute.ceil_div(whole.keys, self.tile_keys)
-        begin, end = (divide(tiles * i, whole.splits) * self.tile_keys for i in (index, index + 1))
+        index = whole.splits - 1 - later_splits
         all_splits = self.packing.packs(self.args.problem.heads_q, whole.heads) * whole.splits
         split = whole.split + all_splits - 1 - splits_after
+        return self.share(whole, index)._replace(split=split, first_split=split - index)
+
+    def share(self, whole: WorkTile, index: Int32) -> WorkTile:
+        """Returns `whole` with only its `index`th even share of key tiles."""
+        tiles = cute.ceil_div(whole.keys, self.tile_keys)
+        begin, end = (divide(tiles * i, whole.splits) * self.tile_keys for i in (index, index + 1))
         return whole._replace(
             keys=cutlass.min(end, whole.keys) - begin,
             diagonal=whole.diagonal - begin,
             k_row=whole.k_row + begin,
-            split=split,
-            first_split=split - index,
             k_scale_row=whole.k_scale_row + begin * self.microscaled,
             k_position=whole.k_position + begin * self._needs_key_position,
         )
@@ -230,11 +244,14 @@ class TileScheduler:
         """The descales of a sequence without keys may be NaN, so they are not read."""
         if self.descales is None:
             return Int32(0), Int32(0)
-        q, k, v = (
-            ptx.load_if(keys > 0, descale_address(descale, sequence, kv_head), 4)[0]
-            for descale in (self.descales.q, self.descales.k, self.descales.v)
-        )
-        return ptx.reinterpret(ptx.reinterpret(q, Float32) * ptx.reinterpret(k, Float32), Int32), v
+
+        def load(descale: Descale) -> Float32:
+            (word,) = ptx.load_if(keys > 0, descale_address(descale, sequence, kv_head), 4)
+            return ptx.reinterpret(word, Float32)
+
+        q = load(self.descales.q) if self.has_q_descale else 1.0
+        k, v = load(self.descales.k), load(self.descales.v)
+        return ptx.reinterpret(k * q, Int32), ptx.reinterpret(v, Int32)
 
 
 @dataclass(frozen=True)

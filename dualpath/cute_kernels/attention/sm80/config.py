@@ -43,6 +43,15 @@ class ForwardConfig:
         return self.dtype.itemsize == 1
 
     @property
+    def kv_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    @property
+    def loading_warps(self) -> int:
+        """How many warps share a tile of keys."""
+        return self.warps
+
+    @property
     def tile_rows(self) -> int:
         return self.warps * self.m_tiles * MMA_ROWS
 
@@ -52,11 +61,11 @@ class ForwardConfig:
 
     @property
     def panels(self) -> int:
-        return -(-self.head_dim * self.dtype.itemsize // PANEL_BYTES)
+        return -(-self.head_dim * self.kv_dtype.itemsize // PANEL_BYTES)
 
     @property
     def panels_v(self) -> int:
-        return -(-self.head_dim_v * self.dtype.itemsize // PANEL_BYTES)
+        return -(-self.head_dim_v * self.kv_dtype.itemsize // PANEL_BYTES)
 
     @property
     def query_bytes(self) -> int:

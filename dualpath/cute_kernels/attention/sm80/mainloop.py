@@ -55,7 +55,7 @@ class Warp:
         """The first key tile must be loading already. This syncs the block at least once."""
         tile_keys = self.config.tile_keys
         self.queries.distribute(work)
-        self._reset()
+        self.reset()
         begin, end = self._visible_key_tiles(work)
         for key in cutlass.range(0, begin, tile_keys, unroll=1):
             self._step(work, key, False)
@@ -73,7 +73,7 @@ class Warp:
         for m_tile in self.m_tiles:
             m_tile.finish(work)
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         for m_tile in self.m_tiles:
             m_tile.reset()
 
@@ -96,17 +96,17 @@ class Warp:
         self._sync()
         self.values.start_load(work, key)
         if visible:
-            self._gemm_qk()
+            self.gemm_qk()
         self._sync()
         self.keys.start_load(work, key + self.config.tile_keys)
         if visible:
-            self._softmax(work, key)
+            self.softmax(work, key)
             if self.config.fp8:
                 self._gemm_pv_fp8()
             else:
-                self._gemm_pv()
+                self.gemm_pv()
 
-    def _gemm_qk(self) -> None:
+    def gemm_qk(self) -> None:
         config, dtype = self.config, self.config.dtype
         for m_tile in self.m_tiles:
             m_tile.scores.fill(0.0)
@@ -123,7 +123,7 @@ class Warp:
                             b, acc = words[2 * half : 2 * half + 2], _n_tile(m_tile.scores, i)
                             _set_n_tile(m_tile.scores, i, mma_sync(a[half], b, acc, dtype, dtype))
 
-    def _softmax(self, work: WorkTile, key: Int32) -> None:
+    def softmax(self, work: WorkTile, key: Int32) -> None:
         """Every branch precedes the exponentials, so they can interleave with the PV GEMM."""
         config, args, score_mod, m_tiles = self.config, self.args, self.score_mod, self.m_tiles
 
@@ -158,13 +158,13 @@ class Warp:
         for m_tile, tile in located:
             score_mod.to_probs(m_tile.scores, tile, m_tile.softmax, volatile=False)
 
-    def _gemm_pv(self) -> None:
+    def gemm_pv(self) -> None:
         config, dtype = self.config, self.config.dtype
         for step in range(config.tile_keys // 16):
             probs = [m_tile.probs(step) for m_tile in self.m_tiles]
-            for pair in range(0, config.head_dim_v // 8, 2):
-                words = self.values.read_values(16 * step, 16 * pair)
-                for i, b in enumerate((words[:2], words[2:]), pair):
+            for feature in range(0, config.head_dim_v, 32 // config.kv_dtype.itemsize):
+                operands = self.values.read_value_operands(16 * step, feature)
+                for i, b in enumerate(operands, feature // 8):
                     for m_tile, a in zip(self.m_tiles, probs, strict=True):
                         acc = mma_sync(a, b, _n_tile(m_tile.acc_o, i), dtype, dtype)
                         _set_n_tile(m_tile.acc_o, i, acc)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
+import torch
 from cutlass import Int32, Int64, Uint32, cute
 
 from dualpath.cute_kernels.attention.common.arguments import (
@@ -25,7 +26,7 @@ from dualpath.cute_kernels.attention.sm80.config import (
     PANEL_BYTES,
     ForwardConfig,
 )
-from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common import fp8, ptx
 
 _CHUNK = 16  # Bytes per `cp.async`.
 _ROW_THREADS = PANEL_BYTES // _CHUNK
@@ -67,9 +68,10 @@ class KVTile:
     def start_load(self, work: WorkTile, key: Int32) -> None:
         """Rows past the work tile's keys and features past the head size become zeros."""
         config, thread = self.config, Uint32(cute.arch.thread_idx()[0])
-        size, rows_at_once = config.dtype.itemsize, self._rows_at_once
+        if config.loading_warps == 1:
+            thread = Uint32(cute.arch.lane_idx())
+        size, rows_at_once = config.kv_dtype.itemsize, self._rows_at_once
         row, chunk = Int32(thread // _ROW_THREADS), Int32(thread % _ROW_THREADS)
-        target = self._address(row, chunk)
         in_head = (self.panels - 1) * PANEL_BYTES + _CHUNK * chunk < self.features * size
         pages = self._pages(work, key, row) if config.paged else None
         first = element_address(self.source, work.entry, work.k_row + row, work.kv_head, size)
@@ -82,17 +84,25 @@ class KVTile:
                 in_page = row_in_page(self.table, work.k_row + key + step + row)
                 address = element_address(self.source, page, in_page, work.kv_head, size)
                 address += Int64(_CHUNK * chunk)
+            # The swizzle repeats every eight rows.
+            target = self._address(row + step % 8, chunk)
             live = step < work.keys - key - row
             for panel in range(self.panels):
                 ptx.cp_async_if(
                     live & in_head if panel == self.panels - 1 else live,
-                    target + self._offset(panel, step),
+                    target + self._offset(panel, step - step % 8),
                     address + panel * PANEL_BYTES,
                 )
 
     def read_keys(self, first_key: int, feature_block: int) -> list[Int32]:
         """Returns the B operands of two MMAs, for 8 keys and one feature block."""
         lane = cute.arch.lane_idx()
+        if self.widens:
+            address = (
+                self._address(lane // 4, lane % 4 // 2) + lane % 2 * 8 ^ feature_block % 4 * 32
+            )
+            words = ptx.load_shared(address + self._offset(feature_block // 4, first_key), 8)
+            return [pair for word in words for pair in self._widened(word)]
         address = self._address(lane // 4, lane % 4) ^ (feature_block % 2 * FEATURE_BLOCK_BYTES)
         return ptx.load_shared(address + self._offset(feature_block // 2, first_key), _CHUNK)
 
@@ -103,9 +113,33 @@ class KVTile:
         offset = self._offset(byte // PANEL_BYTES, first_key)
         return ptx.ldmatrix(address + offset, transposed=True)
 
+    def read_value_operands(self, first_key: int, first_feature: int) -> list[list[Int32]]:
+        """Returns 16-bit B operands for 16 keys, each of 8 features.
+
+        Of an FP8 cache's features, every 16 come as 8 even ones and then 8 odd ones.
+        """
+        if not self.widens:
+            words = self.read_values(first_key, 2 * first_feature)
+            return [words[:2], words[2:]]
+        # A transposed word has two features of two keys.
+        words = self.read_values(first_key, first_feature)
+        pairs = [self._widened(ptx.prmt(word, word, 0x3120)) for word in words]
+        return [[pairs[i][odd], pairs[i + 1][odd]] for i in (0, 2) for odd in range(2)]
+
+    @property
+    def widens(self) -> bool:
+        return self.config.kv_dtype != self.config.dtype
+
+    def _widened(self, word: Int32) -> list[Int32]:
+        e5m2, bfloat = (
+            self.config.kv_dtype == torch.float8_e5m2,
+            self.config.dtype == torch.bfloat16,
+        )
+        return fp8.to_pairs(word, e5m2, bfloat)
+
     def _address(self, row: Int32, chunk: Int32) -> Int32:
         """Swizzles so that eight lanes can read a chunk of eight values, or four of two keys."""
-        swizzle = row & 7 if self.values else (row & 1) << 2
+        swizzle = row & 7 if self.values else (row & 3) << 1 if self.widens else (row & 1) << 2
         return self.base + row * PANEL_BYTES + (chunk ^ swizzle) * _CHUNK
 
     def _offset(self, panel: int, row: int) -> int:
@@ -119,7 +153,7 @@ class KVTile:
 
     @property
     def _rows_at_once(self) -> int:
-        return 32 * self.config.warps // _ROW_THREADS
+        return 32 * self.config.loading_warps // _ROW_THREADS
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Attention for sequences with few queries, on every NVIDIA GPU."""

@@ -1,0 +1,71 @@
+"""Which attention calls the decode kernel takes, and its launch. It imports the DSL lazily."""
+
+import torch
+
+from dualpath.cute_kernels.attention.common.launch import operand_objections
+from dualpath.cute_kernels.attention.decode import config as configs
+from dualpath.cute_kernels.attention.sm80.config import LARGEST_HEAD_DIM, MMA_ROWS
+from dualpath.cute_kernels.jit import launcher
+from dualpath.cute_kernels.jit.cache import Build
+from dualpath.cute_kernels.jit.support import build_objections, nvidia_objections
+from dualpath.cute_kernels.jit.target import target_of
+from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.tracing import inlined, maximum
+from dualpath.specs.attention import AttentionCall, AttentionOutputs, total_rows
+
+MODULE = "dualpath.cute_kernels.attention.decode.kernel"
+
+_MOST_QUERIES = 8
+
+
+def objections(arch: Architecture, call: AttentionCall) -> list[str]:
+    if not call.fp8_cache:
+        return ["it is for 16-bit queries over an FP8 cache"]
+    if reasons := nvidia_objections(arch):
+        return reasons
+    if call.deterministic:
+        return ["its splits depend on the whole batch, which deterministic=True rules out"]
+    head_dim = max(call.head_dims)
+    if head_dim > LARGEST_HEAD_DIM:
+        return [f"head size is {head_dim}; it takes up to {LARGEST_HEAD_DIM}"]
+    reasons = operand_objections(call, widens_cache=True)
+    return reasons or build_objections(lambda: build(arch, call))
+
+
+def slower(call: AttentionCall) -> str | None:
+    if total_rows(call.q) <= _MOST_QUERIES * call.batch:
+        return None
+    return f"Triton has taller tiles, for more than {_MOST_QUERIES} queries a sequence"
+
+
+def build(arch: Architecture, call: AttentionCall) -> Build:
+    many_rows = maximum(total_rows(call.q) // maximum(call.batch, 1), 1) * call.group > MMA_ROWS
+    config = configs.choose(
+        *(call.q.dtype, call.k.dtype, *call.head_dims, call.group, call.cap > 0),
+        *(call.page_table is not None, call.features, many_rows, arch.family.shared_bytes),
+    )
+    return Build(MODULE, config, target_of(arch))
+
+
+@inlined
+def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> None:
+    from dualpath.cute_kernels.attention.common.arguments import arguments_of, serving_of
+    from dualpath.cute_kernels.attention.decode.schedule import Grids
+
+    if outputs.out.numel() == 0:
+        return
+    chosen, resident = build(arch, call), arch.multiprocessors
+    config, rows = chosen.config, total_rows(call.q)
+    tokens, packs = config.tile_rows // config.wide_heads, call.q.shape[-2] // config.wide_heads
+    work_tiles = maximum((rows + call.batch * (tokens - 1)) // tokens * packs, 1)
+    most_splits = work_tiles + resident
+    words = most_splits * config.tile_rows * config.row_words
+    partials = call.q.new_empty((words,), dtype=torch.float32)
+    expected_splits = resident // work_tiles
+    grids = Grids(
+        # Spare blocks would have to wait for a multiprocessor, only to find no work.
+        blocks=resident if work_tiles <= resident else most_splits,
+        split_lane_bits=0 if expected_splits <= 8 else 2 if expected_splits <= 32 else 4,
+    )
+    arguments = arguments_of(call, outputs.out, outputs.lse, partials, resident)
+    launcher.launch(chosen, call.device, arguments, serving_of(call, None, 0, 0), grids)
