@@ -96,6 +96,12 @@ def split_attention(flavour, heads):
         flavour.case([30 // heads[0], 20 // heads[0]], [1030, 1030], heads).check("cute")
 
 
+def decode(flavour, heads, queries):
+    """One sequence has several splits and wraps around the stages. Others lack queries or keys."""
+    case = flavour.case([queries, 0, 1, queries], [2100, 9, 0, 70], heads, room=(queries, 2100))
+    case.check("cute", causal=True)
+
+
 def many_sequences():
     """The setup kernel takes them in several rounds, and both of its queues have work."""
     empty = [0] * 520
@@ -196,6 +202,7 @@ def _attention(gpus, flavour, heads=(2, 1)):
 
 
 _SMALL = Flavour(BF16, (64, 64))
+_FP8_CACHE = Flavour(E4M3, (64, 64), page_size=16, queries=BF16)
 _FEW, _MANY = [5, 0, 17, 30, 9, 20], [40, 0, 270, 90]
 _ALTERNATING = [250, 9, 130, 3, 250, 1, 9, 250]
 _EVERY_WIDTH = [250, 0, 20, 200, 50, 180, 90, 150, 110, 3]  # Hopper has a loop for each.
@@ -213,6 +220,8 @@ CASES = {
     **_attention([100], Flavour(FP16, (256, 256)), heads=(4, 1)),
     **_attention([100], serving.MXFP8, heads=(4, 1)),
     **_attention([103], serving.FP8, heads=(4, 1)),
+    **_on((90, 120), "decode", decode, _SMALL, (4, 1), 1, multiprocessors=3),
+    **_on((80, 90, 100), "decode fp8 cache", decode, _FP8_CACHE, (6, 1), 5, multiprocessors=3),
     **_on([90], "many sequences", many_sequences, multiprocessors=4),
     **_on([90], "attention backward 64", attention_backward, (64, 64)),
     **_on(

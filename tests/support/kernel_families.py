@@ -72,6 +72,9 @@ def _calls():
     for name, given in {
         "paged": _paged(_attention((128, 128), FP16)) | {"softcap": 30.0},
         "fp8 128": _paged(_fp8(128)) | fp8_out | {"return_amax": True},
+        "decode": _attention((128, 128)) | {"seqlens_q": torch.tensor([8, 8])},
+        "decode fp8 cache": _paged(_fp8(128))
+        | {"q": _MATRIX[0, :256].view(1, 2, 128), "q_descale": None},
         "fp8 256": _fp8(256),
         "mxfp8 128": _mxfp8(128),
         "mxfp8 256": _mxfp8(256),

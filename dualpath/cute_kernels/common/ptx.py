@@ -227,10 +227,18 @@ def load_if(condition: Boolean, address: Int64, size: int, fresh: bool = False) 
 
     Unless `fresh`, the load is non-coherent, so no running kernel may write those bytes.
     """
+    return _load_if(condition, address, size, "ld.global.cg" if fresh else "ld.global.nc")
+
+
+def load_cached_if(condition: Boolean, address: Int64, size: int) -> list[Int32]:
+    """As `load_cached`, or returns zeros."""
+    return _load_if(condition, address, size, "ld.global")
+
+
+def _load_if(condition: Boolean, address: Int64, size: int, opcode: str) -> list[Int32]:
     count = -(-size // 4)
     zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(count))
-    access = f"{'cg' if fresh else 'nc'}.{_ACCESS[size]}"
-    load = f"ld.global.{access} {operand_list(0, count)}, [${count + 1}];"
+    load = f"{opcode}.{_ACCESS[size]} {operand_list(0, count)}, [${count + 1}];"
     return asm_load(count, f"{zeros} {_predicated(count, load)}", Int32(condition), address)
 
 

@@ -168,12 +168,12 @@ _declare = functools.partial(
     lower=validate.lower,
     allocate=_allocate,
     kernels=(
+        kernels.cute("attention_decode", decode, kernels.ON_NVIDIA_GPUS, may_hang=False),
         kernels.cute("attention_sm90", sm90, kernels.ON_HOPPER),
         kernels.cute(
             "attention_sm100", sm100, kernels.ON_BLACKWELL, mma="tcgen05", workloads=WORKLOADS
         ),
         kernels.cute("attention_sm80", sm80, kernels.ON_WARP_MMA_GPUS, mma="mma.sync"),
-        kernels.cute("attention_decode", decode, kernels.ON_NVIDIA_GPUS, may_hang=False),
         kernels.triton("attention", triton.run),
         kernels.reference("attention", reference.run),
     ),

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from dualpath.ops.quantize.miniature import testing_values
-from dualpath.specs.attention import AttentionCall
+from dualpath.specs.attention import DECODE_QUERIES, AttentionCall, total_rows
 from dualpath.specs.buffers import ceil_div
 from dualpath.specs.sequence_scales import SequencesCall, scales_shape
 
 # A prefill of several tiles, a decode long enough to be split, and a sequence without keys.
-_QUERIES, _KEYS = (150, 1, 5), (170, 1100, 0)
+_QUERIES: tuple[int, ...] = (150, 1, 5)
+_KEYS: tuple[int, ...] = (170, 1100, 0)
+_DECODE_KEYS = (*_KEYS, 9)
 _LEFT = 1050
 _SPARE_ROWS = 3
 _LARGEST_PAGE = 256
@@ -21,7 +23,12 @@ _SCALE_BYTES = (125, 129)  # In E8M0, this range is from 1/4 to 2.
 
 
 def miniature(call: AttentionCall) -> AttentionCall:
-    return made_up(call, _QUERIES, _KEYS, torch.device("cpu"))._replace(window=(_LEFT, None))
+    queries, keys = _QUERIES, _KEYS
+    if call.fp8_cache or (call.is_decode and not call.fp8 and not call.deterministic):
+        # The decode kernel is compiled for the mean number of queries, which the spare rows keep.
+        mean = max(total_rows(call.q) // max(call.batch, 1), 1)
+        queries, keys = (min(mean, DECODE_QUERIES),) * len(_DECODE_KEYS), _DECODE_KEYS
+    return made_up(call, queries, keys, torch.device("cpu"))._replace(window=(_LEFT, None))
 
 
 def kv_heads_for(call: AttentionCall) -> int:

@@ -34,7 +34,8 @@ PACKED_VARIANTS = (
     _variant(256, operands="fp8", fp8_out=True),
     _variant(512, batch="decodes"),
     _variant(64, heads=(8, 2), window=(90, -1), **_ALL_FEATURES),
-    _variant(128, heads=(8, 2), batch="decodes", page_size=3, key_ranges=True),
+    _variant(128, heads=(8, 2), page_size=3, key_ranges=True),
+    _variant(128, heads=(8, 2), batch="decodes", operands="fp8 cache", page_size=16),
 )
 DENSE_VARIANTS = (
     _variant(192, 128, heads=(8, 2), dtype=torch.bfloat16, padded=True, out=False),
@@ -155,15 +156,17 @@ def _uneven(draw: Draw, x: Tensor, most: int) -> Tensor:
 
 
 def _operands(draw: Draw) -> str:
-    return draw.option("operands", ["16-bit", "16-bit", "16-bit", "fp8", "mxfp8"])
+    return draw.option("operands", ["16-bit", "16-bit", "16-bit", "fp8", "mxfp8", "fp8 cache"])
 
 
 def _quantized(draw: Draw, given: dict[str, Any], batch: int) -> dict[str, Any]:
     if _operands(draw) == "16-bit":
         return given
-    fp8, dtype = _outputs_of_fp8(draw, given), draw.option("fp8", FP8_DTYPES)
-    for name in "qkv":
-        if _operands(draw) == "fp8":
+    names = "kv" if _operands(draw) == "fp8 cache" else "qkv"
+    fp8 = _outputs_of_fp8(draw, given) if "q" in names else {}
+    dtype = draw.option("fp8", FP8_DTYPES)
+    for name in names:
+        if _operands(draw) != "mxfp8":
             shape = draw.rng.choice([(), (batch, given["k"].shape[-2])])
             descale = (0.5 + draw.uniform(*shape)).to(draw.device)
             fp8[name], fp8[f"{name}_descale"] = given[name].to(dtype), descale

@@ -62,13 +62,13 @@ def _step(
     columns = tl.arange(0, SHAPE.columns)
     # Keys past the end read as 0. A NaN there would survive its probability of 0.
     present = columns < (end - first if MASKED else SHAPE.columns)
-    if SHAPE.paged and not SHAPE.page_per_tile:
+    if SHAPE.page_rows == 1:
         page, row = serving.find_key(inputs.pages, first + columns, present)
         k_rows, v_rows = row_pointers(k, page, row, kv_head), row_pointers(v, page, row, kv_head)
+    elif SHAPE.page_rows:
+        k_rows, v_rows = serving.rows_by_page(inputs.pages, k, v, kv_head, first, end, SHAPE)
     else:
         row = work.k_row + first
-        if SHAPE.paged:
-            entry, row = serving.find_key(inputs.pages, first, first < end)
         k_rows = consecutive_rows(k, entry, row, kv_head, columns, SHAPE.huge_strides)
         v_rows = consecutive_rows(v, entry, row, kv_head, columns, SHAPE.huge_strides)
 
@@ -237,7 +237,7 @@ def attention_forward(
             qk_scale, v_factor = scale, 1.0
             if SHAPE.dropout:
                 v_factor = keep_scale
-            if SHAPE.paged:
+            if SHAPE.page_rows:
                 own_table = table + work.sequence.to(tl.int64) * table_row
                 pages = serving.Pages(
                     own_table, table_column, last_page, page_size, page_factor, page_shift

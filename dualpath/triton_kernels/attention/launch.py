@@ -1,5 +1,6 @@
 """The launch of the Triton attention kernel, which takes any call. It imports Triton lazily."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from dualpath.triton_kernels.attention.tiles import Tiles
 from dualpath.triton_kernels.common import runtime
 
 _EXPONENT_BITS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
+_FEWEST_PAGE_ROWS = 16
 
 
 class Shape(NamedTuple):
@@ -45,8 +47,9 @@ class Shape(NamedTuple):
     alibi: bool
     dropout: bool
     scale_first: bool  # The maximum of unscaled scores serves only if the scale is positive.
-    paged: bool
-    page_per_tile: bool  # No tile of columns crosses from one page to the next.
+    page_rows: (
+        int  # This many adjacent keys share one look-up of their page. It is 0 without pages.
+    )
     exponent_bits: int  # FP8 keys and values have this many. It is 0 for 16-bit ones.
     fp8_cache: bool  # The queries have 16 bits all the same.
     descaled: bool  # FP8 inputs have FP32 descales.
@@ -202,6 +205,19 @@ def schedule(
     return Work(workspace, tiles, work_tiles * (attention_metadata.MOST_SPLITS if slots else 1))
 
 
+def _page_rows(call: AttentionCall, tiles: Tiles) -> int:
+    if call.page_table is None:
+        return 0
+    rows = math.gcd(call.page_size, tiles.columns)
+    aligned = call.left == UNBOUNDED and call.key_ranges is None  # Else tiles start at any key.
+    return rows if aligned and rows >= _FEWEST_PAGE_ROWS else 1
+
+
+def _stages(arch: Architecture, tiles: Tiles, page_rows: int) -> int:
+    """Triton shares a loop's stages between the look-up of a page and the loads from it."""
+    return 2 * tiles.stages - 1 if page_rows > 1 and arch.family is HOPPER else tiles.stages
+
+
 def launch(
     arch: Architecture,
     kernel: Any,
@@ -220,11 +236,7 @@ def launch(
     if any(stride % unit for _, strides in operands for stride in strides[:3]):
         unit = 1
     exponent_bits, microscaled = _EXPONENT_BITS.get(call.k.dtype, 0), call.microscaled
-    paged = call.page_table is not None
-    page_per_tile = paged and call.page_size % tiles.columns == 0
-    page_per_tile = page_per_tile and call.left == UNBOUNDED and call.key_ranges is None
-    # Triton shares a loop's stages between the look-up of a page and the loads from it.
-    stages = 2 * tiles.stages - 1 if page_per_tile and arch.family is HOPPER else tiles.stages
+    page_rows = _page_rows(call, tiles)
     descaled = exponent_bits > 0 and not microscaled
     runtime.launch(
         arch,
@@ -261,8 +273,7 @@ def launch(
             softcap=call.cap > 0,
             **call.features._asdict(),
             scale_first=call.softmax_scale < 1e-30 or descaled,  # A descale may have any sign.
-            paged=paged,
-            page_per_tile=page_per_tile,
+            page_rows=page_rows,
             exponent_bits=exponent_bits,
             fp8_cache=call.fp8_cache,
             descaled=descaled,
@@ -271,7 +282,7 @@ def launch(
             fp8_conversion=arch.converts_fp8,
         ),
         num_warps=tiles.warps,
-        num_stages=stages,
+        num_stages=_stages(arch, tiles, page_rows),
         enable_fp_fusion=True,
         **({} if arch.family is AMD else {"maxnreg": tiles.registers}),
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from dualpath.triton_kernels.attention.operands import HeadChunks
+from dualpath.triton_kernels.attention.operands import HeadChunks, Operand, consecutive_rows
 from dualpath.triton_kernels.common import encoding
 
 
@@ -36,6 +36,26 @@ def find_key(pages: Pages, key: tl.tensor, present: tl.tensor) -> tl.tuple:
     index = tl.umulhi(key.to(tl.uint32) << 2, factor.to(tl.uint32)).to(tl.int32) >> pages.shift
     page = tl.load(pages.table + index.to(tl.int64) * pages.stride, present, other=0)
     return tl.minimum(tl.maximum(page, 0), pages.last_page), key - index * pages.size
+
+
+@triton.jit
+def rows_by_page(
+    pages: Pages, k: Operand, v: Operand, kv_head: tl.tensor, first: tl.tensor, end: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Points to a tile's keys and values, with one scalar look-up for each `SHAPE.page_rows`."""
+    columns = tl.arange(0, SHAPE.columns)
+    steps = columns % SHAPE.page_rows
+    for start in tl.static_range(0, SHAPE.columns, SHAPE.page_rows):
+        page, row = find_key(pages, first + start, first + start < end)
+        own_k = consecutive_rows(k, page, row, kv_head, steps, SHAPE.huge_strides)
+        own_v = consecutive_rows(v, page, row, kv_head, steps, SHAPE.huge_strides)
+        if start == 0:
+            k_rows, v_rows = own_k, own_v
+        else:
+            k_rows = tl.where(columns < start, k_rows, own_k)
+            v_rows = tl.where(columns < start, v_rows, own_v)
+    return k_rows, v_rows
 
 
 @triton.jit

@@ -274,8 +274,8 @@ def load_integer_if(condition: Boolean, vector: Vector, index: Int32) -> Int64:
     wide = vector.dtype == _DTYPE_CODES[torch.int64]
     address = vector.address + Int64(index) * vector.stride * Int64(ptx.select(wide, Int32(8), 4))
     (low,), (high,) = (
-        ptx.load_if(condition, address, 4),
-        ptx.load_if(condition & wide, address + 4, 4),
+        ptx.load_cached_if(condition, address, 4),
+        ptx.load_cached_if(condition & wide, address + 4, 4),
     )
     return Int64(ptx.select(wide, high, low >> 31)) << 32 | Int64(low) & 0xFFFFFFFF
 

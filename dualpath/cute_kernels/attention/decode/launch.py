@@ -11,18 +11,18 @@ from dualpath.cute_kernels.jit.support import build_objections, nvidia_objection
 from dualpath.cute_kernels.jit.target import target_of
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.tracing import inlined, maximum
-from dualpath.specs.attention import AttentionCall, AttentionOutputs, total_rows
+from dualpath.specs.attention import DECODE_QUERIES, AttentionCall, AttentionOutputs, total_rows
 
 MODULE = "dualpath.cute_kernels.attention.decode.kernel"
 
-_MOST_QUERIES = 8
-
 
 def objections(arch: Architecture, call: AttentionCall) -> list[str]:
-    if not call.fp8_cache:
-        return ["it is for 16-bit queries over an FP8 cache"]
     if reasons := nvidia_objections(arch):
         return reasons
+    if not (call.is_decode or call.fp8_cache):
+        return [f"it is for decodes, of up to {DECODE_QUERIES} queries a sequence"]
+    if call.fp8:
+        return ["it takes 16-bit queries"]
     if call.deterministic:
         return ["its splits depend on the whole batch, which deterministic=True rules out"]
     head_dim = max(call.head_dims)
@@ -33,9 +33,9 @@ def objections(arch: Architecture, call: AttentionCall) -> list[str]:
 
 
 def slower(call: AttentionCall) -> str | None:
-    if total_rows(call.q) <= _MOST_QUERIES * call.batch:
+    if total_rows(call.q) <= DECODE_QUERIES * call.batch:
         return None
-    return f"Triton has taller tiles, for more than {_MOST_QUERIES} queries a sequence"
+    return f"Triton has taller tiles, for more than {DECODE_QUERIES} queries a sequence"
 
 
 def build(arch: Architecture, call: AttentionCall) -> Build:
