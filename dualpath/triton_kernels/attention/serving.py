@@ -44,9 +44,11 @@ def rows_by_page(
     SHAPE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Points to a tile's keys and values, with one scalar look-up for each `SHAPE.page_rows`."""
-    columns = tl.arange(0, SHAPE.columns)
-    steps = columns % SHAPE.page_rows
-    for start in tl.static_range(0, SHAPE.columns, SHAPE.page_rows):
+    COLUMNS: tl.constexpr = SHAPE.columns
+    ROWS: tl.constexpr = SHAPE.page_rows
+    columns = tl.arange(0, COLUMNS)
+    steps = columns % ROWS
+    for start in tl.static_range(0, COLUMNS, ROWS):
         page, row = find_key(pages, first + start, first + start < end)
         own_k = consecutive_rows(k, page, row, kv_head, steps, SHAPE.huge_strides)
         own_v = consecutive_rows(v, page, row, kv_head, steps, SHAPE.huge_strides)
