@@ -114,6 +114,24 @@ def test_misspelt_architecture_gives_examples(monkeypatch, text):
         attend()
 
 
+@pytest.mark.parametrize(
+    ("rows", "batch", "options", "kernel"),
+    [
+        (1, 1, {}, "cute_attention_decode"),
+        (64, 8, {}, "cute_attention_decode"),
+        (9, 1, {}, CUTE),
+        (400, 100, {}, CUTE),  # It may be 99 decodes and a prompt.
+        (1, 1, {"deterministic": True}, CUTE),
+        (1, 1, {"dropout": 0.1}, CUTE),
+    ],
+)
+def test_shapes_pick_the_decode_kernel(pretend, rows, batch, options, kernel):
+    pretend("sm_90")
+    lengths, kv = torch.ones(batch, dtype=torch.int32), zeros(500, 2, 64)
+    given = {"q": zeros(rows, 4, 64), "k": kv, "v": kv, "seqlens_q": lengths, "seqlens_k": lengths}
+    assert explain(**given, **options).kernel == kernel
+
+
 def test_families_cover_their_minor_versions():
     assert architectures.named("sm_121").family is architectures.named("sm_120").family
     assert architectures.named("sm_86").family.shared_bytes == 99 * 1024
@@ -156,6 +174,7 @@ def test_explain_accounts_for_every_kernel(pretend):
     pretend("sm_90")
     with dualpath.force("triton"):
         rejected = explain().rejected
+    assert "it is for decodes" in rejected.pop("cute_attention_decode")[0]
     assert rejected == dict.fromkeys(
         (CUTE, "reference_attention"), ("can run, but triton is forced",)
     )
@@ -190,9 +209,8 @@ def test_a_kernel_that_fails_to_build_gives_way(pretend, ran, monkeypatch):
 
     pretend("sm_90")
     op = registry.find("varlen_attention")
-    replace_kernels(
-        monkeypatch, op, [dataclasses.replace(op.kernels[0], run=fail), *op.kernels[1:]]
-    )
+    kernels = [dataclasses.replace(k, run=fail) if k.name == CUTE else k for k in op.kernels]
+    replace_kernels(monkeypatch, op, kernels)
     with pytest.warns(dualpath.FallbackWarning, match="no ptxas"):
         attend()
     with dualpath.force("cute"), pytest.raises(dualpath.UnsupportedError, match="no ptxas"):

@@ -16,6 +16,7 @@ def main() -> None:
     for size, group in itertools.product((64, 128), (1, 4, 8)):
         q, kv = ones(16, group, size), ones(16, 1, size)
         dualpath.varlen_attention(q, kv, kv, seqlens_q=lengths).sum().backward()
+        dualpath.varlen_attention(q.detach(), kv.detach(), kv.detach(), seqlens_q=lengths)
 
     x, dy = ones(128, 256), ones(128, 128)
     dualpath.gated_activation(x, "swiglu").backward(dy)

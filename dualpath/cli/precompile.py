@@ -1,6 +1,7 @@
 """Fill the cache of CuTe kernels for a GPU, on a machine that needs none."""
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -50,8 +51,8 @@ def run(options: argparse.Namespace) -> int:
     left_out: dict[str, None] = {}
 
     def note(op: AnyOp, args: object) -> None:
-        call = op.lower(args)
-        for arch in gpus:
+        given = op.lower(args)
+        for call, arch in itertools.product((given, *op.other_sizes(given)), gpus):
             listed = [k for k in op.kernels if k.path == "cute" and k.is_listed(arch)]
             kernel = next((k for k in listed if not k.objections(arch, call)), None)
             if kernel is None:

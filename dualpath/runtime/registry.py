@@ -206,6 +206,7 @@ class Op(Generic[Args, Call, Outputs]):
         flops: It counts floating-point operations for `FlopCounterMode`.
         splits: It lists the ways to shard a call on DTensors, best first.
         prepare_shards: It runs before a split is chosen.
+        other_sizes: Where sizes pick among kernels, it resizes a call for each, to be precompiled.
     """
 
     function: Callable[..., Any]
@@ -225,6 +226,7 @@ class Op(Generic[Args, Call, Outputs]):
     flops: Callable[[Call], int] | None = None
     splits: Callable[[Args], Sequence[Split]] = lambda _: ()
     prepare_shards: Callable[[Args], Args] = _unchanged
+    other_sizes: Callable[[Call], Sequence[Call]] = lambda _: ()
 
     def __post_init__(self) -> None:
         self.name: str = self.function.__name__

@@ -152,10 +152,11 @@ class AttentionCall(NamedTuple):
 
     @property
     def is_decode(self) -> bool:
-        """Whether the shapes show that each sequence has few queries, and nothing is trained."""
+        """Whether the shapes show that each sequence has few queries, and keys from before them."""
+        if self.dropout or self.key_rows <= self.q.shape[-3]:
+            return False
         rows, batch = total_rows(self.q), self.batch
-        few = rows <= DECODE_QUERIES * batch and (self.dense or rows - batch <= DECODE_DRAFTS)
-        return few and not self.dropout
+        return rows <= DECODE_QUERIES * batch and (self.dense or rows - batch <= DECODE_DRAFTS)
 
     @property
     def may_split(self) -> bool:

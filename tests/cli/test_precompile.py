@@ -73,6 +73,17 @@ def test_it_covers_gradients_every_size_and_several_gpus(script, stored, capsys)
     assert "varlen_attention_backward on sm_120 has no CuTe kernel" in output
 
 
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_serving_call_of_any_size_covers_prefills_decodes_and_drafts(
+    script, stored, capsys, queries
+):
+    call = f"q = x.new_ones(1, {queries}, 4, 64); kv = x.new_ones(1, 50, 1, 64)\n"
+    script.write_text(SCRIPT + call + "dualpath.attention(q, kv, kv)")
+    assert precompile(script, "--arch", "sm_90") == 0
+    output = capsys.readouterr().out
+    assert re.search(r"cute_attention_decode\W+2.*cute_attention_sm90\W+1", output, re.DOTALL)
+
+
 def test_the_common_calls_all_have_a_hopper_kernel(stored, capsys):
     assert precompile("--arch", "sm_90") == 0
     assert len(stored) > 20

@@ -8,6 +8,7 @@ import torch
 
 from dualpath import dispatch
 from dualpath.cli.sweep import CASES_IN_A_ROUND, Case
+from dualpath.cute_kernels.attention.decode.config import DecodeConfig
 from dualpath.cute_kernels.attention.sm90.forward import config as forward_config
 from dualpath.cute_kernels.grouped_gemm.sm90 import config as gemm_config
 from dualpath.cute_kernels.quantize import config as quantize_config
@@ -57,7 +58,10 @@ def test_every_tile_of_the_hopper_attention_kernel():
         for d, dv in itertools.product(range(16, 257 + 256 * (dtype != E4M3), 16), repeat=2)
         for window in (100, 400)
     ]
-    found = configs(*FORWARD)
+    decodes = [x for x in configs(*FORWARD) if isinstance(x, DecodeConfig)]
+    assert features(decodes, "paged") == {(False,), (True,)}
+    assert {x.kv_dtype.itemsize for x in decodes} == {1, 2}
+    found = [x for x in configs(*FORWARD) if x not in decodes]
     tile = "tile_rows", "tile_keys", "feature_splits", "fp8", "microscaled"
     assert features(found, *tile) == features(every, *tile)
     assert features(found, "softcap") == {(False,), (True,)}

@@ -20,6 +20,7 @@ _TENSOR_MEMORY_COLUMNS = 512
 _SLICE = {
     "cute": {
         ("attention 128", "sm_80"),
+        ("attention decode fp8 cache", "sm_86"),
         ("gemm nvfp4 few", "sm_86"),
         ("gemm squares many", "sm_89"),
         ("weight gradient", "sm_120"),

@@ -41,6 +41,11 @@ def _paged(given):
     return given | pages | {"seqlens_k": _LENGTH}
 
 
+def _decode(given):
+    q, one = torch.ones(1, 2, 128, dtype=BF16), torch.tensor([1])
+    return given | {"q": q, "seqlens_q": one, "seqlens_k": _LENGTH}
+
+
 def _mxfp8(size):
     given = _attention((size, size))
     for x in "qkv":
@@ -72,9 +77,8 @@ def _calls():
     for name, given in {
         "paged": _paged(_attention((128, 128), FP16)) | {"softcap": 30.0},
         "fp8 128": _paged(_fp8(128)) | fp8_out | {"return_amax": True},
-        "decode": _attention((128, 128)) | {"seqlens_q": torch.tensor([8, 8])},
-        "decode fp8 cache": _paged(_fp8(128))
-        | {"q": _MATRIX[0, :256].view(1, 2, 128), "q_descale": None},
+        "decode": _decode(_attention((128, 128))),
+        "decode fp8 cache": _decode(_paged(_fp8(128))) | {"q_descale": None},
         "fp8 256": _fp8(256),
         "mxfp8 128": _mxfp8(128),
         "mxfp8 256": _mxfp8(256),

@@ -374,7 +374,8 @@ def test_each_workload_is_a_valid_call_of_the_same_kernel(name, given):
         for each in (made, conformed):
             OP.checks.values(OP.validate(each))
         for arch in map(architectures.named, ("sm_90", "sm_100")):
-            for kernel in (k for k in op.kernels if k.build and not k.objections(arch, call)):
+            waiting = (k for k in op.kernels if k.build and k.may_hang)
+            for kernel in (k for k in waiting if not k.objections(arch, call)):
                 assert not kernel.objections(arch, made)
                 builds = kernel.build(arch, made), kernel.build(arch, conformed)
                 assert kernel.build(arch, call) in builds

@@ -13,7 +13,7 @@ from dualpath.cute_kernels.attention.sm90.forward import launch as sm90
 from dualpath.cute_kernels.attention.sm100 import launch as sm100
 from dualpath.ops import kernels
 from dualpath.ops.attention import backward, flops, samples, sharding, tolerance, validate, values
-from dualpath.ops.attention.miniature import miniature
+from dualpath.ops.attention.miniature import miniature, other_sizes
 from dualpath.ops.attention.workloads import WORKLOADS
 from dualpath.reference import attention as reference
 from dualpath.runtime import frontend, library
@@ -186,6 +186,7 @@ _declare = functools.partial(
     autocast=lambda _: ("q", "k", "v"),
     flops=flops.forward,
     splits=sharding.splits,
+    other_sizes=other_sizes,
 )
 _checks = functools.partial(Checks, tolerance.differences, values=values.check, miniature=miniature)
 

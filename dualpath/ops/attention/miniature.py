@@ -1,4 +1,4 @@
-"""The small calls on which attention's kernels are tried before their first use."""
+"""Small calls like a given one, on which attention's kernels are tried or compiled."""
 
 import itertools
 import math
@@ -29,6 +29,21 @@ def miniature(call: AttentionCall) -> AttentionCall:
         mean = max(total_rows(call.q) // max(call.batch, 1), 1)
         queries, keys = (min(mean, DECODE_QUERIES),) * len(_DECODE_KEYS), _DECODE_KEYS
     return made_up(call, queries, keys, torch.device("cpu"))._replace(window=(_LEFT, None))
+
+
+def other_sizes(call: AttentionCall) -> list[AttentionCall]:
+    """One sequence as a prefill and, unless it trains, as decodes. Only the shapes are valid."""
+
+    def resized(x: Tensor, rows: int) -> Tensor:
+        return x.new_empty((1,) * (x.ndim - 3) + (rows, *x.shape[-2:]))
+
+    one = call._replace(cu_seqlens_q=None, seqlens_q=call.q.new_ones(1, dtype=torch.int32))
+    if call.page_table is None:
+        one = one._replace(k=resized(call.k, _LARGEST_PAGE), v=resized(call.v, _LARGEST_PAGE))
+    else:
+        one = one._replace(page_table=call.page_table.new_zeros(1, _LARGEST_PAGE))
+    counts = _QUERIES[:1] if call.q.requires_grad else (_QUERIES[0], 1, DECODE_QUERIES)
+    return [one._replace(q=resized(call.q, count)) for count in counts]
 
 
 def kv_heads_for(call: AttentionCall) -> int:

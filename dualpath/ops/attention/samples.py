@@ -26,13 +26,22 @@ def _variant(head_dim: int, head_dim_v: int | None = None, **options: Any) -> di
 # Between them, the packed and dense variants take every tile shape of both paths.
 PACKED_VARIANTS = (
     _variant(128, heads=(8, 2), dtype=torch.bfloat16, batch="waves", out=False),
-    _variant(64, heads=(3, 1), dtype=torch.float16, batch="decodes", softcap=30.0, sinks=True),
-    _variant(128, heads=(8, 2), batch="decodes", page_size=16),
+    _variant(
+        64,
+        heads=(3, 1),
+        dtype=torch.float16,
+        batch="decodes",
+        softcap=30.0,
+        sinks=True,
+        spare_rows=40,
+    ),
+    _variant(128, heads=(8, 2), batch="decodes", page_size=16, spare_rows=40),
     _variant(128, heads=(8, 2), batch="decodes", operands="fp8", page_size=64, fp8_out=False),
     _variant(128, operands="mxfp8", fp8_out=False),
     _variant(64, heads=(8, 2), window=(30, 0), out=True),
     _variant(256, operands="fp8", fp8_out=True),
     _variant(512, batch="decodes"),
+    _variant(128, heads=(8, 2), batch="decodes", form_q="lengths", spare_rows=0),
     _variant(64, heads=(8, 2), window=(90, -1), **_ALL_FEATURES),
     _variant(128, heads=(8, 2), page_size=3, key_ranges=True),
     _variant(128, heads=(8, 2), batch="decodes", operands="fp8 cache", page_size=16),
@@ -40,6 +49,7 @@ PACKED_VARIANTS = (
 DENSE_VARIANTS = (
     _variant(192, 128, heads=(8, 2), dtype=torch.bfloat16, padded=True, out=False),
     _variant(256, batch="decodes"),
+    _variant(256),
     _variant(72, window=(40, 15)),
     _variant(192, 128, operands="mxfp8", fp8_out=False),
     _variant(256, operands="mxfp8"),
@@ -88,7 +98,7 @@ def packed(draw: Draw) -> dict[str, Any]:
             given[f"cu_seqlens_{side}"] = torch.tensor(prefix, dtype=dtype, device=draw.device)
         if form != "prefix":
             given[f"seqlens_{side}"] = torch.tensor(lengths, dtype=dtype, device=draw.device)
-        rows = torch.zeros(prefix[-1] + rng.choice([0, 40, 40]), dtype=torch.bool)
+        rows = torch.zeros(prefix[-1] + draw.option("spare_rows", [0, 40, 40]), dtype=torch.bool)
         for entry, length in zip(prefix, lengths, strict=False):
             start = entry - base * given["rebase"]
             rows[start : start + length] = True

@@ -238,7 +238,7 @@ def test_fp8_is_as_accurate_at_128k_keys_as_at_4k(kernel_path, queries, mean):
         ({"out_dtype": torch.float32}, TypeError, "dtype is torch.float32"),
         ({"q": lambda q: q.requires_grad_()}, ValueError, "q requires grad.*no gradients"),
         (dict.fromkeys("qkv", lambda x: x.bfloat16()), ValueError, "q_descale was given"),
-        (dict.fromkeys("kv", lambda x: x[:, :12]), ValueError, "12 tokens a page"),
+        (dict.fromkeys("kv", lambda x: x[:, :0]), ValueError, "0 tokens a page"),
         (dict.fromkeys("kv", lambda x: x[0]), ValueError, "must be .pages, tokens"),
         ({"page_table": lambda table: table[1:]}, ValueError, r"it must be \(4, pages"),
         ({"seqlens_k": None}, ValueError, "as seqlens_k"),

@@ -68,7 +68,7 @@ def test_sanitizer(warp_mma, tool):
 )
 def test_what_it_takes(pretend, name, flavour, reason):
     pretend(name)
-    explanation = dualpath.explain("varlen_attention", **flavour.case([3], [5]).given)
+    explanation = dualpath.explain("varlen_attention", **flavour.case([13], [15]).given)
     assert explanation.kernel == ("triton_attention" if reason else KERNEL)
     assert explanation.rejected.get(KERNEL, [None])[0] == reason
 

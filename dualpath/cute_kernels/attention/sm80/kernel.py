@@ -70,8 +70,9 @@ class WorkTileBuffer:
             self._write(count + 1, work, cursor)
 
     def _write(self, count: Int32, work: WorkTile, cursor: Cursor) -> None:
-        for i in range(0, len(work), 4):
-            ptx.store_shared(self._stage(count) + 4 * i, [Int32(word) for word in work[i : i + 4]])
+        words = [Int32(word) for word in (*work, *[0] * (-len(work) % 4))]
+        for i in range(0, len(words), 4):
+            ptx.store_shared(self._stage(count) + 4 * i, words[i : i + 4])
         ptx.store_shared(self._cursor(), cursor)
 
     def _stage(self, count: Int32) -> Int32:
