@@ -1,16 +1,16 @@
 """flash-attn 3's functions (its `flash_attn_interface` module), run by dualpath.
 
-The attention functions return `out`, or `(out, lse)` with `return_attn_probs`. `qv` raises
-`UnsupportedError`. `pack_gqa`, `sm_margin` and `scheduler_metadata` tune flash-attn's kernels and
-change nothing here. Nor does `num_splits`, except with a cache.
+The attention functions return `out`, or `(out, lse)` with `return_attn_probs`. `pack_gqa`,
+`sm_margin` and `scheduler_metadata` tune flash-attn's kernels and change nothing here. Nor does
+`num_splits`, except with a cache.
 """
 
 import torch
 from torch import Tensor
 
 from dualpath.integrations._flash import arguments, kv_cache
+from dualpath.integrations._flash.absorbed import attend
 from dualpath.integrations._flash.arguments import Results, Window
-from dualpath.integrations._flash.attend import attend
 from dualpath.integrations._flash.combine import combine
 
 __all__ = [
@@ -47,15 +47,27 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    page_table: Tensor | None = None,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+    only_qv: bool = False,
 ) -> Results:
-    """Attention over `(T, H, D)` tensors, or `(B, S, H, D)` on a side whose prefix is None."""
-    arguments.refuse(qv=qv is not None)
+    """Attention over `(T, H, D)` tensors, or `(B, S, H, D)` on a side whose prefix is None.
+
+    The keyword-only arguments are SGLang's additions, and mean what they do with a cache.
+    """
+    arguments.refuse(only_qv=only_qv)
     out, lse = attend(
         q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, scale=softmax_scale,
         causal=causal, window=arguments.bounds(window_size), chunk=attention_chunk,
-        softcap=arguments.cap(softcap), deterministic=deterministic, return_lse=return_attn_probs,
-        **arguments.descales_3(q, q_descale, k_descale, v_descale),
+        softcap=arguments.cap(softcap), deterministic=deterministic, qv=qv, sinks=sinks, out=out,
+        return_lse=return_attn_probs or return_softmax_lse, page_table=page_table,
+        **arguments.descales_3(q, k, q_descale, k_descale, v_descale),
     )  # fmt: skip
+    if return_softmax_lse:
+        return out, lse, out.new_empty(0), out.new_empty(0)
     return (out, lse) if return_attn_probs else out
 
 
@@ -137,7 +149,7 @@ def flash_attn_with_kvcache(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
-    attention_chunk: int = 0,
+    attention_chunk: int | None = 0,
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     scheduler_metadata: Tensor | None = None,
@@ -148,23 +160,25 @@ def flash_attn_with_kvcache(
     *,
     sinks: Tensor | None = None,
     out: Tensor | None = None,
+    only_qv: bool = False,
 ) -> Results:
     """Writes `k` and `v` into the caches at `cache_seqlens`, and then attends to the caches.
 
     Returns `out`. With `return_softmax_lse`, the LSE follows, and two empty tensors that stand for
     flash-attn's scratch buffers. With `num_splits` above 0, a sequence's result doesn't depend on
     the rest of the batch. `sinks` and `out` are SGLang's additions, and mean what dualpath's do.
+    Its `only_qv` is refused.
     """
-    arguments.refuse(qv=qv is not None)
+    arguments.refuse(only_qv=only_qv)
     new = kv_cache.NewTokens(
         k, v, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens
     )
     out, lse = kv_cache.append_and_attend(
         q, k_cache, v_cache, new, cache_seqlens, cache_batch_idx, page_table, cu_seqlens_q,
         leftpad=cache_leftpad, scale=softmax_scale, causal=causal,
-        window=arguments.bounds(window_size), chunk=attention_chunk, softcap=arguments.cap(softcap),
-        sinks=sinks, out=out, return_lse=return_softmax_lse, deterministic=num_splits > 0,
-        **arguments.descales_3(q, q_descale, k_descale, v_descale),
+        window=arguments.bounds(window_size), chunk=attention_chunk or 0, sinks=sinks, out=out,
+        softcap=arguments.cap(softcap), return_lse=return_softmax_lse, num_splits=num_splits, qv=qv,
+        **arguments.descales_3(q, k_cache, q_descale, k_descale, v_descale),
     )  # fmt: skip
     return (out, lse, out.new_empty(0), out.new_empty(0)) if return_softmax_lse else out
 

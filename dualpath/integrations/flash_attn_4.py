@@ -1,7 +1,8 @@
 """flash-attn 4's functions (its `flash_attn.cute` module), run by dualpath.
 
 Each returns `(out, lse)`. The LSE is None unless `return_lse` is set or an input requires grad.
-Score and mask functions, sparsity, `qv`, `config` and block scales raise `UnsupportedError`.
+With `qv`, its heads are the last axis, and `q` and `k` may both be None.
+Score and mask functions, sparsity, `config` and block scales raise `UnsupportedError`.
 `num_splits`, `pack_gqa`, `min_seqlen_k` and the scheduler's metadata tune flash-attn's kernels, and
 change nothing here.
 """
@@ -13,8 +14,8 @@ import torch
 from torch import Tensor
 
 from dualpath.integrations._flash import arguments
+from dualpath.integrations._flash.absorbed import attend_4
 from dualpath.integrations._flash.arguments import Window
-from dualpath.integrations._flash.attend import attend
 from dualpath.integrations._flash.combine import combine
 
 __all__ = [
@@ -35,8 +36,8 @@ class TensorwiseScales(NamedTuple):
 
 
 def flash_attn_varlen_func(
-    q: Tensor,
-    k: Tensor,
+    q: Tensor | None,
+    k: Tensor | None,
     v: Tensor,
     qv: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
@@ -76,7 +77,6 @@ def flash_attn_varlen_func(
     With `seqlen_k_per_split`, a sequence's result doesn't depend on the rest of the batch.
     """
     arguments.refuse(
-        qv=qv is not None,
         gather_kv_indices=gather_kv_indices is not None,
         score_mod=score_mod is not None,
         score_mod_bwd=score_mod_bwd is not None,
@@ -88,19 +88,19 @@ def flash_attn_varlen_func(
         gather_bwd_token_chunk=gather_bwd_token_chunk is not None,
         config=config is not None,
     )
-    return attend(
+    return attend_4(
         q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table=page_table,
         scale=softmax_scale, causal=causal, window=arguments.bounds_4(window_size, causal),
         softcap=arguments.cap_4(softcap), sinks=learnable_sink,
-        deterministic=deterministic or seqlen_k_per_split is not None,
-        return_lse=return_lse or arguments.trains(q, k, v, learnable_sink),
+        deterministic=deterministic, qv=qv, seqlen_k_per_split=seqlen_k_per_split,
+        return_lse=return_lse or arguments.trains(q, k, v, qv, learnable_sink),
         **arguments.descales_4(scales),
     )  # fmt: skip
 
 
 def flash_attn_func(
-    q: Tensor,
-    k: Tensor,
+    q: Tensor | None,
+    k: Tensor | None,
     v: Tensor,
     qv: Tensor | None = None,
     gather_kv_indices: Tensor | None = None,

@@ -46,6 +46,7 @@ HONOURED = {
     *("return_attn_probs", "return_lse"),
     *("block_table", "page_table", "q_descale", "k_descale", "v_descale", "scales"),
     *("dropout_p", "alibi_slopes", "attention_chunk", "seqlen_k_per_split"),
+    *("qv", "return_softmax_lse", "sinks", "out"),
 }
 HINTS = {"num_splits": 4, "pack_gqa": True, "min_seqlen_k": 1, "disable_scheduler_metadata": True}
 HINTS |= {"sm_margin": 8, "scheduler_metadata": object()}
@@ -89,7 +90,8 @@ def first(result):
 def test_signatures_of_versions_2_and_3(function):
     written = [
         name if default is inspect.Parameter.empty else f"{name}={default}".replace(" ", "")
-        for name, _, default in parameters(function)
+        for name, kind, default in parameters(function)
+        if kind is not inspect.Parameter.KEYWORD_ONLY  # Those are SGLang's additions.
     ]
     assert written == SIGNATURES[function].split()
 

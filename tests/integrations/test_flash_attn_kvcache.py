@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dualpath
 from dualpath import dispatch
@@ -201,13 +202,56 @@ def test_a_token_outside_the_cache_is_skipped_and_debug_mode_names_it(length, wh
         (lambda x: {"cache_batch_idx": x}, TypeError, "cache_batch_idx has dtype"),
         (lambda x: {"cache_leftpad": ints([0, 0])}, ValueError, "cache_leftpad has shape"),
         (lambda x: {"cu_seqlens_q": prefix([1])}, ValueError, "with cu_seqlens_q it must be"),
-        (lambda x: {"qv": x}, dualpath.UnsupportedError, "flash-attn's qv;"),
+        (lambda x: {"only_qv": True}, dualpath.UnsupportedError, "flash-attn's only_qv;"),
     ],
 )
 def test_bad_input_is_named(given, error, message):
     x = random(1, 1, 1, SIZE)
     with pytest.raises(error, match=message):
         v3.flash_attn_with_kvcache(x, x, x, **given(x))
+
+
+@pytest.mark.parametrize("descaled", [False, True])
+def test_16_bit_tokens_are_rotated_and_quantized_into_an_fp8_cache(descaled):
+    q, (k, v) = random(2, 1, 4, SIZE), random(2, 2, 1, 2, SIZE)
+    caches, angles = random(2, 2, ROOM, 2, SIZE, dtype=E4M3), torch.rand(ROOM, 16, device=DEVICE)
+    scales = (2.0 if descaled else 1.0) ** (torch.arange(8, device=DEVICE).view(2, 2, 2) % 3 - 1)
+    descales = dict(q_descale=scales[0], k_descale=scales[0], v_descale=scales[1])
+    out = v3.flash_attn_with_kvcache(
+        q, *caches, k, v, rotary_cos=angles.cos(), rotary_sin=angles.sin(),
+        cache_seqlens=ints(BEFORE), **descales if descaled else {},
+    )  # fmt: skip
+    meant = caches.float() * scales[:, :, None, :, None]
+    for b, place in enumerate(BEFORE):
+        new = torch.cat([turned(k[b], [place], angles, True), v[b]]).float()
+        torch.testing.assert_close(meant[:, b, place], new, atol=2**-9, rtol=2**-4)
+        expected = plain(turned(q[b], [place], angles, True), *meant[:, b, : place + 1])
+        torch.testing.assert_close(out[b].double(), expected, atol=2**-7, rtol=2**-7)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout", "others"),
+    [(torch.bfloat16, "dense", 0), (E4M3, "packed", 0), (torch.bfloat16, "paged", 1)],
+)
+def test_a_step_is_two_ops_and_at_most_a_prefix(dtype, layout, others):
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if not function.is_view:
+                seen.append(function.name())
+            return function(*args, **kwargs or {})
+
+    q, caches = random(2, 1, 2, SIZE), random(2, 2, ROOM, 2, SIZE, dtype=dtype)
+    angles, one, seen = random(ROOM, 16), torch.ones((), device=DEVICE), []
+    options = dict(rotary_cos=angles, rotary_sin=angles, k_descale=one, v_descale=one)
+    options |= {"cache_seqlens": ints(BEFORE)}
+    if layout != "dense":
+        options["page_table"] = ints([[1], [0]])
+    if layout == "packed":
+        q, options["cu_seqlens_q"], options["cu_seqlens_k_new"] = q[:, 0], *[prefix([1, 1])] * 2
+    with Counting():
+        v3.flash_attn_with_kvcache(q, *caches, q, q, causal=True, **options)
+    assert [name.startswith("dualpath") for name in seen].count(True) == 2, seen
+    assert len(seen) == 2 + others, seen
 
 
 def decode(q, k_cache, v_cache, lengths, entries, pads):

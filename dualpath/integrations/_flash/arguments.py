@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dualpath.errors import UnsupportedError
@@ -70,10 +71,17 @@ def cap_4(softcap: float | None) -> float | None:
     return abs(softcap) if softcap else None
 
 
-def descales_3(q: Tensor, *descales: Tensor | None) -> dict[str, Any]:
+def descales_3(q: Tensor, k: Tensor, *descales: Tensor | None) -> dict[str, Any]:
     """Version 3 reads them only beside FP8 operands, and engines pass them with any dtype."""
-    is_fp8 = isinstance(q, Tensor) and q.dtype in FP8_DTYPES
-    return dict(zip(DESCALES, descales, strict=True)) if is_fp8 else {}
+    given = zip(DESCALES, (q, k, k), descales, strict=True)
+    return {name: x for name, of, x in given if isinstance(of, Tensor) and of.dtype in FP8_DTYPES}
+
+
+def missing_descales(q: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    """In flash-attn, a descale that FP8 operands lack is 1."""
+    needed = DESCALES if q.dtype in FP8_DTYPES else DESCALES[1:]
+    missing = [name for name in needed if options.get(name) is None]
+    return dict.fromkeys(missing, torch.ones((), device=q.device)) if missing else {}
 
 
 def descales_4(scales: object) -> dict[str, Any]:

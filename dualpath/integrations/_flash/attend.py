@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import FP8_DTYPES
-from dualpath.integrations._flash import forward_only, rows
+from dualpath.integrations._flash import arguments, forward_only, masks, rows
 from dualpath.ops.attention.api import attention, varlen_attention
 from dualpath.ops.attention.backward import attention_backward, varlen_attention_backward
 from dualpath.ops.attention.validate_serving import DESCALES, needs_gradient
-from dualpath.ops.checks import check_shape, check_tensor, integer
-from dualpath.specs.attention import MAX_ROWS
+from dualpath.ops.checks import check_shape, check_tensor
 
 
 def attend(
@@ -40,10 +39,9 @@ def attend(
     slopes = options.get("alibi_slopes")
     if isinstance(slopes, Tensor) and slopes.requires_grad:  # flash-attn gives them no gradient.
         options["alibi_slopes"] = slopes.detach()
-    is_fp8 = q.dtype in FP8_DTYPES
-    if is_fp8 and any(options.get(name) is None for name in DESCALES):
-        one = torch.ones((), device=q.device)  # In flash-attn, a missing descale is 1.
-        options |= {name: one for name in DESCALES if options.get(name) is None}
+    is_fp8 = isinstance(k, Tensor) and k.dtype in FP8_DTYPES
+    if is_fp8:
+        options |= arguments.missing_descales(q, options)
     sources: list[Any] = []
     if (is_fp8 or page_table is not None) and torch.is_grad_enabled():
         optional = {name: options.get(name) for name in ("sinks", *DESCALES)}
@@ -67,7 +65,7 @@ def attend(
             cu_seqlens_k, leftpad = cu_seqlens_k + torch.nn.functional.pad(leftpad, (0, 1)), None
     if leftpad is not None or chunk:
         keys = rows.lengths(k, cu_seqlens_k, seqused_k)
-        options["key_ranges"] = _key_ranges(q, cu_seqlens_q, seqused_q, keys, leftpad, chunk)
+        options["key_ranges"] = masks.key_ranges(q, cu_seqlens_q, seqused_q, keys, leftpad, chunk)
 
     if is_dense and page_table is None:
         used_k = _dense_key_lengths(k, seqused_q, seqused_k)
@@ -177,30 +175,3 @@ def _pages_instead_of_a_copy(
     if any(needs_gradient(x) for x in (q, k, v, options.get("sinks"))):
         return None
     return torch.arange(k.shape[0], dtype=torch.int32, device=k.device)[:, None]
-
-
-def _key_ranges(
-    q: Tensor,
-    cu_q: Tensor | None,
-    used_q: Tensor | None,
-    keys: Tensor,
-    leftpad: Tensor | None,
-    chunk: int,
-) -> Tensor:
-    """A query sees the chunk that holds its diagonal. Chunks start after the left padding."""
-    if integer("attention_chunk", chunk) < 0:
-        raise ValueError(f"attention_chunk is {chunk}; it must be positive, or 0 for no chunks")
-    rows.check_per_sequence("seqused_k", keys, q, cu_q)
-    shape = *q.shape[:-2], 2
-    if keys.shape[0] == 0:
-        return keys.new_zeros(2).expand(shape)
-    sequence, position = rows.places(q, cu_q)
-    first = 0 if leftpad is None else leftpad[sequence]
-    if chunk:
-        chunk = min(chunk, MAX_ROWS)
-        diagonal = position + (keys - rows.lengths(q, cu_q, used_q))[sequence]
-        start = diagonal - (diagonal - first) % chunk
-        ends = start.clamp(min=first), start + chunk
-    else:
-        ends = torch.as_tensor(first), keys[sequence]
-    return torch.stack(ends, -1).int().expand(shape)

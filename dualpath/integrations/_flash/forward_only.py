@@ -11,7 +11,9 @@ from dualpath.errors import UnsupportedError
 @torch.library.custom_op("dualpath::refuse_attention_backward", mutates_args=())
 def _refuse(gradient: Tensor) -> Tensor:
     """As an op, it raises when a compiled backward pass runs, and not while that is traced."""
-    raise UnsupportedError("paged and FP8 attention have no backward pass")
+    raise UnsupportedError(
+        "paged and FP8 attention have no backward pass, nor has qv on latent_attention"
+    )
 
 
 _refuse.register_fake(torch.empty_like)

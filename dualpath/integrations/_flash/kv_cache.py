@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import FP8_DTYPES
-from dualpath.integrations._flash import rows
-from dualpath.integrations._flash.attend import attend
+from dualpath.integrations._flash import absorbed, arguments, rows
 from dualpath.ops.checks import check_tensor
 from dualpath.ops.rotary.api import append_kv
 
@@ -36,6 +35,9 @@ def append_and_attend(
     cache_batch_idx: Tensor | None,
     table: Tensor | None,
     cu_seqlens_q: Tensor | None = None,
+    *,
+    qv: Tensor | None = None,
+    num_splits: int = 0,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     _check(q, k_cache, v_cache, new, cache_seqlens, cu_seqlens_q)
@@ -50,14 +52,24 @@ def append_and_attend(
         rows.check_per_sequence("cache_seqlens", lengths, q, cu_seqlens_q)
     elif lengths is not None:
         lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
+    invariant_by = "num_splits" if num_splits > 0 else None
     if new.k is not None and new.v is not None:
+        if qv is not None:  # A refused call must leave the cache as it was.
+            absorbed.check(q, k_cache, v_cache, qv, cu_seqlens_q, None, invariant_by, options)
+        descales = {}
+        if k_cache.dtype != q.dtype:
+            options |= arguments.missing_descales(q, options)
+            descales = {name: options[name] for name in ("k_descale", "v_descale")}
         # Without a mask, flash-attn puts every query at the first new position.
         masked = options["causal"] or options["window"] != (None, None) or options.get("chunk")
         q, lengths = _append(
             q, k_cache, v_cache, new.k, new.v, new, cu_seqlens_q, bool(masked), seqlens=lengths,
-            page_table=table,
+            page_table=table, **descales,
         )  # fmt: skip
-    return attend(q, k_cache, v_cache, cu_seqlens_q, seqused_k=lengths, page_table=table, **options)
+    return absorbed.attend(
+        q, k_cache, v_cache, cu_seqlens_q, seqused_k=lengths, page_table=table, qv=qv,
+        invariant_by=invariant_by, **options,
+    )  # fmt: skip
 
 
 def _check(
@@ -72,7 +84,8 @@ def _check(
     check_tensor("q", q, _DTYPES, None, "q")
     dtypes, device = (q.dtype,), q.device
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        check_tensor(name, cache, dtypes, device, "q")
+        is_narrower = q.itemsize == 2 and isinstance(cache, Tensor) and cache.dtype in FP8_DTYPES
+        check_tensor(name, cache, FP8_DTYPES if is_narrower else dtypes, device, "q")
         if cache.ndim != 4:
             raise ValueError(f"{name} has shape {tuple(cache.shape)}; it must have four axes")
     if (new.k is None) != (new.v is None) or (new.k is not None and cache_seqlens is None):

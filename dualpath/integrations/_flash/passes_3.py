@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from dualpath.integrations._flash import arguments, kv_cache
-from dualpath.integrations._flash.attend import attend, differentiate
+from dualpath.integrations._flash.absorbed import attend
+from dualpath.integrations._flash.attend import differentiate
 
 __all__ = ["_flash_attn_backward", "_flash_attn_forward"]
 
@@ -51,12 +52,11 @@ def _flash_attn_forward(
     sm_margin: int = 0,
 ) -> tuple[Tensor | None, ...]:
     """Returns `out`, the LSE and two scratch buffers."""
-    arguments.refuse(qv=qv is not None)
     options: dict[str, Any] = dict(
         seqused_q=seqused_q, leftpad=leftpad_k, chunk=attention_chunk, scale=softmax_scale,
         causal=causal, window=arguments.bounds((window_size_left, window_size_right)),
-        softcap=arguments.cap(softcap), out=out_, return_lse=True,
-        **arguments.descales_3(q, q_descale, k_descale, v_descale),
+        softcap=arguments.cap(softcap), out=out_, return_lse=True, qv=qv,
+        **arguments.descales_3(q, k, q_descale, k_descale, v_descale),
     )  # fmt: skip
     if all(x is None for x in (k_new, v_new, rotary_cos, rotary_sin, kv_batch_idx)):
         out, lse = attend(

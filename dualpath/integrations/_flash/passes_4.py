@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from dualpath.integrations._flash import arguments
-from dualpath.integrations._flash.attend import attend, differentiate
+from dualpath.integrations._flash.absorbed import attend_4
+from dualpath.integrations._flash.attend import differentiate
 from dualpath.ops.checks import check_shape
 
 __all__ = ["_flash_attn_bwd", "_flash_attn_fwd"]
@@ -27,8 +28,8 @@ _HINTS = frozenset(
 
 
 def _flash_attn_fwd(
-    q: Tensor,
-    k: Tensor,
+    q: Tensor | None,
+    k: Tensor | None,
     v: Tensor,
     qv: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
@@ -57,15 +58,16 @@ def _flash_attn_fwd(
     **others: object,
 ) -> tuple[Tensor | None, ...]:
     """Returns `out`, the LSE, and None for each of the three results of sparse attention."""
-    _refuse_unless_unset(others | {"qv": qv})
+    _refuse_unless_unset(others)
     options: dict[str, Any] = dict(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    trains = arguments.trains(q, k, v, qv, learnable_sink)
     with torch.no_grad():
-        out, found = attend(
+        out, found = attend_4(
             q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table=page_table,
             scale=softmax_scale, causal=causal, softcap=arguments.cap_4(softcap),
             window=arguments.bounds_4((window_size_left, window_size_right), causal),
-            sinks=learnable_sink, out=out, deterministic=seqlen_k_per_split is not None,
-            return_lse=return_lse or lse is not None or arguments.trains(q, k, v, learnable_sink),
+            sinks=learnable_sink, out=out, qv=qv, seqlen_k_per_split=seqlen_k_per_split,
+            return_lse=return_lse or lse is not None or trains,
             **options | arguments.descales_4(scales),
         )  # fmt: skip
         if lse is not None and found is not None:

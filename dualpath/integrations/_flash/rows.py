@@ -41,7 +41,10 @@ def lengths(x: Tensor, prefix: Tensor | None, used: Tensor | None) -> Tensor:
 
 
 def even_prefix(dense: Tensor) -> Tensor:
-    return torch.arange(dense.shape[0] + 1, device=dense.device) * dense.shape[1]
+    batch, rows = dense.shape[:2]
+    if rows == 0:
+        return torch.zeros(batch + 1, dtype=torch.int64, device=dense.device)
+    return torch.arange(0, (batch + 1) * rows, rows, device=dense.device)
 
 
 def packs_without_copy(dense: Tensor) -> bool:

@@ -186,7 +186,7 @@ def flash_attn_with_kvcache(
         q, k_cache, v_cache, new, cache_seqlens, cache_batch_idx, block_table,
         leftpad=cache_leftpad, scale=softmax_scale, causal=causal,
         window=arguments.bounds(window_size), softcap=arguments.cap(softcap),
-        alibi_slopes=alibi_slopes, return_lse=return_softmax_lse, deterministic=num_splits > 0,
+        alibi_slopes=alibi_slopes, return_lse=return_softmax_lse, num_splits=num_splits,
     )  # fmt: skip
     return (out, lse) if return_softmax_lse else out
 
