@@ -16,7 +16,7 @@ from dualpath import cli
 INTEGRATIONS = (
     *("flash_attn", "flash_attn.bert_padding", "flash_attn.layers.rotary"),
     *("flash_attn_3", "flash_attn_4", "flash_attn_alias", "torch_attention", "transformers"),
-    "flash_mla",
+    *("flash_mla", "vllm"),
 )
 MODULES = ("dualpath", *(f"dualpath.integrations.{name}" for name in INTEGRATIONS))
 

@@ -1,0 +1,1 @@
+"""The vLLM backend. Only `backends` imports vLLM, so the rest can be tested without it."""
