@@ -229,6 +229,10 @@ def test_what_it_lacks_in_a_step_is_refused():
             builder.build(0, common(replay.buffers, causal=ints([1, 0, 1, 1, 1])))
         with pytest.raises(dualpath.UnsupportedError, match="does not implement output_scale"):
             layer.impl.forward(layer, *[None] * 6, output_scale=torch.ones(()))
+    with engine(mla=True) as config:
+        step = mla_layer(config, LatentReplay().weight)[1].build(0, common(replay.buffers))
+        with pytest.raises(dualpath.UnsupportedError, match="a model's own MLA prefill"):
+            _ = step.prefill
 
 
 def test_vllm_loads_the_entry_point(monkeypatch, tmp_path):

@@ -1,8 +1,11 @@
 """What the layers share in one of vLLM's steps."""
 
 import dataclasses
+from typing import NoReturn
 
 from torch import Tensor
+
+from dualpath.errors import UnsupportedError
 
 
 @dataclasses.dataclass
@@ -37,3 +40,10 @@ class LatentStep(Step):
     @property
     def decode(self) -> "LatentStep | None":
         return self if self.num_decodes else None
+
+    @property
+    def prefill(self) -> NoReturn:
+        raise UnsupportedError(
+            "dualpath's vLLM backend does not implement a model's own MLA prefill, only that of "
+            "vLLM's MLAAttention layer; choose another attention backend"
+        )
