@@ -120,6 +120,8 @@ def test_misspelt_architecture_gives_examples(monkeypatch, text):
         (1, 1, {}, "cute_attention_decode"),
         (64, 8, {}, "cute_attention_decode"),
         (9, 1, {}, CUTE),
+        (128, 128, {}, "cute_attention_decode"),
+        (129, 129, {}, CUTE),
         (400, 100, {}, CUTE),  # It may be 99 decodes and a prompt.
         (1, 1, {"deterministic": True}, CUTE),
         (1, 1, {"dropout": 0.1}, CUTE),
@@ -174,7 +176,7 @@ def test_explain_accounts_for_every_kernel(pretend):
     pretend("sm_90")
     with dualpath.force("triton"):
         rejected = explain().rejected
-    assert "it is for decodes" in rejected.pop("cute_attention_decode")[0]
+    assert "small batches of decodes" in rejected.pop("cute_attention_decode")[0]
     assert rejected == dict.fromkeys(
         (CUTE, "reference_attention"), ("can run, but triton is forced",)
     )

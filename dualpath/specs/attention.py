@@ -14,9 +14,6 @@ MAX_HEAD_DIM = 512
 # Kernels keep positions in 32 bits, and add a row, a length difference and a window bound.
 MAX_ROWS = 1 << 29
 UNBOUNDED = MAX_ROWS
-DECODE_QUERIES = 8
-# Shapes don't show which sequences have the queries beyond one each, and all could be one prompt.
-DECODE_DRAFTS = 64
 # A cap this large changes no logit below 10^15, and FP32 would overflow in applying a larger one.
 _NO_CAP = 2.0**64
 _SMALLEST_CAP = 2.0**-64  # Any cap this small makes all logits equal, and FP32 can divide by it.
@@ -149,14 +146,6 @@ class AttentionCall(NamedTuple):
     def microscaled(self) -> bool:
         """Whether the operands are MXFP8."""
         return self.q_descale is not None and self.q_descale.dtype != torch.float32
-
-    @property
-    def is_decode(self) -> bool:
-        """Whether the shapes show that each sequence has few queries, and keys from before them."""
-        if self.dropout or self.key_rows <= self.q.shape[-3]:
-            return False
-        rows, batch = total_rows(self.q), self.batch
-        return rows <= DECODE_QUERIES * batch and (self.dense or rows - batch <= DECODE_DRAFTS)
 
     @property
     def may_split(self) -> bool:

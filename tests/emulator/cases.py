@@ -102,6 +102,12 @@ def decode(flavour, heads, queries):
     case.check("cute", causal=True)
 
 
+def many_decodes():
+    """The setup kernel takes them in several rounds, and the search for one takes two."""
+    queries = [2, *[0] * 600, 1, 3, *[0] * 500, 1]
+    _FP8_CACHE.case(queries, [50 * n for n in queries[:-1]] + [300], (2, 1)).check("cute")
+
+
 def many_sequences():
     """The setup kernel takes them in several rounds, and both of its queues have work."""
     empty = [0] * 520
@@ -222,6 +228,7 @@ CASES = {
     **_attention([103], serving.FP8, heads=(4, 1)),
     **_on((90, 120), "decode", decode, _SMALL, (4, 1), 1, multiprocessors=3),
     **_on((80, 90, 100), "decode fp8 cache", decode, _FP8_CACHE, (6, 1), 5, multiprocessors=3),
+    **_on([90], "many decodes", many_decodes, multiprocessors=3),
     **_on([90], "many sequences", many_sequences, multiprocessors=4),
     **_on([90], "attention backward 64", attention_backward, (64, 64)),
     **_on(

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dualpath.cute_kernels.attention.decode import launch as decode
 from dualpath.ops.quantize.miniature import testing_values
-from dualpath.specs.attention import DECODE_QUERIES, AttentionCall, total_rows
+from dualpath.specs.attention import AttentionCall
 from dualpath.specs.buffers import ceil_div
 from dualpath.specs.sequence_scales import SequencesCall, scales_shape
 
@@ -24,10 +25,10 @@ _SCALE_BYTES = (125, 129)  # In E8M0, this range is from 1/4 to 2.
 
 def miniature(call: AttentionCall) -> AttentionCall:
     queries, keys = _QUERIES, _KEYS
-    if call.fp8_cache or (call.is_decode and not call.fp8 and not call.deterministic):
+    if not decode.call_objections(call):
         # The decode kernel is compiled for the mean number of queries, which the spare rows keep.
-        mean = max(total_rows(call.q) // max(call.batch, 1), 1)
-        queries, keys = (min(mean, DECODE_QUERIES),) * len(_DECODE_KEYS), _DECODE_KEYS
+        mean = min(decode.mean_queries(call), decode.MOST_QUERIES)
+        queries, keys = (mean,) * len(_DECODE_KEYS), _DECODE_KEYS
     return made_up(call, queries, keys, torch.device("cpu"))._replace(window=(_LEFT, None))
 
 
@@ -42,7 +43,7 @@ def other_sizes(call: AttentionCall) -> list[AttentionCall]:
         one = one._replace(k=resized(call.k, _LARGEST_PAGE), v=resized(call.v, _LARGEST_PAGE))
     else:
         one = one._replace(page_table=call.page_table.new_zeros(1, _LARGEST_PAGE))
-    counts = _QUERIES[:1] if call.q.requires_grad else (_QUERIES[0], 1, DECODE_QUERIES)
+    counts = _QUERIES[:1] if call.q.requires_grad else (_QUERIES[0], 1, decode.MOST_QUERIES)
     return [one._replace(q=resized(call.q, count)) for count in counts]
 
 

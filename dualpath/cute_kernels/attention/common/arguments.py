@@ -269,10 +269,14 @@ def load_integer(vector: Vector, index: Int32) -> Int64:
     return value
 
 
+def integer_address(vector: Vector, index: Int32) -> Int64:
+    size = ptx.select(vector.dtype == _DTYPE_CODES[torch.int64], Int32(8), 4)
+    return vector.address + Int64(index) * vector.stride * Int64(size)
+
+
 def load_integer_if(condition: Boolean, vector: Vector, index: Int32) -> Int64:
     """Returns 0 otherwise. It has no branch, so the latencies of several such loads overlap."""
-    wide = vector.dtype == _DTYPE_CODES[torch.int64]
-    address = vector.address + Int64(index) * vector.stride * Int64(ptx.select(wide, Int32(8), 4))
+    wide, address = vector.dtype == _DTYPE_CODES[torch.int64], integer_address(vector, index)
     (low,), (high,) = (
         ptx.load_cached_if(condition, address, 4),
         ptx.load_cached_if(condition & wide, address + 4, 4),

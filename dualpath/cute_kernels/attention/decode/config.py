@@ -13,8 +13,8 @@ from dualpath.specs.buffers import round_up
 
 MOST_SPLITS = 127  # With more, a split's number times a sequence's tiles could overflow.
 STATE_WORDS = 8  # A row of a partial result ends in a sector with its `row_max` and `row_sum`.
-_MOST_WARPS = 8
-_STAGE_BYTES = 8192
+SPAN_BYTES = 32
+_MOST_WARPS = 4  # A short decode is faster when its keys spread over more blocks.
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,8 @@ def choose(
         dtype, dtype, math.gcd(heads, 16), heads, softcap, paged, features, head_dim, head_dim_v,
         tile_keys=32, m_tiles=m_tiles, q_register_blocks=head_dim // 32, cache_dtype=cache_dtype,
     )  # fmt: skip
-    if config.stage_bytes > _STAGE_BYTES or m_tiles > 1:
+    if _MOST_WARPS * config.warp_bytes > shared_bytes:
         config = dataclasses.replace(config, tile_keys=16)
-    return dataclasses.replace(config, warps=min(shared_bytes // config.warp_bytes, _MOST_WARPS))
+    warps = min(shared_bytes // config.warp_bytes, _MOST_WARPS)
+    blocks = min(shared_bytes // (warps * config.warp_bytes), 2)
+    return dataclasses.replace(config, warps=warps, blocks_per_sm=blocks)

@@ -3,7 +3,6 @@
 Where the GPU allows it, each starts while the one before it runs.
 """
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +12,10 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from dualpath.cute_kernels.attention.common.arguments import Arguments, PageTable, Serving
 from dualpath.cute_kernels.attention.common.scheduler import TileScheduler, WorkTile
-from dualpath.cute_kernels.attention.decode import merge
+from dualpath.cute_kernels.attention.decode import merge, schedule
 from dualpath.cute_kernels.attention.decode.block import Block
 from dualpath.cute_kernels.attention.decode.config import DecodeConfig
-from dualpath.cute_kernels.attention.decode.schedule import Grids, Schedule, Span
+from dualpath.cute_kernels.attention.decode.schedule import Grids, Span
 from dualpath.cute_kernels.attention.sm80.tiles import packing_of
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide
@@ -31,7 +30,14 @@ class DecodeKernel:
     @cute.jit
     def __call__(self, args: Arguments, serving: Serving, grids: Grids, stream: CUstream) -> None:
         merging = merge.Merge(self.config)
-        self.attention_decode(args, serving).launch(
+        if args.problem.batch > schedule.SMALL_BATCH:
+            schedule.attention_decode_setup(self.config, args, grids).launch(
+                grid=[1, 1, 1],
+                block=[schedule.SETUP_THREADS, 1, 1],
+                stream=stream,
+                use_pdl=traced().overlaps_launches,
+            )
+        self.attention_decode(args, serving, grids).launch(
             grid=[grids.blocks, 1, 1],
             block=[32 * self.config.warps, 1, 1],
             min_blocks_per_mp=1,
@@ -47,16 +53,15 @@ class DecodeKernel:
         )
 
     @cute.kernel
-    def attention_decode(self, args: Arguments, serving: Serving) -> None:
+    def attention_decode(self, args: Arguments, serving: Serving, grids: Grids) -> None:
         block = Block.allocate(self.config, args, serving)
         ptx.griddepcontrol_wait()
         ptx.griddepcontrol_launch_dependents()
         if cutlass.const_expr(self.config.paged):
             _prefetch_table(args, serving.table)
-        schedule, split = Schedule.of(self.config, args), Int32(cute.arch.block_idx()[0])
-        more = Boolean(True)
+        split, more = Int32(cute.arch.block_idx()[0]), Boolean(True)
         while more:
-            span, splits = schedule.find(functools.partial(_has_split, split))
+            span, splits = schedule.span_of_split(self.config, args, grids, split)
             if split < splits:
                 block.run(self._work_tile(args, serving, span, split))
             split += cute.arch.grid_dim()[0]
@@ -83,10 +88,6 @@ class DecodeKernel:
         token, head = tile * (config.tile_rows // heads), (work_tile - tile * packs) * heads
         whole = scheduler.work_tile(span.sequence, span, heads, token, head)
         return scheduler.share(whole, index - work_tile * span.splits)._replace(split=split)
-
-
-def _has_split(split: Int32, span: Span) -> Boolean:
-    return (span.first_split <= split) & (split < span.end_split)
 
 
 def _prefetch_table(args: Arguments, table: PageTable) -> None:

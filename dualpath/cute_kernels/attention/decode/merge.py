@@ -14,7 +14,7 @@ from dualpath.cute_kernels.attention.common.arguments import Arguments, element_
 from dualpath.cute_kernels.attention.common.row_layout import WHOLE_ROWS
 from dualpath.cute_kernels.attention.common.softmax import Softmax
 from dualpath.cute_kernels.attention.decode.config import DecodeConfig
-from dualpath.cute_kernels.attention.decode.schedule import Grids, Schedule, Span
+from dualpath.cute_kernels.attention.decode.schedule import Grids, Span, span_of_row
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide
@@ -63,8 +63,8 @@ class Merge:
         rest = Int32(warp - Int64(row) * Int64(self._warps_per_token(args, grids)))
         head = divide(rest, slices)
         column = 4 * (((rest - head * slices) * 32 + lane) >> grids.split_lane_bits)
-        # The main kernel let this one start only once the lengths were final.
-        span, _ = Schedule.of(self.config, args).find(functools.partial(_has_row, row))
+        # The main kernel let this one start only once the lengths and the table were final.
+        span = span_of_row(self.config, args, grids, row)
         sink = Float32(-Float32.inf)
         if (args.sinks.address != 0) & (span.q_length > 0):
             sink = load_float(args.sinks, head)
@@ -125,10 +125,6 @@ class Merge:
         ptx.store_if(wanted, element_address(args.out, *place, 2) + Int64(2 * column), 8, words)
         wanted = (args.lse.address != 0) & (column == 0)
         ptx.store_if(wanted, element_address(args.lse, *place, 4), 4, [ptx.reinterpret(lse, Int32)])
-
-
-def _has_row(row: Int32, span: Span) -> Boolean:
-    return (row >= span.q_start) & (row - span.q_start < span.q_length)
 
 
 def _add(merged: cute.Tensor, partials: Sequence[Floats]) -> None:

@@ -35,8 +35,6 @@ class Arguments(NamedTuple):
     slot_rows: Int32
     workspace: Int64
     partials: Int64
-    prefetch_keys: Int32
-    cache_policy: Int64
 
 
 def span_address(args: Arguments, sequence: Any) -> Int64:

@@ -22,8 +22,6 @@ from dualpath.specs.latent_attention import LATENT_SIZE, ROPE_SIZE, LatentCall, 
 
 MODULE = "dualpath.cute_kernels.attention.latent_attention.kernel"
 
-PREFETCH_KEYS, POLICY = 0, 0x1000000000000000
-
 
 def objections(arch: Architecture, call: LatentCall) -> list[str]:
     reasons, sizes = hopper_objections(arch), (call.latent.shape[-1], call.k_rope.shape[-1])
@@ -90,7 +88,5 @@ def run(arch: Architecture, call: LatentCall, outputs: LatentOutputs) -> None:
         slot_rows=grid.slot_rows,
         workspace=grid.workspace.data_ptr(),
         partials=grid.partials.data_ptr(),
-        prefetch_keys=PREFETCH_KEYS,
-        cache_policy=POLICY,
     )
     launcher.launch(build(arch, call), call.device, arguments)

@@ -1,10 +1,9 @@
 """The producer warpgroup. It gathers Q's rows, and loads the keys with TMA where pages allow."""
 
-from collections.abc import Callable
 from functools import partial
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
 from dualpath.cute_kernels.attention.common.arguments import element_address
 from dualpath.cute_kernels.attention.common.pages import find_page, row_in_page
@@ -115,34 +114,18 @@ def _load_boxes(block: Block, work: Work, first: Int32, count: Int32) -> None:
     pipeline, rows = block.key_pipeline, block.config.box_rows
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if warp < block.boxes:
-        key, ahead = first + warp * rows, block.args.prefetch_keys
-        place, later = _place(block, work, key), _place(block, work, key + ahead)
+        place = _place(block, work, first + warp * rows)
         pipeline.producer_acquire(count)
         pipeline.producer_expect_tx(count, TILE_BYTES // block.boxes)
         offset = (pipeline.stage(count) * PANELS * TILE_KEYS + warp * rows) * PANEL
-        _for_each_panel(block, offset, place, partial(_copy, block, pipeline.full_barrier(count)))
-        if Boolean(ahead > 0) & (key + ahead < work.end_key):
-            _for_each_panel(block, offset, later, _prefetch)
+        _copy_panels(block, offset, place, pipeline.full_barrier(count))
 
 
-def _for_each_panel(block: Block, offset: Int32, place: Place, action: Callable[..., None]) -> None:
+def _copy_panels(block: Block, offset: Int32, place: Place, barrier: cute.Pointer) -> None:
     assert block.descriptors is not None
     box, (latent, k_rope) = box_of(block.config), block.descriptors
     for panel in range(PANELS):
         descriptor, column = (latent, panel) if panel < LATENT_PANELS else (k_rope, 0)
         target = block.keys + cute.assume(offset + panel * TILE_KEYS * PANEL, box.elements)
-        action(descriptor.atom, *box.locate(descriptor, target, place, column))
-
-
-def _copy(
-    block: Block,
-    barrier: cute.Pointer,
-    atom: cute.CopyAtom,
-    shared: cute.Tensor,
-    source: cute.Tensor,
-) -> None:
-    cute.copy(atom, source, shared, tma_bar_ptr=barrier, cache_policy=block.args.cache_policy)
-
-
-def _prefetch(atom: cute.CopyAtom, _: cute.Tensor, source: cute.Tensor) -> None:
-    cute.prefetch(atom, source)
+        shared, source = box.locate(descriptor, target, place, column)
+        cute.copy(descriptor.atom, source, shared, tma_bar_ptr=barrier)

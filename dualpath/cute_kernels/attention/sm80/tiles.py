@@ -73,17 +73,14 @@ class KVTile:
         size, rows_at_once = config.kv_dtype.itemsize, self._rows_at_once
         row, chunk = Int32(thread // _ROW_THREADS), Int32(thread % _ROW_THREADS)
         in_head = (self.panels - 1) * PANEL_BYTES + _CHUNK * chunk < self.features * size
-        pages = self._pages(work, key, row) if config.paged else None
+        paged_rows = self._paged_rows(work, key, row) if config.paged else None
         first = element_address(self.source, work.entry, work.k_row + row, work.kv_head, size)
         first += Int64(_CHUNK * chunk) + Int64(key) * (self.source.token_stride * size)
         for step in range(0, config.tile_keys, rows_at_once):
             address = first + self.source.token_stride * (step * size)
-            if pages is not None:
+            if paged_rows is not None:
                 source = cute.arch.lane_idx() & -_ROW_THREADS | step // rows_at_once
-                page = cute.arch.shuffle_sync(pages, source)
-                in_page = row_in_page(self.table, work.k_row + key + step + row)
-                address = element_address(self.source, page, in_page, work.kv_head, size)
-                address += Int64(_CHUNK * chunk)
+                address = cute.arch.shuffle_sync(paged_rows, source) + Int64(_CHUNK * chunk)
             # The swizzle repeats every eight rows.
             target = self._address(row + step % 8, chunk)
             live = step < work.keys - key - row
@@ -145,11 +142,12 @@ class KVTile:
     def _offset(self, panel: int, row: int) -> int:
         return (panel * self.config.tile_keys + row) * PANEL_BYTES
 
-    def _pages(self, work: WorkTile, key: Int32, row: Int32) -> Int32:
-        """A row's ith lane finds its page in step i. Keys past the end get the last key's."""
+    def _paged_rows(self, work: WorkTile, key: Int32, row: Int32) -> Int64:
+        """A row's ith lane finds its address in step i. Keys past the end get the last key's."""
         step = cute.arch.lane_idx() % _ROW_THREADS * self._rows_at_once
-        first = key + step + row
-        return find_page(self.table, work.sequence, work.k_row + cutlass.min(first, work.keys - 1))
+        own = work.k_row + cutlass.min(key + step + row, work.keys - 1)
+        place = find_page(self.table, work.sequence, own), row_in_page(self.table, own)
+        return element_address(self.source, *place, work.kv_head, self.config.kv_dtype.itemsize)
 
     @property
     def _rows_at_once(self) -> int:
