@@ -43,7 +43,8 @@ def check(
 ) -> None:
     """Every live row of every head must be that near the reference, by norm."""
     result, expected = result[:rows].float(), expected[:rows].float()
-    error = ((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+    sizes = expected.norm(dim=-1).clamp(min=torch.finfo().tiny)  # Dropout can leave a row of 0.
+    error = ((result - expected).norm(dim=-1) / sizes).max().item()
     if not error <= tolerance:
         raise WrongResultError(f"{name} is wrong: a row has relative error {error:.3g}")
 

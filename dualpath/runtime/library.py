@@ -41,8 +41,9 @@ def _define(op: AnyOp, name: str, written: Sequence[str]) -> None:
     mutable = {x: f"Tensor({alias}!)" for x, alias in zip(written, ascii_lowercase, strict=False)}
     parameters = [x._replace(type=mutable.get(x.name, x.type)) for x in op.schema.parameters]
     listed = ", ".join([*map(str, parameters), *_OVERRIDES])
-    # As with torch's own ops, an output that wasn't asked for is an undefined tensor.
-    results = ", ".join(f"Tensor {name}" for name in op.outputs._fields)
+    # AOTInductor needs an output that may be absent to say so, and functionalizing forbids that.
+    kinds = op.outputs.__annotations__.items()
+    results = ", ".join(f"Tensor{'?' * (x is not Tensor and not written)} {n}" for n, x in kinds)
     LIBRARY.define(f"{name}({listed}) -> ({results})", tags=[torch.Tag.pt2_compliant_tag])
     function = getattr(torch.ops.dualpath, name).default
     LIBRARY.impl(name, functools.partial(_real, op), "CompositeExplicitAutograd")
@@ -64,6 +65,8 @@ def _validate_and_run(op: AnyOp, args: Any) -> Any:
 
 def _fake(op: AnyOp, *values: Any) -> Any:
     args = op.schema.unflatten(values)
+    if any(isinstance(x.storage_offset(), torch.SymInt) for x in op.buffers(args).values()):
+        torch_private.lower_storage_offsets()
     return _results(op, args, op.allocate(op.lower(args)))
 
 

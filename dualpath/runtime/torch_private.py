@@ -43,6 +43,21 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def lower_storage_offsets() -> None:
+    """Inductor reads a view's symbolic offset as 0, so an op would write to the wrong place.
+
+    It has lowerings of this kind for sizes and strides, and none for the offset (pytorch#198068).
+    """
+    from torch._inductor.lowering import lowerings
+    from torch._inductor.virtualized import V
+
+    def as_traced(_: Any) -> Any:
+        offset = V.graph.current_node.meta["val"]
+        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+    lowerings.setdefault(torch.ops.aten.sym_storage_offset.default, as_traced)
+
+
 class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
     """An autograd function whose `apply` is not routed through `torch.func`."""
 

@@ -286,7 +286,7 @@ def test_the_returned_mask_gives_the_output(packed, causal):
     else:
         out, _, mask = v2.flash_attn_func(*(x.unflatten(0, (2, -1)) for x in batch.qkv), **options)
     assert (mask.shape, mask.dtype) == ((len(keys), 4, 128, 128), torch.float16)
-    assert (mask < 0).sum() / (mask != 0).sum() == pytest.approx(0.25, abs=0.03)
+    assert float((mask < 0).sum() / (mask != 0).sum()) == pytest.approx(0.25, abs=0.03)
     for b, (rows, values) in enumerate(
         zip(out.view(-1, 4, 16).split(queries), batch.v.split(keys), strict=True)
     ):

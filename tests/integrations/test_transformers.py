@@ -69,6 +69,8 @@ def test_padding_free_batches_match_their_sequences_run_alone(kind, given):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("prompt", ["left", "right", "shorter than the window"])
 def test_generate(kind, cache, prompt):
+    if (kind, cache) == ("llama4_text", "static") and transformers.__version__.startswith("5.17."):
+        pytest.skip("in transformers 5.17, Llama 4 takes no static cache with any attention")
     mask = padding("left")[:1, :3] if "window" in prompt else padding(prompt)
     if prompt == "right":  # Its last token is padding, which must have a real one in sight.
         mask = mask[:2, :10]

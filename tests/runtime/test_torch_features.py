@@ -343,6 +343,30 @@ def test_a_program_that_takes_and_returns_quantized_tensors_is_saved(strict):
     assert_same_bits(loaded(*inputs), Experts()(*inputs))
 
 
+def test_inductor_writes_to_a_view_at_a_symbolic_offset():
+    def append(cache, new):
+        dualpath.append_kv(*cache.unbind(), *new.unbind(), torch.tensor([5, 1], device=DEVICE))
+
+    torch.compiler.reset()
+    ours, new = (torch.randn(2, *x, 16, device=DEVICE).bfloat16() for x in ((3, 4, 5), (2, 5)))
+    expected = ours.clone()
+    append(expected, new)
+    torch.compile(append, fullgraph=True, dynamic=True)(ours, new)
+    assert torch.equal(ours, expected)
+
+
+@pytest.mark.exhaustive
+def test_aot_inductor_takes_an_op_whose_outputs_may_be_absent(tmp_path):
+    class Attend(torch.nn.Module):
+        def forward(self, x):
+            return dualpath.attention(x, x, x) * 2
+
+    x = torch.randn(1, 9, 2, 16, device=DEVICE).bfloat16()
+    program, path = torch.export.export(Attend(), (x,)), str(tmp_path / "attend.pt2")
+    torch._inductor.aoti_compile_and_package(program, package_path=path)
+    assert torch.equal(torch._inductor.aoti_load_package(path)(x), Attend()(x))
+
+
 def test_a_program_exported_for_inference_can_be_trained():
     class Attend(torch.nn.Module):
         def forward(self, x):

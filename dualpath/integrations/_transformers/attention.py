@@ -73,7 +73,7 @@ def attend(
             causal = causal and not loading.is_for_eager_only(type(module).__module__)
         keys = Keys(bool(causal), _window(sliding_window))
         if cu_seq_lens_q is not None and (causal or _is_meant_for(module, query, key)):
-            keys = keys._replace(cu_seqlens_q=cu_seq_lens_q, cu_seqlens_k=cu_seq_lens_k)
+            keys = keys.changed(cu_seqlens_q=cu_seq_lens_q, cu_seqlens_k=cu_seq_lens_k)
             keys = keys.to(query.device)
 
     if position_bias is not None:
@@ -191,7 +191,7 @@ def _broadcast(mask: Mask, query: Tensor, key: Tensor) -> Keys | str:
         return "its mask was made for another shape"
     if keys.ranges is None:
         return keys
-    return keys._replace(ranges=keys.ranges.expand(len(query), query.shape[-2], 2))
+    return keys.changed(ranges=keys.ranges.expand(len(query), query.shape[-2], 2))
 
 
 def _fit(positions: Tensor, mask: Mask) -> bool:
@@ -203,7 +203,7 @@ def _within_prefix(
     keys: Keys, cu_q: Tensor, cu_k: Tensor | None, batch: int, tokens: int, slots: int
 ) -> Keys:
     if keys.ranges is None and keys.lengths is None:
-        return keys._replace(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k).to(cu_q.device)
+        return keys.changed(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k).to(cu_q.device)
     is_padded = keys.real is not None and is_readable(keys.real) and not keys.real.all()
     if is_padded or tokens != slots:
         raise UnsupportedError(

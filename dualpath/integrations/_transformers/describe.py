@@ -82,7 +82,7 @@ def describe(
     keys = Keys(causal, (None, None) if local_size is None else (local_size - causal, local_size))
     if causal and not ends_together:
         filled = torch.full((batch_size,), q_length, dtype=torch.int32, device=device) + diagonal
-        keys = keys._replace(lengths=filled)
+        keys = keys.changed(lengths=filled)
     if real is not None:
         keys = without_padding(keys, real, q_length, diagonal, may_skip)
     elif starts is not None:

@@ -1,6 +1,6 @@
 """Which keys each query of a batch sees, in the terms of `dualpath.attention`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,9 +25,13 @@ class Keys(NamedTuple):
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
 
+    def changed(self, **fields: Any) -> "Keys":
+        """torch 2.11 can't carry what `_replace` returns across a graph break."""
+        return Keys(**{**self._asdict(), **fields})
+
     def to(self, device: torch.device) -> "Keys":
         tensors = {name: x for name, x in self._asdict().items() if isinstance(x, Tensor)}
-        return self._replace(**{name: x.to(device) for name, x in tensors.items()})  # type: ignore[arg-type]
+        return self.changed(**{name: x.to(device) for name, x in tensors.items()})
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -52,17 +56,17 @@ def without_padding(
         if ((first + count == end) | (count == 0)).all():
             spans = np.stack([first, first + count], 1).astype(np.int32)[:, None]
             ranges = torch.from_numpy(spans).to(real.device).expand(-1, queries, -1)
-            return keys._replace(ranges=ranges, real=real)
+            return keys.changed(ranges=ranges, real=real)
     start, stop = _band(keys, diagonal + torch.arange(queries, device=real.device), real.shape[1])
     # Keys only move left, so the causal flag still holds, and it lets the kernels plan their work.
-    return closing_gaps(keys._replace(window=(None, None)), real, start, stop)
+    return closing_gaps(keys.changed(window=(None, None)), real, start, stop)
 
 
 def closing_gaps(keys: Keys, real: Tensor, start: Tensor, end: Tensor) -> Keys:
     """Each query sees the real keys from `start` to `end`. Put together, those are one range."""
     order = (~real).to(torch.uint8).argsort(dim=1, stable=True)
     ranges = torch.stack([real_before(real, start), real_before(real, end)], -1)
-    return keys._replace(ranges=ranges, real=real, order=order)
+    return keys.changed(ranges=ranges, real=real, order=order)
 
 
 def real_before(real: Tensor, slots: Tensor) -> Tensor:

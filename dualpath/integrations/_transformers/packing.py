@@ -34,12 +34,12 @@ def by_starts(keys: Keys, starts: Tensor, device: torch.device) -> Keys:
         return _as_ranges(keys, starts.to(device))
     if starts.is_cpu and is_readable(starts):
         prefix = pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
-        return keys._replace(cu_seqlens_q=prefix.int().to(device))
+        return keys.changed(cu_seqlens_q=prefix.int().to(device))
     # Only the device knows how many there are, so empty ones pad the count to one per token.
     begun = starts.flatten().cumsum(0)
     sequences = torch.arange(begun.shape[0] + 1, device=device)
     prefix = torch.searchsorted(begun, sequences, right=True, out_int32=True)
-    return keys._replace(cu_seqlens_q=prefix)
+    return keys.changed(cu_seqlens_q=prefix)
 
 
 def _as_ranges(keys: Keys, starts: Tensor) -> Keys:
@@ -53,4 +53,4 @@ def _as_ranges(keys: Keys, starts: Tensor) -> Keys:
         start, end = real_before(keys.real, start), real_before(keys.real, end)
     if keys.ranges is not None:
         start, end = start.maximum(keys.ranges[..., 0]), end.minimum(keys.ranges[..., 1])
-    return keys._replace(ranges=torch.stack([start, end], -1), cu_seqlens_q=None)
+    return keys.changed(ranges=torch.stack([start, end], -1), cu_seqlens_q=None)

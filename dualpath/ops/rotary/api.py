@@ -106,7 +106,8 @@ def _differentiate(
     call: RotaryCall, _: RotaryOutputs, upstream: RotaryOutputs, paths: Collection[str]
 ) -> dict[str, Tensor]:
     """A rotation's transpose is the rotation by the opposite angle."""
-    opposite = call._replace(x=upstream.out, conjugate=not call.conjugate)
+    dout = upstream.out if upstream.out.stride(-1) == 1 else upstream.out.contiguous()
+    opposite = call._replace(x=dout, conjugate=not call.conjugate)
     return {"x": frontend.call(ROTARY, opposite).out}
 
 

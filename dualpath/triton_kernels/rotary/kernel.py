@@ -1,7 +1,8 @@
 """One kernel, whose programs take rows of Q, then of K, then of V, and last the new lengths.
 
 A row is one head of one token. Tensors arrive in tuples with their strides, and every integer in a
-tuple has been through `disguised`. `specs.rotary` describes the operands and indices.
+tuple has been through `disguised`. An absent one is `()`, since Triton 3.6 takes no None in a
+tuple. `specs.rotary` describes the operands and indices.
 """
 
 from typing import NamedTuple
@@ -163,18 +164,18 @@ def _move(
     entry = flat_token // tokens
     token, head = flat_token - entry * tokens, row - flat_token * heads
     sequence, index, owned = entry, token, live
-    if cu_seqlens is not None:
+    if len(cu_seqlens) > 0:
         sequence, index, owned = _find_sequence(cu_seqlens, token, batch)
         owned &= live
 
     outer, inner = entry, token
-    if places is not None:
+    if len(places) > 0:
         pages, page_size, room = cache_shape
         place = _index(places, sequence, index, owned)
         live = (place >= 0) & (place < room)
         column = (place.to(tl.int32) // page_size).to(tl.int64)
         outer, inner = column if BY_SLOTS else sequence, place - column * page_size
-        if page_table is not None:
+        if len(page_table) > 0:
             offset = sequence * revealed(page_table[1]) + column * revealed(page_table[2])
             outer = tl.load(page_table[0] + offset, live, -1).to(tl.int64)
             live = (outer >= 0) & (outer < pages)
@@ -186,11 +187,11 @@ def _move(
         live,
     )
     descale = tl.full([SHAPE.rows], 1.0, tl.float32)
-    if descales is not None:
+    if len(descales) > 0:
         offset = sequence * revealed(descales[1]) + head * revealed(descales[2])
         descale = tl.load(descales[0] + offset, owned, 1.0)
 
-    if positions is not None:
+    if len(positions) > 0:
         _rotate(rows, rotation, _index(positions, sequence, index, owned), descale, SHAPE, CONFIG)
     for first in range(2 * SHAPE.pairs, SHAPE.size, SHAPE.rest_columns):
         features = first + tl.arange(0, SHAPE.rest_columns)
@@ -204,7 +205,7 @@ def _write_totals(
 ) -> None:
     _, _, extents, cu_seqlens, _, _ = k
     live = sequence < batch
-    if cu_seqlens is None:
+    if len(cu_seqlens) == 0:
         added = revealed(extents[1])
     else:
         added = _edge(cu_seqlens, sequence + 1, live) - _edge(cu_seqlens, sequence, live)
@@ -238,10 +239,10 @@ def rotate_and_append(
     program = tl.program_id(0)
     rotation, shape = (tables, table_rows, sign), (pages, page_size, room)
     SLOTS: tl.constexpr = totals is None
-    if q is not None:  # noqa: SIM102
+    if len(q) > 0:  # noqa: SIM102
         if program < q_end:
-            _move(q, program, rotation, batch, None, None, shape, SLOTS, Q, CONFIG)
-    if k is not None:
+            _move(q, program, rotation, batch, (), (), shape, SLOTS, Q, CONFIG)
+    if len(k) > 0:
         if (program >= q_end) & (program < k_end):
             _move(k, program - q_end, rotation, batch, places, page_table, shape, SLOTS, K, CONFIG)
         if (program >= k_end) & (program < v_end):

@@ -52,13 +52,13 @@ def run(
         values = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
         return values, *disguised((*(stride // unit for stride in strides[:-1]), strides[-1]))
 
-    def optional(tensor: Tensor | None, *integers: int) -> tuple[Any, ...] | None:
-        return None if tensor is None else (tensor, *disguised(integers or tensor.stride()))
+    def optional(tensor: Tensor | None, *integers: int) -> tuple[Any, ...]:
+        return () if tensor is None else (tensor, *disguised(integers or tensor.stride()))
 
     operands, shapes, ends = list[Any](), list[Shape | None](), [0]
     for x in (launch.q, launch.k, launch.v):
         if x is None:
-            operands.append(None)
+            operands.append(())
             shapes.append(None)
             ends.append(ends[-1])
             continue
@@ -69,7 +69,7 @@ def run(
                 *(strided(y, shape.unit, dense_strides(y)) for y in (x.source, x.target)),
                 disguised((rows, *x.source.shape[-3:-1])),
                 optional(x.cu_seqlens),
-                x.positions and optional(*x.positions),
+                optional(*x.positions) if x.positions else (),
                 optional(x.descale, *x.descale_strides),
             )
         )
@@ -86,8 +86,8 @@ def run(
         rotate_and_append,
         programs,
         *operands,
-        launch.tables and tuple(strided(x, table_unit, x.stride()) for x in launch.tables),
-        launch.places and optional(*launch.places),
+        tuple(strided(x, table_unit, x.stride()) for x in launch.tables or ()),
+        optional(*launch.places) if launch.places else (),
         optional(launch.page_table),
         launch.totals,
         *ends[1:],
