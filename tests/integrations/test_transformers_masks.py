@@ -206,6 +206,13 @@ def test_a_fallback_traces_whole():
     assert torch.equal(out, expected.transpose(1, 2))
 
 
+def test_a_models_own_request_goes_by_its_function_and_not_its_hints():
+    describe, real = transformers.AttentionMaskInterface()["dualpath"], torch.ones(1, 13).bool()
+    function = masks.bidirectional_mask_function
+    keys = describe(1, 4, 13, function, q_offset=9, attention_mask=real, local_size=5).keys
+    assert (keys.causal, keys.window) == (False, (None, None))
+
+
 @pytest.mark.parametrize("overlay", ["none", "blocks"])
 def test_tracing_tells_packed_sequences_from_blocks(overlay):
     torch.compiler.reset()

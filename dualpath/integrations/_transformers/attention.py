@@ -71,6 +71,8 @@ def attend(
         if causal is None:
             causal = getattr(module, "is_causal", True)
             causal = causal and not loading.is_for_eager_only(type(module).__module__)
+        if not causal and sliding_window and loading.masks_its_window(type(module).__module__):
+            sliding_window = None
         keys = Keys(bool(causal), _window(sliding_window))
         if cu_seq_lens_q is not None and (causal or _is_meant_for(module, query, key)):
             keys = keys.changed(cu_seqlens_q=cu_seq_lens_q, cu_seqlens_k=cu_seq_lens_k)
@@ -171,7 +173,7 @@ def _keys_of(
         return mask.packed[1]
     is_decoder = keys.causal or getattr(module, "is_causal", False)
     if cu_q is not None:
-        if not (is_decoder or _is_meant_for(module, query, key)):
+        if not (_counts_text(module) if is_decoder else _is_meant_for(module, query, key)):
             return keys
         keys = _within_prefix(keys, cu_q.to(query.device), cu_k, batch, tokens, slots)
     elif is_decoder and tokens == slots and keys.cu_seqlens_q is None and _fit(source, mask):
@@ -211,6 +213,11 @@ def _within_prefix(
             "have neither"
         )
     return packing.by_prefix(keys, cu_q, batch, tokens)
+
+
+def _counts_text(module: torch.nn.Module) -> bool:
+    """BLT hands the boundaries of its bytes to a decoder of patches too."""
+    return getattr(getattr(module, "config", None), "model_type", "") != "blt_global_transformer"
 
 
 def _is_meant_for(module: torch.nn.Module, query: Tensor, key: Tensor) -> bool:

@@ -55,13 +55,14 @@ def describe(
     if attention_mask is not None and attention_mask.ndim != 2:
         return eager_mask(**request)
     real = None if attention_mask is None else _columns(attention_mask, kv_offset, kv_length)
-    causal = allow_is_bidirectional_skip is None
+    name, causal = getattr(mask_function, "__name__", ""), allow_is_bidirectional_skip is None
+    if name in _BANDS:  # A model that calls this itself may pass hints that its function belies.
+        causal, local_size = name == _BANDS[0], None
     diagonal = q_offset - kv_offset
     ends_together = not isinstance(diagonal, Tensor) and diagonal + q_length == kv_length
 
     # transformers builds a band from one of two functions, and intersects it with a window or
     # with chunks. It forbids skipping a mask to which it has added anything else.
-    name = getattr(mask_function, "__name__", "")
     is_known = not use_vmap and (name in _BANDS or name == "and_mask")
     may_skip = bool(allow_is_causal_skip or allow_is_bidirectional_skip)
     may_be_packed = real is None and ends_together and 1 < q_length == kv_length

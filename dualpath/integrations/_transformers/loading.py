@@ -73,6 +73,12 @@ def is_for_eager_only(module: str) -> bool:
     )
 
 
+@torch.compiler.assume_constant_result
+def masks_its_window(module: str) -> bool:
+    """Whether a bidirectional layer without a mask has no window, as under eager attention."""
+    return module.startswith("transformers.models.") and not packs_its_own_tokens(module)
+
+
 @functools.cache
 def _mentions(module: str, text: str) -> bool:
     return text in _source(module)

@@ -184,9 +184,10 @@ def _only_attention_in_fp16():
     find = ALL_ATTENTION_FUNCTIONS.get_interface
 
     def rounded(name, default, module, query, key, value, *args, **options):
-        operands = [
-            x.half() if name == "dualpath" else x.half().float() for x in (query, key, value)
-        ]
+        # With a tensor for a mask it falls back, and FP16 couldn't hold an FP32 mask.
+        mask = args[0] if args else options.get("attention_mask")
+        narrow = name == "dualpath" and not isinstance(mask, torch.Tensor)
+        operands = [x.half() if narrow else x.half().float() for x in (query, key, value)]
         out, weights = find(name, default)(module, *operands, *args, **options)
         return out.half().to(value.dtype), weights
 
@@ -218,13 +219,29 @@ def _outcome(test, ours, plain, batch):
     for run in runs[1:]:
         with contextlib.suppress(Exception):
             if _error(found, run(plain)) < TOLERANCE:
-                return "matches its sequences run alone"
-    if TOLERANCE <= error < torch.inf:
-        plain.load_state_dict(state)
-        with _only_attention_in_fp16():
-            if error < 3 * _error(runs[0](plain.eval()), expected):
-                return "matches"
-    return "matches" if error < TOLERANCE else f"differs: by {error:.3f}"
+                return "matches with its sequences kept apart"
+    if error < TOLERANCE:
+        return "matches"
+    plain.load_state_dict(state)
+    with _only_attention_in_fp16():
+        rounding = _error(runs[0](plain.eval()), expected)
+    if rounding == torch.inf:
+        return "fails under eager: its result overflows in FP16"
+    if error < 3 * rounding:
+        return "matches"
+    plain.load_state_dict(state)
+    with contextlib.suppress(Exception), _only_attention_in_fp16():
+        if _error(found, runs[0](_on_sdpa(plain).eval())) < TOLERANCE:
+            return "matches sdpa, which differs from eager"
+    return f"differs: by {error:.3f}"
+
+
+def _on_sdpa(model):
+    twin = copy.deepcopy(model)
+    for part in twin.modules():
+        if getattr(part, "_supports_sdpa", False):
+            part.config._attn_implementation_internal = "sdpa"
+    return twin
 
 
 def _error(found, expected):
@@ -289,9 +306,12 @@ def _packed(model, batch, with_prefix=False):
     if with_prefix:
         prefix = torch.tensor([0, 8, 12], dtype=torch.int32)
         joined |= dict(cu_seq_lens_q=prefix, cu_seq_lens_k=prefix, max_length_q=8, max_length_k=8)
+    # Some encoders' embeddings mix neighbouring tokens, and then only attention can be kept apart.
+    blocks = torch.block_diag(torch.ones(8, 8), torch.ones(4, 4)).log()[None, None]
     return [
         torch.no_grad()(lambda model: [_result(model, joined)]),
         torch.no_grad()(lambda model: [torch.cat([_result(model, x) for x in parts])]),
+        torch.no_grad()(lambda model: [_result(model, joined | {"attention_mask": blocks})]),
     ]
 
 

@@ -35,7 +35,8 @@ _ALWAYS = {
     r"max_position_embeddings|n_positions": 512,
     r"max_source_positions": 32,
     r"num_queries": 10,
-    r"base_channels|num_filters|d_latents": 16,
+    r"num_filters|d_latents": 16,
+    r"base_channels": 32,
 }
 _NARROW = {
     _WIDTH: 32,
@@ -76,8 +77,16 @@ _FIXES = {
     "t5gemma2_text": dict(dropout_rate=0.0),
     "qwen3_omni_moe_talker_text": dict(shared_expert_intermediate_size=48),
     "fastspeech2_conformer": dict(vocab_size=VOCABULARY),
+    "audio-spectrogram-transformer": dict(max_length=64, num_mel_bins=128),
+    **dict.fromkeys(
+        ("blip-2", "instructblip"), dict(image_token_index=FIRST_SPECIAL, num_query_tokens=4)
+    ),
+    **dict.fromkeys(
+        ("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker"),
+        dict(vision_start_token_id=VOCABULARY - 1),
+    ),
+    "blt": dict(encoder_hash_byte_group_vocab=64, num_hidden_layers=2),
     "vits": dict(vocab_size=VOCABULARY),
-    "blt": dict(encoder_hash_byte_group_vocab=64),
 }
 
 

@@ -88,7 +88,8 @@ def _sounds(names, config):
             "input_dim", "feature_size", default=80,
         )  # fmt: skip
         frames = 2 * _field(config, "max_source_positions", default=32)
-        for shape, length in [((64, bins), 64), ((bins, frames), frames), ((4000,), 4000)]:
+        shapes = [((64, bins), 64), ((bins, frames), frames), ((4000,), 4000)]
+        for shape, length in shapes[:: -1 if name == "input_values" else 1]:
             masks = ["input_features_mask", *([] if "input_ids" in names else ["attention_mask"])]
             yield {name: torch.randn(2, *shape)} | dict.fromkeys(masks, padding(length))
             yield {name: torch.randn(2, *shape)}
