@@ -66,7 +66,9 @@ def _step(
         page, row = serving.find_key(inputs.pages, first + columns, present)
         k_rows, v_rows = row_pointers(k, page, row, kv_head), row_pointers(v, page, row, kv_head)
     elif SHAPE.page_rows:
-        k_rows, v_rows = serving.rows_by_page(inputs.pages, k, v, kv_head, first, end, SHAPE)
+        k_rows, v_rows = serving.rows_by_page(
+            inputs.pages, k, v, kv_head, first, end, MASKED, SHAPE
+        )
     else:
         row = work.k_row + first
         k_rows = consecutive_rows(k, entry, row, kv_head, columns, SHAPE.huge_strides)

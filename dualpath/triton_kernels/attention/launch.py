@@ -50,6 +50,7 @@ class Shape(NamedTuple):
     page_rows: (
         int  # This many adjacent keys share one look-up of their page. It is 0 without pages.
     )
+    whole_pages: bool  # That is the page size too, so a look-up needs no division.
     exponent_bits: int  # FP8 keys and values have this many. It is 0 for 16-bit ones.
     fp8_cache: bool  # The queries have 16 bits all the same.
     descaled: bool  # FP8 inputs have FP32 descales.
@@ -274,6 +275,7 @@ def launch(
             **call.features._asdict(),
             scale_first=call.softmax_scale < 1e-30 or descaled,  # A descale may have any sign.
             page_rows=page_rows,
+            whole_pages=page_rows > 1 and page_rows == call.page_size,
             exponent_bits=exponent_bits,
             fp8_cache=call.fp8_cache,
             descaled=descaled,

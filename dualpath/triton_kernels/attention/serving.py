@@ -30,34 +30,51 @@ class Descales(NamedTuple):
 
 
 @triton.jit
+def _page(pages: Pages, entry: tl.tensor, present: tl.tensor) -> tl.tensor:
+    """It is unsigned, which makes its product with a stride cheaper."""
+    page = tl.load(entry, present, other=0)
+    return tl.minimum(tl.maximum(page, 0), pages.last_page).to(tl.uint32)
+
+
+@triton.jit
 def find_key(pages: Pages, key: tl.tensor, present: tl.tensor) -> tl.tuple:
     """Returns the page that holds a key, and the key's row in that page."""
     factor = tl.zeros_like(key) + pages.factor
-    index = tl.umulhi(key.to(tl.uint32) << 2, factor.to(tl.uint32)).to(tl.int32) >> pages.shift
-    page = tl.load(pages.table + index.to(tl.int64) * pages.stride, present, other=0)
-    return tl.minimum(tl.maximum(page, 0), pages.last_page), key - index * pages.size
+    index = tl.umulhi(key.to(tl.uint32) << 2, factor.to(tl.uint32)) >> pages.shift
+    page = _page(pages, pages.table + index.to(tl.int64) * pages.stride, present)
+    return page, (key - index.to(tl.int32) * pages.size).to(tl.uint32)
 
 
 @triton.jit
 def rows_by_page(
     pages: Pages, k: Operand, v: Operand, kv_head: tl.tensor, first: tl.tensor, end: tl.tensor,
-    SHAPE: tl.constexpr,
+    MASKED: tl.constexpr, SHAPE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Points to a tile's keys and values, with one scalar look-up for each `SHAPE.page_rows`."""
     COLUMNS: tl.constexpr = SHAPE.columns
     ROWS: tl.constexpr = SHAPE.page_rows
     columns = tl.arange(0, COLUMNS)
-    steps = columns % ROWS
+    entry = pages.table + (first.to(tl.uint32) // ROWS).to(tl.int64) * pages.stride
+    k_offsets = tl.zeros([COLUMNS], tl.int64)
+    v_offsets = tl.zeros([COLUMNS], tl.int64)
     for start in tl.static_range(0, COLUMNS, ROWS):
-        page, row = find_key(pages, first + start, first + start < end)
-        own_k = consecutive_rows(k, page, row, kv_head, steps, SHAPE.huge_strides)
-        own_v = consecutive_rows(v, page, row, kv_head, steps, SHAPE.huge_strides)
-        if start == 0:
-            k_rows, v_rows = own_k, own_v
+        present = first + start < end if MASKED else True
+        if SHAPE.whole_pages:
+            page, row = _page(pages, entry, present), 0
+            entry += pages.stride
         else:
-            k_rows = tl.where(columns < start, k_rows, own_k)
-            v_rows = tl.where(columns < start, v_rows, own_v)
-    return k_rows, v_rows
+            page, row = find_key(pages, first + start, present)
+        k_offsets = tl.where(columns < start, k_offsets, _offset(k, page, row))
+        v_offsets = tl.where(columns < start, v_offsets, _offset(v, page, row))
+    steps, zero = columns % ROWS, tl.zeros_like(first)
+    k_rows = consecutive_rows(k, zero, zero, kv_head, steps, SHAPE.huge_strides)
+    v_rows = consecutive_rows(v, zero, zero, kv_head, steps, SHAPE.huge_strides)
+    return k_rows + k_offsets, v_rows + v_offsets
+
+
+@triton.jit
+def _offset(cache: Operand, page: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return page.to(tl.int64) * cache.entry_stride + tl.cast(row, tl.int64) * cache.token_stride
 
 
 @triton.jit
