@@ -1,8 +1,4 @@
-"""Times small decodes beside cuDNN, and 16-bit queries over an FP8 cache. Needs a GPU.
-
-A call's time is its share of one graph that walks over distinct copies of the operands, as a model
-walks over its layers. Together the copies are several times the size of L2.
-"""
+"""Times small decodes beside cuDNN, and 16-bit queries over an FP8 cache. Needs a GPU."""
 
 import argparse
 import functools
@@ -21,7 +17,6 @@ SIZES = [(1, 1024), (1, 8192), (1, 32768), (4, 4096), (8, 1024), (8, 8192), (8, 
 SMALL = [(*heads, *size) for heads in ((8, 1), (64, 8)) for size in SIZES]
 _LARGE = (32, 8, 64, 4096)
 _PAGE_SIZE = 16
-_WALKED_BYTES, _MOST_LAYERS = 256 << 20, 512
 
 Layer = Callable[[Arguments], Tensor]
 
@@ -44,10 +39,10 @@ def _cudnn(given: Arguments) -> Tensor:
 
 
 def _time_per_layer(layer: Layer, given: Arguments) -> float:
-    count = max(2, min(_WALKED_BYTES // (given["k"].nbytes + given["v"].nbytes), _MOST_LAYERS))
-    copies = [given | {name: given[name].clone() for name in "qkv"} for _ in range(count)]
-    walk = {"walk": lambda: [layer(each) for each in copies]}
-    return timing.device_times(walk, ms=16)["walk"] / count
+    def on_copies() -> timing.Function:
+        return functools.partial(layer, given | {name: given[name].clone() for name in "qkv"})
+
+    return timing.time_per_layer(on_copies, given["k"].nbytes + given["v"].nbytes)
 
 
 def _contenders(case: tuple[int, int, int, int]) -> dict[str, tuple[Layer, Arguments]]:
@@ -68,8 +63,8 @@ def _contenders(case: tuple[int, int, int, int]) -> dict[str, tuple[Layer, Argum
 def measure(case: tuple[int, int, int, int]) -> dict[str, float]:
     times = {}
     for name, (layer, given) in _contenders(case).items():
-        if name.startswith("cute"):
-            forward.check(name, layer(given), forward.on_path("reference", given), len(given["q"]))
+        if not name.startswith("triton"):  # The others are checked against it.
+            forward.check(name, layer(given), forward.on_path("triton", given), len(given["q"]))
         times[name] = _time_per_layer(layer, given)
     return times
 

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import random
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +51,7 @@ CASES = {
 }
 
 
-def functions(case: Case) -> dict[str, timing.Function]:
+def on_new_operands(path: str, case: Case) -> timing.Function:
     batch, columns = len(case.keys), ceil_div(max(case.keys), case.page_size)
     q, cache = (
         torch.randn(*shape, sum(_SIZES), device="cuda", dtype=torch.bfloat16)
@@ -62,39 +63,36 @@ def functions(case: Case) -> dict[str, timing.Function]:
         "seqlens_k": torch.tensor(case.keys, device="cuda", dtype=torch.int32),
     }
 
-    def on(path: str) -> timing.Function:
-        def run() -> None:
-            with dualpath.force(path):
-                dualpath.latent_attention(*operands, scale=192**-0.5, causal=True, **given)
+    def run() -> None:
+        with dualpath.force(path):
+            dualpath.latent_attention(*operands, scale=192**-0.5, causal=True, **given)
 
-        return run
-
-    return {path: on(path) for path in PATHS}
+    return run
 
 
 def first_call(job: tuple[str, Case]) -> None:
     path, case = job
-    functions(case._replace(keys=[64]))[path]()
+    on_new_operands(path, case._replace(keys=[64]))()
 
 
-def measure(ms: int) -> dict[str, Any]:
+def measure() -> dict[str, Any]:
     ceilings, cases = timing.ceilings(), {}
     for name, case in CASES.items():
-        calls = functions(case)
         with dualpath.cross_check():
-            calls["cute"]()
-        cases[name] = {"floor": case.floor(ceilings)} | timing.device_times(calls, ms=ms)
+            on_new_operands("cute", case)()
+        size, cases[name] = 2 * sum(case.keys) * sum(_SIZES), {"floor": case.floor(ceilings)}
+        for path in PATHS:
+            cases[name][path] = timing.time_per_layer(partial(on_new_operands, path, case), size)
     return {"ceilings": ceilings, "cases": cases}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.latent_attention")
     parser.description = __doc__
-    parser.add_argument("--ms", type=int, default=100, help="length of a measurement")
     options = timing.parse_arguments(parser)
-    variants = [Case([], 16), Case([], 128, page_size=16), Case([], 16, page_size=1)]
+    variants = [Case([], 16), Case([], 128), Case([], 128, page_size=16), Case([], 16, page_size=1)]
     timing.fill_caches(first_call, itertools.product(PATHS, variants))
-    report = timing.environment() | measure(options.ms)
+    report = timing.environment() | measure()
     table = Table("case", "floor", *PATHS, title=f"us on {report['card']}")
     for name, us in report["cases"].items():
         shares = (f"{us[path]:.1f} ({us['floor'] / us[path]:.2f})" for path in PATHS)

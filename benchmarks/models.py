@@ -209,7 +209,7 @@ def show(report: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("--case", action="append", choices=CASES, help="default: all")
-    parser.add_argument("--rounds", type=int, default=12, help="default: 12")
+    parser.add_argument("--rounds", type=int, default=20, help="default: 20")
     options = timing.parse_arguments(parser)
     if options.rounds < 2:
         parser.error(f"--rounds is {options.rounds}; it must be at least 2")

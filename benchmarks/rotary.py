@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ from rich.table import Table
 
 import dualpath
 from benchmarks import timing
+from dualpath.integrations.flash_attn import flash_attn_with_kvcache
 from dualpath.ops.rotary.samples import tables
 
 PATHS = ("cute", "triton")
 PREFILLS = ("rotary", "rotary, interleaved", "append_kv", "append_kv to FP8")
 DECODES = ((1, 2048), (8, 2048), (64, 1024))
-_TOKENS, _HEADS, _KV_HEADS, _SIZE, _PAGE, _LAYERS = 16384, 32, 8, 128, 16, 16
+_TOKENS, _HEADS, _KV_HEADS, _SIZE, _PAGE = 16384, 32, 8, 128, 16
 
 
 def _normal(*shape: int) -> torch.Tensor:
@@ -53,34 +55,28 @@ def prefill(name: str) -> tuple[timing.Function, int]:
     return lambda: dualpath.append_kv(caches[0], caches[1], k, v, slots, q=q, **given), size
 
 
-def decode(batch: int, keys: int, appends: bool) -> timing.Function:
-    """It walks over layers, each with a cache of its own."""
+def decode(path: str, batch: int, keys: int, appends: bool) -> timing.Function:
+    """One layer's `flash_attn_with_kvcache`, on a cache of its own."""
     pages = batch * keys // _PAGE
-    caches = _normal(_LAYERS, 2, pages, _PAGE, _KV_HEADS, _SIZE)
-    table = torch.randperm(pages, device="cuda", dtype=torch.int32).view(batch, -1)
-    queries, new = _normal(_LAYERS, batch, 1, _HEADS, _SIZE), _normal(2, batch, 1, _KV_HEADS, _SIZE)
-    ones = torch.ones(batch, dtype=torch.int32, device="cuda")
-    before, after, rotation = ones * (keys - 1), ones * keys, _tables(keys)
+    caches, q = _normal(2, pages, _PAGE, _KV_HEADS, _SIZE), _normal(batch, 1, _HEADS, _SIZE)
+    return _on(path, partial(flash_attn_with_kvcache, q, *caches, **_step(batch, keys, appends)))
 
-    def run() -> None:
-        for q, (k_cache, v_cache) in zip(queries, caches, strict=True):
-            results: Any = q, after
-            if appends:
-                results = dualpath.append_kv(
-                    k_cache, v_cache, new[0], new[1], seqlens=before, page_table=table, q=q,
-                    **rotation,
-                )  # fmt: skip
-            dualpath.varlen_attention(
-                results[0][:, 0], k_cache, v_cache, seqlens_q=ones, seqlens_k=results[1],
-                page_table=table,
-            )  # fmt: skip
 
-    return run
+@cache
+def _step(batch: int, keys: int, appends: bool) -> dict[str, Any]:
+    """What all layers share."""
+    table = torch.randperm(batch * keys // _PAGE, device="cuda", dtype=torch.int32)
+    lengths = torch.full((batch,), keys - appends, dtype=torch.int32, device="cuda")
+    given = {"block_table": table.view(batch, -1), "cache_seqlens": lengths}
+    if appends:
+        given |= dict(zip("kv", _normal(2, batch, 1, _KV_HEADS, _SIZE), strict=True))
+        given |= {f"rotary_{name}": x.bfloat16() for name, x in _tables(keys).items()}
+    return given
 
 
 def first_call(case: tuple[str, Any]) -> None:
     path, what = case
-    _on(path, prefill(what)[0] if what in PREFILLS else decode(what[0], what[1], appends=True))()
+    (_on(path, prefill(what)[0]) if what in PREFILLS else decode(path, what[0], what[1], True))()
 
 
 def measure(ms: int) -> dict[str, Any]:
@@ -90,18 +86,22 @@ def measure(ms: int) -> dict[str, Any]:
         functions = {path: _on(path, function) for path in PATHS} | timing.copies(size)
         prefills[name] = timing.with_best_copy(timing.device_times(functions, ms=ms))
     for batch, keys in DECODES:
-        steps = {"attention": decode(batch, keys, False), "step": decode(batch, keys, True)}
-        functions = {f"{path} {x}": _on(path, steps[x]) for path in PATHS for x in steps}
-        times = timing.device_times(functions, ms=ms)
-        decodes[f"{batch} x {keys}"] = {name: us / _LAYERS for name, us in times.items()}
+        size = 4 * batch * keys * _KV_HEADS * _SIZE
+        decodes[f"{batch} x {keys}"] = {
+            f"{path} {name}": timing.time_per_layer(
+                partial(decode, path, batch, keys, appends), size
+            )
+            for path in PATHS
+            for name, appends in (("attention", False), ("step", True))
+        }
     return {"prefills": prefills, "decodes": decodes}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.rotary", description=__doc__)
-    parser.add_argument("--ms", type=int, default=100, help="length of a measurement")
+    parser.add_argument("--ms", type=int, default=20, help="length of a measurement")
     options = timing.parse_arguments(parser)
-    timing.fill_caches(first_call, itertools.product(PATHS, (DECODES[0], *PREFILLS)))
+    timing.fill_caches(first_call, itertools.product(PATHS, (DECODES[0], DECODES[-1], *PREFILLS)))
     report = timing.environment() | measure(options.ms)
     for cases in (report["prefills"], report["decodes"]):
         table = Table("case", *next(iter(cases.values())), title=f"us on {report['card']}")

@@ -20,6 +20,7 @@ from dualpath.runtime.files import published
 Function = Callable[[], Any]
 
 _PEER_PACKAGES = ("flash-attn-4", "flash-attn-3", "torchao")
+_WALKED_BYTES, _MOST_LAYERS = 256 << 20, 256
 
 
 def fill_caches(first_call: Callable[[Any], None], cases: Iterable[Any]) -> None:
@@ -56,6 +57,15 @@ def device_times(
             median = do_bench(replay, warmup=ms // 4, rep=ms, return_mode="median")
             samples[name].append(1000 * median)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def time_per_layer(make: Callable[[], Function], size: int) -> float:
+    """A call's share of one graph that walks over layers, as a model does.
+
+    `make` returns a call on fresh operands of `size` bytes. Together they outgrow L2, if they can.
+    """
+    layers = [make() for _ in range(max(4, min(_WALKED_BYTES // size, _MOST_LAYERS)))]
+    return device_times({"": lambda: [layer() for layer in layers]}, ms=12)[""] / len(layers)
 
 
 def host_time(function: Function, calls: int = 200, rounds: int = 9) -> float:

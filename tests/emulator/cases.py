@@ -190,7 +190,7 @@ def latent_stream():
 
 def append():
     rotary.check_slots()
-    for batch in (31, 70):
+    for batch in (4, 31, 70):
         rotary.check_packed(batch, advance_q=batch > 32)
 
 

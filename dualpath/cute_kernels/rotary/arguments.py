@@ -63,4 +63,5 @@ class Arguments(NamedTuple):
     rotation: Rotation
     cache: Cache
     batch: Int32
+    prefetching_warps: Int32  # For each sequence. They come last.
     blocks: Int32

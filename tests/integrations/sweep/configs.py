@@ -78,13 +78,10 @@ _FIXES = {
     "qwen3_omni_moe_talker_text": dict(shared_expert_intermediate_size=48),
     "fastspeech2_conformer": dict(vocab_size=VOCABULARY),
     "audio-spectrogram-transformer": dict(max_length=64, num_mel_bins=128),
-    **dict.fromkeys(
-        ("blip-2", "instructblip"), dict(image_token_index=FIRST_SPECIAL, num_query_tokens=4)
-    ),
-    **dict.fromkeys(
-        ("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker"),
-        dict(vision_start_token_id=VOCABULARY - 1),
-    ),
+    "blip-2": dict(image_token_index=FIRST_SPECIAL, num_query_tokens=4),
+    "instructblip": dict(image_token_index=FIRST_SPECIAL, num_query_tokens=4),
+    "qwen2_5_omni_thinker": dict(vision_start_token_id=VOCABULARY - 1),
+    "qwen3_omni_moe_thinker": dict(vision_start_token_id=VOCABULARY - 1),
     "blt": dict(encoder_hash_byte_group_vocab=64, num_hidden_layers=2),
     "vits": dict(vocab_size=VOCABULARY),
 }

@@ -124,7 +124,7 @@ def attention_decode_setup(config: cutlass.Constexpr, args: Arguments, grids: Gr
     cost = lanes.block_scan(cost, Float32(0), ptx.add, warp_costs).total
     for base in cutlass.range(0, batch, SETUP_THREADS, unroll=1):
         exists, address = base + thread < batch, _address(grids, base + thread, 0)
-        span = Span(*ptx.load_if(exists, address, 16, fresh=True), 0, 0, 0, base + thread)
+        span = Span._make([*ptx.load_if(exists, address, 16, fresh=True), 0, 0, 0, base + thread])
         span, total = _with_splits(config, args, span, cost, total, scan)
         ptx.store_if(exists, address + 16, 16, span[4:])
 
