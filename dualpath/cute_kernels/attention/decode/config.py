@@ -14,7 +14,7 @@ from dualpath.specs.buffers import round_up
 MOST_SPLITS = 127  # With more, a split's number times a sequence's tiles could overflow.
 STATE_WORDS = 8  # A row of a partial result ends in a sector with its `row_max` and `row_sum`.
 SPAN_BYTES = 32
-_MOST_WARPS = 4  # A short decode is faster when its keys spread over more blocks.
+_MOST_WARPS = 4  # For each M tile. A short decode is faster when it spreads over more blocks.
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,9 @@ def choose(
         dtype, dtype, math.gcd(heads, 16), heads, softcap, paged, features, head_dim, head_dim_v,
         tile_keys=32, m_tiles=m_tiles, q_register_blocks=head_dim // 32, cache_dtype=cache_dtype,
     )  # fmt: skip
-    if _MOST_WARPS * config.warp_bytes > shared_bytes:
+    lacks_registers = m_tiles * max(head_dim, head_dim_v) > 128
+    if lacks_registers or _MOST_WARPS * config.warp_bytes > shared_bytes:
         config = dataclasses.replace(config, tile_keys=16)
-    warps = min(shared_bytes // config.warp_bytes, _MOST_WARPS)
-    blocks = min(shared_bytes // (warps * config.warp_bytes), 2)
+    warps = min(shared_bytes // config.warp_bytes, _MOST_WARPS * m_tiles)
+    blocks = min(shared_bytes // (warps * config.warp_bytes), 2 // m_tiles)
     return dataclasses.replace(config, warps=warps, blocks_per_sm=blocks)
