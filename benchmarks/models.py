@@ -20,6 +20,7 @@ from dualpath.integrations.transformers import register
 
 FLASH = "flash_attention_4"
 NEW_TOKENS = 32
+_FEWEST_ROUNDS = 8
 
 # The vocabulary is cut along with the depth, or the head would outweigh the layers.
 _VOCABULARY = 8192
@@ -171,15 +172,22 @@ def check(model: Any, run: Callable[[], Tensor], names: list[str]) -> None:
             raise AssertionError(f"{name} is {error:.0%} away from sdpa")
 
 
-def measure(case: Case, model: Any, rounds: int) -> dict[str, Any]:
+def _is_noisy(ratios: list[float]) -> bool:
+    """Whether their mean's standard error is above a twentieth of its distance from 1, or 0.1%."""
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    return bool(error > max(abs(statistics.mean(ratios) - 1) / 20, 0.001))
+
+
+def measure(case: Case, model: Any, seconds: float) -> dict[str, Any]:
     """The contenders take turns on one model, so that a slow spell falls on all of them."""
     run, names = case.workload(case.sizes, model), contenders(case)
     check(model, run, names)
     samples: dict[str, list[float]] = {name: [] for name in names}
     gc.collect()
     gc.freeze()  # A full collection would land on one contender.
-    for turn in range(rounds):
-        for name in names[:: -1 if turn % 2 else 1]:
+    ratios, deadline = list[float](), time.perf_counter() + seconds
+    while len(ratios) < _FEWEST_ROUNDS or (time.perf_counter() < deadline and _is_noisy(ratios)):
+        for name in names[:: -1 if len(ratios) % 2 else 1]:
             model.set_attn_implementation(name)
             torch.cuda.synchronize()
             start = time.perf_counter()
@@ -187,12 +195,13 @@ def measure(case: Case, model: Any, rounds: int) -> dict[str, Any]:
                 run()
             torch.cuda.synchronize()
             samples[name].append((time.perf_counter() - start) / case.calls * 1e3)
+        ratios.append(samples["sdpa"][-1] / samples["dualpath"][-1])
     gc.unfreeze()
-    ratios = [theirs / ours for theirs, ours in zip(*list(samples.values())[:2], strict=True)]
     return {
         "title": case.title,
         "ms": {name: statistics.median(times) for name, times in samples.items()},
         "speedup": statistics.median(ratios),
+        "rounds": len(ratios),
         "quartiles": statistics.quantiles(ratios)[::2],
     }
 
@@ -209,10 +218,8 @@ def show(report: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("--case", action="append", choices=CASES, help="default: all")
-    parser.add_argument("--rounds", type=int, default=20, help="default: 20")
+    parser.add_argument("--seconds", type=float, default=12, help="most for a case; default: 12")
     options = timing.parse_arguments(parser)
-    if options.rounds < 2:
-        parser.error(f"--rounds is {options.rounds}; it must be at least 2")
     cases = {name: CASES[name] for name in options.case or CASES}
     jobs = [(name, x) for name, case in cases.items() for x in contenders(case)[1:]]
     with ThreadPoolExecutor(1) as background:
@@ -221,10 +228,10 @@ def main() -> None:
         for case in cases.values():  # sdpa compiles too, once for each length.
             case.workload(case.sizes, models[case.model])()
         compiled.result()
-    report: dict[str, Any] = timing.environment() | {"rounds": options.rounds, "cases": {}}
+    report: dict[str, Any] = timing.environment() | {"cases": {}}
     report["versions"]["transformers"] = transformers.__version__
     for name, case in cases.items():
-        report["cases"][name] = measure(case, models[case.model], options.rounds)
+        report["cases"][name] = measure(case, models[case.model], options.seconds)
         timing.save(report, options.json)  # A later failure then loses nothing.
     show(report)
 

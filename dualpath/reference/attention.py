@@ -76,7 +76,7 @@ def compute(call: AttentionCall, outputs: AttentionOutputs, dtype: torch.dtype) 
 
 
 def sequences(call: AttentionCall) -> Iterator[Sequence]:
-    q_spans = spans(call, call.cu_seqlens_q, call.seqlens_q, call.q.shape[-3])
+    q_spans = spans(call, call.cu_seqlens_q, call.with_query_lengths().seqlens_q, call.q.shape[-3])
     k_spans = spans(
         call, call.cu_seqlens_k, call.seqlens_k, call.key_rows, call.page_table is not None
     )

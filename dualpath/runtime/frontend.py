@@ -4,6 +4,7 @@ A plain eager call runs from a plan and skips torch's dispatcher, which alone wo
 time than all the rest. A call that something in torch has to see goes through the torch op.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,6 +37,22 @@ def call(op: Op[Args, Any, Outputs], args: Args) -> Outputs:
     return outputs
 
 
+def on_views(
+    op: Op[Args, Any, Outputs], views: Callable[[Args], Args]
+) -> Callable[[Args], Outputs]:
+    """Returns `call(op, views(args))` as a function of `args`, with `views` inside its plan."""
+
+    def eager(op: AnyOp, args: Any) -> Any:
+        return _eager(op, views(args))
+
+    def run(args: Args) -> Any:
+        if _is_compiling() or _is_watching():
+            return _through_torch(op, views(args))
+        return plans.run(eager, op, args)
+
+    return run
+
+
 def _eager(op: AnyOp, args: Any) -> Any:
     """This is what a plan is traced from."""
     if any(map(_needs_torch, records.tensors(args).values())):
@@ -46,7 +63,7 @@ def _eager(op: AnyOp, args: Any) -> Any:
             resolved = args._replace(**{name: x.resolve_neg() for name, x in negated.items()})
             return op.copy_to_buffers(call(op, resolved), negated)
         return _through_torch(op, args)
-    args = tracing.resume_from(_prepared(op, args))
+    args = tracing.resume_from(_prepared(op, args), _eager)
     inputs = autograd.inputs_needing_gradients(op, args)
     if not inputs:
         return dispatch.run(op, args)

@@ -60,7 +60,7 @@ def _real(op: AnyOp, *values: Any) -> Any:
 
 
 def _validate_and_run(op: AnyOp, args: Any) -> Any:
-    return dispatch.run(op, tracing.resume_from(op.prepare(op.validate(args))))
+    return dispatch.run(op, tracing.resume_from(op.prepare(op.validate(args)), _validate_and_run))
 
 
 def _fake(op: AnyOp, *values: Any) -> Any:

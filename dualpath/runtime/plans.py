@@ -65,8 +65,9 @@ def _run_and_plan(function: Callable[..., Outputs], op: Op, args: Any, key: Hash
         outputs: Outputs = trace.run(function, op, trace.take(args, op.schema.option_fields))
     except tracing.Stopped as stopped:
         if stopped.lasting:
-            code = trace.program.argument if trace.resumed is None else trace.code(trace.resumed)
-            trace.program.finish_with_call(function, op, code)
+            rest, resumed = trace.resumed or (function, None)
+            code = trace.program.argument if resumed is None else trace.code(resumed)
+            trace.program.finish_with_call(rest, op, code)
             _store(key, trace.program.plan())
     except Exception as error:
         if trace.in_call:
@@ -76,7 +77,8 @@ def _run_and_plan(function: Callable[..., Outputs], op: Op, args: Any, key: Hash
         _store(key, trace.program.plan())
         return outputs
     finally:
-        args = args if trace.resumed is None else trace.real(trace.resumed)
+        if trace.resumed is not None:
+            function, args = trace.resumed[0], trace.real(trace.resumed[1])
         trace.close()
     # On the real arguments, bad input raises an error that speaks of no stand-in.
     outputs = function(op, args)

@@ -119,6 +119,9 @@ class TracedTensor(Tensor):
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    def transpose(self, first: int, second: int) -> Tensor:
+        return self.owner.transpose(self, first, second)
+
     def new_empty(self, shape: Sequence[int], *, dtype: torch.dtype | None = None) -> Tensor:  # type: ignore[override]
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         return self.new_empty_strided(shape, strides, dtype=dtype)
@@ -129,7 +132,8 @@ class TracedTensor(Tensor):
         return self.owner.allocate(self, shape, strides, dtype or self.dtype)
 
 
-_OWN = {"owner", "variable", "value", "stride", "numel", "new_empty", "new_empty_strided"}
+_OWN = {"owner", "variable", "value", "stride", "numel", "transpose"}
+_OWN |= {"new_empty", "new_empty_strided"}
 # These follow from facts that a plan reads anyway.
 _DERIVED: dict[str, Callable[[Tensor], Any]] = {
     "ndim": lambda tensor: len(tensor.shape),

@@ -36,7 +36,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Values of these types can't change, so comparing one is a sound guard.
 CONSTANTS = (type(None), bool, str, torch.dtype, torch.device, numbers.Number, np.generic, *FORMATS)
-_VIEWS = (".view", ".__getitem__")
+_VIEWS = (".view", ".__getitem__", ".transpose")
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
@@ -66,13 +66,13 @@ def postpone() -> None:
         raise Stopped(lasting=False)
 
 
-def resume_from(args: Record) -> Record:
-    """If the trace ends early, the function runs on these arguments in place of its own.
+def resume_from(args: Record, function: Callable[..., Any]) -> Record:
+    """If the trace ends early, `function` runs on these arguments, in place of the traced call.
 
     So what led to them, such as drawing a random seed, doesn't happen twice.
     """
     if _active.trace is not None:
-        _active.trace.resumed = args
+        _active.trace.resumed = function, args
     return args
 
 
@@ -206,6 +206,18 @@ class Trace:
         facts = {"shape": layout[0], "stride()": layout[1], "dtype": dtype, "device": like.device}
         self._known |= {f"{name}.{fact}": known for fact, known in facts.items()}
         return TracedTensor.of(self, name, value)
+
+    def transpose(self, tensor: TracedTensor, first: int, second: int) -> Tensor:
+        """A plan that only reads the view's layout and address never makes it."""
+        callee = f"{tensor.variable}.transpose"
+        view = self.call(callee, tensor.value.transpose, [first, second], {}, effect=False)
+        facts: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
+        facts |= {"data_ptr()": tensor.data_ptr(), "is_neg()": tensor.is_neg()}
+        for fact, (*sizes,) in (("shape", tensor.shape), ("stride()", tensor.stride())):
+            sizes[first], sizes[second] = sizes[second], sizes[first]
+            facts[fact] = tuple(sizes)
+        self._known |= {f"{view.variable}.{fact}": known for fact, known in facts.items()}
+        return cast(Tensor, view)
 
     def code(self, value: Any) -> str:
         """An expression for `value`, which may hold stand-ins."""

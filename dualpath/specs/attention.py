@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple, TypedDict
 import torch
 from torch import Tensor
 
-from dualpath.runtime.tracing import same
+from dualpath.runtime.tracing import maximum, same
 from dualpath.specs import attention_metadata
 from dualpath.specs.fields import Hint, Runtime
 
@@ -82,7 +82,27 @@ class AttentionCall(NamedTuple):
     def batch(self) -> int:
         if self.cu_seqlens_q is not None:
             return self.cu_seqlens_q.shape[0] - 1
-        return (self.q if self.dense or self.seqlens_q is None else self.seqlens_q).shape[0]
+        if self.dense:
+            return self.q.shape[0]
+        entries = self.seqlens_k if self.seqlens_q is None else self.seqlens_q
+        return (self.q if entries is None else entries).shape[0]
+
+    @property
+    def has_equal_queries(self) -> bool:
+        """A paged call may give no lengths for its queries, which are then shared out evenly."""
+        return self.cu_seqlens_q is None and self.seqlens_q is None and not self.dense
+
+    @property
+    def default_queries(self) -> int:
+        """A sequence's queries without `seqlens_q`, before its slot limits them."""
+        rows = self.q.shape[-3]
+        return rows // maximum(self.batch, 1) if self.has_equal_queries else rows
+
+    def with_query_lengths(self) -> "AttentionCall":
+        if not self.has_equal_queries:
+            return self
+        lengths = self.q.new_empty((self.batch,), dtype=torch.int32).fill_(self.default_queries)
+        return self._replace(seqlens_q=lengths)
 
     @property
     def bottom_right(self) -> bool:

@@ -39,6 +39,6 @@ def test_a_position_bias_falls_back():
 
 
 def test_ignored_padding_is_caught(monkeypatch):
-    right = attention.attention
-    monkeypatch.setattr(attention, "attention", lambda *x, key_ranges, **y: right(*x, **y))
+    right = attention._attend_dense
+    monkeypatch.setattr(attention, "_attend_dense", lambda x: right(x._replace(key_ranges=None)))
     assert check("roberta")["tests"]["padded"].startswith("differs")

@@ -333,12 +333,6 @@ def prefetch_l2_if(condition: Boolean, address: Int64) -> None:
     asm_with_effect(_predicated(0, "prefetch.global.L2 [$1];"), Int32(condition), address)
 
 
-def prefetch_bytes_if(condition: Boolean, address: Int64, size: Int32) -> None:
-    """Brings aligned multiples of 16 bytes to L2. It needs sm_90."""
-    prefetch = _predicated(0, "cp.async.bulk.prefetch.L2.global [$1], $2;")
-    asm_with_effect(prefetch, Int32(condition), address, size)
-
-
 def prefetch_l1(address: Int64) -> None:
     asm_with_effect("prefetch.global.L1 [$0];", address)
 

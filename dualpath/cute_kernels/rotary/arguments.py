@@ -63,5 +63,4 @@ class Arguments(NamedTuple):
     rotation: Rotation
     cache: Cache
     batch: Int32
-    prefetching_warps: Int32  # For each sequence. They come last.
     blocks: Int32

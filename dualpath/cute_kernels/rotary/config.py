@@ -6,7 +6,6 @@ import torch
 
 VECTOR = 8  # Elements in one access. A thread takes two vectors.
 WARPS = 4
-PREFETCHED_TOKENS = 4  # Per warp. With few, the requests spread over all multiprocessors.
 
 
 class RotaryConfig(NamedTuple):

@@ -16,12 +16,12 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels.common import elements, ptx
-from dualpath.cute_kernels.common.integers import divide, divide_up
+from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.cute_kernels.jit.target import traced
 from dualpath.cute_kernels.rotary import indices
 from dualpath.cute_kernels.rotary.arguments import Arguments, Matrix, Operand, Rotation, Rows
-from dualpath.cute_kernels.rotary.config import PREFETCHED_TOKENS, VECTOR, WARPS, RotaryConfig
+from dualpath.cute_kernels.rotary.config import VECTOR, WARPS, RotaryConfig
 
 Words = list[Int32]
 
@@ -63,24 +63,7 @@ class RotaryKernel:
                 self._move(args, args.v, warp - args.k.end, False, True)
             else:
                 _follow_previous_kernel()
-                later = warp - args.v.end - divide_up(args.batch, 32)
-                if later < 0:
-                    indices.write_total(args, (warp - args.v.end) * 32 + cute.arch.lane_idx())
-                elif cutlass.const_expr(traced().overlaps_launches):  # noqa: SIM102
-                    if later < args.batch * args.prefetching_warps:
-                        self._prefetch_cache(args, later)
-
-    def _prefetch_cache(self, args: Arguments, warp: Int32) -> None:
-        """Takes a sequence's latest tokens, which a window needs too. A lane has one token."""
-        assert self.config.cache_dtype is not None
-        sequence, lane = divide(warp, args.prefetching_warps), cute.arch.lane_idx()
-        back = (warp - sequence * args.prefetching_warps) * PREFETCHED_TOKENS + lane
-        owner = indices.Owner(sequence, Int32(0), lane < PREFETCHED_TOKENS)
-        place = indices.load_index(args.cache.places, owner) - Int64(back + 1)
-        page, token, inside = indices.find_slot(args.cache, place, owner)
-        for x in (args.k, args.v):
-            size = x.heads * x.vectors * (VECTOR * self.config.cache_dtype.itemsize)
-            ptx.prefetch_bytes_if(inside, _row(x.target, page, token, Int32(0)), size)
+                indices.write_total(args, (warp - args.v.end) * 32 + cute.arch.lane_idx())
 
     def _move(self, args: Arguments, x: Operand, warp: Int32, rotates: bool, appends: bool) -> None:
         dtype = self.config.dtype

@@ -6,9 +6,9 @@ from dualpath.cute_kernels.jit import launcher
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.support import build_objections, nvidia_objections
 from dualpath.cute_kernels.jit.target import target_of
-from dualpath.cute_kernels.rotary.config import PREFETCHED_TOKENS, VECTOR, WARPS, RotaryConfig
+from dualpath.cute_kernels.rotary.config import VECTOR, WARPS, RotaryConfig
 from dualpath.runtime.architectures import Architecture
-from dualpath.runtime.tracing import inlined, minimum
+from dualpath.runtime.tracing import inlined
 from dualpath.specs import rotary as spec
 from dualpath.specs.attention import dense_strides, total_rows
 from dualpath.specs.buffers import ceil_div
@@ -16,7 +16,6 @@ from dualpath.specs.rotary import AppendCall, AppendOutputs, RotaryCall, RotaryO
 
 MODULE = "dualpath.cute_kernels.rotary.kernel"
 
-_PREFETCHED_BYTES, _MOST_PREFETCHED_SEQUENCES = 12 << 20, 4
 _READ_IN_VECTORS = {
     RotaryCall: ("x", "out", "cos", "sin"),
     AppendCall: ("k_cache", "v_cache", "k", "v", "q", "cos", "sin"),
@@ -53,23 +52,6 @@ def build(arch: Architecture, call: RotaryCall | AppendCall) -> Build:
         call.k_cache.dtype if isinstance(call, AppendCall) else None,
     )
     return Build(MODULE, config, target_of(arch))
-
-
-def _prefetching_warps(arch: Architecture, launch: spec.Launch) -> int:
-    """A small step leaves memory idle until its attention starts, so it fetches that one's keys."""
-    if launch.k is None or launch.v is None or not target_of(arch).overlaps_launches:
-        return 0
-    if not 0 < launch.batch <= _MOST_PREFETCHED_SEQUENCES:
-        return 0
-    token_bytes = 0
-    for cache in (launch.k.target, launch.v.target):
-        (*_, heads, size), (page, token, head, _) = cache.shape, cache.stride()
-        is_aligned = not ((page | token | size) * cache.itemsize | cache.data_ptr()) & 15
-        if head != size or cache.numel() == 0 or not is_aligned:
-            return 0
-        token_bytes = token_bytes + heads * size * cache.itemsize
-    tokens = minimum(_PREFETCHED_BYTES // (launch.batch * token_bytes), launch.cache_shape[2])
-    return minimum(tokens // PREFETCHED_TOKENS, 8 * arch.multiprocessors)
 
 
 @inlined
@@ -118,8 +100,7 @@ def run(
                 end=warps,
             )
         )
-    prefetching = _prefetching_warps(arch, launch)
-    blocks = ceil_div(warps + ceil_div(launch.batch, 32) + launch.batch * prefetching, WARPS)
+    blocks = ceil_div(warps + ceil_div(launch.batch, 32), WARPS)
     if blocks == 0:
         return
     cos, sin = launch.tables or (None, None)
@@ -137,5 +118,5 @@ def run(
         *launch.cache_shape,
     )
     q, k, v = operands
-    arguments = records.Arguments(q, k, v, rotation, cache, launch.batch, prefetching, blocks)
+    arguments = records.Arguments(q, k, v, rotation, cache, launch.batch, blocks)
     launcher.launch(build(arch, call), call.device, arguments)

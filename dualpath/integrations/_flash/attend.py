@@ -148,9 +148,11 @@ def _attend_packed(
     if out is not None:
         check_shape("out", out, (*q.shape[:-1], v.shape[-1]), "q's, with v's head size")
         options["out"] = out.flatten(0, 1)
-    packed, lse = _pair(
-        varlen_attention(q.flatten(0, 1), k, v, cu_seqlens_q=rows.even_prefix(q), **options)
-    )
+    if page_table is None or options["seqlens_q"] is not None:
+        options["cu_seqlens_q"] = rows.even_prefix(q)
+    elif page_table.shape[:1] != q.shape[:1]:
+        check_shape("the page table", page_table, (len(q), *page_table.shape[1:]), "q's batch")
+    packed, lse = _pair(varlen_attention(q.flatten(0, 1), k, v, **options))
     dense = packed.unflatten(0, q.shape[:2])
     if out is not None:
         dense = out if rows.packs_without_copy(out) else out.copy_(dense)

@@ -9,8 +9,9 @@ from dualpath.errors import UnsupportedError
 from dualpath.integrations._transformers import fallback, loading, packing, paged
 from dualpath.integrations._transformers.keys import Keys, Window, is_readable, visible
 from dualpath.integrations._transformers.mask import Mask
-from dualpath.ops.attention.api import attention, varlen_attention
-from dualpath.specs.attention import MAX_HEAD_DIM
+from dualpath.ops.attention.api import DENSE, varlen_attention
+from dualpath.runtime import frontend
+from dualpath.specs.attention import MAX_HEAD_DIM, AttentionCall
 
 _HALVES = (torch.bfloat16, torch.float16)
 # A configuration with one of these describes an image or audio tower, whatever its vocabulary.
@@ -92,8 +93,8 @@ def attend(
     elif query.shape[-1] > MAX_HEAD_DIM or value.shape[-1] > MAX_HEAD_DIM:
         lacking = f"its heads are larger than {MAX_HEAD_DIM}"
     else:
-        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        return _run(q, k, v, keys, dropout, scaling, softcap, s_aux, bool(deterministic)), None
+        is_exact = bool(deterministic)
+        return _run(query, key, value, keys, dropout, scaling, softcap, s_aux, is_exact), None
 
     fallback.report("an attention layer", "sdpa", lacking)
     sinks = s_aux if sinks is None else sinks
@@ -118,6 +119,7 @@ def _run(
     deterministic: bool,
 ) -> Tensor:
     if keys.cu_seqlens_q is not None:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         out = varlen_attention(
             q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), cu_seqlens_q=keys.cu_seqlens_q,
             cu_seqlens_k=keys.cu_seqlens_k, rebase=False, causal=keys.causal, window=keys.window,
@@ -125,12 +127,22 @@ def _run(
         )  # fmt: skip
         return out.unflatten(0, q.shape[:2])
     if keys.order is not None:
-        k, v = (x.gather(1, keys.order[:, :, None, None].expand_as(x)) for x in (k, v))
-    return attention(
+        k, v = (x.gather(2, keys.order[:, None, :, None].expand_as(x)) for x in (k, v))
+    call = AttentionCall(
         q, k, v, seqlens_k=keys.lengths, key_ranges=keys.ranges, causal=keys.causal,
         window=keys.window, dropout=dropout, scale=scale, softcap=softcap, sinks=sinks,
         deterministic=deterministic,
     )  # fmt: skip
+    return _attend_dense(call).out
+
+
+def _tokens_first(call: AttentionCall) -> AttentionCall:
+    q, k, v = (x.transpose(1, 2) for x in (call.q, call.k, call.v))
+    return call._replace(q=q, k=k, v=v)
+
+
+# Making the three views would take a quarter of a decoding step's time in this module.
+_attend_dense = frontend.on_views(DENSE, _tokens_first)
 
 
 def _in_one_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -179,7 +191,8 @@ def _keys_of(
     elif is_decoder and tokens == slots and keys.cu_seqlens_q is None and _fit(source, mask):
         # transformers leaves packing out of the mask if there is padding, or a cache, even the
         # empty one that models make by default. With neither, it has read the positions.
-        keys = packing.by_positions(keys, source, batch, mask.was_read or use_cache is False)
+        may_read, (seen, copy) = mask.was_read or use_cache is False, mask.positions
+        keys = packing.by_positions(keys, source, batch, may_read, copy if seen is source else None)
     mask.packed = source, keys
     return keys
 

@@ -1,5 +1,6 @@
 """Turns transformers' request for a mask into ranges of keys, once for all layers."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -93,7 +94,14 @@ def describe(
     hides_nothing = may_skip and not causal and local_size is None and keys.ranges is None
     if hides_nothing and getattr(config, "is_causal", True):
         return None  # As under eager attention. A decoder made bidirectional may still be packed.
-    return Mask(keys, request, real is not None)
+    mask = Mask(keys, request, real is not None)
+    if real is not None and causal and 1 < q_length == kv_length and is_readable(real):
+        # The first layer needs the positions, and reading them there would leave the GPU idle.
+        # Only the caller has them. The layer uses this copy only if it gets the same tensor.
+        positions = sys._getframe(1).f_locals.get("position_ids")
+        if isinstance(positions, Tensor) and is_readable(positions):
+            mask.positions = positions, positions.cpu()
+    return mask
 
 
 def _columns(padding: Tensor, first: int, count: int) -> Tensor:

@@ -29,6 +29,8 @@ class Mask:
         self.dtype, self.device = request["dtype"], torch.device(request["device"])
         # The first layer that learns of packed sequences leaves its source and result here.
         self.packed: tuple[Tensor, Keys] | None = None
+        # The model's `position_ids`, and a copy on the host, if that came with the padding.
+        self.positions: tuple[Tensor | None, Tensor | None] = None, None
         self._dense: Tensor | None = None
 
     def dense(self) -> Tensor:

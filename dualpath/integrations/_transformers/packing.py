@@ -7,10 +7,14 @@ from torch.nn.functional import pad
 from dualpath.integrations._transformers.keys import Keys, is_readable, real_before
 
 
-def by_positions(keys: Keys, positions: Tensor, batch: int, may_read: bool) -> Keys:
+def by_positions(
+    keys: Keys, positions: Tensor, batch: int, may_read: bool, on_host: Tensor | None
+) -> Keys:
     """A real token starts a sequence if its position is no higher than the previous one's."""
     device, may_read = positions.device, may_read and is_readable(positions)
-    rises = (positions.cpu() if may_read else positions).diff() > 0
+    if may_read and on_host is None:
+        on_host = positions.cpu()
+    rises = (on_host if may_read and on_host is not None else positions).diff() > 0
     if may_read and rises.all():
         return keys
     if keys.real is None:

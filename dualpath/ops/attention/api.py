@@ -90,7 +90,8 @@ def varlen_attention(
         deterministic: A sequence's result has the same bits whatever else is in the batch, and
             gradients have the same bits on every run, as the forward pass always has.
         page_table: `(B, pages per sequence)` indices into `k` and `v`, which are then
-            `(pages, page size, Hkv, D)`. It needs `seqlens_k`.
+            `(pages, page size, Hkv, D)`. It needs `seqlens_k`. If the queries then have no
+            lengths, each sequence has `Tq / B` of them.
         q_descale, k_descale, v_descale: FP32 factors of FP8 inputs: one value, or `(B, Hkv)`. Or
             the bytes that `quantize_sequences` makes, which select MXFP8.
         out_dtype: For FP8 inputs: BF16 (the default), FP16 or FP8.

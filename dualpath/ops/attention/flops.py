@@ -25,6 +25,6 @@ def _pairs(call: AttentionCall) -> int:
         if call.dense:
             return heads * call.batch * rows * call.key_rows
         return heads * rows * call.key_rows // (1 if paged else max(call.batch, 1))
-    queries = spans(call, call.cu_seqlens_q, call.seqlens_q, rows)
+    queries = spans(call, call.cu_seqlens_q, call.with_query_lengths().seqlens_q, rows)
     keys = spans(call, call.cu_seqlens_k, call.seqlens_k, call.key_rows, paged)
     return heads * sum(m * n for (_, m), (_, n) in zip(queries, keys, strict=True))

@@ -35,7 +35,7 @@ def packed(call: AttentionCall) -> AttentionCall:
         hint = getattr(call, name)
         if hint is not None and not isinstance(hint, Tensor):
             integer(name, hint)
-    if call.cu_seqlens_q is None and call.seqlens_q is None:
+    if call.has_equal_queries and call.page_table is None:
         raise ValueError("the queries have no lengths; give cu_seqlens_q, seqlens_q or both")
     check_lengths(call, ("cu_seqlens_q", "cu_seqlens_k"), ("seqlens_q", "seqlens_k"), "q")
     return _with_options_checked(call._replace(max_seqlen_q=None, max_seqlen_k=None))

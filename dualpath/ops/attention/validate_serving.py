@@ -100,8 +100,10 @@ def _check_scales(call: AttentionCall, name: str) -> None:
 
 
 def _check_pages(call: AttentionCall, table: Tensor) -> None:
-    batch, page_size = call.batch, call.k.shape[1]
     check_tensor("page_table", table, (torch.int32, torch.int64), call.q.device, "q")
+    batch, page_size = call.batch, call.k.shape[1]
+    if call.seqlens_k is None or call.cu_seqlens_k is not None:
+        raise ValueError("with page_table, give the keys' lengths as seqlens_k, not cu_seqlens_k")
     if table.ndim != 2 or table.shape[0] != batch:
         raise ValueError(
             f"page_table has shape {tuple(table.shape)}; it must be ({batch}, pages per sequence)"
@@ -113,5 +115,8 @@ def _check_pages(call: AttentionCall, table: Tensor) -> None:
             f"page_table has room for {table.shape[1] * page_size} keys a sequence; the most is "
             f"{MAX_ROWS}"
         )
-    if call.seqlens_k is None or call.cu_seqlens_k is not None:
-        raise ValueError("with page_table, give the keys' lengths as seqlens_k, not cu_seqlens_k")
+    if call.has_equal_queries and call.default_queries * batch != call.q.shape[0]:
+        raise ValueError(
+            f"q has {call.q.shape[0]} tokens, which {batch} sequences can't share evenly; give "
+            "cu_seqlens_q or seqlens_q"
+        )

@@ -65,12 +65,14 @@ def _step(
     if SHAPE.page_rows == 1:
         page, row = serving.find_key(inputs.pages, first + columns, present)
         k_rows, v_rows = row_pointers(k, page, row, kv_head), row_pointers(v, page, row, kv_head)
-    elif SHAPE.page_rows:
+    elif SHAPE.page_rows != 0 and SHAPE.page_rows < SHAPE.columns:
         k_rows, v_rows = serving.rows_by_page(
             inputs.pages, k, v, kv_head, first, end, MASKED, SHAPE
         )
     else:
         row = work.k_row + first
+        if SHAPE.page_rows:
+            entry, row = serving.find_key(inputs.pages, first, first < end)
         k_rows = consecutive_rows(k, entry, row, kv_head, columns, SHAPE.huge_strides)
         v_rows = consecutive_rows(v, entry, row, kv_head, columns, SHAPE.huge_strides)
 

@@ -73,7 +73,7 @@ def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> N
         outputs.amax.zero_()
     if outputs.out.numel() == 0:
         return
-    (head_dim, size) = call.head_dims
+    call, (head_dim, size) = call.with_query_lengths(), call.head_dims
     tiles = tile_choice.choose(arch.family, head_dim, size)
     if size <= tiles.values:
         _run(arch, call, outputs, tiles)
@@ -275,7 +275,7 @@ def launch(
             **call.features._asdict(),
             scale_first=call.softmax_scale < 1e-30 or descaled,  # A descale may have any sign.
             page_rows=page_rows,
-            whole_pages=page_rows > 1 and page_rows == call.page_size,
+            whole_pages=1 < page_rows == call.page_size < tiles.columns,
             exponent_bits=exponent_bits,
             fp8_cache=call.fp8_cache,
             descaled=descaled,

@@ -54,6 +54,17 @@ def test_pages_past_2_to_the_31_elements(kernel_path, page_stride):
     assert_same(dualpath.varlen_attention(batch.q, k, v, **lengths), batch.run()[0])
 
 
+@pytest.mark.parametrize("queries", [1, 20])
+def test_paged_queries_without_lengths_are_shared_out_evenly(path, queries):
+    batch = Batch.of([queries] * 3, [150, 0, 33])
+    k, v, given = paged(batch, 16)
+    expected = dualpath.varlen_attention(batch.q, k, v, **given, causal=True)
+    del given["cu_seqlens_q"]
+    assert_same(dualpath.varlen_attention(batch.q, k, v, **given, causal=True), expected)
+    with pytest.raises(ValueError, match="which 3 sequences can't share evenly"):
+        dualpath.varlen_attention(batch.q[1:], k, v, **given)
+
+
 def test_bad_pages_and_lengths_are_clamped_and_named(path):
     q, (k, v) = Batch.of([2]).q, torch.randn(2, 3, 16, 2, 64, device=DEVICE).bfloat16()
 

@@ -54,6 +54,7 @@ class Lengths(NamedTuple):
     cu_seqlens: Vector
     seqlens: Vector
     rows: Int32  # This counts one batch entry when dense or paged, and else the whole buffer.
+    default: Int32  # A sequence's length without `seqlens`.
 
 
 class Problem(NamedTuple):
@@ -162,8 +163,15 @@ def arguments_of(
         out=operand_of(out),
         lse=per_row_operand(lse, call.lse_token_major),
         sinks=_vector(call.sinks),
-        queries=Lengths(_vector(call.cu_seqlens_q), _vector(call.seqlens_q), call.q.shape[-3]),
-        keys=Lengths(_vector(call.cu_seqlens_k), _vector(call.seqlens_k), call.key_rows),
+        queries=Lengths(
+            _vector(call.cu_seqlens_q),
+            _vector(call.seqlens_q),
+            call.q.shape[-3],
+            call.default_queries,
+        ),
+        keys=Lengths(
+            _vector(call.cu_seqlens_k), _vector(call.seqlens_k), call.key_rows, call.key_rows
+        ),
         problem=problem,
         workspace=address(workspace),
         blocks=blocks,
@@ -269,14 +277,10 @@ def load_integer(vector: Vector, index: Int32) -> Int64:
     return value
 
 
-def integer_address(vector: Vector, index: Int32) -> Int64:
-    size = ptx.select(vector.dtype == _DTYPE_CODES[torch.int64], Int32(8), 4)
-    return vector.address + Int64(index) * vector.stride * Int64(size)
-
-
 def load_integer_if(condition: Boolean, vector: Vector, index: Int32) -> Int64:
     """Returns 0 otherwise. It has no branch, so the latencies of several such loads overlap."""
-    wide, address = vector.dtype == _DTYPE_CODES[torch.int64], integer_address(vector, index)
+    wide = vector.dtype == _DTYPE_CODES[torch.int64]
+    address = vector.address + Int64(index) * vector.stride * Int64(ptx.select(wide, Int32(8), 4))
     (low,), (high,) = (
         ptx.load_cached_if(condition, address, 4),
         ptx.load_cached_if(condition & wide, address + 4, 4),

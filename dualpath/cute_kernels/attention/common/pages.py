@@ -9,9 +9,7 @@ from cutlass import Int32, Int64, cute
 from dualpath.cute_kernels.attention.common.arguments import (
     Operand,
     PageTable,
-    Vector,
     element_address,
-    integer_address,
     load_integer,
 )
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile
@@ -32,13 +30,9 @@ def row_in_page(table: PageTable, key: Int32) -> Int32:
     return key - _table_column(table, key) * table.size
 
 
-def _table_row(table: PageTable, sequence: Int32) -> Vector:
-    address = table.first_row.address + Int64(sequence) * table.row_bytes
-    return table.first_row._replace(address=address)
-
-
 def find_page(table: PageTable, sequence: Int32, key: Int32) -> Int32:
-    entry = load_integer(_table_row(table, sequence), _table_column(table, key))
+    row = table.first_row.address + Int64(sequence) * table.row_bytes
+    entry = load_integer(table.first_row._replace(address=row), _table_column(table, key))
     return Int32(cutlass.min(cutlass.max(entry, Int64(0)), Int64(table.pages - 1)))
 
 
@@ -54,17 +48,10 @@ class Gather:
     @cute.jit
     def start(self, work: WorkTile, first: Int32, stage: Int32, panels: Sequence[Int32]) -> None:
         """A whole warp calls this. Rows past the keys and features past the head become zeros."""
-        self._prefetch_pages(work, first + self.tiles.box.tokens)
         for row in cutlass.range(0, self.tiles.box.tokens, _ROUND, unroll=1):
             self._start_round(
                 work, first + row, self.tiles.address(stage) + row * ROW_BYTES, panels
             )
-
-    def _prefetch_pages(self, work: WorkTile, first: Int32) -> None:
-        """Each round would otherwise wait for L2. A lane's sector holds at least four entries."""
-        key = work.k_row + cutlass.min(first + 4 * cute.arch.lane_idx(), work.keys - 1)
-        row = _table_row(self.table, work.sequence)
-        ptx.prefetch_l1(integer_address(row, _table_column(self.table, key)))
 
     def _start_round(
         self, work: WorkTile, first: Int32, target: Int32, panels: Sequence[Int32]

@@ -31,7 +31,7 @@ def read_lengths(side: Lengths, problem: Problem, sequence: Int32) -> GivenLengt
         load_integer_if(side.cu_seqlens.address != 0, side.cu_seqlens, index)
         for index in (Int32(0), cutlass.min(sequence + 1, problem.batch))
     )
-    length = ptx.select(exists & ~has_lengths, Int64(side.rows), length)
+    length = ptx.select(exists & ~has_lengths, Int64(side.default), length)
     base = ptx.select(problem.rebase != 0, first, 0)
     return GivenLengths(*(clamp(value, side.rows) for value in (first - base, end - base, length)))
 

@@ -3,6 +3,7 @@
 import torch
 
 from dualpath.cute_kernels.attention.common.launch import operand_objections
+from dualpath.cute_kernels.attention.common.page_rows import GATHERED, page_rows_of
 from dualpath.cute_kernels.attention.decode import config as configs
 from dualpath.cute_kernels.attention.sm80.config import LARGEST_HEAD_DIM, MMA_ROWS
 from dualpath.cute_kernels.jit import launcher
@@ -43,6 +44,8 @@ def _is_small_decode(call: AttentionCall) -> bool:
     if rows > MOST_QUERIES * batch or (not call.dense and rows - batch > _MOST_DRAFTS):
         return False
     reads_again = rows * call.group > 2 * MMA_ROWS * batch
+    if not reads_again and page_rows_of(call.page_size, MMA_ROWS, call.features) == GATHERED:
+        return True  # The kernels that use TMA gather such pages at half the speed.
     limit = _MOST_KV_HEADS_READ_AGAIN if reads_again else _MOST_KV_HEADS
     return batch * call.k.shape[-2] <= limit
 

@@ -25,7 +25,6 @@ class Arguments(NamedTuple):
     table: PageTable
     batch: Int32
     heads: Int32
-    equal_queries: Int32
     rebase: Int32
     causal: Int32
     clear_out: Int32  # Output rows that are in no sequence get zeros.

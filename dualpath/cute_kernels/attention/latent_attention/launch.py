@@ -73,12 +73,13 @@ def run(arch: Architecture, call: LatentCall, outputs: LatentOutputs) -> None:
         k_rope=cache(call.k_rope),
         out=common.operand_of(outputs.out),
         lse=common.per_row_operand(outputs.lse, token_major=False),
-        queries=common.Lengths(vector(call.cu_seqlens_q), vector(call.seqlens_q), tokens),
-        keys=common.Lengths(vector(call.cu_seqlens_k), vector(call.seqlens_k), call.key_rows),
+        queries=common.Lengths(
+            vector(call.cu_seqlens_q), vector(call.seqlens_q), tokens, call.equal_queries
+        ),
+        keys=common.Lengths(vector(call.cu_seqlens_k), vector(call.seqlens_k), call.key_rows, 0),
         table=paging,
         batch=call.batch,
         heads=heads,
-        equal_queries=call.equal_queries,
         rebase=call.rebase,
         causal=call.causal,
         clear_out=call.out is None,

@@ -69,11 +69,9 @@ def _store_first_lane(tensor: cute.Tensor, index: Int32, value: Int64, lane: Int
 
 
 @cute.jit
-def _read(
-    args: Arguments, side: Lengths, sequence: Int32, default: Int32
-) -> tuple[Int32, Int32, Int32]:
+def _read(args: Arguments, side: Lengths, sequence: Int32) -> tuple[Int32, Int32, Int32]:
     """The first sequence's start, this one's end by the prefix, and its length."""
-    first, end, length = Int64(0), Int64(0), Int64(default)
+    first, end, length = Int64(0), Int64(0), Int64(side.default)
     at = cutlass.min(sequence, args.batch - 1)
     if side.cu_seqlens.address != 0:
         first, end = load_integer(side.cu_seqlens, Int32(0)), load_integer(side.cu_seqlens, at + 1)
@@ -106,8 +104,8 @@ def _write_spans(args: Arguments, warp_totals: cute.Tensor) -> tuple[Int64, Int6
     q_carry, k_carry = Int32(0), Int32(0)
     for base in cutlass.range(0, args.batch, THREADS, unroll=1):
         sequence = base + cute.arch.thread_idx()[0]
-        q_given = _read(args, args.queries, sequence, args.equal_queries)
-        k_given = _read(args, args.keys, sequence, Int32(0))
+        q_given = _read(args, args.queries, sequence)
+        k_given = _read(args, args.keys, sequence)
         q_start, queries, q_carry = _locate(args.queries, q_given, q_carry, warp_totals)
         k_start, keys = Int32(0), k_given[2]
         if args.table.size == 0:
