@@ -102,6 +102,13 @@ def decode(flavour, heads, queries):
     case.check("cute", causal=True)
 
 
+def equal_queries(queries):
+    batch = Batch.of([queries] * 3, [150, 0, 33], heads=(2, 1))
+    k, v, given = serving.paged(batch, 16)
+    given |= {"cu_seqlens_q": None, "causal": True, "return_lse": True}
+    batch.verify(dualpath.varlen_attention(batch.q, k, v, **given), causal=True)
+
+
 def many_decodes():
     """The setup kernel takes them in several rounds, and the search for one takes two."""
     queries = [2, *[0] * 600, 1, 3, *[0] * 500, 1]
@@ -188,6 +195,12 @@ def latent_stream():
     latent.Problem.of([5, *empty, 1, 1, 9], [190, *empty, 3, 330, 70], 16, 64, spare=1).check(True)
 
 
+def latent_equal_queries():
+    """The setup kernel takes two rounds."""
+    keys = [70, *[0] * 256, 9, 130]
+    latent.Problem.of([1] * len(keys), keys, 2, 16).check(cu_seqlens_q=None)
+
+
 def append():
     rotary.check_slots()
     for batch in (4, 31, 70):
@@ -228,6 +241,8 @@ CASES = {
     **_attention([103], serving.FP8, heads=(4, 1)),
     **_on((90, 120), "decode", decode, _SMALL, (4, 1), 1, multiprocessors=3),
     **_on((80, 90, 100), "decode fp8 cache", decode, _FP8_CACHE, (6, 1), 5, multiprocessors=3),
+    **_on([90], "equal queries", equal_queries, 20),
+    **_on([90], "decode of equal queries", equal_queries, 2),
     **_on([90], "many decodes", many_decodes, multiprocessors=3),
     **_on([90], "many sequences", many_sequences, multiprocessors=4),
     **_on([90], "attention backward 64", attention_backward, (64, 64)),
@@ -267,6 +282,7 @@ CASES = {
     **_on((90, 100, 120), "sequences", quantize_sequences),
     **_on([90], "latent", latent.check_mixed, 16, 64, multiprocessors=3),
     **_on([90], "latent stream", latent_stream, multiprocessors=3),
+    **_on([90], "latent equal queries", latent_equal_queries, multiprocessors=3),
     **_on([90], "latent teams", latent.check_mixed, 100, 0, multiprocessors=6),
     **_on([90], "latent small pages", latent.check_mixed, 5, 48, multiprocessors=8),
     **_on([90], "latent gathered", latent.check_mixed, 24, 1, FP16, multiprocessors=2),

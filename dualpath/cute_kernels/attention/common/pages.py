@@ -15,6 +15,7 @@ from dualpath.cute_kernels.attention.common.arguments import (
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.common.tma import Tiles
 from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.common.panels import ROW_BYTES, chunk_offset
 
 _CHUNK = 16  # Bytes per `cp.async`.
@@ -34,6 +35,14 @@ def find_page(table: PageTable, sequence: Int32, key: Int32) -> Int32:
     row = table.first_row.address + Int64(sequence) * table.row_bytes
     entry = load_integer(table.first_row._replace(address=row), _table_column(table, key))
     return Int32(cutlass.min(cutlass.max(entry, Int64(0)), Int64(table.pages - 1)))
+
+
+def prefetch_table(table: PageTable, batch: Int32, line: Int32) -> None:
+    """Brings a line of the table to L2 while the lengths load. Every row's first comes first."""
+    index = divide(line, cutlass.max(batch, 1))
+    row, byte = Int64(line - index * batch) * table.row_bytes, Int64(index) * 128
+    wanted = (byte < table.row_bytes) & (batch > 0)
+    ptx.prefetch_l2_if(wanted, table.first_row.address + row + byte)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Int32, cute
 
-from dualpath.cute_kernels.attention.common.arguments import Arguments, PageTable, Serving
+from dualpath.cute_kernels.attention.common.arguments import Arguments, Serving
+from dualpath.cute_kernels.attention.common.pages import prefetch_table
 from dualpath.cute_kernels.attention.common.scheduler import TileScheduler, WorkTile
 from dualpath.cute_kernels.attention.decode import merge, schedule
 from dualpath.cute_kernels.attention.decode.block import Block
@@ -57,8 +58,10 @@ class DecodeKernel:
         block = Block.allocate(self.config, args, serving)
         ptx.griddepcontrol_wait()
         ptx.griddepcontrol_launch_dependents()
-        if cutlass.const_expr(self.config.paged):
-            _prefetch_table(args, serving.table)
+        if cutlass.const_expr(self.config.paged):  # noqa: SIM102
+            if block.index == 0:
+                line = cute.arch.block_idx()[0] * 32 + cute.arch.lane_idx()
+                prefetch_table(serving.table, args.problem.batch, line)
         split, more = Int32(cute.arch.block_idx()[0]), Boolean(True)
         while more:
             span, splits = schedule.span_of_split(self.config, args, grids, split)
@@ -88,15 +91,6 @@ class DecodeKernel:
         token, head = tile * (config.tile_rows // heads), (work_tile - tile * packs) * heads
         whole = scheduler.work_tile(span.sequence, span, heads, token, head)
         return scheduler.share(whole, index - work_tile * span.splits)._replace(split=split)
-
-
-def _prefetch_table(args: Arguments, table: PageTable) -> None:
-    """Brings the start of each sequence's row to L2, while the lengths are on their way."""
-    line = cute.arch.block_idx()[0] * 32 + cute.arch.thread_idx()[0]
-    index = divide(line, cutlass.max(args.problem.batch, 1))
-    sequence, byte = line - index * args.problem.batch, Int64(128 * index)
-    wanted = (cute.arch.thread_idx()[0] < 32) & (byte < table.row_bytes) & (args.problem.batch > 0)
-    ptx.prefetch_l2_if(wanted, table.first_row.address + Int64(sequence) * table.row_bytes + byte)
 
 
 def entry_point(config: DecodeConfig) -> tuple[Any, ...]:

@@ -100,6 +100,11 @@ def _work_at(args: Arguments, position: Int64, left: Int32) -> tuple[Work, Int32
 @cute.jit
 def for_each_work(args: Arguments, action: cutlass.Constexpr, counts: Any) -> None:
     """`action(work, counts)` returns the new counts. The setup kernel must have ended."""
+    # The walk is a chain of dependent loads, so the start of both tables is fetched at once.
+    lane = cute.arch.lane_idx()
+    ptx.prefetch_l1(end_address(args, cutlass.min(4 * lane, args.batch - 1)))
+    for first in cutlass.range_constexpr(0, 128, 64):
+        ptx.prefetch_l1(span_address(args, cutlass.min(first + 2 * lane, args.batch - 1)))
     quota = load_record(args.workspace)[0]
     start = Int64(divide(cute.arch.block_idx()[0], args.team_size)) * Int64(quota)
     end = cutlass.min(start + Int64(quota), _end_of(args, args.batch - 1))
