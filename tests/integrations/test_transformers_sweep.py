@@ -18,6 +18,7 @@ KINDS = {
     "whisper": "runs on dualpath",
     "paligemma": "runs on dualpath",  # Prefix-LM.
     "qwen2_vl": "runs on dualpath",  # A tower with a packed branch.
+    "cosmos3_edge": "runs on dualpath",  # Positions that repeat within an image.
     "bloom": "stays on its own attention",
     "mamba": "never calls dualpath",
 }

@@ -189,6 +189,8 @@ def _keys_of(
             return keys
         keys = _within_prefix(keys, cu_q.to(query.device), cu_k, batch, tokens, slots)
     elif is_decoder and tokens == slots and keys.cu_seqlens_q is None and _fit(source, mask):
+        if loading.passes_temporal_positions(type(module).__module__):
+            return keys
         # transformers leaves packing out of the mask if there is padding, or a cache, even the
         # empty one that models make by default. With neither, it has read the positions.
         may_read, (seen, copy) = mask.was_read or use_cache is False, mask.positions

@@ -16,6 +16,7 @@ from dualpath.integrations._transformers import NAME, PAGED_NAME, fallback
 _INTERFACE = re.compile(r"ALL_ATTENTION_FUNCTIONS|AttentionInterface")
 _LAYER = re.compile(r"^class \w*Attention\w*\((torch\.)?nn\.Module\)", re.MULTILINE)
 _TABLE = re.compile(r"_CLASSES\[[^]]*_attn_implementation")
+_EXTENDS_TENSORS = re.compile(r"isinstance\(attention_mask, torch.Tensor\) and \w+\.shape\[2\] >")
 _SPARSE = re.compile(r"attention_interface\((\n.*){,16}?\n +(block_)?indices=")
 
 
@@ -79,6 +80,13 @@ def masks_its_window(module: str) -> bool:
     return module.startswith("transformers.models.") and not packs_its_own_tokens(module)
 
 
+@torch.compiler.assume_constant_result
+def passes_temporal_positions(module: str) -> bool:
+    """An image's tokens share one such position, so there a repeated one starts no sequence."""
+    takes_first_axis = _mentions(module, "text_position_ids = position_ids[0]")
+    return takes_first_axis and not _mentions(module, "text_position_ids = None")
+
+
 @functools.cache
 def _mentions(module: str, text: str) -> bool:
     return text in _source(module)
@@ -97,6 +105,8 @@ def _obstacle(modules: list[str]) -> str | None:
         return "its layers compute attention themselves, and never call a registered function"
     if _TABLE.search(source):
         return "it picks its attention layers from a table of its own"
+    if _EXTENDS_TENSORS.search(source):
+        return "it adds keys to its mask, but only if that is a tensor"
     if _SPARSE.search(source):
         return "its attention is sparse"
     return None

@@ -306,12 +306,13 @@ def _packed(model, batch, with_prefix=False):
     if with_prefix:
         prefix = torch.tensor([0, 8, 12], dtype=torch.int32)
         joined |= dict(cu_seq_lens_q=prefix, cu_seq_lens_k=prefix, max_length_q=8, max_length_k=8)
-    # Some encoders' embeddings mix neighbouring tokens, and then only attention can be kept apart.
-    blocks = torch.block_diag(torch.ones(8, 8), torch.ones(4, 4)).log()[None, None]
+    # Some embeddings and all state-space layers mix tokens, so only attention can be kept apart.
+    blocks = torch.block_diag(torch.ones(8, 8), torch.ones(4, 4))[None, None]
+    masked = [joined | {"attention_mask": x.log()} for x in (blocks, blocks.tril())]
     return [
         torch.no_grad()(lambda model: [_result(model, joined)]),
         torch.no_grad()(lambda model: [torch.cat([_result(model, x) for x in parts])]),
-        torch.no_grad()(lambda model: [_result(model, joined | {"attention_mask": blocks})]),
+        *(torch.no_grad()(lambda model, given=x: [_result(model, given)]) for x in masked),
     ]
 
 
