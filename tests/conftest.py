@@ -10,9 +10,9 @@ from filelock import FileLock
 import dualpath
 from dualpath import dispatch
 from dualpath.cute_kernels.jit.support import FAMILIES, WARP_MMA_FAMILIES
-from dualpath.runtime import architectures
+from dualpath.runtime import architectures, registry
 from dualpath.verify import first_use
-from tests.support import ALLOCATORS, DEVICE, HAS_GPU, forget_plans
+from tests.support import ALLOCATORS, DEVICE, HAS_GPU, forget_plans, replace_kernels
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -164,6 +164,14 @@ def path(request, allocations):
 @pytest.fixture(params=["cute", "triton"])
 def kernel_path(request):
     yield from _forced(request.param)
+
+
+@pytest.fixture
+def general_kernels(monkeypatch):
+    """Small decodes then take the attention kernel that a prefill would."""
+    for op in map(registry.find, ("varlen_attention", "attention")):
+        others = [kernel for kernel in op.kernels if kernel.name != "cute_attention_decode"]
+        replace_kernels(monkeypatch, op, others)
 
 
 @pytest.fixture

@@ -230,10 +230,10 @@ def test_16_bit_tokens_are_rotated_and_quantized_into_an_fp8_cache(descaled):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "layout", "others"),
-    [(torch.bfloat16, "dense", 0), (E4M3, "packed", 0), (torch.bfloat16, "paged", 1)],
+    ("dtype", "layout"),
+    [(torch.bfloat16, "dense"), (E4M3, "packed"), (torch.bfloat16, "paged")],
 )
-def test_a_step_is_two_ops_and_at_most_a_prefix(dtype, layout, others):
+def test_a_step_is_two_ops(dtype, layout):
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             if not function.is_view:
@@ -250,8 +250,7 @@ def test_a_step_is_two_ops_and_at_most_a_prefix(dtype, layout, others):
         q, options["cu_seqlens_q"], options["cu_seqlens_k_new"] = q[:, 0], *[prefix([1, 1])] * 2
     with Counting():
         v3.flash_attn_with_kvcache(q, *caches, q, q, causal=True, **options)
-    assert [name.startswith("dualpath") for name in seen].count(True) == 2, seen
-    assert len(seen) == 2 + others, seen
+    assert [name.startswith("dualpath") for name in seen] == [True, True], seen
 
 
 def decode(q, k_cache, v_cache, lengths, entries, pads):

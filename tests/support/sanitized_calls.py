@@ -42,10 +42,10 @@ def warp_mma_attention():
     _flavours([PLAIN._replace(page_size=16), Flavour(torch.float16, (40, 24)), *fp8])
 
 
-def _flavours(flavours):
+def _flavours(flavours, deterministic=True):
     for flavour in flavours:
         case = flavour.case([1, 130, 2, 3], [4200, 131, 0, 1100])
-        case.run(causal=True, deterministic=True)
+        case.run(causal=True, deterministic=deterministic)
         case.run(window=(1050, 0))
         for name in ("seqlens_q", "seqlens_k", "page_table", "cu_seqlens_k"):
             if name in case.given:
@@ -55,7 +55,9 @@ def _flavours(flavours):
 
 
 def serving():
+    cache = FP8._replace(page_size=16, queries=torch.bfloat16)
     _flavours([PLAIN, *KINDS, FP8._replace(page_size=16)])
+    _flavours([cache], deterministic=False)
     for size in (64, 136):
         x = Batch.of([130, 67], dims=(size, size)).q
         for values in ([0, 150, 20, 197], [-(2**31), 2**31 - 1, 0], [140, 90, 10**6]):

@@ -96,7 +96,7 @@ def cross_check(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def blackwell(schedule, blocks):
+def blackwell(schedule, blocks, general_kernels):
     """It is the emulated device, or None on the real part."""
     if not HAS_GPU:
         with emulated("sm_100", multiprocessors=blocks, schedule=schedule) as device:

@@ -14,6 +14,8 @@ from dualpath.specs import attention_metadata as layout
 from tests.support import ALLOCATORS, DEVICE, HAS_GPU, Batch, assert_same, ints
 from tests.support.serving import FLAVOURS, KINDS, MXFP8, PAGED, PLAIN, flavours
 
+pytestmark = pytest.mark.usefixtures("general_kernels")
+
 
 @pytest.fixture
 def splits(monkeypatch, allocations):
