@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from benchmarks.tables import NAMES, PEER, TABLES, load
+from benchmarks.markdown import NAMES, PEER, load
+from benchmarks.tables import TABLES
 
 _ROOT = Path(__file__).parent.parent
 PAGES = (_ROOT / "README.md", _ROOT / "docs" / "benchmarks.md")

@@ -1,40 +1,19 @@
 """Markdown tables of the results in `results/`, each under the name that the docs ask for."""
 
-import json
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
-from benchmarks import attention_cases
+from benchmarks import attention_cases, serving_tables
 from benchmarks.host_time import BASELINE
+from benchmarks.markdown import NAMES, PATHS, PEER, load, markdown
 
-RESULTS = Path(__file__).with_name("results")
-PEER = "flash-attn-4"
-NAMES = {"cute": "CuTe", "triton": "Triton", "floor": "Floor"}
-
-_PATHS = ("cute", "triton")
-_CONTENDERS = (*_PATHS, PEER, "torch")
+_CONTENDERS = (*PATHS, PEER, "torch")
 _TRAINING_MODES = {
     "eager": "Eager",
     "compile": "`torch.compile(fullgraph=True)`",
     "graph": "One CUDA graph",
 }
-
-
-def load(name: str) -> dict[str, Any]:
-    results: dict[str, Any] = json.loads((RESULTS / f"{name}.json").read_text())
-    return results
-
-
-def _markdown(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = ["| " + " | ".join(row) + " |" for row in ([_named(x) for x in head], *rows)]
-    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
-
-
-def _named(text: str) -> str:
-    first = text.replace(",", " ").split(" ")[0]
-    return NAMES.get(first, first) + text[len(first) :]
 
 
 def _times(us: dict[str, float], columns: Sequence[str], rivals: Sequence[str]) -> list[str]:
@@ -65,7 +44,7 @@ def attention() -> str:
         ]
         for name, case in report["cases"].items()
     ]
-    return _markdown(["Case", "Batch", *columns], rows) + _means(report, PEER)
+    return markdown(["Case", "Batch", *columns], rows) + _means(report, PEER)
 
 
 def _host_cell(call: str, column: str) -> str:
@@ -78,7 +57,7 @@ def host_time() -> str:
     times = load("host_time")["host_us"]
     columns = list(times["varlen_attention"])
     rows = ([call, *(_host_cell(call, column) for column in columns)] for call in times)
-    return _markdown(["Call", *columns], rows)
+    return markdown(["Call", *columns], rows)
 
 
 def debug_mode() -> str:
@@ -88,7 +67,7 @@ def debug_mode() -> str:
         rows.append(
             [name, str(case["tokens"]), f"{plain:.1f}", f"{debug:.1f} ({debug / plain:.1f}x)"]
         )
-    return _markdown(["Case", "Tokens", "Plain, ms", "Debug mode, ms"], rows)
+    return markdown(["Case", "Tokens", "Plain, ms", "Debug mode, ms"], rows)
 
 
 def _by_case(name: str, columns: Sequence[str], peer: str) -> str:
@@ -96,7 +75,7 @@ def _by_case(name: str, columns: Sequence[str], peer: str) -> str:
     rows = [
         [name, *_times(case["us"], columns, _CONTENDERS)] for name, case in report["cases"].items()
     ]
-    return _markdown(["Case", *columns], rows) + _means(report, peer)
+    return markdown(["Case", *columns], rows) + _means(report, peer)
 
 
 def backward() -> str:
@@ -106,25 +85,30 @@ def backward() -> str:
         [
             name,
             *_times(case["us"], columns, _CONTENDERS),
-            ", ".join(str(case["peak_bytes"][who] >> 20) for who in (*_PATHS, PEER)),
+            ", ".join(str(case["peak_bytes"][who] >> 20) for who in (*PATHS, PEER)),
         ]
         for name, case in report["cases"].items()
     ]
     head = ["Case", *columns, f"Peak: CuTe, Triton, {PEER}"]
-    return _markdown(head, rows) + _means(report, PEER)
+    return markdown(head, rows) + _means(report, PEER)
 
 
-def serving(*groups: str) -> str:
-    """In brackets is the speed against the group's baseline."""
-    cases = {name: case for group in groups for name, case in load("serving")[group].items()}
-    contenders = dict.fromkeys(name for case in cases.values() for name in case["us"])
-
-    def cell(case: dict[str, Any], name: str) -> str:
-        speedup = f" ({case['speedup'][name]:.2f})" if name in case["speedup"] else ""
-        return f"{case['us'][name]:.0f}{speedup}" if name in case["us"] else "-"
-
-    rows = ([_named(x), *(cell(case, x) for case in cases.values())] for x in contenders)
-    return _markdown(["", *cases], rows)
+def features() -> str:
+    rows = []
+    for name, options in load("attention_features")["cases"].items():
+        for option, case in options.items():
+            if "backward" not in case:
+                continue
+            totals = {x: case["forward"][x] + case["backward"][x] for x in case["forward"]}
+            cells = {x: f"{case['forward'][x]:.0f} / {case['backward'][x]:.0f}" for x in totals}
+            peer = next((x for x in totals if x not in PATHS), None)
+            theirs = (
+                [f"{cells[peer]} ({peer})", f"{totals[peer] / totals['cute']:.2f}x"]
+                if peer
+                else ["-"] * 2
+            )
+            rows.append([name, option, *(cells[path] for path in PATHS), *theirs])
+    return markdown(["Case", "Option", *PATHS, "Peer", "Both passes, CuTe against it"], rows)
 
 
 def _of_a_copy(cases: Iterable[dict[str, Any]], path: str) -> str:
@@ -141,9 +125,9 @@ def quantize_by_shape() -> str:
     rows: dict[tuple[str, str], dict[str, str]] = {}
     for case in _quantize_cases(headline=True):
         shapes = rows.setdefault((case["operation"], case["format"]), {})
-        shapes["{} x {}".format(*case["shape"])] = " / ".join(_of_a_copy([case], x) for x in _PATHS)
+        shapes["{} x {}".format(*case["shape"])] = " / ".join(_of_a_copy([case], x) for x in PATHS)
     head = ["CuTe / Triton", "Directions", *shapes]
-    return _markdown(head, ([*labels, *cells.values()] for labels, cells in rows.items()))
+    return markdown(head, ([*labels, *cells.values()] for labels, cells in rows.items()))
 
 
 def quantize_by_kind() -> str:
@@ -161,9 +145,9 @@ def quantize_by_kind() -> str:
     for case in _quantize_cases(headline=False):
         row = rows.setdefault(f"{case['dtype']}, {kind(case)}", ([], []))
         row["situ" in case["operation"]].append(case)
-    head = ["", *(f"{path}{suffix}" for path in _PATHS for suffix in ("", ", SiTU-GLU"))]
-    cells = ([_of_a_copy(x, path) for path in _PATHS for x in row] for row in rows.values())
-    return _markdown(head, sorted([name, *row] for name, row in zip(rows, cells, strict=True)))
+    head = ["", *(f"{path}{suffix}" for path in PATHS for suffix in ("", ", SiTU-GLU"))]
+    cells = ([_of_a_copy(x, path) for path in PATHS for x in row] for row in rows.values())
+    return markdown(head, sorted([name, *row] for name, row in zip(rows, cells, strict=True)))
 
 
 def nvfp4(grouped: bool) -> str:
@@ -177,12 +161,12 @@ def nvfp4(grouped: bool) -> str:
             case["workload" if grouped else "operation"],
             case["format"],
             " x ".join(map(str, case["shape"])),
-            *(cell(case["us"], path) for path in _PATHS),
+            *(cell(case["us"], path) for path in PATHS),
         ]
         for case in load("nvfp4")["cases"]
         if (case["operation"] == "grouped") == grouped
     ]
-    return _markdown(["Case", "Format", "Shape", *_PATHS], rows)
+    return markdown(["Case", "Format", "Shape", *PATHS], rows)
 
 
 def grouped_gemm(name: str) -> str:
@@ -194,7 +178,7 @@ def grouped_gemm(name: str) -> str:
         for path, mean in means.items():
             cells = (f"{us[path]:.0f} ({us['torch'] / us[path]:.2f})" for us in times.values())
             rows.append([kind, NAMES[path], *cells, f"{mean:.2f}"])
-    return _markdown(["Operands", "Path", *times, "Geometric mean"], rows)
+    return markdown(["Operands", "Path", *times, "Geometric mean"], rows)
 
 
 def scale() -> str:
@@ -202,7 +186,7 @@ def scale() -> str:
         return ", ".join(f"{runs[1][key] / runs[0][key]:.1f}x" for key in ("us", "peak_bytes"))
 
     rows = ([name, *map(growth, case.values())] for name, case in load("scale")["cases"].items())
-    return _markdown(["Time, peak memory", *_PATHS], rows)
+    return markdown(["Time, peak memory", *PATHS], rows)
 
 
 def training() -> str:
@@ -221,7 +205,7 @@ def training() -> str:
             ]
         )
     figures = ("Median step, ms", "Peak memory, MiB", "Last loss", "Largest gap in loss")
-    return _markdown(["dualpath / torch", *figures], rows)
+    return markdown(["dualpath / torch", *figures], rows)
 
 
 def models() -> str:
@@ -236,7 +220,7 @@ def models() -> str:
     ]
     speedups = [case["speedup"] for case in cases]
     mean = statistics.geometric_mean(speedups)
-    table = _markdown(["Milliseconds", *columns[:2], PEER, "Against sdpa"], rows)
+    table = markdown(["Milliseconds", *columns[:2], PEER, "Against sdpa"], rows)
     return (
         f"{table}\n\nAs a geometric mean, dualpath is {mean:.2f}x sdpa, worst {min(speedups):.2f}x."
     )
@@ -248,7 +232,7 @@ def headline() -> str:
         return [title, _speedup(report, "cute", PEER), _speedup(report, "triton", "torch")]
 
     def row(title: str, unit: str, figure: Callable[[str], float]) -> list[str]:
-        return [title, *(f"{figure(path):.2f}{unit}" for path in _PATHS)]
+        return [title, *(f"{figure(path):.2f}{unit}" for path in PATHS)]
 
     def fp8(path: str) -> float:
         cases = (load("serving")["fp8"][name] for name in ("long-causal", "long-full"))
@@ -257,24 +241,32 @@ def headline() -> str:
     large = [x for x in _quantize_cases(True) if x["format"] == "both" and x["shape"][0] > 2048]
     gemm, fp4 = load("grouped_gemm"), load("nvfp4")["cases"][0]["us"]
     (decode,) = (x["us"] for x in gemm["cases"] if (x["kind"], x["case"]) == ("nvfp4", "decode"))
+    speedups = [case["speedup"] for case in load("models")["cases"].values()]
     rows = [
+        [
+            "Whole transformers models (H200)",
+            f"{statistics.geometric_mean(speedups):.2f}x sdpa over {len(speedups)} cases, "
+            f"worst {min(speedups):.2f}x",
+            "-",
+        ],
+        ["Small decodes (H200)", serving_tables.against_cudnn(), "-"],
         attention_row("Attention forward", "attention"),
         attention_row("The same on random batches", "random_batches"),
         attention_row("Attention backward", "attention_backward"),
         row("FP8 attention, long sequences", "x our BF16", fp8),
         [
             "Quantize and SwiGLU to MXFP8 in both directions, large inputs",
-            *(f"{_of_a_copy(large, path)} of a copy's speed" for path in _PATHS),
+            *(f"{_of_a_copy(large, path)} of a copy's speed" for path in PATHS),
         ],
         row("NVFP4, rowwise", " of a copy's speed", lambda path: fp4["copy"] / fp4[path]),
         row("Grouped GEMM in BF16", "x torch", gemm["speedups"]["bf16"].__getitem__),
         row("The same with NVFP4 weights, decoding", "x", lambda x: decode["torch"] / decode[x]),
         [
             "Host time of an eager attention call, in us and against torch's",
-            *(_host_cell("varlen_attention", path) for path in _PATHS),
+            *(_host_cell("varlen_attention", path) for path in PATHS),
         ],
     ]
-    return _markdown(["", *_PATHS], rows)
+    return markdown(["", *PATHS], rows)
 
 
 TABLES: dict[str, Callable[[], str]] = {
@@ -284,12 +276,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "attention": attention,
     "random batches": lambda: _by_case("random_batches", _CONTENDERS, PEER),
     "backward": backward,
-    "fp8": lambda: serving("fp8"),
-    "paged": lambda: serving("paged"),
-    "decode": lambda: serving("decode"),
-    "fp8 decode": lambda: serving("fp8-decode"),
-    "mxfp8": lambda: serving("mxfp8"),
-    "sequences": lambda: serving("quantize"),
+    "features": features,
+    **serving_tables.TABLES,
     "training": training,
     "models": models,
     "quantize by shape": quantize_by_shape,
@@ -298,6 +286,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "groups": lambda: nvfp4(grouped=True),
     "grouped gemm": lambda: grouped_gemm("grouped_gemm"),
     "scale": scale,
-    "attention as sm_120": lambda: _by_case("attention-sm_120", (*_PATHS, "torch"), "torch"),
+    "attention as sm_120": lambda: _by_case("attention-sm_120", (*PATHS, "torch"), "torch"),
     "grouped gemm as sm_120": lambda: grouped_gemm("grouped_gemm-sm_120"),
 }
