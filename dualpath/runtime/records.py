@@ -38,7 +38,8 @@ def replace(value: Any, kind: type, change: Callable[[str, Any], Any], path: str
     else:
         return value
     prefix = f"{path}." if path else ""
-    return type(value)(*[replace(x, kind, change, prefix + name) for name, x in fields])
+    items = [x if x is None else replace(x, kind, change, prefix + name) for name, x in fields]
+    return type(value)(*items)
 
 
 def tensors(record: object) -> dict[str, Tensor]:

@@ -216,7 +216,7 @@ def test_an_all_ones_mask_takes_the_plain_kernel():
 @pytest.mark.parametrize("may_read", [True, False])
 def test_packed_rows_with_padding(name, may_read, monkeypatch):
     monkeypatch.setattr(
-        "dualpath.integrations._transformers.keys.is_tracing", lambda _: not may_read
+        "dualpath.integrations._transformers.keys._is_traced", lambda _: not may_read
     )
     models, ids, real = build("llama"), tokens(3, 13), padding(name).bool()
     places = ((real.cumsum(1) - 1) % 5).masked_fill(~real, 1)

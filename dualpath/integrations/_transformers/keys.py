@@ -36,7 +36,15 @@ class Keys(NamedTuple):
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether the host may read it, which it can't while a graph is traced or captured."""
-    return not (is_tracing(tensor) or tensor.is_meta)
+    return not (_is_traced(tensor) or tensor.is_meta)
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    if type(tensor) is not Tensor:  # This check is slow, and only stand-ins need it.
+        return bool(is_tracing(tensor))
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def without_padding(

@@ -11,14 +11,15 @@ def by_positions(
     keys: Keys, positions: Tensor, batch: int, may_read: bool, on_host: Tensor | None
 ) -> Keys:
     """A real token starts a sequence if its position is no higher than the previous one's."""
-    device, may_read = positions.device, may_read and is_readable(positions)
-    if may_read and on_host is None:
-        on_host = positions.cpu()
-    rises = (on_host if may_read and on_host is not None else positions).diff() > 0
-    if may_read and rises.all():
-        return keys
+    device, readable = positions.device, positions
+    if may_read and is_readable(positions):
+        readable = positions.cpu() if on_host is None else on_host
+        values = readable.long().numpy()
+        if (values[:, 1:] > values[:, :-1]).all():
+            return keys
     if keys.real is None:
-        return by_starts(keys, pad(~rises, (1, 0), value=True).expand(batch, -1), device)
+        starts = pad(readable.diff() <= 0, (1, 0), value=True)
+        return by_starts(keys, starts.expand(batch, -1), device)
     tokens = torch.arange(positions.shape[1], device=device)
     previous = pad(tokens.where(keys.real, -1).cummax(1).values[:, :-1], (1, 0), value=-1)
     falls = positions <= positions.expand(batch, -1).gather(1, previous.clamp(min=0))
