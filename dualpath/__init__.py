@@ -2,7 +2,7 @@
 
 from dualpath.dispatch import explain
 from dualpath.errors import CrossCheckError, FallbackWarning, UnsupportedError
-from dualpath.formats import MXFP8, NVFP4, BlockFP8, QuantizedTensor
+from dualpath.formats import MXFP4, MXFP8, NVFP4, BlockFP8, QuantizedTensor
 from dualpath.ops.attention.api import attention, varlen_attention
 from dualpath.ops.grouped_gemm.api import grouped_gemm
 from dualpath.ops.latent_attention.api import latent_attention
@@ -27,6 +27,7 @@ from dualpath.ops import legacy as _legacy  # noqa: F401
 __version__ = "0.1.0"
 
 __all__ = [
+    "MXFP4",
     "MXFP8",
     "NVFP4",
     "BlockFP8",

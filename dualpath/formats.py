@@ -138,8 +138,27 @@ class NVFP4(_Saved):
         return encoding._replace(hadamard=self.hadamard, stochastic=self.stochastic)
 
 
-Format = MXFP8 | BlockFP8 | NVFP4
-FORMATS = (MXFP8, BlockFP8, NVFP4)
+@dataclass(frozen=True)
+class MXFP4(_Saved):
+    """E2M1 elements with one power-of-two scale per 32, and no scale for the tensor.
+
+    A byte holds two, the even one in its low half. The columnwise buffers are the rowwise buffers
+    of the transpose. With `swizzle`, scales are in the order that block-scaled GEMMs read.
+    """
+
+    rowwise: bool = True
+    columnwise: bool = False
+    swizzle: bool = False
+
+    def __post_init__(self) -> None:
+        _check_flags(rowwise=self.rowwise, columnwise=self.columnwise, swizzle=self.swizzle)
+
+    def _encoding(self) -> Encoding:
+        return Encoding("e2m1", "e8m0", 32, "swizzled" if self.swizzle else "rows")
+
+
+Format = MXFP8 | BlockFP8 | NVFP4 | MXFP4
+FORMATS = (MXFP8, BlockFP8, NVFP4, MXFP4)
 BUFFERS = ("rowwise_data", "rowwise_scales", "columnwise_data", "columnwise_scales")
 _TENSORS = (*BUFFERS, "amax", "rowwise_amax", "columnwise_amax", "group_sizes")
 

@@ -7,11 +7,10 @@ from dualpath import MXFP8, NVFP4, BlockFP8, formats
 from dualpath.ops.quantize import lower
 from dualpath.runtime import architectures, registry
 from dualpath.specs.buffers import buffers
-from dualpath.specs.encoding import Encoding
 from dualpath.specs.quantize import DequantizeCall, FusedCall
 from tests.support import DEVICE, assert_same
 
-MXFP4 = Encoding("e2m1", "e8m0", 32, "rows", columnwise=True)
+MXFP4 = formats.encoding_of(formats.MXFP4(columnwise=True))
 
 
 def run(op, path, call, allocate):
@@ -65,6 +64,7 @@ def test_the_kernels_dequantize_a_new_row(kernel_path, encoding, sizes):
         MXFP8(torch.float8_e5m2, False, True, True),
         BlockFP8((128, 128)),
         BlockFP8(),
+        formats.MXFP4(swizzle=True),
         NVFP4(True, True, hadamard=True),
     ],
     ids=str,

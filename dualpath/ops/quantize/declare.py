@@ -3,6 +3,7 @@
 An op's functions in `validate` and `lower` have the op's own name.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -35,10 +36,21 @@ def _cute(name: str, objections: Function, run: Function, build: Function) -> Ke
     )
 
 
+def _without_mxfp4(kernel: Kernel) -> Kernel:
+    def objections(arch: Any, call: FusedCall) -> list[str]:
+        if call.encoding and call.encoding.element == "e2m1" and not call.tensor_scale:
+            return ["it does not write MXFP4"]
+        return kernel.objections(arch, call)
+
+    return dataclasses.replace(kernel, objections=objections)
+
+
 _FUSED_KERNELS = (
-    _cute("quantize", cute.vector_objections, cute.run_vector, cute.vector_build),
-    _cute("quantize_general", cute.general_objections, cute.run_general, cute.general_build),
-    kernels.triton("quantize", triton.run_fused),
+    _without_mxfp4(_cute("quantize", cute.vector_objections, cute.run_vector, cute.vector_build)),
+    _without_mxfp4(
+        _cute("quantize_general", cute.general_objections, cute.run_general, cute.general_build)
+    ),
+    _without_mxfp4(kernels.triton("quantize", triton.run_fused)),
     kernels.reference("quantize", reference.run_fused),
 )
 _DEQUANTIZE_KERNELS = (
