@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32
 
-from dualpath.cute_kernels.common import elements, ptx
+from dualpath.cute_kernels.common import activations, elements, ptx
 from dualpath.cute_kernels.common.integers import divide
-from dualpath.cute_kernels.quantize import activations
 from dualpath.cute_kernels.quantize.arguments import Arguments, Matrix
 from dualpath.cute_kernels.quantize.config import FusedConfig
 from dualpath.specs.activations import first_operand_column

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from dualpath.specs import activations as spec
+from dualpath.triton_kernels.common.activations import factor, function
 from dualpath.triton_kernels.quantize import groups
-from dualpath.triton_kernels.quantize.activations import factor, function
 from dualpath.triton_kernels.quantize.tile import (
     Grouping,
     Outputs,
