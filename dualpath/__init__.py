@@ -4,6 +4,7 @@ from dualpath.dispatch import explain
 from dualpath.errors import CrossCheckError, FallbackWarning, UnsupportedError
 from dualpath.formats import MXFP4, MXFP8, NVFP4, BlockFP8, QuantizedTensor
 from dualpath.ops.attention.api import attention, varlen_attention
+from dualpath.ops.attention.backward import varlen_attention_backward
 from dualpath.ops.grouped_gemm.api import grouped_gemm
 from dualpath.ops.latent_attention.api import latent_attention
 from dualpath.ops.merge.api import merge_attention
@@ -54,4 +55,5 @@ __all__ = [
     "quantize_sequences",
     "rotary",
     "varlen_attention",
+    "varlen_attention_backward",
 ]

@@ -12,6 +12,8 @@ def results(x: Tensor) -> None:
     assert_type(dualpath.attention(x, x, x, return_lse=True), tuple[Tensor, Tensor])
     both = dualpath.attention(x, x, x, return_lse=True, return_amax=True)
     assert_type(both, tuple[Tensor, Tensor, Tensor])
+    gradients = dualpath.varlen_attention_backward(x, x, x, x, x, x, cu_seqlens_q=x, causal=True)
+    assert_type(gradients.dsinks, Tensor | None)
     assert_type(dualpath.activation(x, "gelu"), Tensor)
     assert_type(dualpath.gated_activation(x, "swiglu", MXFP8(), interleave=1), QuantizedTensor)
     assert_type(dualpath.activation_backward(x, x, "gelu", dbias=True), tuple[Tensor, Tensor])

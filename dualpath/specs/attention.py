@@ -203,7 +203,7 @@ class AttentionCall(NamedTuple):
         return (*batch, rows, heads) if self.lse_token_major else (*batch, heads, rows)
 
 
-class DenseOptions(TypedDict, total=False):
+class _SharedOptions(TypedDict, total=False):
     """The record's optional fields, for type checkers alone. A test keeps the two in step."""
 
     seqlens_q: Tensor | None
@@ -215,25 +215,31 @@ class DenseOptions(TypedDict, total=False):
     softcap: float | None
     sinks: Tensor | None
     lse_layout: str
-    out: Tensor | None
     deterministic: bool
-    q_descale: Tensor | None
-    k_descale: Tensor | None
-    v_descale: Tensor | None
-    out_dtype: torch.dtype | None
-    out_scale: Tensor | None
     dropout: float
     rng_state: Tensor | None
     alibi_slopes: Tensor | None
     key_ranges: Tensor | None
 
 
-class PackedOptions(DenseOptions, total=False):
+class DenseOptions(_SharedOptions, total=False):
+    out: Tensor | None
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+    out_dtype: torch.dtype | None
+    out_scale: Tensor | None
+
+
+class BackwardOptions(_SharedOptions, total=False):
     cu_seqlens_q: Tensor | None
     cu_seqlens_k: Tensor | None
     rebase: bool
     max_seqlen_q: int | Tensor | None
     max_seqlen_k: int | Tensor | None
+
+
+class PackedOptions(DenseOptions, BackwardOptions, total=False):
     page_table: Tensor | None
 
 

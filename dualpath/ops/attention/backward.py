@@ -1,6 +1,6 @@
 """Attention's backward pass, which is an op of its own that autograd calls.
 
-Its two functions aren't exported. Their arguments are what a mismatch dump stores.
+Only the packed function is exported. The arguments of both are what a mismatch dump stores.
 """
 
 import functools
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from dualpath.cute_kernels.attention.sm90.backward import launch as sm90
 from dualpath.ops import kernels
@@ -16,18 +17,34 @@ from dualpath.ops.attention import flops, samples, tolerance, validate, values
 from dualpath.reference import attention_backward as reference
 from dualpath.runtime import frontend, library, tracing
 from dualpath.runtime.autograd import no_second_derivative
+from dualpath.runtime.records import keywords_of
 from dualpath.runtime.registry import Checks, Gradient, Op
-from dualpath.specs.attention import AttentionCall, AttentionOutputs
+from dualpath.specs.attention import AttentionCall, AttentionOutputs, BackwardOptions
 from dualpath.specs.attention_backward import BackwardCall, Gradients
 from dualpath.triton_kernels.attention import launch_backward as triton
 from dualpath.verify.draw import Draw
 
 
+@keywords_of(AttentionCall)
 def varlen_attention_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *,
-    dlse: Tensor | None = None, **options: Any,
+    dlse: Tensor | None = None, **options: Unpack[BackwardOptions],
 ) -> Gradients:  # fmt: skip
-    """The gradients of the `varlen_attention` call with these options that gave `out` and `lse`."""
+    """The gradients of a `varlen_attention` call, for code that runs its own backward pass.
+
+    `out` and `lse` may be those of attention over more keys than `k` has, as `merge_attention`
+    returns them. `dk` and `dv` are then these keys' gradients, and `dq` is their term of a sum.
+
+    Args:
+        dout, dlse: The gradients of `out` and, if it has one, of `lse`.
+        q, k, v: The forward call's operands, in FP16 or BF16.
+        out, lse: Its results. `lse` is FP32, and laid out as `lse_layout` says.
+        options: The forward call's. With `dropout`, they must include its `rng_state`.
+
+    Returns:
+        `(dq, dk, dv, dsinks)`, each contiguous and in its input's dtype. They are 0 in rows of no
+        sequence. `dsinks` is None without `sinks`.
+    """
     forward = AttentionCall(q, k, v, **options)
     return frontend.call(PACKED, BackwardCall(dout, out, lse, forward, dlse))
 
