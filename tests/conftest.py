@@ -67,7 +67,7 @@ def pytest_runtest_setup(item):
 # GPU's kernel or None if it has none). Any other refusal is a failure.
 _KNOWN_LIMITS = [
     (
-        r"(varlen_)?attention_backward|merge_attention(_backward)?|latent_attention",
+        r"(varlen_)?attention_backward|latent_attention",
         r"(?!90)\d+",
         None,
     ),

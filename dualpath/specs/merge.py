@@ -98,13 +98,30 @@ class Launch(NamedTuple):
 Launcher = Callable[[Launch], None]
 
 
+def forward_of(call: MergeCall | MergeBackwardCall) -> MergeCall:
+    return call if isinstance(call, MergeCall) else call.forward
+
+
 def whole(call: MergeCall | MergeBackwardCall, outputs: Part | Gradients) -> Launch:
     """The call as one launch, which may have too many parts."""
-    forward = call if isinstance(call, MergeCall) else call.forward
+    forward = forward_of(call)
     parts = list(map(Part, forward.outs, forward.lses))
     if isinstance(call, MergeCall):
         return Launch(parts, Part(*outputs), forward.lse_token_major)
     return Launch(parts, Part(call.dout, call.dlse), forward.lse_token_major, Gradients(*outputs))
+
+
+def first_group(call: MergeCall | MergeBackwardCall) -> Launch:
+    """A launch with the `max_parts` and `width` of the one for the call's first parts.
+
+    It needs no outputs. They are fresh and so never limit the width, and a part stands in for them.
+    """
+    forward = forward_of(call)
+    parts = list(map(Part, forward.outs, forward.lses))
+    merged = parts[0]
+    if isinstance(call, MergeBackwardCall) and len(parts) <= MOST_PARTS:
+        merged = Part(call.dout, call.dlse)
+    return Launch(parts[:MOST_PARTS], merged, forward.lse_token_major)
 
 
 def run_in_groups(launcher: Launcher, launch: Launch) -> None:

@@ -132,9 +132,9 @@ def attention_backward(dims, heads=(2, 1), deterministic=False, short=False):
     batch.verify_gradients(gradients[:3], upstream, causal=True)
 
 
-def merge():
-    outs, lses = varied(3, 37, 3, 64), torch.randn(3, 3, 37)
-    lses[1, :, :5] = -torch.inf
+def merge(parts=3, size=64, dtype=BF16):
+    outs, lses = varied(parts, 37, 3, size).to(dtype), torch.randn(parts, 3, 37)
+    outs[1, :5], lses[1, :, :5] = torch.nan, -torch.inf
     with _against_reference():
         out, lse = dualpath.merge_attention(outs, lses)
         merge_attention_backward(torch.randn_like(out), torch.randn_like(lse), outs, lses)
@@ -256,7 +256,9 @@ CASES = {
     ),
     **_on([90], "attention backward 128", attention_backward, (128, 128), deterministic=True),
     **_on([90], "attention backward 256", attention_backward, (256, 256), heads=(1, 1)),
-    **_on([90], "merge", merge),
+    **_on((80, 90, 100, 103, 120), "merge", merge),
+    **_on((80, 100, 120), "merge narrow", merge, 2, 21, FP16),
+    **_on((80, 100, 120), "merge groups", merge, 9, 72),
     **_on([80], "gemm bf16", gemm, "rows", [40, 0, 128, 90, 9], 136),
     **_on([90], "gemm bf16", gemm, "rows", _EVERY_WIDTH, 136),
     **_on([90], "gemm bf16 short", gemm, "rows", _ALTERNATING, 64),

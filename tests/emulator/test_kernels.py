@@ -18,7 +18,7 @@ _BY_DEFAULT = [
     "sm_120 attention bfloat16-64",
     "sm_90 attention backward 64",
     "sm_90 decode",
-    "sm_90 merge",
+    "sm_80 merge",
     "sm_90 gemm bf16",
     "sm_120 gemm bf16 few",
     "sm_100 mxfp8 every pattern",

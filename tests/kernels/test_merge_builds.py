@@ -8,7 +8,8 @@ from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.cute_kernels.merge import launch
 from dualpath.cute_kernels.merge.config import MergeConfig
-from dualpath.runtime import registry
+from dualpath.runtime import architectures, registry
+from dualpath.verify.draw import Draw
 from tests.support import offline
 
 pytestmark = pytest.mark.offline
@@ -33,11 +34,29 @@ def arguments(name, count=2, shape=(16, 8, 128)):
     ],
     ids=str,
 )
-def test_hopper_kernel_has_no_spills(form, backward):
+@pytest.mark.parametrize(
+    "gpu", ["sm_90", *(pytest.param(f"sm_{x}", marks=pytest.mark.matrix) for x in (80, 100, 120))]
+)
+def test_cute_kernel_has_no_spills(gpu, form, backward):
     config = MergeConfig(*form, backward)
-    code, _, spilled, _ = offline.cute_kernel(Build(launch.MODULE, config, SM90))
+    build = Build(launch.MODULE, config, architectures.named(gpu))
+    code, _, spilled, _ = offline.cute_kernel(build, sass=gpu == "sm_90")
     assert not spilled
-    assert ("LDG.E.128" in code) == ("STG.E.128" in code) == (config.width > 1)
+    if gpu == "sm_90":
+        assert ("LDG.E.128" in code) == ("STG.E.128" in code) == (config.width > 1)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_the_kernel_that_is_checked_on_first_use_is_one_that_runs(name):
+    op, arch = registry.find(name), architectures.named("sm_120")
+    for seed in range(30):
+        given = op.checks.sample(Draw(seed, torch.device("cpu")))
+        if "dout" in given and seed % 2:
+            given["dout"] = given["dout"].new_ones(()).expand(given["dout"].shape)
+        call, kernel = dispatch.prepare(op, **given), op.kernels[0]
+        small = op.validate(op.checks.miniature(call))
+        assert kernel.build(arch, call) in kernel.every_build(arch, call)
+        assert kernel.build(arch, call) in kernel.every_build(arch, small)
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
@@ -59,5 +78,5 @@ def test_sizes_are_in_no_compile_key(name):
         given["lses"] = [lse.clone() for lse in given["lses"]]
         triton_kernels |= {k.hash for k in offline.triton_kernels("sm_90", name, **given)}
         call = dispatch.prepare(op, **given)
-        cute_configs.update(launch.builds(call, op.allocate(call)))
+        cute_configs.update(launch.builds(SM90, call, op.allocate(call)))
     assert len(triton_kernels) == len(cute_configs) == 1

@@ -111,6 +111,7 @@ def test_the_support_table_is_what_dispatch_does():
         possible = {"N"} if gpu == "sm_90" else {"C"} if unplayable else {"H"}
         if chosen.path == "cute" and (unplayable or kernel == "cute_sm100"):
             possible = {"E"}
+        possible.add("E" if chosen.path == "cute" else "C")  # No GPU need have run the kernel yet.
         assert evidence in possible, (name, gpu)
         (entry,) = (each for each in op.kernels if each.name == chosen.kernel)
         assert entry.evidence[arch.family].value == evidence, (name, gpu)

@@ -16,6 +16,7 @@ from dualpath.errors import BuildError
 from dualpath.runtime import architectures, plans, registry
 from dualpath.verify import first_use
 from dualpath.verify.draw import Draw
+from tests.emulator import emulated
 from tests.support import DEVICE, Batch, assert_same, plant, replace_kernels
 from tests.support.kernel_families import CALLS
 from tests.support.serving import E5M2, FP8, PAGED, PLAIN, Flavour
@@ -225,8 +226,22 @@ def test_random_calls_keep_their_kernel_in_miniature(name):
     assert tried
 
 
+@pytest.mark.emulator
+@pytest.mark.offline
+@pytest.mark.parametrize("family", ["merge", "merge backward"])
+def test_the_emulated_merge_passes(monkeypatch, family):
+    monkeypatch.setenv("DUALPATH_ON_FALLBACK", "error")
+    name, given = CALLS[family]
+    with emulated("sm_120") as device, dualpath.force("auto"):
+        registry.find(name).function(**given)
+    assert list(first_use._verdicts.values()) == [()]
+    assert len(device.launches) == 2
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [x for x in _CHECKED if "attention" not in CALLS[x][0]])
+@pytest.mark.parametrize(
+    "family", [x for x in _CHECKED if "attention" not in CALLS[x][0] or "merge" in x]
+)
 def test_real_quantizers_and_products_pass(play, monkeypatch, family):
     play("sm_120" if "gemm squares" in family or "gemm strips" in family else "sm_80")
     monkeypatch.setenv("DUALPATH_ON_FALLBACK", "error")

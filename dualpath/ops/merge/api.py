@@ -11,6 +11,7 @@ from dualpath.ops import kernels
 from dualpath.ops.merge import samples, tolerance, validate
 from dualpath.reference import merge as reference
 from dualpath.runtime import frontend, library
+from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.autograd import no_second_derivative
 from dualpath.runtime.registry import Checks, Gradient, Kernel, Op, Split
 from dualpath.specs.merge import Gradients, MergeBackwardCall, MergeCall, Part
@@ -85,11 +86,12 @@ def _splits(call: MergeCall) -> list[Split]:
 def _kernels(
     name: str, allocate: Callable[..., Any], run_reference: Callable[..., None]
 ) -> tuple[Kernel, ...]:
-    def builds(_: object, call: Any) -> Any:
-        return cute.builds(call, allocate(call))
+    def builds(arch: Architecture, call: Any) -> Any:
+        return cute.builds(arch, call, allocate(call))
 
+    evidence = kernels.ON_THE_EMULATOR | kernels.ON_HOPPER
     return (
-        kernels.cute(f"{name}_sm90", cute, kernels.ON_HOPPER, builds=builds),
+        kernels.cute(name, cute, evidence, builds=builds, may_hang=False),
         kernels.triton(name, triton.run),
         kernels.reference(name, run_reference),
     )
@@ -106,7 +108,13 @@ FORWARD = library.register(
         gradient=Gradient(("outs", "lses"), _differentiate),
         splits=_splits,
         prepare_shards=validate.unstacked,
-        checks=Checks(tolerance.differences, samples.typical, samples.sample, samples.VARIANTS),
+        checks=Checks(
+            tolerance.differences,
+            samples.typical,
+            samples.sample,
+            samples.VARIANTS,
+            miniature=samples.miniature,
+        ),
     )
 )
 BACKWARD = library.register(
@@ -126,6 +134,7 @@ BACKWARD = library.register(
             samples.typical_backward,
             samples.sample_backward,
             samples.VARIANTS,
+            miniature=samples.miniature_backward,
         ),
     )
 )

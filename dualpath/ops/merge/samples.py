@@ -1,4 +1,4 @@
-"""Merge calls for `dualpath info` and `dualpath compare`. Rows that saw no key hold NaN."""
+"""Merge calls for the command line and the first-use check. Rows that saw no key hold NaN."""
 
 import math
 from typing import Any
@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from dualpath.ops.merge.validate import DTYPES
+from dualpath.runtime import records
+from dualpath.specs import merge as spec
 from dualpath.specs.attention import LSE_LAYOUTS
+from dualpath.specs.merge import MergeBackwardCall, MergeCall
 from dualpath.verify.draw import Draw
 
 # They take the kernels for 2, 4 and 8 parts, the merging of groups, and accesses of one element.
@@ -30,7 +33,7 @@ def typical_backward(device: torch.device) -> dict[str, Any]:
 
 def sample(draw: Draw) -> dict[str, Any]:
     rng, device, dtype = draw.rng, draw.device, draw.option("dtype", DTYPES)
-    tokens = rng.randint(1, 20 if draw.small else 700)
+    tokens = draw.fixed.get("tokens", rng.randint(1, 20 if draw.small else 700))
     rows = (*draw.option("batch", [(), (2,)]), tokens, draw.option("heads", [1, 3, 8]))
     size, layout = draw.option("size", [20, 64, 72, 128]), draw.option("layout", LSE_LAYOUTS)
     spread, offset = rng.choice([1, 30]), rng.choice([0, 0, 500])
@@ -51,3 +54,21 @@ def sample_backward(draw: Draw) -> dict[str, Any]:
     given = sample(draw)
     dout, dlse = (draw.normal(*x.shape).to(x) for x in (given["outs"][0], given["lses"][0]))
     return {"dout": dout, "dlse": dlse, **given}
+
+
+def miniature(call: MergeCall) -> MergeCall:
+    return MergeCall(**sample(_like(call)))
+
+
+def miniature_backward(call: MergeBackwardCall) -> MergeBackwardCall:
+    small: MergeBackwardCall = records.from_arguments(
+        MergeBackwardCall, sample_backward(_like(call))
+    )
+    return small
+
+
+def _like(call: MergeCall | MergeBackwardCall) -> Draw:
+    """It keeps what picks a kernel. The rows take several blocks, and a row several rounds."""
+    outs, size = spec.forward_of(call).outs, 72 if spec.first_group(call).width > 1 else 21
+    fixed = {"parts": len(outs), "dtype": outs[0].dtype, "size": size}
+    return Draw(0, call.device, fixed=fixed | {"batch": (2,), "tokens": 13, "heads": 3})
