@@ -1,4 +1,4 @@
-"""Times NVFP4 beside a copy of the same bytes, and grouped beside ungrouped. Needs a GPU."""
+"""Times FP4 beside a copy of the same bytes, and grouped beside ungrouped. Needs a GPU."""
 
 import argparse
 import functools
@@ -13,7 +13,7 @@ import dualpath
 from benchmarks import WORKLOADS, timing
 from benchmarks.quantize import available
 from benchmarks.quantize_cases import bytes_of
-from dualpath import MXFP8, NVFP4, BlockFP8
+from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from dualpath.formats import Format
 from dualpath.specs.buffers import round_up
 
@@ -25,12 +25,14 @@ FORMATS: dict[str, Format] = {
     "NVFP4 both, Hadamard, stochastic": NVFP4(
         columnwise=True, swizzle=True, hadamard=True, stochastic=True
     ),
+    "MXFP4 rowwise": MXFP4(swizzle=True),
+    "MXFP4 both": MXFP4(columnwise=True, swizzle=True),
     "MXFP8 rowwise": MXFP8(swizzle=True),
     "MXFP8 both": MXFP8(columnwise=True, swizzle=True),
     "1x128 rowwise": BlockFP8(),
     "1x128 both": BlockFP8(columnwise=True),
 }
-ROWWISE, SQUARES, ACTIVATION, GRADIENT, *FP8 = FORMATS
+ROWWISE, SQUARES, ACTIVATION, GRADIENT, MX_ROWWISE, MX_BOTH, *FP8 = FORMATS
 
 
 class Case(NamedTuple):
@@ -56,7 +58,8 @@ class Case(NamedTuple):
     ) -> tuple[dict[str, Callable[[], Any]], int]:
         """What to time, and the bytes that it must move. An amax pass reads x a second time."""
         fmt = FORMATS[self.format]
-        function, reads = functools.partial(dualpath.quantize, x, fmt), [x, x]
+        function, reads = functools.partial(dualpath.quantize, x, fmt), [x]
+        reads += [x] * isinstance(fmt, NVFP4)
         variants: dict[str, Callable[[], Any]] = {"": function}
         if self.operation == "grouped":
             variants[" grouped"] = functools.partial(function, group_sizes=sizes)
@@ -84,6 +87,8 @@ CASES = [
     Case("fake_quantize", ROWWISE, "wide"),
     Case("dequantize", ROWWISE, "wide"),
     Case("dequantize columnwise", SQUARES, "wide"),
+    *(Case("quantize", fmt, "wide") for fmt in (MX_ROWWISE, MX_BOTH)),
+    *(Case(operation, MX_ROWWISE, "wide") for operation in ("fake_quantize", "dequantize")),
     *(
         Case("grouped", fmt, workload)
         for fmt in (ROWWISE, GRADIENT, *FP8)

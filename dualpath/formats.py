@@ -16,7 +16,7 @@ from dualpath.specs.encoding import Encoding
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FP8_NAMES = dict(zip(FP8_DTYPES, ("e4m3", "e5m2"), strict=True))
-_SAVED_VERSION = 2
+_SAVED_VERSION = 3
 
 
 class _Saved:
@@ -196,7 +196,9 @@ class QuantizedTensor(_Saved):
     """The buffers of a quantized tensor, whose leading dimensions are folded into the rows.
 
     A direction that the format doesn't have is None, and so is `amax` unless it was asked for.
-    Only NVFP4 has `rowwise_amax` and `columnwise_amax`, which it needs to decode.
+    Only NVFP4 has `rowwise_amax` and `columnwise_amax`, which it needs to decode. Stacked
+    matrices of shape `(G, N, K)` may have a `rowwise_amax` each, as `(G,)`, or one for each of P
+    equal runs of a matrix's rows, as `(G, P)`.
 
     A grouped result has `group_sizes`, as int32 `(G,)`, and each amax is `(G,)` instead of `()`.
     `split` gives each group by itself.

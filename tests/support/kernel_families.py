@@ -3,7 +3,7 @@
 import torch
 
 import dualpath
-from dualpath import MXFP8, NVFP4, BlockFP8
+from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from dualpath.ops.latent_attention import samples as latent_samples
 from dualpath.ops.rotary import samples as rotary_samples
 from dualpath.runtime import settings
@@ -122,6 +122,8 @@ def _calls():
     random = {"x": x, "fmt": GRADIENT, "group_sizes": _SIZES, "rng_state": _SIZES}
     yield "nvfp4 gradient", "quantize", random
     yield "nvfp4 general", "fake_quantize", {"x": x.float()[:, :45], "fmt": NVFP4(block_2d=True)}
+    yield "mxfp4", "quantize", {"x": x, "fmt": MXFP4(columnwise=True), "group_sizes": _SIZES}
+    yield "mxfp4 general", "quantize", {"x": x.float()[:, :45], "fmt": MXFP4(columnwise=True)}
     yield "dequantize", "dequantize", _dequantize(BOTH)
     yield "dequantize nvfp4", "dequantize", _dequantize(NVFP4(columnwise=True), group_sizes=_SIZES)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from dualpath import MXFP8, NVFP4, BlockFP8
+from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from tests.support import DEVICE
 from tests.support.philox import philox
 
@@ -42,8 +42,9 @@ STATE = (-0x123456789ABCDEF, 2**32 - 2)  # a group's number can carry into the o
 
 
 def name_of(fmt):
-    if isinstance(fmt, NVFP4):
-        return "-".join(["nvfp4", *(name for name, wanted in vars(fmt).items() if wanted)])
+    if isinstance(fmt, (NVFP4, MXFP4)):
+        options = (name for name, wanted in vars(fmt).items() if wanted)
+        return "-".join([type(fmt).__name__.lower(), *options])
     if not isinstance(fmt, (MXFP8, BlockFP8)):
         return str(fmt)
     kind = f"block{fmt.block[0]}" if isinstance(fmt, BlockFP8) else "mx" + "-swizzled" * fmt.swizzle
@@ -106,24 +107,45 @@ def _nearest_codes(values, dtype):
     return np.where(np.isnan(values), 0x7F, codes).astype(np.uint8)
 
 
+def _nearest_e2m1(magnitudes):
+    u = magnitudes
+    return np.sum((u > 0.25, u >= 0.75, u > 1.25, u >= 1.75, u > 2.5, u >= 3.5, u > 5), 0, int)
+
+
+def _signed_e2m1(codes, values):
+    return np.where(np.isnan(values), 7, codes | np.signbit(values) << 3).astype(np.uint8)
+
+
+def _two_to_a_byte(codes):
+    (lines, depth), (i, j) = codes.shape, np.indices(codes.shape)
+    data = np.zeros((lines, _up(depth, 2) // 2), np.uint8)
+    np.bitwise_or.at(data, (i, j // 2), codes << (j % 2 * 4).astype(np.uint8))
+    return data
+
+
 @np.errstate(all="ignore")
 def expected_direction(x, fmt, columnwise):
     """(data bytes, scales) as the format specifies them."""
     values = x.detach()[None].flatten(0, -2).float().cpu().numpy()
     values = values.T if columnwise else values
-    (lines, depth), mx = values.shape, isinstance(fmt, MXFP8)
+    (lines, depth), mx = values.shape, isinstance(fmt, (MXFP8, MXFP4))
+    fp4 = isinstance(fmt, MXFP4)
     height, length = (1, 32) if mx else fmt.block
     i, j = np.indices(values.shape)
     amax = np.zeros((_up(lines, height) // height, _up(depth, length) // length), np.float32)
     np.maximum.at(amax, (i // height, j // length), np.where(np.isnan(values), 0, np.abs(values)))
-    ideal = amax * np.float32(1 / (448 if fmt.dtype == E4M3 else 57344))
+    ideal = amax * np.float32(1 / (6 if fp4 else 448 if fmt.dtype == E4M3 else 57344))
     if mx:
         exponent = np.clip(np.ceil(np.log2(ideal.astype(np.float64))), -127, 127)
         scales, multiplier = (exponent + 127).astype(np.uint8), (2.0**-exponent).astype(np.float32)
     else:
         scales = np.clip(ideal, np.float32(2.0**-126), np.float32(2.0**125))
         multiplier = np.float32(1) / scales
-    data = _nearest_codes(values * multiplier[i // height, j // length], fmt.dtype)
+    scaled, in_place = values * multiplier[i // height, j // length], columnwise and not fp4
+    if fp4:
+        data = _two_to_a_byte(_signed_e2m1(_nearest_e2m1(np.abs(scaled)), scaled))
+    else:
+        data = _nearest_codes(scaled, fmt.dtype)
 
     i, j = np.indices(scales.shape)
     if not mx:
@@ -131,7 +153,7 @@ def expected_direction(x, fmt, columnwise):
         stored[i, j] = scales
         return data, stored
     stored = np.zeros((_up(lines, 128), _up(scales.shape[1], 4)), np.uint8)
-    shape = stored.T.shape if columnwise else stored.shape
+    shape = stored.T.shape if in_place else stored.shape
     if fmt.swizzle:
         tiles = stored.shape[1] // 4
         stored.reshape(-1)[
@@ -140,8 +162,8 @@ def expected_direction(x, fmt, columnwise):
         stored = stored.reshape(shape)
     else:
         stored[i, j] = scales
-        stored = stored.T if columnwise else stored
-    return data.T if columnwise else data, stored
+        stored = stored.T if in_place else stored
+    return data.T if in_place else data, stored
 
 
 def random_state(fmt):
@@ -180,12 +202,10 @@ def expected_nvfp4(x, fmt, columnwise, amax=None, group=0):
         t = u + k / 256 * np.select([u < 2, u < 4], [0.5, 1], 2)
         codes = np.searchsorted(E2M1, t, "right") - 1
     else:
-        steps = (u > 0.25, u >= 0.75, u > 1.25, u >= 1.75, u > 2.5, u >= 3.5, u > 5)
-        codes = np.sum(steps, 0, dtype=int)
-    codes = np.where(np.isnan(z), 7, codes | np.signbit(z) << 3).astype(np.uint8)
+        codes = _nearest_e2m1(u)
+    codes = _signed_e2m1(codes, z)
 
-    data = np.zeros((lines, _up(depth, 2) // 2), np.uint8)
-    np.bitwise_or.at(data, (i, j // 2), codes << (j % 2 * 4).astype(np.uint8))
+    data = _two_to_a_byte(codes)
     stored, j = np.zeros((_up(lines, 128), _up(depth, 64) // 16), np.uint8), j // 16
     places = i * stored.shape[1] + j
     if fmt.swizzle:

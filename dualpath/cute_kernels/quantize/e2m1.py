@@ -1,4 +1,4 @@
-"""NVFP4's arithmetic. Where there is no instruction for E2M1, it goes through FP16.
+"""E2M1 elements and NVFP4's scales. Where there is no instruction for E2M1, it goes through FP16.
 
 Scaled by 2^-14, E2M1's subnormals are FP16's. Bits 9 to 11 of a half are then the code rounded
 down, and the bits below are the fraction of the way to the next. Adding to those bits rounds, two
@@ -76,8 +76,11 @@ def _convert(eight: Sequence[Float32]) -> Int32:
 def encode(
     values: Sequence[Float32], factor: Float32, random_bits: Sequence[Int32] | None
 ) -> list[Int32]:
-    """Returns a word of codes for every eight values. `random_bits` has a word for every four."""
-    scaled = [value * factor for value in values]
+    return encode_scaled([value * factor for value in values], random_bits)
+
+
+def encode_scaled(scaled: Sequence[Float32], random_bits: Sequence[Int32] | None) -> list[Int32]:
+    """Returns a word of codes for every eight products. `random_bits` has a word for every four."""
     if random_bits is None and target.traced().converts_microscaling:
         return [_convert(scaled[first : first + 8]) for first in range(0, len(scaled), 8)]
     small = [_with_ties_broken(x) if random_bits is None else x * _TO_HALF for x in scaled]
@@ -93,7 +96,7 @@ def encode(
         return (low & 0x0F0F0F0F) | (high & ~0x0F0F0F0F)
 
     words = []
-    for first in range(0, len(values), 8):
+    for first in range(0, len(scaled), 8):
         # A top byte is the sign, three zeros, the code, and one bit of no use.
         even, odd = (ptx.prmt(rounded(i), rounded(i + 4), 0x7531) for i in (first, first + 1))
         signs = merged(even >> 4, odd)

@@ -1,6 +1,7 @@
 """The tile quantizer, which writes every output from a block's results in registers."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels.common import elements, ptx, scales
 from dualpath.cute_kernels.common.lanes import neighbours, reduce
+from dualpath.cute_kernels.quantize import e2m1
 from dualpath.cute_kernels.quantize.arguments import Arguments
 from dualpath.cute_kernels.quantize.config import FusedConfig
 from dualpath.cute_kernels.quantize.source import Fragment, Row
@@ -34,6 +36,15 @@ def _columns_of(rows: Grid) -> Grid:
     return [list(column) for column in zip(*rows, strict=True)]
 
 
+def _to_fp4(lines: Grid) -> list[Int32]:
+    """Returns each line's codes in the low bits of a word. A line has 2, 4 or 8 values."""
+    words = e2m1.encode_scaled([value for line in lines for value in line], None)
+    bits = 4 * len(lines[0])
+    if bits == 32:
+        return words
+    return [(word >> shift) & ((1 << bits) - 1) for word in words for shift in range(0, 32, bits)]
+
+
 @dataclass(frozen=True)
 class Shared:
     """Shared memory for what crosses warps. A buffer is None if the config has no use for it."""
@@ -42,6 +53,7 @@ class Shared:
     column_scales: cute.Tensor | None
     sums: cute.Tensor | None  # Indexed by (column, thread row).
     transposed: cute.Tensor | None  # Indexed by (word of four FP8 rows, column).
+    column_codes: cute.Tensor | None  # FP4 codes, indexed by (column, thread row).
 
     @staticmethod
     def allocate(config: FusedConfig) -> "Shared":
@@ -53,13 +65,14 @@ class Shared:
 
         reduces = encoding is not None and (encoding.columnwise or encoding.square)
         transposes = encoding is not None and encoding.columnwise and encoding.transposes
+        stages = transposes and not config.fake
+        fp4 = encoding is not None and encoding.per_byte == 2
         return Shared(
             buffer(reduces, Float32, config.tile_columns, config.down),
             buffer(reduces, Int32, config.tile_columns, 1),
             buffer(config.dbias, Float32, config.tile_columns, config.down),
-            buffer(
-                transposes and not config.fake, Int32, config.tile_rows // 4, config.tile_columns
-            ),
+            buffer(stages and not fp4, Int32, config.tile_rows // 4, config.tile_columns),
+            buffer(stages and fp4, Int32, config.tile_columns, config.down),
         )
 
 
@@ -96,13 +109,18 @@ class TileWriter:
         zero, row, blocks = Int32(0), self.row_tile * config.tile_rows, 128 // encoding.block
         rows = [[zero] * (config.width // 4)] * config.thread_rows
         if encoding.rowwise:
-            self._store_rows(outputs.rowwise_data, rows, 1, to_column)
+            if encoding.per_byte == 2:
+                self._store_fp4_rows([zero] * config.thread_rows, to_column)
+            else:
+                self._store_rows(outputs.rowwise_data, rows, 1, to_column)
             line, column = self.thread // blocks, to_column(self.thread % blocks * encoding.block)
             writes = line < (1 if encoding.square else config.tile_rows)
             self._store_scale(encoding, zero, row + line, column, False, writes)
         if encoding.columnwise:
             if not encoding.transposes:
                 self._store_rows(outputs.columnwise_data, rows, 1, to_column)
+            elif encoding.per_byte == 2:
+                self._store_fp4_columns(lambda *_: zero, to_column)
             else:
                 self._store_columns(lambda _: zero, to_column)
             writes = self.thread < (1 if encoding.square else config.tile_columns)
@@ -227,6 +245,15 @@ class TileWriter:
         if columnwise and self.shared.transposed is not None:
             self._store_transposed(encoding, scaled, to_column)
             return
+        if encoding.per_byte == 2:
+            if self.config.fake:
+                decoded = [e2m1.decode(codes, self.config.width) for codes in _to_fp4(scaled)]
+                self._store_values(times(decoded, scales.decoding_factor), to_column)
+            elif columnwise:
+                self._store_fp4_transposed(scaled, to_column)
+            else:
+                self._store_fp4_rows(_to_fp4(scaled), to_column)
+            return
         words = [elements.to_fp8(row, encoding.e5m2) for row in scaled]
         if self.config.fake:
             decoded = [elements.from_fp8(row, encoding.e5m2) for row in words]
@@ -282,6 +309,55 @@ class TileWriter:
             target = data + elements.matrix_offset(column, row, pitch)
             elements.store_vector(target, [word], 1, room, config.vectorized)
 
+    def _store_fp4_rows(self, rows: list[Int32], to_column: ColumnMap) -> None:
+        args, column = self.args, self._first_column(to_column)
+        for i, codes in enumerate(rows):
+            row = self._first_row() + i
+            room = ptx.select(row < self.group.rows, args.columns - column, 0)
+            pitch = (args.columns + 1) >> 1
+            offset = elements.matrix_offset(self.group.first + row, column >> 1, pitch)
+            self._store_fp4(args.outputs.rowwise_data + offset, codes, self.config.width, room)
+
+    def _store_fp4_transposed(self, scaled: Grid, to_column: ColumnMap) -> None:
+        """A thread has only a few codes of each column, so words are joined in shared memory."""
+        staged, height = self.shared.column_codes, self.config.thread_rows
+        assert staged is not None
+        self._write_shared(staged, _to_fp4(_columns_of(scaled)))
+        cute.arch.sync_threads()
+
+        def word_of(local: Int32, word: Int32) -> Int32:
+            parts = 8 // height
+            codes = (staged[local, word * parts + i] << (4 * height * i) for i in range(parts))
+            return functools.reduce(operator.or_, codes)
+
+        self._store_fp4_columns(word_of, to_column)
+
+    def _store_fp4_columns(
+        self, word_of: Callable[[Int32, Int32], Int32], to_column: ColumnMap
+    ) -> None:
+        """`word_of` gives eight rows of a column of the tile. Adjacent lanes share a column."""
+        config, args = self.config, self.args
+        words = config.tile_rows // 8
+        word, length = self.thread & (words - 1), self.group.packed_rows
+        row = self.row_tile * config.tile_rows + 8 * word
+        data = args.outputs.columnwise_data + Int64(self.group.packed_first >> 1) * args.columns
+        for first in range(0, config.tile_columns, config.threads // words):
+            local = first + (self.thread >> (words.bit_length() - 1))
+            column = to_column(local)
+            room = ptx.select(column < args.columns, length - row, 0)
+            target = data + elements.matrix_offset(column, row >> 1, (length + 1) >> 1)
+            self._store_fp4(target, word_of(local, word), 8, room)
+
+    def _store_fp4(self, address: Int64, codes: Int32, count: int, room: Int32) -> None:
+        """Stores the first `room` of `count` codes. If vectorized, `room` covers all or none."""
+        if self.config.vectorized:
+            ptx.store_if(room > 0, address, count // 2, [codes])
+            return
+        for i in range(0, count, 2):
+            # An odd line ends in half a byte of padding, where an activation may have put -0.
+            byte = (codes >> (4 * i)) & ptx.select(room > i + 1, Int32(0xFF), 0x0F)
+            ptx.store_if(room > i, address + i // 2, 1, [byte])
+
     @cute.jit
     def _merge_amax(self, maxima: cutlass.Constexpr) -> None:
         if self.args.outputs.amax != 0:
@@ -316,8 +392,8 @@ class TileWriter:
     def _own_columns(self, buffer: Any, y: Any) -> cute.Tensor:
         return cute.local_tile(buffer[None, y], (self.config.width,), (self.x,))
 
-    def _write_shared(self, buffer: Any, values: Row) -> None:
-        registers = cute.make_rmem_tensor(len(values), Float32)
+    def _write_shared(self, buffer: Any, values: list[Any]) -> None:
+        registers = cute.make_rmem_tensor(len(values), buffer.element_type)
         for i, value in enumerate(values):
             registers[i] = value
         cute.autovec_copy(registers, self._own_columns(buffer, self.y))

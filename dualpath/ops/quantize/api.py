@@ -42,7 +42,7 @@ def quantize(
     Args:
         group_sizes: `(G,)` row counts on the device. Each group is quantized as if alone, and rows
             past the last are never read. `.split()` gives the groups of the result.
-        with_amax: For FP8 formats, add the largest magnitude as `.amax`.
+        with_amax: Except for NVFP4, add the largest magnitude as `.amax`.
         amax: For NVFP4, use this instead of finding it. `dualpath.amax` gives its shape; without
             `hadamard`, the first axis may be left out.
         rng_state: For stochastic rounding, an int64 `(seed, offset)` on the device. By default it

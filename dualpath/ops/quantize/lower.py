@@ -96,12 +96,14 @@ def dequantize(args: DequantizeArguments) -> DequantizeCall:
     )
     if call.amax is None or call.amax.ndim == 0 or groups is not None:
         return call
-    # Stacked matrices with an amax each are decoded as equal groups.
-    count, height = qt.shape[:2]
+    # The runs of rows that have an amax each are decoded as equal groups.
+    runs = call.amax.shape[1] if call.amax.ndim == 2 else 1
+    count, height = qt.shape[0] * runs, qt.shape[1] // runs
     shape = buffers(encoding.unswizzled, rows, columns, False, count)[1].shape
     return call._replace(
         scales=_padded_by_group(call.scales, encoding.swizzle, count, height, shape),
         encoding=encoding.unswizzled,
+        amax=call.amax.view(count),
         group_sizes=_equal_sizes(call.scales, count, height),
     )
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualpath.formats import MXFP8, NVFP4, BlockFP8, Format, QuantizedTensor, encoding_of
+from dualpath.formats import MXFP4, MXFP8, NVFP4, BlockFP8, Format, QuantizedTensor, encoding_of
 from dualpath.ops.quantize.validate import DTYPES
 from dualpath.specs.activations import GATED_KINDS, PLAIN_KINDS
 from dualpath.specs.buffers import Buffer, buffers
@@ -40,6 +40,7 @@ _OF_QUANTIZERS = (
     _variant(NVFP4(columnwise=True, swizzle=True, block_2d=True), torch.float32),
     _variant(_SQUARES, **_RAGGED),
     _variant(NVFP4(columnwise=True), **_RAGGED),
+    _variant(MXFP4(columnwise=True, swizzle=True), grouped=True),
 )
 
 
@@ -65,6 +66,7 @@ def sample(name: str, draw: Draw) -> dict[str, Any]:
     rng, device, sizes = draw.rng, draw.device, None
     rows, columns = _extent(draw, "rows"), _extent(draw, "columns")
     formats: list[Format | None] = [_fp8(draw)] * 3
+    formats.append(MXFP4(*draw.option("directions", _DIRECTIONS), draw.flag("swizzle")))
     formats += [None] if "activation" in name else [_nvfp4(draw)] * 2
     fmt = draw.option("fmt", [_nvfp4(draw)] if name == "amax" else formats)
     dtype = torch.bfloat16 if getattr(fmt, "hadamard", False) else draw.option("dtype", DTYPES)

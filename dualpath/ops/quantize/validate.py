@@ -126,9 +126,15 @@ def dequantize(args: DequantizeArguments) -> DequantizeArguments:
     if encoding.tensor_scale:
         name, amax = f"qt.{direction}_amax", getattr(qt, f"{direction}_amax")
         check_tensor(name, amax, (torch.float32,), data.device, "a quantized one")
-        shape = () if groups is None else (groups,)
+        shape: tuple[int, ...] = () if groups is None else (groups,)
         if groups is None and amax.ndim and len(qt.shape) == 3 and not columnwise:
-            shape = (qt.shape[0],)  # Stacked matrices may have an amax each.
+            # Stacked matrices may have an amax each, or one for each equal run of their rows.
+            shape = (qt.shape[0], *amax.shape[1:2])
+            if amax.ndim == 2 and (amax.shape[1] == 0 or qt.shape[1] % amax.shape[1]):
+                raise ValueError(
+                    f"{name} has shape {tuple(amax.shape)}; its columns must divide a matrix's "
+                    f"{qt.shape[1]} rows"
+                )
         check_shape(name, amax, shape, "one value for each group")
     expected = buffers(encoding, rows, qt.shape[-1], columnwise, groups)
     for part, tensor, buffer in zip(("data", "scales"), (data, scales), expected, strict=True):
@@ -165,8 +171,8 @@ def _check_result(fmt: Any, with_amax: object) -> bool:
 def _check_with_amax(encoding: Encoding | None, with_amax: object) -> None:
     if with_amax and (encoding is None or encoding.tensor_scale):
         raise ValueError(
-            "with_amax needs a format, MXFP8 or BlockFP8. NVFP4 always has .rowwise_amax or "
-            ".columnwise_amax"
+            "with_amax needs a format, MXFP8, MXFP4 or BlockFP8. NVFP4 always has .rowwise_amax "
+            "or .columnwise_amax"
         )
 
 

@@ -14,6 +14,8 @@ _TWO_TO_MINUS_127 = tl.constexpr(1 << 22)  # These are the bits of an FP32 subno
 _SMALLEST_BLOCK_SCALE = tl.constexpr(spec.SMALLEST_BLOCK_SCALE)
 _LARGEST_BLOCK_SCALE = tl.constexpr(spec.LARGEST_BLOCK_SCALE)
 _LARGEST_FP4_PRODUCT = tl.constexpr(nvfp4.LARGEST_PRODUCT)
+_LEAST_NORMAL = tl.constexpr(2.0**-126)
+_ROUNDER = tl.constexpr(2.0**23)  # Adding this leaves a value, rounded, in the sum's low bits.
 _CONVERT = (
     "{{ .reg .b16 low, high; cvt.rn.satfinite.{0}x2.f32 low, $2, $1; "
     "cvt.rn.satfinite.{0}x2.f32 high, $4, $3; mov.b32 $0, {{low, high}}; }}"
@@ -73,7 +75,10 @@ def power_of_two(biased_exponent: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_from_amax(amax: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
     """Returns a block's scale as it is stored: as an E8M0 byte, or in FP32."""
-    ideal = amax * (1 / 57344 if ENCODING.element == "e5m2" else 1 / 448)
+    if ENCODING.element == "e2m1":
+        ideal = amax * (1 / 6)
+    else:
+        ideal = amax * (1 / 57344 if ENCODING.element == "e5m2" else 1 / 448)
     if ENCODING.scale == "e8m0":
         bits = ideal.to(tl.int32, bitcast=True)
         scale = tl.where(bits > _TWO_TO_MINUS_127, tl.minimum((bits + 0x7FFFFF) >> 23, 254), 0).to(
@@ -99,6 +104,25 @@ def decoding_factor(scale: tl.tensor) -> tl.tensor:
         exponent = scale.to(tl.int32)
         scale = tl.where(exponent == 255, float("nan"), power_of_two(exponent))
     return scale
+
+
+@triton.jit
+def to_fp4(scaled: tl.tensor, noise: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Codes rise with the magnitude u along three lines: the least of 2u, u + 2 and u / 2 + 4."""
+    # On NVIDIA GPUs a multiplication's NaN is positive, and `minimum` skips it.
+    if not PTX:
+        scaled = tl.where(scaled != scaled, 6.0, scaled)
+    bits = scaled.to(tl.int32, bitcast=True)
+    if noise is None:
+        u = tl.minimum(tl.abs(scaled), 6.0)
+        rounded = tl.minimum(tl.fma(u, 2.0, _ROUNDER), u + (_ROUNDER + 2))
+        rounded = tl.minimum(rounded, tl.fma(u, 0.5, _ROUNDER + 4))
+        code = rounded.to(tl.int32, bitcast=True) & 7
+    else:
+        # Times 2^-126, a float's bits follow the same lines. Without its low bits, that is exact.
+        small = (bits & 0x7FFFC000).to(tl.float32, bitcast=True) * _LEAST_NORMAL
+        code = (tl.minimum(small.to(tl.int32, bitcast=True), 7 << 22) + (noise << 14)) >> 22
+    return code | ((bits >> 28) & 8)
 
 
 @triton.jit

@@ -23,8 +23,6 @@ _SIGNS = tl.constexpr(spec.HADAMARD_SIGNS)
 _ROUNDS = tl.constexpr(philox.ROUNDS)
 _LARGEST_PRODUCT = tl.constexpr(spec.LARGEST_PRODUCT)
 _FLOAT32_MAX = tl.constexpr(FLOAT32_MAX)
-_LEAST_NORMAL = tl.constexpr(2.0**-126)
-_ROUNDER = tl.constexpr(2.0**23)  # Adding this leaves a value, rounded, in the sum's low bits.
 _SIZES = ["x_row", "rows", "column_units", "tiles_across", "group_count"]
 
 
@@ -189,25 +187,6 @@ def find_amax(
 
 
 @triton.jit
-def _code(scaled: tl.tensor, noise: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """Codes rise with the magnitude u along three lines: the least of 2u, u + 2 and u / 2 + 4."""
-    # On NVIDIA GPUs a multiplication's NaN is positive, and `minimum` skips it.
-    if not PTX:
-        scaled = tl.where(scaled != scaled, 6.0, scaled)
-    bits = scaled.to(tl.int32, bitcast=True)
-    if noise is None:
-        u = tl.minimum(tl.abs(scaled), 6.0)
-        rounded = tl.minimum(tl.fma(u, 2.0, _ROUNDER), u + (_ROUNDER + 2))
-        rounded = tl.minimum(rounded, tl.fma(u, 0.5, _ROUNDER + 4))
-        code = rounded.to(tl.int32, bitcast=True) & 7
-    else:
-        # Times 2^-126, a float's bits follow the same lines. Without its low bits, that is exact.
-        small = (bits & 0x7FFFC000).to(tl.float32, bitcast=True) * _LEAST_NORMAL
-        code = (tl.minimum(small.to(tl.int32, bitcast=True), 7 << 22) + (noise << 14)) >> 22
-    return code | ((bits >> 28) & 8)
-
-
-@triton.jit
 def _encode(
     values: tl.tuple,
     in_tensor: tl.tensor,
@@ -238,9 +217,9 @@ def _encode(
     for i in tl.static_range(16):
         if ENCODING.stochastic:
             noise = (random_words[i // 4].to(tl.int32, bitcast=True) >> (8 * (i % 4))) & 0xFF
-            codes += (_code(values[i] * factor, noise, SHAPE.ptx),)
+            codes += (encoding.to_fp4(values[i] * factor, noise, SHAPE.ptx),)
         else:
-            codes += (_code(values[i] * factor, None, SHAPE.ptx),)
+            codes += (encoding.to_fp4(values[i] * factor, None, SHAPE.ptx),)
     return codes, scale
 
 

@@ -66,6 +66,68 @@ def _store(
 
 
 @triton.jit
+def _halved(count: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
+    """Rounds up. Without the addition, the compiler still knows what divides the result."""
+    return count // 2 if EVEN else (count + 1) // 2
+
+
+@triton.jit
+def _store_fp4(
+    pointer: tl.tensor,
+    codes: tl.tensor,
+    position: Position,
+    grouping: Grouping,
+    TRANSPOSED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> None:
+    """Stores two codes in each byte, the even one in its low half."""
+    ROWS: tl.constexpr = codes.shape[0]
+    COLUMNS: tl.constexpr = codes.shape[1]
+    column, rows, columns = position.column, position.rows, position.columns
+    row = position.first_row + tl.arange(0, ROWS)
+    if (SHAPE.row_unit if TRANSPOSED else SHAPE.unit) == 1:
+        # An odd line ends in half a byte of padding, where an activation may have put -0.
+        codes = tl.where((row[:, None] < rows) & (column[None, :] < columns), codes, 0)
+    if TRANSPOSED:
+        pitch = _halved(rows, SHAPE.row_unit > 1)
+        if len(grouping) > 0:
+            pointer += (grouping.entry.packed_first // 2).to(tl.int64) * columns
+            pitch = grouping.entry.packed_rows // 2
+        pairs = codes.trans().reshape(COLUMNS, ROWS // 2, 2)
+        line, lines = column[:, None], columns
+        byte = position.first_row // ROWS * (ROWS // 2) + tl.arange(0, ROWS // 2)[None, :]
+    else:
+        pitch = _halved(columns, SHAPE.unit > 1)
+        if len(grouping) > 0:
+            pointer += grouping.entry.first.to(tl.int64) * pitch
+        pairs = codes.reshape(ROWS, COLUMNS // BLOCK, BLOCK // 2, 2)
+        line, lines = row[:, None, None], rows
+        first_byte = position.block_column // BLOCK * (BLOCK // 2)
+        byte = first_byte[None, :, None] + tl.arange(0, BLOCK // 2)[None, None, :]
+    even, odd = pairs.split()
+    target = pointer + line.to(tl.int64) * pitch + byte
+    tl.store(target, (even | (odd << 4)).to(tl.uint8), (line < lines) & (byte < pitch))
+
+
+@triton.jit
+def _store_codes(
+    outputs: Outputs,
+    codes: tl.tensor,
+    position: Position,
+    COLUMNWISE: tl.constexpr,
+    ENCODING: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> None:
+    TRANSPOSED: tl.constexpr = COLUMNWISE and ENCODING.transposes
+    data = outputs.column_data if COLUMNWISE else outputs.row_data
+    if ENCODING.element == "e2m1":
+        _store_fp4(data, codes, position, outputs.grouping, TRANSPOSED, ENCODING.block, SHAPE)
+    else:
+        _store(data, codes, position, outputs.grouping, TRANSPOSED)
+
+
+@triton.jit
 def _store_scales(
     pointer: tl.tensor,
     scales: tl.tensor,
@@ -105,15 +167,16 @@ def _store_scales(
 def _encode(
     tile: tl.tensor, scales: tl.tensor, ENCODING: tl.constexpr, SHAPE: tl.constexpr
 ) -> tl.tensor:
-    result = encoding.to_fp8(
-        tile * encoding.encoding_factor(scales, SHAPE.ptx),
-        ENCODING.element == "e5m2",
-        SHAPE.fp8_conversion,
-    )
-    if SHAPE.fake:
-        result = encoding.from_fp8(result, ENCODING.element == "e5m2") * encoding.decoding_factor(
-            scales
-        )
+    E5M2: tl.constexpr = ENCODING.element == "e5m2"
+    scaled = tile * encoding.encoding_factor(scales, SHAPE.ptx)
+    if ENCODING.element == "e2m1":
+        result = encoding.to_fp4(scaled, None, SHAPE.ptx)
+        if SHAPE.fake:
+            result = encoding.from_fp4(result) * encoding.decoding_factor(scales)
+    else:
+        result = encoding.to_fp8(scaled, E5M2, SHAPE.fp8_conversion)
+        if SHAPE.fake:
+            result = encoding.from_fp8(result, E5M2) * encoding.decoding_factor(scales)
     return result
 
 
@@ -147,10 +210,10 @@ def _quantize(
             scales = encoding.scale_from_amax(maxima, ENCODING)
             blocks = tile.reshape(ROWS, COLUMNS // BLOCK, BLOCK)
             result = _encode(blocks, scales[:, :, None], ENCODING, SHAPE).reshape(ROWS, COLUMNS)
-        _store(
-            outputs.result if SHAPE.fake else outputs.row_data, result, position, grouping, False
-        )
-        if not SHAPE.fake:
+        if SHAPE.fake:
+            _store(outputs.result, result, position, grouping, False)
+        else:
+            _store_codes(outputs, result, position, False, ENCODING, SHAPE)
             _store_scales(
                 outputs.row_scales,
                 scales,
@@ -172,7 +235,7 @@ def _quantize(
         if SHAPE.fake:
             _store(outputs.result, result, position, grouping, False)
         else:
-            _store(outputs.column_data, result, position, grouping, ENCODING.transposes)
+            _store_codes(outputs, result, position, True, ENCODING, SHAPE)
             _store_scales(
                 outputs.column_scales,
                 scales,
@@ -209,7 +272,7 @@ def write_zeros(
     scale = tl.zeros([1, 1], tl.uint8 if ENCODING.scale == "e8m0" else tl.float32)
     if ENCODING.rowwise:
         row = corner_row if ENCODING.square else corner_row + tl.arange(0, ROWS)[:, None]
-        _store(outputs.row_data, codes, position, grouping, False)
+        _store_codes(outputs, codes, position, False, ENCODING, SHAPE)
         _store_scales(
             outputs.row_scales,
             scale,
@@ -223,7 +286,7 @@ def write_zeros(
         )
     if ENCODING.columnwise:
         line = block_column if ENCODING.square else position.column[None, :]
-        _store(outputs.column_data, codes, position, grouping, ENCODING.transposes)
+        _store_codes(outputs, codes, position, True, ENCODING, SHAPE)
         _store_scales(
             outputs.column_scales,
             scale,
