@@ -11,7 +11,11 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.panels import Descriptor
 from dualpath.cute_kernels.common.pipeline import Pipeline
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments, Operand
-from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, count_steps
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import (
+    TileScheduler,
+    WorkTile,
+    count_steps,
+)
 from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
 from dualpath.cute_kernels.grouped_gemm.sm90.config import (
     FEATURES,
@@ -21,8 +25,8 @@ from dualpath.cute_kernels.grouped_gemm.sm90.config import (
 )
 from dualpath.cute_kernels.grouped_gemm.sm90.tma import Box
 
-_TILE_STAGES = 4
-_TILE_BYTES = 4 * len(WorkTile._fields)
+TILE_STAGES = 4
+TILE_BYTES = 4 * len(WorkTile._fields)
 WARP_STAGING_BYTES = 16 * PANEL_BYTES
 
 
@@ -124,9 +128,9 @@ class Block:
             buffers(config.stages, FEATURES * config.weight_row_bytes),
             buffers(WARPGROUPS, staging),
             buffers(config.stages, 4 * scale_words, 16),
-            buffers(_TILE_STAGES, _TILE_BYTES, 16),
+            buffers(TILE_STAGES, TILE_BYTES, 16),
             Pipeline.allocate(shared, config.stages),
-            Pipeline.allocate(shared, _TILE_STAGES),
+            Pipeline.allocate(shared, TILE_STAGES),
             shared.allocate_array(Int64, 1),
         )
 
@@ -143,6 +147,11 @@ class Block:
     @property
     def rank(self) -> Int32:
         return cute.arch.block_idx()[0] % self.config.cluster
+
+    def scheduler(self) -> TileScheduler:
+        config, gradient = self.config, self.config.order == "gradient"
+        features = config.cluster * FEATURES
+        return TileScheduler(self.args, config.tokens, config.row_multiple, features, gradient)
 
     def steps(self, tile: WorkTile) -> Int32:
         return count_steps(self.config, self.args, tile)
@@ -175,7 +184,7 @@ class Block:
     def receive_tile(self, tile_count: Int32) -> WorkTile:
         self.tile_pipeline.consumer_wait(tile_count)
         address = self.tiles.address(self.tile_pipeline.stage(tile_count))
-        words = (ptx.load_shared(address + at, 4)[0] for at in range(0, _TILE_BYTES, 4))
+        words = (ptx.load_shared(address + at, 4)[0] for at in range(0, TILE_BYTES, 4))
         tile = WorkTile(*map(cute.arch.make_warp_uniform, words))
         cute.arch.sync_warp()
         if self.config.cluster == 1:
@@ -183,4 +192,8 @@ class Block:
         else:
             barrier = Int32(self.tile_pipeline.empty_barrier(tile_count).toint())
             ptx.mbarrier_arrive_cluster_if(cute.arch.lane_idx() == 0, Int32(0), barrier)
+        return self.own_share(tile)
+
+    def own_share(self, tile: WorkTile) -> WorkTile:
+        """This block's part of its cluster's work tile."""
         return tile._replace(feature=tile.feature + self.rank * FEATURES)

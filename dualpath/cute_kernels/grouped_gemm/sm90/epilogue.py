@@ -9,6 +9,7 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, result_rows
 from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, out_box
 from dualpath.cute_kernels.grouped_gemm.sm90.config import PANEL_BYTES, WARPGROUP_FEATURES
+from dualpath.cute_kernels.grouped_gemm.sm90.tma import Place
 
 _BYTE, _ROW, _ROWS_LEFT, _STORED = range(4)
 
@@ -58,19 +59,15 @@ class Epilogue:
     def _store_box(self) -> None:
         """Transposes a box into one of two staging buffers, which the first warp stores."""
         block, state, words = self.block, self.state, self.words
-        box, lane = out_box(block.config), cute.arch.lane_idx()
+        box = out_box(block.config)
         staging = block.staging.address(self.index) + (state[_STORED] & 1) * box.bytes
-        chunk = (2 * self.warp + lane // 8 % 2) ^ (lane % 8)
-        address = staging + (lane // 16 * 8 + lane % 8) * PANEL_BYTES + 16 * chunk
-        for token in cutlass.range_constexpr(0, box.rows, 16):
-            four = [words[token // 4 + i] for i in range(4)]
-            ptx.stmatrix_trans(address + token * PANEL_BYTES, four)
+        self._write_box(staging, [words[i] for i in range(box.rows // 4)])
         cute.arch.fence_view_async_shared()
         # After the barrier, every warp then knows that the other buffer is free.
         cute.arch.cp_async_bulk_wait_group(0, read=True)
         cute.arch.barrier(barrier_id=1 + self.index, number_of_threads=128)
         if self.warp == 0:
-            place = box.clipped(state[_BYTE], state[_ROW], state[_ROWS_LEFT])
+            place = self._place(state[_BYTE], state[_ROW], state[_ROWS_LEFT])
             box.store(block.descriptors.out, place, staging)
             cute.arch.cp_async_bulk_commit_group()
         state[_ROW] += box.rows
@@ -78,3 +75,18 @@ class Epilogue:
         state[_STORED] += 1
         for i in cutlass.range_constexpr(box.rows // 4, cute.size(words)):
             words[i - box.rows // 4] = words[i]
+
+    def _write_box(self, staging: Int32, words: list[Int32]) -> None:
+        write_transposed(staging, self.warp, words)
+
+    def _place(self, byte: Int32, row: Int32, rows_left: Int32) -> Place:
+        return out_box(self.block.config).clipped(byte, row, rows_left)
+
+
+def write_transposed(panel: Int32, warp: Int32, words: list[Int32]) -> None:
+    """Writes a warp's rounded pairs to a panel that has a row for each token."""
+    lane = cute.arch.lane_idx()
+    chunk = (2 * warp + lane // 8 % 2) ^ (lane % 8)
+    address = panel + (lane // 16 * 8 + lane % 8) * PANEL_BYTES + 16 * chunk
+    for token in range(0, 4 * len(words), 16):
+        ptx.stmatrix_trans(address + token * PANEL_BYTES, words[token // 4 : token // 4 + 4])

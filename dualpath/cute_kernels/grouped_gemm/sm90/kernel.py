@@ -32,8 +32,7 @@ class GemmKernel:
     @cute.jit
     def __call__(self, args: Arguments, stream: CUstream) -> None:
         config = self.config
-        descriptors = describe(config, args)
-        SetupKernel(config.storage, config.tile_k).launch(args, stream)
+        descriptors = self._prepare(args, stream)
         self.grouped_gemm(args, descriptors).launch(
             grid=[args.blocks, 1, 1],
             block=[128 * (1 + WARPGROUPS), 1, 1],
@@ -46,7 +45,7 @@ class GemmKernel:
     @cute.kernel
     def grouped_gemm(self, args: Arguments, descriptors: Descriptors) -> None:
         config = self.config
-        block = Block.allocate(config, args, descriptors)
+        block = self._allocate(args, descriptors)
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         if warp == 0:
             with cute.arch.elect_one():
@@ -61,14 +60,24 @@ class GemmKernel:
             self._produce(block, warp)
         else:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-            consumer = BlockFP8Consumer if config.storage.fp8_mma else Consumer.create
-            end = consumer(block, warp // 4 - 1, warp % 4).run()
-            if cutlass.const_expr(config.order != "gradient"):
-                thread = cute.arch.thread_idx()[0] - 128
-                clear_tail(args, end.row, thread, 128 * WARPGROUPS)
+            self._consume(block, warp // 4 - 1, warp % 4)
         if cutlass.const_expr(config.cluster > 1):
             # A block's barriers must outlive the arrivals that other blocks send them.
             self._sync_cluster()
+
+    def _prepare(self, args: Arguments, stream: CUstream) -> Descriptors:
+        descriptors = describe(self.config, args)
+        SetupKernel(self.config.storage, self.config.tile_k).launch(args, stream)
+        return descriptors
+
+    def _allocate(self, args: Arguments, descriptors: Descriptors) -> Block:
+        return Block.allocate(self.config, args, descriptors)
+
+    def _consume(self, block: Block, index: cutlass.Int32, warp: cutlass.Int32) -> None:
+        consumer = BlockFP8Consumer if self.config.storage.fp8_mma else Consumer.create
+        end = consumer(block, index, warp).run()
+        if self.config.order != "gradient":
+            clear_tail(block.args, end.row, cute.arch.thread_idx()[0] - 128, 128 * WARPGROUPS)
 
     @cute.jit
     def _produce(self, block: Block, warp: cutlass.Int32) -> None:

@@ -6,12 +6,7 @@ from cutlass import Boolean, Int16, Int32, cute
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide_up
 from dualpath.cute_kernels.grouped_gemm.common import scales
-from dualpath.cute_kernels.grouped_gemm.common.scheduler import (
-    Cursor,
-    TileScheduler,
-    WorkTile,
-    claim_if,
-)
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import Cursor, WorkTile, claim_if
 from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, token_box, weight_box
 from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, PANEL_BYTES
 
@@ -22,14 +17,7 @@ _CLAIM_AHEAD_STEPS = 2
 
 @cute.jit
 def schedule_tiles(block: Block) -> None:
-    config, args = block.config, block.args
-    scheduler = TileScheduler(
-        args,
-        config.tokens,
-        config.row_multiple,
-        config.cluster * FEATURES,
-        config.order == "gradient",
-    )
+    config, args, scheduler = block.config, block.args, block.scheduler()
     # The first tile needs no claim, so it doesn't wait for the setup kernel.
     index, cursor = cute.arch.block_idx()[0] // config.cluster, Cursor.before_first()
     tile_count, running = Int32(0), Boolean(True)
@@ -98,6 +86,12 @@ def load_weights(block: Block, tile: WorkTile, step: Int32, count: Int32) -> Non
             place = box.clipped(2 * tile.feature + byte, tile.row + row, tile.rows - row)
         address = target + panel * box.bytes
         box.load(block.descriptors.weights, place, address, barrier)
+    signal_claim(block, tile, step)
+
+
+@cute.jit
+def signal_claim(block: Block, tile: WorkTile, step: Int32) -> None:
+    """Near a tile's last step, this tells the scheduler to claim the next."""
     if (step == cutlass.max(block.steps(tile) - _CLAIM_AHEAD_STEPS, 0)) & (block.rank == 0):
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(block.claim_barrier)
