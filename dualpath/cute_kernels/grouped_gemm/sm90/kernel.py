@@ -31,27 +31,32 @@ class GemmKernel:
 
     @cute.jit
     def __call__(self, args: Arguments, stream: CUstream) -> None:
-        config = self.config
-        descriptors = self._prepare(args, stream)
-        self.grouped_gemm(args, descriptors).launch(
+        descriptors = describe(self.config, args)
+        SetupKernel(self.config.storage, self.config.tile_k).launch(args, stream)
+        self._launch(self.grouped_gemm(args, descriptors), args, stream)
+
+    @cute.kernel
+    def grouped_gemm(self, args: Arguments, descriptors: Descriptors) -> None:
+        self._run(Block.allocate(self.config, args, descriptors))
+
+    def _launch(self, kernel: Any, args: Arguments, stream: CUstream) -> None:
+        kernel.launch(
             grid=[args.blocks, 1, 1],
             block=[128 * (1 + WARPGROUPS), 1, 1],
-            cluster=[config.cluster, 1, 1] if config.cluster > 1 else None,
+            cluster=[self.config.cluster, 1, 1] if self.config.cluster > 1 else None,
             min_blocks_per_mp=1,
             stream=stream,
             use_pdl=True,
         )
 
-    @cute.kernel
-    def grouped_gemm(self, args: Arguments, descriptors: Descriptors) -> None:
-        config = self.config
-        block = self._allocate(args, descriptors)
+    @cute.jit
+    def _run(self, block: Block) -> None:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         if warp == 0:
             with cute.arch.elect_one():
                 block.initialize()
         elif warp == 1:
-            for descriptor in descriptors:
+            for descriptor in block.descriptors:
                 cpasync.prefetch_descriptor(descriptor.atom)
         self._sync_cluster()
 
@@ -61,17 +66,9 @@ class GemmKernel:
         else:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
             self._consume(block, warp // 4 - 1, warp % 4)
-        if cutlass.const_expr(config.cluster > 1):
+        if cutlass.const_expr(self.config.cluster > 1):
             # A block's barriers must outlive the arrivals that other blocks send them.
             self._sync_cluster()
-
-    def _prepare(self, args: Arguments, stream: CUstream) -> Descriptors:
-        descriptors = describe(self.config, args)
-        SetupKernel(self.config.storage, self.config.tile_k).launch(args, stream)
-        return descriptors
-
-    def _allocate(self, args: Arguments, descriptors: Descriptors) -> Block:
-        return Block.allocate(self.config, args, descriptors)
 
     def _consume(self, block: Block, index: cutlass.Int32, warp: cutlass.Int32) -> None:
         consumer = BlockFP8Consumer if self.config.storage.fp8_mma else Consumer.create
