@@ -37,8 +37,18 @@ class Inconclusive(Exception):
 
 
 class _Blank(NamedTuple):
+    """A tensor's shape and type, and which axes are contiguous, since that may pick a kernel."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(x: Tensor) -> "_Blank":
+        return _Blank(tuple(x.shape), x.dtype, tuple(int(step == 1) for step in x.stride()))
+
+    def tensor(self, device: torch.device) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
 
 class _Request(NamedTuple):
@@ -63,7 +73,7 @@ def check(op: AnyOp, kernel: Kernel, arch: Architecture, call: OnDevice) -> Verd
         [other for other in op.kernels if other.path != "cute"],
         (arch.name, arch.multiprocessors, arch.present),
         _uuid(call.device.index) if call.device.type == "cuda" else None,
-        records.replace(call, Tensor, lambda _, x: _Blank(tuple(x.shape), x.dtype)),
+        records.replace(call, Tensor, lambda _, x: _Blank.of(x)),
         cache.entry_path(build).name,
         _HANG_SECONDS,
     )
@@ -113,11 +123,7 @@ def _trial(request: _Request) -> Iterator[Step | Verdict]:
 
     yield Step("opening the GPU in a second process", _OTHER_SECONDS)
     device = _open(request.gpu)
-    given = records.replace(
-        request.call,
-        _Blank,
-        lambda _, x: torch.empty((), dtype=x.dtype, device=device).expand(x.shape),
-    )
+    given = records.replace(request.call, _Blank, lambda _, x: x.tensor(device))
     _wait(device)
 
     def is_same_kernel(call: OnDevice) -> bool:

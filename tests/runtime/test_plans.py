@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 
 import dualpath
 from dualpath import MXFP8, NVFP4, BlockFP8
+from dualpath.formats import encoding_of
 from dualpath.runtime import plans, records, registry
+from dualpath.specs.buffers import buffers
 from dualpath.verify.draw import Draw
 from tests.support import DEVICE, HAS_GPU, Batch, assert_same, launches
 from tests.support.quantize import assert_same_bits
@@ -78,7 +80,20 @@ def arguments(name, tokens):
         "gated_activation_backward": {"dy": x[:, :128], "x": x, "kind": "swiglu"},
         "grouped_gemm": {"a": x, "b": zeros(2, 64, 256).mT, "offsets": ints(1, tokens)},
         "grouped_gemm_weight_gradient": {"left": x, "right": x, "offsets": ints(1, tokens)},
+        "quantized_weight_gradient": dict.fromkeys(("left", "right"), grouped_columns(tokens)),
     }[name]
+
+
+def grouped_columns(tokens):
+    fmt = BlockFP8(rowwise=False, columnwise=True)
+    data, scales = buffers(encoding_of(fmt), tokens, 256, True, 2)
+    return dualpath.QuantizedTensor(
+        fmt,
+        torch.Size((tokens, 256)),
+        columnwise_data=zeros(*data.shape, dtype=data.dtype),
+        columnwise_scales=zeros(*scales.shape[::-1], dtype=scales.dtype).T,
+        group_sizes=ints(1, tokens - 1),
+    )
 
 
 def calls_in(function):
@@ -115,6 +130,7 @@ BUDGETS = {
     "gated_activation_backward": ((14, 30), None),
     "grouped_gemm": ((12, 33), (16, 35)),
     "grouped_gemm_weight_gradient": ((12, 34), None),
+    "quantized_weight_gradient": ((12, 44), None),
 }
 
 

@@ -8,7 +8,8 @@ import torch
 from torch.nn.functional import pad
 
 import dualpath
-from dualpath import MXFP8, NVFP4, BlockFP8, QuantizedTensor
+from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8, QuantizedTensor
+from dualpath.ops.grouped_gemm.api import quantized_weight_gradient
 from tests.support import DEVICE, ints
 
 E5M2 = torch.float8_e5m2
@@ -37,22 +38,23 @@ def stored_scales(scales, swizzle):
 def encoded(fmt, shape, data=None, scales=None):
     """(a QuantizedTensor, its exact values). Bytes that aren't given are random and finite."""
     rows, depth = math.prod(shape[:-1]), shape[-1]
-    block = {NVFP4: 16, MXFP8: 32, BlockFP8: 128}[type(fmt)]
+    block = {NVFP4: 16, MXFP4: 32, MXFP8: 32, BlockFP8: 128}[type(fmt)]
     blocks, extra = -(-depth // block), {}
-    if isinstance(fmt, NVFP4):
+    if isinstance(fmt, (NVFP4, MXFP4)):
         data = random_bytes(0, 256, rows, (depth + 1) // 2) if data is None else data
-        scales = random_bytes(0x60, 0x7F, rows, blocks) if scales is None else scales
         codes = torch.stack([data % 16, data // 16], 2).flatten(1)[:, :depth]
         elements = torch.tensor(FP4_VALUES, device=DEVICE)[codes.long()]
-        extra["rowwise_amax"] = torch.tensor(21 / 64, device=DEVICE)
-        factors = scales.view(torch.float8_e4m3fn).double() * (21 / 64 / 2688)
     else:
         if data is None:
             data = (torch.randn(rows, depth, device=DEVICE) * 64).clamp(-448, 448).to(fmt.dtype)
         elements = data.view(fmt.dtype).float()
-    if isinstance(fmt, MXFP8):
-        data = data.view(torch.uint8)
-        scales = random_bytes(115, 119, rows, blocks) if scales is None else scales
+    if isinstance(fmt, NVFP4):
+        scales = random_bytes(0x60, 0x7F, rows, blocks) if scales is None else scales
+        extra["rowwise_amax"] = torch.tensor(21 / 64, device=DEVICE)
+        factors = scales.view(torch.float8_e4m3fn).double() * (21 / 64 / 2688)
+    if isinstance(fmt, (MXFP8, MXFP4)):
+        data, least = data.view(torch.uint8), 115 if isinstance(fmt, MXFP8) else 120
+        scales = random_bytes(least, least + 4, rows, blocks) if scales is None else scales
         factors = torch.tensor(
             [2.0 ** (e - 127) for e in range(255)] + [math.nan], dtype=torch.float64
         )
@@ -76,12 +78,16 @@ class Problem:
     exact_a: torch.Tensor
     exact_b: torch.Tensor  # (G, K, N)
     dtype: torch.dtype
+    bias: object = None
 
     @staticmethod
     def of(sizes, depth=96, features=136, weights="rows", dtype=torch.bfloat16, tail=3, a_fmt=None):
-        """`weights` is a format, or the axis of (N, K) that is contiguous. The tail holds NaN."""
+        """`weights` is a format, or the axis of (N, K) that is contiguous. The tail holds NaN.
+
+        `a` is quantized beside BlockFP8 weights, unless `a_fmt` is "plain".
+        """
         used, shape = sum(sizes), (len(sizes), features, depth)
-        if isinstance(weights, BlockFP8):
+        if isinstance(weights, BlockFP8) and a_fmt != "plain":
             a, exact_a = encoded(a_fmt or BlockFP8(), (used + tail, depth))
             a.rowwise_data.view(torch.uint8)[used:] = 0x7F
             a.rowwise_scales[used:] = math.nan
@@ -94,7 +100,21 @@ class Problem:
             b = exact.mT if weights == "rows" else exact.mT.contiguous()
         else:
             b, exact = encoded(weights, shape)
+        if a_fmt == "plain":
+            exact = exact.float().to(dtype)
         return Problem(a, b, list(sizes), exact_a, exact.double().mT, dtype)
+
+    def with_bias(self, dtype=None):
+        bias = torch.randn(self.exact_b.shape[::2], device=DEVICE).to(dtype or self.dtype)
+        return dataclasses.replace(self, bias=bias)
+
+    def with_amax_runs(self, runs):
+        """Gives each of `runs` equal parts of every NVFP4 matrix an amax of its own."""
+        groups, _, features = self.exact_b.shape
+        ratios = torch.rand(groups, runs, device=DEVICE) * 4
+        b = dataclasses.replace(self.b, rowwise_amax=self.b.rowwise_amax * ratios)
+        exact = self.exact_b * ratios.repeat_interleave(features // runs, 1)[:, None]
+        return dataclasses.replace(self, b=b, exact_b=exact)
 
     @property
     def offsets(self):
@@ -104,23 +124,91 @@ class Problem:
     def spans(self):
         return list(itertools.starmap(slice, itertools.pairwise([0, *self.offsets.tolist()])))
 
-    def run(self, offsets=None):
+    def run(self, offsets=None, **options):
         offsets = self.offsets if offsets is None else offsets
-        return dualpath.grouped_gemm(self.a, self.b, offsets, out_dtype=self.dtype)
+        options |= {"out_dtype": self.dtype, "bias": self.bias}
+        return dualpath.grouped_gemm(self.a, self.b, offsets, **options)
 
     def oracle(self):
         out = self.exact_a.new_zeros(len(self.exact_a), self.exact_b.shape[2])
-        for rows, matrix in zip(self.spans, self.exact_b, strict=True):
-            out[rows] = self.exact_a[rows] @ matrix
+        for group, rows in enumerate(self.spans):
+            out[rows] = self.exact_a[rows] @ self.exact_b[group]
+            out[rows] += 0 if self.bias is None else self.bias[group].detach()
         return out
 
     def verify(self, out):
         assert (out.dtype, out.is_contiguous()) == (self.dtype, True)
         assert not out[sum(self.sizes) :].any()
-        assert_rounded(out, self.oracle(), short_sums=isinstance(self.a, QuantizedTensor))
+        assert_rounded(out, self.oracle(), short_sums=has_short_sums(self.a))
 
     def check(self):
         self.verify(self.run())
+
+
+@dataclasses.dataclass
+class Step:
+    """The three GEMMs of a training step, on what `quantize` gives. `dequantize` is the oracle."""
+
+    x: QuantizedTensor
+    dy: QuantizedTensor
+    weights: QuantizedTensor
+    sizes: list
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(fmt, sizes, depth=160, features=144, dtype=torch.bfloat16, layout="grouped", tail=3):
+        """`layout` is "grouped", "stacked" for weights without groups, or "dense" for no groups."""
+        fmt, groups = dataclasses.replace(fmt, columnwise=True), len(sizes)
+        rows_fmt = BlockFP8(columnwise=True) if isinstance(fmt, BlockFP8) else fmt
+        weights_fmt = dataclasses.replace(fmt, hadamard=False) if isinstance(fmt, NVFP4) else fmt
+
+        def spread(rows, columns):
+            """Neighbouring rows and columns differ in size, so that their scales do too."""
+            x = torch.randn(rows, columns, device=DEVICE)
+            return (x * (x[:, :1].abs() + 0.2) * (x[:1].abs() + 0.2)).bfloat16()
+
+        def activations(columns):
+            x = spread(sum(sizes) + tail * (layout != "dense"), columns)
+            x[sum(sizes) :] = math.nan
+            own = None if layout == "dense" else ints(sizes)
+            return dualpath.quantize(x, rows_fmt, group_sizes=own)
+
+        with dualpath.force("reference"):
+            weights = spread(groups * features, depth) / 8
+            weights = weights.view(groups, features, depth) if layout == "stacked" else weights
+            equal = ints([features] * groups) if layout == "grouped" else None
+            weights = dualpath.quantize(weights, weights_fmt, group_sizes=equal)
+            return Step(activations(depth), activations(features), weights, list(sizes), dtype)
+
+    def problem(self, columnwise):
+        a = self.dy if columnwise else self.x
+        weights = _exact(self.weights, columnwise).view(len(self.sizes), -1, self.x.shape[1])
+        weights = weights if columnwise else weights.mT
+        return Problem(a, self.weights, self.sizes, _exact(a, False), weights, self.dtype)
+
+    def check_forward(self):
+        self.problem(False).with_bias().check()
+
+    def check_input_gradient(self):
+        problem = self.problem(True)
+        problem.verify(problem.run(columnwise=True))
+
+    def check_weight_gradient(self):
+        out = quantized_weight_gradient(self.dy, self.x, out_dtype=self.dtype)
+        dy, x, spans = _exact(self.dy, True), _exact(self.x, True), self.problem(False).spans
+        assert (out.dtype, out.is_contiguous()) == (self.dtype, True)
+        exact = torch.stack([dy[rows].T @ x[rows] for rows in spans])
+        assert_rounded(out, exact, short_sums=has_short_sums(self.x))
+        assert not any(out[group].any() for group, size in enumerate(self.sizes) if not size)
+
+
+def _exact(qt, columnwise):
+    with dualpath.force("reference"):
+        return dualpath.dequantize(qt, torch.float32, columnwise=columnwise).double()
+
+
+def has_short_sums(a):
+    return isinstance(a, QuantizedTensor) and isinstance(a.format, BlockFP8)
 
 
 def assert_rounded(result, exact, short_sums=False):

@@ -1,5 +1,7 @@
 """One call on CPU tensors for each family of kernels that dispatch can pick."""
 
+import dataclasses
+
 import torch
 
 import dualpath
@@ -63,6 +65,15 @@ def _gemm(weights, rows):
         else dualpath.quantize(b, weights)
     )
     return {"a": a, "b": b, "offsets": torch.tensor([rows], dtype=torch.int32)}
+
+
+def _step(fmt, weights_fmt, sizes):
+    """The arguments of the three GEMMs of a training step."""
+    sizes = torch.tensor(sizes, dtype=torch.int32)
+    x = dualpath.quantize(torch.ones(int(sizes.sum()), 128, dtype=BF16), fmt, group_sizes=sizes)
+    weights = dualpath.quantize(torch.ones(len(sizes), 128, 128, dtype=BF16), weights_fmt)
+    forward = {"a": x, "b": weights, "offsets": sizes.cumsum(0, dtype=torch.int32)}
+    return forward, forward | {"columnwise": True}, {"left": x, "right": x}
 
 
 def _dequantize(fmt, **options):
@@ -134,6 +145,25 @@ def _calls():
     given = _gemm("rows", 200)
     both = {"left": given["a"], "right": given["a"], "offsets": given["offsets"]}
     yield "weight gradient", "grouped_gemm_weight_gradient", both
+    bias = {"bias": torch.ones(1, 128, dtype=BF16)}
+    for height, rows in (("few", 8), ("many", 200)):
+        yield f"gemm mxfp4 bias {height}", "grouped_gemm", _gemm(MXFP4(), rows) | bias
+        given = _gemm(SQUARES, rows) | {"a": _gemm("rows", rows)["a"]}
+        yield f"gemm decoded squares {height}", "grouped_gemm", given
+    yield "gemm rows bias many", "grouped_gemm", _gemm("rows", 200) | bias
+    given = _gemm(NVFP4(), 200)
+    given["b"] = dataclasses.replace(given["b"], rowwise_amax=torch.ones(1, 2))
+    yield "gemm nvfp4 runs many", "grouped_gemm", given | {"bias": torch.ones(1, 128)}
+    strips, nvfp4 = BlockFP8(columnwise=True), NVFP4(columnwise=True, swizzle=True)
+    for name, formats in {
+        "squares": (strips, BlockFP8((128, 128), columnwise=True)),
+        "mxfp8": (BOTH, BOTH),
+        "nvfp4": (nvfp4, nvfp4),
+    }.items():
+        forward, backward, gradient = _step(*formats, [200, 56])
+        yield f"gemm {name} step", "grouped_gemm", forward | {"bias": torch.ones(2, 128)}
+        yield f"gemm {name} columnwise", "grouped_gemm", backward
+        yield f"gemm {name} gradient", "quantized_weight_gradient", gradient
 
 
 with settings.overridden("reference", False):

@@ -70,12 +70,13 @@ def _stub_driver(name):
 
 def triton_kernels(name, op_name="varlen_attention", /, **arguments):
     """The compiled kernels that this call would launch on the architecture `name`."""
-    op = registry.find(op_name)
+    op, arch = registry.find(op_name), architectures.named(name)
     call, compiled = dispatch.prepare(op, **arguments), []
 
     def compile_only(_, kernel, programs, /, *args, **kwargs):
         compiled.append(kernel.warmup(*args, grid=(programs,), **kwargs))
 
     with _stub_driver(name), mock.patch.object(runtime, "launch", compile_only):
-        op.kernels[-2].run(architectures.named(name), call, op.allocate(call))
+        takers = (k for k in op.kernels if k.path == "triton" and not k.objections(arch, call))
+        next(takers).run(arch, call, op.allocate(call))
     return compiled

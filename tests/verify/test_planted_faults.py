@@ -232,8 +232,16 @@ CATALOGUE = {
         "wrong expert": swapped("weights"),
         "swapped scale": swapped("weight_scales"),
         "swapped activation scale": swapped("a_scales"),
+        "another expert's bias": swapped("bias"),
+        "gate's amax for up": swapped("amax", -1),
+        "another group's amax of a": swapped("a_amax"),
     },
     "grouped_gemm_weight_gradient": GEMM | {"lost step": lost_step("left")},
+    "quantized_weight_gradient": {
+        **{name: GEMM[name] for name in ("lost tile", "stale tail", "5% too large")},
+        **{f"swapped {x}": swapped(x, -1) for x in ("left_scales", "right_scales", "left_amax")},
+        "wrong group": with_call(moved_border),
+    },
     "quantize": QUANTIZED
     | {"wrong group": with_call(moved_border), "wrong seed": swapped("rng_state")},
     "amax": {"5% too large": scaled("amax"), "wrong group": with_call(moved_border)},

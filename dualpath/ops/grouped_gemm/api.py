@@ -1,6 +1,9 @@
 """Grouped GEMM: the public function, its gradients, and their declarations."""
 
-from collections.abc import Callable, Collection
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -10,13 +13,26 @@ from dualpath.cute_kernels.grouped_gemm.sm90 import launch as sm90
 from dualpath.formats import QuantizedTensor
 from dualpath.ops import cut_gradient, kernels
 from dualpath.ops.grouped_gemm import miniature, samples, sharding, tolerance, validate
-from dualpath.ops.grouped_gemm.arguments import GemmArguments, lower
+from dualpath.ops.grouped_gemm.arguments import (
+    GemmArguments,
+    QuantizedGradientArguments,
+    lower,
+    lower_gradient,
+)
 from dualpath.ops.quantize.api import dequantize
 from dualpath.reference import grouped_gemm as reference
 from dualpath.runtime import frontend, library
+from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.registry import Checks, Gradient, Kernel, Op
-from dualpath.specs.grouped_gemm import GemmCall, GemmOutputs, WeightGradientCall
+from dualpath.specs.grouped_gemm import (
+    GemmCall,
+    GemmOutputs,
+    QuantizedGradientCall,
+    WeightGradientCall,
+)
 from dualpath.triton_kernels.grouped_gemm import launch as triton
+
+_ONES = 8  # The fast kernels read rows of at least this many 16-bit values.
 
 
 def grouped_gemm(
@@ -25,27 +41,36 @@ def grouped_gemm(
     offsets: Tensor,
     *,
     out_dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
+    columnwise: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Multiplies each group of `a`'s rows by its own matrix, summing in FP32.
 
     Args:
-        a: `(M, K)`, in BF16 or FP16; or BlockFP8 with `(1, 128)` blocks, if `b` is BlockFP8.
+        a: `(M, K)`, in BF16 or FP16. Or it is quantized rowwise like `b`, to MXFP8, NVFP4 or
+            BlockFP8 with `(1, 128)` blocks.
         b: A tensor `(G, K, N)` of `a`'s dtype, in either memory order. Or weights `(G, N, K)`,
-            quantized rowwise to MXFP8, NVFP4 or BlockFP8, which are used transposed.
+            quantized rowwise to MXFP8, MXFP4, NVFP4 or BlockFP8, which are used transposed.
         offsets: `(G,)` int32, on `a`'s device: the row where each group ends.
-        out_dtype: For BlockFP8, BF16 (the default) or FP16. Otherwise the result has `a`'s dtype.
+        out_dtype: If `a` is quantized, BF16 (the default) or FP16. Otherwise it is `a`'s dtype.
+        bias: `(G, N)` in BF16, FP16 or FP32. It is added before the sums are rounded.
+        columnwise: Multiplies a quantized `a` by the weights as they are, not transposed, from
+            their columnwise buffers. That is the gradient of a layer's input.
+        out: A buffer for the result. Such a call has no gradient.
 
     Returns:
-        `(M, N)`, with zeros in the rows past the last offset. Gradients flow to whichever of `a`
-        and `b` is a plain tensor. The backward pass raises if the other was quantized from a tensor
-        that requires one.
+        `(M, N)`, with zeros in the rows past the last offset. Gradients flow to `bias`, and to
+        whichever of `a` and `b` is a plain tensor. The backward pass raises if the other was
+        quantized from a tensor that requires one.
     """
-    out = frontend.call(FORWARD, GemmArguments(a, b, offsets, out_dtype)).out
+    args = GemmArguments(a, b, offsets, out_dtype, bias, columnwise, out)
+    result = frontend.call(FORWARD, args).out
     if type(b) is QuantizedTensor:
-        out = cut_gradient.tied(out, b)
+        result = cut_gradient.tied(result, b)
         if type(a) is QuantizedTensor:
-            out = cut_gradient.tied(out, a)
-    return out
+            result = cut_gradient.tied(result, a)
+    return result
 
 
 def grouped_gemm_weight_gradient(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
@@ -53,9 +78,34 @@ def grouped_gemm_weight_gradient(left: Tensor, right: Tensor, offsets: Tensor) -
     return frontend.call(WEIGHT_GRADIENT, WeightGradientCall(left, right, offsets)).out
 
 
+def quantized_weight_gradient(
+    left: QuantizedTensor, right: QuantizedTensor, *, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """`left.T @ right` over each group's rows, from columnwise buffers of the same kind.
+
+    The groups are the operands' own. Without any, the result is `(1, N, K)`.
+    """
+    return frontend.call(QUANTIZED_GRADIENT, QuantizedGradientArguments(left, right, out_dtype)).out
+
+
+def sum_groups(rows: Tensor, offsets: Tensor) -> Tensor:
+    """Each group's sum of 16-bit rows, which is the gradient of a bias.
+
+    As a product with ones it has a fixed order of sums, and takes about the time to read the rows.
+    """
+    return grouped_gemm_weight_gradient(rows.new_ones(rows.shape[0], _ONES), rows, offsets)[:, 0]
+
+
 def _allocate(call: GemmCall) -> GemmOutputs:
+    if call.out is not None:
+        return GemmOutputs(call.out)
     _, rows, features, _ = call.extents
     return GemmOutputs(call.a.new_empty((rows, features), dtype=call.dtype))
+
+
+def _allocate_quantized_gradient(call: QuantizedGradientCall) -> GemmOutputs:
+    shape = call.groups, call.height, call.width
+    return GemmOutputs(call.left.new_empty(shape, dtype=call.dtype))
 
 
 def _allocate_gradient(call: WeightGradientCall) -> GemmOutputs:
@@ -80,6 +130,8 @@ def _differentiate(
             gradients["b"] = grouped_gemm_weight_gradient(a, dout, offsets)
         else:
             gradients["b"] = grouped_gemm_weight_gradient(dout, a, offsets).mT
+    if "bias" in needed and args.bias is not None:
+        gradients["bias"] = sum_groups(dout, offsets).to(args.bias.dtype)
     return gradients
 
 
@@ -91,16 +143,47 @@ def _differentiate_gradient(
     return {name: grouped_gemm(*operands[name], call.offsets) for name in needed}
 
 
-def _kernels(
-    name: str, run_triton: Callable[..., None], run_reference: Callable[..., None]
-) -> tuple[Kernel, ...]:
-    return (
-        kernels.cute(f"{name}_sm90", sm90, kernels.ON_HOPPER),
-        kernels.cute(f"{name}_sm80", sm80, kernels.ON_WARP_MMA_GPUS, mma="mma.sync"),
-        kernels.triton(name, run_triton),
-        kernels.reference(name, run_reference),
-    )
+def _first_variants(kernel: Kernel) -> Kernel:
+    """A kernel's evidence holds only for the variants that have run."""
+    rule = functools.partial(_without_additions, kernel.objections)
+    return dataclasses.replace(kernel, objections=rule)
 
+
+def _later_variants(kernel: Kernel) -> Kernel:
+    rule = functools.partial(_with_additions, kernel.objections, kernel.name)
+    return dataclasses.replace(kernel, name=f"{kernel.name}_extended", objections=rule)
+
+
+Rule = Callable[[Architecture, GemmCall], Sequence[str]]
+
+
+def _without_additions(rule: Rule, arch: Architecture, call: GemmCall) -> Sequence[str]:
+    return [f"it takes no {addition}" for addition in call.additions] or rule(arch, call)
+
+
+def _with_additions(rule: Rule, name: str, arch: Architecture, call: GemmCall) -> Sequence[str]:
+    return rule(arch, call) if call.additions else [f"it leaves such calls to {name}"]
+
+
+_FORWARD_KERNELS = (
+    _first_variants(kernels.cute("grouped_gemm_sm90", sm90, kernels.ON_HOPPER)),
+    _first_variants(
+        kernels.cute("grouped_gemm_sm80", sm80, kernels.ON_WARP_MMA_GPUS, mma="mma.sync")
+    ),
+    _first_variants(kernels.triton("grouped_gemm", triton.run)),
+    _later_variants(kernels.triton("grouped_gemm", triton.run, kernels.UNTRIED_TRITON)),
+    kernels.reference("grouped_gemm", reference.run),
+)
+_WEIGHT_GRADIENT_KERNELS = (
+    kernels.cute("weight_gradient_sm90", sm90, kernels.ON_HOPPER),
+    kernels.cute("weight_gradient_sm80", sm80, kernels.ON_WARP_MMA_GPUS, mma="mma.sync"),
+    kernels.triton("weight_gradient", triton.run_weight_gradient),
+    kernels.reference("weight_gradient", reference.run),
+)
+_QUANTIZED_GRADIENT_KERNELS = (
+    kernels.triton("quantized_gradient", triton.run_quantized_gradient, kernels.UNTRIED_TRITON),
+    kernels.reference("quantized_gradient", reference.run),
+)
 
 FORWARD = library.register(
     Op[GemmArguments, GemmCall, GemmOutputs](
@@ -110,10 +193,11 @@ FORWARD = library.register(
         validate=validate.forward,
         lower=lower,
         allocate=_allocate,
-        kernels=_kernels("grouped_gemm", triton.run, reference.run),
-        gradient=Gradient(("a", "b"), _differentiate),
+        kernels=_FORWARD_KERNELS,
+        writes="out",
+        gradient=Gradient(("a", "b", "bias"), _differentiate),
         autocast=lambda _: ("a", "b"),
-        flops=lambda call: 2 * call.a.numel() * call.weights.shape[1],
+        flops=lambda call: 2 * math.prod(call.extents[1:]),
         splits=sharding.splits,
         prepare_shards=sharding.prepare,
         checks=Checks(
@@ -133,7 +217,7 @@ WEIGHT_GRADIENT = library.register(
         outputs=GemmOutputs,
         validate=validate.weight_gradient,
         allocate=_allocate_gradient,
-        kernels=_kernels("weight_gradient", triton.run_weight_gradient, reference.run),
+        kernels=_WEIGHT_GRADIENT_KERNELS,
         gradient=Gradient(("left", "right"), _differentiate_gradient),
         flops=lambda call: 2 * call.left.numel() * call.right.shape[1],
         checks=Checks(
@@ -143,6 +227,26 @@ WEIGHT_GRADIENT = library.register(
             variants=samples.WEIGHT_GRADIENT_VARIANTS,
             values=tolerance.check_values,
             miniature=miniature.weight_gradient,
+        ),
+    )
+)
+QUANTIZED_GRADIENT = library.register(
+    Op[QuantizedGradientArguments, QuantizedGradientCall, GemmOutputs](
+        quantized_weight_gradient,
+        arguments=QuantizedGradientArguments,
+        outputs=GemmOutputs,
+        validate=validate.quantized_gradient,
+        lower=lower_gradient,
+        allocate=_allocate_quantized_gradient,
+        kernels=_QUANTIZED_GRADIENT_KERNELS,
+        flops=lambda call: 2 * call.rows * call.height * call.width,
+        checks=Checks(
+            tolerance.differences,
+            typical=samples.typical_quantized_gradient,
+            sample=samples.sample_quantized_gradient,
+            variants=samples.QUANTIZED_GRADIENT_VARIANTS,
+            values=tolerance.check_gradient_values,
+            miniature=miniature.quantized_gradient,
         ),
     )
 )

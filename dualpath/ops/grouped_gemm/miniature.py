@@ -1,56 +1,118 @@
-"""The small calls on which a grouped GEMM kernel is tried before its first use."""
+"""The calls on made-up values on which a grouped GEMM kernel is tried before its first use."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dualpath.ops.grouped_gemm.arguments import as_matrices
 from dualpath.ops.quantize.lower import allocate
 from dualpath.reference import quantize as reference
 from dualpath.runtime import architectures
 from dualpath.specs.encoding import Encoding
-from dualpath.specs.grouped_gemm import GemmCall, WeightGradientCall
+from dualpath.specs.grouped_gemm import GemmCall, QuantizedGradientCall, WeightGradientCall
 from dualpath.specs.quantize import FusedCall
 
 # Tiles of every height, an empty group, and more steps than there are stages.
-_NARROW_SIZES, _SIZES = (30, 0, 5, 40), (250, 0, 70, 40, 9)
-_DEPTH, _FEATURES = 800, 384
-_SPARE_ROWS = 3
+_NARROW_SIZES, SIZES = (30, 0, 5, 40), (250, 0, 70, 40, 9)
+DEPTH, FEATURES = 800, 384
+GRADIENT_SHAPE = 144, 272
+SPARE_ROWS = 3
 
 
 def forward(call: GemmCall) -> GemmCall:
-    generator, storage = torch.Generator().manual_seed(0), call.storage
-    sizes = _NARROW_SIZES if call.narrow else _SIZES
-    offsets, a = _grouped_rows(sizes, _DEPTH, call.dtype, call.a.device, generator)
-    # With this many features fewer, a group's weights straddle BlockFP8's squares.
-    features = _FEATURES - 8 * (call.scale_per_feature or not storage.fp8_mma)
-    weights = (_normal((len(sizes), features, _DEPTH), generator) / _DEPTH**0.5).to(a)
-    small = GemmCall(a, weights, offsets, call.dtype, storage)
-    if storage.b is None:
-        return small._replace(weights=weights.mT.contiguous().mT) if call.by_column else small
-    if storage.a is not None:
-        data, scales, _ = _quantized(a, storage.a)
-        small = small._replace(a=data, a_scales=scales)
-    data, scales, amax = _quantized(weights.flatten(0, 1), storage.b)
-    return small._replace(
-        weights=data.unflatten(0, (len(sizes), features)), weight_scales=scales, amax=amax
-    )
-
-
-def _quantized(x: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The rowwise data, scales and amax, by the reference."""
-    call = FusedCall(x, encoding=encoding)
-    outputs = allocate(call)
-    reference.run_fused(architectures.real(x.device), call, outputs)
-    assert outputs.rowwise_data is not None and outputs.rowwise_scales is not None
-    amax = None if outputs.amax is None else outputs.amax[0]
-    return outputs.rowwise_data, outputs.rowwise_scales, amax
+    return made_up(call, _NARROW_SIZES if call.narrow else SIZES, FEATURES, DEPTH)
 
 
 def weight_gradient(call: WeightGradientCall) -> WeightGradientCall:
-    made = call.left.dtype, call.left.device, torch.Generator().manual_seed(0)
-    offsets, left = _grouped_rows(_SIZES, 136, *made)
-    return WeightGradientCall(left, _grouped_rows(_SIZES, 264, *made)[1], offsets)
+    return made_up_gradient(call, SIZES, 136, 264)
+
+
+def quantized_gradient(call: QuantizedGradientCall) -> QuantizedGradientCall:
+    return made_up_quantized_gradient(call, (700, *SIZES), *GRADIENT_SHAPE)
+
+
+def made_up(call: GemmCall, sizes: Sequence[int], features: int, depth: int) -> GemmCall:
+    """A call with the same operand types and about these extents, which are multiples of 32.
+
+    `features` must be a multiple of 128.
+    """
+    generator, storage, device = torch.Generator().manual_seed(0), call.storage, call.device
+    groups, columnwise = len(sizes), storage.b is not None and storage.b.columnwise
+    # With a few features less, tiles are ragged and a group's weights straddle BlockFP8's squares.
+    if call.scale_per_feature or not storage.fp8_mma:
+        features -= 16 if columnwise else 8
+    if columnwise and call.group_sizes is None:
+        depth += -depth % storage.weights.block
+    offsets, a = _grouped_rows(sizes, depth, call.dtype, device, generator)
+    weights = (_normal((groups, features, depth), generator) / depth**0.5).to(a)
+    small = GemmCall(a, weights, offsets, call.dtype, storage)
+    if storage.bias is not None:
+        small = small._replace(bias=_normal((groups, features), generator).to(device, storage.bias))
+    if storage.b is None:
+        return small._replace(weights=weights.mT.contiguous().mT) if call.by_column else small
+    if storage.a is not None:
+        rows = _quantized(a, storage.a, sizes if storage.grouped_a else None)
+        small = small._replace(
+            a=rows.data, a_scales=rows.scales, a_amax=rows.amax, a_sizes=rows.sizes
+        )
+    stored = weights.mT if columnwise else weights
+    grouped = columnwise and call.group_sizes is not None
+    data, scales, amax, equal = _quantized(
+        stored.flatten(0, 1), storage.b, [depth] * groups if grouped else None
+    )
+    if amax is not None and storage.split_amax:
+        amax = amax * torch.linspace(0.5, 2, 2 * groups, device=device).view(groups, 2)
+    matrices = as_matrices(data, storage.b, tuple(stored.shape), grouped, columnwise)
+    return small._replace(weights=matrices, weight_scales=scales, amax=amax, group_sizes=equal)
+
+
+def made_up_gradient(
+    call: WeightGradientCall, sizes: Sequence[int], height: int, width: int
+) -> WeightGradientCall:
+    made = call.left.dtype, call.device, torch.Generator().manual_seed(0)
+    offsets, left = _grouped_rows(sizes, height, *made)
+    return WeightGradientCall(left, _grouped_rows(sizes, width, *made)[1], offsets)
+
+
+def made_up_quantized_gradient(
+    call: QuantizedGradientCall, sizes: Sequence[int], height: int, width: int
+) -> QuantizedGradientCall:
+    """If the call has no groups, their rows become one group, of a length that every path takes."""
+    made = call.dtype, call.device, torch.Generator().manual_seed(0)
+    grouped = call.group_sizes is not None
+    if not grouped:
+        sizes = [sum(sizes) + -sum(sizes) % 32]
+    rows = sum(sizes) + SPARE_ROWS * grouped
+    left, right = (
+        _quantized(_grouped_rows(sizes, columns, *made)[1][:rows], each, sizes if grouped else None)
+        for columns, each in ((height, call.storage.activations), (width, call.storage.weights))
+    )
+    return QuantizedGradientCall(
+        *(left.data, right.data, left.scales, right.scales, call.storage, call.dtype),
+        *(rows, height, width, left.amax, right.amax, left.sizes, right.sizes),
+    )
+
+
+class _Direction(NamedTuple):
+    data: Tensor
+    scales: Tensor
+    amax: Tensor | None
+    sizes: Tensor | None
+
+
+def _quantized(x: Tensor, encoding: Encoding, sizes: Sequence[int] | None) -> _Direction:
+    """The encoding's one direction, by the reference."""
+    group_sizes = None if sizes is None else torch.tensor(sizes, device=x.device).int()
+    call = FusedCall(x, encoding=encoding, group_sizes=group_sizes)
+    outputs = allocate(call)
+    reference.run_fused(architectures.real(x.device), call, outputs)
+    _, data, scales = outputs.directions[encoding.columnwise]
+    assert data is not None and scales is not None
+    amax = None if outputs.amax is None else outputs.amax[int(encoding.columnwise)]
+    return _Direction(data, scales, amax, group_sizes)
 
 
 def _normal(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
@@ -58,13 +120,13 @@ def _normal(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
 
 
 def _grouped_rows(
-    sizes: tuple[int, ...],
+    sizes: Sequence[int],
     columns: int,
     dtype: torch.dtype,
     device: torch.device,
     generator: torch.Generator,
 ) -> tuple[Tensor, Tensor]:
-    rows = _normal((sum(sizes) + _SPARE_ROWS, columns), generator)
-    rows[-_SPARE_ROWS:] = math.nan
+    rows = _normal((sum(sizes) + SPARE_ROWS, columns), generator)
+    rows[-SPARE_ROWS:] = math.nan
     offsets = torch.tensor(sizes, device=device).cumsum(0, dtype=torch.int32)
     return offsets, rows.to(device, dtype)

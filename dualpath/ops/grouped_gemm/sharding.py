@@ -28,26 +28,30 @@ def prepare(args: GemmArguments) -> GemmArguments:
     if isinstance(args.b, QuantizedTensor) and quantized_inputs("b", args.b) is None:
         return args
     shares = args.b.shape[0] // args.offsets.shape[0]
-    b = records.replace(args.b, Tensor, _own_experts)
-    return args._replace(b=share(b, shares) if isinstance(b, QuantizedTensor) else b)
+    b = records.replace(args.b, Tensor, _own_experts, "b")
+    bias = records.replace(args.bias, Tensor, _own_experts, "bias")
+    return args._replace(b=share(b, shares) if isinstance(b, QuantizedTensor) else b, bias=bias)
 
 
 def splits(args: GemmArguments) -> list[Split]:
-    a, b, _, _ = args
+    a, b = args.a, args.b
     if isinstance(a, QuantizedTensor):
         return []
     experts = {"b": 0} if isinstance(b, Tensor) else quantized_inputs("b", b)
     if experts is not None and isinstance(b, QuantizedTensor):
         experts["b.rowwise_amax"] = 0
+    rows = {"a": 0, "out": 0}
     if _has_own_offsets(args):
-        return (
-            [] if experts is None else [Split({"a": 0, **experts}, {"out": 0}, 1, _with_own_shape)]
-        )
-    found = [Split({"a": 0}, {"out": 0}, localize=_with_own_rows)]
-    if experts is not None:
+        own = {**rows, **(experts or {}), "bias": 0}
+        return [] if experts is None else [Split(own, {"out": 0}, 1, _with_own_shape)]
+    found = [Split(rows, {"out": 0}, localize=_with_own_rows)]
+    # Partial sums would each hold the bias, and can't go to a caller's buffer.
+    summable = args.bias is None and args.out is None
+    if experts is not None and summable and len(b.shape) == 3:
         found.append(Split(experts, {"out": "sum"}, localize=_with_own_experts))
     if isinstance(b, Tensor):
-        found += [Split({"b": 2}, {"out": 1}), Split({"a": 1, "b": 1}, {"out": "sum"})]
+        found.append(Split({"b": 2, "bias": 1, "out": 1}, {"out": 1}))
+        found += [Split({"a": 1, "b": 1}, {"out": "sum"})] * summable
     return found
 
 
@@ -62,8 +66,8 @@ def _own_experts(path: str, tensor: Any) -> Tensor:
     for placement in getattr(tensor, "placements", ()):
         if not (placement.is_replicate() or placement.is_shard(0) or "columnwise" in path):
             raise ValueError(
-                f"b has placements {tensor.placements}; beside a rank's own offsets, it may be "
-                "sharded only by experts"
+                f"{path.partition('.')[0]} has placements {tensor.placements}; beside a rank's own "
+                "offsets, it may be sharded only by experts"
             )
     return tensor.to_local() if hasattr(tensor, "placements") else tensor
 

@@ -9,9 +9,7 @@ import triton
 import triton.language as tl
 
 from dualpath.triton_kernels.common import encoding
-from dualpath.triton_kernels.grouped_gemm import epilogue, scheduler
-
-_FP4_BITS = tl.constexpr(0x81C00000 - 2**32)
+from dualpath.triton_kernels.grouped_gemm import decoding, epilogue, scheduler
 
 
 @triton.jit
@@ -22,18 +20,6 @@ def _offsets(
 
 
 @triton.jit
-def _from_fp4(shifted: tl.tensor) -> tl.tensor:
-    """Returns 2^-126 of a code whose magnitude is in bits 22 to 24 and whose sign is in bit 31."""
-    return (shifted & _FP4_BITS).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _from_fp8(codes: tl.tensor, E5M2: tl.constexpr) -> tl.tensor:
-    """FP8 tensors are passed as bytes where the GPU has no such type."""
-    return encoding.from_fp8(codes, E5M2) if codes.dtype == tl.uint8 else codes.to(tl.float32)
-
-
-@triton.jit
 def _load_scales(
     scales: tl.tensor,
     line: tl.tensor,
@@ -41,30 +27,24 @@ def _load_scales(
     lines: tl.int32,
     depth: tl.int32,
     SHAPE: tl.constexpr,
+    shared: tl.tuple = None,
 ) -> tl.tensor:
-    """Loads one step's scales of the weights, as (line, block). Past the last block they are 0."""
+    """Loads one step's scales of the weights, as (line, block). Past the last block they are 0.
+
+    Where groups share lines, `shared` has this group's first block, and the lines and their depth.
+    """
     BLOCKS: tl.constexpr = SHAPE.depth // SHAPE.block
     LAYOUT: tl.constexpr = SHAPE.scale_layout
-    block = step * BLOCKS + tl.arange(0, BLOCKS)[None, :]
-    offsets = encoding.scale_offset(LAYOUT, line[:, None], block.to(tl.int64), lines, depth)
-    return tl.load(scales + offsets, block * SHAPE.block < depth, 0)
-
-
-@triton.jit
-def _decode_weights(data: tl.tensor, scales: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """Decodes weights to FP32. NVFP4 ones come out times 2^-8, and without their tensor scale."""
-    FEATURES: tl.constexpr = SHAPE.features
-    DEPTH: tl.constexpr = SHAPE.depth
-    BLOCK: tl.constexpr = SHAPE.block
-    if SHAPE.b_element == "e2m1":
-        codes = data.to(tl.int8, bitcast=True).to(tl.int32)
-        values = tl.interleave(_from_fp4(codes << 28 >> 6), _from_fp4(codes << 18))
-        factor = encoding.from_fp8(scales, False) * 2.0**118
+    if BLOCKS:
+        block = step * BLOCKS + tl.arange(0, BLOCKS)[None, :]
     else:
-        values = _from_fp8(data, SHAPE.b_element == "e5m2")
-        factor = encoding.decoding_factor(scales)
-    blocks = values.reshape(FEATURES, DEPTH // BLOCK, BLOCK) * factor[:, :, None]
-    return blocks.reshape(FEATURES, DEPTH)
+        block = step // (SHAPE.block // SHAPE.depth) + tl.arange(0, 1)[None, :]
+    if shared is None:
+        offsets = encoding.scale_offset(LAYOUT, line[:, None], block.to(tl.int64), lines, depth)
+    else:
+        stored = shared[0] + block
+        offsets = encoding.scale_offset(LAYOUT, line[:, None], stored, shared[1], shared[2])
+    return tl.load(scales + offsets, block * SHAPE.block < depth, 0)
 
 
 @triton.jit(
@@ -93,8 +73,13 @@ def grouped_gemm(
     scale_lines: tl.int32,
     amax: tl.tensor,
     amax_stride: tl.int64,
+    runs: tl.tuple,
+    bias: tl.tuple,
+    out_strides: tl.tuple,
+    scale_grid: tl.tuple,
     SHAPE: tl.constexpr,
 ) -> None:
+    """The four tuples may be None. `scale_grid` is the end of a columnwise `ScaleGrid`."""
     ROWS: tl.constexpr = SHAPE.rows
     FEATURES: tl.constexpr = SHAPE.features
     DEPTH: tl.constexpr = SHAPE.depth
@@ -134,9 +119,12 @@ def grouped_gemm(
     line = group * scale_lines + weight_rows
     if SHAPE.one_scale:
         line = group * scale_lines + tile_n * FEATURES + tl.arange(0, 1)
+    shared = None
+    if scale_grid is not None:
+        shared = group * scale_grid[0], scale_grid[1], scale_grid[2]
     if BLOCK:
         # Triton doesn't pipeline loads this small, so scales are fetched a step early by hand.
-        scales = _load_scales(weight_scales, line, 0, groups * scale_lines, depth, SHAPE)
+        scales = _load_scales(weight_scales, line, 0, groups * scale_lines, depth, SHAPE, shared)
     if FP8_MMA:
         a_scales += a_rows[:, None]
         row_scales = tl.load(a_scales)
@@ -147,7 +135,8 @@ def grouped_gemm(
         x = tl.load(a, (k < depth - step * DEPTH)[None, :], 0.0)
         w = tl.load(weights, (packed_k < stored_depth - step * (DEPTH // PACKED))[None, :], 0.0)
         if DECODED:
-            acc = tl.dot(_decode_weights(w, scales, SHAPE).to(x.dtype), x.T, acc)
+            decoded = decoding.decode(w, scales, SHAPE.b_element, SHAPE.tensor_scale)
+            acc = tl.dot(decoded.to(x.dtype), x.T, acc)
         elif FP8_MMA:
             if x.dtype == tl.uint8:
                 x = encoding.from_fp8(x, SHAPE.a_element == "e5m2").to(tl.float16)
@@ -161,18 +150,20 @@ def grouped_gemm(
         else:
             acc = tl.dot(x, w.T, acc)
         if BLOCK:
-            scales = _load_scales(weight_scales, line, step + 1, groups * scale_lines, depth, SHAPE)
+            scales = _load_scales(
+                weight_scales, line, step + 1, groups * scale_lines, depth, SHAPE, shared
+            )
         a += _offsets(tl.full([], DEPTH, tl.int32), a_step, UNIT, True)
         weights += _offsets(
             tl.full([], DEPTH // PACKED, tl.int32), weight_step, UNIT, not BY_COLUMN
         )
 
     tile = epilogue.OutputTile(group, steps, row, end, feature, features)
-    result = epilogue.apply(acc, tile, amax, amax_stride, DECODED, SHAPE).to(out.dtype.element_ty)
+    result = epilogue.apply(acc, tile, amax, amax_stride, DECODED, SHAPE, runs, bias)
+    result = result.to(out.dtype.element_ty)
     if DECODED:
         result = result.T
-    target = out + row.to(tl.int64)[:, None] * features + feature[None, :]
-    tl.store(target, result, (row < end)[:, None] & (feature < features)[None, :])
+    epilogue.store(out, out_strides, tile, result)
 
 
 @triton.jit(

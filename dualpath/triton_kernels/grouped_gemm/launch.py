@@ -7,10 +7,12 @@ from torch import Tensor
 
 from dualpath.runtime.architectures import CPU, Architecture
 from dualpath.runtime.tracing import inlined, minimum
+from dualpath.specs.buffers import ceil_div
 from dualpath.specs.encoding import Encoding
 from dualpath.specs.grouped_gemm import (
     GemmCall,
     GemmOutputs,
+    QuantizedGradientCall,
     Storage,
     WeightGradientCall,
     has_work,
@@ -37,6 +39,26 @@ class Shape(NamedTuple):
     block: int = 0
     tensor_scale: bool = False
     scale_layout: ScaleLayout | None = None
+    # The rest are for `quantized.py`.
+    scaled_mma: bool = False  # Tensor cores apply the block scales.
+    feature_unit: int = 1  # The result's extents arrive divided by this.
+    grouped: bool = False  # The operand whose rows the groups divide was quantized in groups.
+    packing: int = 1
+
+
+class Format(NamedTuple):
+    """What `quantized.py` needs to know of one operand's `Encoding`."""
+
+    element: str
+    per_byte: int
+    scale_layout: ScaleLayout
+    in_place: bool  # It is columnwise, and not transposed.
+
+    @staticmethod
+    def of(encoding: Encoding) -> "Format":
+        layout = encoding.scale_layout(encoding.columnwise)
+        in_place = encoding.columnwise and not encoding.transposes
+        return Format(encoding.element, encoding.per_byte, layout, in_place)
 
 
 @inlined
@@ -46,6 +68,9 @@ def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
     if not has_work(call, outputs):
         return
     (groups, rows, features, depth), storage = call.extents, call.storage
+    if storage.block_scaled:
+        _run_block_scaled(arch, call, outputs.out)
+        return
     a, weights = call.a, call.weights
     unit = _unit(a, weights.mT if call.by_column else weights, features, weights.shape[2])
     if storage.weight_bits == 4 and depth % 2:
@@ -55,18 +80,18 @@ def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
     if storage.weight_bits == 8:
         weights = _as_fp8(arch, weights, storage.weights)
         a = _as_fp8(arch, a, storage.activations) if storage.fp8_mma else a
-    # Every group may end in a partial tile, and so may the rows after them.
-    most_down = minimum(groups + 1, rows) + rows // tiles.rows
+    columnwise = storage.b is not None and storage.b.columnwise
     runtime.launch(
         arch,
         grouped_gemm,
-        most_down * -(-features // tiles.features),
+        _most_tiles(call, tiles),
         outputs.out,
         *(a, *_strides(a, unit), weights, *_strides(weights, unit)),
         *(call.offsets, call.offsets.stride(0), groups, rows, features // unit),
         depth if unit == 1 else weights.shape[2] // unit,
-        *(call.a_scales, call.weight_scales, call.scale_lines, call.amax),
-        call.amax.stride(0) if call.amax is not None and call.amax.ndim else 0,
+        *(call.a_scales, call.weight_scales, call.scale_lines, *_by_group(call.amax)),
+        *(_runs(call), _bias(call), _out_strides(call)),
+        tuple(call.scale_grid)[1:] if columnwise else None,
         SHAPE=Shape(
             tiles.rows,
             tiles.features,
@@ -76,6 +101,71 @@ def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
             call.by_column and unit > 1,
             storage.fp8_mma and not call.scale_per_feature,
             **_quantization(storage),
+        ),
+        **_options(tiles),
+    )
+
+
+def _run_block_scaled(arch: Architecture, call: GemmCall, out: Tensor) -> None:
+    from dualpath.triton_kernels.grouped_gemm.quantized import block_scaled_gemm
+
+    (groups, rows, features, depth), storage = call.extents, call.storage
+    left, right = storage.activations, storage.weights
+    a, weights = _as_fp8(arch, call.a, left), _as_fp8(arch, call.weights, right)
+    along_lines = (features,) if call.by_column else ()
+    unit = _unit(a, weights.mT if call.by_column else weights, a.shape[1], *along_lines)
+    unit = 1 if call.odd_depth else unit
+    feature_unit = 1 if features % 16 else unit
+    scaled_mma = _has_scaled_mma(arch) and unit > 1
+    tiles = tile_choice.choose_quantized(arch.family, storage, unit > 1, scaled_mma)
+    runtime.launch(
+        arch,
+        block_scaled_gemm,
+        _most_tiles(call, tiles),
+        *(out, _out_strides(call), a, *_strides(a, unit), weights, *_strides(weights, unit)),
+        *(call.offsets, call.offsets.stride(0), groups, rows, features // feature_unit),
+        *(depth, a.shape[1] // unit, call.a_scales, call.weight_scales, *call.scale_grid),
+        *(*_by_group(call.a_amax), *_by_group(call.amax), _runs(call), _bias(call)),
+        LEFT=Format.of(left),
+        RIGHT=Format.of(right),
+        SHAPE=_quantized_shape(arch, tiles, unit, right)._replace(
+            scaled_mma=scaled_mma, feature_unit=feature_unit, grouped=storage.grouped_a
+        ),
+        **_options(tiles),
+    )
+
+
+@inlined
+def run_quantized_gradient(
+    arch: Architecture, call: QuantizedGradientCall, outputs: GemmOutputs
+) -> None:
+    from dualpath.triton_kernels.grouped_gemm.quantized import quantized_gradient
+
+    if not has_work(call, outputs):
+        return
+    storage, height, width, sizes = call.storage, call.height, call.width, call.group_sizes
+    left, right = storage.activations, storage.weights
+    whole = not (height % 16 or width % 16)
+    if right.transposes:
+        aligned = sizes is not None or call.rows % (16 * right.per_byte) == 0
+    else:
+        aligned = whole
+    unit, feature_unit = 16 if aligned else 1, 16 if aligned and whole else 1
+    scaled_mma = _has_scaled_mma(arch) and aligned and storage.block_scaled
+    tiles = tile_choice.choose_quantized(arch.family, storage, aligned, scaled_mma)
+    runtime.launch(
+        arch,
+        quantized_gradient,
+        call.groups * ceil_div(height, tiles.rows) * ceil_div(width, tiles.features),
+        *(outputs.out, _as_fp8(arch, call.left, left), _as_fp8(arch, call.right, right)),
+        *(call.left_scales, call.right_scales, *_by_group(sizes), call.groups, call.rows),
+        *(ceil_div(call.rows, right.per_byte) // unit, call.capacity),
+        *(height // feature_unit, width // feature_unit),
+        *(*_by_group(call.left_amax), *_by_group(call.right_amax)),
+        LEFT=Format.of(left),
+        RIGHT=Format.of(right),
+        SHAPE=_quantized_shape(arch, tiles, unit, right)._replace(
+            scaled_mma=scaled_mma, feature_unit=feature_unit, grouped=sizes is not None
         ),
         **_options(tiles),
     )
@@ -102,6 +192,42 @@ def run_weight_gradient(arch: Architecture, call: WeightGradientCall, outputs: G
     )
 
 
+def _most_tiles(call: GemmCall, tiles: Tiles) -> int:
+    """Every group may end in a partial tile, and so may the rows after them."""
+    groups, rows, features, _ = call.extents
+    return (minimum(groups + 1, rows) + rows // tiles.rows) * ceil_div(features, tiles.features)
+
+
+def _by_group(values: Tensor | None) -> tuple[Tensor | None, int]:
+    """The tensor, and how far apart the groups' values are."""
+    return values, values.stride(0) if values is not None and values.ndim else 0
+
+
+def _runs(call: GemmCall) -> tuple[int, int] | None:
+    if call.amax is None or not call.storage.split_amax:
+        return None
+    return call.weights.shape[1] // call.amax.shape[1], call.amax.stride(1)
+
+
+def _bias(call: GemmCall) -> tuple[Any, ...] | None:
+    return None if call.bias is None else (call.bias, *call.bias.stride())
+
+
+def _out_strides(call: GemmCall) -> tuple[int, ...] | None:
+    return None if call.out is None or call.out.is_contiguous() else tuple(call.out.stride())
+
+
+def _has_scaled_mma(arch: Architecture) -> bool:
+    return arch.converts_microscaling and arch.present == arch.name
+
+
+def _quantized_shape(arch: Architecture, tiles: Tiles, unit: int, encoding: Encoding) -> Shape:
+    shape = Shape(tiles.rows, tiles.features, tiles.depth, unit, _chunk(arch))
+    return shape._replace(
+        block=encoding.block, tensor_scale=encoding.tensor_scale, packing=encoding.packing
+    )
+
+
 def _unit(first: Tensor, second: Tensor, *extents: int) -> int:
     """Elements in 16 bytes of `second`, if all that counts elements is a multiple; else 1."""
     unit = 16 // second.itemsize
@@ -120,7 +246,7 @@ def _as_fp8(arch: Architecture, data: Tensor, encoding: Encoding) -> Tensor:
 
 
 def _quantization(storage: Storage) -> dict[str, Any]:
-    a, b = storage
+    a, b = storage.a, storage.b
     if b is None:
         return {}
     elements = dict(a_element=a.element if a else "", b_element=b.element)

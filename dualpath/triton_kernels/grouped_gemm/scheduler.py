@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
+from dualpath.specs.buffers import GROUP_PADDING
+
 # A raster stripe has at most this many row tiles, which stay in L2 while the weights stream past.
 _STRIPE_TILES = tl.constexpr(8)
+_GROUP_PADDING = tl.constexpr(GROUP_PADDING)
 
 
 @triton.jit
@@ -60,6 +63,44 @@ def rows_of(
         start = tl.maximum(start, tl.max(earlier))
     end = tl.maximum(tl.load(offsets + group.to(tl.int64) * stride), start)
     return tl.minimum(start, rows), tl.minimum(end, rows)
+
+
+@triton.jit
+def place_group(
+    counts: tl.tensor,
+    stride: tl.int64,
+    group: tl.int32,
+    groups: tl.int32,
+    rows: tl.int32,
+    ARE_ENDS: tl.constexpr,
+    PACKING: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tuple:
+    """Returns a group's `groups.Entry`, from the groups' ends or from their sizes."""
+    zero = rows * 0
+    end, own, padded, packed = zero, zero, zero, zero
+    for chunk in range(0, group + 1, CHUNK):
+        lane = chunk + tl.arange(0, CHUNK)
+        pointers, wanted = counts + lane.to(tl.int64) * stride, (lane <= group) & (lane < groups)
+        given = tl.minimum(tl.maximum(tl.load(pointers, wanted, 0), 0), rows)
+        if ARE_ENDS:
+            previous = tl.maximum(tl.load(pointers - stride, wanted & (lane > 0), 0), end)
+            starts = tl.minimum(tl.associative_scan(previous, 0, _maximum), rows)
+            sizes = tl.maximum(given - starts, 0)
+        else:
+            starts = tl.minimum(end + tl.cumsum(given.to(tl.int64), 0) - given, rows).to(tl.int32)
+            sizes = tl.minimum(given, rows - starts)
+        end += tl.sum(sizes)
+        own += tl.sum(tl.where(lane == group, sizes, 0))
+        padded += tl.sum(_round_up(sizes, _GROUP_PADDING))
+        packed += tl.sum(_round_up(sizes, PACKING))
+    tall, long = _round_up(own, _GROUP_PADDING), _round_up(own, PACKING)
+    return end - own, own, padded - tall, tall, packed - long, long, own, group
+
+
+@triton.jit
+def _round_up(value: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
+    return (value + (MULTIPLE - 1)) & -MULTIPLE
 
 
 @triton.jit

@@ -29,3 +29,16 @@ def choose(family: Family, storage: Storage, narrow: bool, aligned: bool) -> Til
     if narrow:
         return Tiles(16, 64, 128, 4, stages)
     return Tiles(128, 256, 64, 8, 4) if family is HOPPER else Tiles(128, 128, 32, 4, stages)
+
+
+def choose_quantized(family: Family, storage: Storage, aligned: bool, scaled_mma: bool) -> Tiles:
+    """For the kernels of `quantized.py`."""
+    if family is CPU or storage.fp8_mma or not aligned:
+        return choose(family, storage, False, aligned)
+    stages = 3 if family.shared_bytes > 96 * 1024 else 2
+    if not scaled_mma:
+        return Tiles(128, 128, 64, 8, stages)
+    depth = 128 * storage.weights.per_byte
+    if family.mma == "tcgen05":
+        return Tiles(128, 256, depth, 8, stages)
+    return Tiles(128, 128, depth, 8, stages)

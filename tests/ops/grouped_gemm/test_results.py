@@ -8,7 +8,7 @@ from hypothesis import given, strategies
 from torch.utils import _pytree as pytree
 
 import dualpath
-from dualpath import MXFP8, NVFP4, BlockFP8
+from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from examples import expert_layer
 from tests.support import DEVICE, DTYPES, HAS_GPU, assert_same, ints
 from tests.support.gemm import E5M2, SQUARES, Problem, assert_rounded, encoded
@@ -31,6 +31,8 @@ ONE_OF_EACH = ["rows", "columns", MXFP8(), NVFP4(), SQUARES]
         (MXFP8(E5M2, swizzle=True), FP16),
         (NVFP4(swizzle=True), FP16),
         (BlockFP8(), BF16),
+        (MXFP4(), BF16),
+        (MXFP4(swizzle=True), FP16),
     ],
     ids=str,
 )
@@ -83,18 +85,23 @@ def test_extents_that_nothing_divides(allocations, weights):
         (NVFP4(swizzle=True), FP16, range(256)),
         (MXFP8(), BF16, [0, 1, 7, 100, 127, 130, 246, 247, 254, 255]),
         (MXFP8(E5M2, swizzle=True), FP16, [0, 100, 110, 127, 128, 140, 254, 255]),
+        (MXFP4(), BF16, range(256)),
+        (MXFP4(swizzle=True), FP16, range(256)),
     ],
     ids=str,
 )
 def test_every_code_decodes_exactly(path, fmt, dtype, scale_bytes):
     """Each row of weights holds one code, so that a NaN or an infinity stays in its column."""
-    fp4 = isinstance(fmt, NVFP4)
+    check_every_code(fmt, dtype, scale_bytes if HAS_GPU else scale_bytes[:: len(scale_bytes) // 4])
+
+
+def check_every_code(fmt, dtype, scale_bytes):
+    fp4 = isinstance(fmt, (NVFP4, MXFP4))
     codes = torch.arange(16) * 17 if fp4 else torch.arange(256)
-    scale_bytes = scale_bytes if HAS_GPU else [*scale_bytes[:: len(scale_bytes) // 4], 255]
-    pairs = torch.cartesian_prod(codes, torch.tensor(scale_bytes)).to(DEVICE, torch.uint8)
+    pairs = torch.cartesian_prod(codes, torch.tensor([*scale_bytes, 255])).to(DEVICE, torch.uint8)
     data, scales = (
         pairs[:, :1].repeat(1, 16 if fp4 else 32),
-        pairs[:, 1:].repeat(1, 2 if fp4 else 1),
+        pairs[:, 1:].repeat(1, 2 if isinstance(fmt, NVFP4) else 1),
     )
     b, exact = encoded(fmt, (1, len(pairs), 32), data, scales)
     expected = exact[0, :, 0].to(dtype).double()

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import dualpath
-from dualpath import MXFP8, NVFP4, BlockFP8
+from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from dualpath.cli import main
 from tests.support import DEVICE, HAS_GPU, assert_same, ints, opcheck, plant
 from tests.support.gemm import SQUARES, Problem, encoded
@@ -22,6 +22,10 @@ def arguments(weights="rows", sizes=(5, 9), **changes):
     problem = Problem.of(sizes, 32, 16, weights, tail=0)
     given = {"a": problem.a, "b": problem.b, "offsets": problem.offsets}
     return given | {name: change(given.get(name)) for name, change in changes.items()}
+
+
+def zeros(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16, device=DEVICE)
 
 
 def replaced(**fields):
@@ -44,8 +48,20 @@ def replaced(**fields):
         ("rows", {"offsets": lambda _: ints([0, 5, 14])}, ValueError, "no leading 0"),
         ("rows", {"out_dtype": lambda _: torch.float16}, TypeError, "None or torch.bfloat16"),
         (SQUARES, {"out_dtype": lambda _: torch.float32}, TypeError, "out_dtype is torch.float32"),
-        (SQUARES, {"a": lambda a: torch.ones(a.shape)}, TypeError, "either both are BlockFP8"),
-        (MXFP8(), {"a": lambda a: encoded(MXFP8(), a.shape)[0]}, TypeError, "a is MXFP8"),
+        (SQUARES, {"a": lambda a: torch.ones(a.shape)}, TypeError, "a has dtype torch.float32"),
+        (NVFP4(), {"a": lambda a: encoded(MXFP8(), a.shape)[0]}, TypeError, "a is MXFP8.*both"),
+        (MXFP4(), {"a": lambda a: encoded(MXFP4(), a.shape)[0]}, TypeError, "a is MXFP4.*both"),
+        ("rows", {"a": lambda a: encoded(MXFP8(), a.shape)[0]}, TypeError, "b is a Tensor"),
+        ("rows", {"columnwise": lambda _: True}, ValueError, "a is a plain tensor"),
+        (SQUARES, {"columnwise": lambda _: True}, ValueError, "b has no columnwise data"),
+        (SQUARES, {"columnwise": lambda _: 1}, TypeError, "True or False"),
+        ("rows", {"bias": lambda _: zeros(16)}, ValueError, r"must be \(2, 16\): one row for"),
+        ("rows", {"bias": lambda _: zeros(2, 16).double()}, TypeError, "bias has dtype"),
+        ("rows", {"out": lambda _: zeros(14, 16).float()}, TypeError, "out has dtype"),
+        ("rows", {"out": lambda _: zeros(16, 14)}, ValueError, "that of the result"),
+        ("rows", {"out": lambda _: zeros(16).expand(14, 16)}, ValueError, "share memory"),
+        ("rows", {"out": lambda _: zeros(14, 16).requires_grad_()}, ValueError, "no gradient"),
+        (NVFP4(), {"b": replaced(rowwise_amax=lambda x: x.expand(2, 3))}, ValueError, "equal runs"),
         (SQUARES, {"a": lambda a: encoded(SQUARES, a.shape)[0]}, ValueError, r"be \(1, 128\)"),
         (MXFP8(), {"a": lambda a: a[:, :16]}, ValueError, r"\(G, N, K\).*K = 16"),
         (MXFP8(), {"b": replaced(shape=lambda _: (32, 32))}, ValueError, r"\(G, N, K\)"),
@@ -126,7 +142,8 @@ def test_no_false_alarm(kernel_path, kind, block_fp8):
 
 
 def test_compare_command():
-    ops = ["--op", "grouped_gemm", "--op", "grouped_gemm_weight_gradient"]
+    names = "grouped_gemm", "grouped_gemm_weight_gradient", "quantized_weight_gradient"
+    ops = [word for name in names for word in ("--op", name)]
     assert main(["compare", "--cases", "4" if HAS_GPU else "1", "--jobs", "1", *ops]) == 0
 
 

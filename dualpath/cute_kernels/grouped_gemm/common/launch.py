@@ -46,6 +46,10 @@ def operand_objections(call: Call) -> list[str]:
             reasons.append(f"a has {call.a.shape[1]} columns; it needs a multiple of 8")
         if call.weight_scales is not None and call.weight_scales.data_ptr() % 4:
             reasons.append("b's scales don't start on a 4-byte boundary")
+        if call.out is not None and not call.out.is_contiguous():
+            reasons.append("out isn't contiguous")
+        elif call.out is not None and call.out.data_ptr() % 16:
+            reasons.append("out doesn't start on a 16-byte boundary")
     return reasons
 
 
