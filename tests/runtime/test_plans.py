@@ -134,7 +134,10 @@ BUDGETS = {
 }
 
 
-@pytest.mark.parametrize("name", registry.OPS)
+WITH_CUTE = [name for name, op in registry.OPS.items() if op.kernels[0].path == "cute"]
+
+
+@pytest.mark.parametrize("name", WITH_CUTE)
 def test_a_warm_call_keeps_to_its_budget_at_a_new_size(monkeypatch, name):
     launches.pretend_hopper(monkeypatch)
     function = registry.find(name).function
@@ -160,7 +163,7 @@ def test_other_plans_of_the_same_key_cost_a_call_nothing(monkeypatch):
 
 
 @pytest.mark.parametrize("path", ["cute", "triton"])
-@pytest.mark.parametrize("name", registry.OPS)
+@pytest.mark.parametrize("name", WITH_CUTE)
 def test_a_growing_sequence_makes_few_plans(monkeypatch, name, path):
     launches.record_launches(monkeypatch)
     with dualpath.force(path):

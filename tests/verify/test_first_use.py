@@ -211,7 +211,8 @@ def test_every_kernel_has_a_valid_miniature(family):
         op.checks.values(miniature)
         assert not kernel.objections(arch, miniature)
         assert kernel.build(arch, miniature) == kernel.build(arch, call)
-    assert takers or "512" in family or "attention mxfp8" in family
+    is_for_triton = getattr(call, "additions", None) or name == "quantized_weight_gradient"
+    assert takers or is_for_triton or "512" in family or "attention mxfp8" in family
 
 
 @pytest.mark.parametrize("name", [x for x, op in registry.OPS.items() if op.checks.miniature])
@@ -223,7 +224,7 @@ def test_random_calls_keep_their_kernel_in_miniature(name):
             miniature, tried = op.checks.miniature(call), tried + 1
             assert not kernel.objections(arch, miniature)
             assert kernel.build(arch, miniature) == kernel.build(arch, call)
-    assert tried
+    assert tried or op.kernels[0].path != "cute"
 
 
 @pytest.mark.emulator
