@@ -1,7 +1,7 @@
 """What the warps of one Hopper block share: TMA descriptors, shared memory and pipelines."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int32, Int64, cute
@@ -65,18 +65,23 @@ def describe(config: GemmConfig, args: Arguments) -> Descriptors:
     if config.storage.decoded:
         tokens = SetupKernel(config.storage, config.tile_k).reordered(args)
         token_bytes = Int32(tokens.row_stride)
-    if config.order == "columns":
-        matrix = 2 * features, columns
-    else:
-        matrix = columns * (2 * config.weight_row_bytes // config.tile_k) // 2, features
     return Descriptors(
         # A token reaches only its own row of the result, so it is enough to clip the stores.
         token_box(config).describe(
             shared_load, (tokens.address, tokens.row_stride), (token_bytes, rows)
         ),
-        box.describe(load, args.weights, (*matrix, groups)),
+        describe_weights(config, args, load),
         out_box(config).describe_clipped(store, out, 2 * features, rows),
     )
+
+
+def describe_weights(config: GemmConfig, args: Arguments, load: Any) -> Descriptor:
+    groups, _, features, columns = args.problem
+    if config.order == "columns":
+        matrix = 2 * features, columns
+    else:
+        matrix = columns * (2 * config.weight_row_bytes // config.tile_k) // 2, features
+    return weight_box(config).describe(load, args.weights, (*matrix, groups))
 
 
 @dataclass(frozen=True)

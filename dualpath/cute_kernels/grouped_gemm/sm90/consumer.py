@@ -108,7 +108,7 @@ class Consumer:
     def _mainloop(self, mma: cute.TiledMma, tile: WorkTile, first: Int32) -> cute.Tensor:
         block, pipeline = self.block, self.block.pipeline
         weights, tokens = self._weights(mma), self._tokens(mma)
-        acc, end = _zeros(mma), first + block.steps(tile)
+        acc, end = zeros(mma), first + block.steps(tile)
         for count in cutlass.range(first, end, unroll=1):
             pipeline.consumer_wait(count)
             in_stage = (None, None, None, pipeline.stage(count))
@@ -125,7 +125,7 @@ class Consumer:
     def _mainloop_decoded(self, mma: cute.TiledMma, tile: WorkTile, first: Int32) -> cute.Tensor:
         """While this warpgroup decodes, another one has the tensor cores."""
         block, pipeline = self.block, self.block.pipeline
-        tokens, acc = self._tokens(mma), _zeros(mma)
+        tokens, acc = self._tokens(mma), zeros(mma)
         for count in cutlass.range(first, first + block.steps(tile), unroll=1):
             pipeline.consumer_wait(count)
             stage = pipeline.stage(count)
@@ -137,15 +137,19 @@ class Consumer:
     def _gemm_decoded(
         self, mma: cute.TiledMma, acc: cute.Tensor, tokens: cute.Tensor, stage: Int32, step: Int32
     ) -> None:
+        weights = self._decoded(mma, stage, step)
+        wgmma.gemm(mma, acc, weights, tokens, self.block.config.tile_k, True)
+        self.epilogue.store_one()
+        warpgroup.wait_group(0)
+
+    def _decoded(self, mma: cute.TiledMma, stage: Int32, step: Int32) -> cute.Tensor:
         config = self.block.config
         weights = wgmma.register_operand(mma, config.tile_k)
         words = cute.recast_tensor(weights, Int32)
         for lower, row in enumerate([self._load_quarter(stage, step, lower) for lower in (0, 8)]):
             for i, pair in enumerate(decoding.decode(config.storage, *row, self._dtype)):
                 words[2 * i + lower] = pair
-        wgmma.gemm(mma, acc, weights, tokens, config.tile_k, True)
-        self.epilogue.store_one()
-        warpgroup.wait_group(0)
+        return weights
 
     def _load_quarter(
         self, stage: Int32, step: Int32, lower: int
@@ -166,7 +170,7 @@ class Consumer:
         return words, decoding.read_factors(config, scales, step, self._dtype)
 
 
-def _zeros(mma: cute.TiledMma) -> cute.Tensor:
+def zeros(mma: cute.TiledMma) -> cute.Tensor:
     """Left undefined, the accumulators of all widths would count as live at once."""
     acc = wgmma.accumulator(mma)
     acc.fill(0.0)
