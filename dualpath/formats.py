@@ -4,8 +4,9 @@ Saved files name these classes by module and name, so they can't move.
 """
 
 import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -191,6 +192,17 @@ def from_text(text: str) -> Format:
     return kinds[kind](**{name: values[value] for name, value in (x.split("=") for x in fields)})
 
 
+Names = str | Sequence[str | Sequence[str]]
+
+
+class TensorFile(Protocol):
+    """What `safetensors.safe_open` returns."""
+
+    def keys(self) -> Iterable[str]: ...
+
+    def get_tensor(self, name: str) -> Tensor: ...
+
+
 @dataclass(frozen=True, eq=False)
 class QuantizedTensor(_Saved):
     """The buffers of a quantized tensor, whose leading dimensions are folded into the rows.
@@ -216,6 +228,24 @@ class QuantizedTensor(_Saved):
     group_sizes: Tensor | None = None
 
     _source = None  # This is no field. `ops.cut_gradient` sets it.
+
+    @staticmethod
+    def from_checkpoint(
+        tensors: Mapping[str, Tensor] | TensorFile, name: Names
+    ) -> "QuantizedTensor":
+        """A weight of a published checkpoint, with its elements and block scales as they are.
+
+        It reads gpt-oss's MXFP4, DeepSeek's and Qwen's block FP8, and NVFP4 from ModelOpt and
+        compressed-tensors. The tensors that are present tell which.
+
+        Args:
+            tensors: The checkpoint's tensors by name, or a file opened with `safe_open`.
+            name: A weight's name without its suffix. A list of names gives a stack `(E, N, K)`.
+                A list of `(gate, up)` pairs gives `(E, 2 * N, K)`. Each half keeps its scales.
+        """
+        from dualpath import checkpoints  # It imports this module.
+
+        return checkpoints.read(tensors, name)
 
     def split(self) -> list["QuantizedTensor"]:
         """Each group as if it had been quantized alone. It reads `group_sizes` on the host.

@@ -53,7 +53,8 @@ def buffers(
 def laid_out(tensor: Tensor, buffer: Buffer) -> Tensor:
     """`tensor`, dense and in the buffer's order, with zeros for any padding that it lacks."""
     if tensor.shape != buffer.shape:
-        tensor = torch.nn.functional.pad(tensor, (0, buffer.shape[-1] - tensor.shape[-1]))
+        rows, columns = (buffer.shape[axis] - tensor.shape[axis] for axis in (0, 1))
+        tensor = torch.nn.functional.pad(tensor, (0, columns, 0, rows))
     if buffer.column_major:
         return tensor if tensor.stride() == (1, tensor.shape[0]) else tensor.T.contiguous().T
     return tensor if tensor.is_contiguous() else tensor.contiguous()
