@@ -8,6 +8,7 @@ from dualpath.ops.attention.backward import varlen_attention_backward
 from dualpath.ops.grouped_gemm.api import grouped_gemm
 from dualpath.ops.latent_attention.api import latent_attention
 from dualpath.ops.merge.api import merge_attention
+from dualpath.ops.moe.api import moe
 from dualpath.ops.quantize.api import (
     activation,
     activation_backward,
@@ -51,6 +52,7 @@ __all__ = [
     "grouped_gemm",
     "latent_attention",
     "merge_attention",
+    "moe",
     "quantize",
     "quantize_sequences",
     "rotary",

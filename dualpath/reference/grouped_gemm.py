@@ -46,7 +46,7 @@ def products(call: AnyCall, dtype: torch.dtype) -> Iterator[tuple[slice | int, T
         if isinstance(call, WeightGradientCall):
             yield group, left.T, call.right[rows].to(dtype)
             continue
-        right = _weights(call, group, dtype).T
+        right = matrix_of(call, group, dtype).T
         if call.bias is not None:
             left = torch.nn.functional.pad(left, (0, 1), value=1.0)
             right = torch.cat([right, call.bias[group, None].to(dtype)])
@@ -87,7 +87,7 @@ def _activations(call: GemmCall) -> Tensor:
     return _dequantized(call.a, call.a_scales, encoding, (rows, depth), call.a_amax, call.a_sizes)
 
 
-def _weights(call: GemmCall, group: int, dtype: torch.dtype) -> Tensor:
+def matrix_of(call: GemmCall, group: int, dtype: torch.dtype) -> Tensor:
     data, (groups, _, features, depth) = call.weights[group], call.extents
     if call.weight_scales is None:
         return data.to(dtype)

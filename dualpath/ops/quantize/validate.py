@@ -84,13 +84,18 @@ def activation_backward(args: ActivationBackwardArguments) -> ActivationBackward
 
 def gated_activation(args: GatedArguments) -> GatedArguments:
     width = _check_input("x", args.x).shape[-1]
+    if width % 2:
+        raise ValueError(f"x has {width} columns; a gated activation needs an even number")
+    checked = gated_parameters(args, width, "half of x's columns")
+    return args._replace(with_amax=_check_result(args.fmt, args.with_amax), **checked)
+
+
+def gated_parameters(args: GatedArguments, width: int, half: str) -> dict[str, Any]:
+    """Those that were given, for an input of `width`. `half` says what half of that is."""
     given = {name: getattr(args, name) for name in _GATED_PARAMETERS}
     given = {name: value for name, value in given.items() if value is not None}
     check_parameter_names(args.kind, given)
-    if width % 2:
-        raise ValueError(f"x has {width} columns; a gated activation needs an even number")
-    checked = {name: _parameter(name, value, width) for name, value in given.items()}
-    return args._replace(with_amax=_check_result(args.fmt, args.with_amax), **checked)
+    return {name: _parameter(name, value, width, half) for name, value in given.items()}
 
 
 def gated_activation_backward(args: GatedBackwardArguments) -> GatedBackwardArguments:
@@ -209,13 +214,13 @@ def _check_kind(kind: Any, kinds: Collection[str]) -> None:
         raise ValueError(f"kind is {kind!r}; it must be one of {', '.join(kinds)}")
 
 
-def _parameter(name: str, value: Any, width: int) -> Any:
+def _parameter(name: str, value: Any, width: int, half: str) -> Any:
     if name == "interleave":
         interleave = integer(name, value)
         if interleave < 1 or width // 2 % interleave:
             raise ValueError(
                 f"interleave is {interleave}; it must be a positive divisor of {width // 2}, "
-                "half of x's columns, or None for two halves"
+                f"{half}, or None for two halves"
             )
         return interleave
     parameter = number(name, value, "not be negative" if name == "limit" else None)

@@ -1,0 +1,128 @@
+"""Expert layers on made-up values, on which a kernel is tried before its first use.
+
+Each has the dtypes, layouts and options of the user's call, and so takes the same compiled kernel.
+"""
+
+import math
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.registry import Workloads
+from dualpath.specs.buffers import buffers, ceil_div, laid_out, round_up
+from dualpath.specs.encoding import Encoding
+from dualpath.specs.moe import DECODE_ROWS, MoeBackwardCall, MoeCall, Projection
+
+Call = TypeVar("Call", MoeCall, MoeBackwardCall)
+
+_TOP_K = 2
+
+
+class _Size(NamedTuple):
+    experts: int
+    rows: int  # An average expert has this many, or if the call is a decode, at most its limit.
+    hidden: int
+    inner: int
+
+
+def miniature(call: Call) -> Call:
+    """Partial tiles, an expert with no rows, ids of no expert, and more steps than stages."""
+    return _like(call, _Size(4, 110, 416, 160))
+
+
+def _edge_cases(call: Call, arch: Architecture) -> Call:
+    return miniature(call)
+
+
+def _layer(call: Call, arch: Architecture) -> Call:
+    """Each multiprocessor gets several work tiles of each GEMM."""
+    return _like(call, _Size(max(arch.multiprocessors // 8, 2), 512, 2048, 1024))
+
+
+def _conform(made: Call, call: Call) -> Call:
+    return made
+
+
+def _closest(call: Call) -> str:
+    return "layer"
+
+
+WORKLOADS = Workloads({"edge-case": _edge_cases, "layer": _layer}, ("layer",), _conform, _closest)
+
+
+def _like(call: Call, size: _Size) -> Call:
+    generator = torch.Generator(call.device).manual_seed(0)
+    if isinstance(call, MoeCall):
+        return _forward(call, size, generator)
+    forward = _forward(call.forward, size, generator)
+    dout, preactivation = (
+        _normal(shape, generator).to(forward.x.dtype)
+        for shape in (forward.x.shape, (forward.rows, 2 * forward.inner))
+    )
+    return MoeBackwardCall(dout, preactivation, forward, call.wanted)
+
+
+def _forward(call: MoeCall, size: _Size, generator: torch.Generator) -> MoeCall:
+    experts, rows, hidden, inner = size
+    inner = round_up(inner, math.lcm(32, call.activation.interleave or 1))
+    if call.is_decode:
+        rows = min(ceil_div(call.rows, max(call.experts, 1)), DECODE_ROWS)
+    shape = max(experts * rows // _TOP_K, 1), _TOP_K
+    ids = _integers(-1, experts, shape, generator)
+    ids = ids.masked_fill(ids == 1, experts)
+    x = _normal((shape[0], hidden), generator).to(call.x.dtype)
+    return call._replace(
+        x=x,
+        up=_projection(call.up, (experts, 2 * inner, hidden), x.dtype, generator),
+        down=_projection(call.down, (experts, hidden, inner), x.dtype, generator),
+        expert_ids=ids.to(call.expert_ids.dtype),
+        expert_weights=_normal(shape, generator).to(call.expert_weights.dtype),
+        out=None,
+    )
+
+
+def _projection(
+    like: Projection, shape: tuple[int, int, int], dtype: torch.dtype, generator: torch.Generator
+) -> Projection:
+    (experts, rows, depth), encoding = shape, like.storage.b
+    bias = None if like.bias is None else _normal((experts, rows), generator).to(like.bias.dtype)
+    if encoding is None:
+        weights = (_normal(shape, generator) / depth**0.5).to(dtype)
+        weights = weights.mT.contiguous().mT if like.by_column else weights
+        return Projection(weights, like.storage, bias=bias)
+    data, scales = buffers(encoding, experts * rows, depth, False, None)
+    amax = None
+    if encoding.tensor_scale:
+        amax_shape = (experts, 2) if like.storage.split_amax else (experts,)
+        amax = _integers(20, 40, amax_shape, generator).float()
+    return Projection(
+        _elements(encoding, data.shape, generator).view(data.dtype).unflatten(0, (experts, rows)),
+        like.storage,
+        laid_out(_scales(encoding, scales.shape, generator).to(scales.dtype), scales),
+        amax,
+        bias=bias,
+    )
+
+
+def _elements(encoding: Encoding, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    if encoding.per_byte > 1:
+        return _integers(0, 256, shape, generator).byte()
+    return _normal(shape, generator).to(encoding.element_type.dtype)
+
+
+def _scales(encoding: Encoding, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """They keep the weights small enough for FP16 sums."""
+    if encoding.scale == "fp32":
+        return _integers(8, 32, shape, generator) / 1024
+    low, end = (119, 122) if encoding.scale == "e8m0" else (0x30, 0x40)
+    return _integers(low, end, shape, generator)
+
+
+def _normal(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device=generator.device)
+
+
+def _integers(low: int, end: int, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    return torch.randint(low, end, shape, generator=generator, device=generator.device)
