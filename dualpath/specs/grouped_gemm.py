@@ -27,7 +27,7 @@ class Storage(NamedTuple):
     b: Encoding | None = None
     bias: torch.dtype | None = None
     split_amax: bool = False  # Each of several equal runs of a matrix's rows has its own amax.
-    grouped_a: bool = False  # Each group's scales of `a` start at its padded row.
+    grouped_a: bool = False  # Its scales are laid out in groups, each from its padded row.
 
     @property
     def weights(self) -> Encoding:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import dualpath
-from dualpath import MXFP8, NVFP4, BlockFP8
+from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from dualpath.ops.attention.backward import varlen_attention_backward
 from dualpath.ops.grouped_gemm.api import grouped_gemm_weight_gradient
 from dualpath.ops.merge.api import merge_attention_backward
@@ -20,7 +20,7 @@ from dualpath.runtime import registry
 from dualpath.specs import attention_metadata
 from tests.emulator import emulated
 from tests.support import HAS_GPU, Batch, ints, latent, replace_kernels, rotary, serving
-from tests.support.gemm import SQUARES, Problem, assert_rounded
+from tests.support.gemm import SQUARES, Problem, Step, assert_rounded, check_every_code
 from tests.support.quantize import (
     BOTH,
     E5M2,
@@ -142,6 +142,18 @@ def merge(parts=3, size=64, dtype=BF16):
 
 def gemm(weights, sizes, depth):
     Problem.of(sizes, depth, 200, weights).check()
+
+
+def checkpoint_gemm(weights, sizes, depth, dtype=BF16, bias=None, runs=0):
+    """16-bit rows by the weights and biases that checkpoints hold."""
+    a_fmt = "plain" if isinstance(weights, BlockFP8) else None
+    problem = Problem.of(sizes, depth, 200, weights, dtype, a_fmt=a_fmt)
+    problem = problem.with_amax_runs(runs) if runs else problem
+    (problem.with_bias(bias) if bias else problem).check()
+
+
+def training_step(name, fmt, sizes, depth, features, layout="grouped"):
+    getattr(Step.of(fmt, sizes, depth, features, layout=layout), f"check_{name}")()
 
 
 def weight_gradient():
@@ -268,6 +280,18 @@ CASES = {
     **_on([90], "gemm mxfp8 few short", gemm, MXFP8(), [5, 20, 1] * 3, 32, multiprocessors=1),
     **_on((90, 120), "gemm mxfp8 few", gemm, MXFP8(), _FEW, 288, multiprocessors=1),
     **_on((80, 90), "gemm nvfp4", gemm, NVFP4(swizzle=True), _MANY, 160),
+    **_on((80, 90), "gemm bias", checkpoint_gemm, "rows", _MANY, 72, FP16, FP16),
+    **_on((80, 90), "gemm mxfp4 few", checkpoint_gemm, MXFP4(), _FEW, 320, BF16, torch.float32),
+    **_on((90, 120), "gemm mxfp4", checkpoint_gemm, MXFP4(swizzle=True), _MANY, 160, BF16, BF16),
+    **_on([90], "gemm mxfp4 every code", check_every_code, MXFP4(), BF16, range(255)),
+    **_on([80], "gemm mxfp4 every code", check_every_code, MXFP4(), FP16, range(255)),
+    **_on((80, 90), "gemm nvfp4 runs", checkpoint_gemm, NVFP4(), _FEW, 96, BF16, None, 2),
+    **_on((80, 90), "gemm decoded squares few", checkpoint_gemm, SQUARES, _FEW, 400),
+    **_on((90, 120), "gemm decoded strips", checkpoint_gemm, BlockFP8(), _MANY, 208, FP16),
+    **_on((90, 120), "gemm fp8 bias", training_step, "forward", SQUARES, _MANY, 144, 200),
+    **_on(
+        (90, 120), "gemm fp8 columnwise", training_step, "input_gradient", SQUARES, _MANY, 200, 144
+    ),
     **_on((90, 120), "weight gradient", weight_gradient),
     **_on((80, 90, 100, 120), "mxfp8", quantize, BOTH),
     **_on((80, 90, 100, 120), "nvfp4", quantize, NVFP4(columnwise=True)),

@@ -207,6 +207,23 @@ def _exact(qt, columnwise):
         return dualpath.dequantize(qt, torch.float32, columnwise=columnwise).double()
 
 
+def check_every_code(fmt, dtype, scale_bytes):
+    """Each row of weights holds one code, so that a NaN or an infinity stays in its column."""
+    fp4 = isinstance(fmt, (NVFP4, MXFP4))
+    codes = torch.arange(16) * 17 if fp4 else torch.arange(256)
+    pairs = torch.cartesian_prod(codes, torch.tensor([*scale_bytes, 255])).to(DEVICE, torch.uint8)
+    data, scales = (
+        pairs[:, :1].repeat(1, 16 if fp4 else 32),
+        pairs[:, 1:].repeat(1, 2 if isinstance(fmt, NVFP4) else 1),
+    )
+    b, exact = encoded(fmt, (1, len(pairs), 32), data, scales)
+    expected = exact[0, :, 0].to(dtype).double()
+    a = torch.full((1, 32), 1 / 32, dtype=dtype, device=DEVICE)
+    result = dualpath.grouped_gemm(a, b, ints([1]))[0].double()
+    # Tensor cores may flush a subnormal.
+    torch.testing.assert_close(result, expected, rtol=0, atol=2.0**-120, equal_nan=True)
+
+
 def has_short_sums(a):
     return isinstance(a, QuantizedTensor) and isinstance(a.format, BlockFP8)
 

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from dualpath.cute_kernels.grouped_gemm.sm80 import launch as sm80
 from dualpath.cute_kernels.grouped_gemm.sm90 import launch as sm90
 from dualpath.formats import QuantizedTensor
 from dualpath.ops import cut_gradient, kernels
-from dualpath.ops.grouped_gemm import miniature, samples, sharding, tolerance, validate
+from dualpath.ops.grouped_gemm import miniature, samples, sharding, tolerance, validate, workloads
 from dualpath.ops.grouped_gemm.arguments import (
     GemmArguments,
     QuantizedGradientArguments,
@@ -22,8 +23,8 @@ from dualpath.ops.grouped_gemm.arguments import (
 from dualpath.ops.quantize.api import dequantize
 from dualpath.reference import grouped_gemm as reference
 from dualpath.runtime import frontend, library
-from dualpath.runtime.architectures import Architecture
-from dualpath.runtime.registry import Checks, Gradient, Kernel, Op
+from dualpath.runtime.architectures import Architecture, Family
+from dualpath.runtime.registry import Checks, Evidence, Gradient, Kernel, Op
 from dualpath.specs.grouped_gemm import (
     GemmCall,
     GemmOutputs,
@@ -143,15 +144,15 @@ def _differentiate_gradient(
     return {name: grouped_gemm(*operands[name], call.offsets) for name in needed}
 
 
-def _first_variants(kernel: Kernel) -> Kernel:
-    """A kernel's evidence holds only for the variants that have run."""
-    rule = functools.partial(_without_additions, kernel.objections)
-    return dataclasses.replace(kernel, objections=rule)
-
-
-def _later_variants(kernel: Kernel) -> Kernel:
-    rule = functools.partial(_with_additions, kernel.objections, kernel.name)
-    return dataclasses.replace(kernel, name=f"{kernel.name}_extended", objections=rule)
+def _in_two(kernel: Kernel, evidence: Mapping[Family, Evidence], **fields: Any) -> list[Kernel]:
+    """A kernel's evidence holds only for its first variants, so the others are listed apart."""
+    first = functools.partial(_without_additions, kernel.objections)
+    later = functools.partial(_with_additions, kernel.objections, kernel.name)
+    name = f"{kernel.name}_extended"
+    return [
+        dataclasses.replace(kernel, objections=first),
+        dataclasses.replace(kernel, name=name, objections=later, evidence=evidence, **fields),
+    ]
 
 
 Rule = Callable[[Architecture, GemmCall], Sequence[str]]
@@ -165,13 +166,21 @@ def _with_additions(rule: Rule, name: str, arch: Architecture, call: GemmCall) -
     return rule(arch, call) if call.additions else [f"it leaves such calls to {name}"]
 
 
+_EMULATED_ON_HOPPER = dict.fromkeys(kernels.ON_HOPPER, Evidence.EMULATED)
+_EMULATED_ON_WARP_MMA = dict.fromkeys(kernels.ON_WARP_MMA_GPUS, Evidence.EMULATED)
 _FORWARD_KERNELS = (
-    _first_variants(kernels.cute("grouped_gemm_sm90", sm90, kernels.ON_HOPPER)),
-    _first_variants(
-        kernels.cute("grouped_gemm_sm80", sm80, kernels.ON_WARP_MMA_GPUS, mma="mma.sync")
+    *_in_two(
+        kernels.cute("grouped_gemm_sm90", sm90, kernels.ON_HOPPER),
+        _EMULATED_ON_HOPPER,
+        workloads=workloads.FORWARD,
+        mma="wgmma",
     ),
-    _first_variants(kernels.triton("grouped_gemm", triton.run)),
-    _later_variants(kernels.triton("grouped_gemm", triton.run, kernels.UNTRIED_TRITON)),
+    *_in_two(
+        kernels.cute("grouped_gemm_sm80", sm80, kernels.ON_WARP_MMA_GPUS, mma="mma.sync"),
+        _EMULATED_ON_WARP_MMA,
+        workloads=workloads.FORWARD,
+    ),
+    *_in_two(kernels.triton("grouped_gemm", triton.run), kernels.UNTRIED_TRITON),
     kernels.reference("grouped_gemm", reference.run),
 )
 _WEIGHT_GRADIENT_KERNELS = (

@@ -108,7 +108,7 @@ def lower_gradient(args: QuantizedGradientArguments) -> QuantizedGradientCall:
         right=laid_out(right_data, buffers_of(right, True)[0]),
         left_scales=left_scales,
         right_scales=right_scales,
-        storage=Storage(a, b),
+        storage=Storage(a, b, grouped_a=left.group_sizes is not None),
         dtype=args.out_dtype or torch.bfloat16,
         rows=math.prod(left.shape[:-1]),
         height=left.shape[-1],

@@ -11,7 +11,7 @@ import dualpath
 from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from examples import expert_layer
 from tests.support import DEVICE, DTYPES, HAS_GPU, assert_same, ints
-from tests.support.gemm import E5M2, SQUARES, Problem, assert_rounded, encoded
+from tests.support.gemm import E5M2, SQUARES, Problem, assert_rounded, check_every_code
 
 BF16, FP16 = DTYPES
 ONE_OF_EACH = ["rows", "columns", MXFP8(), NVFP4(), SQUARES]
@@ -91,24 +91,7 @@ def test_extents_that_nothing_divides(allocations, weights):
     ids=str,
 )
 def test_every_code_decodes_exactly(path, fmt, dtype, scale_bytes):
-    """Each row of weights holds one code, so that a NaN or an infinity stays in its column."""
     check_every_code(fmt, dtype, scale_bytes if HAS_GPU else scale_bytes[:: len(scale_bytes) // 4])
-
-
-def check_every_code(fmt, dtype, scale_bytes):
-    fp4 = isinstance(fmt, (NVFP4, MXFP4))
-    codes = torch.arange(16) * 17 if fp4 else torch.arange(256)
-    pairs = torch.cartesian_prod(codes, torch.tensor([*scale_bytes, 255])).to(DEVICE, torch.uint8)
-    data, scales = (
-        pairs[:, :1].repeat(1, 16 if fp4 else 32),
-        pairs[:, 1:].repeat(1, 2 if isinstance(fmt, NVFP4) else 1),
-    )
-    b, exact = encoded(fmt, (1, len(pairs), 32), data, scales)
-    expected = exact[0, :, 0].to(dtype).double()
-    a = torch.full((1, 32), 1 / 32, dtype=dtype, device=DEVICE)
-    result = dualpath.grouped_gemm(a, b, ints([1]))[0].double()
-    # Tensor cores may flush a subnormal.
-    torch.testing.assert_close(result, expected, rtol=0, atol=2.0**-120, equal_nan=True)
 
 
 @pytest.mark.parametrize("grouped", [False, True])

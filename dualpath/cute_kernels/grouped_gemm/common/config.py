@@ -35,5 +35,6 @@ class Tiling:
 
     @property
     def scale_words(self) -> int:
-        """32-bit words of MXFP8 or NVFP4 scales per feature in a stage."""
-        return -(-self.tile_k // (4 * self.storage.weights.block))
+        """32-bit words of scales per feature in a stage, for weights that are decoded."""
+        weights = self.storage.weights
+        return -(-self.tile_k * weights.scale_bytes // (4 * weights.block))

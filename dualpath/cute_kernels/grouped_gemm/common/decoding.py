@@ -1,4 +1,4 @@
-"""Decodes MXFP8 and NVFP4 weights in registers, to pairs of 16-bit values.
+"""Decodes quantized weights in registers, to pairs of 16-bit values.
 
 An MMA wants each of four neighbouring threads to hold two in every eight elements of a row. Here a
 thread takes a contiguous quarter of the row instead, so that it loads whole words and needs few
@@ -19,6 +19,8 @@ from dualpath.cute_kernels.grouped_gemm.common.config import Tiling
 from dualpath.specs.encoding import Encoding
 from dualpath.specs.grouped_gemm import NVFP4_RANGE, Storage
 
+_TWICE_2_TO_126 = 0x7E807E80  # Two BF16 values.
+
 
 def reorder(words: list[Int32], weights: Encoding) -> list[Int32]:
     """Pairs eight 16-bit values in the way that decoding pairs eight weights."""
@@ -31,35 +33,55 @@ def read_factors(tiling: Tiling, row_scales: Int32, step: Int32, dtype: Any) -> 
     """Reads from shared memory the factors of the blocks in this thread's quarter of a row."""
     length, quarter = tiling.storage.weights.block, tiling.tile_k // 4
     blocks, first = max(quarter // length, 1), (4 * step + cute.arch.lane_idx() % 4) * quarter
-    byte = divide(first, length) & (4 * tiling.scale_words - 1)
-    scales = ptx.load_shared(row_scales + byte, blocks)
-    if tiling.storage.weights.scale == "e4m3":
+    weights = tiling.storage.weights
+    byte = divide(first, length) * weights.scale_bytes & (4 * tiling.scale_words - 1)
+    scales = ptx.load_shared(row_scales + byte, blocks * weights.scale_bytes)
+    return factors_of(weights, scales, blocks, dtype)
+
+
+def factors_of(encoding: Encoding, scales: Sequence[Int32], blocks: int, dtype: Any) -> list[Int32]:
+    """Returns `decode`'s factor for each of the first `blocks` scales in these words."""
+    if encoding.scale == "fp32":
+        return list(scales)
+    if encoding.scale == "e4m3":
         return [factor for word in scales for factor in _nvfp4_factors(word, dtype)]
-    return [_mxfp8_factor(scales[0] >> 8 * i & 255, dtype) for i in range(blocks)]
+    dtype = cutlass.BFloat16 if encoding.element == "e2m1" else dtype
+    return [_e8m0_factor(scales[i // 4] >> 8 * (i % 4) & 255, dtype) for i in range(blocks)]
 
 
 def decode(
     storage: Storage, words: Sequence[Int32], factors: Sequence[Int32], dtype: Any
 ) -> list[Int32]:
     """Decodes a quarter of a row. Each MMA takes the next two pairs."""
-    pairs = []
+    pairs, weights = [], storage.weights
     for i, word in enumerate(words):
-        if storage.weights.element == "e2m1":
-            pairs += _nvfp4(word, factors[i // 2], dtype)
+        factor = factors[4 * i * weights.per_byte // weights.block]
+        if weights.tensor_scale:
+            pairs += _e2m1(word, factor, dtype)
+        elif weights.element == "e2m1":
+            pairs += _mxfp4(word, factor, dtype)
         else:
-            pairs += _mxfp8(word, factors[i // 8], storage.weights.e5m2, dtype)
+            pairs += _fp8(word, factor, weights, dtype)
     return pairs
 
 
+def nvfp4_shortfall(dtype: Any) -> float:
+    """Decoded NVFP4 is exact, but smaller by this factor, and lacks the tensor's scale."""
+    return 2.0**8 if dtype is cutlass.BFloat16 else 2.0**7
+
+
 def nvfp4_gain(amax: Array, group: Int32, dtype: Any) -> Float32:
-    """Returns the accumulators' factor: decoded weights are exact, but small and lack the amax."""
+    """Returns the accumulators' factor for decoded NVFP4."""
+    return load_amax(amax, group) * (nvfp4_shortfall(dtype) / NVFP4_RANGE)
+
+
+def load_amax(amax: Array, group: Int32) -> Float32:
     (bits,) = ptx.load_if(True, amax.address + Int64(group) * amax.stride, 4)
-    shortfall = 2.0**8 if dtype is cutlass.BFloat16 else 2.0**7
-    return ptx.reinterpret(bits, Float32) * (shortfall / NVFP4_RANGE)
+    return ptx.reinterpret(bits, Float32)
 
 
 def _nvfp4_factors(scales: Int32, dtype: Any) -> list[Int32]:
-    """Returns `_nvfp4`'s factor for each of four E4M3 scales, as large as `dtype` allows."""
+    """Returns `_e2m1`'s factor for each of four E4M3 scales, as large as `dtype` allows."""
     factors = []
     for pair in (scales, scales >> 16):
         halves = fp8.pair_to_halves(pair, False)
@@ -73,7 +95,7 @@ def _nvfp4_factors(scales: Int32, dtype: Any) -> list[Int32]:
     return factors
 
 
-def _nvfp4(word: Int32, factor: Int32, dtype: Any) -> list[Int32]:
+def _e2m1(word: Int32, factor: Int32, dtype: Any) -> list[Int32]:
     """Decodes eight codes, as the pairs (0, 4), (1, 5), (2, 6) and (3, 7).
 
     A code's three magnitude bits, placed across the end of a float's exponent field, read as its
@@ -91,18 +113,31 @@ def _nvfp4(word: Int32, factor: Int32, dtype: Any) -> list[Int32]:
     return [ptx.multiply_pairs(bits & (mask - 2**32), factor, dtype) for bits in placed]
 
 
-def _mxfp8_factor(exponent: Int32, dtype: Any) -> Int32:
-    """Returns `_mxfp8`'s factor for an E8M0 scale: a pair in BF16, which has the range, or FP32."""
+def _mxfp4(word: Int32, factor: Int32, dtype: Any) -> list[Int32]:
+    """Decodes as `_e2m1` does, in BF16, which has the range of every scale.
+
+    It multiplies twice, since one factor could undo the 2^-126 only for scales up to 2.
+    """
+    values = _e2m1(word, Int32(_TWICE_2_TO_126), cutlass.BFloat16)
+    pairs = [ptx.multiply_pairs(pair, factor, cutlass.BFloat16) for pair in values]
+    if dtype is cutlass.BFloat16:
+        return pairs
+    floats = (ptx.unpack_pair(pair, cutlass.BFloat16) for pair in pairs)
+    return [ptx.pack_pair(low, high, dtype) for low, high in floats]
+
+
+def _e8m0_factor(exponent: Int32, dtype: Any) -> Int32:
+    """Returns an E8M0 scale as a pair in BF16, which has the range, or else in FP32."""
     bits = ptx.select(exponent == 255, Int32(0x7FC00000), cutlass.max(exponent << 23, 1 << 22))
     return ptx.prmt(bits, bits, 0x3232) if dtype is cutlass.BFloat16 else bits
 
 
-def _mxfp8(word: Int32, factor: Int32, e5m2: bool, dtype: Any) -> list[Int32]:
+def _fp8(word: Int32, factor: Int32, encoding: Encoding, dtype: Any) -> list[Int32]:
     """Decodes four elements, as the pairs (0, 1) and (2, 3)."""
     pairs = []
     for two in (word, word >> 16):
-        low, high = ptx.unpack_pair(fp8.pair_to_halves(two, e5m2), cutlass.Float16)
-        if dtype is cutlass.BFloat16:
+        low, high = ptx.unpack_pair(fp8.pair_to_halves(two, encoding.e5m2), cutlass.Float16)
+        if dtype is cutlass.BFloat16 and encoding.scale == "e8m0":
             exact = ptx.prmt(ptx.reinterpret(low, Int32), ptx.reinterpret(high, Int32), 0x7632)
             pairs.append(ptx.multiply_pairs(exact, factor, dtype))
         else:

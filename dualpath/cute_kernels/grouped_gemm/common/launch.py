@@ -1,5 +1,7 @@
 """What every grouped GEMM kernel needs of a call, and the launch. It imports the DSL lazily."""
 
+from typing import TYPE_CHECKING, Any
+
 import torch
 from torch import Tensor
 
@@ -8,28 +10,35 @@ from dualpath.cute_kernels.jit.cache import Build
 from dualpath.runtime.tracing import maximum, minimum
 from dualpath.specs.buffers import ceil_div, round_up
 from dualpath.specs.grouped_gemm import (
+    AnyCall,
     GemmCall,
     GemmOutputs,
+    QuantizedGradientCall,
     Storage,
     WeightGradientCall,
     has_work,
 )
 
+if TYPE_CHECKING:
+    from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
+
 _MAX_STRIDE = 1 << 34  # A TMA descriptor that clips a group takes strides below this many bytes.
 
-Call = GemmCall | WeightGradientCall
+Call = AnyCall
 
 
 def kind(call: Call) -> tuple[torch.dtype, Storage, str, bool]:
     """The first fields of a `Tiling`."""
     if isinstance(call, WeightGradientCall):
         return call.left.dtype, Storage(), "gradient", False
+    if isinstance(call, QuantizedGradientCall):
+        return call.dtype, call.storage, "gradient", call.storage.fp8_mma
     return call.dtype, call.storage, _order(call), call.scale_per_feature
 
 
 def operands(call: Call) -> dict[str, Tensor]:
     """Tokens and weights, by the caller's names, with the axis that should be contiguous last."""
-    if isinstance(call, WeightGradientCall):
+    if not isinstance(call, GemmCall):
         return {"left": call.left, "right": call.right}
     return {"a": call.a, "b": call.weights.mT if call.by_column else call.weights}
 
@@ -38,14 +47,15 @@ def operand_objections(call: Call) -> list[str]:
     if not all(x.numel() for x in call.operands):
         return []
     reasons = [why for operand in operands(call).items() for why in _layout_objections(*operand)]
-    features = call.operands[1].shape[1]
+    features = _extents(call)[2]
     if features % 8:
         reasons.append(f"the result has {features} columns; it needs a multiple of 8")
+    for name, scales in zip(operands(call), _scales(call), strict=True):
+        if scales is not None and scales.itemsize < 4 and scales.data_ptr() % 4:
+            reasons.append(f"{name}'s scales don't start on a 4-byte boundary")
     if isinstance(call, GemmCall):
         if call.storage.decoded and call.a.shape[1] % 8:
             reasons.append(f"a has {call.a.shape[1]} columns; it needs a multiple of 8")
-        if call.weight_scales is not None and call.weight_scales.data_ptr() % 4:
-            reasons.append("b's scales don't start on a 4-byte boundary")
         if call.out is not None and not call.out.is_contiguous():
             reasons.append("out isn't contiguous")
         elif call.out is not None and call.out.data_ptr() % 16:
@@ -71,7 +81,7 @@ def _layout_objections(name: str, tensor: Tensor) -> list[str]:
 def _byte_strides(tensor: Tensor) -> tuple[int, int]:
     """The row and group strides. torch allows any for an axis of size 1, so that gets 16."""
     shape, strides, size = tensor.shape, tensor.stride(), tensor.itemsize
-    row = strides[-2] * size if shape[-2] > 1 else 16
+    row = strides[-2] * size if len(shape) > 1 and shape[-2] > 1 else 16
     return row, strides[0] * size if len(shape) == 3 and shape[0] > 1 else 16
 
 
@@ -79,43 +89,87 @@ def _order(call: GemmCall) -> str:
     return "columns" if call.by_column else "rows"
 
 
+def _extents(call: Call) -> tuple[int, int, int, int]:
+    """The fields of a `Problem`."""
+    if isinstance(call, GemmCall):
+        return call.extents
+    if isinstance(call, QuantizedGradientCall):
+        return call.groups, call.rows, call.width, call.height
+    return call.offsets.shape[0], call.left.shape[0], call.right.shape[1], call.left.shape[1]
+
+
+def _scales(call: Call) -> tuple[Tensor | None, Tensor | None]:
+    if isinstance(call, GemmCall):
+        return call.a_scales, call.weight_scales
+    if isinstance(call, QuantizedGradientCall):
+        return call.left_scales, call.right_scales
+    return None, None
+
+
 def launch(
     chosen: Build, blocks: int, tile_features: int, cluster: int, call: Call, outputs: GemmOutputs
 ) -> None:
     """The GPU holds `blocks` at once. Each `cluster` of them shares tiles of `tile_features`."""
-    from dualpath.cute_kernels.grouped_gemm.common.arguments import (
-        Arguments,
-        Operand,
-        Problem,
-        array_of,
-    )
+    if has_work(call, outputs):
+        shape = blocks, tile_features, cluster
+        arguments, _scratch = arguments_of(chosen.config, *shape, call, outputs.out)
+        launcher.launch(chosen, call.device, arguments)
 
-    if not has_work(call, outputs):
-        return
-    config, (tokens, weights), out = chosen.config, operands(call).values(), outputs.out
-    (rows, columns), groups, features = tokens.shape, call.offsets.shape[0], out.shape[-1]
+
+def arguments_of(
+    config: Any, blocks: int, tile_features: int, cluster: int, call: Call, out: Tensor
+) -> tuple["Arguments", tuple[Tensor, ...]]:
+    """`launch`'s arguments for a call that has work, and the tensors to keep until the launch."""
+    from dualpath.cute_kernels.grouped_gemm.common import arguments as fields
+
+    (tokens, weights), storage = operands(call).values(), config.storage
+    groups, rows, features, columns = _extents(call)
     counter = reordered = tokens.new_empty((1,), dtype=torch.int32)
-    if config.storage.decoded:
+    if storage.decoded:
         reordered = tokens.new_empty((rows, round_up(columns, config.tile_k)))
     if config.order == "gradient":
         most_down = groups * ceil_div(columns, config.tokens)
     else:
         most_down = minimum(groups, rows) + rows // config.tokens
     most_tiles = most_down * ceil_div(features, tile_features)
-    forward = call if isinstance(call, GemmCall) else None
-    scale_axis = 1 if config.storage.scale_order == "strips" else 0
-    arguments = Arguments(
-        problem=Problem(groups=groups, rows=rows, features=features, columns=columns),
-        tokens=Operand(tokens.data_ptr(), *_byte_strides(tokens)),
-        weights=Operand(weights.data_ptr(), *_byte_strides(weights)),
-        offsets=array_of(call.offsets, 0),
-        token_scales=array_of(forward.a_scales if forward else None, 1),
-        weight_scales=array_of(forward.weight_scales if forward else None, scale_axis),
-        amax=array_of(forward.amax if forward else None, 0),
-        scale_lines=forward.scale_lines if forward else 0,
+    token_scales, weight_scales = (
+        fields.array_of(scales, int(encoding is not None and encoding.scale_order == "strips"))
+        for scales, encoding in zip(_scales(call), (storage.a, storage.b), strict=True)
+    )
+    counts = call.group_sizes if isinstance(call, QuantizedGradientCall) else call.offsets
+    arguments = fields.Arguments(
+        problem=fields.Problem(groups=groups, rows=rows, features=features, columns=columns),
+        tokens=fields.Operand(tokens.data_ptr(), *_byte_strides(tokens)),
+        weights=fields.Operand(weights.data_ptr(), *_byte_strides(weights)),
+        offsets=fields.array_of(counts, 0),
+        token_scales=token_scales,
+        weight_scales=weight_scales,
+        amax=fields.Array(0, 0),
+        scale_lines=0,
         out=out.data_ptr(),
         counter=counter.data_ptr(),
         reordered=reordered.data_ptr(),
         blocks=maximum(1, minimum(most_tiles, blocks // cluster)) * cluster,
     )
-    launcher.launch(chosen, call.device, arguments)
+    if isinstance(call, QuantizedGradientCall):
+        arguments = arguments._replace(
+            amax=fields.array_of(call.right_amax, 0),
+            token_amax=fields.array_of(call.left_amax, 0),
+            scale_grid=fields.Grid(0, 0, call.capacity),
+        )
+    elif isinstance(call, GemmCall):
+        arguments = arguments._replace(
+            amax=fields.array_of(call.amax, 0),
+            scale_lines=call.scale_lines,
+            bias=fields.table_of(call.bias),
+            amax_runs=fields.runs_of(call.amax, features),
+            token_amax=fields.array_of(call.a_amax, 0),
+        )
+        if storage.a is not None:
+            arguments = arguments._replace(scale_grid=fields.Grid(*call.scale_grid[1:]))
+    return arguments, (counter, reordered)
+
+
+def block_scaled_objections(call: Call) -> list[str]:
+    """The rule of kernels that decode at most the weights."""
+    return ["it takes no MXFP8 or NVFP4 in a"] if kind(call)[1].block_scaled else []

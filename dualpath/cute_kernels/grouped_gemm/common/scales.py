@@ -19,6 +19,49 @@ def _line(args: Arguments, tile: WorkTile, feature: Int32) -> Int32:
     return tile.group * args.scale_lines + feature
 
 
+def copy_decoded_scales(
+    args: Arguments,
+    storage: Storage,
+    tile: WorkTile,
+    column: Int32,
+    shape: tuple[int, int],
+    target: Int32,
+) -> None:
+    """Copies the scales of weights that are decoded, in any format, as `copy_byte_scales` does."""
+    copy = _copy_float_scales if storage.weights.scale == "fp32" else copy_byte_scales
+    copy(args, storage, tile, column, shape, target)
+
+
+@cute.jit
+def _copy_float_scales(
+    args: Arguments,
+    storage: cutlass.Constexpr,
+    tile: WorkTile,
+    column: Int32,
+    shape: cutlass.Constexpr,
+    target: Int32,
+) -> None:
+    (features, words), lane = shape, cute.arch.lane_idx()
+    block = divide(column, storage.weights.block) + lane % words
+    exists = block * storage.weights.block < args.problem.columns
+    for i in cutlass.range(features * words // 32, unroll=2):
+        feature = tile.feature + i * (32 // words) + lane // words
+        wanted = ptx.select(exists & (feature < args.problem.features), Int32(4), 0)
+        address = _float_scale(args, storage, tile, feature, block)
+        ptx.cp_async_word(target + 4 * lane + 128 * i, address, wanted)
+
+
+def _float_scale(
+    args: Arguments, storage: Storage, tile: WorkTile, feature: Int32, block: Int32
+) -> Int64:
+    """Returns the address of a BlockFP8 scale of the weights."""
+    line, scales = _line(args, tile, feature), args.weight_scales
+    if storage.weights.columnwise:
+        block += tile.group * args.scale_grid.blocks_apart
+    major, minor = (line >> 7, block) if storage.scale_order == "squares" else (block, line)
+    return scales.address + Int64(major) * scales.stride + Int64(minor) * 4
+
+
 @cute.jit
 def copy_byte_scales(
     args: Arguments,
@@ -28,7 +71,7 @@ def copy_byte_scales(
     shape: cutlass.Constexpr,
     target: Int32,
 ) -> None:
-    """Copies MXFP8 or NVFP4 scales, starting from the word that covers `column`.
+    """Copies scales of one byte each, starting from the word that covers `column`.
 
     `shape` is (features, words), and `features` is a power of two from 32 to 128.
     """
@@ -82,11 +125,9 @@ def copy_feature_scales(
     args: Arguments, storage: Storage, tile: WorkTile, step: Int32, features: int, target: Int32
 ) -> None:
     """Copies one BlockFP8 scale for each of `features`."""
-    lane, scales = cute.arch.lane_idx(), args.weight_scales
+    lane = cute.arch.lane_idx()
     for first in range(0, features, 32):
         feature = tile.feature + first + lane
-        line = _line(args, tile, feature)
-        major, minor = (line >> 7, step) if storage.scale_order == "squares" else (step, line)
-        address = scales.address + Int64(major) * scales.stride + Int64(minor) * 4
+        address = _float_scale(args, storage, tile, feature, step)
         wanted = ptx.select(feature < args.problem.features, Int32(4), 0)
         ptx.cp_async_word(target + 4 * (lane + first), address, wanted)

@@ -65,6 +65,9 @@ class TileScheduler:
     features: int
     gradient: bool
 
+    def first_cursor(self) -> Cursor:
+        return Cursor.before_first()
+
     @cute.jit
     def locate(self, cursor: Cursor, index: Int32) -> tuple[WorkTile, Cursor]:
         last, lane = self.args.problem.groups - 1, cute.arch.lane_idx()

@@ -2,6 +2,7 @@
 
 from dualpath.cute_kernels.grouped_gemm.common.launch import (
     Call,
+    block_scaled_objections,
     kind,
     launch,
     operand_objections,
@@ -19,9 +20,9 @@ MODULE = "dualpath.cute_kernels.grouped_gemm.sm80.kernel"
 
 
 def objections(arch: Architecture, call: Call) -> list[str]:
-    if reasons := warp_mma_objections(arch):
+    if reasons := warp_mma_objections(arch) or block_scaled_objections(call):
         return reasons
-    if isinstance(call, GemmCall) and call.storage.fp8_mma and not arch.converts_fp8:
+    if kind(call)[1].fp8_mma and not arch.converts_fp8:
         return [f"FP8 needs sm_89 or later, not {arch.name}"]
     return (
         operand_objections(call)

@@ -159,7 +159,9 @@ class Stages:
                     share = tile._replace(feature=tile.feature + 32 * warp)
                     words = config.scale_words
                     column, place = step * config.tile_k, target + 32 * warp * 4 * words
-                    scales.copy_byte_scales(args, config.storage, share, column, (32, words), place)
+                    scales.copy_decoded_scales(
+                        args, config.storage, share, column, (32, words), place
+                    )
             elif warp == 0:
                 scales.copy_token_scales(args, tile, step, config.tokens, target)
             elif warp == 1:

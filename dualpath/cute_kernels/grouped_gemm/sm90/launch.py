@@ -1,6 +1,12 @@
 """Which calls the Hopper grouped GEMM takes, and with what tiles. It imports the DSL lazily."""
 
-from dualpath.cute_kernels.grouped_gemm.common.launch import Call, kind, launch, operand_objections
+from dualpath.cute_kernels.grouped_gemm.common.launch import (
+    Call,
+    block_scaled_objections,
+    kind,
+    launch,
+    operand_objections,
+)
 from dualpath.cute_kernels.grouped_gemm.sm90 import config as configs
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.support import build_objections, hopper_objections
@@ -17,6 +23,7 @@ _MIDDLING_ROWS = 96  # Up to this many rows in an average group take the middle 
 def objections(arch: Architecture, call: Call) -> list[str]:
     return (
         hopper_objections(arch)
+        or block_scaled_objections(call)
         or operand_objections(call)
         or build_objections(lambda: build(arch, call))
     )

@@ -6,7 +6,7 @@ from cutlass import Boolean, Int16, Int32, cute
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide_up
 from dualpath.cute_kernels.grouped_gemm.common import scales
-from dualpath.cute_kernels.grouped_gemm.common.scheduler import Cursor, WorkTile, claim_if
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, claim_if
 from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, token_box, weight_box
 from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, PANEL_BYTES
 
@@ -19,7 +19,7 @@ _CLAIM_AHEAD_STEPS = 2
 def schedule_tiles(block: Block) -> None:
     config, args, scheduler = block.config, block.args, block.scheduler()
     # The first tile needs no claim, so it doesn't wait for the setup kernel.
-    index, cursor = cute.arch.block_idx()[0] // config.cluster, Cursor.before_first()
+    index, cursor = cute.arch.block_idx()[0] // config.cluster, scheduler.first_cursor()
     tile_count, running = Int32(0), Boolean(True)
     while running:
         tile, cursor = scheduler.locate(cursor, index)
@@ -102,7 +102,7 @@ def load_scales(block: Block, tile: WorkTile, step: Int32, count: Int32) -> None
     target = block.scales.address(pipeline.stage(count))
     if config.storage.decoded:
         shape = FEATURES, config.scale_words
-        scales.copy_byte_scales(args, config.storage, tile, step * config.tile_k, shape, target)
+        scales.copy_decoded_scales(args, config.storage, tile, step * config.tile_k, shape, target)
     else:
         scales.copy_token_scales(args, tile, step, config.tokens, target)
         features = FEATURES if config.scale_per_feature else 32
