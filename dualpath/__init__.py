@@ -24,6 +24,7 @@ from dualpath.ops.rotary.api import append_kv, rotary
 from dualpath.runtime.settings import cross_check, force
 
 # isort: split
+from dualpath import distributed as distributed
 from dualpath.ops import legacy as _legacy  # noqa: F401
 
 __version__ = "0.1.0"

@@ -158,7 +158,7 @@ def _run_call(op: Op[Args, Call, Outputs], args: Args, call: Call) -> Outputs:
     forced, on_fallback, checking = settings.forced_path(), settings.on_fallback(), False
     if settings.cross_checking():
         tracing.stop()
-        checking = not _skips_check(call)
+        checking = not skips_check(call)
     if checking:
         op.checks.values(call)
     rejected: Rejections = {}
@@ -258,7 +258,7 @@ def _report_fallback(op: AnyOp, kernel: Kernel, rejected: Rejections, on_fallbac
     )
 
 
-def _skips_check(call: OnDevice) -> bool:
+def skips_check(call: OnDevice) -> bool:
     capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     if capturing:
         _warn_once("dualpath skips its debug checks while a CUDA graph is captured", UserWarning)

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import re
@@ -13,6 +14,7 @@ from dualpath.cute_kernels.jit.support import FAMILIES, WARP_MMA_FAMILIES
 from dualpath.runtime import architectures, registry
 from dualpath.verify import first_use
 from tests.support import ALLOCATORS, DEVICE, HAS_GPU, forget_plans, replace_kernels
+from tests.support.ranks import Ranks
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -147,6 +149,16 @@ def gigabytes(tmp_path_factory):
         yield
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """Each rank opens a context on the one GPU, so there workers take turns."""
+    turn = FileLock(tmp_path_factory.getbasetemp().parent / "ranks.lock")
+    with turn if HAS_GPU else contextlib.nullcontext():
+        started = Ranks(tmp_path_factory.mktemp("ranks"))
+        yield started
+        started.stop()
 
 
 def _forced(name):

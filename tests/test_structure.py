@@ -30,7 +30,7 @@ def imported_by(source):
 
 @pytest.mark.parametrize("path", [*PATHS, "specs"])
 def test_a_call_flows_one_way(path):
-    above = {"ops", "dispatch", "verify", "cli", "integrations", *PATHS} - {path}
+    above = {"ops", "dispatch", "verify", "cli", "integrations", "distributed", *PATHS} - {path}
     for source in (PACKAGE / path).rglob("*.py"):
         assert not {name[0] for name in imported_by(source)} & above, source
 

@@ -63,7 +63,7 @@ def _eager(op: AnyOp, args: Any) -> Any:
             resolved = args._replace(**{name: x.resolve_neg() for name, x in negated.items()})
             return op.copy_to_buffers(call(op, resolved), negated)
         return _through_torch(op, args)
-    args = tracing.resume_from(_prepared(op, args), _eager)
+    args = tracing.resume_from(prepared(op, args), _eager)
     inputs = autograd.inputs_needing_gradients(op, args)
     if not inputs:
         return dispatch.run(op, args)
@@ -79,19 +79,20 @@ def _needs_torch(tensor: Tensor) -> bool:
 def _through_torch(op: AnyOp, args: Any) -> Any:
     if not _is_compiling():
         flops.inform_counters()
-    if any(_is_distributed(tensor) for tensor in records.tensors(args).values()):
+    if any(is_distributed(tensor) for tensor in records.tensors(args).values()):
         from dualpath.runtime import sharding
 
         return sharding.run(op, args, call)
-    return library.call(op, _prepared(op, args), settings.current_overrides())
+    return library.call(op, prepared(op, args), settings.current_overrides())
 
 
-def _is_distributed(tensor: Tensor) -> bool:
+def is_distributed(tensor: Tensor) -> bool:
     """Importing DTensor takes long, so this looks only at the tensor."""
     return hasattr(tensor, "device_mesh") and hasattr(tensor, "placements")
 
 
-def _prepared(op: AnyOp, args: Any) -> Any:
+def prepared(op: AnyOp, args: Any) -> Any:
+    """The arguments after autocast and validation."""
     return op.prepare(op.validate(_autocast(op, args) if torch_private.any_autocast() else args))
 
 

@@ -43,6 +43,11 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def process_group(name: Any) -> Any:
+    """A torch op can't take a group, so it takes the group's name, as torch's collectives do."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
 def lower_storage_offsets() -> None:
     """Inductor reads a view's symbolic offset as 0, so an op would write to the wrong place.
 

@@ -18,7 +18,11 @@ INTEGRATIONS = (
     *("flash_attn_3", "flash_attn_4", "flash_attn_alias", "torch_attention", "transformers"),
     *("flash_mla", "vllm"),
 )
-MODULES = ("dualpath", *(f"dualpath.integrations.{name}" for name in INTEGRATIONS))
+MODULES = (
+    "dualpath",
+    "dualpath.distributed",
+    *(f"dualpath.integrations.{name}" for name in INTEGRATIONS),
+)
 
 
 def parameters(function):
