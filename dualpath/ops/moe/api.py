@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import Unpack
 
+from dualpath.cute_kernels.grouped_gemm.moe.sm90 import launch as sm90
 from dualpath.formats import QuantizedTensor
 from dualpath.ops import cut_gradient, kernels
 from dualpath.ops.grouped_gemm.arguments import stacked_shape
@@ -21,8 +22,9 @@ from dualpath.ops.quantize.api import dequantize
 from dualpath.ops.quantize.arguments import GatedParameters
 from dualpath.reference import moe as reference
 from dualpath.runtime import frontend, library, records
+from dualpath.runtime.architectures import HOPPER
 from dualpath.runtime.autograd import no_second_derivative
-from dualpath.runtime.registry import Checks, Gradient, Op
+from dualpath.runtime.registry import Checks, Evidence, Gradient, Kernel, Op
 from dualpath.specs.moe import MoeBackwardCall, MoeCall, MoeGradients, MoeOutputs, Projection
 
 _DIFFERENTIABLE = ("x", "up", "down", "expert_weights", "up_bias", "down_bias")
@@ -143,6 +145,11 @@ def _backward_flops(call: MoeBackwardCall) -> int:
     return _flops(call.forward) * (1 + wanted.ddown + 2 * wanted.dx + 2 * wanted.dup)
 
 
+def _on_hopper(name: str) -> Kernel:
+    evidence = {HOPPER: Evidence.EMULATED}
+    return kernels.cute(f"{name}_sm90", sm90, evidence, workloads=made_up.WORKLOADS)
+
+
 FORWARD = library.register(
     Op[MoeArguments, MoeCall, MoeOutputs](
         moe,
@@ -151,7 +158,10 @@ FORWARD = library.register(
         validate=validate.forward,
         lower=lower,
         allocate=_allocate,
-        kernels=(kernels.reference("moe", reference.run),),
+        kernels=(
+            _on_hopper("moe"),
+            kernels.reference("moe", reference.run),
+        ),
         writes="out",
         gradient=Gradient(
             _DIFFERENTIABLE, _differentiate, {"preactivation": "keeps_preactivation"}
@@ -177,7 +187,10 @@ BACKWARD = library.register(
         validate=validate.backward,
         lower=lower_backward,
         allocate=_allocate_gradients,
-        kernels=(kernels.reference("moe_backward", reference.run_backward),),
+        kernels=(
+            _on_hopper("moe_backward"),
+            kernels.reference("moe_backward", reference.run_backward),
+        ),
         gradient=Gradient(
             ("dout", "preactivation", *(f"forward.{name}" for name in _DIFFERENTIABLE)),
             no_second_derivative("moe"),

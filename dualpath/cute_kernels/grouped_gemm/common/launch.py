@@ -46,7 +46,7 @@ def operands(call: Call) -> dict[str, Tensor]:
 def operand_objections(call: Call) -> list[str]:
     if not all(x.numel() for x in call.operands):
         return []
-    reasons = [why for operand in operands(call).items() for why in _layout_objections(*operand)]
+    reasons = [why for operand in operands(call).items() for why in layout_objections(*operand)]
     features = _extents(call)[2]
     if features % 8:
         reasons.append(f"the result has {features} columns; it needs a multiple of 8")
@@ -63,7 +63,7 @@ def operand_objections(call: Call) -> list[str]:
     return reasons
 
 
-def _layout_objections(name: str, tensor: Tensor) -> list[str]:
+def layout_objections(name: str, tensor: Tensor) -> list[str]:
     reasons = []
     if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
         needed = "one of its last two axes" if tensor.ndim == 3 else "its last axis"

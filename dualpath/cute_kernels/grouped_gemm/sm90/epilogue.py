@@ -77,16 +77,15 @@ class Epilogue:
             words[i - box.rows // 4] = words[i]
 
     def _write_box(self, staging: Int32, words: list[Int32]) -> None:
-        write_transposed(staging, self.warp, words)
+        write_transposed(staging, self.warp, cute.arch.lane_idx(), words)
 
     def _place(self, byte: Int32, row: Int32, rows_left: Int32) -> Place:
         return out_box(self.block.config).clipped(byte, row, rows_left)
 
 
-def write_transposed(panel: Int32, warp: Int32, words: list[Int32]) -> None:
+def write_transposed(panel: Int32, warp: Int32, lane: Int32, words: list[Int32]) -> None:
     """Writes a warp's rounded pairs to a panel that has a row for each token."""
-    lane = cute.arch.lane_idx()
-    chunk = (2 * warp + lane // 8 % 2) ^ (lane % 8)
-    address = panel + (lane // 16 * 8 + lane % 8) * PANEL_BYTES + 16 * chunk
+    chunk = (2 * warp + (lane >> 3 & 1)) ^ (lane & 7)
+    address = panel + ((lane >> 4) * 8 + (lane & 7)) * PANEL_BYTES + 16 * chunk
     for token in range(0, 4 * len(words), 16):
         ptx.stmatrix_trans(address + token * PANEL_BYTES, words[token // 4 : token // 4 + 4])

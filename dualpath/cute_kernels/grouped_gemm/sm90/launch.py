@@ -17,7 +17,7 @@ from dualpath.specs.grouped_gemm import GemmCall, GemmOutputs
 
 MODULE = "dualpath.cute_kernels.grouped_gemm.sm90.kernel"
 
-_MIDDLING_ROWS = 96  # Up to this many rows in an average group take the middle tile height.
+MIDDLING_ROWS = 96  # Up to this many rows in an average group take the middle tile height.
 
 
 def objections(arch: Architecture, call: Call) -> list[str]:
@@ -35,7 +35,7 @@ def build(arch: Architecture, call: Call) -> Build:
         return _build(call, tall)
     groups, rows, _, _ = call.extents
     return _build(
-        call, low if call.narrow else middling if rows <= _MIDDLING_ROWS * groups else tall
+        call, low if call.narrow else middling if rows <= MIDDLING_ROWS * groups else tall
     )
 
 

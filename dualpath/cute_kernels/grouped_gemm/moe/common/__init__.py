@@ -1,0 +1,1 @@
+"""What the expert layer's kernels share."""

@@ -1,0 +1,111 @@
+"""Sorts the choices by expert: a stable counting sort in two kernels."""
+
+import operator
+from typing import Any
+
+import cutlass
+from cutlass import Int32, Int64, cute
+
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.integers import divide, divide_up
+from dualpath.cute_kernels.common.lanes import block_scan
+from dualpath.cute_kernels.grouped_gemm.moe.common import tables
+from dualpath.cute_kernels.grouped_gemm.moe.common.arguments import Routing
+from dualpath.cute_kernels.grouped_gemm.moe.common.config import MOST_EXPERTS
+
+_THREADS = 256
+_LOADS_AHEAD = 8
+
+
+@cute.jit
+def route(routing: Routing, stream: Any) -> None:
+    moe_count(routing).launch(grid=[routing.chunks, 1, 1], block=[32, 1, 1], stream=stream)
+    moe_place(routing).launch(grid=[routing.chunks, 1, 1], block=[_THREADS, 1, 1], stream=stream)
+
+
+def word(array: Int64, index: Int32) -> Int64:
+    return array + 4 * Int64(index)
+
+
+def token_and_rank(routing: Routing, choice: Int32) -> tuple[Int32, Int32]:
+    token = divide(choice, routing.top_k)
+    return token, choice - token * routing.top_k
+
+
+def expert_of(routing: Routing, choice: Int32, end: Int32) -> Int32:
+    """Returns the number of experts for a choice of none, or one from `end` on."""
+    token, rank = token_and_rank(routing, choice)
+    return tables.load_index(choice < end, routing.ids, token, rank, routing.experts)
+
+
+def _own_chunk(routing: Routing) -> tuple[Int32, Int32]:
+    size = divide_up(routing.choices, routing.chunks)
+    start = cute.arch.block_idx()[0] * size
+    return start, cutlass.min(start + size, routing.choices)
+
+
+@cute.kernel
+def moe_count(routing: Routing) -> None:
+    """One warp ranks each choice among its chunk's choices of the same expert."""
+    # The counter after the last expert's takes the choices of none.
+    counters = cutlass.memory.SmemAllocator().allocate_tensor(Int32, MOST_EXPERTS + 1)
+    lane, (start, end) = cute.arch.lane_idx(), _own_chunk(routing)
+    for expert in cutlass.range(lane, routing.experts + 1, 32):
+        counters[expert] = 0
+    cute.arch.sync_warp()
+    for first in cutlass.range(start, end, 32 * _LOADS_AHEAD, unroll=1):
+        choices = [first + 32 * i + lane for i in range(_LOADS_AHEAD)]
+        experts = [expert_of(routing, choice, end) for choice in choices]
+        for i in cutlass.range_constexpr(_LOADS_AHEAD):
+            rank = _next_rank(counters, experts[i])
+            ptx.store_if(choices[i] < end, word(routing.row_of_choice, choices[i]), 4, [rank])
+    counts = word(routing.counts, cute.arch.block_idx()[0] * routing.experts)
+    for expert in cutlass.range(lane, routing.experts, 32):
+        ptx.store_if(True, word(counts, expert), 4, [counters[expert]])
+
+
+@cute.jit
+def _next_rank(counters: cute.Tensor, expert: Int32) -> Int32:
+    peers = ptx.asm(Int32, "match.any.sync.b32 $0, $1, 0xffffffff;", expert, volatile=True)
+    earlier = Int32(cute.arch.popc(peers & ~ptx.bits_from(cute.arch.lane_idx())))
+    before = counters[expert]
+    cute.arch.sync_warp()
+    if earlier == 0:
+        counters[expert] = before + Int32(cute.arch.popc(peers))
+    cute.arch.sync_warp()
+    return before + earlier
+
+
+@cute.kernel
+def moe_place(routing: Routing) -> None:
+    """Finds the first row of each expert's choices in this chunk, and adds it to their ranks."""
+    shared = cutlass.memory.SmemAllocator()
+    firsts = shared.allocate_tensor(Int32, MOST_EXPERTS + _THREADS)
+    warp_totals = shared.allocate_tensor(Int32, _THREADS // 32)
+    thread, chunk, rows = cute.arch.thread_idx()[0], cute.arch.block_idx()[0], Int32(0)
+    for first in cutlass.range(0, routing.experts + 1, _THREADS, unroll=1):
+        expert, before, total = first + thread, Int32(0), Int32(0)
+        exists = expert < routing.experts
+        for other in cutlass.range(routing.chunks, unroll=_LOADS_AHEAD):
+            (count,) = ptx.load_if(
+                exists, word(routing.counts, other * routing.experts + expert), 4
+            )
+            before += ptx.select(other < chunk, count, 0)
+            total += count
+        scan = block_scan(total, rows, operator.add, warp_totals)
+        firsts[expert], rows = scan.exclusive + before, scan.total
+        ptx.store_if(exists & (chunk == 0), word(routing.offsets, expert), 4, [scan.inclusive])
+    cute.arch.sync_threads()
+    start, end = _own_chunk(routing)
+    for choice in cutlass.range(start + thread, end, _THREADS, unroll=1):
+        _place(routing, firsts, choice, end)
+
+
+def _place(routing: Routing, firsts: cute.Tensor, choice: Int32, end: Int32) -> None:
+    expert, (token, rank) = expert_of(routing, choice, end), token_and_rank(routing, choice)
+    weight = ptx.reinterpret(tables.load_float(choice < end, routing.weights, token, rank), Int32)
+    (in_chunk,) = ptx.load_cached(word(routing.row_of_choice, choice), 4)
+    row, is_real = firsts[expert] + in_chunk, expert < routing.experts
+    ptx.store_if(True, word(routing.row_of_choice, choice), 4, [ptx.select(is_real, row, -1)])
+    ptx.store_if(is_real, word(routing.token_of_row, row), 4, [token])
+    ptx.store_if(is_real, word(routing.weight_of_row, row), 4, [weight])

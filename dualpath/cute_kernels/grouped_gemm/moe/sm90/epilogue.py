@@ -1,0 +1,190 @@
+"""Applies the activation, or its gradient, to a tile's rounded results during the next tile.
+
+A consumer warpgroup transposes its results into shared memory. After issuing each step's MMAs, it
+takes a few rows from there, a vector to a thread, and writes whole lines of global memory.
+"""
+
+from dataclasses import dataclass
+from operator import add
+from typing import ClassVar
+
+import cutlass
+import torch
+from cutlass import Float32, Int32, Int64, cute
+
+from dualpath.cute_kernels.common import elements, lanes, ptx
+from dualpath.cute_kernels.common.control import when
+from dualpath.cute_kernels.common.integers import divide, divide_up
+from dualpath.cute_kernels.common.panels import PANEL, chunk_offset
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
+from dualpath.cute_kernels.grouped_gemm.moe.common.config import VECTOR
+from dualpath.cute_kernels.grouped_gemm.moe.common.routing import word
+from dualpath.cute_kernels.grouped_gemm.moe.sm90.block import GateBlock
+from dualpath.cute_kernels.grouped_gemm.moe.sm90.config import STRIPS
+from dualpath.cute_kernels.grouped_gemm.sm90.epilogue import write_transposed
+
+_THREADS = 128
+# These are the next row of the layer, its place in the tile, and the warpgroup's hidden features.
+_ROW, _ROWS_LEFT, _TOKEN, _FEATURE = range(4)
+
+
+def _cleared(size: int) -> cute.Tensor:
+    words = cute.make_rmem_tensor(max(size, 1), Int32)
+    words.fill(0)
+    return words
+
+
+@dataclass(frozen=True)
+class _RowEpilogue:
+    ROW_THREADS: ClassVar[int]
+    LOADED_WORDS: ClassVar[int] = 0
+
+    block: GateBlock
+    index: Int32  # The warpgroup's index.
+    warp: Int32
+    state: cute.Tensor
+    held: cute.Tensor  # These are the pairs that shared memory has no room for yet.
+    loaded: cute.Tensor  # These come from global memory, a step before they are used.
+
+    @classmethod
+    def create(cls, block: GateBlock, index: Int32, warp: Int32) -> "_RowEpilogue":
+        held = STRIPS * (block.config.tokens - block.config.staged_tokens) // 4
+        return cls(block, index, warp, _cleared(4), _cleared(held), _cleared(cls.LOADED_WORDS))
+
+    def hold(self, tile: WorkTile, m_tiles: list[list[Int32]]) -> None:
+        """Takes a tile's rounded results. The previous tile must have been stored."""
+        config, state = self.block.config, self.state
+        state[_ROW], state[_ROWS_LEFT], state[_TOKEN] = tile.row, tile.rows, Int32(0)
+        state[_FEATURE] = self.block.first_hidden(tile, self.index)
+        self._load_ahead()
+        staged, each = config.staged_tokens // 4, (config.tokens - config.staged_tokens) // 4
+        self._stage([pairs[:staged] for pairs in m_tiles])
+        for m_tile, pairs in enumerate(m_tiles):
+            for i in range(each):
+                self.held[m_tile * each + i] = pairs[staged + i] if staged + i < len(pairs) else 0
+
+    @cute.jit
+    def store_all_but(self, steps: Int32) -> None:
+        while self.state[_ROWS_LEFT] > steps * self._step_rows:
+            self._step()
+
+    def store_one(self) -> None:
+        when(self.state[_ROWS_LEFT] > 0, self._step)
+
+    def finish(self) -> None:
+        self.store_all_but(Int32(0))
+
+    @property
+    def _step_rows(self) -> int:
+        return _THREADS // self.ROW_THREADS
+
+    def _stage(self, m_tiles: list[list[Int32]]) -> None:
+        self._sync()
+        lane = ptx.lane_idx_volatile()
+        for m_tile, pairs in enumerate(m_tiles):
+            write_transposed(self._panel(m_tile), self.warp, lane, pairs)
+        self._sync()
+
+    def _stage_held(self) -> None:
+        each = cute.size(self.held) // STRIPS
+        self._stage([[self.held[m * each + i] for i in range(each)] for m in range(STRIPS)])
+
+    def _sync(self) -> None:
+        cute.arch.barrier(barrier_id=1 + self.index, number_of_threads=_THREADS)
+
+    def _panel(self, m_tile: Int32 | int) -> Int32:
+        staging = self.block.staging
+        return staging.address(self.index) + m_tile * (staging.bytes // STRIPS)
+
+    def _step(self) -> None:
+        config, state = self.block.config, self.state
+        self._store_rows()
+        state[_ROW] += self._step_rows
+        state[_ROWS_LEFT] -= self._step_rows
+        state[_TOKEN] += self._step_rows
+        self._load_ahead()
+        if config.staged_tokens < config.tokens:
+            when(state[_TOKEN] == config.staged_tokens, self._stage_held)
+
+    def _own_vector(self) -> tuple[Int32, Int32]:
+        """Returns this thread's row among a step's, and its hidden feature in the warpgroup's."""
+        thread = 32 * self.warp + ptx.lane_idx_volatile()
+        return divide(thread, self.ROW_THREADS), VECTOR * (thread & self.ROW_THREADS - 1)
+
+    def _locate(self, lower: Int32, right: Int32) -> tuple[Int32, Int32, cutlass.Boolean]:
+        """Returns the row of the layer, the hidden feature, and whether both exist."""
+        state, feature = self.state, self.state[_FEATURE] + right
+        exists = (lower < state[_ROWS_LEFT]) & (feature < self.block.hidden.inner)
+        return state[_ROW] + lower, feature, exists
+
+    def _read(self, lower: Int32, column: Int32) -> list[Int32]:
+        """Reads a vector of results. The two M tiles' features count as lying side by side."""
+        token = (self.state[_TOKEN] & self.block.config.staged_tokens - 1) + lower
+        offset = chunk_offset(token, divide(column & PANEL - 1, VECTOR))
+        return ptx.load_shared(self._panel(divide(column, PANEL)) + offset, 16)
+
+    def _in_hidden(self, row: Int32, feature: Int32) -> Int64:
+        hidden = self.block.hidden
+        return hidden.hidden + 2 * elements.matrix_offset(row, feature, hidden.inner)
+
+    def _in_preactivation(self, row: Int32, feature: Int32) -> list[Int64]:
+        """Returns the byte offsets of a vector's operands."""
+        inner = self.block.hidden.inner
+        columns = self.block.gate.operand_columns(feature, inner)
+        return [2 * elements.matrix_offset(row, column, 2 * inner) for column in columns]
+
+    def _store_rows(self) -> None:
+        raise NotImplementedError
+
+    def _load_ahead(self) -> None:
+        """Starts the loads that the next step needs."""
+
+
+class ForwardEpilogue(_RowEpilogue):
+    ROW_THREADS = PANEL // VECTOR
+
+    def _store_rows(self) -> None:
+        block, (lower, right) = self.block, self._own_vector()
+        columns = right, right + PANEL
+        if not block.config.strips_are_operands:
+            columns = block.gate.operand_columns(right, PANEL)
+        operands = [self._read(lower, column) for column in columns]
+        row, feature, exists = self._locate(lower, right)
+        kept = block.hidden.preactivation
+        for offset, words in zip(self._in_preactivation(row, feature), operands, strict=True):
+            ptx.store_if(exists & (kept != 0), kept + offset, 16, words)
+        ptx.store_if(exists, self._in_hidden(row, feature), 16, block.gate.forward(*operands))
+
+
+class BackwardEpilogue(_RowEpilogue):
+    ROW_THREADS = STRIPS * PANEL // VECTOR
+    LOADED_WORDS = 9  # These are two vectors of the preactivation, and the routing weight.
+
+    def _load_ahead(self) -> None:
+        block, (row, feature, exists) = self.block, self._locate(*self._own_vector())
+        offsets, kept = self._in_preactivation(row, feature), block.hidden.preactivation
+        words = [x for offset in offsets for x in ptx.load_if(exists, kept + offset, 16)]
+        words += ptx.load_if(exists, word(block.routing.weight_of_row, row), 4)
+        for i, value in enumerate(words):
+            self.loaded[i] = value
+
+    def _store_rows(self) -> None:
+        block, hidden, (lower, right) = self.block, self.block.hidden, self._own_vector()
+        *operands, weight = (self.loaded[i] for i in range(self.LOADED_WORDS))
+        found = block.gate.backward(
+            operands[:4], operands[4:], self._read(lower, right), ptx.reinterpret(weight, Float32)
+        )
+        row, feature, exists = self._locate(lower, right)
+        offsets = self._in_preactivation(row, feature)
+        for offset, words in zip(offsets, found.dpreactivation, strict=True):
+            ptx.store_if(exists, hidden.dpreactivation + offset, 16, words)
+        weighted = exists & (hidden.hidden != 0)
+        ptx.store_if(weighted, self._in_hidden(row, feature), 16, found.weighted_hidden)
+
+        dot = lanes.reduce(
+            ptx.select(exists, found.dot, 0), add, lanes.neighbours(self.ROW_THREADS)
+        )
+        width = block.config.dot_features
+        part = elements.matrix_offset(row, divide(feature, width), divide_up(hidden.inner, width))
+        words = elements.narrow([dot], torch.float32)
+        ptx.store_if(exists & (right == 0), hidden.dots + 4 * part, 4, words)
