@@ -1,5 +1,6 @@
 """Low-precision transformer ops, each with a Triton and a CuTe DSL kernel behind one dispatcher."""
 
+from dualpath import nn as nn
 from dualpath.dispatch import explain
 from dualpath.errors import CrossCheckError, FallbackWarning, UnsupportedError
 from dualpath.formats import MXFP4, MXFP8, NVFP4, BlockFP8, QuantizedTensor
@@ -7,6 +8,7 @@ from dualpath.ops.attention.api import attention, varlen_attention
 from dualpath.ops.attention.backward import varlen_attention_backward
 from dualpath.ops.grouped_gemm.api import grouped_gemm
 from dualpath.ops.latent_attention.api import latent_attention
+from dualpath.ops.linear.api import linear
 from dualpath.ops.merge.api import merge_attention
 from dualpath.ops.moe.api import moe
 from dualpath.ops.quantize.api import (
@@ -52,6 +54,7 @@ __all__ = [
     "gated_activation_backward",
     "grouped_gemm",
     "latent_attention",
+    "linear",
     "merge_attention",
     "moe",
     "quantize",

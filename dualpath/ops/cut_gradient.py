@@ -19,10 +19,9 @@ from dualpath.runtime import torch_private
 def _refuse(gradient: Tensor) -> Tensor:
     """As an op, it raises when a compiled backward pass runs, and not while that is traced."""
     raise UnsupportedError(
-        "grouped_gemm has no gradient for a quantized operand, and this one was made from a tensor "
-        "that requires one. Training in low precision will take grouped_gemm's recipe= argument, "
-        "which this version lacks. To train, pass the tensor itself or its fake_quantize. To keep "
-        "it frozen, quantize it under torch.no_grad() or after .detach()."
+        "a quantized operand has no gradient, and this one was made from a tensor that requires "
+        "one. To train in low precision, pass the tensor itself, with the recipe= argument. To "
+        "keep it frozen, quantize it under torch.no_grad() or after .detach()."
     )
 
 

@@ -86,7 +86,7 @@ def _through_torch(op: AnyOp, args: Any) -> Any:
     return library.call(op, prepared(op, args), settings.current_overrides())
 
 
-def is_distributed(tensor: Tensor) -> bool:
+def is_distributed(tensor: object) -> bool:
     """Importing DTensor takes long, so this looks only at the tensor."""
     return hasattr(tensor, "device_mesh") and hasattr(tensor, "placements")
 
@@ -106,14 +106,14 @@ def _autocast(op: AnyOp, args: Any) -> Any:
     if len(dtypes) < 2 and torch.float32 not in dtypes:
         return args
     device = next(iter(operands.values())).device.type
-    dtype = _autocast_dtype(device)
+    dtype = autocast_dtype(device)
     if dtype == torch.float32:
         return args
     return args._replace(**{name: x.to(dtype) for name, x in operands.items()})
 
 
 @tracing.replayed
-def _autocast_dtype(device: str) -> torch.dtype:
+def autocast_dtype(device: str) -> torch.dtype:
     """FP32 stands for a device on which autocast is off."""
     enabled = device != "meta" and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if enabled else torch.float32

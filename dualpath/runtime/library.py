@@ -1,7 +1,7 @@
 """Registers each op with torch, for the calls that a compiler, a mode or a subclass has to see."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from string import ascii_lowercase
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from dualpath import dispatch
 from dualpath.runtime import autograd, flops, plans, records, settings, torch_private, tracing
 from dualpath.runtime.registry import OPS, AnyOp
+from dualpath.runtime.schema import Schema
 
 Declared = TypeVar("Declared", bound=AnyOp)
 
@@ -37,6 +38,18 @@ def call(op: AnyOp, args: Any, overrides: settings.Overrides) -> Any:
     return outputs._replace(**op.buffers(args))
 
 
+def define_composite(name: str, schema: Schema, function: Callable[[Any], Tensor]) -> None:
+    """Defines a torch op that compilers trace through, to the ops that `function` calls."""
+
+    def run(*values: Any) -> Tensor:
+        with settings.overridden(*_overrides(schema, values)):
+            return function(schema.unflatten(values))
+
+    listed = ", ".join([*map(str, schema.parameters), *_OVERRIDES])
+    LIBRARY.define(f"{name}({listed}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    LIBRARY.impl(name, run, "CompositeImplicitAutograd")
+
+
 def _define(op: AnyOp, name: str, written: Sequence[str]) -> None:
     mutable = {x: f"Tensor({alias}!)" for x, alias in zip(written, ascii_lowercase, strict=False)}
     parameters = [x._replace(type=mutable.get(x.name, x.type)) for x in op.schema.parameters]
@@ -55,7 +68,7 @@ def _define(op: AnyOp, name: str, written: Sequence[str]) -> None:
 
 def _real(op: AnyOp, *values: Any) -> Any:
     args = op.schema.unflatten(values)
-    with settings.overridden(*_overrides(op, values)):
+    with settings.overridden(*_overrides(op.schema, values)):
         return _results(op, args, plans.run(_validate_and_run, op, args))
 
 
@@ -73,7 +86,7 @@ def _fake(op: AnyOp, *values: Any) -> Any:
 def _autograd(op: AnyOp, function: Any, keys: Any, *values: Any) -> Any:
     """`torch.func` calls this once for each of its levels, as it does for torch's own ops."""
     flops.inform_counters()
-    args, overrides = op.schema.unflatten(values), _overrides(op, values)
+    args, overrides = op.schema.unflatten(values), _overrides(op.schema, values)
     for path, tensor in records.tensors(args).items():
         if torch_private.has_tangent(tensor):
             raise NotImplementedError(
@@ -118,8 +131,8 @@ def _batched(op: AnyOp, function: Any, info: Any, axes: Sequence[Any], *values: 
     return _from_tuple(outputs), _from_tuple([None if x is None else 0 for x in outputs])
 
 
-def _overrides(op: AnyOp, values: Sequence[Any]) -> settings.Overrides:
-    path, cross_check, *_ = *values[len(op.schema.parameters) :], None, None
+def _overrides(schema: Schema, values: Sequence[Any]) -> settings.Overrides:
+    path, cross_check, *_ = *values[len(schema.parameters) :], None, None
     return path, cross_check
 
 

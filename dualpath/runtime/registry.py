@@ -241,6 +241,8 @@ class Op(Generic[Args, Call, Outputs]):
         """The validated record for these arguments of the public function."""
         bound = inspect.signature(self.function).bind(*args, **kwargs)
         given = dict(zip(bound.arguments, bound.args, strict=False)) | bound.kwargs
+        if given.pop("recipe", None) is not None:
+            raise ValueError(f"with a recipe, {self.name} is several ops; name one of those")
         return self.validate(records.from_arguments(self.arguments, given))
 
     def buffer(self, record: object) -> Tensor | None:

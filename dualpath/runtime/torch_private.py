@@ -23,15 +23,29 @@ dispatch_modes = _get_current_dispatch_mode_stack
 single_level_autograd = enable_single_level_autograd_function
 
 _mode_count = torch._C._len_torch_dispatch_stack
-_transforming = torch._C._are_functorch_transforms_active
+is_transforming = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
 
 
 def is_watching() -> bool:
     """Whether a dispatch mode, `torch.func`, forward AD or the JIT tracer has to see each op."""
     return (
-        bool(_mode_count() or _transforming() or _jit_tracing()) or forward_ad._current_level >= 0
+        bool(_mode_count() or is_transforming() or _jit_tracing()) or forward_ad._current_level >= 0
     )
+
+
+def is_captured(tensor: Tensor) -> bool:
+    """Whether work on this tensor goes into a CUDA graph."""
+    return tensor.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """A DTensor's own memory, outside autograd. Any other tensor is returned as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def has_tangent(tensor: Tensor) -> bool:

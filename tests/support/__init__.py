@@ -5,8 +5,10 @@ import itertools
 import math
 import os
 import shutil
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -270,6 +272,13 @@ def python(*arguments, before=(), check=True, **variables):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert not check or done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done
+
+
+def run_ranks(module, ranks, folder):
+    """Runs `python -m module RANK FOLDER` for each rank at once, with gloo on the loopback."""
+    variables = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "CUDA_VISIBLE_DEVICES": ""}
+    with ThreadPoolExecutor(ranks) as pool:
+        list(pool.map(lambda rank: python("-m", module, rank, folder, **variables), range(ranks)))
 
 
 def capture(function, pool=None):

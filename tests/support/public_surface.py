@@ -21,6 +21,7 @@ INTEGRATIONS = (
 MODULES = (
     "dualpath",
     "dualpath.distributed",
+    "dualpath.nn",
     *(f"dualpath.integrations.{name}" for name in INTEGRATIONS),
 )
 

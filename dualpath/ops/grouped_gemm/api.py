@@ -45,6 +45,7 @@ def grouped_gemm(
     bias: Tensor | None = None,
     columnwise: bool = False,
     out: Tensor | None = None,
+    recipe: str | None = None,
 ) -> Tensor:
     """Multiplies each group of `a`'s rows by its own matrix, summing in FP32.
 
@@ -59,6 +60,8 @@ def grouped_gemm(
         columnwise: Multiplies a quantized `a` by the weights as they are, not transposed, from
             their columnwise buffers. That is the gradient of a layer's input.
         out: A buffer for the result. Such a call has no gradient.
+        recipe: "blockfp8", "mxfp8" or "nvfp4". This GEMM and those of both gradients then run on
+            operands in that format, each group quantized alone. `b` may then be FP32.
 
     Returns:
         `(M, N)`, with zeros in the rows past the last offset. Gradients flow to `bias`, and to
@@ -66,6 +69,10 @@ def grouped_gemm(
         quantized from a tensor that requires one.
     """
     args = GemmArguments(a, b, offsets, out_dtype, bias, columnwise, out)
+    if recipe is not None:
+        from dualpath.ops.recipes import grouped  # It is built on this module.
+
+        return grouped.grouped_gemm(args, recipe)
     result = frontend.call(FORWARD, args).out
     if type(b) is QuantizedTensor:
         result = cut_gradient.tied(result, b)

@@ -21,7 +21,8 @@ DTYPES = (torch.bfloat16, torch.float16)
 BIAS_DTYPES = (*DTYPES, torch.float32)
 
 
-def forward(args: GemmArguments) -> GemmArguments:
+def forward(args: GemmArguments, has_recipe: bool = False) -> GemmArguments:
+    """A recipe quantizes both operands, so their dtypes needn't match."""
     a, b, offsets, out_dtype = args.a, args.b, args.offsets, args.out_dtype
     _check_out_dtype(out_dtype)
     if not isinstance(args.columnwise, bool):
@@ -31,7 +32,7 @@ def forward(args: GemmArguments) -> GemmArguments:
         _check_strips("a", a)
     else:
         check_tensor("a", a, DTYPES, None, "a")
-        if out_dtype not in (None, a.dtype):
+        if out_dtype not in (None, a.dtype) and not has_recipe:
             raise TypeError(f"out_dtype is {out_dtype}; it must be None or {a.dtype}, like a")
         if args.columnwise:
             raise ValueError("columnwise is set, but a is a plain tensor; it must be quantized")
@@ -42,7 +43,7 @@ def forward(args: GemmArguments) -> GemmArguments:
         check_quantized_weights("b", b, rows.device, "a", args.columnwise)
         _check_depth(args, b)
     else:
-        check_tensor("b", b, (rows.dtype,), rows.device, "a")
+        check_tensor("b", b, BIAS_DTYPES if has_recipe else (rows.dtype,), rows.device, "a")
         if b.ndim != 3 or b.shape[1] != a.shape[1]:
             raise ValueError(
                 f"b has shape {tuple(b.shape)}; it must be (G, K, N), where K = {a.shape[1]} is "

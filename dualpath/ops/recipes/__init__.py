@@ -1,0 +1,1 @@
+"""Training in low precision: the `recipe` keyword, built from the registered ops."""

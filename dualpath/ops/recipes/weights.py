@@ -1,0 +1,84 @@
+"""Quantizes a weight, `(N, K)` or `(G, N, K)`, for the forward GEMM and the input gradient's."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dualpath.formats import Format, QuantizedTensor, encoding_of
+from dualpath.ops.grouped_gemm.api import grouped_gemm, quantized_weight_gradient
+from dualpath.ops.quantize.api import quantize
+from dualpath.ops.recipes import reuse
+from dualpath.ops.recipes.table import RECIPES
+
+
+class Weight(NamedTuple):
+    """What a step keeps about a weight, beside the plain tensor that autograd saves.
+
+    That tensor costs no memory to save, where a quantized copy would outlive FSDP's resharding.
+    """
+
+    recipe: str
+    is_trained: bool
+    # It is contiguous along N. Its transpose is then quantized, so that nothing is copied.
+    by_column: bool
+    given: QuantizedTensor | None  # The caller has already quantized it.
+
+    @staticmethod
+    def of(weight: Tensor | QuantizedTensor, recipe: str, is_trained: bool) -> "Weight":
+        if isinstance(weight, QuantizedTensor):
+            return Weight(recipe, False, False, weight)
+        by_column = bool(weight.stride(-2) == 1 and weight.stride(-1) != 1)
+        return Weight(recipe, is_trained, by_column, None)
+
+    def forward(
+        self,
+        x: QuantizedTensor,
+        plain: Tensor | None,
+        offsets: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        """`x @ weight.T + bias`."""
+        b = self.given
+        if plain is not None:
+            if self.is_trained:
+                both = RECIPES[self.recipe].weights.both
+                b = reuse.for_forward(plain, self.recipe, lambda: self._quantized(plain, both))
+            b = b or self._one_direction(plain, self.by_column)
+        assert b is not None
+        return grouped_gemm(x, b, offsets, bias=bias, out_dtype=dtype, columnwise=self.by_column)
+
+    def input_gradient(
+        self, dy: QuantizedTensor, plain: Tensor | None, offsets: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        """`dy @ weight`."""
+        b, columnwise = self.given, not self.by_column
+        if plain is not None:
+            b = reuse.for_backward(plain, self.recipe) if self.is_trained else None
+            b = b or self._one_direction(plain, columnwise)
+        assert b is not None
+        return grouped_gemm(dy, b, offsets, out_dtype=dtype, columnwise=columnwise)
+
+    def gradient(self, dy: QuantizedTensor, x: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+        """`dy.T @ x` for each group, in the weight's own memory order."""
+        if self.by_column:
+            return quantized_weight_gradient(x, dy, out_dtype=dtype).mT
+        return quantized_weight_gradient(dy, x, out_dtype=dtype)
+
+    def _one_direction(self, plain: Tensor, columnwise: bool) -> QuantizedTensor:
+        return self._quantized(plain, RECIPES[self.recipe].weights.pick(not columnwise, columnwise))
+
+    def _quantized(self, plain: Tensor, fmt: Format) -> QuantizedTensor:
+        """No block, and no tensor scale, spans two experts."""
+        stored = plain.mT if self.by_column else plain
+        if stored.ndim == 3:
+            (groups, rows, _), encoding = stored.shape, encoding_of(fmt)
+            if encoding.tensor_scale or rows % encoding.block:
+                sizes = stored.new_full((groups,), rows, dtype=torch.int32)
+                return quantize(stored.flatten(0, 1), fmt, group_sizes=sizes)
+        return quantize(stored, fmt)
+
+
+def plain_part(weight: Tensor | QuantizedTensor) -> Tensor | None:
+    return weight if isinstance(weight, Tensor) else None

@@ -1,0 +1,109 @@
+"""Converted models under FSDP2 and tensor parallelism. Each of two gloo ranks runs this module.
+
+Usage: [BACKEND=aot_eager] python -m tests.nn.parallel_cases RANK FOLDER
+"""
+
+import copy
+import gc
+import os
+import sys
+from datetime import timedelta
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import dualpath
+from dualpath.ops.recipes import weights
+from tests.support import assert_same, ints
+from tests.support.recipes import normal, relative_error
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(32, 256), nn.ReLU(), nn.Linear(256, 32))
+
+
+def fsdp(mesh):
+    """Every rank has the same tokens, so the mean of their gradients is exact."""
+    plain = dualpath.nn.convert(mlp().bfloat16(), "blockfp8")
+    model = copy.deepcopy(plain)
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32))
+    optimizers = [torch.optim.SGD(each.parameters(), lr=2**-7) for each in (model, plain)]
+    for _ in range(3):
+        x = normal(24, 32)
+        ours = model(x)
+        kept = [each for each in gc.get_objects() if type(each) is dualpath.QuantizedTensor]
+        assert not kept, "an unsharded copy outlives its layer's forward pass"
+        expected = plain(x)
+        assert_same(ours, expected)
+        for out, optimizer in zip((ours, expected), optimizers, strict=True):
+            out.square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same([p.full_tensor() for p in model.parameters()], list(plain.parameters()))
+
+
+def tensor_parallel(mesh):
+    """Shards are whole blocks here, so only the rounding of partial sums differs."""
+    plain = mlp().bfloat16()
+    model = parallelize_module(
+        copy.deepcopy(plain), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    )
+    for each in (model, plain):
+        dualpath.nn.convert(each, "blockfp8")
+    x, dy = normal(2, 12, 32), normal(2, 12, 32).detach()
+    out = model(x) + 0
+    ours, expected = (
+        [y, *torch.autograd.grad(y, (x, *each.parameters()), dy)]
+        for y, each in ((out, model), (plain(x), plain))
+    )
+    for mine, theirs in zip(ours, expected, strict=True):
+        whole = mine.full_tensor() if hasattr(mine, "placements") else mine
+        assert relative_error(whole, theirs) < 2**-7
+    if backend := os.environ.get("BACKEND"):
+        y = torch.compile(model, fullgraph=True, backend=backend)(x)
+        assert_same([y + 0, torch.autograd.grad(y, x, dy)[0] + 0], [out, ours[1] + 0])
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        with mock.patch.object(weights, "quantize", wraps=dualpath.quantize) as quantize:
+            for _ in range(2):
+                model(x).backward(dy)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert quantize.call_count == 2
+    plain.load_state_dict({name: x.full_tensor() for name, x in model.state_dict().items()})
+    with CommDebugMode() as communication:
+        out = model(x) + 0
+    assert communication.get_total_counts() == 1 and relative_error(out, plain(x)) < 2**-7
+
+
+def experts_by_features(mesh):
+    a, b, offsets = normal(24, 32), normal(2, 32, 64), ints([5, 24])
+    shards = distribute_tensor(b.detach(), mesh, [Shard(2)]).requires_grad_()
+    ours = dualpath.grouped_gemm(a, shards, offsets, recipe="mxfp8").full_tensor()
+    expected = dualpath.grouped_gemm(a, b, offsets, recipe="mxfp8")
+    for out in (ours, expected):
+        out.square().sum().backward()
+    assert_same((ours, shards.grad.full_tensor()), (expected, b.grad))
+
+
+def main(rank, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=300), 2, rank)
+    mesh = init_device_mesh("cpu", (2,))
+    for case in (fsdp, tensor_parallel, experts_by_features):
+        torch.manual_seed(0)
+        case(mesh)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])
