@@ -81,6 +81,11 @@ def as_operand(encoding: Encoding, columnwise: bool = False) -> Encoding:
     )
 
 
+def is_narrow(rows: int, groups: int) -> bool:
+    """Whether groups have so few rows on average that the weights' bytes set the time."""
+    return rows <= _NARROW_ROWS * groups
+
+
 class ScaleGrid(NamedTuple):
     """Where the scales of stacked matrices lie.
 
@@ -158,8 +163,7 @@ class GemmCall(NamedTuple):
 
     @property
     def narrow(self) -> bool:
-        """Whether groups have so few rows on average that the weights' bytes set the time."""
-        return self.a.shape[0] <= _NARROW_ROWS * self.weights.shape[0]
+        return is_narrow(self.a.shape[0], self.weights.shape[0])
 
     @property
     def scale_per_feature(self) -> bool:

@@ -40,6 +40,7 @@ _SLICE = {
         ("nvfp4", "sm_86"),
         ("sequences v", "gfx942"),
         ("merge", "sm_90"),
+        ("moe rows many", "sm_90"),
     },
 }
 

@@ -280,6 +280,23 @@ def a_ranks_own_rows_meet_its_own_experts():
 
 
 @case
+def moe_by_tokens_and_by_experts():
+    def layer(x, up, down, ids, weights, bias):
+        return dualpath.moe(x, up, down, ids, weights, down_bias=bias)
+
+    routed = torch.randint(-1, 9, (10, 2)), torch.rand(10, 2)
+    tensors = normal(10, 16), normal(8, 32, 16), normal(8, 16, 16), *routed, normal(8, 16)
+    by_tokens, by_experts = [0, None, None, 0, 0, None], [None, 0, 0, None, None, 0]
+    for splits, placements in (
+        ([by_tokens], (Shard(0),)),
+        ([by_experts], (Partial(),)),
+        ([by_tokens, by_experts], (Shard(0), Partial())),
+    ):
+        axes = [list(each) for each in zip(*splits, strict=True)]
+        assert check(layer, tensors, axes, [0, 1, 2, 4, 5], exact=False).placements == placements
+
+
+@case
 def sharded_offsets_are_refused_as_ambiguous():
     try:
         dualpath.grouped_gemm(

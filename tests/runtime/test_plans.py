@@ -46,7 +46,11 @@ def arguments(name, tokens):
     results = {"dout": dense["q"], "out": dense["q"], "lse": torch.zeros(2, 8, 1)}
     rotation = {"cos": zeros(9, 32), "sin": zeros(9, 32), "positions": ints(*[0] * tokens)}
     caches = {"k_cache": zeros(3, 16, 2, 64), "v_cache": zeros(3, 16, 2, 64)}
+    layer = {"x": x, "up": zeros(2, 128, 256), "down": zeros(2, 256, 64)}
+    layer |= {"expert_ids": zeros(tokens, 2, dtype=torch.int64), "expert_weights": zeros(tokens, 2)}
     return {
+        "moe": layer,
+        "moe_backward": layer | {"dout": x, "preactivation": zeros(2 * tokens, 128)},
         "latent_attention": {
             "q_latent": zeros(2, 16, 512),
             "q_rope": zeros(2, 16, 64),
@@ -129,6 +133,8 @@ BUDGETS = {
     "gated_activation": ((13, 25), (17, 27)),
     "gated_activation_backward": ((14, 30), None),
     "grouped_gemm": ((12, 33), (16, 35)),
+    "moe": ((12, 50), (16, 54)),
+    "moe_backward": ((22, 112), None),
     "grouped_gemm_weight_gradient": ((12, 34), None),
     "quantized_weight_gradient": ((12, 44), None),
 }

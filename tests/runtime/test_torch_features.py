@@ -103,6 +103,11 @@ def _multiplied(x):
     )
 
 
+def _routed(x):
+    up, ids = x.reshape(2, 8, 16) / 4, ints([[0, 1], [1, 1], [2, 0], [0, -1]] * 2)
+    return dualpath.moe(x[:, 0], up, up[:, :4].mT, ids, x[:, 1, :2])
+
+
 # Each takes a tensor of shape (8, 2, 16).
 DIFFERENTIABLE = {
     "varlen_attention": lambda x: dualpath.varlen_attention(
@@ -120,6 +125,7 @@ DIFFERENTIABLE = {
     ),
     "fake_quantize": lambda x: dualpath.fake_quantize(x, NVFP4()),
     "grouped_gemm": _multiplied,
+    "moe": _routed,
     "rotary": lambda x: dualpath.rotary(x, *ints([[[2] * 8], [[3] * 8]]).float(), ints(0)),
 }
 OTHERS = {

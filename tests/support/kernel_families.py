@@ -76,6 +76,31 @@ def _step(fmt, weights_fmt, sizes):
     return forward, forward | {"columnwise": True}, {"left": x, "right": x}
 
 
+def _layer(tokens, fmt=None, by_column=False):
+    up, down = torch.ones(2, 256, 128, dtype=BF16), torch.ones(2, 128, 128, dtype=BF16)
+    given = {"up": up, "down": down}
+    if by_column or fmt is not None:  # These take gpt-oss's options.
+        given = {
+            name: x.mT.contiguous().mT if fmt is None else dualpath.quantize(x, fmt)
+            for name, x in given.items()
+        }
+        given |= {"up_bias": up[..., 0].clone(), "down_bias": down[..., 0].clone()}
+        given |= {"activation": "clamped_swiglu", "interleave": 1}
+    weights = torch.ones(tokens, 2)
+    routed = {"expert_ids": weights.long(), "expert_weights": weights}
+    return given | routed | {"x": torch.ones(tokens, 128, dtype=BF16)}
+
+
+def _layers():
+    yield "moe few", "moe", _layer(4)
+    yield "moe mxfp4 few", "moe", _layer(4, dualpath.MXFP4())
+    yield "moe mxfp4 many", "moe", _layer(200, dualpath.MXFP4())
+    for name, given in {"rows": _layer(2100), "columns": _layer(200, by_column=True)}.items():
+        yield f"moe {name} many", "moe", given | {"keeps_preactivation": True}
+        saved = {"dout": given["x"], "preactivation": given["x"].repeat(2, 2)}
+        yield f"moe backward {name}", "moe_backward", given | saved
+
+
 def _dequantize(fmt, **options):
     return {"qt": dualpath.quantize(_MATRIX, fmt, **options), "columnwise": fmt.columnwise}
 
@@ -145,6 +170,7 @@ def _calls():
     given = _gemm("rows", 200)
     both = {"left": given["a"], "right": given["a"], "offsets": given["offsets"]}
     yield "weight gradient", "grouped_gemm_weight_gradient", both
+    yield from _layers()
     bias = {"bias": torch.ones(1, 128, dtype=BF16)}
     for height, rows in (("few", 8), ("many", 200)):
         yield f"gemm mxfp4 bias {height}", "grouped_gemm", _gemm(MXFP4(), rows) | bias

@@ -33,6 +33,8 @@ def record_launches(monkeypatch):
         launches.append((kernel.build, tuple(array("q", pack(*values)))))
 
     def triton(arch, kernel, *args, **kwargs):
+        # A tensor descriptor becomes its fields, so that its tensor is compared as the others are.
+        args = [tuple(vars(x).values()) if hasattr(x, "block_shape") else x for x in args]
         launches.append((kernel.fn.__name__, (*args, *sorted(kwargs.items()))))
 
     pretend_hopper(monkeypatch)

@@ -8,6 +8,7 @@ import dualpath
 from dualpath import MXFP8, NVFP4, BlockFP8
 from tests.support import TUNED_HEAD_DIMS, Batch, ints
 from tests.support.gemm import Problem
+from tests.support.moe import GPT_OSS, Layer
 from tests.support.quantize import BOTH, GRADIENT, WEIGHT, varied
 from tests.support.rotary import check_packed, check_slots
 from tests.support.serving import FP8, KINDS, PLAIN, Flavour
@@ -88,6 +89,13 @@ def grouped_gemm():
                     problem.run(ints(offsets))
 
 
+def moe():
+    for tokens in (3, 2100):
+        Layer.of(tokens, 2, 5, 136, 88).check_gradients()
+        Layer.of(tokens, 2, 5, 160, 96, "columns", **GPT_OSS).check_gradients()
+        Layer.of(tokens, 2, 5, 160, 96, dualpath.MXFP4(), **GPT_OSS).check()
+
+
 def merge():
     for parts, size in ((2, 64), (9, 24)):
         outs = varied(parts * 7 * 3, size).view(parts, 7, 3, size).requires_grad_()
@@ -136,6 +144,7 @@ FAMILIES = (
     serving,
     attention_backward,
     grouped_gemm,
+    moe,
     merge,
     nvfp4,
     quantize,

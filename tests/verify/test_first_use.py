@@ -196,8 +196,8 @@ _CHECKED = [family for family, (name, _) in CALLS.items() if registry.find(name)
 
 
 def _gpu_for(op, usual):
-    """Only Hopper has a CuTe kernel for latent attention."""
-    return architectures.named("sm_90" if op == "latent_attention" else usual)
+    """Only Hopper has a CuTe kernel for latent attention and for every expert layer."""
+    return architectures.named("sm_90" if op.startswith(("latent", "moe")) else usual)
 
 
 @pytest.mark.parametrize("family", _CHECKED)
@@ -211,7 +211,7 @@ def test_every_kernel_has_a_valid_miniature(family):
         op.checks.values(miniature)
         assert not kernel.objections(arch, miniature)
         assert kernel.build(arch, miniature) == kernel.build(arch, call)
-    is_for_triton = getattr(call, "additions", None) or name == "quantized_weight_gradient"
+    is_for_triton = getattr(call, "additions", None) or op.kernels[0].path != "cute"
     assert takers or is_for_triton or "512" in family or "attention mxfp8" in family
 
 

@@ -164,6 +164,39 @@ def lost_part(call):
     return call._replace(lses=(*call.lses[:-1], torch.full_like(call.lses[-1], -math.inf)))
 
 
+def in_projection(name, field, axis=0):
+    """Each entry of one of a projection's tensors gets its neighbour's value."""
+
+    def change(call):
+        projection = getattr(call, name)
+        wrong = rolled(getattr(projection, field), axis)
+        return call._replace(**{name: projection._replace(**{field: wrong})})
+
+    return change
+
+
+def with_activation(**fields):
+    return lambda call: call._replace(activation=call.activation._replace(**fields))
+
+
+def without_a_choice(call):
+    """The busiest expert's last row has a weight of 0."""
+    weights = call.expert_weights.clone()
+    weights[tuple((call.expert_ids == 0).nonzero()[-1:].T)] = 0
+    return call._replace(expert_weights=weights)
+
+
+def without_a_step(call):
+    weights = call.down.weights.clone()
+    as_bytes(weights)[0, :32, :16] = 0
+    return call._replace(down=call.down._replace(weights=weights))
+
+
+def with_foreign_ids_clamped(call):
+    ids, weights = call.expert_ids.clamp(0, call.experts - 1), call.expert_weights.nan_to_num(0.5)
+    return call._replace(expert_ids=ids, expert_weights=weights)
+
+
 OPTIONS = {
     "causal mask off by one": one_more_key,
     "window off by one": one_key_fewer,
@@ -200,6 +233,19 @@ GEMM = {
     "stale tail": stale_tail("out"),
     "5% too large": scaled("out"),
 }
+LAYER = {
+    "lost choice": without_a_choice,
+    "lost step": without_a_step,
+    "foreign ids clamped": with_foreign_ids_clamped,
+    "routing weights 2% too large": lambda x: x._replace(expert_weights=x.expert_weights * 1.02),
+    "wrong up expert": in_projection("up", "weights"),
+    "wrong down expert": in_projection("down", "weights"),
+    "another expert's down bias": in_projection("down", "bias"),
+    "gate layout ignored": with_activation(interleave=0),
+    "clamp dropped": with_activation(limit=1e4),
+    "wrong alpha": with_activation(alpha=1.6),
+}
+LAYER_GRADIENTS = ("dx", "dup", "ddown", "dexpert_weights", "dup_bias", "ddown_bias")
 ROTATION = {
     "wrong position": swapped("positions", -1),
     "wrong pairs": with_call(lambda call: call._replace(interleaved=False)),
@@ -241,6 +287,21 @@ CATALOGUE = {
         **{name: GEMM[name] for name in ("lost tile", "stale tail", "5% too large")},
         **{f"swapped {x}": swapped(x, -1) for x in ("left_scales", "right_scales", "left_amax")},
         "wrong group": with_call(moved_border),
+    },
+    "moe": {name: with_call(change) for name, change in LAYER.items()}
+    | {
+        "another expert's up bias": with_call(in_projection("up", "bias")),
+        "swapped scale": with_call(in_projection("down", "weight_scales")),
+        "rows out of order": swapped_output("preactivation"),
+        "stale left-over row": stale_tail("preactivation"),
+        "stale tail": stale_tail("out"),
+        "2% too large": scaled("out", 1.02),
+    },
+    "moe_backward": {
+        **{name: with_forward(change) for name, change in LAYER.items() if "foreign" not in name},
+        **{f"{name} 2% too large": scaled(name, 1.02) for name in LAYER_GRADIENTS},
+        **{f"stale tail of {name}": stale_tail(name) for name in LAYER_GRADIENTS},
+        "rows out of order": swapped("preactivation"),
     },
     "quantize": QUANTIZED
     | {"wrong group": with_call(moved_border), "wrong seed": swapped("rng_state")},

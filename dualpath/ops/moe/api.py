@@ -26,6 +26,7 @@ from dualpath.runtime.architectures import HOPPER
 from dualpath.runtime.autograd import no_second_derivative
 from dualpath.runtime.registry import Checks, Evidence, Gradient, Kernel, Op
 from dualpath.specs.moe import MoeBackwardCall, MoeCall, MoeGradients, MoeOutputs, Projection
+from dualpath.triton_kernels.grouped_gemm.moe import launch as triton_launch
 
 _DIFFERENTIABLE = ("x", "up", "down", "expert_weights", "up_bias", "down_bias")
 
@@ -160,6 +161,7 @@ FORWARD = library.register(
         allocate=_allocate,
         kernels=(
             _on_hopper("moe"),
+            kernels.triton("moe", triton_launch.run, evidence=kernels.UNTRIED_TRITON),
             kernels.reference("moe", reference.run),
         ),
         writes="out",
@@ -189,6 +191,7 @@ BACKWARD = library.register(
         allocate=_allocate_gradients,
         kernels=(
             _on_hopper("moe_backward"),
+            kernels.triton("moe_backward", triton_launch.run_backward, kernels.UNTRIED_TRITON),
             kernels.reference("moe_backward", reference.run_backward),
         ),
         gradient=Gradient(

@@ -13,7 +13,7 @@ from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.registry import Workloads
 from dualpath.specs.buffers import buffers, ceil_div, laid_out, round_up
 from dualpath.specs.encoding import Encoding
-from dualpath.specs.moe import DECODE_ROWS, MoeBackwardCall, MoeCall, Projection
+from dualpath.specs.moe import MoeBackwardCall, MoeCall, Projection
 
 Call = TypeVar("Call", MoeCall, MoeBackwardCall)
 
@@ -22,7 +22,7 @@ _TOP_K = 2
 
 class _Size(NamedTuple):
     experts: int
-    rows: int  # An average expert has this many, or if the call is a decode, at most its limit.
+    rows: int  # An average expert has this many, or the call's if fewer, since they pick tiles.
     hidden: int
     inner: int
 
@@ -67,8 +67,7 @@ def _like(call: Call, size: _Size) -> Call:
 def _forward(call: MoeCall, size: _Size, generator: torch.Generator) -> MoeCall:
     experts, rows, hidden, inner = size
     inner = round_up(inner, math.lcm(32, call.activation.interleave or 1))
-    if call.is_decode:
-        rows = min(ceil_div(call.rows, max(call.experts, 1)), DECODE_ROWS)
+    rows = min(ceil_div(call.rows, max(call.experts, 1)), rows)
     shape = max(experts * rows // _TOP_K, 1), _TOP_K
     ids = _integers(-1, experts, shape, generator)
     ids = ids.masked_fill(ids == 1, experts)

@@ -7,9 +7,10 @@ weights with `SHAPE.by_column`.
 
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import load_ragged
 
 from dualpath.triton_kernels.common import encoding
-from dualpath.triton_kernels.grouped_gemm import decoding, epilogue, scheduler
+from dualpath.triton_kernels.grouped_gemm import decoding, epilogue, gated, scheduler
 
 
 @triton.jit
@@ -47,6 +48,21 @@ def _load_scales(
     return tl.load(scales + offsets, block * SHAPE.block < depth, 0)
 
 
+@triton.jit
+def _load_weight_box(
+    boxes: tl.tensor_descriptor, group: tl.int32, tile_n: tl.int32, k: tl.int32, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """Returns features by depth. A box of four axes takes a run from each half of the rows."""
+    FEATURES: tl.constexpr = SHAPE.features
+    if SHAPE.by_column:
+        tile = boxes.load([group, k, tile_n * FEATURES]).reshape(SHAPE.depth, FEATURES).T
+    elif len(boxes.block_shape) == 4:
+        tile = boxes.load([group, 0, tile_n * (FEATURES // 2), k]).reshape(FEATURES, SHAPE.depth)
+    else:
+        tile = boxes.load([group, tile_n * FEATURES, k]).reshape(FEATURES, SHAPE.depth)
+    return tile
+
+
 @triton.jit(
     do_not_specialize=[
         *("a_row", "a_step", "weight_group", "weight_row", "weight_step", "offset_stride"),
@@ -77,9 +93,17 @@ def grouped_gemm(
     bias: tl.tuple,
     out_strides: tl.tuple,
     scale_grid: tl.tuple,
+    tokens: tl.tensor,
+    operands: tl.tuple,
+    a_boxes: tl.tensor_descriptor,
+    weight_boxes: tl.tensor_descriptor,
     SHAPE: tl.constexpr,
+    GATING: tl.constexpr,
 ) -> None:
-    """The four tuples may be None. `scale_grid` is the end of a columnwise `ScaleGrid`."""
+    """The arguments from `runs` on may be None, but for `SHAPE`.
+
+    `scale_grid` is the end of a columnwise `ScaleGrid`. `fusion.py` describes those after it.
+    """
     ROWS: tl.constexpr = SHAPE.rows
     FEATURES: tl.constexpr = SHAPE.features
     DEPTH: tl.constexpr = SHAPE.depth
@@ -98,6 +122,9 @@ def grouped_gemm(
     )
     if start == end:
         return
+    if SHAPE.skips_tail:  # noqa: SIM102
+        if group == groups:
+            return
     tile_m, tile_n = scheduler.rasterize(
         tl.program_id(0) - first_tile * tiles_n, tl.cdiv(end - start, ROWS), tiles_n
     )
@@ -110,6 +137,11 @@ def grouped_gemm(
     # Rows and features out of bounds repeat valid ones, which spares the mainloop a mask.
     a_rows, weight_rows = tl.minimum(row, end - 1), feature % features
     weight_rows = tl.max_contiguous(tl.multiple_of(weight_rows, UNIT), UNIT)
+    if tokens is not None:
+        a_rows = tl.load(tokens + a_rows)
+    if GATING is not None and not GATING.backward:
+        weight_rows = gated.weight_rows(tile_n, features, FEATURES, GATING)
+        feature = weight_rows
     k, packed_k = tl.arange(0, DEPTH), tl.arange(0, DEPTH // PACKED)
     a += _offsets(a_rows, a_row, UNIT, False)[:, None] + _offsets(k, a_step, UNIT, True)[None, :]
     weights += (
@@ -132,8 +164,14 @@ def grouped_gemm(
     # Decoded weights are in registers, from which an MMA takes only its left operand.
     acc = tl.zeros((FEATURES, ROWS) if DECODED else (ROWS, FEATURES), tl.float32)
     for step in range(steps):
-        x = tl.load(a, (k < depth - step * DEPTH)[None, :], 0.0)
-        w = tl.load(weights, (packed_k < stored_depth - step * (DEPTH // PACKED))[None, :], 0.0)
+        if a_boxes is None:
+            x = tl.load(a, (k < depth - step * DEPTH)[None, :], 0.0)
+        else:
+            x = a_boxes.load([start + tile_m * ROWS, step * DEPTH])
+        if weight_boxes is None:
+            w = tl.load(weights, (packed_k < stored_depth - step * (DEPTH // PACKED))[None, :], 0.0)
+        else:
+            w = _load_weight_box(weight_boxes, group.to(tl.int32), tile_n, step * DEPTH, SHAPE)
         if DECODED:
             decoded = decoding.decode(w, scales, SHAPE.b_element, SHAPE.tensor_scale)
             acc = tl.dot(decoded.to(x.dtype), x.T, acc)
@@ -163,7 +201,19 @@ def grouped_gemm(
     result = result.to(out.dtype.element_ty)
     if DECODED:
         result = result.T
-    epilogue.store(out, out_strides, tile, result)
+    if GATING is None:
+        epilogue.store(out, out_strides, tile, result)
+    elif GATING.backward:
+        gated.store_gradient(out, operands, tile, tile_n * FEATURES, result, GATING)
+    else:
+        gated.store(out, operands[0], tile, tile_n, result, GATING)
+
+
+@triton.jit
+def _gather(
+    columns: tl.tensor, row_stride: tl.int64, token: tl.tensor, mask: tl.tensor, UNIT: tl.constexpr
+) -> tl.tensor:
+    return tl.load(columns + _offsets(token, row_stride, UNIT, False)[:, None], mask, 0.0)
 
 
 @triton.jit(
@@ -185,8 +235,14 @@ def weight_gradient(
     rows: tl.int32,
     height_units: tl.int32,
     width_units: tl.int32,
+    tokens: tl.tensor,
+    boxes: tl.tensor_descriptor,
     SHAPE: tl.constexpr,
 ) -> None:
+    """Row r of the operand that `SHAPE.gathered` names is its row `tokens[r]`.
+
+    The other operand may then have `boxes`.
+    """
     HEIGHT: tl.constexpr = SHAPE.rows
     WIDTH: tl.constexpr = SHAPE.features
     DEPTH: tl.constexpr = SHAPE.depth
@@ -199,6 +255,11 @@ def weight_gradient(
     start, end = scheduler.rows_of(offsets, offset_stride, group, rows, CHUNK)
     i, j = tile_m * HEIGHT + tl.arange(0, HEIGHT), tile_n * WIDTH + tl.arange(0, WIDTH)
     row = start + tl.arange(0, DEPTH)
+    if tokens is not None:
+        left_columns = left + _offsets(i, left_step, UNIT, True)[None, :]
+        right_columns = right + _offsets(j, right_step, UNIT, True)[None, :]
+        # Tokens are fetched a step early by hand, or they would take half of the pipeline's stages.
+        token = tl.load(tokens + row, row < end, 0)
     left += (
         _offsets(row, left_row, UNIT, False)[:, None] + _offsets(i, left_step, UNIT, True)[None, :]
     )
@@ -208,8 +269,21 @@ def weight_gradient(
     acc = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for step in range(tl.cdiv(end - start, DEPTH)):
         in_group = (row < end - step * DEPTH)[:, None]
-        x = tl.load(left, in_group & (i < height)[None, :], 0.0)
-        y = tl.load(right, in_group & (j < width)[None, :], 0.0)
+        if SHAPE.gathered == "left":
+            x = _gather(left_columns, left_row, token, in_group & (i < height)[None, :], UNIT)
+        elif boxes is None:
+            x = tl.load(left, in_group & (i < height)[None, :], 0.0)
+        else:
+            x = load_ragged(boxes, start, end - start, [step * DEPTH, tile_m * HEIGHT])
+        if SHAPE.gathered == "right":
+            y = _gather(right_columns, right_row, token, in_group & (j < width)[None, :], UNIT)
+        elif boxes is None:
+            y = tl.load(right, in_group & (j < width)[None, :], 0.0)
+        else:
+            y = load_ragged(boxes, start, end - start, [step * DEPTH, tile_n * WIDTH])
+        if tokens is not None:
+            ahead = row + (step + 1) * DEPTH
+            token = tl.load(tokens + ahead, ahead < end, 0)
         acc = tl.dot(x.T, y, acc)
         left += left_row * (DEPTH * UNIT)
         right += right_row * (DEPTH * UNIT)

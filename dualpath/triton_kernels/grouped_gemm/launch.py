@@ -16,11 +16,20 @@ from dualpath.specs.grouped_gemm import (
     Storage,
     WeightGradientCall,
     has_work,
+    is_narrow,
 )
 from dualpath.specs.scale_layout import ScaleLayout
 from dualpath.triton_kernels.common import runtime
 from dualpath.triton_kernels.grouped_gemm import tiles as tile_choice
+from dualpath.triton_kernels.grouped_gemm.fusion import (
+    Fusion,
+    boxes,
+    gemm_boxes,
+    launch_with_boxes,
+)
 from dualpath.triton_kernels.grouped_gemm.tiles import Tiles
+
+_WARP = 32
 
 
 class Shape(NamedTuple):
@@ -44,6 +53,9 @@ class Shape(NamedTuple):
     feature_unit: int = 1  # The result's extents arrive divided by this.
     grouped: bool = False  # The operand whose rows the groups divide was quantized in groups.
     packing: int = 1
+    # The rest are for expert layers.
+    skips_tail: bool = False  # The rows after the last group are left as they are.
+    gathered: str = ""  # A weight gradient may gather its "left" or its "right" operand.
 
 
 class Format(NamedTuple):
@@ -62,7 +74,9 @@ class Format(NamedTuple):
 
 
 @inlined
-def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
+def run(
+    arch: Architecture, call: GemmCall, outputs: GemmOutputs, fusion: Fusion | None = None
+) -> None:
     from dualpath.triton_kernels.grouped_gemm.kernels import grouped_gemm
 
     if not has_work(call, outputs):
@@ -71,20 +85,31 @@ def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
     if storage.block_scaled:
         _run_block_scaled(arch, call, outputs.out)
         return
-    a, weights = call.a, call.weights
+    a, weights, fused = call.a, call.weights, fusion or Fusion()
+    gating = fused.gating
+    if fused.tokens is not None:
+        rows = fused.tokens.shape[0]
     unit = _unit(a, weights.mT if call.by_column else weights, features, weights.shape[2])
     if storage.weight_bits == 4 and depth % 2:
         unit = 1
-    tiles = tile_choice.choose(arch.family, storage, call.narrow, unit > 1)
+    if call.by_column and gating is not None and not gating.backward and gating.unit == 1:
+        unit = 1
+    narrow = is_narrow(rows, groups)
+    tiles = tile_choice.choose(arch.family, storage, narrow, unit > 1)
+    loaded = (None, None)
+    # A descriptor takes host time, which a short call can't spare.
+    if fusion is not None and storage.b is None and unit > 1 and not narrow:
+        loaded = gemm_boxes(arch, call, fusion, tiles)
+    zeroes_tail = fusion is None or (gating is not None and gating.keeps and not gating.backward)
     # Triton has no FP8 type where the GPU can't convert it, so there the kernel takes bytes.
     if storage.weight_bits == 8:
         weights = _as_fp8(arch, weights, storage.weights)
         a = _as_fp8(arch, a, storage.activations) if storage.fp8_mma else a
     columnwise = storage.b is not None and storage.b.columnwise
-    runtime.launch(
+    (launch_with_boxes if any(loaded) else runtime.launch)(
         arch,
         grouped_gemm,
-        _most_tiles(call, tiles),
+        _most_tiles(groups, rows, features, tiles),
         outputs.out,
         *(a, *_strides(a, unit), weights, *_strides(weights, unit)),
         *(call.offsets, call.offsets.stride(0), groups, rows, features // unit),
@@ -92,17 +117,21 @@ def run(arch: Architecture, call: GemmCall, outputs: GemmOutputs) -> None:
         *(call.a_scales, call.weight_scales, call.scale_lines, *_by_group(call.amax)),
         *(_runs(call), _bias(call), _out_strides(call)),
         tuple(call.scale_grid)[1:] if columnwise else None,
+        *(fused.tokens, fused.operands, *loaded),
         SHAPE=Shape(
             tiles.rows,
             tiles.features,
             tiles.depth,
             unit,
-            _chunk(arch),
+            _chunk(arch, few=fusion is not None and groups <= _WARP),
             call.by_column and unit > 1,
             storage.fp8_mma and not call.scale_per_feature,
+            skips_tail=not zeroes_tail,
             **_quantization(storage),
         ),
-        **_options(tiles),
+        GATING=gating,
+        # The activations write out their fused multiply-adds, so that every kernel rounds alike.
+        **_options(tiles, fp_fusion=gating is None),
     )
 
 
@@ -121,7 +150,7 @@ def _run_block_scaled(arch: Architecture, call: GemmCall, out: Tensor) -> None:
     runtime.launch(
         arch,
         block_scaled_gemm,
-        _most_tiles(call, tiles),
+        _most_tiles(groups, rows, features, tiles),
         *(out, _out_strides(call), a, *_strides(a, unit), weights, *_strides(weights, unit)),
         *(call.offsets, call.offsets.stride(0), groups, rows, features // feature_unit),
         *(depth, a.shape[1] // unit, call.a_scales, call.weight_scales, *call.scale_grid),
@@ -172,7 +201,14 @@ def run_quantized_gradient(
 
 
 @inlined
-def run_weight_gradient(arch: Architecture, call: WeightGradientCall, outputs: GemmOutputs) -> None:
+def run_weight_gradient(
+    arch: Architecture,
+    call: WeightGradientCall,
+    outputs: GemmOutputs,
+    tokens: Tensor | None = None,
+    gathered: str = "",
+) -> None:
+    """Row r of the operand named `gathered` is its row `tokens[r]`."""
     from dualpath.triton_kernels.grouped_gemm.kernels import weight_gradient
 
     if not has_work(call, outputs):
@@ -180,21 +216,24 @@ def run_weight_gradient(arch: Architecture, call: WeightGradientCall, outputs: G
     (left, right, offsets), (groups, height, width) = call, outputs.out.shape
     unit = _unit(left, right, height, width)
     tiles = tile_choice.choose(arch.family, Storage(), False, unit > 1)
-    runtime.launch(
+    rows, loaded = left.shape[0] if tokens is None else tokens.shape[0], None
+    if tokens is not None and unit > 1 and not is_narrow(rows, groups):
+        other, columns = (right, tiles.features) if gathered == "left" else (left, tiles.rows)
+        loaded = boxes(arch, other, (tiles.depth, columns), ragged=True)
+    (launch_with_boxes if loaded else runtime.launch)(
         arch,
         weight_gradient,
         groups * -(-height // tiles.rows) * -(-width // tiles.features),
         outputs.out,
         *(left, *_strides(left, unit), right, *_strides(right, unit)),
-        *(offsets, offsets.stride(0), left.shape[0], height // unit, width // unit),
-        SHAPE=Shape(tiles.rows, tiles.features, tiles.depth, unit, _chunk(arch)),
+        *(offsets, offsets.stride(0), rows, height // unit, width // unit, tokens, loaded),
+        SHAPE=Shape(*tiles[:3], unit, _chunk(arch), gathered=gathered),
         **_options(tiles),
     )
 
 
-def _most_tiles(call: GemmCall, tiles: Tiles) -> int:
+def _most_tiles(groups: int, rows: int, features: int, tiles: Tiles) -> int:
     """Every group may end in a partial tile, and so may the rows after them."""
-    groups, rows, features, _ = call.extents
     return (minimum(groups + 1, rows) + rows // tiles.rows) * ceil_div(features, tiles.features)
 
 
@@ -254,9 +293,10 @@ def _quantization(storage: Storage) -> dict[str, Any]:
     return {**elements, **scales}
 
 
-def _chunk(arch: Architecture) -> int:
-    return 8 if arch.family is CPU else 256  # The interpreter scans element by element.
+def _chunk(arch: Architecture, few: bool = False) -> int:
+    """The interpreter scans element by element. A warp scans `few` groups with no barrier."""
+    return 8 if arch.family is CPU else _WARP if few else 256
 
 
-def _options(tiles: Tiles) -> dict[str, Any]:
-    return dict(num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=True)
+def _options(tiles: Tiles, fp_fusion: bool = True) -> dict[str, Any]:
+    return dict(num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=fp_fusion)

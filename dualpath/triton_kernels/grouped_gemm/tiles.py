@@ -5,6 +5,8 @@ from typing import NamedTuple
 from dualpath.runtime.architectures import CPU, HOPPER, Family
 from dualpath.specs.grouped_gemm import Storage
 
+GRADIENT_SLICE = 64  # A gated activation's gradient takes this many of a tile's features at once.
+
 
 class Tiles(NamedTuple):
     """A tile is M x N x K = `rows` x `features` x `depth`."""

@@ -1,0 +1,1 @@
+"""A mixture-of-experts layer in Triton, around the grouped GEMM."""

@@ -1,0 +1,36 @@
+"""The Triton path's sort, against torch's."""
+
+import pytest
+import torch
+
+from dualpath.runtime import architectures
+from dualpath.triton_kernels.grouped_gemm.moe.launch import sort
+from tests.support import DEVICE, assert_same, on_gpu
+from tests.support.moe import routing
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "experts", "kind"),
+    [
+        (1, 1, 1, "mixed"),
+        (128, 2, 300, "mixed"),
+        (257, 1, 3, "skewed"),
+        (100, 7, 6, "mixed"),
+        (90, 3, 2, "none"),
+        (150, 2, 129, "mixed"),
+        on_gpu(512, 8, 128, "uniform"),
+        on_gpu(4097, 1, 5, "one"),
+        on_gpu(65536, 8, 384, "mixed"),
+        on_gpu(65536, 4, 8, "skewed"),
+        on_gpu(100_000, 2, 80_000, "mixed"),
+    ],
+)
+def test_sort(allocations, tokens, top_k, experts, kind):
+    ids, weights = routing(kind, tokens, top_k, experts), torch.rand(tokens, top_k, device=DEVICE)
+    found = sort(architectures.of(DEVICE), ids, weights, experts)
+
+    keys, order = ids.where((ids >= 0) & (ids < experts), experts).flatten().sort(stable=True)
+    assert_same(found.offsets.long(), keys.bincount(minlength=experts)[:experts].cumsum(0))
+    assert_same(found.rows.long(), order.argsort().view(tokens, top_k))
+    assert_same(found.tokens.long(), order // top_k)
+    assert_same(found.weights, weights.flatten()[order] * (keys < experts))
