@@ -6,25 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import activations
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
+from dualpath.integrations._transformers.gates import KINDS
 from dualpath.ops.quantize.api import gated_activation
-
-# Our GeLU is the tanh form, so transformers' "gelu", which uses erf, is not here.
-_KINDS: dict[type, str] = {
-    nn.SiLU: "swiglu",
-    activations.SiLUActivation: "swiglu",
-    activations.GELUTanh: "geglu",
-    activations.NewGELUActivation: "geglu",
-    activations.QuickGELUActivation: "qgeglu",
-    nn.ReLU: "reglu",
-    activations.ReLUSquaredActivation: "sreglu",
-    nn.Sigmoid: "glu",
-}
 
 
 class TwoProjectionMLP(nn.Module):
@@ -77,7 +65,7 @@ def swap(module: Any) -> bool:
             alpha=module.alpha,
         )  # fmt: skip
         return True
-    kind = _KINDS.get(type(getattr(module, "act_fn", getattr(module, "activation_fn", None))))
+    kind = KINDS.get(type(getattr(module, "act_fn", getattr(module, "activation_fn", None))))
     if kind is None:
         return False
     if _same_code(module, MixtralExperts, "_apply_gate"):

@@ -14,7 +14,10 @@ _OLDEST = (5, 4)
 
 
 def register() -> None:
-    """Makes `attn_implementation="dualpath"` available. Calling it again does no harm."""
+    """Makes "dualpath" an `attn_implementation` and an `experts_implementation`.
+
+    Calling it again does no harm.
+    """
     _check_version()
     _install()
 
@@ -22,14 +25,26 @@ def register() -> None:
 @functools.cache
 def _install() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
+    from transformers.integrations.moe import ExpertsInterface
 
-    from dualpath.integrations._transformers import attention, describe, loading, paged
+    from dualpath.integrations._transformers import (
+        attention,
+        describe,
+        experts,
+        loading,
+        mxfp4,
+        paged,
+    )
 
     AttentionInterface.register(NAME, attention.attend)
     AttentionInterface.register(PAGED_NAME, attention.attend)
     # Without this one, transformers drops padding masks silently.
     AttentionMaskInterface.register(NAME, describe.describe)
+    ExpertsInterface.register(NAME, experts.forward)
+    FP8ExpertsInterface.register(NAME, experts.fp8_forward)
     loading.install()
+    mxfp4.install()
     paged.install()
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._C._dynamo import guards
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 # These allocate on the current device, as Inductor's code does, in a third of `new_empty`'s time.
 empty_strided_cuda = guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -20,6 +20,7 @@ current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 any_autocast = torch._C._is_any_autocast_enabled
 dispatch_modes = _get_current_dispatch_mode_stack
+without_dispatch_modes = _disable_current_modes
 single_level_autograd = enable_single_level_autograd_function
 
 _mode_count = torch._C._len_torch_dispatch_stack
