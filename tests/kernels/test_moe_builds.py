@@ -1,0 +1,71 @@
+"""The Hopper expert layer builds on a machine with no GPU."""
+
+import pytest
+
+from dualpath import MXFP4, NVFP4, BlockFP8, dispatch
+from dualpath.cute_kernels.grouped_gemm.moe.sm90 import launch
+from dualpath.runtime import architectures, registry
+from tests.support import offline
+from tests.support.moe import GPT_OSS, Layer
+
+pytestmark = pytest.mark.offline
+
+HOPPER = architectures.named("sm_90")
+LAYERS = {
+    "plain": {},
+    "gpt-oss": GPT_OSS | {"weights": "columns"},
+    "situ": {"activation": "situ_glu"},
+    "mxfp4": GPT_OSS | {"weights": MXFP4()},
+    "nvfp4": {"weights": NVFP4()},
+    "block fp8": {"weights": BlockFP8((128, 128))},
+}
+
+
+def call_of(name, **options):
+    layer = Layer.of(**options)
+    given = layer.given | layer.options
+    if name == "moe_backward":
+        rows, width = given["expert_ids"].numel(), given["up"].shape[1]
+        given |= {"dout": given["x"], "preactivation": given["x"].new_zeros(rows, width)}
+    return dispatch.prepare(registry.find(name), **given)
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("moe_backward", "plain"),
+        *(pytest.param("moe", x, marks=pytest.mark.matrix) for x in LAYERS),
+        *(pytest.param("moe_backward", x, marks=pytest.mark.matrix) for x in ("gpt-oss", "situ")),
+    ],
+)
+def test_it_neither_spills_nor_serialises(name, layer):
+    call = call_of(name, tokens=300, **LAYERS[layer])
+    code, _, spilled, shared = offline.cute_kernel(launch.build(HOPPER, call))
+    assert not spilled
+    assert max(shared) <= HOPPER.family.shared_bytes
+    assert code.count("GMMA") >= 4 * code.count("WARPGROUP.ARRIVE") > 0
+
+
+def test_sizes_choose_only_the_height_of_the_down_projection():
+    sizes = [(3, 2, 4, 96, 64), (700, 1, 2, 64, 88), (90, 8, 40, 8, 176), (300, 4, 3, 128, 8)]
+    names = "tokens", "top_k", "experts", "hidden", "inner"
+    for name, count in (("moe", 2), ("moe_backward", 1)):
+        calls = [call_of(name, **dict(zip(names, each, strict=True))) for each in sizes]
+        assert not any(launch.objections(HOPPER, call) for call in calls)
+        assert len({launch.build(HOPPER, call) for call in calls}) == count
+        for call in calls:
+            small = registry.find(name).checks.miniature(call)
+            assert launch.build(HOPPER, small) == launch.build(HOPPER, call)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"inner": 20}, "the inner size is 20"),
+        ({"hidden": 12}, "the hidden size is 12"),
+        ({"interleave": 4}, "interleave is 4"),
+        ({"experts": 4097, "hidden": 8, "inner": 8}, "there are 4097 experts"),
+    ],
+)
+def test_what_it_leaves_to_triton(options, reason):
+    assert reason in " ".join(launch.objections(HOPPER, call_of("moe", **options)))
