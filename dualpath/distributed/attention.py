@@ -8,7 +8,7 @@ from typing_extensions import Unpack
 
 from dualpath.distributed import groups, ring, shards
 from dualpath.ops.attention.api import PACKED
-from dualpath.runtime import frontend, settings
+from dualpath.runtime import frontend, records, settings
 from dualpath.specs.attention import AttentionCall
 
 
@@ -69,10 +69,10 @@ def ring_attention(
     for name, operand in (("q", q), ("k", k), ("v", v)):
         if isinstance(operand, Tensor) and operand.itemsize == 1:
             raise TypeError(f"{name} has dtype {operand.dtype}; ring_attention takes FP16 or BF16")
-        if frontend.is_distributed(operand):
-            raise TypeError(f"{name} is a DTensor; ring_attention takes this rank's own rows")
     shards.check_prefix(cu_seqlens, q.device if isinstance(q, Tensor) else None)
-    call = frontend.prepared(PACKED, AttentionCall(q, k, v, cu_seqlens, causal=causal, **honoured))
+    call = AttentionCall(q, k, v, cu_seqlens, causal=causal, **honoured)
+    groups.refuse_dtensors(records.tensors(call))
+    call = frontend.prepared(PACKED, call)
     if k.shape[0] != q.shape[0]:
         raise ValueError(f"k and v have {k.shape[0]} rows; they must have q's, {q.shape[0]}")
     out, lse, _ = ring.forward(

@@ -1,8 +1,13 @@
 """Checks of a process group, and of the arguments that its ranks must share."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
+
+from dualpath import dispatch
+from dualpath.runtime import frontend, settings
 
 
 def resolve(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
@@ -18,6 +23,23 @@ def resolve(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
         f"group is a {type(group).__name__}; it must be a ProcessGroup, such as a DeviceMesh's "
         "get_group() returns"
     )
+
+
+def refuse_dtensors(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if frontend.is_distributed(tensor):
+            raise TypeError(f"{name} is a DTensor; it must be this rank's own, as from to_local()")
+
+
+def is_checking(like: Tensor) -> bool:
+    """Whether debug mode is on, and may read from that tensor's device."""
+    return settings.cross_checking() and not dispatch.skips_check(like)
+
+
+def check_across(facts: Mapping[str, object], group: dist.ProcessGroup) -> None:
+    by_rank: list[Any] = [None] * group.size()
+    dist.all_gather_object(by_rank, facts, group=group)
+    check_same(by_rank)
 
 
 def check_same(by_rank: Sequence[Mapping[str, object]]) -> None:

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dualpath import dispatch
 from dualpath.distributed import groups, transfers
 from dualpath.distributed.masks import RingMask
 from dualpath.ops.attention import values
@@ -70,7 +69,7 @@ def forward(
     """Returns the output, the head-major LSE, and the last step's keys and values."""
     ring, kv = Ring(*rest), torch.cat([k, v], -1).contiguous()
     with ring.entered(q) as (group, mask):
-        if settings.cross_checking() and not dispatch.skips_check(q):
+        if groups.is_checking(q):
             _check_across_ranks(AttentionCall(q, k, v, ring.cu_seqlens), ring, group)
         parts, total = list[Part](), None
         for step in range(mask.steps):
@@ -147,9 +146,7 @@ def _check_across_ranks(call: AttentionCall, ring: Ring, group: dist.ProcessGrou
         "cu_seqlens": ring.cu_seqlens.tolist(),
         "the window": (ring.left, ring.right),
     }
-    by_rank: list[Any] = [None] * group.size()
-    dist.all_gather_object(by_rank, facts, group=group)
-    groups.check_same(by_rank)
+    groups.check_across(facts, group)
     prefix, tokens = ("cu_seqlens", ring.cu_seqlens), call.q.shape[0] * group.size()
     values.check_side(call, "the whole batch", prefix, ("", None), tokens, shares_rows=True)
 

@@ -18,6 +18,8 @@ empty_strided_cpu = guards._empty_strided_cpu  # type: ignore[attr-defined]
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
+# Unlike `torch.compiler.disable`, this decorator imports Dynamo only at the first call.
+never_compiled = torch._disable_dynamo
 any_autocast = torch._C._is_any_autocast_enabled
 dispatch_modes = _get_current_dispatch_mode_stack
 without_dispatch_modes = _disable_current_modes
