@@ -16,6 +16,7 @@ class Case(NamedTuple):
     call: Any  # It returns pairs of an output and its exact values.
     options: dict
     rounding: torch.dtype  # The narrowest type that the kernel rounds to on the way.
+    gpu: str = "sm_100"
 
 
 def flash_attention(dtype, dims, q_lengths, k_lengths, heads=(2, 2), causal=False):
@@ -50,7 +51,7 @@ def _block_scaled(rows, depth, name):
     return data, tiles, values.double() * factors
 
 
-def quack_gemm(types, width, majors="kk", blocks=1):
+def quack_gemm(types, width, majors="kk", blocks=1, out_major="n"):
     """`types` are dtypes or the names of block-scaled formats. A major is "k", "m" or "n"."""
     from quack.gemm import gemm
 
@@ -65,6 +66,7 @@ def quack_gemm(types, width, majors="kk", blocks=1):
         operands.append((data if major == "k" else data.T.contiguous().T)[None])
         exact.append(values.double())
     out = torch.empty(1, rows, columns, dtype=BF16)
+    out = out if out_major == "n" else out.mT.contiguous().mT
     gemm(*operands, out, None, None, 128 * blocks, width, blocks, 1, **scaling)
     return [(out, exact[0] @ exact[1].T)]
 
@@ -75,8 +77,8 @@ def _flash(dtype, dims, **options):
     return Case("flash-attn-4", flash_attention, options, dtype)
 
 
-def _quack(types, width, **options):
-    return Case("quack-kernels", quack_gemm, {"types": types, "width": width} | options, BF16)
+def _quack(types, width, gpu="sm_100", **options):
+    return Case("quack-kernels", quack_gemm, {"types": types, "width": width} | options, BF16, gpu)
 
 
 def _triton(dtype, width, **options):
@@ -85,7 +87,7 @@ def _triton(dtype, width, **options):
 
 
 _PACKED = {"q_lengths": [150, 1, 79], "k_lengths": [300, 140, 79], "heads": (4, 2), "causal": True}
-_MX4, _MX5 = "mxfp8_e4m3", "mxfp8_e5m2"
+_MX4, _MX5, _FP4 = "mxfp8_e4m3", "mxfp8_e5m2", ("nvfp4", "nvfp4")
 CASES = {
     "flash packed": _flash(BF16, (128, 128), **_PACKED),
     "flash paired": _flash(BF16, (128, 128), q_lengths=[500]),
@@ -100,7 +102,7 @@ CASES = {
     "quack mxfp8 256": _quack((_MX4, _MX5), 256, majors="kn"),
     "quack mxfp8 64": _quack((_MX5, _MX5), 64, majors="kn"),
     "quack mxfp8 192": _quack((_MX4, _MX4), 192, majors="mk"),
-    "quack nvfp4": _quack(("nvfp4", "nvfp4"), 128),
+    "quack nvfp4": _quack(_FP4, 128),
     "triton bf16 16": _triton(BF16, 16, warps=8),
     "triton fp16 32": _triton(FP16, 32, majors="kk", depth=32),
     "triton e4m3 64": _triton(E4M3, 64),
@@ -115,4 +117,17 @@ CASES = {
         f"quack bf16 {width}": _quack((BF16, BF16), width, majors=majors)
         for width, majors in zip((48, 80, 112, 160, 224), itertools.cycle(("kk", "kn")))
     },
+    "quack bf16 paired 256": _quack((BF16, BF16), 256, majors="mn", blocks=2, out_major="m"),
+    "quack bf16 paired 192": _quack((BF16, BF16), 192, blocks=2),
+    "quack fp16 paired 64": _quack((FP16, FP16), 64, blocks=2),
+    "quack mxfp8 paired 256": _quack((_MX4, _MX5), 256, majors="mn", blocks=2),
+    "quack mxfp8 paired 192": _quack((_MX5, _MX4), 192, blocks=2),
+    "quack mxfp8 paired 128": _quack((_MX4, _MX4), 128, blocks=2),
+    "quack mxfp8 paired 64": _quack((_MX5, _MX5), 64, blocks=2),
+    **{f"quack nvfp4 paired {n}": _quack(_FP4, n, blocks=2) for n in (64, 128, 192, 256)},
+    "quack sm_120 mxfp8": _quack((_MX4, _MX4), 128, "sm_120"),
+    "quack sm_120 mxfp8 mixed": _quack((_MX5, _MX4), 128, "sm_120", majors="kn"),
+    "quack sm_120 mxfp8 mixed back": _quack((_MX4, _MX5), 128, "sm_120", majors="mk"),
+    "quack sm_120 mxfp8 e5m2": _quack((_MX5, _MX5), 128, "sm_120"),
+    "quack sm_120 nvfp4": _quack(_FP4, 128, "sm_120"),
 }

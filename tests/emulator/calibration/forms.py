@@ -1,10 +1,11 @@
-"""The forms of tcgen05 and TMA that calibration covers."""
+"""The forms of tcgen05, of TMA and of sm_12x's own instructions that calibration covers."""
 
 import json
 from pathlib import Path
 
 FILE = Path(__file__).with_name("forms.json")
 _CHECKED = ("tcgen05", "cp.async.bulk", "cp.reduce", "tensor map")
+_CHECKED += ("mma.sync.aligned.kind::mx", "ldmatrix.sync.aligned.m16n16")
 # These change no value, so no kernel's result could say anything about them.
 _EXEMPT = ("tcgen05.fence", "cp.async.bulk.prefetch")
 _HINTS = (".L2::cache_hint", ".collector::a::discard")

@@ -13,13 +13,15 @@ from tests.emulator import builds, host
 from tests.emulator.calibration import replay
 from tests.emulator.calibration.cases import CASES
 
-_VARIABLES = {
-    "CUTE_DSL_ARCH": "sm_100a",
-    "FLASH_ATTENTION_ARCH": "sm_100",
-    "FLASH_ATTENTION_NUM_SMS": str(replay.MULTIPROCESSORS),
-    "QUACK_ARCH": "100",
-    "QUACK_CACHE_ENABLED": "0",
-}
+
+def _variables(gpu):
+    return {
+        "CUTE_DSL_ARCH": f"{gpu}a",
+        "FLASH_ATTENTION_ARCH": gpu,
+        "FLASH_ATTENTION_NUM_SMS": str(replay.MULTIPROCESSORS),
+        "QUACK_ARCH": gpu.removeprefix("sm_"),
+        "QUACK_CACHE_ENABLED": "0",
+    }
 
 
 def _hardware(*_):
@@ -54,7 +56,9 @@ def record(case, folder):
 
 
 def main(names):
-    os.environ.update(_VARIABLES)
+    """The peers read their variables once, so the cases must all be for one GPU."""
+    (gpu,) = {CASES[name].gpu for name in names}
+    os.environ.update(_variables(gpu))
     import cutlass.utils.hardware_info
 
     cutlass.utils.HardwareInfo = cutlass.utils.hardware_info.HardwareInfo = _hardware

@@ -17,13 +17,13 @@ CALL = "call.pt"
 
 def key(case):
     versions = [importlib.metadata.version(x) for x in (case.peer, "nvidia-cutlass-dsl")]
-    return versions, inspect.getsource(case.call), case.options
+    return versions, inspect.getsource(case.call), case.options, case.gpu
 
 
 def run(name, **options):
     """Returns the device, and each output's largest error over its largest exact value."""
     case = CASES[name]
-    device = Device(architectures.named("sm_100", MULTIPROCESSORS), strict=False, **options)
+    device = Device(architectures.named(case.gpu, MULTIPROCESSORS), strict=False, **options)
     if case.peer == "triton":
         results = case.call(device=device, **case.options)
     else:

@@ -283,6 +283,21 @@ def ldmatrix(operands, transposed):
     return run
 
 
+@instruction(r"ldmatrix.sync.aligned.m16n16.x[12].trans.shared(?:::cta)?.b8", converges="warp")
+def ldmatrix_bytes(operands):
+    """A matrix takes two registers, which hold the first and last eight rows of its transpose."""
+    writes, address = operands.writers(operands[0]), operands.address(operands[1])
+
+    def run(warp, mask):
+        shared, units, access = _matrix_rows(warp, address, len(writes), operands.line)
+        shared.shadow.read(units, 16, access, warp.grid.strict)
+        matrices = shared.rows(16).take(units, 0).reshape(-1, 16, 16).transpose(0, 2, 1).copy()
+        for write, words in zip(writes, matrices.reshape(-1, 128).view(U32), strict=True):
+            write(warp, mask, words)
+
+    return run
+
+
 @instruction(rf"stmatrix.{_MATRICES}", converges="warp")
 def stmatrix(operands, transposed):
     address, reads = operands.address(operands[0]), operands.readers(operands[1], U32)

@@ -10,6 +10,7 @@ import numpy as np
 from tests.emulator.decoding import instruction
 from tests.emulator.faults import Illegal, Race, Unsupported
 from tests.emulator.instructions import mbarriers
+from tests.emulator.instructions.mma import accumulator_rows
 from tests.emulator.instructions.tma import in_rank, ranks
 from tests.emulator.lanes import ALL, LANES, ONLY, U8, U16, U32, Pending, active, uniform
 from tests.emulator.memory import OFFSET
@@ -128,26 +129,34 @@ def relinquish(operands, group):
     return run
 
 
-def _own_lanes(warp, address, count):
+def _own_lanes(warp, address, count, lanes=32):
+    """Half of a warp's lanes count as all of them in the shadow."""
     place, tensor = uniform(address(warp)), warp.block.tensor
-    if place >> 16 != warp.index % 4 * 32:
+    first = warp.index % 4 * 32
+    if place >> 16 not in range(first, first + 32, lanes):
         raise Illegal(f"warp {warp.index} can't reach lane {place >> 16} of tensor memory")
-    return tensor.shadow, tensor.cells(place, 32, count), tensor.view(place, 32, count)
+    cells = tensor.cells(first << 16 | place & 0xFFFF, 32, count)
+    return tensor.shadow, cells, tensor.view(place, lanes, count)
 
 
 _SHAPE = r"sync.aligned.32x32b.x(?P<count>1|2|4|8|16|32|64|128).b32"
 
 
 @instruction(rf"tcgen05.ld.{_SHAPE}", converges="warp")
-def ld(operands, count):
+@instruction(
+    r"tcgen05.ld.sync.aligned.(?P<as_fragment>16x256b).x(?P<count>1|2|4|8|16|32).b32",
+    converges="warp",
+)
+def ld(operands, count, as_fragment=None):
+    """The shape 16x256b gives 16 lanes in the layout of an MMA's accumulators."""
     slots = [operands.slot(x)[0] for x in operands.vector(operands[0])]
     address = operands.address(operands[1])
+    extents = (8 * int(count), 16) if as_fragment else (int(count), 32)
 
     def run(warp, mask):
-        order, (shadow, cells, words) = (
-            warp.state(TensorOrder),
-            _own_lanes(warp, address, int(count)),
-        )
+        order, (shadow, cells, words) = warp.state(TensorOrder), _own_lanes(warp, address, *extents)
+        if as_fragment:
+            words = accumulator_rows(words.T)
         operation, access = order.start("ld", operands.line)
         shadow.read(cells, 1, access, warp.grid.strict)
         load = _Load(order, operation, words.copy(), operands.line)
