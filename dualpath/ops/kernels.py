@@ -19,6 +19,7 @@ from dualpath.triton_kernels.common import runtime
 
 ON_HOPPER = {HOPPER: Evidence.NATIVE}
 ON_BLACKWELL = {BLACKWELL: Evidence.EMULATED}
+ON_BLACKWELL_RTX = {BLACKWELL_RTX: Evidence.EMULATED}
 ON_WARP_MMA_GPUS = dict.fromkeys((AMPERE, ADA, BLACKWELL_RTX), Evidence.PLAYED)
 # On Blackwell the quantizers use conversion instructions that Hopper doesn't have.
 OF_QUANTIZERS = {

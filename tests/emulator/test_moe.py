@@ -58,7 +58,9 @@ CASES = {
     "forward": functools.partial(forward, hidden=328, inner=136),
     "gradients": functools.partial(both, tokens=330, hidden=328, inner=136),
     "every width": every_width,
-    "long": functools.partial(both, experts=2, tokens=130, ids="one", top_k=1, hidden=1096, inner=8),
+    "long": functools.partial(
+        both, experts=2, tokens=130, ids="one", top_k=1, hidden=1096, inner=8
+    ),
     "no real choice": functools.partial(both, ids="none"),
     "frozen": functools.partial(both, ("x",), weight_dtype=torch.float16),
     "many experts": many_experts,

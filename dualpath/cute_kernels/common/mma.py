@@ -13,6 +13,7 @@ from cutlass._mlir.dialects import llvm
 from dualpath.cute_kernels.common import ptx
 
 MMA_ROWS = 16
+_OPERANDS = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
 _TYPES = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
@@ -31,15 +32,40 @@ def mma_sync(
     """Returns `a @ b + c` for M = 16, N = 8 and 32 bytes of K."""
     shape = f"m16n8k{32 // a_dtype.itemsize}"
     instruction = (
-        f"mma.sync.aligned.{shape}.row.col.f32.{_TYPES[a_dtype]}.{_TYPES[b_dtype]}.f32 "
-        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+        f"mma.sync.aligned.{shape}.row.col.f32.{_TYPES[a_dtype]}.{_TYPES[b_dtype]}.f32 {_OPERANDS};"
     )
+    return _issue(instruction, [*a, *b, *c])
+
+
+def mma_block_scaled(
+    a: Sequence[Int32],
+    b: Sequence[Int32],
+    c: Sequence[Float32],
+    scales: Sequence[Int32],
+    a_element: str,
+    b_element: str,
+) -> list[Float32]:
+    """As `mma_sync`, for MXFP8 or NVFP4 on sm_12x. `scales` is a word for each of A and B.
+
+    Lane 4g gives the scales of A's row g and B's column g, and the next lane those of row g + 8.
+    """
+    kind, scale = "mxf8f6f4.block_scale.scale_vec::1X.m16n8k32", "ue8m0"
+    if a_element == "e2m1":
+        kind, scale = "mxf4nvf4.block_scale.scale_vec::4X.m16n8k64", "ue4m3"
+    instruction = (
+        f"mma.sync.aligned.kind::{kind}.row.col.f32.{a_element}.{b_element}.f32.{scale} "
+        f"{_OPERANDS}, {{$14}}, {{0, 0}}, {{$15}}, {{0, 0}};"
+    )
+    return _issue(instruction, [*a, *b, *c, *scales])
+
+
+def _issue(instruction: str, operands: Sequence[Int32 | Float32]) -> list[Float32]:
     real = Float32.mlir_type
     results = llvm.inline_asm(
         llvm.StructType.get_literal([real] * 4),
-        [operand.ir_value() for operand in (*a, *b, *c)],
+        [operand.ir_value() for operand in operands],
         instruction,
-        ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4),
+        ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4 + ["r"] * (len(operands) - 10)),
         has_side_effects=True,
     )
     return [Float32(llvm.extractvalue(real, results, [i])) for i in range(4)]

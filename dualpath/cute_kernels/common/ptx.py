@@ -277,6 +277,12 @@ def ldmatrix(shared_address: Int32, transposed: bool) -> list[Int32]:
     return asm_load(4, load, shared_address)
 
 
+def ldmatrix_bytes_trans(shared_address: Int32) -> list[Int32]:
+    """Loads two 16 x 16 matrices of bytes, transposed. Lane i gives the address of row i."""
+    load = f"ldmatrix.sync.aligned.m16n16.x2.trans.shared.b8 {operand_list(0, 4)}, [$4];"
+    return asm_load(4, load, shared_address)
+
+
 def cp_async_if(
     condition: Boolean, shared_address: Int32, address: Int64, l2_prefetch: int = 0
 ) -> None:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from dualpath.cute_kernels.grouped_gemm.sm80 import launch as sm80
 from dualpath.cute_kernels.grouped_gemm.sm90 import launch as sm90
+from dualpath.cute_kernels.grouped_gemm.sm100 import launch as sm100
+from dualpath.cute_kernels.grouped_gemm.sm120 import launch as sm120
 from dualpath.formats import QuantizedTensor
 from dualpath.ops import cut_gradient, kernels
 from dualpath.ops.grouped_gemm import miniature, samples, sharding, tolerance, validate, workloads
@@ -175,6 +177,12 @@ def _with_additions(rule: Rule, name: str, arch: Architecture, call: GemmCall) -
 
 _EMULATED_ON_HOPPER = dict.fromkeys(kernels.ON_HOPPER, Evidence.EMULATED)
 _EMULATED_ON_WARP_MMA = dict.fromkeys(kernels.ON_WARP_MMA_GPUS, Evidence.EMULATED)
+_on_sm100 = functools.partial(
+    kernels.cute, launch=sm100, evidence=kernels.ON_BLACKWELL, mma="tcgen05"
+)
+_on_sm120 = functools.partial(
+    kernels.cute, launch=sm120, evidence=kernels.ON_BLACKWELL_RTX, mma="mma.sync"
+)
 _FORWARD_KERNELS = (
     *_in_two(
         kernels.cute("grouped_gemm_sm90", sm90, kernels.ON_HOPPER),
@@ -187,16 +195,21 @@ _FORWARD_KERNELS = (
         _EMULATED_ON_WARP_MMA,
         workloads=workloads.FORWARD,
     ),
+    _on_sm100("grouped_gemm_sm100", workloads=workloads.FORWARD),
+    _on_sm120("grouped_gemm_sm120", workloads=workloads.FORWARD),
     *_in_two(kernels.triton("grouped_gemm", triton.run), kernels.UNTRIED_TRITON),
     kernels.reference("grouped_gemm", reference.run),
 )
 _WEIGHT_GRADIENT_KERNELS = (
     kernels.cute("weight_gradient_sm90", sm90, kernels.ON_HOPPER),
     kernels.cute("weight_gradient_sm80", sm80, kernels.ON_WARP_MMA_GPUS, mma="mma.sync"),
+    _on_sm100("weight_gradient_sm100", workloads=workloads.WEIGHT_GRADIENT),
     kernels.triton("weight_gradient", triton.run_weight_gradient),
     kernels.reference("weight_gradient", reference.run),
 )
 _QUANTIZED_GRADIENT_KERNELS = (
+    _on_sm100("quantized_gradient_sm100", workloads=workloads.QUANTIZED_GRADIENT),
+    _on_sm120("quantized_gradient_sm120", workloads=workloads.QUANTIZED_GRADIENT),
     kernels.triton("quantized_gradient", triton.run_quantized_gradient, kernels.UNTRIED_TRITON),
     kernels.reference("quantized_gradient", reference.run),
 )

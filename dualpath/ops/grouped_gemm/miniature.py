@@ -11,6 +11,7 @@ from dualpath.ops.grouped_gemm.arguments import as_matrices
 from dualpath.ops.quantize.lower import allocate
 from dualpath.reference import quantize as reference
 from dualpath.runtime import architectures
+from dualpath.specs.buffers import GROUP_PADDING
 from dualpath.specs.encoding import Encoding
 from dualpath.specs.grouped_gemm import GemmCall, QuantizedGradientCall, WeightGradientCall
 from dualpath.specs.quantize import FusedCall
@@ -45,7 +46,7 @@ def made_up(call: GemmCall, sizes: Sequence[int], features: int, depth: int) -> 
     if call.scale_per_feature or not storage.fp8_mma:
         features -= 16 if columnwise else 8
     if columnwise and call.group_sizes is None:
-        depth += -depth % storage.weights.block
+        depth += -depth % GROUP_PADDING  # Each matrix then starts on a tile of scales.
     offsets, a = _grouped_rows(sizes, depth, call.dtype, device, generator)
     weights = (_normal((groups, features, depth), generator) / depth**0.5).to(a)
     small = GemmCall(a, weights, offsets, call.dtype, storage)

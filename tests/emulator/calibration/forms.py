@@ -12,6 +12,7 @@ _HINTS = (".L2::cache_hint", ".collector::a::discard")
 
 # These kernels of ours have run on an H100, so they calibrate TMA too.
 HOPPER_CASES = ["sm_90 attention bfloat16-64", "sm_90 attention backward 64", "sm_90 gemm bf16"]
+HOPPER_CASES += ["sm_90 gemm bf16 few"]
 
 
 def used_by(device):

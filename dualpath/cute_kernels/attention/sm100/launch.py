@@ -3,22 +3,19 @@
 from dualpath.cute_kernels.attention.common.launch import launch, operand_objections
 from dualpath.cute_kernels.attention.sm100 import config as configs
 from dualpath.cute_kernels.jit.cache import Build
-from dualpath.cute_kernels.jit.support import build_objections
+from dualpath.cute_kernels.jit.support import build_objections, tcgen05_objections
 from dualpath.cute_kernels.jit.target import target_of
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.tracing import inlined
 from dualpath.specs.attention import AttentionCall, AttentionOutputs
 
 MODULE = "dualpath.cute_kernels.attention.sm100.kernel"
-_GPUS = ("sm_100", "sm_103")
 _LARGEST_8_BIT_HEAD_DIM = 256
 
 
 def objections(arch: Architecture, call: AttentionCall) -> list[str]:
-    if arch.name not in _GPUS:
-        return [f"it is for sm_100 and sm_103, not {arch.name}"]
-    if arch.present not in _GPUS:
-        return [f"it needs an {arch.name} itself, which this {arch.present} can't play"]
+    if reasons := tcgen05_objections(arch):
+        return reasons
     head_dim = max(call.head_dims)
     if call.fp8 and head_dim > _LARGEST_8_BIT_HEAD_DIM:
         return [f"head size is {head_dim}; it takes up to {_LARGEST_8_BIT_HEAD_DIM}"]

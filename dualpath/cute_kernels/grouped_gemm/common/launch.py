@@ -18,6 +18,7 @@ from dualpath.specs.grouped_gemm import (
     WeightGradientCall,
     has_work,
 )
+from dualpath.specs.scale_layout import TILE_BLOCKS
 
 if TYPE_CHECKING:
     from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
@@ -60,6 +61,36 @@ def operand_objections(call: Call) -> list[str]:
             reasons.append("out isn't contiguous")
         elif call.out is not None and call.out.data_ptr() % 16:
             reasons.append("out doesn't start on a 16-byte boundary")
+    return reasons
+
+
+def length_objections(call: Call) -> list[str]:
+    """A copy moves all of 16 bytes or none."""
+    lengths = {name: x.shape[-1] * x.itemsize for name, x in operands(call).items() if x.numel()}
+    return [
+        f"{name} has rows of {length} bytes; it needs a multiple of 16"
+        for name, length in lengths.items()
+        if length % 16
+    ]
+
+
+def scale_objections(call: Call) -> list[str]:
+    """The rule of kernels that copy both operands' MXFP8 or NVFP4 scales a word at a time."""
+    _, storage, _, _ = kind(call)
+    reasons = [
+        f"{name}'s columnwise MXFP8 scales aren't swizzled; quantize it with swizzle=True"
+        for name, x in zip(operands(call), (storage.activations, storage.weights), strict=True)
+        if x.scale_layout(x.columnwise).order == "columns"
+    ]
+    if isinstance(call, GemmCall):
+        groups, _, _, depth = call.extents
+        if call.odd_depth:
+            reasons.append(f"a has {depth} columns; it needs an even number")
+        if groups > 1 and call.scale_grid.blocks_apart % TILE_BLOCKS:
+            reasons.append(
+                f"b's stacked matrices have {depth} rows; they need a multiple of "
+                f"{TILE_BLOCKS * storage.weights.block}, or to be quantized with group_sizes"
+            )
     return reasons
 
 

@@ -89,23 +89,23 @@ def copy_byte_scales(
     if cutlass.const_expr(storage.weights.swizzle):
         in_bounds &= (_line(args, tile, tile.feature) & features - 1) == 0
     if in_bounds:
-        address += _line_offset(line, stride, storage.weights.swizzle)
+        address += line_offset(line, stride, storage.weights.swizzle)
         for i in cutlass.range_constexpr(features // lines):
-            further = _line_offset(Int32(i * lines), stride, storage.weights.swizzle)
+            further = line_offset(Int32(i * lines), stride, storage.weights.swizzle)
             ptx.cp_async_word(target + 128 * i, address + further)
     else:
         # Other libraries leave the padding of compact scales undefined, so it is not read.
         size = cutlass.min(cutlass.max(blocks - 4 * word, 0), 4)
         # Fully unrolled, this would keep more addresses than a producer has registers.
         for _ in cutlass.range(features // lines, unroll=2):
-            offset = _line_offset(line, stride, storage.weights.swizzle)
+            offset = line_offset(line, stride, storage.weights.swizzle)
             ptx.cp_async_word(target, address + offset, ptx.select(lines_left > 0, size, 0))
             target += 128
             line += lines
             lines_left -= lines
 
 
-def _line_offset(line: Int32, stride: Int32, swizzled: bool) -> Int64:
+def line_offset(line: Int32, stride: Int32, swizzled: bool) -> Int64:
     if not swizzled:
         return Int64(line) * Int64(stride)
     return Int64(line & -128) * Int64(stride) + Int64((line & 31) * 16 + (line >> 3 & 12))

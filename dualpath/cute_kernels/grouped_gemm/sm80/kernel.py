@@ -10,7 +10,6 @@ from cutlass import Int32, cute
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import (
-    Cursor,
     TileScheduler,
     WorkTile,
     claim_if,
@@ -43,16 +42,12 @@ class GemmKernel:
     @cute.kernel
     def grouped_gemm_mma(self, args: Arguments) -> None:
         config, shared = self.config, cutlass.memory.SmemAllocator()
-        stages = Stages.allocate(shared, config, args)
+        warp = self._warp(shared, args)
         claimed = Int32(shared.allocate(CLAIM_BYTES, CLAIM_BYTES).toint())
-        warp, thread = mainloop.create(stages), cute.arch.thread_idx()[0]
-        gradient = config.order == "gradient"
-        scheduler = TileScheduler(
-            args, config.tokens, config.row_multiple, config.features, gradient
-        )
+        stages, thread, scheduler = warp.stages, cute.arch.thread_idx()[0], self._scheduler(args)
 
         # Every warp finds the block's tile for itself. The first needs no claim.
-        tile, cursor = scheduler.locate(Cursor.before_first(), cute.arch.block_idx()[0])
+        tile, cursor = scheduler.locate(scheduler.first_cursor(), cute.arch.block_idx()[0])
         ptx.griddepcontrol_wait()
         stages.start_tile(tile)
         while tile.group >= 0:
@@ -63,8 +58,15 @@ class GemmKernel:
             stages.start_tile(following)
             warp.store(tile)
             tile = following
-        if cutlass.const_expr(not gradient):
+        if cutlass.const_expr(config.order != "gradient"):
             clear_tail(args, tile.row, thread, THREADS)
+
+    def _warp(self, shared: Any, args: Arguments) -> Warp:
+        return mainloop.create(Stages.allocate(shared, self.config, args))
+
+    def _scheduler(self, args: Arguments) -> TileScheduler:
+        config, gradient = self.config, self.config.order == "gradient"
+        return TileScheduler(args, config.tokens, config.row_multiple, config.features, gradient)
 
     @cute.jit
     def _compute_shortest(

@@ -5,8 +5,8 @@ from dualpath.cute_kernels.grouped_gemm.common.launch import (
     block_scaled_objections,
     kind,
     launch,
+    length_objections,
     operand_objections,
-    operands,
 )
 from dualpath.cute_kernels.grouped_gemm.sm80 import config as configs
 from dualpath.cute_kernels.jit.cache import Build
@@ -26,19 +26,9 @@ def objections(arch: Architecture, call: Call) -> list[str]:
         return [f"FP8 needs sm_89 or later, not {arch.name}"]
     return (
         operand_objections(call)
-        or _length_objections(call)
+        or length_objections(call)
         or build_objections(lambda: build(arch, call))
     )
-
-
-def _length_objections(call: Call) -> list[str]:
-    """A copy moves all of 16 bytes or none."""
-    lengths = {name: x.shape[-1] * x.itemsize for name, x in operands(call).items() if x.numel()}
-    return [
-        f"{name} has rows of {length} bytes; it needs a multiple of 16"
-        for name, length in lengths.items()
-        if length % 16
-    ]
 
 
 def build(arch: Architecture, call: Call) -> Build:

@@ -96,7 +96,7 @@ class Warp:
         return [read(stage, self.first_feature, line, k_block, False) for line in lines]
 
 
-def _b_operands(reads: Sequence[Words]) -> list[Words]:
+def b_operands(reads: Sequence[Words]) -> list[Words]:
     return [words[first : first + 2] for words in reads for first in (0, 2)]
 
 
@@ -130,7 +130,7 @@ class PlainWarp(Warp):
     def _gemm(self, reads: Sequence[Words], m_tiles: int) -> None:
         weights, tokens = reads[:-m_tiles], reads[-m_tiles:]
         for m_tile, a in enumerate(tokens):
-            for n_tile, b in enumerate(_b_operands(weights)):
+            for n_tile, b in enumerate(b_operands(weights)):
                 self._mma(a, b, n_tile, m_tile)
 
 
@@ -164,7 +164,7 @@ class BlockFP8Warp(Warp):
         config, lane = self.config, cute.arch.lane_idx()
         start_load()
         k_blocks, n_tiles = range(config.tile_k // 32), range(config.warp_features // 8)
-        weights = [_b_operands(self._read_weights(stage, k_block)) for k_block in k_blocks]
+        weights = [b_operands(self._read_weights(stage, k_block)) for k_block in k_blocks]
         token_scales = stage + self.stages.weights.end
         feature_scales = token_scales + 4 * config.tokens
         if config.scale_per_feature:

@@ -95,14 +95,18 @@ class Stages:
     tokens: Panel
     weights: Panel  # The scales follow this panel.
 
-    @staticmethod
-    def allocate(shared: Any, config: GemmConfig, args: Arguments) -> "Stages":
+    @classmethod
+    def allocate(cls, shared: Any, config: GemmConfig, args: Arguments) -> "Stages":
         base = shared.allocate(config.stages * config.stage_bytes, _BANK_BYTES).toint()
+        return cls(config, args, Int32(base), *cls.panels(config))
+
+    @classmethod
+    def panels(cls, config: GemmConfig) -> tuple[Panel, Panel]:
         tokens = Panel(0, config.tokens, config.token_row_bytes, config.order == "gradient")
         weights = Panel(
             tokens.end, config.features, config.weight_row_bytes, config.order != "rows"
         )
-        return Stages(config, args, Int32(base), tokens, weights)
+        return tokens, weights
 
     def of(self, step: Int32) -> Int32:
         return self.base + Int32(Uint32(step) % self.config.stages) * self.config.stage_bytes

@@ -153,6 +153,11 @@ class Block:
     def rank(self) -> Int32:
         return cute.arch.block_idx()[0] % self.config.cluster
 
+    @property
+    def tile_type(self) -> Any:
+        """What the scheduler finds. It starts with the fields of a `WorkTile`."""
+        return WorkTile
+
     def scheduler(self) -> TileScheduler:
         config, gradient = self.config, self.config.order == "gradient"
         features = config.cluster * FEATURES
@@ -189,8 +194,8 @@ class Block:
     def receive_tile(self, tile_count: Int32) -> WorkTile:
         self.tile_pipeline.consumer_wait(tile_count)
         address = self.tiles.address(self.tile_pipeline.stage(tile_count))
-        words = (ptx.load_shared(address + at, 4)[0] for at in range(0, TILE_BYTES, 4))
-        tile = WorkTile(*map(cute.arch.make_warp_uniform, words))
+        words = (ptx.load_shared(address + at, 4)[0] for at in range(0, self.tiles.bytes, 4))
+        tile: WorkTile = self.tile_type(*map(cute.arch.make_warp_uniform, words))
         cute.arch.sync_warp()
         if self.config.cluster == 1:
             self.tile_pipeline.consumer_release(tile_count)

@@ -1,0 +1,1 @@
+"""The grouped GEMM on tcgen05, for sm_100 and sm_103."""
