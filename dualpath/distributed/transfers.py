@@ -27,8 +27,9 @@ def start(
     ordered = [tensors[targets[target]] for target in sorted(targets)]
     sent = torch.stack(ordered) if len(ordered) > 1 else ordered[0].contiguous()[None]
     received = torch.empty_like(sent)
-    splits = ([int(peer in peers) for peer in range(ranks)] for peers in (sources, targets))
-    work = dist.all_to_all_single(received, sent, *splits, group=group, async_op=True)
+    gets, gives = ([int(peer in peers) for peer in range(ranks)] for peers in (sources, targets))
+    work = dist.all_to_all_single(received, sent, gets, gives, group=group, async_op=True)
+    assert work is not None
 
     def finish() -> dict[int, Tensor]:
         work.wait()
