@@ -288,6 +288,27 @@ CASES = {
     **_on((80, 90), "gemm nvfp4 runs", checkpoint_gemm, NVFP4(), _FEW, 96, BF16, None, 2),
     **_on((80, 90), "gemm decoded squares few", checkpoint_gemm, SQUARES, _FEW, 400),
     **_on((90, 120), "gemm decoded strips", checkpoint_gemm, BlockFP8(), _MANY, 208, FP16),
+    **_on(
+        [90],
+        "gemm fp8 gradient",
+        training_step,
+        "weight_gradient",
+        SQUARES,
+        [600, 0, 1, 40, 0],
+        136,
+        328,
+    ),
+    **_on(
+        [90],
+        "gemm fp8 dense gradient",
+        training_step,
+        "weight_gradient",
+        SQUARES,
+        [176],
+        264,
+        72,
+        "dense",
+    ),
     **_on((90, 120), "gemm fp8 bias", training_step, "forward", SQUARES, _MANY, 144, 200),
     **_on(
         (90, 120), "gemm fp8 columnwise", training_step, "input_gradient", SQUARES, _MANY, 200, 144

@@ -29,6 +29,7 @@ class Device:
         self.memory = GlobalMemory()
         self.launches, self.counts, self.forms = [], collections.Counter(), set()
         self.executed = collections.defaultdict(collections.Counter)
+        self.unreleased_maps = set()  # The addresses of tensor maps that await a proxy fence.
         self.time = self._grid = None
 
     def describe(self, stamp):

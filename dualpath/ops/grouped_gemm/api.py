@@ -210,6 +210,9 @@ _WEIGHT_GRADIENT_KERNELS = (
 _QUANTIZED_GRADIENT_KERNELS = (
     _on_sm100("quantized_gradient_sm100", workloads=workloads.QUANTIZED_GRADIENT),
     _on_sm120("quantized_gradient_sm120", workloads=workloads.QUANTIZED_GRADIENT),
+    kernels.cute(
+        "quantized_gradient_sm90", sm90, _EMULATED_ON_HOPPER, workloads=workloads.QUANTIZED_GRADIENT
+    ),
     kernels.triton("quantized_gradient", triton.run_quantized_gradient, kernels.UNTRIED_TRITON),
     kernels.reference("quantized_gradient", reference.run),
 )

@@ -14,6 +14,7 @@ from tests.emulator.instructions import (  # noqa: F401
     moves,
     tcgen05,
     tcgen05_mma,
+    tensor_maps,
     tma,
     wgmma,
 )

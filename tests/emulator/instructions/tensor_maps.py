@@ -1,4 +1,4 @@
-"""Reads the tensor maps that the DSL's host code writes.
+"""Reads the tensor maps that the DSL's host code writes, and those that kernels change.
 
 Their layout is not published, so a bit whose meaning calibration has not shown is refused.
 """
@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.emulator.faults import Illegal, Unsupported
+from tests.emulator.decoding import instruction, integer
+from tests.emulator.faults import Illegal, Race, Unsupported
+from tests.emulator.lanes import DTYPES, U32, active
+from tests.emulator.memory import OFFSET, WINDOW_SHIFT, WINDOWS
 
 # The name and the bits of each type of element.
 _TYPES = {
@@ -88,3 +91,84 @@ def parse(raw):
     if found.swizzle > 16 and row != found.swizzle:
         raise Unsupported(f"a box whose rows are not as wide as its swizzle: {found}")
     return found
+
+
+class _Fences:
+    """The tensor maps in global memory that a warp has changed but not released, or acquired."""
+
+    def __init__(self, warp):
+        self.unreleased, self.acquired = {}, set()
+
+
+def _words(warp, lane, address, line, writes):
+    """The first 16 words of a tensor map in global memory, in place."""
+    memory, start = warp.grid.find_global(address)
+    units = memory.units(np.array([address - start + 16 * i for i in range(4)]), 16)
+    access = warp.order.access(np.full(4, lane), line)
+    memory.shadow.read(units, 16, access)
+    if writes:
+        memory.shadow.write(units, 16, access)
+    return memory.data[address - start :][:64].view(U32)
+
+
+def at(warp, lane, address, line):
+    """The tensor map that a copy names."""
+    if address % 64:
+        raise Illegal(f"the tensor map at {address:#x} is not aligned")
+    if address >> WINDOW_SHIFT == WINDOWS["param"]:
+        return parse(warp.grid.parameters[address & OFFSET :][:64].tobytes())
+    if address not in warp.state(_Fences).acquired:
+        raise Race(f"this warp has no fence.proxy.tensormap that acquires {address:#x}")
+    return parse(_words(warp, lane, address, line, False).tobytes())
+
+
+@instruction(
+    r"tensormap.replace.tile.global_(?P<field>address|dim|stride).global.b1024.(?P<kind>b32|b64)",
+    control=True,
+)
+def replace(operands, field, kind):
+    place, axis = operands.address(operands[0]), 0 if field == "address" else integer(operands[1])
+    given = operands.reader(operands[1 if field == "address" else 2], DTYPES[kind])
+
+    def run(warp, mask):
+        for lane in active(mask):
+            address, value = place(warp).item(lane), given(warp).item(lane)
+            if address % 128 or (value < 1 if field == "dim" else value % 16):
+                raise Illegal(f"the tensor map at {address:#x} can't have the {field} {value}")
+            words = _words(warp, lane, address, operands.line, True)
+            if field == "address":
+                words[:2] = value & _WORD, value >> 32
+            elif field == "dim":
+                words[8 + axis] = value - 1
+            else:
+                words[3 + axis] = value >> 4 & _WORD
+                words[7] = int(words[7]) & ~(15 << 4 * axis) | value >> 36 << 4 * axis
+            warp.state(_Fences).unreleased[address] = lane
+            warp.grid.device.unreleased_maps.add(address)
+
+    return run
+
+
+@instruction(r"fence.proxy.tensormap::generic.release.gpu", control=True)
+def release(operands):
+    def run(warp, mask):
+        changed = warp.state(_Fences).unreleased
+        for address in [address for address, lane in changed.items() if mask[lane]]:
+            del changed[address]
+            warp.grid.device.unreleased_maps.discard(address)
+
+    return run
+
+
+@instruction(r"fence.proxy.tensormap::generic.acquire.gpu", control=True)
+def acquire(operands):
+    place = operands.address(operands[0])
+
+    def run(warp, mask):
+        for address, lane in {place(warp).item(lane): lane for lane in active(mask)}.items():
+            _words(warp, lane, address, operands.line, False)
+            if address in warp.grid.device.unreleased_maps:
+                raise Race(f"no fence.proxy.tensormap has released the change to {address:#x}")
+            warp.state(_Fences).acquired.add(address)
+
+    return run

@@ -21,7 +21,7 @@ from tests.emulator.lanes import (
     active,
     is_uniform,
 )
-from tests.emulator.memory import OFFSET, RANK_SHIFT, WINDOW_SHIFT, WINDOWS, swizzled
+from tests.emulator.memory import OFFSET, RANK_SHIFT, swizzled
 from tests.emulator.ordering import GENERIC, GLOBAL_PROXY, SHARED_PROXY, Operation
 
 _TENSOR = r"(?:.tensor.(?P<rank>[1-5])d)?"
@@ -68,10 +68,7 @@ def _tensor_box(operands, text, loads):
     place, coordinates = operands.address(place), operands.readers(coordinates, S32)
 
     def find(warp, lane):
-        grid, address = warp.grid, place(warp).item(lane)
-        if address >> WINDOW_SHIFT != WINDOWS["param"] or address % 64:
-            raise Illegal(f"{address:#x} is not the generic address of an aligned parameter")
-        tensor = tensor_maps.parse(grid.parameters[address & OFFSET :][:64].tobytes())
+        grid, tensor = warp.grid, tensor_maps.at(warp, lane, place(warp).item(lane), operands.line)
         grid.forms.add(f"tensor map of {tensor.bits}-bit elements, swizzle {tensor.swizzle}")
         pieces = tensor.locate([read(warp).item(lane) for read in coordinates])
         box = _in_global(grid, *pieces, tensor.swizzle)

@@ -61,7 +61,8 @@ class Arguments(NamedTuple):
     scale_lines: Int32  # Each group's scales have room for this many rows of weights.
     out: Int64  # It is contiguous.
     counter: Int64  # It counts the tiles claimed.
-    reordered: Int64  # This holds `tokens` in the order that weights are decoded in.
+    # This scratch holds `tokens` in the order that weights are decoded in, or TMA descriptors.
+    reordered: Int64
     blocks: Int32
     bias: Table = Table(0, 0, 0)
     amax_runs: Runs = Runs(0, 0)

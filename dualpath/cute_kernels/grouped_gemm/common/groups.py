@@ -60,7 +60,7 @@ class Groups:
     @cute.jit
     def seek(self, cursor: GroupCursor, group: Int32) -> tuple[GroupCursor, GroupCursor]:
         """Returns the group, the same in all lanes, and the cursor for the next search."""
-        while cursor.group - cute.arch.lane_idx() + 31 < group:
+        while cute.arch.shuffle_sync(cursor.group, 31) < group:
             cursor = self.advance(cursor)
         return cursor.of_lane(group & 31), cursor
 
@@ -98,10 +98,10 @@ class GradientScheduler(TileScheduler):
     packing: int
     grouped: bool
 
-    @staticmethod
-    def of(tiling: Tiling, args: Arguments, features: int) -> "GradientScheduler":
+    @classmethod
+    def of(cls, tiling: Tiling, args: Arguments, features: int) -> "GradientScheduler":
         shape, storage = (tiling.tokens, tiling.row_multiple, features), tiling.storage
-        return GradientScheduler(args, *shape, True, storage.weights.packing, storage.grouped_a)
+        return cls(args, *shape, True, storage.weights.packing, storage.grouped_a)
 
     def first_cursor(self) -> Any:
         return GroupCursor.before_first()

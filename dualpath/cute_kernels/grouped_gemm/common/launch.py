@@ -148,7 +148,7 @@ def launch(
 
 
 def arguments_of(
-    config: Any, blocks: int, tile_features: int, cluster: int, call: Call, out: Tensor
+    config: Any, blocks: int, tile_features: int, cluster: int, call: Call, out: Tensor | None
 ) -> tuple["Arguments", tuple[Tensor, ...]]:
     """`launch`'s arguments for a call that has work, and the tensors to keep until the launch."""
     from dualpath.cute_kernels.grouped_gemm.common import arguments as fields
@@ -177,7 +177,7 @@ def arguments_of(
         weight_scales=weight_scales,
         amax=fields.Array(0, 0),
         scale_lines=0,
-        out=out.data_ptr(),
+        out=launcher.address(out),
         counter=counter.data_ptr(),
         reordered=reordered.data_ptr(),
         blocks=maximum(1, minimum(most_tiles, blocks // cluster)) * cluster,

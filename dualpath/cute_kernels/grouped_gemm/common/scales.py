@@ -4,6 +4,8 @@ They go a word at a time, because rows of scales lack the alignment that TMA nee
 outside a tensor arrives as 0.
 """
 
+from typing import Any
+
 import cutlass
 from cutlass import Int32, Int64, cute
 
@@ -131,3 +133,21 @@ def copy_feature_scales(
         address = _float_scale(args, storage, tile, feature, step)
         wanted = ptx.select(feature < args.problem.features, Int32(4), 0)
         ptx.cp_async_word(target + 4 * (lane + first), address, wanted)
+
+
+def copy_column_scales(
+    args: Arguments, tile: Any, side: int, strip: Int32, lines: int, target: Int32
+) -> None:
+    """Copies the BlockFP8 scales of a weight gradient's left (0) or right (1) operand.
+
+    They are those of the `strip`th 128 padded rows. `target` is the place of this lane's first.
+    """
+    scales, first, count = (
+        (args.token_scales, tile.column, args.problem.columns),
+        (args.weight_scales, tile.feature, args.problem.features),
+    )[side]
+    line = first + cute.arch.lane_idx()
+    address = scales.address + Int64(strip) * scales.stride + Int64(line) * 4
+    left = ptx.select(tile.rows > 0, count - line, 0)
+    for i in range(0, lines, 32):
+        ptx.cp_async_word(target + 4 * i, address + 4 * i, ptx.select(i < left, Int32(4), 0))

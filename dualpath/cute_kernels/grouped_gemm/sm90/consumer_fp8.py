@@ -17,7 +17,7 @@ from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide_up
 from dualpath.cute_kernels.common.panels import PANEL, swizzled
 from dualpath.cute_kernels.grouped_gemm.common.epilogue import AccumulatorHook, Fragment, Values
-from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, result_rows
 from dualpath.cute_kernels.grouped_gemm.sm90.block import WARP_STAGING_BYTES, Block, Buffers
 from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, PANEL_BYTES, WARPGROUPS
 from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
@@ -44,7 +44,8 @@ class BlockFP8Consumer:
         tile = block.receive_tile(tile_count)
         while tile.group >= 0:
             stride = _MMA_ROWS * WARPGROUPS
-            own = divide_up(tile.rows - self.index * _MMA_ROWS, stride)
+            rows = result_rows(config, block.args, tile)[1]
+            own = divide_up(rows - self.index * _MMA_ROWS, stride)
             for m_tiles in cutlass.range_constexpr(config.tokens // stride + 1):
                 if own == m_tiles:
                     self._compute(tile, count, m_tiles)
@@ -134,6 +135,7 @@ class BlockFP8Consumer:
         dtype, features = element_type(config.dtype), args.problem.features
         staging = self.block.staging.address(self.index) + self.warp * WARP_STAGING_BYTES
         token = self._token(m_tile) + 16 * self.warp + lane // 8
+        first_row, rows = result_rows(config, args, tile)
         for first in range(0, FEATURES, PANEL):
             starts = range(first // 2, (first + PANEL) // 2, 2)
             words = [ptx.pack_pair(values[i], values[i + 1], dtype) for i in starts]
@@ -144,6 +146,6 @@ class BlockFP8Consumer:
             for lower in range(0, 16, 4):
                 row = lane // 8 + lower
                 line = ptx.load_shared(staging + row * PANEL_BYTES + 16 * (lane % 8 ^ row % 8), 16)
-                element = Int64(tile.row + token + lower) * Int64(features) + Int64(feature)
-                inside = (token + lower < tile.rows) & (feature < features)
+                element = Int64(first_row + token + lower) * Int64(features) + Int64(feature)
+                inside = (token + lower < rows) & (feature < features)
                 ptx.store_if(inside, args.out + 2 * element, 16, line)

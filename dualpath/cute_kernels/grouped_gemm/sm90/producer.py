@@ -34,10 +34,14 @@ def schedule_tiles(block: Block) -> None:
 
 
 @cute.jit
-def run_producer(block: Block, load_stage: cutlass.Constexpr) -> None:
+def run_producer(
+    block: Block, load_stage: cutlass.Constexpr, start_tile: cutlass.Constexpr = None
+) -> None:
     tile_count, count = Int32(0), Int32(0)
     tile = block.receive_tile(tile_count)
     while tile.group >= 0:
+        if cutlass.const_expr(start_tile is not None):
+            start_tile(block, tile)
         for step in cutlass.range(block.steps(tile), unroll=1):
             block.pipeline.producer_acquire(count)
             load_stage(block, tile, step, count)
