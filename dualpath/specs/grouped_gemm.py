@@ -178,7 +178,7 @@ class GemmCall(NamedTuple):
         found = {
             "bias": storage.bias is not None,
             "amax for part of a matrix": storage.split_amax,
-            "MXFP8 or NVFP4 in a": storage.block_scaled,
+            "two MXFP8 or NVFP4 operands": storage.block_scaled,
             "MXFP4": b is not None and (b.element, b.scale) == ("e2m1", "e8m0"),
             "BlockFP8 beside a 16-bit a": storage.decoded and storage.weights.scale == "fp32",
             "columnwise groups": b is not None and b.columnwise,

@@ -1,21 +1,21 @@
 """Grouped GEMM: the public function, its gradients, and their declarations."""
 
-import dataclasses
-import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
-from dualpath.cute_kernels.grouped_gemm.sm80 import launch as sm80
-from dualpath.cute_kernels.grouped_gemm.sm90 import launch as sm90
-from dualpath.cute_kernels.grouped_gemm.sm100 import launch as sm100
-from dualpath.cute_kernels.grouped_gemm.sm120 import launch as sm120
 from dualpath.formats import QuantizedTensor
-from dualpath.ops import cut_gradient, kernels
-from dualpath.ops.grouped_gemm import miniature, samples, sharding, tolerance, validate, workloads
+from dualpath.ops import cut_gradient
+from dualpath.ops.grouped_gemm import (
+    kernel_lists,
+    miniature,
+    samples,
+    sharding,
+    tolerance,
+    validate,
+)
 from dualpath.ops.grouped_gemm.arguments import (
     GemmArguments,
     QuantizedGradientArguments,
@@ -23,17 +23,14 @@ from dualpath.ops.grouped_gemm.arguments import (
     lower_gradient,
 )
 from dualpath.ops.quantize.api import dequantize
-from dualpath.reference import grouped_gemm as reference
 from dualpath.runtime import frontend, library
-from dualpath.runtime.architectures import Architecture, Family
-from dualpath.runtime.registry import Checks, Evidence, Gradient, Kernel, Op
+from dualpath.runtime.registry import Checks, Gradient, Op
 from dualpath.specs.grouped_gemm import (
     GemmCall,
     GemmOutputs,
     QuantizedGradientCall,
     WeightGradientCall,
 )
-from dualpath.triton_kernels.grouped_gemm import launch as triton
 
 _ONES = 8  # The fast kernels read rows of at least this many 16-bit values.
 
@@ -153,70 +150,6 @@ def _differentiate_gradient(
     return {name: grouped_gemm(*operands[name], call.offsets) for name in needed}
 
 
-def _in_two(kernel: Kernel, evidence: Mapping[Family, Evidence], **fields: Any) -> list[Kernel]:
-    """A kernel's evidence holds only for its first variants, so the others are listed apart."""
-    first = functools.partial(_without_additions, kernel.objections)
-    later = functools.partial(_with_additions, kernel.objections, kernel.name)
-    name = f"{kernel.name}_extended"
-    return [
-        dataclasses.replace(kernel, objections=first),
-        dataclasses.replace(kernel, name=name, objections=later, evidence=evidence, **fields),
-    ]
-
-
-Rule = Callable[[Architecture, GemmCall], Sequence[str]]
-
-
-def _without_additions(rule: Rule, arch: Architecture, call: GemmCall) -> Sequence[str]:
-    return [f"it takes no {addition}" for addition in call.additions] or rule(arch, call)
-
-
-def _with_additions(rule: Rule, name: str, arch: Architecture, call: GemmCall) -> Sequence[str]:
-    return rule(arch, call) if call.additions else [f"it leaves such calls to {name}"]
-
-
-_EMULATED_ON_HOPPER = dict.fromkeys(kernels.ON_HOPPER, Evidence.EMULATED)
-_EMULATED_ON_WARP_MMA = dict.fromkeys(kernels.ON_WARP_MMA_GPUS, Evidence.EMULATED)
-_on_sm100 = functools.partial(
-    kernels.cute, launch=sm100, evidence=kernels.ON_BLACKWELL, mma="tcgen05"
-)
-_on_sm120 = functools.partial(
-    kernels.cute, launch=sm120, evidence=kernels.ON_BLACKWELL_RTX, mma="mma.sync"
-)
-_FORWARD_KERNELS = (
-    *_in_two(
-        kernels.cute("grouped_gemm_sm90", sm90, kernels.ON_HOPPER),
-        _EMULATED_ON_HOPPER,
-        workloads=workloads.FORWARD,
-        mma="wgmma",
-    ),
-    *_in_two(
-        kernels.cute("grouped_gemm_sm80", sm80, kernels.ON_WARP_MMA_GPUS, mma="mma.sync"),
-        _EMULATED_ON_WARP_MMA,
-        workloads=workloads.FORWARD,
-    ),
-    _on_sm100("grouped_gemm_sm100", workloads=workloads.FORWARD),
-    _on_sm120("grouped_gemm_sm120", workloads=workloads.FORWARD),
-    *_in_two(kernels.triton("grouped_gemm", triton.run), kernels.UNTRIED_TRITON),
-    kernels.reference("grouped_gemm", reference.run),
-)
-_WEIGHT_GRADIENT_KERNELS = (
-    kernels.cute("weight_gradient_sm90", sm90, kernels.ON_HOPPER),
-    kernels.cute("weight_gradient_sm80", sm80, kernels.ON_WARP_MMA_GPUS, mma="mma.sync"),
-    _on_sm100("weight_gradient_sm100", workloads=workloads.WEIGHT_GRADIENT),
-    kernels.triton("weight_gradient", triton.run_weight_gradient),
-    kernels.reference("weight_gradient", reference.run),
-)
-_QUANTIZED_GRADIENT_KERNELS = (
-    _on_sm100("quantized_gradient_sm100", workloads=workloads.QUANTIZED_GRADIENT),
-    _on_sm120("quantized_gradient_sm120", workloads=workloads.QUANTIZED_GRADIENT),
-    kernels.cute(
-        "quantized_gradient_sm90", sm90, _EMULATED_ON_HOPPER, workloads=workloads.QUANTIZED_GRADIENT
-    ),
-    kernels.triton("quantized_gradient", triton.run_quantized_gradient, kernels.UNTRIED_TRITON),
-    kernels.reference("quantized_gradient", reference.run),
-)
-
 FORWARD = library.register(
     Op[GemmArguments, GemmCall, GemmOutputs](
         grouped_gemm,
@@ -225,7 +158,7 @@ FORWARD = library.register(
         validate=validate.forward,
         lower=lower,
         allocate=_allocate,
-        kernels=_FORWARD_KERNELS,
+        kernels=kernel_lists.FORWARD,
         writes="out",
         gradient=Gradient(("a", "b", "bias"), _differentiate),
         autocast=lambda _: ("a", "b"),
@@ -249,7 +182,7 @@ WEIGHT_GRADIENT = library.register(
         outputs=GemmOutputs,
         validate=validate.weight_gradient,
         allocate=_allocate_gradient,
-        kernels=_WEIGHT_GRADIENT_KERNELS,
+        kernels=kernel_lists.WEIGHT_GRADIENT,
         gradient=Gradient(("left", "right"), _differentiate_gradient),
         flops=lambda call: 2 * call.left.numel() * call.right.shape[1],
         checks=Checks(
@@ -270,7 +203,7 @@ QUANTIZED_GRADIENT = library.register(
         validate=validate.quantized_gradient,
         lower=lower_gradient,
         allocate=_allocate_quantized_gradient,
-        kernels=_QUANTIZED_GRADIENT_KERNELS,
+        kernels=kernel_lists.QUANTIZED_GRADIENT,
         flops=lambda call: 2 * call.rows * call.height * call.width,
         checks=Checks(
             tolerance.differences,

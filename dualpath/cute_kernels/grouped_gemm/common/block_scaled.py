@@ -1,4 +1,4 @@
-"""Finds a work tile's share of MXFP8 or NVFP4 operands, for kernels that multiply them as they are.
+"""Finds a work tile's share of MXFP8 or NVFP4 operands.
 
 Scales are copied a word at a time, which is four blocks of one line. So a tile may start at any
 line, in either order of scales, and no padding is read.
@@ -99,7 +99,9 @@ def scales_of(tiling: Tiling, args: Arguments, tile: Any) -> tuple[Scales, Scale
         )
     grid, row = args.scale_grid, tile.padded_row if tiling.storage.grouped_a else tile.row
     address, line = args.weight_scales.address, tile.group * args.scale_lines + tile.feature
-    if b.columnwise:
+    if b.scale_layout(b.columnwise).order == "columns":
+        address += Int64(tile.group * grid.blocks_apart) * Int64(round_up(features, TILE_LINES))
+    elif b.columnwise:
         address += _word_offset(b, tile.group * divide(grid.blocks_apart, TILE_BLOCKS))
     return (
         Scales(a, args.token_scales.address, columns, row, tile.rows, columns),

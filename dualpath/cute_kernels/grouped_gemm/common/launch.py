@@ -82,8 +82,14 @@ def scale_objections(call: Call) -> list[str]:
         for name, x in zip(operands(call), (storage.activations, storage.weights), strict=True)
         if x.scale_layout(x.columnwise).order == "columns"
     ]
+    return reasons + depth_objections(call)
+
+
+def depth_objections(call: Call) -> list[str]:
+    """Two MXFP8 or NVFP4 operands are read in whole bytes, and from whole words of scales."""
+    reasons = []
     if isinstance(call, GemmCall):
-        groups, _, _, depth = call.extents
+        (groups, _, _, depth), storage = call.extents, call.storage
         if call.odd_depth:
             reasons.append(f"a has {depth} columns; it needs an even number")
         if groups > 1 and call.scale_grid.blocks_apart % TILE_BLOCKS:
@@ -203,4 +209,4 @@ def arguments_of(
 
 def block_scaled_objections(call: Call) -> list[str]:
     """The rule of kernels that decode at most the weights."""
-    return ["it takes no MXFP8 or NVFP4 in a"] if kind(call)[1].block_scaled else []
+    return ["it takes no two MXFP8 or NVFP4 operands"] if kind(call)[1].block_scaled else []

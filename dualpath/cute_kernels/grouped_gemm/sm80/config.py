@@ -56,6 +56,8 @@ def choose(
     dtype: torch.dtype, storage: Storage, order: str, per_feature: bool, tokens: int
 ) -> GemmConfig:
     config = functools.partial(GemmConfig, dtype, storage, order, per_feature)
+    if order == "gradient" and storage.fp8_mma:
+        return config(128, 128, tile_k=128, features=128, warps_down=2)
     if order == "gradient":
         return config(128, 128, tile_k=32, features=256, warps_down=2)
     if tokens == 32:

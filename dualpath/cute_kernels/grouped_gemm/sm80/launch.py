@@ -14,9 +14,10 @@ from dualpath.cute_kernels.jit.support import build_objections, warp_mma_objecti
 from dualpath.cute_kernels.jit.target import target_of
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.tracing import inlined
-from dualpath.specs.grouped_gemm import GemmCall, GemmOutputs
+from dualpath.specs.grouped_gemm import GemmCall, GemmOutputs, QuantizedGradientCall
 
 MODULE = "dualpath.cute_kernels.grouped_gemm.sm80.kernel"
+GRADIENT_MODULE = "dualpath.cute_kernels.grouped_gemm.sm80.gradient"
 
 
 def objections(arch: Architecture, call: Call) -> list[str]:
@@ -41,7 +42,8 @@ def builds(arch: Architecture, call: Call) -> list[Build]:
 
 
 def _build(arch: Architecture, call: Call, tokens: int) -> Build:
-    return Build(MODULE, configs.choose(*kind(call), tokens), target_of(arch))
+    module = GRADIENT_MODULE if isinstance(call, QuantizedGradientCall) else MODULE
+    return Build(module, configs.choose(*kind(call), tokens), target_of(arch))
 
 
 @inlined

@@ -6,6 +6,7 @@ Tokens are the A operand, and weights the B operand. There is a class for each k
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from cutlass import Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels.common import mma, ptx
@@ -61,7 +62,7 @@ class Warp:
         token = self.first_token + (lane >> 2)
         feature = tile.feature + self.first_feature + mma.joined_column(lane)
         corner = args.out + 2 * (Int64(first_row + token) * Int64(features) + Int64(feature))
-        hook = AccumulatorHook.load(config, args, tile)
+        hook = self._hook(tile)
         results = [hook.apply(self._fragment(i)) for i in range(config.m_tiles(config.tokens))]
         for m_tile, values in enumerate(results):
             for half in range(2):
@@ -73,6 +74,13 @@ class Warp:
                     address = corner + Int64(features) * (2 * lower) + 16 * n_tile
                     ptx.store_if(inside, address, 8, mma.join_pairs(*pairs))
 
+    @property
+    def _mma_dtype(self) -> torch.dtype:
+        return self.config.dtype
+
+    def _hook(self, tile: WorkTile) -> AccumulatorHook:
+        return AccumulatorHook.load(self.config, self.stages.args, tile)
+
     def _m_tile_token(self, m_tile: int) -> int:
         return m_tile * MMA_ROWS * self.config.warps_down
 
@@ -82,7 +90,7 @@ class Warp:
         return Fragment(values, self.first_token + self._m_tile_token(m_tile), self.first_feature)
 
     def _mma(self, a: Words, b: Words, n_tile: int, m_tile: int) -> None:
-        dtype, c = self.config.dtype, [self.acc[i, n_tile, m_tile] for i in range(4)]
+        dtype, c = self._mma_dtype, [self.acc[i, n_tile, m_tile] for i in range(4)]
         for i, value in enumerate(mma.mma_sync(a, b, c, dtype, dtype)):
             self.acc[i, n_tile, m_tile] = value
 
