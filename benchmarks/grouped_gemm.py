@@ -18,24 +18,36 @@ from torch.nn.functional import grouped_mm
 
 import dualpath
 from benchmarks import timing
-from dualpath import MXFP8, NVFP4, BlockFP8
+from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from dualpath.formats import Format
-from dualpath.ops.grouped_gemm.api import grouped_gemm_weight_gradient
+from dualpath.ops.grouped_gemm.api import grouped_gemm_weight_gradient, quantized_weight_gradient
 
 CASES = json.loads((Path(__file__).parent / "workloads.json").read_text())["grouped_gemm"]
 FORMATS: dict[str, Format] = {"mxfp8": MXFP8(), "nvfp4": NVFP4(), "blockfp8": BlockFP8((128, 128))}
 # "bf16" has weights contiguous along K, as a model stores them. The gradient of `a` reads them as
 # "bf16 by column" does.
 KINDS = ("bf16", "bf16 by column", "weight gradient", *FORMATS)
+# These are weights beside 16-bit rows, and the GEMMs of a step with both operands quantized.
+DECODED: dict[str, Format] = {"mxfp4": MXFP4(), "decoded blockfp8": BlockFP8((128, 128))}
+_MXFP8, _NVFP4 = MXFP8(columnwise=True, swizzle=True), NVFP4(columnwise=True, swizzle=True)
+STEPS: dict[str, tuple[Format, Format]] = {
+    "blockfp8": (BlockFP8(columnwise=True), BlockFP8((128, 128), columnwise=True)),
+    "mxfp8": (_MXFP8, _MXFP8),
+    "nvfp4": (_NVFP4, _NVFP4),
+}
+PASSES = ("forward", "input gradient", "weight gradient")
+MORE_KINDS = (*DECODED, *(f"{name}: {each}" for name in STEPS for each in PASSES))
 PATHS = ("cute", "triton")
 
-Operands = tuple[Any, Any, Tensor]
+Operands = tuple[Any, ...]
 
 
-def operands(kind: str, sizes: list[int], k: int, n: int) -> Operands:
-    random = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+def operands(kind: str, sizes: list[int], k: int, n: int, device: str = "cuda") -> Operands:
+    random = functools.partial(torch.randn, device=device, dtype=torch.bfloat16)
     a = random(sum(sizes), k)
-    offsets = torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device="cuda")
+    offsets = torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=device)
+    if ": " in kind:
+        return _of_step(kind, a, random(len(a), n), random(len(sizes) * n, k), offsets)
     if kind == "weight gradient":
         return random(len(a), n), a, offsets
     if kind == "bf16 by column":
@@ -44,11 +56,29 @@ def operands(kind: str, sizes: list[int], k: int, n: int) -> Operands:
     if kind == "bf16":
         return a, weights.mT, offsets
     tokens = dualpath.quantize(a, BlockFP8()) if kind == "blockfp8" else a
-    return tokens, dualpath.quantize(weights, FORMATS[kind]), offsets
+    return tokens, dualpath.quantize(weights, (FORMATS | DECODED)[kind]), offsets
+
+
+def _of_step(kind: str, x: Tensor, dy: Tensor, weights: Tensor, offsets: Tensor) -> Operands:
+    name, which = kind.split(": ")
+    fmt, weights_fmt = STEPS[name]
+    sizes = torch.nn.functional.pad(offsets, (1, 0)).diff()
+    xq, dyq = (dualpath.quantize(rows, fmt, group_sizes=sizes) for rows in (x, dy))
+    if which == "weight gradient":
+        return dyq, xq
+    equal = torch.full_like(sizes, dy.shape[1])
+    wq = dualpath.quantize(weights, weights_fmt, group_sizes=equal)
+    return xq if which == "forward" else dyq, wq, offsets
+
+
+def function_of(kind: str) -> Callable[..., Tensor]:
+    if kind.endswith("weight gradient"):
+        return quantized_weight_gradient if ": " in kind else grouped_gemm_weight_gradient
+    return functools.partial(dualpath.grouped_gemm, columnwise=kind.endswith("input gradient"))
 
 
 def runner(kind: str, path: str, given: Operands) -> Callable[[], Tensor]:
-    function = grouped_gemm_weight_gradient if kind == "weight gradient" else dualpath.grouped_gemm
+    function = function_of(kind)
 
     def run() -> Tensor:
         with dualpath.force(path):
@@ -80,8 +110,10 @@ def measure(name: str, kind: str) -> dict[str, Any]:
     runs = {path: runner(kind, path, given) for path in PATHS}
     with dualpath.cross_check():
         runs = {path: run for path, run in runs.items() if available(run)}
-    a, b, offsets = operands("bf16", *extents) if kind in FORMATS else given
-    runs["torch"] = lambda: grouped_mm(a.T if kind == "weight gradient" else a, b, offs=offsets)
+    gradient = kind.endswith("weight gradient")
+    peer = "weight gradient" if gradient else kind if kind.startswith("bf16") else "bf16"
+    a, b, offsets = given if kind == peer else operands(peer, *extents)
+    runs["torch"] = lambda: grouped_mm(a.T if gradient else a, b, offs=offsets)
     ms = 40 if len(a) * case["k"] * case["n"] > 2**39 else 16
     return {"case": name, "kind": kind, "us": timing.device_times(runs, rounds=3, ms=ms)}
 
@@ -115,7 +147,9 @@ def show(results: list[dict[str, Any]], card: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.grouped_gemm", description=__doc__)
     parser.add_argument("--case", action="append", choices=CASES, help="default: all")
-    parser.add_argument("--kind", action="append", choices=KINDS, help="default: all")
+    parser.add_argument(
+        "--kind", action="append", choices=(*KINDS, *MORE_KINDS), help=f"default: {KINDS}"
+    )
     options = timing.parse_arguments(parser)
     kinds = options.kind or KINDS
     timing.fill_caches(_first_calls, itertools.product(kinds, (256, 8)))

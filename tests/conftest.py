@@ -82,7 +82,7 @@ _KNOWN_LIMITS = [
     ),
     (r"(varlen_)?attention", r"8\d|12\d", r"it takes no MXFP8"),
     (r"(varlen_)?attention", r"8\d|12\d", r"head size is (25[7-9]|2[6-9]\d|[345]\d\d)\b.*"),
-    (r"(varlen_)?attention|grouped_gemm", r"8[067]", r"FP8 needs .*"),
+    (r"(varlen_)?attention|grouped_gemm|quantized_weight_gradient", r"8[067]", r"FP8 needs .*"),
 ]
 _REFUSAL = re.compile(r"(\w+) can't take the forced cute path on sm_(\d+):\n((?:  \w+: .*\n)+)")
 

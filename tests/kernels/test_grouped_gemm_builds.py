@@ -3,11 +3,13 @@
 import pytest
 
 from dualpath import NVFP4, dispatch
+from dualpath.cute_kernels.grouped_gemm.decoded import launch as decoded
 from dualpath.cute_kernels.grouped_gemm.sm90 import config as config_sm90
 from dualpath.cute_kernels.grouped_gemm.sm90 import launch
 from dualpath.runtime import architectures, registry
 from tests.support import offline
 from tests.support.gemm import SQUARES, Problem
+from tests.support.kernel_families import CALLS
 
 pytestmark = pytest.mark.offline
 
@@ -35,7 +37,35 @@ def hopper_build(name, given):
     ids=str,
 )
 def test_hopper_kernel_neither_spills_nor_serialises(weights, sizes):
-    build = hopper_build(*call_of(weights, sizes))
+    check_hopper_code(hopper_build(*call_of(weights, sizes)))
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["squares gradient"]
+    + [
+        pytest.param(family, marks=pytest.mark.matrix)
+        for family in (
+            *("mxfp4 bias few", "mxfp4 bias many", "decoded squares few", "decoded squares many"),
+            *("rows bias many", "nvfp4 runs many", "squares step", "squares columnwise"),
+        )
+    ],
+)
+def test_nor_do_its_later_variants(family):
+    check_hopper_code(hopper_build(*CALLS[f"gemm {family}"]))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["step", "columnwise", "gradient"])
+@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4"])
+def test_nor_does_the_kernel_that_decodes_both_operands(fmt, name):
+    op, given = CALLS[f"gemm {fmt} {name}"]
+    call = dispatch.prepare(registry.find(op), **given)
+    code, _, spilled, _ = offline.cute_kernel(decoded.build(architectures.named("sm_90"), call))
+    assert (spilled, code.count("GMMA"), code.count("WARPGROUP.ARRIVE")) == (0, 4, 1)
+
+
+def check_hopper_code(build):
     code, registers, spilled, _ = offline.cute_kernel(build)
     assert not spilled
     # With fewer at launch, the consumer warps would wait for ever for theirs.

@@ -140,10 +140,7 @@ BUDGETS = {
 }
 
 
-WITH_CUTE = [name for name, op in registry.OPS.items() if op.kernels[0].path == "cute"]
-
-
-@pytest.mark.parametrize("name", WITH_CUTE)
+@pytest.mark.parametrize("name", registry.OPS)
 def test_a_warm_call_keeps_to_its_budget_at_a_new_size(monkeypatch, name):
     launches.pretend_hopper(monkeypatch)
     function = registry.find(name).function
@@ -169,7 +166,7 @@ def test_other_plans_of_the_same_key_cost_a_call_nothing(monkeypatch):
 
 
 @pytest.mark.parametrize("path", ["cute", "triton"])
-@pytest.mark.parametrize("name", WITH_CUTE)
+@pytest.mark.parametrize("name", registry.OPS)
 def test_a_growing_sequence_makes_few_plans(monkeypatch, name, path):
     launches.record_launches(monkeypatch)
     with dualpath.force(path):

@@ -211,8 +211,7 @@ def test_every_kernel_has_a_valid_miniature(family):
         op.checks.values(miniature)
         assert not kernel.objections(arch, miniature)
         assert kernel.build(arch, miniature) == kernel.build(arch, call)
-    is_for_triton = getattr(call, "additions", None) or op.kernels[0].path != "cute"
-    assert takers or is_for_triton or "512" in family or "attention mxfp8" in family
+    assert takers or "512" in family or "attention mxfp8" in family
 
 
 @pytest.mark.parametrize("name", [x for x, op in registry.OPS.items() if op.checks.miniature])
@@ -224,7 +223,7 @@ def test_random_calls_keep_their_kernel_in_miniature(name):
             miniature, tried = op.checks.miniature(call), tried + 1
             assert not kernel.objections(arch, miniature)
             assert kernel.build(arch, miniature) == kernel.build(arch, call)
-    assert tried or op.kernels[0].path != "cute"
+    assert tried
 
 
 @pytest.mark.emulator

@@ -71,7 +71,7 @@ def typical_weight_gradient(device: torch.device) -> dict[str, Any]:
 
 def typical_quantized_gradient(device: torch.device) -> dict[str, Any]:
     sizes = torch.tensor([20, 44], dtype=torch.int32, device=device)
-    both = _quantized(typical(device)["a"], BlockFP8(columnwise=True), sizes)
+    both = _quantized(typical(device)["a"], MXFP8(columnwise=True, swizzle=True), sizes)
     return {"left": both, "right": both}
 
 

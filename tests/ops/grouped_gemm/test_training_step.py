@@ -42,8 +42,13 @@ def test_groups(path, fmt, sizes, name):
     ids=str,
 )
 def test_stacked_weights(path, fmt):
-    features = 128 if fmt == SQUARES else 96
-    check(Step.of(fmt, [9, 20], 64, features, torch.float16, "stacked"), *PASSES[:2])
+    check(Step.of(fmt, [9, 20], 64, 128, torch.float16, "stacked"), *PASSES[:2])
+
+
+@pytest.mark.parametrize("fmt", [MXFP8(swizzle=True), NVFP4()], ids=str)
+def test_stacked_weights_whose_scales_share_words(fmt):
+    with dualpath.force("triton"):
+        Step.of(fmt, [9, 20], 64, 96, layout="stacked").check_input_gradient()
 
 
 @pytest.mark.parametrize("fmt", [SQUARES, MXFP8(), HADAMARD], ids=str)
