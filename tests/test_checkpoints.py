@@ -27,7 +27,8 @@ def saved(tmp_path):
     """Writes tensors to a file, and reads a weight from it in both ways."""
 
     def read(tensors, name):
-        save_file(tensors, path := tmp_path / "model.safetensors")
+        # Loaded tensors may be views of their file, so each gets a new one.
+        save_file(tensors, path := tmp_path / f"{len(list(tmp_path.iterdir()))}.safetensors")
         qt = QuantizedTensor.from_checkpoint(load_file(path, str(DEVICE)), name)
         with safe_open(path, "pt", str(DEVICE)) as file:
             assert_same_bits(QuantizedTensor.from_checkpoint(file, name), qt)
@@ -156,11 +157,11 @@ def compressed(preset="NVFP4A16", rows=40, columns=96):
     return tensors, values
 
 
-def model_opt():
+def model_opt(rows=40, columns=96):
     """torchao's NVFP4 has ModelOpt's arithmetic, with a tensor scale that multiplies."""
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 
-    weight = torch.randn(40, 96) * 2 ** (8 * torch.rand(()) - 6)
+    weight = torch.randn(rows, columns) * 2 ** (8 * torch.rand(()) - 6)
     theirs = NVFP4Tensor.to_nvfp4(weight, per_tensor_scale=weight.abs().max() / 2688)
     tensors = {"weight": theirs.qdata.view(torch.uint8), "weight_scale": theirs.scale}
     tensors |= {"weight_scale_2": theirs.per_tensor_scale, "input_scale": torch.ones(())}
@@ -210,6 +211,29 @@ def test_a_stored_stack_reads_as_its_matrices_do(make):
 def test_the_name_may_have_its_suffix(make, suffix):
     tensors, read = checkpoint_of(make)[0], QuantizedTensor.from_checkpoint
     assert_same_bits(read(tensors, NAMES["one"] + suffix), read(tensors, NAMES["one"]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        model_opt,
+        lambda *shape: block_scaled(shape),
+        lambda *shape: block_scaled(shape, (1, 32), E8M0, torch.int8),
+    ],
+    ids=["nvfp4", "fp8", "mxfp4"],
+)
+def test_a_layer_runs_from_what_was_read(saved, path, make):
+    hidden, inner, names = 160, 96, NAMES["stack"]
+    ups, up_weights = checkpoint_of(lambda: make(inner, hidden))
+    downs, down_weights = checkpoint_of(lambda: make(hidden, inner))
+    x = torch.randn(7, hidden).bfloat16()
+    weights, ids = torch.rand(7, len(names)).topk(2)
+    gate, up = (x.float() @ arranged(up_weights, PAIRS).mT).chunk(2, -1)
+    every = (torch.nn.functional.silu(gate) * up) @ arranged(down_weights, names).mT
+    exact = (every[ids, torch.arange(7)[:, None]] * weights[..., None]).sum(1).double()
+    x, ids, weights = (each.to(DEVICE) for each in (x, ids, weights))
+    out = dualpath.moe(x, saved(ups, PAIRS), saved(downs, names), ids, weights)
+    assert (out.cpu() - exact).norm() < 0.01 * exact.norm()  # It rounds to BF16 a few times.
 
 
 def fp8():

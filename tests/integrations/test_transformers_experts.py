@@ -187,7 +187,7 @@ def test_a_swapped_activation_stays_fused():
 
 
 @pytest.mark.parametrize("name", ["GptOssExperts", "NemotronHExperts", "ErgoExperts"])
-def test_an_expert_on_another_rank_adds_nothing(name):
+def test_an_expert_on_another_rank_adds_nothing(path, name):
     module, (x, ids, weights) = experts(name), routed()
     elsewhere = ids == 1
     elsewhere[0] = True
@@ -255,11 +255,16 @@ def fp8_experts(block, inner=128):
     return module, plain
 
 
-def test_block_fp8_experts():
+def test_block_fp8_experts(path):
     (module, plain), (x, ids, weights) = fp8_experts((128, 128)), routed(256)
-    torch.compiler.reset()
-    for run in (module, torch.compile(module, fullgraph=True, backend="aot_eager")):
-        assert_matches(run(x, ids, weights), eager(plain, x, ids, weights), [x, weights])
+    assert_matches(module(x, ids, weights), eager(plain, x, ids, weights), [x, weights])
+
+
+@pytest.mark.exhaustive
+def test_block_fp8_experts_compile():
+    module, inputs = fp8_experts((128, 128))[0], routed(256)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(*inputs), module(*inputs))
 
 
 @pytest.mark.parametrize(
@@ -302,7 +307,7 @@ def test_every_model(kind):
     """Only the experts are rounded, to FP16."""
     plain, _, batch = check._working_model(kind)
     if plain is None:
-        pytest.skip(f"the tiny model is {batch['verdict']}: {batch['cause']}")
+        pytest.skip(f"no tiny model works ({batch['verdict']}): {batch['cause']}")
     ours, ops = copy.deepcopy(plain), set()
     for model, implementation in ((plain, "eager"), (ours, "dualpath")):
         for module in (x for x in model.modules() if type(x).__name__ in CLASSES):

@@ -2,9 +2,9 @@
 
 import copy
 import json
+import os
 import pickle
-import socket
-from concurrent.futures import ThreadPoolExecutor
+import sys
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import dualpath
 from dualpath import dispatch
-from tests.support import DEVICE, python
+from tests.support import DEVICE, run_ranks
 from tests.support.models import (
     EXPERTS,
     SIZES,
@@ -104,7 +104,7 @@ def test_a_compiled_model(folder):
         assert_as_accurate((compiled, plain, exact), lambda m: [m(ids, use_cache=False).logits])
 
 
-def test_an_fp32_model(folder):
+def test_an_fp32_model(folder, path):
     ids, models = tokens(2, 5), (load(folder, dtype=torch.float32), *three(folder)[1:])
     assert_as_accurate(models, lambda model: [model(ids).logits])
 
@@ -122,32 +122,28 @@ def test_misshapen_scales_are_refused(folder, tmp_path):
         load(tmp_path)
 
 
-_ONE_RANK = """
-import os, sys, torch
-from transformers.distributed import DistributedConfig
-from tests.integrations.test_transformers_mxfp4 import load
-
-folder, store, rank = *sys.argv[1:], int(os.environ["RANK"])
-ids = torch.arange(1, 14)[None]
-expected = load(folder)(ids).logits.float()
-torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-model = load(folder, distributed_config=DistributedConfig(tp_size=2, enable_expert_parallel=True))
-assert len(model.model.layers[0].mlp.experts.down_proj_scales.to_local()) == 1
-with torch.no_grad():
-    assert (model(ids).logits - expected).norm() < 0.03 * expected.norm()
-torch.distributed.destroy_process_group()
-"""
-
-
 @pytest.mark.exhaustive
 @pytest.mark.offline
-def test_expert_parallelism_divides_the_blocks_and_the_scales(folder, tmp_path):
+def test_expert_parallelism_divides_the_blocks_and_the_scales(folder):
     pytest.importorskip("accelerate", reason="transformers needs it to distribute a model")
-    variables = dict(GLOO_SOCKET_IFNAME=socket.if_indextoname(1), CUDA_VISIBLE_DEVICES="")
+    run_ranks(__name__, 2, folder)
 
-    def run(rank):
-        place = dict(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-        python("-c", _ONE_RANK, folder, tmp_path / "store", **variables, **place)
 
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(run, range(2)))
+@torch.no_grad()
+def _one_rank(rank, folder):
+    from transformers.distributed import DistributedConfig
+
+    ids = torch.arange(1, 14)[None]
+    expected = load(folder)(ids).logits.float()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    plan = DistributedConfig(tp_size=2, enable_expert_parallel=True)
+    model = load(folder, distributed_config=plan)
+    assert len(model.model.layers[0].mlp.experts.down_proj_scales.to_local()) == 1
+    # Each rank rounds its part of the sum to BF16.
+    assert (model(ids).logits - expected).norm() < 0.03 * expected.norm()
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _one_rank(int(sys.argv[1]), sys.argv[2])
