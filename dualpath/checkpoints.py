@@ -29,6 +29,7 @@ from dualpath.specs.nvfp4 import LARGEST_PRODUCT
 _FP4_DTYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 _E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 _FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_SCALE_DTYPES = (*_E8M0_DTYPES, *_FLOAT_DTYPES, torch.float8_e4m3fn)
 _SQUARE = 128
 
 
@@ -151,8 +152,7 @@ def _read_layout(checkpoint: _Checkpoint, name: str, layout: _Suffixes) -> _Weig
     if len(found) > 1:
         raise ValueError(f"the checkpoint has both {found[0]} and {found[1]}; only one can apply")
     scales_name = found[0] if found else " or ".join(candidates)
-    dtypes = (*_E8M0_DTYPES, *_FLOAT_DTYPES, torch.float8_e4m3fn)
-    scales = checkpoint.tensor(scales_name, dtypes, data_name).to(data.device)
+    scales = checkpoint.tensor(scales_name, _SCALE_DTYPES, data_name).to(data.device)
     if data.dtype in FP8_DTYPES:
         return _fp8(name, data, scales_name, scales)
 
@@ -163,8 +163,8 @@ def _read_layout(checkpoint: _Checkpoint, name: str, layout: _Suffixes) -> _Weig
         scales.dtype == torch.float8_e4m3fn or name + layout.tensor_scale in checkpoint.names
     ):
         fmt, amax = NVFP4(), _amax(checkpoint, name + layout.tensor_scale, layout.divides, data)
-    dtypes = _E8M0_DTYPES if amax is None else (torch.float8_e4m3fn, torch.uint8)
-    check_tensor(scales_name, scales, dtypes, None, "")
+    scale_dtypes = _E8M0_DTYPES if amax is None else (torch.float8_e4m3fn, torch.uint8)
+    check_tensor(scales_name, scales, scale_dtypes, None, "")
     block = encoding_of(fmt).block
     why = f"one scale for each {block} elements of {data_name}"
     check_shape(scales_name, scales, _grid(shape, 1, block), why)
