@@ -2,8 +2,8 @@
 
     python examples/expert_layer.py
 
-The first grouped GEMM decodes NVFP4 weights. SwiGLU writes BlockFP8, which the second multiplies
-on the FP8 tensor cores. Nothing reads the routing on the host. Without a GPU it runs eagerly.
+`dualpath.moe` sorts the routing on the device, and decodes the MXFP4 weights as it multiplies by
+them. Nothing reads the routing on the host. Without a GPU it runs eagerly.
 """
 
 from collections.abc import Callable
@@ -23,31 +23,17 @@ class Experts(NamedTuple):
 
 
 def make_experts(device: torch.device) -> Experts:
-    def weights(outputs: int, inputs: int) -> Tensor:
-        return (torch.randn(EXPERTS, outputs, inputs, device=device) / inputs**0.5).bfloat16()
+    def weights(outputs: int, inputs: int) -> dualpath.QuantizedTensor:
+        values = torch.randn(EXPERTS, outputs, inputs, device=device) / inputs**0.5
+        return dualpath.quantize(values.bfloat16(), dualpath.MXFP4())
 
-    return Experts(
-        dualpath.quantize(weights(2 * INNER, HIDDEN), dualpath.NVFP4()),
-        dualpath.quantize(weights(HIDDEN, INNER), dualpath.BlockFP8((128, 128))),
-    )
+    return Experts(weights(2 * INNER, HIDDEN), weights(HIDDEN, INNER))
 
 
 def expert_layer(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
-    """`logits` may name more experts than there are here, as on one rank of several.
-
-    Rows routed to those sort past the last offset, where `grouped_gemm` writes zeros.
-    """
+    """`logits` may name more experts than are here, as on one rank of several."""
     shares, choices = logits.softmax(1).topk(CHOSEN)
-    sorted_choices, order = choices.flatten().sort(stable=True)
-    local = torch.arange(EXPERTS, device=x.device)
-    offsets = torch.searchsorted(sorted_choices, local, right=True, out_int32=True)
-
-    hidden = dualpath.grouped_gemm(x[order // CHOSEN], experts.up, offsets)
-    activated = dualpath.gated_activation(hidden, "swiglu", dualpath.BlockFP8())
-    rows = dualpath.grouped_gemm(activated, experts.down, offsets)
-
-    by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, (-1, CHOSEN))
-    return (by_token * shares[..., None]).sum(1).to(x.dtype)
+    return dualpath.moe(x, experts.up, experts.down, choices, shares, activation="swiglu")
 
 
 def every_expert_on_every_token(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:

@@ -98,7 +98,7 @@ def run_backward(arch: Architecture, call: MoeBackwardCall, outputs: MoeGradient
 class Sums:
     """Adds up batches' terms of the gradients, and rounds each sum once into `outputs`."""
 
-    _BY_EXPERT = ("dup", "ddown", "dup_bias", "ddown_bias")
+    BY_EXPERT = ("dup", "ddown", "dup_bias", "ddown_bias")
 
     def __init__(self, outputs: MoeGradients) -> None:
         self.outputs = outputs
@@ -116,7 +116,7 @@ class Sums:
             self.dx.index_add_(0, batch.tokens, terms.dx)
         if batch.expert != self.expert:
             self.expert, self.of_expert = batch.expert, {}
-        for name in self._BY_EXPERT:
+        for name in self.BY_EXPERT:
             if (output := getattr(self.outputs, name)) is not None:
                 self.of_expert[name] = getattr(terms, name) + self.of_expert.get(name, 0)
                 output[batch.expert] = self.of_expert[name]

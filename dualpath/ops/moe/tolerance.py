@@ -20,6 +20,7 @@ from dualpath.verify.comparison import Difference, Result
 
 _FP32_STEP = 2.0**-23
 _ACTIVATION_ERROR = 2.0**-17  # An activation in FP32 is this close to the exact one.
+_MMA_DEPTH = 16
 _SIDES = 2  # Both results may be off the reference, in opposite directions.
 
 
@@ -55,7 +56,7 @@ class _Uncertain(NamedTuple):
         walk = (self.error.square() @ matrix.square()).sqrt()
         together = (self.error.copysign(self.value) @ matrix).abs()
         # Tensor cores truncate, so each MMA can lose a step of the sum so far.
-        steps = len(matrix) / 16 + 8
+        steps = len(matrix) / _MMA_DEPTH + 8
         truncated = _FP32_STEP * steps * (self.value.abs() @ matrix.abs() + bias.abs())
         return _Uncertain(self.value @ matrix + bias, torch.maximum(walk, together) + truncated)
 
@@ -99,9 +100,17 @@ def gradient_differences(call: MoeBackwardCall, first: Result, second: Result) -
         None if x is None else torch.empty(x.shape, dtype=torch.float32, device=x.device)
         for x in first.outputs
     )
-    sums = reference.Sums(allowed)
+    sums, expert, so_far = reference.Sums(allowed), -1, dict[str, Tensor]()
     for batch in reference.batches(call.forward):
-        sums.add(batch, MoeGradients._make(_SIDES * x.error for x in _gradients(call, batch)))
+        terms = dict(zip(MoeGradients._fields, _gradients(call, batch), strict=True))
+        errors = {name: term.error for name, term in terms.items()}
+        if batch.expert != expert:
+            expert, so_far = batch.expert, {}
+        # A kernel adds all of an expert's rows in one run, so it also truncates the earlier sum.
+        for name, earlier in so_far.items():
+            errors[name] = errors[name] + _FP32_STEP * len(batch.x) / _MMA_DEPTH * earlier.abs()
+        so_far = {name: terms[name].value + so_far.get(name, 0) for name in sums.BY_EXPERT}
+        sums.add(batch, MoeGradients._make(_SIDES * error for error in errors.values()))
     sums.finish()
     return _compared(first, second, allowed)
 

@@ -9,7 +9,6 @@ from torch.utils import _pytree as pytree
 
 import dualpath
 from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
-from examples import expert_layer
 from tests.support import DEVICE, DTYPES, HAS_GPU, assert_same, ints
 from tests.support.gemm import E5M2, SQUARES, Problem, assert_rounded, check_every_code
 
@@ -265,8 +264,3 @@ def test_agrees_with_torch(path):
     problem = Problem.of([40, 0, 24], tail=0)
     theirs = torch.nn.functional.grouped_mm(problem.a, problem.b, offs=problem.offsets)
     torch.testing.assert_close(problem.run(), theirs)
-
-
-def test_expert_layer_example():
-    # E4M3 has three mantissa bits, so rounding SwiGLU's result to it costs about 2.7%.
-    assert all(0.01 < error < 0.04 for error in expert_layer.main())
