@@ -19,7 +19,7 @@ from dualpath.runtime.files import published
 
 Function = Callable[[], Any]
 
-_PEER_PACKAGES = ("flash-attn-4", "flash-attn-3", "torchao")
+_PEER_PACKAGES = ("flash-attn-4", "flash-attn-3", "torchao", "sonic-moe", "quack-kernels")
 _WALKED_BYTES, _MOST_LAYERS = 256 << 20, 256
 
 

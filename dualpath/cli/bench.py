@@ -141,6 +141,13 @@ def _run_layer(layer: argparse.Namespace, device: torch.device) -> None:
     gates = dualpath.grouped_gemm(normal(tokens, hidden), weights.mT, offsets)
     gates.backward(torch.randn_like(gates))
 
+    ids = torch.arange(2 * tokens, device=device).view(tokens, 2) % layer.experts
+    down = normal(layer.experts, hidden, layer.width)
+    # Without this scaling, FP16 sums would overflow.
+    up, down = weights * hidden**-0.5, down * layer.width**-0.5
+    out = dualpath.moe(normal(tokens, hidden), up, down, ids, normal(tokens, 2))
+    out.backward(torch.randn_like(out))
+
     both, gates = dualpath.MXFP8(columnwise=True, swizzle=True), torch.randn_like(gates)
     dualpath.gated_activation(gates, "swiglu", both)
     dualpath.gated_activation_backward(normal(tokens, layer.width), gates, "swiglu", both)

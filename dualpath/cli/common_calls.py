@@ -33,6 +33,11 @@ def main() -> None:
     offsets = torch.tensor([128], dtype=torch.int32)
     dualpath.grouped_gemm(x, ones(1, 128, 256).mT, offsets).backward(dy)
 
+    layer = x, ones(1, 256, 256), ones(1, 256, 128), torch.zeros(128, 1).long(), ones(128, 1)
+    dualpath.moe(*layer).sum().backward()
+    with torch.no_grad():
+        dualpath.moe(*layer)
+
 
 if __name__ == "__main__":
     main()

@@ -30,7 +30,7 @@ def test_a_layer(tmp_path, capsys):
     calls = {
         call["op"]: call for call in json.loads((tmp_path / "times.json").read_text())["calls"]
     }
-    assert {"varlen_attention_backward", "grouped_gemm_weight_gradient", "quantize"} < set(calls)
+    assert {"varlen_attention_backward", "grouped_gemm_weight_gradient", "moe"} < set(calls)
     assert calls["varlen_attention"]["arguments"]["k"].startswith("bfloat16[341, 2, 64]")
     for call in calls.values():
         assert {*call["microseconds"], *call["skipped"]} == {"cute", "triton"}
@@ -59,7 +59,7 @@ def test_the_layer_is_valid_whatever_its_sizes():
     seen = []
     with bench.dispatch.watching(lambda op, _: seen.append(op.name)):
         bench._run_layer(bench.argparse.Namespace(**layer), torch.device("cpu"))
-    assert len(seen) == 8
+    assert len(seen) == 10
 
 
 def test_a_script_takes_no_shape(script, capsys):

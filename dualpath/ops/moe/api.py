@@ -171,6 +171,7 @@ FORWARD = library.register(
         autocast=lambda _: ("x", "up", "down"),
         flops=lambda call: 3 * _flops(call),
         splits=sharding.splits,
+        other_sizes=made_up.other_sizes,
         checks=Checks(
             tolerance.differences,
             typical=samples.typical,

@@ -13,7 +13,7 @@ from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.registry import Workloads
 from dualpath.specs.buffers import buffers, ceil_div, laid_out, round_up
 from dualpath.specs.encoding import Encoding
-from dualpath.specs.moe import MoeBackwardCall, MoeCall, Projection
+from dualpath.specs.moe import DECODE_ROWS, MoeBackwardCall, MoeCall, Projection
 
 Call = TypeVar("Call", MoeCall, MoeBackwardCall)
 
@@ -30,6 +30,17 @@ class _Size(NamedTuple):
 def miniature(call: Call) -> Call:
     """Partial tiles, an expert with no rows, ids of no expert, and more steps than stages."""
     return _like(call, _Size(4, 110, 416, 160))
+
+
+def other_sizes(call: MoeCall) -> list[MoeCall]:
+    """The same layer as a decode and as a prefill. Only the shapes are valid."""
+
+    def with_tokens(count: int) -> MoeCall:
+        by_token = call.x, call.expert_ids, call.expert_weights
+        x, ids, weights = (each.new_empty((count, each.shape[1])) for each in by_token)
+        return call._replace(x=x, expert_ids=ids, expert_weights=weights, out=None)
+
+    return [with_tokens(1), with_tokens(DECODE_ROWS * call.experts + 1)]
 
 
 def _edge_cases(call: Call, arch: Architecture) -> Call:

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import dualpath
 from dualpath import MXFP4
 from tests.support import DEVICE, assert_same, capture, sanitize
 from tests.support.guarded_memory import guarded
@@ -91,9 +92,10 @@ def test_offsets_past_2_to_the_31(kernel_path):
     small.verify_gradients(ends, dout)
 
 
-def test_80000_experts(kernel_path):
+def test_80000_experts():
     ids = torch.randint(60, (3000, 2), device=DEVICE) * 1355
-    Layer.of(3000, 2, 80_000, 16, 8, ids=ids).check_gradients()
+    with dualpath.force("triton"):
+        Layer.of(3000, 2, 80_000, 16, 8, ids=ids).check_gradients()
 
 
 @pytest.mark.parametrize("at_end", [False, True])
