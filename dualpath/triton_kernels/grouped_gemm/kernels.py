@@ -111,7 +111,8 @@ def grouped_gemm(
     BLOCK: tl.constexpr = SHAPE.block
     CHUNK: tl.constexpr = SHAPE.chunk
     BY_COLUMN: tl.constexpr = SHAPE.by_column
-    PACKED: tl.constexpr = 2 if SHAPE.b_element == "e2m1" else 1
+    ELEMENT: tl.constexpr = SHAPE.b_element
+    PACKED: tl.constexpr = 2 if ELEMENT == "e2m1" else 1
     FP8_MMA: tl.constexpr = SHAPE.a_element != ""
     DECODED: tl.constexpr = BLOCK > 0 and not FP8_MMA
     features, depth = feature_units * UNIT, depth_units * (UNIT if UNIT == 1 else UNIT * PACKED)
@@ -173,7 +174,7 @@ def grouped_gemm(
         else:
             w = _load_weight_box(weight_boxes, group.to(tl.int32), tile_n, step * DEPTH, SHAPE)
         if DECODED:
-            decoded = decoding.decode(w, scales, SHAPE.b_element, SHAPE.tensor_scale)
+            decoded = decoding.decode(w, scales, ELEMENT, SHAPE.tensor_scale)
             acc = tl.dot(decoded.to(x.dtype), x.T, acc)
         elif FP8_MMA:
             if x.dtype == tl.uint8:

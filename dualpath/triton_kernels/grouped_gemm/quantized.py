@@ -75,19 +75,21 @@ def _accumulate(
     RIGHT: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
+    X_ELEMENT: tl.constexpr = LEFT.element
+    Y_ELEMENT: tl.constexpr = RIGHT.element
     if x_scales.dtype == tl.float32:
         if x.dtype == tl.uint8:
-            x = encoding.from_fp8(x, LEFT.element == "e5m2").to(tl.float16)
-            y = encoding.from_fp8(y, RIGHT.element == "e5m2").to(tl.float16)
+            x = encoding.from_fp8(x, X_ELEMENT == "e5m2").to(tl.float16)
+            y = encoding.from_fp8(y, Y_ELEMENT == "e5m2").to(tl.float16)
         acc += tl.dot(x, y.T) * y_scales.T * x_scales
     elif SHAPE.scaled_mma:
         if SHAPE.tensor_scale:
             x_scales = x_scales.to(tl.float8e4nv, bitcast=True)
             y_scales = y_scales.to(tl.float8e4nv, bitcast=True)
-        acc = tl.dot_scaled(x, x_scales, LEFT.element, y.T, y_scales, RIGHT.element, acc)
+        acc = tl.dot_scaled(x, x_scales, X_ELEMENT, y.T, y_scales, Y_ELEMENT, acc)
     else:
-        left = decoding.decode(x, x_scales, LEFT.element, SHAPE.tensor_scale)
-        right = decoding.decode(y, y_scales, RIGHT.element, SHAPE.tensor_scale)
+        left = decoding.decode(x, x_scales, X_ELEMENT, SHAPE.tensor_scale)
+        right = decoding.decode(y, y_scales, Y_ELEMENT, SHAPE.tensor_scale)
         acc = tl.dot(left.to(tl.bfloat16), right.to(tl.bfloat16).T, acc)
     return acc
 
@@ -103,7 +105,9 @@ def _product(
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
     """`left @ right.T`. A line has `stored_depth` bytes, with zeros after `depth` elements."""
-    acc = tl.zeros((SHAPE.rows, SHAPE.features), tl.float32)
+    ROWS: tl.constexpr = SHAPE.rows
+    FEATURES: tl.constexpr = SHAPE.features
+    acc = tl.zeros((ROWS, FEATURES), tl.float32)
     # Triton doesn't pipeline loads this small, so scales are fetched a step early by hand.
     x_scales = _load_scales(left, 0, depth, LEFT, SHAPE)
     y_scales = _load_scales(right, 0, depth, RIGHT, SHAPE)
@@ -223,11 +227,12 @@ def _columns(
 ) -> Lines:
     """Some columns of one group, from a tensor's columnwise buffers."""
     LAYOUT: tl.constexpr = FORMAT.scale_layout
+    UNIT: tl.constexpr = SHAPE.unit
     column, wide = _wrapped(column, columns, SHAPE.feature_unit), columns.to(tl.int64)
     if FORMAT.in_place:
         data += place[0] * wide + column
     else:
-        first_byte = tl.multiple_of(place[4] // FORMAT.per_byte, SHAPE.unit)
+        first_byte = tl.multiple_of(place[4] // FORMAT.per_byte, UNIT)
         data += first_byte * wide + column.to(tl.int64) * line_bytes
     depth = rows
     if SHAPE.grouped:
