@@ -102,8 +102,9 @@ def _gather(
     for lower in range(0, _ROWS, 32 // _ROW_LANES):
         token = cute.arch.shuffle_sync(tokens[lower // 32], lower % 32 + row)
         address = ptx.asm(Int64, "mad.wide.s32 $0, $1, $2, $3;", token, stride, start)
-        swizzled = offset ^ lower % 8 * _CHUNK
-        ptx.cp_async_if(token >= least, target + swizzled + lower * ROW_BYTES, address)
+        place = target + (offset ^ lower % 8 * _CHUNK) + lower * ROW_BYTES
+        # Rows lie far apart, so taking the next panel along halves the trips to memory.
+        ptx.cp_async_if(token >= least, place, address, l2_prefetch=2 * ROW_BYTES)
 
 
 def _load_weights(block: GateBlock, tile: WorkTile, step: Int32, count: Int32) -> None:
