@@ -1,7 +1,7 @@
 """Makes a backward pass fail where it would silently miss a tensor that was quantized.
 
 A `QuantizedTensor` has no gradient. One that was made from a tensor that requires one remembers
-that, outside its fields, and `grouped_gemm` ties its result to that tensor by a node that raises.
+that, outside its fields, and a GEMM ties its result to that tensor by a node that raises.
 """
 
 import weakref
@@ -17,7 +17,12 @@ from dualpath.runtime import torch_private
 
 @torch.library.custom_op("dualpath::refuse_gradient", mutates_args=())
 def _refuse(gradient: Tensor) -> Tensor:
-    """As an op, it raises when a compiled backward pass runs, and not while that is traced."""
+    """As an op, it raises when a compiled backward pass runs, and not while that is traced.
+
+    Such a pass gives an unused output a gradient of 0, and then nothing is lost.
+    """
+    if not gradient.any():
+        return gradient.clone()
     raise UnsupportedError(
         "a quantized operand has no gradient, and this one was made from a tensor that requires "
         "one. To train in low precision, pass the tensor itself, with the recipe= argument. To "
@@ -58,7 +63,25 @@ class _Tie(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return gradient, torch.zeros(())
+        return gradient, torch.ones(())
+
+
+class _TracedTie(torch.autograd.Function):
+    """`out - cut`. The true gradient of `cut` would be a sum, which may cancel to 0."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(out: Tensor, cut: Tensor) -> Tensor:
+        return out - cut
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, gradient.any().to("cpu", torch.float32)
 
 
 def remember(quantized: QuantizedTensor, source: Tensor) -> None:
@@ -79,7 +102,9 @@ def tied(out: Tensor, operand: QuantizedTensor) -> Tensor:
         if source is None or not source.requires_grad:
             return out
         cut = _Cut.apply(source)
+    result: Tensor
     if torch.compiler.is_compiling() or torch_private.is_watching():
-        return out - cut
-    result: Tensor = _Tie.apply(out, cut)
+        result = _TracedTie.apply(out, cut)
+    else:
+        result = _Tie.apply(out, cut)
     return result

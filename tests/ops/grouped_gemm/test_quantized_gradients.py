@@ -48,6 +48,19 @@ def test_a_lost_gradient_is_an_error_in_backward(layer, compiled):
             out.sum().backward()
 
 
+def test_a_compiled_function_may_return_a_quantized_tensor_that_goes_unused():
+    def both(x, w):
+        return 2 * x, dualpath.quantize(w, MXFP8()), weights_only(x, w)
+
+    x, w = leaves()
+    compiled = torch.compile(both, fullgraph=True, backend="aot_eager")
+    compiled(x, w)[0].sum().backward()
+    assert (x.grad == 2).all()
+    for used in (dualpath.grouped_gemm(x, compiled(x, w)[1], OFFSETS), compiled(x, w)[2]):
+        with pytest.raises(**REFUSED):
+            (used[0] - used[1]).sum().backward()
+
+
 def test_it_is_an_error_under_func_grad():
     x, w = (t.detach() for t in leaves())
     with pytest.raises(**REFUSED):
