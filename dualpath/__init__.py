@@ -28,6 +28,7 @@ from dualpath.runtime.settings import cross_check, force
 # isort: split
 from dualpath import distributed as distributed
 from dualpath.ops import legacy as _legacy  # noqa: F401
+from dualpath.ops.recipes import moe as _recipe_moe  # noqa: F401
 
 __version__ = "0.1.0"
 

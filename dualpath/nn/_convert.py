@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from dualpath.nn._linear import Linear
+from dualpath.ops.recipes.operands import FLOATS
 from dualpath.ops.recipes.table import known_name
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -19,7 +20,8 @@ def convert(
 ) -> Model:
     """Makes each `torch.nn.Linear` a `dualpath.nn.Linear` in place, and returns `model`.
 
-    Modules and parameters stay the same objects, so ties, hooks and optimizers hold.
+    Modules and parameters stay the same objects, so ties, hooks and optimizers hold. The experts
+    of a transformers model that has `experts_implementation="dualpath"` get the recipe too.
 
     Args:
         recipe: "blockfp8", "mxfp8" or "nvfp4". None returns the layers to torch's arithmetic.
@@ -31,21 +33,44 @@ def convert(
     chosen = {
         path: module
         for path, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear) and (filter is None or filter(module, path))
+        if (isinstance(module, torch.nn.Linear) or _is_experts(module))
+        and (filter is None or filter(module, path))
     }
-    left = []
+    left: dict[str, list[str]] = {}
     for path, module in chosen.items():
-        if type(module) is torch.nn.Linear and "forward" not in vars(module):
-            module.__class__ = Linear
-        if isinstance(module, Linear):
-            module.recipe = name
-        elif name is not None:
-            left.append(f"{path or 'the model'} ({type(module).__name__})")
-    if left:
+        if reason := _obstacle(module):
+            left.setdefault(reason, []).append(f"{path or 'the model'} ({type(module).__name__})")
+        elif isinstance(module, torch.nn.Linear):
+            if not isinstance(module, Linear):
+                module.__class__ = Linear
+            vars(module)["recipe"] = name
+        else:
+            vars(module)["dualpath_recipe"] = name
+    for reason, paths in left.items() if name else ():
         warnings.warn(
-            f"dualpath.nn.convert left {len(left)} layers as they were, such as {left[0]}, because "
-            "each is a subclass of torch.nn.Linear or has a forward of its own. Convert a model "
-            "before wrapping or parametrizing its layers, or leave these out with filter",
+            f"dualpath.nn.convert left {len(paths)} layers as they were, such as {paths[0]}, "
+            f"because {reason}, or leave them out with filter",
             stacklevel=2,
         )
     return model
+
+
+def _is_experts(module: torch.nn.Module) -> bool:
+    """transformers gives these attributes to each module whose experts it can dispatch."""
+    return all(hasattr(module, name) for name in ("has_gate", "config", "down_proj"))
+
+
+def _obstacle(module: Any) -> str | None:
+    if isinstance(module, torch.nn.Linear):
+        is_plain = type(module) is torch.nn.Linear and "forward" not in vars(module)
+        if is_plain or isinstance(module, Linear):
+            return None
+        return (
+            "each is a subclass of torch.nn.Linear or has a forward of its own. Convert a model "
+            "before wrapping or parametrizing its layers"
+        )
+    if getattr(module.config, "_experts_implementation", None) != "dualpath":
+        return 'they don\'t run on dualpath. Load the model with experts_implementation="dualpath"'
+    if module.down_proj.dtype not in FLOATS:
+        return "their weights are already quantized. Load the model dequantized"
+    return None

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from dualpath.reference import activations, grouped_gemm, widest_dtype
 from dualpath.runtime.architectures import Architecture
-from dualpath.specs.moe import MoeBackwardCall, MoeCall, MoeGradients, MoeOutputs, Projection
+from dualpath.specs.grouped_gemm import GemmOutputs
+from dualpath.specs.moe import (
+    CombineCall,
+    MoeBackwardCall,
+    MoeCall,
+    MoeGradients,
+    MoeOutputs,
+    Projection,
+)
 
 _MOST_ROWS = 4096  # This bounds the temporaries when one expert has most of the tokens.
 
@@ -124,3 +132,16 @@ class Sums:
     def finish(self) -> None:
         if self.outputs.dx is not None and self.dx is not None:
             self.outputs.dx.copy_(self.dx)
+
+
+@torch.no_grad()
+def run_combine(arch: Architecture, call: CombineCall, outputs: GemmOutputs) -> None:
+    outputs.out.copy_(terms_by_choice(call).sum(1))
+
+
+def terms_by_choice(call: CombineCall) -> Tensor:
+    """The weighted terms in FP32, as (T, K, H)."""
+    live = (call.rows >= 0) & (call.rows < call.offsets[-1:].sum().clamp(max=len(call.terms)))
+    rows = call.rows.where(live, 0)
+    weights = 1.0 if call.row_weights is None else call.row_weights[rows][..., None]
+    return (call.terms[rows].float() * weights).where(live[..., None], 0)

@@ -131,3 +131,26 @@ def has_work(call: MoeCall, outputs: MoeOutputs | MoeGradients) -> bool:
         if output is not None:
             output.zero_()
     return False
+
+
+class CombineCall(NamedTuple):
+    """`out[token] += row_weights[row] * terms[row]` for each of the token's rows, in FP32.
+
+    A row that is negative, or at or past the last offset, adds nothing. Kernels get dense tensors.
+    """
+
+    terms: Tensor  # (T * K, H)
+    rows: Tensor  # (T, K)
+    offsets: Tensor
+    row_weights: Tensor | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.terms.device
+
+    def has_work(self, out: Tensor) -> bool:
+        """False if there is nothing to add up. `out` is then zeroed here."""
+        if self.terms.numel() and self.offsets.numel():
+            return True
+        out.zero_()
+        return False

@@ -32,6 +32,7 @@ from tests.support.quantize import (
     random_state,
     varied,
 )
+from tests.support.routed import check_sample
 from tests.support.serving import Flavour
 
 BF16, FP16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
@@ -368,6 +369,13 @@ CASES = {
     **_on((100, 120), "nvfp4 groups", quantize_groups, GRADIENT),
     **_on([100], "nvfp4 groups with amax", quantize_groups, GRADIENT, amax=torch.full((2, 3), 9.0)),
     **_on((100, 120), "activations", activations),
+    **_on((90, 120), "routed gathered", check_sample, "quantize_routed", 0),
+    **_on((80, 90), "routed gradient", check_sample, "quantize_routed", 1),
+    **_on([90], "routed hidden", check_sample, "quantize_routed", 2),
+    **_on((90, 100), "routed interleaved mxfp8", check_sample, "quantize_routed", 3),
+    **_on([90], "routed plain", check_sample, "quantize_routed", 4),
+    **_on((80, 90), "combine", check_sample, "moe_combine", 0),
+    **_on((100, 120), "combine unweighted", check_sample, "moe_combine", 1),
     **_on((90, 100, 120), "sequences", quantize_sequences),
     **_on([90], "latent", latent.check_mixed, 16, 64, multiprocessors=3),
     **_on([90], "latent stream", latent_stream, multiprocessors=3),

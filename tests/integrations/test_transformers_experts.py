@@ -319,3 +319,16 @@ def test_every_model(kind):
     if not ops:
         pytest.skip("the tiny model has no layer with experts")
     assert check._error(found, check._gradients(plain, batch)) < check.TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["GptOssExperts", "NemotronHExperts"])
+def test_convert_gives_the_experts_a_recipe(name):
+    module, (x, ids, weights), ops = dualpath.nn.convert(experts(name), "mxfp8"), routed(), []
+    x.data /= 4  # Many sums would be exactly at a clamp's limit, which FP8 may move them past.
+    with dispatch.watching(lambda op, _: ops.append(op.name)):
+        inputs = [x, weights, *module.parameters()]
+        assert_matches(module(x, ids, weights), eager(module, x, ids, weights), inputs, 0.15)
+    assert ops.count("quantized_weight_gradient") == 2
+    module.config._experts_implementation = "eager"
+    with pytest.warns(UserWarning, match='experts_implementation="dualpath"'):
+        dualpath.nn.convert(module, "mxfp8")

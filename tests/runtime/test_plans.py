@@ -50,6 +50,13 @@ def arguments(name, tokens):
     layer |= {"expert_ids": zeros(tokens, 2, dtype=torch.int64), "expert_weights": zeros(tokens, 2)}
     return {
         "moe": layer,
+        "moe_combine": {"terms": x, "rows": ints(*[0] * tokens)[:, None], "offsets": ints(tokens)},
+        "quantize_routed": {
+            "x": x,
+            "tokens": rotation["positions"],
+            "fmt": BlockFP8(columnwise=True),
+            "group_sizes": ints(1, tokens - 1),
+        },
         "moe_backward": layer | {"dout": x, "preactivation": zeros(2 * tokens, 128)},
         "latent_attention": {
             "q_latent": zeros(2, 16, 512),
@@ -133,6 +140,8 @@ BUDGETS = {
     "gated_activation": ((13, 25), (17, 27)),
     "gated_activation_backward": ((14, 30), None),
     "grouped_gemm": ((12, 33), (16, 35)),
+    "moe_combine": ((12, 30), None),
+    "quantize_routed": ((12, 40), None),
     "moe": ((12, 50), (16, 54)),
     "moe_backward": ((22, 112), None),
     "grouped_gemm_weight_gradient": ((12, 34), None),

@@ -8,7 +8,8 @@ import dualpath
 from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from dualpath.ops.latent_attention import samples as latent_samples
 from dualpath.ops.rotary import samples as rotary_samples
-from dualpath.runtime import settings
+from dualpath.runtime import registry, settings
+from dualpath.verify.draw import Draw
 
 BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
 BOTH, SQUARES = MXFP8(columnwise=True, swizzle=True), BlockFP8((128, 128), columnwise=True)
@@ -99,6 +100,10 @@ def _layers():
         yield f"moe {name} many", "moe", given | {"keeps_preactivation": True}
         saved = {"dout": given["x"], "preactivation": given["x"].repeat(2, 2)}
         yield f"moe backward {name}", "moe_backward", given | saved
+    cpu, routed = torch.device("cpu"), registry.find("quantize_routed").checks
+    yield "combine", "moe_combine", registry.find("moe_combine").checks.typical(cpu)
+    for fixed in routed.variants[:3]:
+        yield f"routed {fixed['mode']}", "quantize_routed", routed.sample(Draw(0, cpu, fixed=fixed))
 
 
 def _dequantize(fmt, **options):

@@ -303,6 +303,14 @@ CATALOGUE = {
         **{f"stale tail of {name}": stale_tail(name) for name in LAYER_GRADIENTS},
         "rows out of order": swapped("preactivation"),
     },
+    "moe_combine": {
+        **{f"swapped {x}": swapped(x) for x in ("rows", "offsets", "row_weights")},
+        "2% too large": scaled("out", 1.02),
+    },
+    "quantize_routed": QUANTIZED
+    | PLAIN
+    | {f"swapped {x}": swapped(x) for x in ("tokens", "row_weights", "x_scales", "dhidden")}
+    | {"wrong group": with_call(moved_border), "dots 1% too large": scaled("dots", 1.01)},
     "quantize": QUANTIZED
     | {"wrong group": with_call(moved_border), "wrong seed": swapped("rng_state")},
     "amax": {"5% too large": scaled("amax"), "wrong group": with_call(moved_border)},

@@ -94,3 +94,12 @@ class NVFP4Arguments(NamedTuple):
     padded_rows: Int32
     groups: Int32  # It is 1 for a call without groups.
     grouping: Grouping
+
+
+class RoutedArguments(NamedTuple):
+    tile: Arguments  # Its `dy` is `dhidden`.
+    x_rows: Int32
+    x_scales: Matrix
+    tokens: Int64
+    row_weights: Int64
+    dots: Int64

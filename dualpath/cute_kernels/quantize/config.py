@@ -147,3 +147,19 @@ def choose_dequantize(
     config = functools.partial(DequantizeConfig, dtype, encoding, columnwise, vectorized, grouped)
     by_rows = config(thread_rows=4, down=1, tile=(32, 128))
     return config(thread_rows=8, down=4, tile=(128, 64)) if by_rows.transposed else by_rows
+
+
+@dataclass(frozen=True)
+class RoutedConfig:
+    tile: FusedConfig  # It is that of quantizing the rounded rows.
+    mode: str
+    activation: Activation
+    weighted: bool
+
+
+@functools.cache
+def choose_routed(
+    dtype: torch.dtype, mode: str, activation: Activation, weighted: bool, encoding: Encoding | None
+) -> RoutedConfig:
+    tile = choose(dtype, Activation(), False, encoding, False, False, True, encoding is not None)
+    return RoutedConfig(tile, mode, activation, weighted)

@@ -25,7 +25,7 @@ from dualpath.specs.groups import Entry
 
 _DBIAS_WARPS = 16
 # This is 100 KiB of shared memory. The rest is L1, which holds the loads in flight.
-_SHARED_PERCENT = 43
+SHARED_PERCENT = 43
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class FusedKernel:
             block=[self.config.threads, 1, 1],
             min_blocks_per_mp=self.config.blocks_per_sm,
             # Without this, the DSL would ask a GPU for it while compiling.
-            preferred_smem_carveout=_SHARED_PERCENT,
+            preferred_smem_carveout=SHARED_PERCENT,
             stream=stream,
             use_pdl=self.config.grouped and traced().overlaps_launches,
         )

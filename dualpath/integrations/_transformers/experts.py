@@ -23,7 +23,7 @@ def forward(
 ) -> Tensor:
     up, down = (getattr(module, name) for name in _projections(module))
     x = hidden_states
-    if up.dtype not in _DTYPES and not _autocasts(up):
+    if up.dtype not in _DTYPES and not _autocasts(up) and _recipe(module) is None:
         reason = f"its weights are {up.dtype}; it needs BF16, FP16 or autocast"
         fallback.report(type(module).__name__, "grouped_mm", reason)
         return grouped_mm_experts_forward(module, x, top_k_index, top_k_weights)
@@ -70,8 +70,10 @@ def _layer(
     )
     normalises = getattr(module, "has_post_expert_norm", False)
     gate = gates.keywords(module) if module.has_gate and not normalises else None
+    recipe = _recipe(module)
     if gate is not None:
-        return moe(x, up, down, ids, weights, up_bias=up_bias, down_bias=down_bias, **gate)
+        biases: dict[str, Any] = {"up_bias": up_bias, "down_bias": down_bias}
+        return moe(x, up, down, ids, weights, recipe=recipe, **biases, **gate)
 
     # The module's own activation and norm run between and after two grouped GEMMs.
     experts, (tokens, top_k) = up.shape[0], ids.shape
@@ -79,18 +81,25 @@ def _layer(
     sorted_ids, order = ids.where(local, experts).flatten().sort(stable=True)
     every = torch.arange(experts, dtype=ids.dtype, device=ids.device)
     offsets = torch.searchsorted(sorted_ids, every, right=True, out_int32=True)
-    inner = _project(x[order // top_k], up, offsets, up_bias)
+    inner = _project(x[order // top_k], up, offsets, up_bias, recipe)
     inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
-    rows = _project(inner, down, offsets, down_bias)
+    rows = _project(inner, down, offsets, down_bias, recipe)
     if normalises:
         rows = module._apply_post_expert_norm(rows, sorted_ids.clamp(max=experts - 1))
     rows = torch.empty_like(rows).index_copy_(0, order, rows)
     return (rows.view(tokens, top_k, down.shape[1]) * weights.where(local, 0)[..., None]).sum(1)
 
 
-def _project(rows: Tensor, weights: Weights, offsets: Tensor, bias: Tensor | None) -> Tensor:
+def _project(
+    rows: Tensor, weights: Weights, offsets: Tensor, bias: Tensor | None, recipe: str | None
+) -> Tensor:
     b = weights.mT if isinstance(weights, Tensor) else weights
-    return grouped_gemm(rows, b, offsets, bias=bias)
+    return grouped_gemm(rows, b, offsets, bias=bias, recipe=recipe)
+
+
+def _recipe(module: Any) -> str | None:
+    """`nn.convert` sets it."""
+    return getattr(module, "dualpath_recipe", None)
 
 
 def _projections(module: Any) -> tuple[str, str]:

@@ -59,7 +59,7 @@ def _linear(args: LinearArguments) -> Tensor:
     if recipe is None:
         out = grouped_gemm(rows, weight, _offsets(rows), bias=None if bias is None else bias[None])
     else:
-        out = gemm.multiply(gemm.Arguments(rows, weight, recipe, x.dtype, None, bias))
+        out = gemm.multiply(gemm.Arguments(rows, weight, x.dtype, None, bias), recipe)
         out = operands.finished(out, None, weight)
     return out if x.ndim == 2 else out.view(*x.shape[:-1], weight.shape[0])
 

@@ -28,7 +28,7 @@ from dualpath.runtime.registry import Checks, Evidence, Gradient, Kernel, Op
 from dualpath.specs.moe import MoeBackwardCall, MoeCall, MoeGradients, MoeOutputs, Projection
 from dualpath.triton_kernels.grouped_gemm.moe import launch as triton_launch
 
-_DIFFERENTIABLE = ("x", "up", "down", "expert_weights", "up_bias", "down_bias")
+DIFFERENTIABLE = ("x", "up", "down", "expert_weights", "up_bias", "down_bias")
 
 
 def moe(
@@ -41,6 +41,7 @@ def moe(
     activation: str = "swiglu",
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    recipe: str | None = None,
     out: Tensor | None = None,
     **params: Unpack[GatedParameters],
 ) -> Tensor:
@@ -58,6 +59,8 @@ def moe(
         expert_weights: `(T, K)`, in FP32, BF16 or FP16.
         activation: A kind of `gated_activation`. The gate is the first half of `up`'s rows.
         up_bias, down_bias: `(E, 2I)` and `(E, H)`, in FP32, BF16 or FP16.
+        recipe: "blockfp8", "mxfp8" or "nvfp4". Both passes' GEMMs then run on operands in that
+            format, and the preactivation is saved in FP8. `up` and `down` may then be FP32.
         out: Where to write. A call that needs gradients can't have it.
         **params: As for `gated_activation`. `interleave=1` is for a gate in the even rows.
 
@@ -67,6 +70,10 @@ def moe(
     args = MoeArguments(
         x, up, down, expert_ids, expert_weights, activation, up_bias, down_bias, out, **params
     )
+    if recipe is not None:
+        from dualpath.ops.recipes import moe as with_recipe  # It is built on this module.
+
+        return with_recipe.moe(args, recipe)
     result = frontend.call(FORWARD, args).out
     if type(up) is QuantizedTensor:
         result = cut_gradient.tied(result, up)
@@ -127,7 +134,7 @@ def _differentiate(
         ddown="down" in needed,
         dbiases="up_bias" in needed or "down_bias" in needed,
     )
-    return dict(zip(_DIFFERENTIABLE, frontend.call(BACKWARD, backward), strict=True))
+    return dict(zip(DIFFERENTIABLE, frontend.call(BACKWARD, backward), strict=True))
 
 
 def _plain(args: MoeArguments, weights: Weights) -> Tensor:
@@ -165,9 +172,7 @@ FORWARD = library.register(
             kernels.reference("moe", reference.run),
         ),
         writes="out",
-        gradient=Gradient(
-            _DIFFERENTIABLE, _differentiate, {"preactivation": "keeps_preactivation"}
-        ),
+        gradient=Gradient(DIFFERENTIABLE, _differentiate, {"preactivation": "keeps_preactivation"}),
         autocast=lambda _: ("x", "up", "down"),
         flops=lambda call: 3 * _flops(call),
         splits=sharding.splits,
@@ -196,7 +201,7 @@ BACKWARD = library.register(
             kernels.reference("moe_backward", reference.run_backward),
         ),
         gradient=Gradient(
-            ("dout", "preactivation", *(f"forward.{name}" for name in _DIFFERENTIABLE)),
+            ("dout", "preactivation", *(f"forward.{name}" for name in DIFFERENTIABLE)),
             no_second_derivative("moe"),
         ),
         flops=_backward_flops,

@@ -16,13 +16,14 @@ from dualpath.specs.moe import MoeCall, Wanted
 _FLOATS = ("x", "up", "down", "expert_weights", "up_bias", "down_bias", "out")
 
 
-def forward(args: MoeArguments) -> MoeArguments:
+def forward(args: MoeArguments, has_recipe: bool = False) -> MoeArguments:
+    """A recipe quantizes the weights, so they needn't have the dtype of `x`."""
     x = args.x
     check_tensor("x", x, DTYPES, None, "x")
     if x.ndim != 2:
         raise ValueError(f"x has shape {tuple(x.shape)}; it must be (tokens, hidden size)")
     _check_routing(args)
-    experts, width, hidden = _check_both_weights(args)
+    experts, width, hidden = _check_both_weights(args, BIAS_DTYPES if has_recipe else (x.dtype,))
     for name, bias, size in (("up", args.up_bias, width), ("down", args.down_bias, hidden)):
         if bias is not None:
             check_tensor(f"{name}_bias", bias, BIAS_DTYPES, x.device, "x")
@@ -74,9 +75,11 @@ def _check_routing(args: MoeArguments) -> None:
             raise ValueError(f"expert_ids has shape {tuple(ids.shape)}; the most is {MAX_EXTENT}")
 
 
-def _check_both_weights(args: MoeArguments) -> tuple[int, int, int]:
+def _check_both_weights(
+    args: MoeArguments, dtypes: tuple[torch.dtype, ...]
+) -> tuple[int, int, int]:
     """Returns E, 2I and H."""
-    up, down = _check_weights("up", args.up, args.x), _check_weights("down", args.down, args.x)
+    up, down = (_check_weights(x, getattr(args, x), dtypes, args.x) for x in ("up", "down"))
     (experts, width, _), hidden = up, args.x.shape[1]
     if up[2] != hidden or width % 2 or not width or not hidden:
         raise ValueError(
@@ -94,10 +97,12 @@ def _check_both_weights(args: MoeArguments) -> tuple[int, int, int]:
     return experts, width, hidden
 
 
-def _check_weights(name: str, weights: Weights, x: Tensor) -> tuple[int, ...]:
+def _check_weights(
+    name: str, weights: Weights, dtypes: tuple[torch.dtype, ...], x: Tensor
+) -> tuple[int, ...]:
     if isinstance(weights, QuantizedTensor):
         return check_quantized_weights(name, weights, x.device, "x")
-    check_tensor(name, weights, (x.dtype,), x.device, "x")
+    check_tensor(name, weights, dtypes, x.device, "x")
     if weights.ndim != 3:
         raise ValueError(
             f"{name} has shape {tuple(weights.shape)}; it must have a matrix for each expert"

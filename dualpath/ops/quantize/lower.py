@@ -130,16 +130,9 @@ def _equal_sizes(like: Tensor, count: int, height: int) -> Tensor:
 def allocate(call: FusedCall) -> FusedOutputs:
     x, rows, encoding = call.x, call.x.shape[0], None if call.fake else call.encoding
     per_group = () if call.groups is None else (call.groups,)
-
-    def direction(columnwise: bool) -> list[Tensor | None]:
-        if encoding is None or not (encoding.columnwise if columnwise else encoding.rowwise):
-            return [None, None]
-        return [
-            _empty(x, y) for y in buffers(encoding, rows, call.columns, columnwise, call.groups)
-        ]
-
-    (rowwise_data, rowwise_scales), (columnwise_data, columnwise_scales) = map(
-        direction, (False, True)
+    (rowwise_data, rowwise_scales), (columnwise_data, columnwise_scales) = (
+        empty_direction(x, encoding, rows, call.columns, columnwise, call.groups)
+        for columnwise in (False, True)
     )
     amax_shape = (2, *per_group) if call.tensor_scale else per_group
     return FusedOutputs(
@@ -156,6 +149,20 @@ def allocate(call: FusedCall) -> FusedOutputs:
         dbias=x.new_empty((call.columns,)) if call.dbias else None,
         group_sizes=x.new_empty(per_group, dtype=torch.int32) if per_group else None,
     )
+
+
+def empty_direction(
+    like: Tensor,
+    encoding: Encoding | None,
+    rows: int,
+    columns: int,
+    columnwise: bool,
+    groups: int | None,
+) -> list[Tensor | None]:
+    """The data and the scales, or None for both if the encoding lacks that direction."""
+    if encoding is None or not (encoding.columnwise if columnwise else encoding.rowwise):
+        return [None, None]
+    return [_empty(like, x) for x in buffers(encoding, rows, columns, columnwise, groups)]
 
 
 def allocate_dequantized(call: DequantizeCall) -> DequantizeOutputs:

@@ -36,7 +36,9 @@ def fused_differences(call: FusedCall, first: Result, second: Result) -> list[Di
     if call.dbias:
         # Each path adds the rows in its own order.
         terms = second.rerun(plain).values.float().abs().sum(0)
-        found += differences("dbias", a.dbias, b.dbias, 2**-17 * terms + _floor(call).sum())
+        found += differences(
+            "dbias", a.dbias, b.dbias, 2**-17 * terms + derivative_floor(call, call.x.dtype).sum()
+        )
     if "reference" in (first.path, second.path) and call.activation.function != "identity":
         values_a, values_b = (
             result.rerun(plain).values
@@ -44,7 +46,7 @@ def fused_differences(call: FusedCall, first: Result, second: Result) -> list[Di
             else result.outputs.values.view(call.x.shape[0], call.columns)
             for result in (first, second)
         )
-        found += differences("values", values_a, values_b, _floor(call))
+        found += differences("values", values_a, values_b, derivative_floor(call, call.x.dtype))
         if call.encoding is None:
             return found
         requantize = call._replace(dy=None, activation=Activation(), dbias=False)
@@ -58,10 +60,10 @@ def fused_differences(call: FusedCall, first: Result, second: Result) -> list[Di
     return found
 
 
-def _floor(call: FusedCall) -> Tensor:
+def derivative_floor(call: FusedCall, dtype: torch.dtype) -> Tensor:
     """Per row, the absolute error of a derivative near its zero, times what multiplies it."""
     if call.dy is None or call.x.numel() == 0:
         return call.x.new_zeros((), dtype=torch.float32)
     dy, x = (t.float().abs().nan_to_num(0.0, 0.0).amax(1, keepdim=True) for t in (call.dy, call.x))
     factor = x + abs(call.activation.offset) if call.activation.gated else 1
-    return dy * factor * (2**-28 if call.x.dtype == torch.float32 else 2**-18)
+    return dy * factor * (2**-28 if dtype == torch.float32 else 2**-18)

@@ -41,7 +41,7 @@ def quantize(args: QuantizeArguments) -> QuantizeArguments:
     if encoding.hadamard and x.dtype != torch.bfloat16:
         raise TypeError(f"the input has dtype {x.dtype}; hadamard needs {torch.bfloat16}")
     if sizes is not None:
-        _check_group_sizes("group_sizes", sizes, math.prod(x.shape[:-1]), x.device, "x")
+        check_group_sizes("group_sizes", sizes, math.prod(x.shape[:-1]), x.device, "x")
     if args.amax is not None:
         _check_given_amax(args, args.amax, encoding)
     if args.rng_state is not None:
@@ -123,10 +123,10 @@ def dequantize(args: DequantizeArguments) -> DequantizeArguments:
     if data is None:
         raise ValueError(f"qt has no {direction} data; pass columnwise={not columnwise}")
     rows, groups = math.prod(qt.shape[:-1]), None
-    _check_extents("qt", rows, qt.shape[-1])
+    check_extents("qt", rows, qt.shape[-1])
     check_tensor(f"qt.{direction}_data", data, _STORED_DTYPES, None, "")
     if qt.group_sizes is not None:
-        _check_group_sizes("qt.group_sizes", qt.group_sizes, rows, data.device, "its data")
+        check_group_sizes("qt.group_sizes", qt.group_sizes, rows, data.device, "its data")
         groups = qt.group_sizes.shape[0]
     if encoding.tensor_scale:
         name, amax = f"qt.{direction}_amax", getattr(qt, f"{direction}_amax")
@@ -153,11 +153,11 @@ def _check_input(name: str, tensor: Any) -> Tensor:
     check_tensor(name, tensor, DTYPES, None, name)
     if tensor.ndim == 0:
         raise ValueError(f"{name} has shape (); it must have at least one dimension")
-    _check_extents(name, math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    check_extents(name, math.prod(tensor.shape[:-1]), tensor.shape[-1])
     return tensor
 
 
-def _check_extents(name: str, rows: int, columns: int) -> None:
+def check_extents(name: str, rows: int, columns: int) -> None:
     if rows > MAX_EXTENT or columns > MAX_EXTENT:
         raise ValueError(f"{name} has {rows} rows of {columns}; the most of either is {MAX_EXTENT}")
 
@@ -181,7 +181,7 @@ def _check_with_amax(encoding: Encoding | None, with_amax: object) -> None:
         )
 
 
-def _check_group_sizes(name: str, sizes: Any, rows: int, device: torch.device, like: str) -> None:
+def check_group_sizes(name: str, sizes: Any, rows: int, device: torch.device, like: str) -> None:
     check_tensor(name, sizes, (torch.int32, torch.int64), device, like)
     if sizes.ndim != 1:
         raise ValueError(f"{name} has shape {tuple(sizes.shape)}; it must have one dimension")

@@ -25,28 +25,29 @@ class Forward(NamedTuple):
 
 
 class Composite(Generic[Args]):
-    """`forward` takes a record of valid arguments, and those of `inputs` that need a gradient."""
+    """`forward` takes valid arguments, a recipe, and those of `inputs` that need a gradient."""
 
     def __init__(
         self,
         name: str,
         arguments: type[Args],
         inputs: tuple[str, ...],
-        forward: Callable[[Args, Collection[str]], Forward],
+        forward: Callable[[Args, str, Collection[str]], Forward],
     ) -> None:
         self.name, self.inputs, self.forward = name, inputs, forward
-        self.schema = Schema(arguments)
+        record: Any = NamedTuple
+        self.schema = Schema(record(name, [("recipe", str), ("layer", arguments)]))
         self.node: Any = type(name.title().replace("_", ""), (_Node,), {})
-        library.define_composite(name, self.schema, self._run)
+        library.define_composite(name, self.schema, lambda call: self._run(call.layer, call.recipe))
 
-    def __call__(self, args: Args) -> Tensor:
+    def __call__(self, args: Args, recipe: str) -> Tensor:
         if not torch.compiler.is_compiling():
-            return self._run(args)
+            return self._run(args, recipe)
         function = getattr(torch.ops.dualpath, self.name).default
-        out: Tensor = function(*self.schema.flatten(args), *settings.current_overrides())
+        out: Tensor = function(*self.schema.flatten((recipe, args)), *settings.current_overrides())
         return out
 
-    def _run(self, args: Args) -> Tensor:
+    def _run(self, args: Args, recipe: str) -> Tensor:
         needed = {}
         for name in self.inputs if torch.is_grad_enabled() else ():
             tensor = getattr(args, name)
@@ -55,16 +56,18 @@ class Composite(Generic[Args]):
         if torch_private.is_transforming():
             raise NotImplementedError("a recipe doesn't work under torch.func; use torch.autograd")
         if not needed:
-            return self.forward(args, ()).out
-        out: Tensor = self.node.apply((self.forward, args, tuple(needed)), *needed.values())
+            return self.forward(args, recipe, ()).out
+        out: Tensor = self.node.apply((self.forward, args, recipe, tuple(needed)), *needed.values())
         return out
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, state: tuple[Callable[..., Forward], Any, Any], *_: Tensor) -> Tensor:
-        forward, args, ctx.needed = state
-        out, saved, ctx.differentiate = forward(args, ctx.needed)
+    def forward(
+        ctx: Any, state: tuple[Callable[..., Forward], Any, str, Any], *_: Tensor
+    ) -> Tensor:
+        forward, args, recipe, ctx.needed = state
+        out, saved, ctx.differentiate = forward(args, recipe, ctx.needed)
         ctx.overrides = settings.current_overrides()
         ctx.save_for_backward(*saved)
         return out

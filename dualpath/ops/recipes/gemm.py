@@ -23,7 +23,6 @@ _ALIGNED_ROWS = 32
 class Arguments(NamedTuple):
     x: Tensor  # (M, K)
     weight: Tensor | QuantizedTensor  # (G, N, K), or (N, K) without offsets
-    recipe: str
     out_dtype: torch.dtype
     offsets: Tensor | None = None
     bias: Tensor | None = None  # (G, N), or (N,) without offsets
@@ -44,9 +43,9 @@ def one_group(x: Tensor) -> Tensor:
     return x.new_full((1,), x.shape[0], dtype=torch.int32)
 
 
-def _forward(args: Arguments, needed: Collection[str]) -> Forward:
-    x, recipe, bias, offsets = args.x, RECIPES[args.recipe], args.bias, args.offsets
-    weight, plain = Weight.of(args.weight, args.recipe, "weight" in needed), plain_part(args.weight)
+def _forward(args: Arguments, name: str, needed: Collection[str]) -> Forward:
+    x, recipe, bias, offsets = args.x, RECIPES[name], args.bias, args.offsets
+    weight, plain = Weight.of(args.weight, name, "weight" in needed), plain_part(args.weight)
     if offsets is None:
         offsets, bias, rows = one_group(x), None if bias is None else bias[None], x.shape[0]
         # A group's lines are padded. A symbolic count takes that way too, so as to add no guard.

@@ -21,7 +21,7 @@ def grouped_gemm(args: GemmArguments, recipe: str) -> Tensor:
         assert isinstance(a, Tensor)
         validate.forward(own, has_recipe=True)
         weight = b.mT if isinstance(b, Tensor) else b
-        return gemm.multiply(gemm.Arguments(a, weight, name, own.dtype, own.offsets, own.bias))
+        return gemm.multiply(gemm.Arguments(a, weight, own.dtype, own.offsets, own.bias), name)
 
     result = operands.on_shards(FORWARD, args, run, args.a, args.b, args.offsets, args.bias)
     return operands.finished(result, out, args.b)

@@ -9,7 +9,14 @@ from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.tracing import inlined
 from dualpath.specs.buffers import ceil_div, round_up
 from dualpath.specs.grouped_gemm import GemmCall, GemmOutputs, WeightGradientCall
-from dualpath.specs.moe import MoeBackwardCall, MoeCall, MoeGradients, MoeOutputs, has_work
+from dualpath.specs.moe import (
+    CombineCall,
+    MoeBackwardCall,
+    MoeCall,
+    MoeGradients,
+    MoeOutputs,
+    has_work,
+)
 from dualpath.triton_kernels.common import runtime
 from dualpath.triton_kernels.grouped_gemm import launch as gemm
 from dualpath.triton_kernels.grouped_gemm.fusion import Fusion, Gating
@@ -118,6 +125,14 @@ def combine(
         *(_strided(out), terms, routing.rows, routing.weights if weighted else None),
         *(routing.offsets, tokens, top_k, routing.offsets.shape[0], columns, *tile),
     )
+
+
+@inlined
+def run_combine(arch: Architecture, call: CombineCall, outputs: GemmOutputs) -> None:
+    if call.has_work(outputs.out):
+        weights = call.terms if call.row_weights is None else call.row_weights
+        routing = Routing(call.offsets, call.rows, call.rows, weights)  # No token is read.
+        combine(arch, call.terms, routing, outputs.out, call.row_weights is not None)
 
 
 def sum_rows(

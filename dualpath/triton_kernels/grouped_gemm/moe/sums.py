@@ -32,13 +32,13 @@ def sum_choices(
     tiles = tl.cdiv(columns, COLUMNS)
     token = tl.program_id(0) // tiles * TOKENS + tl.arange(0, TOKENS)
     column = tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS)
-    end = tl.load(offsets + experts - 1)
+    end = tl.minimum(tl.load(offsets + experts - 1), tokens * top_k)
     total = tl.zeros((TOKENS, COLUMNS), tl.float32)
     for first in range(0, top_k, CHOICES):
         k = first + tl.arange(0, CHOICES)[None, :]
         exists = (token < tokens)[:, None] & (k < top_k)
         row = tl.load(rows + token[:, None] * top_k + k, exists, 0)
-        live = exists & (row < end)
+        live = exists & (row >= 0) & (row < end)
         place = row.to(tl.int64)[:, :, None] * columns + column[None, None, :]
         mask = live[:, :, None] & (column < columns)[None, None, :]
         term = tl.load(terms + place, mask, 0.0).to(tl.float32)

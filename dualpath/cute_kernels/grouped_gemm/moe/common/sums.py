@@ -65,6 +65,15 @@ class Combine:
             target = out.address + Int64(token) * out.stride + Int64(2 * column)
             ptx.store_if(True, target, 16, self._rounded(sums))
 
+    def _row(self, routing: Routing, token: Int32, rank: Int32) -> Int32:
+        """It is negative for a choice that adds nothing."""
+        address = word(routing.row_of_choice, token * routing.top_k + rank)
+        (row,) = ptx.load_if(rank < routing.top_k, address, 4)
+        return ptx.select(rank < routing.top_k, row, -1)
+
+    def _weight(self, routing: Routing, row: Int32) -> Float32:
+        return _load_weight(row >= 0, routing, row)
+
     def _rounded(self, sums: cute.Tensor) -> list[Int32]:
         return elements.narrow([sums[i] for i in range(VECTOR)], self.dtype)
 
@@ -77,13 +86,9 @@ class Combine:
         first: Int32,
         column: Int32,
     ) -> None:
-        found, terms = [], []
-        for rank in (first + i for i in range(_LOADS_AHEAD)):
-            address = word(routing.row_of_choice, token * routing.top_k + rank)
-            (row,) = ptx.load_if(rank < routing.top_k, address, 4)
-            found.append(ptx.select(rank < routing.top_k, row, -1))
+        found, terms = [self._row(routing, token, first + i) for i in range(_LOADS_AHEAD)], []
         for row in found:
-            weight = _load_weight(row >= 0, routing, row) if self.weighted else Float32(1)
+            weight = self._weight(routing, row) if self.weighted else Float32(1)
             terms.append((_load_vector(row >= 0, rows, row, column), weight))
         for words, weight in terms:
             _add(sums, elements.widen(words, self.dtype), weight)

@@ -1,0 +1,1 @@
+"""The combining kernel of an expert layer, launched by itself."""

@@ -1,0 +1,80 @@
+"""Which calls for an expert layer's rows the CuTe kernel takes. It imports the DSL lazily."""
+
+from dualpath.cute_kernels.jit import launcher
+from dualpath.cute_kernels.jit.cache import Build
+from dualpath.cute_kernels.jit.launcher import address
+from dualpath.cute_kernels.jit.support import build_objections, nvidia_objections
+from dualpath.cute_kernels.jit.target import target_of
+from dualpath.cute_kernels.quantize.config import choose_routed
+from dualpath.cute_kernels.quantize.launch import _layout_objections
+from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.tracing import inlined
+from dualpath.specs.groups import allocate_table
+from dualpath.specs.routed import RoutedCall, RoutedOutputs
+
+MODULE = "dualpath.cute_kernels.quantize.routed"
+_WIDTH = 8
+
+
+def build(arch: Architecture, call: RoutedCall) -> Build:
+    weighted = call.row_weights is not None
+    config = choose_routed(call.dtype, call.mode, call.activation, weighted, call.encoding)
+    return Build(MODULE, config, target_of(arch))
+
+
+def objections(arch: Architecture, call: RoutedCall) -> list[str]:
+    return (
+        nvidia_objections(arch)
+        or _shape_objections(call)
+        + _layout_objections("x", call.x)
+        + _layout_objections("dhidden", call.dhidden)
+        or build_objections(lambda: build(arch, call))
+    )
+
+
+def _shape_objections(call: RoutedCall) -> list[str]:
+    width = (call.x if call.dhidden is None else call.dhidden).shape[1]
+    if width % _WIDTH:
+        return [f"a row has {width} values; it needs a multiple of {_WIDTH}"]
+    if call.activation.interleave > 1 and call.run % _WIDTH:
+        return [f"the gated operands lie {call.run} apart; it needs 1 or a multiple of {_WIDTH}"]
+    return []
+
+
+@inlined
+def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
+    from dualpath.cute_kernels.quantize.arguments import (
+        Arguments,
+        Grouping,
+        Matrix,
+        Outputs,
+        RoutedArguments,
+    )
+
+    chosen = build(arch, call)
+    down, across = call.tiles(chosen.config.tile.tile_rows)
+    if down * across == 0:
+        return
+    table = allocate_table(call.encoding, call.rows, call.group_sizes)
+    tile = Arguments(
+        x=Matrix.of(call.x),
+        dy=Matrix.of(call.dhidden),
+        outputs=Outputs.of(outputs.fused),
+        row_tile_sums=0,
+        rows=call.rows,
+        columns=call.columns,
+        run=call.run,
+        row_tiles=down,
+        tiles_across=across,
+        wave=0,
+        grouping=Grouping.of(call.group_sizes, outputs.group_sizes, table),
+    )
+    arguments = RoutedArguments(
+        tile=tile,
+        x_rows=call.x.shape[0],
+        x_scales=Matrix.of(call.x_scales),
+        tokens=address(call.tokens),
+        row_weights=address(call.row_weights),
+        dots=address(outputs.dots),
+    )
+    launcher.launch(chosen, call.device, arguments)

@@ -1,0 +1,238 @@
+"""Makes a tile of an expert layer's rows, as `specs.routed` defines them, and quantizes it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+
+from dualpath.cute_kernels.common import activations, elements, lanes, ptx
+from dualpath.cute_kernels.common.control import either
+from dualpath.cute_kernels.common.integers import divide
+from dualpath.cute_kernels.jit.entry import entry_point_of
+from dualpath.cute_kernels.jit.target import traced
+from dualpath.cute_kernels.quantize import groups
+from dualpath.cute_kernels.quantize.arguments import Matrix, RoutedArguments
+from dualpath.cute_kernels.quantize.config import RoutedConfig
+from dualpath.cute_kernels.quantize.fused import SHARED_PERCENT
+from dualpath.cute_kernels.quantize.source import Fragment, Row
+from dualpath.cute_kernels.quantize.tile import Shared, TileWriter
+from dualpath.specs.activations import first_operand_column
+from dualpath.specs.groups import Entry
+from dualpath.specs.routed import SAVED_BLOCK
+
+
+class Saved(NamedTuple):
+    """Adjacent elements of the preactivation, which share a scale."""
+
+    words: list[Int32]
+    scale: Float32
+
+    def decoded(self) -> Row:
+        return [element * self.scale for element in elements.from_fp8(self.words, False)]
+
+
+class Inputs(NamedTuple):
+    """What a thread loads for one row, still packed."""
+
+    saved: list[Saved]
+    words: list[Int32]  # They are 16-bit pairs of `dhidden`, or of the token.
+    weight: Float32 | None
+
+
+def _address(matrix: Matrix, row: Int32, column: Int32, size: int) -> Int64:
+    return matrix.address + (Int64(row) * matrix.row_stride + Int64(column)) * size
+
+
+def _load_float(valid: Boolean, address: Int64) -> Float32:
+    return ptx.reinterpret(ptx.load_if(valid, address, 4)[0], Float32)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A thread's share of a tile: eight columns of a few rows."""
+
+    config: RoutedConfig
+    args: RoutedArguments
+    group: Entry
+    first_row: Int32  # It counts within the group.
+    part: Int32  # The tile's place along the row.
+    x: Int32  # The thread's place along the tile.
+
+    @property
+    def column(self) -> Int32:
+        return self.part * self.config.tile.tile_columns + self.x * self.config.tile.width
+
+    def rows(self) -> list[Row]:
+        """The rounded results, with 0 outside the group."""
+        indices = range(self.config.tile.thread_rows)
+        # Every load is issued before the first result is computed.
+        if self.config.mode == "gathered":
+            tokens = [self._load_token(i) for i in indices]
+            inputs = [self._gather(i, token) for i, token in enumerate(tokens)]
+        else:
+            inputs = [self._load_operands(i) for i in indices]
+        results = [self._result(i, given) for i, given in enumerate(inputs)]
+        if self.config.mode == "hidden":
+            distances, own = lanes.neighbours(self.config.tile.across), Float32(0)
+            for i, (_, dot) in enumerate(results):
+                own = ptx.select(self.x == i, lanes.reduce(dot, ptx.add, distances), own)
+            self.store_dots(own)
+        return [row for row, _ in results]
+
+    def store_dots(self, dot: Float32) -> None:
+        """The first few threads along the tile store one row's each."""
+        offset = elements.matrix_offset(self._row(self.x), self.part, self.args.tile.tiles_across)
+        writes = (self.first_row + self.x < self.group.rows) & (
+            self.x < self.config.tile.thread_rows
+        )
+        ptx.store_if(writes, self.args.dots + offset * 4, 4, [ptx.reinterpret(dot, Int32)])
+
+    def _row(self, i: int | Int32) -> Int32:
+        return self.group.first + self.first_row + i
+
+    def _is_live(self, i: int) -> Boolean:
+        return (self.first_row + i < self.group.rows) & (self.column < self.args.tile.columns)
+
+    def _load_token(self, i: int) -> Int32:
+        return ptx.load_if(self._is_live(i), self.args.tokens + Int64(self._row(i)) * 4, 4)[0]
+
+    def _load_weight(self, i: int) -> Float32 | None:
+        if not self.config.weighted:
+            return None
+        return _load_float(self._is_live(i), self.args.row_weights + Int64(self._row(i)) * 4)
+
+    def _gather(self, i: int, token: Int32) -> Inputs:
+        valid = self._is_live(i) & (Uint32(token) < Uint32(self.args.x_rows))
+        words = ptx.load_if(valid, _address(self.args.tile.x, token, self.column, 2), 16)
+        return Inputs([], words, self._load_weight(i))
+
+    @property
+    def _places(self) -> tuple[Int32, int, list[Int32]]:
+        """The first pair, the number of pairs, and the columns of the preactivation to load."""
+        column, run = Uint32(self.column), Uint32(self.args.tile.run)
+        is_gradient = self.config.mode == "gradient"
+        if self.config.activation.interleave == 1:
+            return (
+                (self.column >> 1, 4, [self.column])
+                if is_gradient
+                else (self.column, 8, [2 * self.column])
+            )
+        # Each of a pair's two gradients loads all three inputs, so a block may mix the two.
+        pair = column // (2 * run) * run + column % run if is_gradient else column
+        first = Int32(first_operand_column(Uint32(pair), run))
+        return Int32(pair), 8, [first, first + self.args.tile.run]
+
+    def _load_operands(self, i: int) -> Inputs:
+        args, row, live, (pair, count, columns) = (
+            self.args,
+            self._row(i),
+            self._is_live(i),
+            self._places,
+        )
+        saved, scales = [], args.x_scales
+        for column in columns:
+            block = Int64(column >> (SAVED_BLOCK.bit_length() - 1))
+            words = ptx.load_if(
+                live, _address(args.tile.x, row, column, 1), 2 * count // len(columns)
+            )
+            scale = _load_float(live, _address(scales, row, block * scales.column_stride, 4))
+            saved.append(Saved(words, scale))
+        words = ptx.load_if(live, _address(args.tile.dy, row, pair, 2), 2 * count)
+        return Inputs(saved, words, self._load_weight(i))
+
+    def _result(self, i: int, inputs: Inputs) -> tuple[Row, Float32]:
+        """Returns this thread's share of a row, and of its dot product."""
+        config, dtype, dot = self.config, self.config.tile.dtype, Float32(0)
+        values = elements.widen(inputs.words, dtype)
+        if inputs.weight is None:
+            return values, dot
+        if config.mode == "hidden":
+            pairs, dhidden = self._pairs(inputs), values
+            values = [activations.gated(config.activation, Float32, *pair) for pair in pairs]
+            for value, gradient in zip(values, dhidden, strict=True):
+                dot = ptx.fma(value, gradient, dot)
+        values = [value * inputs.weight for value in values]
+        if config.mode == "gradient":
+            values = self._gradients(inputs, values)
+        # An activation may make -0 of zeros, and padding must be +0.
+        words = [ptx.select(self._is_live(i), word, 0) for word in elements.narrow(values, dtype)]
+        return elements.widen(words, dtype), dot
+
+    def _pairs(self, inputs: Inputs) -> list[tuple[Float32, Float32]]:
+        runs = [saved.decoded() for saved in inputs.saved]
+        a, b = runs if len(runs) == 2 else (runs[0][::2], runs[0][1::2])
+        return list(zip(a, b, strict=True))
+
+    def _gradients(self, inputs: Inputs, upstream: Row) -> Row:
+        activation = self.config.activation
+        both = [
+            activations.gated_gradients(activation, Float32, *pair, dy)
+            for pair, dy in zip(self._pairs(inputs), upstream, strict=True)
+        ]
+        if activation.interleave == 1:
+            return [gradient for pair in both for gradient in pair]
+        is_first = self._places[2][0] == self.column
+        return [ptx.select(is_first, *pair) for pair in both]
+
+
+@dataclass(frozen=True)
+class RoutedKernel:
+    config: RoutedConfig
+
+    @cute.jit
+    def __call__(self, args: RoutedArguments, stream: CUstream) -> None:
+        tile = self.config.tile
+        if cutlass.const_expr(tile.grouped):
+            self._place_groups(args, stream)
+        self.quantize_routed(args).launch(
+            grid=[args.tile.row_tiles * args.tile.tiles_across, 1, 1],
+            block=[tile.threads, 1, 1],
+            min_blocks_per_mp=tile.blocks_per_sm,
+            preferred_smem_carveout=SHARED_PERCENT,
+            stream=stream,
+            use_pdl=tile.grouped and traced().overlaps_launches,
+        )
+
+    def _place_groups(self, args: RoutedArguments, stream: CUstream) -> None:
+        encoding = self.config.tile.encoding
+        assert encoding is not None
+        groups.TableWriter(encoding.packing).launch(args.tile.grouping, args.tile.rows, stream)
+
+    @cute.kernel
+    def quantize_routed(self, args: RoutedArguments) -> None:
+        self._run_tile(args, Shared.allocate(self.config.tile), cute.arch.block_idx()[0])
+
+    def _run_tile(self, args: RoutedArguments, shared: Shared, index: Int32) -> None:
+        tile, thread = self.config.tile, cute.arch.thread_idx()[0]
+        x, y = thread & (tile.across - 1), thread >> (tile.across.bit_length() - 1)
+        row_tile = divide(index, args.tile.tiles_across)
+        part, group = index - row_tile * args.tile.tiles_across, groups.whole_tensor(args.tile.rows)
+        if tile.grouped:
+            ptx.griddepcontrol_wait()
+            group = groups.find(args.tile.grouping, row_tile * tile.tile_rows)
+            row_tile -= group.padded_first >> (tile.tile_rows.bit_length() - 1)
+        first_row = row_tile * tile.tile_rows + y * tile.thread_rows
+        source = Source(self.config, args, group, first_row, part, x)
+        writer = TileWriter(tile, args.tile, shared, group, row_tile, thread, x, y)
+
+        def to_column(local: Int32) -> Int32:
+            return part * tile.tile_columns + local
+
+        def write() -> None:
+            writer.write(Fragment(source.rows(), to_column))
+
+        def write_zeros() -> None:
+            writer.write_zeros(to_column)
+            if self.config.mode == "hidden":
+                source.store_dots(Float32(0))
+
+        if tile.grouped:
+            either(row_tile * tile.tile_rows < group.live_rows, write, write_zeros)
+        else:
+            write()
+
+
+def entry_point(config: RoutedConfig) -> tuple[Any, ...]:
+    return entry_point_of(RoutedKernel(config), RoutedArguments)

@@ -1,0 +1,1 @@
+"""Making and quantizing the rows of an expert layer that trains with a recipe."""

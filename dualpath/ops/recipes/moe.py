@@ -1,0 +1,187 @@
+"""`moe` with a recipe: six grouped GEMMs on quantized operands.
+
+Gathering tokens and the activation are fused with the FP8 quantizers. The backward pass keeps the
+tokens as they are, the routing, and the preactivation in FP8, and makes its operands from those.
+"""
+
+import functools
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dualpath.formats import NVFP4, BlockFP8, Format, QuantizedTensor
+from dualpath.ops.grouped_gemm.api import sum_groups
+from dualpath.ops.grouped_gemm.arguments import stacked_shape
+from dualpath.ops.moe import validate
+from dualpath.ops.moe.api import DIFFERENTIABLE, FORWARD
+from dualpath.ops.moe.arguments import MoeArguments
+from dualpath.ops.moe.combine import moe_combine
+from dualpath.ops.quantize.api import gated_activation, quantize
+from dualpath.ops.quantize.arguments import GatedParameters
+from dualpath.ops.quantize_routed.api import quantize_routed
+from dualpath.ops.recipes import operands, table
+from dualpath.ops.recipes.composite import Composite, Forward, Gradients
+from dualpath.ops.recipes.table import RECIPES, Recipe
+from dualpath.ops.recipes.weights import Weight, plain_part
+
+_SAVED = BlockFP8()
+
+
+class _Routing(NamedTuple):
+    """The choices, sorted by expert as `specs.moe` defines. Those of no expert come last."""
+
+    offsets: Tensor
+    sizes: Tensor
+    rows: Tensor  # (T, K)
+    tokens: Tensor  # This and the next have an entry for each row.
+    weights: Tensor
+
+
+class _Layer(NamedTuple):
+    """What the backward pass needs beside tensors."""
+
+    up: Weight
+    down: Weight
+    needed: Collection[str]
+    gate: dict[str, Any]
+
+
+def moe(args: MoeArguments, recipe: str) -> Tensor:
+    name, out = table.known_name(recipe), args.out
+    args = args._replace(x=operands.autocast(args.x, args.up), out=None)
+    operands.check_input("x", args.x)
+    operands.check_weight("up", args.up, name, args.x, "x")
+    operands.check_weight("down", args.down, name, args.x, "x")
+
+    def run(own: MoeArguments) -> Tensor:
+        return _LAYER(validate.forward(own, has_recipe=True), name)
+
+    return operands.finished(operands.on_shards(FORWARD, args, run, *args), out, args.up, args.down)
+
+
+def _forward(args: MoeArguments, name: str, needed: Collection[str]) -> Forward:
+    x, recipe = args.x, RECIPES[name]
+    up, down = (Weight.of(getattr(args, each), name, each in needed) for each in ("up", "down"))
+    gate = {each: getattr(args, each) for each in GatedParameters.__annotations__}
+    gate = {"kind": args.activation} | {key: x for key, x in gate.items() if x is not None}
+    shape = args.up.shape if isinstance(args.up, Tensor) else stacked_shape(args.up)
+    ids = args.expert_ids.clamp(-1, shape[0]).remainder(shape[0] + 1)  # No expert is now expert E.
+    routing, fmt = _sort(ids, args.expert_weights, shape[0]), recipe.activations.rowwise
+
+    rows = _make_rows(recipe, fmt, routing, x, tokens=routing.tokens).quantized
+    preactivation = up.forward(rows, plain_part(args.up), routing.offsets, args.up_bias, x.dtype)
+    if isinstance(fmt, NVFP4):
+        rows = _quantized(recipe, fmt, routing, gated_activation(preactivation, **gate))
+    else:
+        rows = gated_activation(preactivation, fmt=fmt, **gate)
+    kept = quantize(preactivation, _SAVED) if needed else None
+    del preactivation
+    terms = down.forward(rows, plain_part(args.down), routing.offsets, args.down_bias, x.dtype)
+    out = moe_combine(terms, routing.rows, routing.offsets, routing.weights)
+    if kept is None:
+        return Forward(out)
+    bias_matters = args.down_bias is not None and "expert_weights" in needed
+    saved = (
+        x if up.is_trained else None,
+        plain_part(args.up) if "x" in needed else None,
+        plain_part(args.down),
+        *((args.down_bias, ids) if bias_matters else (None, None)),
+        *(kept.rowwise_data, kept.rowwise_scales, *routing),
+    )
+    return Forward(out, saved, functools.partial(_backward, _Layer(up, down, needed, gate)))
+
+
+def _backward(
+    layer: _Layer,
+    dout: Tensor,
+    x: Tensor,
+    up: Tensor | None,
+    down: Tensor | None,
+    down_bias: Tensor | None,
+    ids: Tensor,
+    preactivation: Tensor,
+    scales: Tensor,
+    *sorted_choices: Tensor,
+) -> Gradients:
+    needed, routing, recipe = layer.needed, _Routing(*sorted_choices), RECIPES[layer.up.recipe]
+    # The gradient of a sum is an expanded scalar, which the fast kernels don't read.
+    dout, offsets, gradients = dout.contiguous(), routing.offsets, {}
+    make = functools.partial(_make_rows, recipe, routing=routing)
+    if "down_bias" in needed:
+        weighted = quantize_routed(dout, tokens=routing.tokens, row_weights=routing.weights).values
+        assert weighted is not None
+        gradients["down_bias"] = sum_groups(weighted, offsets)
+        del weighted
+
+    fmt = recipe.gradients.pick(True, layer.down.is_trained)
+    dy = make(fmt, x=dout, tokens=routing.tokens).quantized
+    dhidden = layer.down.input_gradient(dy, down, offsets, dout.dtype)
+    saved = {"x": preactivation, "x_scales": scales, "row_weights": routing.weights, **layer.gate}
+    if layer.down.is_trained or "expert_weights" in needed:
+        hidden = make(recipe.activations.columnwise, dhidden=dhidden, **saved)
+        if layer.down.is_trained:
+            gradients["down"] = layer.down.gradient(dy, hidden.quantized, dout.dtype)
+        if "expert_weights" in needed:
+            assert hidden.dots is not None
+            dweights = hidden.dots.sum(1)[routing.rows]
+            if down_bias is not None:
+                dweights += pad(dout.float() @ down_bias.float().T, (0, 1)).gather(1, ids.long())
+            gradients["expert_weights"] = dweights
+        del hidden
+    del dy
+
+    saved |= {"dhidden": dhidden, "gradient": True}
+    values = quantize_routed(**saved).values if "up_bias" in needed else None
+    if values is not None:
+        gradients["up_bias"] = sum_groups(values, offsets)
+    if "x" in needed or layer.up.is_trained:
+        fmt = recipe.gradients.pick("x" in needed, layer.up.is_trained)
+        if values is not None:
+            dy = _quantized(recipe, fmt, routing, values)
+        else:
+            dy = make(fmt, **saved).quantized
+    del saved, dhidden, values
+    if layer.up.is_trained:
+        rows = make(recipe.activations.columnwise, x=x, tokens=routing.tokens).quantized
+        gradients["up"] = layer.up.gradient(dy, rows, dout.dtype)
+        del rows
+    if "x" in needed:
+        terms = layer.up.input_gradient(dy, up, offsets, dout.dtype)
+        gradients["x"] = moe_combine(terms, routing.rows, offsets)
+    return gradients
+
+
+def _sort(ids: Tensor, weights: Tensor, experts: int) -> _Routing:
+    counting = functools.partial(torch.arange, dtype=torch.int32, device=ids.device)
+    sorted_ids, order = ids.flatten().int().sort(stable=True)
+    edges = torch.searchsorted(sorted_ids, counting(experts + 1), out_int32=True)
+    rows = torch.empty_like(sorted_ids).scatter_(0, order, counting(ids.numel())).view(ids.shape)
+    tokens = (order // ids.shape[1]).int()
+    return _Routing(edges[1:], edges.diff(), rows, tokens, weights.flatten()[order].float())
+
+
+class _Rows(NamedTuple):
+    quantized: QuantizedTensor
+    dots: Tensor | None
+
+
+def _make_rows(recipe: Recipe, fmt: Format, routing: _Routing, x: Tensor, **given: Any) -> _Rows:
+    """Quantizes the rows that `quantize_routed` makes of `x` and `given`."""
+    if isinstance(fmt, NVFP4):  # No byte can be written before each group's amax is known.
+        plain = quantize_routed(x, **given)
+        assert plain.values is not None
+        return _Rows(_quantized(recipe, fmt, routing, plain.values), plain.dots)
+    parts = quantize_routed(x, fmt=fmt, group_sizes=routing.sizes, **given)._asdict()
+    dots, _ = parts.pop("dots"), parts.pop("values")
+    shape = routing.tokens.shape[0], x.shape[1] if dots is None else x.shape[1] // 2
+    return _Rows(QuantizedTensor(fmt, torch.Size(shape), **parts), dots)
+
+
+def _quantized(recipe: Recipe, fmt: Format, routing: _Routing, values: Tensor) -> QuantizedTensor:
+    return quantize(operands.cast(values, recipe), fmt, group_sizes=routing.sizes)
+
+
+_LAYER = Composite("recipe_moe", MoeArguments, DIFFERENTIABLE, _forward)

@@ -1,0 +1,75 @@
+"""The op that makes and quantizes an expert layer's rows."""
+
+import pytest
+import torch
+
+import dualpath
+from dualpath import BlockFP8, dispatch
+from dualpath.cute_kernels.quantize import launch_routed
+from dualpath.ops.quantize_routed import samples
+from dualpath.ops.quantize_routed.api import OP, quantize_routed
+from dualpath.runtime import architectures
+from dualpath.verify.draw import Draw
+from tests.support import DEVICE, HAS_GPU, offline, opcheck
+from tests.support.routed import check_routed
+
+_NAMES = [f"{x['mode']}-{i}" for i, x in enumerate(samples.VARIANTS)]
+_SLOW = [pytest.mark.exhaustive] * (not HAS_GPU)
+
+
+def sample(index, device=DEVICE, **fixed):
+    return samples.sample(Draw(index, device, fixed=samples.VARIANTS[index] | fixed, small=True))
+
+
+@pytest.mark.parametrize(
+    "index", [pytest.param(i, id=x, marks=_SLOW * (i > 2)) for i, x in enumerate(_NAMES)]
+)
+def test_rows_and_bytes(path, index):
+    if path == "cute" and samples.VARIANTS[index]["ragged"]:
+        pytest.skip("Triton takes rows that are not a multiple of 8 values")
+    check_routed(sample(index))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["glu", "situ_glu", "clamped_swiglu"])
+@pytest.mark.parametrize("index", [1, 2])
+def test_padding_stays_zero_whatever_the_activation_makes_of_zero(kernel_path, kind, index):
+    given = sample(index, kind=kind, interleave=8)
+    check_routed(given | ({"offset": -1.0} if kind == "clamped_swiglu" else {}))
+
+
+def test_no_rows(path):
+    given = sample(0) | {"tokens": torch.zeros(0, dtype=torch.int32, device=DEVICE)}
+    assert not any(x.view(torch.uint8).any() for x in quantize_routed(**given)[3:6:2])
+
+
+def test_opcheck():
+    opcheck("quantize_routed", None, **sample(4))
+
+
+def test_bad_input_is_named():
+    given = sample(1)
+    for change, message in [
+        ({"group_sizes": None}, "both or neither"),
+        ({"fmt": BlockFP8((128, 128))}, "fmt is"),
+        ({"fmt": dualpath.NVFP4()}, "fmt is"),
+        ({"row_weights": given["row_weights"][1:]}, "row_weights has shape"),
+        ({"dhidden": given["dhidden"][:, 1:]}, "dhidden has shape"),
+        ({"x_scales": None}, "x_scales is"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            quantize_routed(**given | change)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(
+    "index",
+    [
+        pytest.param(i, id=x, marks=[pytest.mark.matrix] * (i != 1))
+        for i, x in enumerate(_NAMES[:6])
+    ],
+)
+def test_the_hopper_kernel_has_no_spills(index):
+    call = dispatch.prepare(OP, **sample(index, torch.device("cpu")))
+    build = launch_routed.build(architectures.named("sm_90"), call)
+    assert not offline.cute_kernel(build, sass=False).spilled

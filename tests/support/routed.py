@@ -1,0 +1,68 @@
+"""Checks the two ops that only `moe` with a recipe calls."""
+
+import math
+
+import torch
+
+import dualpath
+from dualpath.formats import BUFFERS
+from dualpath.ops.moe.combine import moe_combine
+from dualpath.ops.quantize_routed.api import quantize_routed
+from dualpath.runtime import registry
+from dualpath.verify.draw import Draw
+from tests.support import DEVICE, assert_same
+
+
+def _exact(x, tokens=None, row_weights=None, x_scales=None, dhidden=None, gradient=False, **gate):
+    """The rows in FP32, and their dot products if they have any."""
+    weights = 1 if row_weights is None else row_weights[:, None]
+    if tokens is not None:
+        inside = (tokens >= 0) & (tokens < len(x))
+        return x[tokens.clamp(0, len(x) - 1)].float() * inside[:, None] * weights, None
+    x = x.float() * x_scales.repeat_interleave(128, 1)[:, : x.shape[1]]
+    if gradient:
+        return dualpath.gated_activation_backward(weights * dhidden, x, **gate), None
+    hidden = dualpath.gated_activation(x, **gate)
+    return weights * hidden, (hidden * dhidden).sum(1)
+
+
+def check_routed(given):
+    plain = {name: x for name, x in given.items() if name not in ("fmt", "group_sizes")}
+    outputs = quantize_routed(**given)
+    values = quantize_routed(**plain).values if "fmt" in given else outputs.values
+    with dualpath.force("reference"):
+        exact, dots = _exact(**plain)
+        step = torch.finfo(values.dtype).eps
+        torch.testing.assert_close(values.float(), exact, rtol=step, atol=1e-4)
+        if "fmt" in given:
+            expected = dualpath.quantize(values, given["fmt"], group_sizes=given["group_sizes"])
+            for name in (*BUFFERS, "group_sizes"):
+                pair = [getattr(x, name) for x in (outputs, expected)]
+                assert_same(
+                    *(x if x is None or x.itemsize > 1 else x.view(torch.uint8) for x in pair)
+                )
+            if dots is not None:
+                dots[int(expected.group_sizes.sum()) :] = 0
+    if dots is not None:
+        torch.testing.assert_close(outputs.dots.sum(1), dots, rtol=1e-4, atol=1e-3)
+
+
+def check_combine(terms, rows, offsets, row_weights=None):
+    """The rows that add nothing hold NaN."""
+    end, rows = offsets[-1].item(), rows.clone()
+    terms[end:], rows[::7, 0] = math.nan, -1
+    weighted = terms.double() * (1 if row_weights is None else row_weights[:, None])
+    exact = [weighted[[row for row in own if 0 <= row < end]].sum(0) for own in rows.tolist()]
+    out = moe_combine(terms, rows, offsets, row_weights)
+    step = torch.finfo(terms.dtype).eps
+    torch.testing.assert_close(out.double(), torch.stack(exact), rtol=step, atol=1e-5)
+
+
+def check_sample(name, variant, **fixed):
+    """Checks one of the two ops on its sample for that variant."""
+    checks = registry.find(name).checks
+    given = checks.sample(Draw(variant, DEVICE, fixed=checks.variants[variant] | fixed, small=True))
+    if name == "moe_combine":
+        check_combine(**given)
+    else:
+        check_routed(given)
