@@ -15,7 +15,13 @@ EXAMPLES = {
     for i, code in enumerate(re.findall(r"```python\n(import .*?)```", page.read_text(), re.DOTALL))
 }
 # These need arguments or several processes, and have tests of their own.
-ELSEWHERE = {"context_parallel.py", "finetune_pretrained.py", "serve.py", "train_llama.py"}
+ELSEWHERE = {
+    "context_parallel.py",
+    "finetune_pretrained.py",
+    "serve.py",
+    "train_llama.py",
+    "train_recipes.py",
+}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

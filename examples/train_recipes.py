@@ -1,0 +1,227 @@
+"""Trains a dense and an expert language model with each recipe, and plots the losses beside BF16's.
+
+    python examples/train_recipes.py --plot losses.svg
+
+The text is Python's standard library, byte by byte. Every recipe gets the first BF16 run's initial
+weights and batches. A second seed shows how far BF16 runs differ among themselves. Without a GPU
+the models are tiny. The plot needs matplotlib.
+"""
+
+import argparse
+import importlib.util
+import json
+import math
+import statistics
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import dualpath
+
+MODELS = ("dense", "experts")
+# Each run's recipe and seed.
+RUNS = {
+    "bf16": (None, 0),
+    "bf16, seed 1": (None, 1),
+    "blockfp8": ("blockfp8", 0),
+    "mxfp8": ("mxfp8", 0),
+    "nvfp4": ("nvfp4", 0),
+}
+BYTES = 256
+
+Curves = dict[str, list[float]]
+
+
+class Config(NamedTuple):
+    layers: int = 4
+    width: int = 512
+    head_size: int = 64
+    inner: int = 1024  # The chosen experts have this width together.
+    experts: int = 8
+    top_k: int = 2
+    context: int = 256
+    batch: int = 32
+    learning_rate: float = 1e-3
+
+
+TINY = Config(
+    layers=1, width=64, head_size=32, inner=128, experts=4, context=32, batch=4, learning_rate=4e-3
+)
+
+
+def read_text() -> Tensor:
+    """Test suites are left out, since many installations lack them."""
+    root, skipped = Path(sysconfig.get_path("stdlib")), {"site-packages", "test", "tests"}
+    files = [*root.glob("*.py")]
+    for folder in root.iterdir():
+        if folder.name not in skipped:
+            files += [x for x in folder.glob("*.py") if x.is_file()]
+    text = bytearray().join(file.read_bytes() for file in sorted(files))
+    return torch.frombuffer(text, dtype=torch.uint8)
+
+
+class Dense(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.up = nn.Linear(config.width, 2 * config.inner, bias=False)
+        self.down = nn.Linear(config.inner, config.width, bias=False)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, float]:
+        return self.down(dualpath.gated_activation(self.up(x), "swiglu")), 0.0
+
+
+class Experts(nn.Module):
+    def __init__(self, config: Config, recipe: str | None) -> None:
+        super().__init__()
+        self.recipe, self.top_k, inner = recipe, config.top_k, config.inner // config.top_k
+        self.router = nn.Linear(config.width, config.experts, bias=False)
+        self.up, self.down = (
+            nn.Parameter(torch.empty(config.experts, n, k).uniform_(-(k**-0.5), k**-0.5))
+            for n, k in ((2 * inner, config.width), (config.width, inner))
+        )
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the result, and a loss that spreads the tokens over the experts."""
+        tokens = x.flatten(0, 1)
+        scores = self.router(tokens).float().softmax(1)
+        shares, ids = scores.topk(self.top_k)
+        out = dualpath.moe(tokens, self.up, self.down, ids, shares, recipe=self.recipe)
+        load = torch.zeros_like(scores).scatter_(1, ids, 1 / self.top_k).mean(0)
+        return out.view_as(x), 0.01 * len(load) * (load * scores.mean(0)).sum()
+
+
+class Layer(nn.Module):
+    def __init__(self, config: Config, mlp: nn.Module) -> None:
+        super().__init__()
+        self.head_size, self.mlp = config.head_size, mlp
+        self.attention_norm, self.mlp_norm = (nn.RMSNorm(config.width, 1e-5) for _ in range(2))
+        self.qkv = nn.Linear(config.width, 3 * config.width, bias=False)
+        self.attention_out = nn.Linear(config.width, config.width, bias=False)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(2, (3, -1, self.head_size))
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)
+        out = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.attention_out(out.transpose(1, 2).flatten(2))
+        out, balance = self.mlp(self.mlp_norm(x))
+        return x + out, balance
+
+
+class Model(nn.Module):
+    """FP32 weights and residuals. The routers and the output layer stay in BF16."""
+
+    def __init__(self, config: Config, kind: str, recipe: str | None) -> None:
+        super().__init__()
+        self.embedding = nn.Parameter(0.1 * torch.randn(BYTES, config.width))
+        self.positions = nn.Parameter(0.1 * torch.randn(config.context, config.width))
+        self.layers = nn.ModuleList(
+            Layer(config, Dense(config) if kind == "dense" else Experts(config, recipe))
+            for _ in range(config.layers)
+        )
+        self.norm = nn.RMSNorm(config.width, 1e-5)
+        self.head = nn.Linear(config.width, BYTES, bias=False)
+        dualpath.nn.convert(self.layers, recipe, lambda _, name: not name.endswith("router"))
+
+    def forward(self, text: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss of predicting each next byte, and that plus the routers' losses."""
+        x, extra = functional.embedding(text[:, :-1], self.embedding) + self.positions, 0.0
+        with torch.autocast(x.device.type, torch.bfloat16):
+            for layer in self.layers:
+                x, balance = layer(x)
+                extra = extra + balance
+            logits = self.head(self.norm(x))
+        loss = functional.cross_entropy(logits.flatten(0, 1).float(), text[:, 1:].flatten())
+        return loss, loss + extra
+
+
+def train(config: Config, kind: str, run: str, text: Tensor, steps: int) -> list[float]:
+    """Returns each step's loss. All runs get the same batches, so that their losses compare."""
+    recipe, seed = RUNS[run]
+    torch.manual_seed(seed)
+    model = Model(config, kind, recipe).to(text.device)
+    optimizer = torch.optim.AdamW(model.parameters(), config.learning_rate, (0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda i: min((i + 1) * 20 / steps, 0.55 + 0.45 * math.cos(math.pi * i / steps))
+    )
+    generator, window = torch.Generator().manual_seed(0), torch.arange(config.context + 1)
+    starts = torch.randint(len(text) - len(window), (steps, config.batch, 1), generator=generator)
+    window, losses = window.to(text.device), []
+    for batch in starts.to(text.device):
+        loss, total = model(text[batch + window].long())
+        total.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        losses.append(loss.detach())
+    return torch.stack(losses).tolist()
+
+
+def final_loss(losses: list[float]) -> float:
+    """The mean over the last tenth of the steps."""
+    return statistics.fmean(losses[-math.ceil(len(losses) / 10) :])
+
+
+def plot(results: dict[str, Curves], title: str, path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.5 * len(results), 5.5), layout="constrained")
+    grid = figure.subplots(2, len(results), sharex=True, sharey="row", squeeze=False)
+    for (kind, curves), (above, below) in zip(results.items(), grid.T, strict=True):
+        span = math.ceil(len(curves["bf16"]) / 40)
+        means = {run: torch.tensor(x).unfold(0, span, span).mean(1) for run, x in curves.items()}
+        for run, mean in means.items():
+            steps = span * torch.arange(1, len(mean) + 1)
+            style = {"label": run, "linestyle": "-" if RUNS[run][0] else "--", "linewidth": 1.2}
+            above.plot(steps, mean, **style)
+            below.plot(steps, 100 * (mean / means["bf16"] - 1), **style)
+        above.set_title(kind)
+        below.set_xlabel("Step")
+    grid[0, 0].set_ylabel("Loss, in nats per byte")
+    grid[1, 0].set_ylabel("Above bf16, in %")
+    grid[0, 0].legend(frameon=False)
+    figure.suptitle(title, fontsize=11)
+    with matplotlib.rc_context({"svg.hashsalt": "dualpath", "svg.fonttype": "none"}):
+        figure.savefig(path)
+
+
+def main(arguments: list[str] | None = None) -> dict[str, Curves]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", action="append", choices=MODELS, help="default: both")
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the losses here")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every step's loss here")
+    options = parser.parse_args(arguments)
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
+    if options.plot and not importlib.util.find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib; pip install it")
+    for path in filter(None, (options.plot, options.json)):
+        if not path.parent.is_dir():
+            parser.error(f"{path} can't be written, because {path.parent} is not a folder")
+    on_gpu = torch.cuda.is_available()
+    config, text = Config() if on_gpu else TINY, read_text().to("cuda" if on_gpu else "cpu")
+    where = torch.cuda.get_device_name() if on_gpu else "a CPU, on the reference path"
+    print(f"{options.steps} steps on {where}, over {len(text) / 1e6:.1f} MB of text\n{config}")
+    results: dict[str, Curves] = {kind: {} for kind in options.model or MODELS}
+    for kind, curves in results.items():
+        for run in RUNS:
+            curves[run] = train(config, kind, run, text, options.steps)
+            loss, base = final_loss(curves[run]), final_loss(curves["bf16"])
+            print(f"{kind:8} {run:13} loss {loss:.4f}  {loss / base - 1:+.2%}", flush=True)
+            if options.json:
+                record = {"version": 1, "on": where, "config": config._asdict(), "losses": results}
+                options.json.write_text(json.dumps(record))
+    if options.plot:
+        size = f"width {config.width}, depth {config.layers}, {config.batch * config.context} bytes"
+        plot(results, f"Python's standard library on {where}: {size} a step", options.plot)
+    return results
+
+
+if __name__ == "__main__":
+    main()
