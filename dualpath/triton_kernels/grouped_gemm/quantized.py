@@ -108,15 +108,21 @@ def _product(
     ROWS: tl.constexpr = SHAPE.rows
     FEATURES: tl.constexpr = SHAPE.features
     acc = tl.zeros((ROWS, FEATURES), tl.float32)
-    # Triton doesn't pipeline loads this small, so scales are fetched a step early by hand.
-    x_scales = _load_scales(left, 0, depth, LEFT, SHAPE)
-    y_scales = _load_scales(right, 0, depth, RIGHT, SHAPE)
+    # Triton doesn't pipeline loads this small, so scales are fetched a step early by hand. But 3.6
+    # can't lower a block-scaled MMA for sm_10x unless its scales are loaded in the same step.
+    if not SHAPE.scaled_mma:
+        x_scales = _load_scales(left, 0, depth, LEFT, SHAPE)
+        y_scales = _load_scales(right, 0, depth, RIGHT, SHAPE)
     for step in range(tl.cdiv(depth, SHAPE.depth)):
         x = _load_data(left, step, depth, stored_depth, LEFT, SHAPE)
         y = _load_data(right, step, depth, stored_depth, RIGHT, SHAPE)
+        if SHAPE.scaled_mma:
+            x_scales = _load_scales(left, step, depth, LEFT, SHAPE)
+            y_scales = _load_scales(right, step, depth, RIGHT, SHAPE)
         acc = _accumulate(acc, x, x_scales, y, y_scales, LEFT, RIGHT, SHAPE)
-        x_scales = _load_scales(left, step + 1, depth, LEFT, SHAPE)
-        y_scales = _load_scales(right, step + 1, depth, RIGHT, SHAPE)
+        if not SHAPE.scaled_mma:
+            x_scales = _load_scales(left, step + 1, depth, LEFT, SHAPE)
+            y_scales = _load_scales(right, step + 1, depth, RIGHT, SHAPE)
     return acc
 
 
