@@ -1,5 +1,7 @@
 """A mixture-of-experts layer whose experts are divided among ranks: the public function."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -10,8 +12,10 @@ from dualpath.formats import QuantizedTensor
 from dualpath.ops.checks import integer
 from dualpath.ops.grouped_gemm.arguments import stacked_shape
 from dualpath.ops.moe import api as local
+from dualpath.ops.moe import validate
 from dualpath.ops.moe.arguments import MoeArguments
 from dualpath.ops.quantize.arguments import GatedParameters
+from dualpath.ops.recipes import operands
 from dualpath.runtime import frontend, records, torch_private
 
 
@@ -21,6 +25,7 @@ class MoeOptions(GatedParameters, total=False):
     activation: str
     up_bias: Tensor | None
     down_bias: Tensor | None
+    recipe: str | None
 
 
 def moe(
@@ -54,9 +59,13 @@ def moe(
         `(T, H)`. The gradients of this rank's experts are those of every rank's tokens.
     """
     group = groups.resolve(group)
-    args = MoeArguments(x, up, down, expert_ids, expert_weights, out=out, **options)
+    fields: dict[str, Any] = {name: value for name, value in options.items() if name != "recipe"}
+    args = MoeArguments(x, up, down, expert_ids, expert_weights, out=out, **fields)
     groups.refuse_dtensors(records.tensors(args))
-    args = frontend.prepared(local.FORWARD, args)
+    if options.get("recipe") is None:
+        args = frontend.prepared(local.FORWARD, args)
+    else:
+        args = validate.forward(args._replace(x=operands.autocast(x, up)), has_recipe=True)
     run = _run_uncompiled if max_tokens is None else _run
     total = run(args, options, max_tokens, group)
     return total if out is None else out.copy_(total)

@@ -4,6 +4,7 @@ The functions that take a group run on each of its ranks. With a GPU, all ranks 
 """
 
 import functools
+import inspect
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import dualpath
 from dualpath import MXFP4, NVFP4, BlockFP8, distributed
 from dualpath.distributed import routes
+from dualpath.distributed.experts import MoeOptions
 from tests.support import DEVICE, assert_same, ints
 from tests.support.moe import DIFFERENTIABLE, GPT_OSS, Layer, assert_near
 
@@ -110,6 +112,25 @@ def test_any_number_of_ranks(ranks, size, padded):
     ranks.run(size, check, padded)
 
 
+def _with_recipe(group, padded):
+    """An expert gets the same rows in the same order, so it quantizes them as one process does."""
+    layer, counts = Layer.of(30, 3, 4, 64, 32, recipe="mxfp8"), [21, 9]
+    layer.given |= {name: layer.given[name].float() for name in ("up", "down")}
+    dout, given = layer.upstream(), own_arguments(group, layer, counts)
+    bound = {"max_tokens": 21} if padded else {}
+    out, gradients = on_ranks(group, given, own_part(group, "x", dout, counts), **bound)
+    alone, expected = layer.gradients(dout)
+    assert_near(out, alone.double(), dout.dtype, "out")
+    for name, gradient in gradients.items():
+        assert gradient.dtype == given[name].dtype
+        assert_near(gradient, expected[name].double(), dout.dtype, name)
+
+
+@forms
+def test_a_recipe_with_fp32_weights(ranks, padded):
+    ranks.run(2, _with_recipe, padded)
+
+
 def _rows_that_arrive(group):
     """Each rank has three experts. The ids far out of range would wrap around in 32 bits."""
     ids = ints([[0, 1, 2], [5, 3, 11], [-1, 12, 2**32], [9, 9, -(2**32)]], torch.int64)
@@ -182,6 +203,15 @@ def _wrapped(group, how, padded):
 )
 def test_under_checkpointing_and_compiled(ranks, how, size, padded):
     ranks.run(size, _wrapped, how, padded)
+
+
+def _keywords(function):
+    parameters = inspect.signature(function).parameters.values()
+    return {each.name for each in parameters if each.kind == each.KEYWORD_ONLY}
+
+
+def test_every_keyword_of_the_local_layer_is_taken():
+    assert _keywords(dualpath.moe) <= _keywords(distributed.moe) | MoeOptions.__annotations__.keys()
 
 
 def _without_values(group):
