@@ -18,18 +18,13 @@ from torch.utils import _pytree as pytree
 
 import dualpath
 from benchmarks import timing
+from benchmarks.moe import MODELS, TOKENS
 from dualpath.formats import Format
 from dualpath.ops.recipes.table import RECIPES
 
 DEVICE = "cuda"
 DENSE = ((8192, 14336, 4096), (8192, 4096, 14336), (4096, 7168, 2048))  # M, N and K
 # Experts, top-k, hidden size and inner size.
-MODELS = {
-    "qwen3": (128, 8, 2048, 768),
-    "gptoss": (32, 4, 2880, 2880),
-    "mixtral": (8, 2, 4096, 14336),
-}
-TOKENS = 16384
 WEIGHTS = ((4096, 4096), (4096, 14336), (28672, 4096), (1280, 8192))  # N and K
 FEW_ROWS = (1, 16, 64)
 FP4: dict[str, Format] = {"nvfp4": dualpath.NVFP4(), "mxfp4": dualpath.MXFP4()}

@@ -9,7 +9,7 @@ from dualpath.runtime.tracing import replayed
 from dualpath.specs.activations import Activation
 from dualpath.specs.grouped_gemm import GemmCall
 from dualpath.triton_kernels.common import runtime
-from dualpath.triton_kernels.grouped_gemm.tiles import GRADIENT_SLICE, Tiles
+from dualpath.triton_kernels.grouped_gemm.tiles import Tiles
 
 _TMA_ALIGNMENT = 16
 
@@ -22,7 +22,7 @@ class Gating(NamedTuple):
     keeps: bool  # It also stores the preactivation, or in the backward pass `w * hidden`.
     unit: int  # Runs of this many pairs are aligned, and neighbours in memory.
     ptx: bool
-    slice: int = GRADIENT_SLICE
+    slice: int  # The backward pass takes this many pairs at a time.
 
 
 class Fusion(NamedTuple):

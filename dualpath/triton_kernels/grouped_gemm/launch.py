@@ -96,6 +96,8 @@ def run(
         unit = 1
     narrow = is_narrow(rows, groups)
     tiles = tile_choice.choose(arch.family, storage, narrow, unit > 1)
+    if gating is not None and gating.backward:
+        tiles = tile_choice.for_gated_gradient(tiles)
     loaded = (None, None)
     # A descriptor takes host time, which a short call can't spare.
     if fusion is not None and storage.b is None and unit > 1 and not narrow:

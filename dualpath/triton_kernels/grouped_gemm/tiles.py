@@ -5,8 +5,6 @@ from typing import NamedTuple
 from dualpath.runtime.architectures import CPU, HOPPER, Family
 from dualpath.specs.grouped_gemm import Storage
 
-GRADIENT_SLICE = 64  # A gated activation's gradient takes this many of a tile's features at once.
-
 
 class Tiles(NamedTuple):
     """A tile is M x N x K = `rows` x `features` x `depth`."""
@@ -31,6 +29,16 @@ def choose(family: Family, storage: Storage, narrow: bool, aligned: bool) -> Til
     if narrow:
         return Tiles(16, 64, 128, 4, stages)
     return Tiles(128, 256, 64, 8, 4) if family is HOPPER else Tiles(128, 128, 32, 4, stages)
+
+
+def gradient_slice(interleave: int) -> int:
+    """How many features a gated activation's gradient takes at once. An access is 64 wide."""
+    return 32 if interleave == 1 else 64
+
+
+def for_gated_gradient(tiles: Tiles) -> Tiles:
+    """A warp has registers for 16 rows of that epilogue's slice."""
+    return tiles._replace(warps=max(tiles.warps, tiles.rows // 16))
 
 
 def choose_quantized(family: Family, storage: Storage, aligned: bool, scaled_mma: bool) -> Tiles:

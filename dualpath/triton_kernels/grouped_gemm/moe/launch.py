@@ -21,7 +21,7 @@ from dualpath.triton_kernels.common import runtime
 from dualpath.triton_kernels.grouped_gemm import launch as gemm
 from dualpath.triton_kernels.grouped_gemm.fusion import Fusion, Gating
 from dualpath.triton_kernels.grouped_gemm.moe import tiles
-from dualpath.triton_kernels.grouped_gemm.tiles import GRADIENT_SLICE
+from dualpath.triton_kernels.grouped_gemm.tiles import gradient_slice
 
 _VECTOR = 8  # This many 16-bit values move in one access.
 
@@ -55,11 +55,12 @@ def run_backward(arch: Architecture, call: MoeBackwardCall, outputs: MoeGradient
         return
     routing = sort(arch, layer.expert_ids, layer.expert_weights, layer.experts)
     rows, inner, keeps = layer.rows, layer.inner, outputs.ddown is not None
+    gating = _gating(arch, layer, backward=True, keeps=keeps)
     dpreactivation = dout.new_empty((rows, 2 * inner))
     weighted = dout.new_empty((rows, inner)) if keeps else dpreactivation
-    products = dout.new_empty((rows, ceil_div(inner, GRADIENT_SLICE)), dtype=torch.float32)
+    products = dout.new_empty((rows, ceil_div(inner, gating.slice)), dtype=torch.float32)
     operands = call.preactivation, routing.weights, weighted, products
-    fusion = Fusion(routing.tokens, _gating(arch, layer, backward=True, keeps=keeps), operands)
+    fusion = Fusion(routing.tokens, gating, operands)
     through_down = GemmCall(dout, layer.down.weights.mT, routing.offsets, dout.dtype)
     gemm.run(arch, through_down, GemmOutputs(dpreactivation), fusion)
     _routing_gradient(arch, call, routing, products, outputs.dexpert_weights)
@@ -154,7 +155,8 @@ def sum_rows(
 def _gating(arch: Architecture, call: MoeCall, backward: bool, keeps: bool) -> Gating:
     run = call.activation.interleave
     aligned = call.inner % _VECTOR == 0 and (run == 1 or run % _VECTOR == 0)
-    return Gating(call.activation, backward, keeps, _VECTOR if aligned else 1, arch.capability > 0)
+    unit, ptx = _VECTOR if aligned else 1, arch.capability > 0
+    return Gating(call.activation, backward, keeps, unit, ptx, gradient_slice(run))
 
 
 def _project(

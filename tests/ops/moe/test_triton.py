@@ -1,11 +1,12 @@
-"""The Triton path's sort, against torch's."""
+"""The Triton path's sort, and what its kernels compile to."""
 
 import pytest
 import torch
 
 from dualpath.runtime import architectures
 from dualpath.triton_kernels.grouped_gemm.moe.launch import sort
-from tests.support import DEVICE, assert_same, on_gpu
+from tests.support import DEVICE, assert_same, offline, on_gpu
+from tests.support.kernel_families import CALLS
 from tests.support.moe import routing
 
 
@@ -34,3 +35,26 @@ def test_sort(allocations, tokens, top_k, experts, kind):
     assert_same(found.rows.long(), order.argsort().view(tokens, top_k))
     assert_same(found.tokens.long(), order // top_k)
     assert_same(found.weights, weights.flatten()[order] * (keys < experts))
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(
+    "family",
+    [
+        "moe rows many",
+        *(
+            pytest.param(f"moe {x}", marks=pytest.mark.matrix)
+            for x in ("columns many", "backward rows", "backward columns")
+        ),
+    ],
+)
+def test_gathering_and_gating_leave_hoppers_gemms_pipelined(family):
+    name, given = CALLS[family]
+    kernels = offline.triton_kernels("sm_90", name, **given)
+    gemms = [x for x in kernels if x.name in ("grouped_gemm", "weight_gradient")]
+    assert len(gemms) == (2 if name == "moe" else 4)
+    for kernel in gemms:
+        ptx = kernel.asm["ptx"]
+        assert "wgmma" in ptx and "cp.async.bulk.tensor" in ptx
+        assert kernel.metadata.shared >= 4 * (128 + 256) * 64 * 2  # Both operands have 4 stages.
+        assert "st.global.b16" not in ptx
