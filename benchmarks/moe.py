@@ -279,7 +279,8 @@ def main() -> None:
     if SONIC in options.contender and not options.tune_sonic_fully:
         moe_peers.shorten_sonic_tuning()
     timing.fill_caches(_first_call, list(_jobs(options)))
-    report, results = timing.environment() | {"ceilings": timing.ceilings()}, []
+    report: dict[str, Any] = timing.environment() | {"ceilings": timing.ceilings()}
+    results = []
     for group in options.group:
         for result in measure(group, options, report["ceilings"]):
             results.append({"group": group} | result)

@@ -22,6 +22,7 @@ from dualpath.specs.scale_layout import ScaleLayout
 from dualpath.triton_kernels.common import runtime
 from dualpath.triton_kernels.grouped_gemm import tiles as tile_choice
 from dualpath.triton_kernels.grouped_gemm.fusion import (
+    Boxes,
     Fusion,
     boxes,
     gemm_boxes,
@@ -98,7 +99,7 @@ def run(
     tiles = tile_choice.choose(arch.family, storage, narrow, unit > 1)
     if gating is not None and gating.backward:
         tiles = tile_choice.for_gated_gradient(tiles)
-    loaded = (None, None)
+    loaded: tuple[Boxes | None, ...] = (None, None)
     # A descriptor takes host time, which a short call can't spare.
     if fusion is not None and storage.b is None and unit > 1 and not narrow:
         loaded = gemm_boxes(arch, call, fusion, tiles)

@@ -85,8 +85,10 @@ def sort(arch: Architecture, ids: Tensor, weights: Tensor, experts: int) -> Rout
 
     choices, top_k = ids.numel(), ids.shape[1]
     routing = Routing(
-        *(ids.new_empty(x, dtype=torch.int32) for x in ((experts,), ids.shape, (choices,))),
-        ids.new_empty((choices,), dtype=torch.float32),
+        offsets=ids.new_empty((experts,), dtype=torch.int32),
+        rows=ids.new_empty(ids.shape, dtype=torch.int32),
+        tokens=ids.new_empty((choices,), dtype=torch.int32),
+        weights=ids.new_empty((choices,), dtype=torch.float32),
     )
     one_span = choices <= tiles.longest_span(arch.family)
     lanes, step, warps = tiles.of_ranks(arch.family, one_span)
