@@ -37,7 +37,11 @@ def any_layout(path):
 @pytest.mark.parametrize(
     ("tokens", "ids"),
     [
-        (pytest.param if tokens > DECODE or ids == "mixed" else exhaustive)(tokens, ids)
+        (
+            pytest.param
+            if ids == "mixed" or (tokens > DECODE and ids in ("one", "none"))
+            else exhaustive
+        )(tokens, ids)
         for tokens in (DECODE, 140)
         for ids in ROUTINGS
     ],
@@ -50,7 +54,7 @@ def test_routing(path, tokens, ids):
     ("tokens", "top_k", "experts"),
     [
         (1, 1, 1),
-        (1, 8, 16),
+        exhaustive(1, 8, 16),
         exhaustive(33, 3, 2),
         (6, 10, 3),
         on_gpu(128, 8, 128),
@@ -75,7 +79,7 @@ def test_ids_far_out_of_range_add_nothing(path):
     ("hidden", "inner", "weights"),
     [
         (176, 88, "rows"),
-        (88, 176, "columns"),
+        exhaustive(88, 176, "columns"),
         exhaustive(136, 264, ("columns", "rows")),
         on_gpu(2880, 2880, "rows"),
         on_gpu(2880, 2880, "columns"),
@@ -155,7 +159,7 @@ def test_one_bias_alone(path, dropped):
     [
         (MXFP4(), GPT_OSS),
         (NVFP4(swizzle=True), {"interleave": 32}),
-        (MXFP8(), {"dtype": FP16}),
+        exhaustive(MXFP8(), {"dtype": FP16}),
         (SQUARES, {}),
         exhaustive(BlockFP8(dtype=E5M2), {}),
         exhaustive(MXFP4(swizzle=True), {"dtype": FP16}),
@@ -246,7 +250,7 @@ def test_empty_inputs(path, tokens, top_k, experts):
     assert_same(gradients, {name: torch.zeros_like(layer.given[name]) for name in DIFFERENTIABLE})
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", [x if x == "down" else exhaustive(x) for x in DIFFERENTIABLE])
 def test_one_gradient_alone(path, name):
     layer = Layer.of(PREFILL, 2, 2, 32, 32, biases=BF16)
     assert layer.check_gradients([name]).keys() == {name}

@@ -170,7 +170,7 @@ def test_checkpointing(reentrant):
     assert_same({name: x.grad for name, x in leaves.items()}, layer.gradients(dout)[1])
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_autocast_takes_fp32_parameters_and_gives_them_fp32_gradients(compiled):
     layer = small(biases=torch.float32)
     dout = layer.upstream()
