@@ -235,6 +235,7 @@ def _attention(gpus, flavour, heads=(2, 1)):
 
 _SMALL = Flavour(BF16, (64, 64))
 _FP8_CACHE = Flavour(E4M3, (64, 64), page_size=16, queries=BF16)
+_SPARSE = [200, 0, 1, *[0] * 31, 41]  # These are more groups than a warp has lanes.
 _FEW, _MANY = [5, 0, 17, 30, 9, 20], [40, 0, 270, 90]
 _ALTERNATING = [250, 9, 130, 3, 250, 1, 9, 250]
 _EVERY_WIDTH = [250, 0, 20, 200, 50, 180, 90, 150, 110, 3]  # Hopper has a loop for each.
@@ -348,9 +349,12 @@ CASES = {
         training_step,
         "weight_gradient",
         NVFP4(),
-        [200, 0, 1, *[0] * 31, 41],
+        _SPARSE,
         40,
         24,
+    ),
+    **_on(
+        [90], "gemm fp8 many gradients", training_step, "weight_gradient", SQUARES, _SPARSE, 16, 24
     ),
     **_on((90, 120), "gemm fp8 bias", training_step, "forward", SQUARES, _MANY, 144, 200),
     **_on(

@@ -21,6 +21,7 @@ _BY_DEFAULT = [
     "sm_80 merge",
     "sm_90 gemm bf16",
     "sm_120 gemm bf16 few",
+    "sm_90 gemm fp8 gradient",
     "sm_100 mxfp8 every pattern",
     "sm_100 nvfp4 every pattern",
     "sm_120 mxfp8 every pattern",

@@ -257,6 +257,16 @@ def grouped_gemm_by_every_axis():
 
 
 @case
+def grouped_gemm_adds_its_bias_once():
+    def biased(a, b, offsets, bias):
+        return dualpath.grouped_gemm(a, b, offsets, bias=bias)
+
+    tensors = normal(16, 32), normal(8, 32, 16), ints(1, 1, 3, 7, 8, 8, 13, 15), normal(8, 16)
+    for a, b, bias, messages in ((0, None, None, 0), (None, 2, 1, 0), (1, 1, None, 2)):
+        check(biased, tensors, [[a], [b], None, [bias]], [0, 1, 3], messages, exact=False)
+
+
+@case
 def a_ranks_own_rows_meet_its_own_experts():
     rank, weights, offsets = dist.get_rank(), normal(8, 64, 32), ints(1, 4)
     rows = normal(RANKS * 4, 32)
