@@ -24,7 +24,6 @@ from dualpath.ops.recipes.table import RECIPES
 
 DEVICE = "cuda"
 DENSE = ((8192, 14336, 4096), (8192, 4096, 14336), (4096, 7168, 2048))  # M, N and K
-# Experts, top-k, hidden size and inner size.
 WEIGHTS = ((4096, 4096), (4096, 14336), (28672, 4096), (1280, 8192))  # N and K
 FEW_ROWS = (1, 16, 64)
 FP4: dict[str, Format] = {"nvfp4": dualpath.NVFP4(), "mxfp4": dualpath.MXFP4()}

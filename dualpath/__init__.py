@@ -1,6 +1,5 @@
 """Low-precision transformer ops, each with a Triton and a CuTe DSL kernel behind one dispatcher."""
 
-from dualpath import nn as nn
 from dualpath.dispatch import explain
 from dualpath.errors import CrossCheckError, FallbackWarning, UnsupportedError
 from dualpath.formats import MXFP4, MXFP8, NVFP4, BlockFP8, QuantizedTensor
@@ -27,6 +26,7 @@ from dualpath.runtime.settings import cross_check, force
 
 # isort: split
 from dualpath import distributed as distributed
+from dualpath import nn as nn
 from dualpath.ops import legacy as _legacy  # noqa: F401
 from dualpath.ops.recipes import moe as _recipe_moe  # noqa: F401
 

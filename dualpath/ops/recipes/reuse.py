@@ -12,7 +12,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from dualpath.errors import CrossCheckError
 from dualpath.formats import QuantizedTensor
@@ -88,22 +91,34 @@ def _stamp(weight: Tensor, parameter: Tensor, kind: Hashable) -> Hashable:
 
 @functools.cache
 def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """A step may move the weights between calls of its closure, so nothing is kept meanwhile."""
+    for _parameter, local in _matrices(optimizer):
+        _stepped.get(local.untyped_storage(), {}).pop(int(local.storage_offset()), None)
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     global _step_was_captured
-    if torch.compiler.is_compiling() or torch_private.is_watching():
-        return  # A compiled step changes the parameters' versions.
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            local = torch_private.local_shard(parameter)
-            if type(local) not in tracing.PLAIN_TENSORS or local.ndim < 2 or local.is_sparse:
-                continue
-            # From now on, a replay can change the weights with no trace on the host.
-            _step_was_captured = _step_was_captured or torch_private.is_captured(local)
-            by_offset = _stepped.setdefault(local.untyped_storage(), {})
-            by_offset[int(local.storage_offset())] = _Stepped(weakref.ref(parameter))
+    for parameter, local in _matrices(optimizer):
+        # From now on, a replay can change the weights with no trace on the host.
+        _step_was_captured = _step_was_captured or torch_private.is_captured(local)
+        by_offset = _stepped.setdefault(local.untyped_storage(), {})
+        by_offset[int(local.storage_offset())] = _Stepped(weakref.ref(parameter))
+
+
+def _matrices(optimizer: torch.optim.Optimizer) -> list[tuple[Tensor, Tensor]]:
+    """Each parameter that could be a layer's weight, with the tensor that holds its memory."""
+    if torch.compiler.is_compiling():
+        return []  # A compiled step changes the parameters' versions.
+    parameters = (x for group in optimizer.param_groups for x in group["params"] if x.ndim > 1)
+    pairs = ((x, torch_private.local_shard(x)) for x in parameters)
+    return [
+        (x, y) for x, y in pairs if type(y) in tracing.PLAIN_TENSORS and y.layout == torch.strided
+    ]
 
 
 def _check(kept: QuantizedTensor, fresh: QuantizedTensor) -> None:

@@ -10,6 +10,7 @@ from dualpath.ops.grouped_gemm.api import grouped_gemm, quantized_weight_gradien
 from dualpath.ops.quantize.api import quantize
 from dualpath.ops.recipes import reuse
 from dualpath.ops.recipes.table import RECIPES
+from dualpath.specs.buffers import GROUP_PADDING
 
 
 class Weight(NamedTuple):
@@ -73,8 +74,9 @@ class Weight(NamedTuple):
         """No block, and no tensor scale, spans two experts."""
         stored = plain.mT if self.by_column else plain
         if stored.ndim == 3:
-            (groups, rows, _), encoding = stored.shape, encoding_of(fmt)
-            if encoding.tensor_scale or rows % encoding.block:
+            groups, rows, _ = stored.shape
+            # Groups also start each expert's scales on a tile, as the fast kernels need.
+            if encoding_of(fmt).tensor_scale or rows % GROUP_PADDING:
                 sizes = stored.new_full((groups,), rows, dtype=torch.int32)
                 return quantize(stored.flatten(0, 1), fmt, group_sizes=sizes)
         return quantize(stored, fmt)

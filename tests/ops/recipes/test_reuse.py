@@ -7,10 +7,12 @@ import weakref
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import dualpath
 from dualpath.ops.recipes import reuse, weights
 from tests.support import DEVICE, assert_same, capture, ints
+from tests.support.moe import Layer
 from tests.support.recipes import RECIPES, fix_random_state, normal
 
 
@@ -89,11 +91,43 @@ def test_once_for_each_step_however_it_is_called(copies, way):
     assert len(copies) == 1
 
 
+def test_an_expert_layer_quantizes_each_weight_once(copies):
+    layer = Layer.of(tokens=6, hidden=32, inner=16, ids="uniform", recipe="blockfp8")
+    leaves = layer.leaves()
+    optimizer = torch.optim.SGD(leaves.values())
+    for _ in range(2):
+        copies.clear()
+        for _ in range(2):
+            layer.run(**leaves).sum().backward()
+        optimizer.step()
+    assert len(copies) == 2
+
+
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
 def test_every_kind_of_step_drops_the_copy(copies, options):
     layer, optimizer = trained(torch.optim.AdamW, **options)
     micro_batch(layer)
     optimizer.step()  # The gradient is left, as if more were to be accumulated.
+    assert_fresh(layer)
+
+
+def test_a_step_may_move_the_weights_before_its_closure(copies):
+    layer, optimizer = trained()
+    micro_batch(layer)
+
+    def closure():
+        micro_batch(layer)
+        _through_data(layer)
+        assert_fresh(layer)
+
+    optimizer.step(closure)
+
+
+def test_a_fused_step_under_a_dispatch_mode_drops_the_copy(copies):
+    layer, optimizer = trained(torch.optim.AdamW, fused=True)
+    micro_batch(layer)
+    with FlopCounterMode(display=False):
+        optimizer.step()
     assert_fresh(layer)
 
 
