@@ -17,8 +17,9 @@ def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
     if call.tokens is not None:
         tokens = call.tokens.where((call.tokens >= 0) & (call.tokens < len(call.x)), len(call.x))
         values = pad(call.x, (0, 0, 0, 1))[tokens].float() * weights
+    elif call.dhidden is None:
+        values = activations.apply(call.activation, call.x.to(wide), None)
     else:
-        assert call.dhidden is not None
         dhidden = call.dhidden.to(wide)
         upstream = weights * dhidden if call.gradient else None
         values = activations.apply(call.activation, preactivation(call).to(wide), upstream)
@@ -27,11 +28,12 @@ def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
             outputs.dots.copy_(terms.view(*outputs.dots.shape, TILE_COLUMNS).sum(2))
             values = weights * values
     fused = FusedCall(values.to(call.dtype), encoding=call.encoding, group_sizes=call.group_sizes)
-    quantize.run_fused(arch, fused, outputs.fused)
+    quantize.run_fused(arch, fused._replace(rng_state=call.rng_state), outputs.fused)
     if outputs.dots is not None and outputs.group_sizes is not None:
         outputs.dots[int(outputs.group_sizes.sum()) :] = 0
 
 
 def preactivation(call: RoutedCall) -> Tensor:
-    assert call.x_scales is not None
+    if call.x_scales is None:
+        return call.x.float()
     return call.x.float() * call.x_scales.repeat_interleave(SAVED_BLOCK, 1)[:, : call.x.shape[1]]

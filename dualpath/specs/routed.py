@@ -3,10 +3,11 @@
 In FP32, with `w` for the row's weight, and rounded once to 16 bits, a row is one of these:
 
     gathered   w * x[token]
+    activated  activation(x)
     hidden     w * activation(preactivation), and its dot product is activation(...) . dhidden
     gradient   the activation's gradient at preactivation, for w * dhidden
 
-The preactivation is read from E4M3 elements with a scale for each `SAVED_BLOCK` along the row.
+The last two read the preactivation from E4M3 elements, with a scale for each `SAVED_BLOCK`.
 """
 
 from typing import NamedTuple
@@ -24,15 +25,16 @@ TILE_COLUMNS = 128  # A row's dot product comes in one part for each this many c
 
 
 class RoutedCall(NamedTuple):
-    x: Tensor  # It is the tokens, or the preactivation's elements.
+    x: Tensor  # It is the tokens, or the preactivation, or its E4M3 elements.
     tokens: Tensor | None = None  # One that is not a row of `x` gives zeros.
-    row_weights: Tensor | None = None  # Gathering alone may do without.
-    x_scales: Tensor | None = None  # This and the next three come without `tokens`.
+    row_weights: Tensor | None = None  # Gathered rows may have none, and activated rows have none.
+    x_scales: Tensor | None = None  # It comes with `dhidden`, and without `tokens`.
     dhidden: Tensor | None = None
     activation: Activation = Activation()
     gradient: bool = False
-    encoding: Encoding | None = None  # It has 8-bit elements, and always comes with groups.
+    encoding: Encoding | None = None  # It is FP8 or NVFP4, and always comes with groups.
     group_sizes: Tensor | None = None
+    rng_state: Tensor | None = None
 
     @property
     def device(self) -> torch.device:
@@ -40,7 +42,13 @@ class RoutedCall(NamedTuple):
 
     @property
     def mode(self) -> str:
-        return "gathered" if self.tokens is not None else "gradient" if self.gradient else "hidden"
+        if self.dhidden is None:
+            return "activated" if self.tokens is None else "gathered"
+        return "gradient" if self.gradient else "hidden"
+
+    @property
+    def tensor_scale(self) -> bool:
+        return self.encoding is not None and self.encoding.tensor_scale
 
     @property
     def dtype(self) -> torch.dtype:
@@ -52,7 +60,7 @@ class RoutedCall(NamedTuple):
 
     @property
     def columns(self) -> int:
-        return self.x.shape[1] // 2 if self.mode == "hidden" else self.x.shape[1]
+        return self.x.shape[1] // 2 if self.mode in ("activated", "hidden") else self.x.shape[1]
 
     @property
     def run(self) -> int:
@@ -77,6 +85,7 @@ class RoutedOutputs(NamedTuple):
     rowwise_scales: Tensor | None
     columnwise_data: Tensor | None
     columnwise_scales: Tensor | None
+    amax: Tensor | None
     group_sizes: Tensor | None
     dots: Tensor | None  # It is FP32 (rows, parts), and 0 past the last group.
 
@@ -84,4 +93,4 @@ class RoutedOutputs(NamedTuple):
     def fused(self) -> FusedOutputs:
         """All but the dot products, as the other quantizers have them."""
         shared = {name: getattr(self, name) for name in self._fields if name != "dots"}
-        return FusedOutputs(**shared, amax=None, dbias=None)
+        return FusedOutputs(**shared, dbias=None)

@@ -22,6 +22,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import dualpath
 from dualpath.ops.recipes import weights
 from tests.support import assert_same, ints
+from tests.support.moe import Layer
 from tests.support.recipes import normal, relative_error
 
 
@@ -95,11 +96,26 @@ def experts_by_features(mesh):
     assert_same((ours, shards.grad.full_tensor()), (expected, b.grad))
 
 
+def moe_by_experts(mesh):
+    """Each expert is quantized alone, so its gradient is the same on its own rank."""
+    layer = Layer.of(tokens=12, hidden=32, inner=32, ids="uniform", recipe="blockfp8")
+    dout = layer.upstream()
+    expected, gradients = layer.gradients(dout)
+    shards = {
+        name: distribute_tensor(layer.given[name], mesh, [Shard(0)]).requires_grad_()
+        for name in ("up", "down")
+    }
+    out = layer.run(**shards).full_tensor()
+    out.backward(dout)
+    assert relative_error(out, expected) < 2**-7
+    assert_same([x.grad.full_tensor() for x in shards.values()], [gradients[x] for x in shards])
+
+
 def main(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=300), 2, rank)
     mesh = init_device_mesh("cpu", (2,))
-    for case in (fsdp, tensor_parallel, experts_by_features):
+    for case in (fsdp, tensor_parallel, experts_by_features, moe_by_experts):
         torch.manual_seed(0)
         case(mesh)
     dist.destroy_process_group()

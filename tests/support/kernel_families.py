@@ -104,6 +104,7 @@ def _layers():
     yield "combine", "moe_combine", registry.find("moe_combine").checks.typical(cpu)
     for fixed in routed.variants[:3]:
         yield f"routed {fixed['mode']}", "quantize_routed", routed.sample(Draw(0, cpu, fixed=fixed))
+    yield "routed nvfp4", "quantize_routed", routed.sample(Draw(0, cpu, fixed=routed.variants[7]))
 
 
 def _dequantize(fmt, **options):

@@ -19,6 +19,8 @@ def _exact(x, tokens=None, row_weights=None, x_scales=None, dhidden=None, gradie
     if tokens is not None:
         inside = (tokens >= 0) & (tokens < len(x))
         return x[tokens.clamp(0, len(x) - 1)].float() * inside[:, None] * weights, None
+    if dhidden is None:
+        return dualpath.gated_activation(x.float(), **gate), None
     x = x.float() * x_scales.repeat_interleave(128, 1)[:, : x.shape[1]]
     if gradient:
         return dualpath.gated_activation_backward(weights * dhidden, x, **gate), None
@@ -27,7 +29,8 @@ def _exact(x, tokens=None, row_weights=None, x_scales=None, dhidden=None, gradie
 
 
 def check_routed(given):
-    plain = {name: x for name, x in given.items() if name not in ("fmt", "group_sizes")}
+    quantizing = {x: given[x] for x in ("fmt", "group_sizes", "rng_state") if x in given}
+    plain = {name: x for name, x in given.items() if name not in quantizing}
     outputs = quantize_routed(**given)
     values = quantize_routed(**plain).values if "fmt" in given else outputs.values
     with dualpath.force("reference"):
@@ -35,7 +38,9 @@ def check_routed(given):
         step = torch.finfo(values.dtype).eps
         torch.testing.assert_close(values.float(), exact, rtol=step, atol=1e-4)
         if "fmt" in given:
-            expected = dualpath.quantize(values, given["fmt"], group_sizes=given["group_sizes"])
+            expected = dualpath.quantize(values, **quantizing)
+            for direction, amax in enumerate((expected.rowwise_amax, expected.columnwise_amax)):
+                assert amax is None or torch.equal(outputs.amax[direction], amax)
             for name in (*BUFFERS, "group_sizes"):
                 pair = [getattr(x, name) for x in (outputs, expected)]
                 assert_same(

@@ -1,5 +1,6 @@
 """What is fixed at compile time in the quantization kernels. Imports no DSL."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -163,3 +164,17 @@ def choose_routed(
 ) -> RoutedConfig:
     tile = choose(dtype, Activation(), False, encoding, False, False, True, encoding is not None)
     return RoutedConfig(tile, mode, activation, weighted)
+
+
+@dataclass(frozen=True)
+class RoutedNVFP4Config:
+    rows: RoutedConfig  # It is that of making plain rows.
+    blocks: NVFP4Config
+
+
+@functools.cache
+def choose_routed_nvfp4(rows: RoutedConfig, encoding: Encoding) -> RoutedNVFP4Config:
+    blocks = choose_nvfp4(rows.tile.dtype, encoding, False, True, True, encoding.columnwise)
+    # With more rows at once, the assembler spills whatever registers it is given.
+    rows = dataclasses.replace(rows, tile=dataclasses.replace(rows.tile, thread_rows=2))
+    return RoutedNVFP4Config(rows, dataclasses.replace(blocks, blocks_per_sm=6))

@@ -5,7 +5,7 @@ from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.launcher import address
 from dualpath.cute_kernels.jit.support import build_objections, nvidia_objections
 from dualpath.cute_kernels.jit.target import target_of
-from dualpath.cute_kernels.quantize.config import choose_routed
+from dualpath.cute_kernels.quantize.config import NVFP4_TILE, choose_routed, choose_routed_nvfp4
 from dualpath.cute_kernels.quantize.launch import _layout_objections
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.tracing import inlined
@@ -13,13 +13,16 @@ from dualpath.specs.groups import allocate_table
 from dualpath.specs.routed import RoutedCall, RoutedOutputs
 
 MODULE = "dualpath.cute_kernels.quantize.routed"
+NVFP4 = "dualpath.cute_kernels.quantize.routed_nvfp4"
 _WIDTH = 8
 
 
 def build(arch: Architecture, call: RoutedCall) -> Build:
-    weighted = call.row_weights is not None
-    config = choose_routed(call.dtype, call.mode, call.activation, weighted, call.encoding)
-    return Build(MODULE, config, target_of(arch))
+    rows = call.dtype, call.mode, call.activation, call.row_weights is not None
+    if call.encoding is not None and call.tensor_scale:
+        config = choose_routed_nvfp4(choose_routed(*rows, None), call.encoding)
+        return Build(NVFP4, config, target_of(arch))
+    return Build(MODULE, choose_routed(*rows, call.encoding), target_of(arch))
 
 
 def objections(arch: Architecture, call: RoutedCall) -> list[str]:
@@ -33,9 +36,11 @@ def objections(arch: Architecture, call: RoutedCall) -> list[str]:
 
 
 def _shape_objections(call: RoutedCall) -> list[str]:
-    width = (call.x if call.dhidden is None else call.dhidden).shape[1]
+    width = call.x.shape[1] if call.mode == "gathered" else call.x.shape[1] // 2
     if width % _WIDTH:
         return [f"a row has {width} values; it needs a multiple of {_WIDTH}"]
+    if call.tensor_scale and call.columns % (2 * _WIDTH):
+        return [f"the result has {call.columns} columns; NVFP4 needs a multiple of {2 * _WIDTH}"]
     if call.activation.interleave > 1 and call.run % _WIDTH:
         return [f"the gated operands lie {call.run} apart; it needs 1 or a multiple of {_WIDTH}"]
     return []
@@ -47,12 +52,13 @@ def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
         Arguments,
         Grouping,
         Matrix,
+        NVFP4Arguments,
         Outputs,
         RoutedArguments,
     )
 
     chosen = build(arch, call)
-    down, across = call.tiles(chosen.config.tile.tile_rows)
+    down, across = call.tiles(NVFP4_TILE[0] if call.tensor_scale else chosen.config.tile.tile_rows)
     if down * across == 0:
         return
     table = allocate_table(call.encoding, call.rows, call.group_sizes)
@@ -77,4 +83,19 @@ def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
         row_weights=address(call.row_weights),
         dots=address(outputs.dots),
     )
-    launcher.launch(chosen, call.device, arguments)
+    if not call.tensor_scale:
+        launcher.launch(chosen, call.device, arguments)
+        return
+    assert table is not None
+    blocks = NVFP4Arguments(
+        x=Matrix.of(None),
+        outputs=tile.outputs,
+        given_amax=Matrix.of(None),
+        rng_state=address(call.rng_state),
+        rows=call.rows,
+        columns=call.columns,
+        padded_rows=table.padded_rows,
+        groups=call.groups,
+        grouping=tile.grouping,
+    )
+    launcher.launch(chosen, call.device, blocks, arguments)

@@ -4,6 +4,7 @@ From sm_90 on they use programmatic dependent launch: each starts before the pre
 and waits only when it needs that one's results.
 """
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,18 +77,30 @@ class NVFP4Kernel:
     @cute.kernel
     def nvfp4_amax(self, args: NVFP4Arguments, tiles_across: Int32) -> None:
         """Runs from the last tile back, so that it leaves in L2 what the next pass reads first."""
-        config, thread = self.config, cute.arch.thread_idx()[0]
+        thread = cute.arch.thread_idx()[0]
         maxima = cutlass.memory.SmemAllocator().allocate_tensor(
             Int32, cute.make_layout((_WARPS, 2))
         )
-        if cutlass.const_expr(config.grouped):
+        self.find_amax(args, tiles_across, thread, maxima, operator.attrgetter("load"))
+
+    @cute.jit
+    def find_amax(
+        self,
+        args: NVFP4Arguments,
+        tiles_across: Int32,
+        thread: Int32,
+        maxima: cute.Tensor,
+        loader: cutlass.Constexpr,
+    ) -> None:
+        """`loader` takes a live tile, and returns a function like its `load`."""
+        if cutlass.const_expr(self.config.grouped):
             ptx.griddepcontrol_wait()
         # From here on the table is complete, for the next kernel too.
         ptx.griddepcontrol_launch_dependents()
         tile = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
         source = self._input_tile(args, tile, tiles_across)
         if source.row < source.group.live_rows:
-            found = self._thread_maxima(source, thread)
+            found = self._thread_maxima(source, thread, loader(source))
             for direction in cutlass.range_constexpr(2):
                 maxima[thread >> 5, direction] = found[direction]
             cute.arch.sync_threads()
@@ -100,11 +113,11 @@ class NVFP4Kernel:
                 ptx.griddepcontrol_wait()
                 cute.arch.atomic_max(target, bits, sem="relaxed", scope="gpu")
 
-    def _thread_maxima(self, source: InputTile, thread: Int32) -> list[Int32]:
+    def _thread_maxima(self, source: InputTile, thread: Int32, load: Any) -> list[Int32]:
         """Returns the bits of the warp's rowwise and columnwise amax."""
         config, dtype = self.config, self.config.dtype
         row, column = 16 * (thread >> 5), 4 * (thread & 31)
-        rows = [source.load(row + i, column, 4) for i in range(16)]
+        rows = [load(row + i, column, 4) for i in range(16)]
         plain = e2m1.largest(e2m1.largest_of_each([word for row in rows for word in row], dtype))
         if not config.encoding.hadamard:
             return [_warp_max(plain)] * 2

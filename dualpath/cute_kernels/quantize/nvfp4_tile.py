@@ -88,12 +88,15 @@ class TileQuantizer:
     warp: Int32
     lane: Int32
 
-    @staticmethod
-    def allocate(config: NVFP4Config, args: NVFP4Arguments, source: InputTile) -> "TileQuantizer":
+    @classmethod
+    def allocate(
+        cls, config: NVFP4Config, args: NVFP4Arguments, source: InputTile, *more: Any
+    ) -> "TileQuantizer":
+        """`more` is the fields that a subclass adds."""
         size = _ROWS * _COLUMNS * config.dtype.itemsize
         shared = cutlass.memory.SmemAllocator().allocate(size, byte_alignment=128)
         thread = cute.arch.thread_idx()[0]
-        return TileQuantizer(config, args, source, Int32(shared.toint()), thread >> 5, thread & 31)
+        return cls(config, args, source, Int32(shared.toint()), thread >> 5, thread & 31, *more)
 
     @cute.jit
     def run(self) -> None:

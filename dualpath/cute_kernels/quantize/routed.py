@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
+import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
@@ -27,9 +28,11 @@ class Saved(NamedTuple):
     """Adjacent elements of the preactivation, which share a scale."""
 
     words: list[Int32]
-    scale: Float32
+    scale: Float32 | None  # 16-bit elements have none.
 
-    def decoded(self) -> Row:
+    def decoded(self, dtype: torch.dtype) -> Row:
+        if self.scale is None:
+            return elements.widen(self.words, dtype)
         return [element * self.scale for element in elements.from_fp8(self.words, False)]
 
 
@@ -64,8 +67,8 @@ class Source:
     def column(self) -> Int32:
         return self.part * self.config.tile.tile_columns + self.x * self.config.tile.width
 
-    def rows(self) -> list[Row]:
-        """The rounded results, with 0 outside the group."""
+    def words(self, with_dots: bool = True) -> list[list[Int32]]:
+        """Each row's results as 16-bit pairs, with 0 outside the group."""
         indices = range(self.config.tile.thread_rows)
         # Every load is issued before the first result is computed.
         if self.config.mode == "gathered":
@@ -74,7 +77,7 @@ class Source:
         else:
             inputs = [self._load_operands(i) for i in indices]
         results = [self._result(i, given) for i, given in enumerate(inputs)]
-        if self.config.mode == "hidden":
+        if self.config.mode == "hidden" and with_dots:
             distances, own = lanes.neighbours(self.config.tile.across), Float32(0)
             for i, (_, dot) in enumerate(results):
                 own = ptx.select(self.x == i, lanes.reduce(dot, ptx.add, distances), own)
@@ -114,24 +117,21 @@ class Source:
         column, run = Uint32(self.column), Uint32(self.args.tile.run)
         is_gradient = self.config.mode == "gradient"
         if self.config.activation.interleave == 1:
-            return (
-                (self.column >> 1, 4, [self.column])
-                if is_gradient
-                else (self.column, 8, [2 * self.column])
-            )
+            if is_gradient:
+                return self.column >> 1, 4, [self.column]
+            vectors = (0, 8) if self.config.mode == "activated" else (0,)
+            return self.column, 8, [2 * self.column + first for first in vectors]
         # Each of a pair's two gradients loads all three inputs, so a block may mix the two.
         pair = column // (2 * run) * run + column % run if is_gradient else column
         first = Int32(first_operand_column(Uint32(pair), run))
         return Int32(pair), 8, [first, first + self.args.tile.run]
 
     def _load_operands(self, i: int) -> Inputs:
-        args, row, live, (pair, count, columns) = (
-            self.args,
-            self._row(i),
-            self._is_live(i),
-            self._places,
-        )
-        saved, scales = [], args.x_scales
+        args, row, live = self.args, self._row(i), self._is_live(i)
+        (pair, count, columns), saved, scales = self._places, [], args.x_scales
+        if self.config.mode == "activated":
+            loads = [ptx.load_if(live, _address(args.tile.x, row, at, 2), 16) for at in columns]
+            return Inputs([Saved(words, None) for words in loads], [], None)
         for column in columns:
             block = Int64(column >> (SAVED_BLOCK.bit_length() - 1))
             words = ptx.load_if(
@@ -142,28 +142,32 @@ class Source:
         words = ptx.load_if(live, _address(args.tile.dy, row, pair, 2), 2 * count)
         return Inputs(saved, words, self._load_weight(i))
 
-    def _result(self, i: int, inputs: Inputs) -> tuple[Row, Float32]:
+    def _result(self, i: int, inputs: Inputs) -> tuple[list[Int32], Float32]:
         """Returns this thread's share of a row, and of its dot product."""
         config, dtype, dot = self.config, self.config.tile.dtype, Float32(0)
-        values = elements.widen(inputs.words, dtype)
-        if inputs.weight is None:
-            return values, dot
+        if config.mode == "gathered" and inputs.weight is None:
+            return inputs.words, dot
+        values = loaded = elements.widen(inputs.words, dtype)
+        if config.mode in ("activated", "hidden"):
+            values = [
+                activations.gated(config.activation, Float32, *x) for x in self._pairs(inputs)
+            ]
         if config.mode == "hidden":
-            pairs, dhidden = self._pairs(inputs), values
-            values = [activations.gated(config.activation, Float32, *pair) for pair in pairs]
-            for value, gradient in zip(values, dhidden, strict=True):
+            for value, gradient in zip(values, loaded, strict=True):
                 dot = ptx.fma(value, gradient, dot)
-        values = [value * inputs.weight for value in values]
+        if inputs.weight is not None:
+            values = [value * inputs.weight for value in values]
         if config.mode == "gradient":
             values = self._gradients(inputs, values)
         # An activation may make -0 of zeros, and padding must be +0.
-        words = [ptx.select(self._is_live(i), word, 0) for word in elements.narrow(values, dtype)]
-        return elements.widen(words, dtype), dot
+        return [ptx.select(self._is_live(i), x, 0) for x in elements.narrow(values, dtype)], dot
 
     def _pairs(self, inputs: Inputs) -> list[tuple[Float32, Float32]]:
-        runs = [saved.decoded() for saved in inputs.saved]
-        a, b = runs if len(runs) == 2 else (runs[0][::2], runs[0][1::2])
-        return list(zip(a, b, strict=True))
+        runs = [saved.decoded(self.config.tile.dtype) for saved in inputs.saved]
+        if self.config.activation.interleave == 1:
+            both = [value for run in runs for value in run]
+            runs = [both[::2], both[1::2]]
+        return list(zip(*runs, strict=True))
 
     def _gradients(self, inputs: Inputs, upstream: Row) -> Row:
         activation = self.config.activation
@@ -221,7 +225,9 @@ class RoutedKernel:
             return part * tile.tile_columns + local
 
         def write() -> None:
-            writer.write(Fragment(source.rows(), to_column))
+            writer.write(
+                Fragment([elements.widen(x, tile.dtype) for x in source.words()], to_column)
+            )
 
         def write_zeros() -> None:
             writer.write_zeros(to_column)

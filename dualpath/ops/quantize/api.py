@@ -49,7 +49,7 @@ def quantize(
             is drawn from torch's generator.
     """
     args = QuantizeArguments(x, fmt, group_sizes, with_amax, amax, rng_state)
-    quantized = _quantized(frontend.call(_QUANTIZE, args), fmt, x.shape)
+    quantized = as_quantized(frontend.call(_QUANTIZE, args), fmt, x.shape)
     if x.requires_grad:
         cut_gradient.remember(quantized, x)
     return quantized
@@ -254,13 +254,13 @@ def _result(
     else:
         shape = like.shape
         shape = torch.Size((*shape[:-1], shape[-1] // 2)) if halved else shape
-        quantized = _quantized(outputs, fmt, shape)
+        quantized = as_quantized(outputs, fmt, shape)
     if like.requires_grad:
         cut_gradient.remember(quantized, like)
     return quantized
 
 
-def _quantized(outputs: FusedOutputs, fmt: Format, shape: torch.Size) -> QuantizedTensor:
+def as_quantized(outputs: FusedOutputs, fmt: Format, shape: torch.Size) -> QuantizedTensor:
     amax, rowwise_amax, columnwise_amax = outputs.amax, None, None
     if isinstance(fmt, NVFP4) and amax is not None:
         rowwise_amax = amax[0] if fmt.rowwise else None

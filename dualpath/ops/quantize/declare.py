@@ -70,7 +70,7 @@ def quantizer(
     function: Function, arguments: type[Args], **fields: Any
 ) -> Op[Args, FusedCall, FusedOutputs]:
     """For an op that takes an amax and a random state."""
-    hooks = dict(prepare=_with_rng_state, prepare_shards=sharding.with_global_amax)
+    hooks = dict(prepare=with_rng_state, prepare_shards=sharding.with_global_amax)
     return fused(function, arguments, autocast=autocast, **hooks, **fields)
 
 
@@ -113,7 +113,7 @@ def _checks(function: Function, differences: Any, small: Any) -> Checks:
     return Checks(differences, typical, sample, variants, tolerance.check_values, small)
 
 
-def _with_rng_state(args: Any) -> Any:
-    if args.rng_state is not None or not encoding_of(args.fmt).stochastic:
+def with_rng_state(args: Any) -> Any:
+    if args.rng_state is not None or args.fmt is None or not encoding_of(args.fmt).stochastic:
         return args
     return args._replace(rng_state=rng.draw_state(args.x.device))

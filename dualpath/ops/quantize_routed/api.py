@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dualpath.cute_kernels.quantize import launch_routed as cute
 from dualpath.ops import kernels
+from dualpath.ops.quantize.declare import with_rng_state
 from dualpath.ops.quantize.lower import empty_direction
 from dualpath.ops.quantize_routed import samples, tolerance
 from dualpath.ops.quantize_routed.arguments import RoutedArguments, lower, validate
@@ -36,6 +37,7 @@ def _allocate(call: RoutedCall) -> RoutedOutputs:
         rowwise_scales=rowwise_scales,
         columnwise_data=columnwise_data,
         columnwise_scales=columnwise_scales,
+        amax=x.new_empty((2, groups or 0), dtype=torch.float32) if call.tensor_scale else None,
         group_sizes=None if groups is None else x.new_empty((groups,), dtype=torch.int32),
         dots=x.new_empty(parts, dtype=torch.float32) if call.mode == "hidden" else None,
     )
@@ -47,6 +49,7 @@ OP = library.register(
         arguments=RoutedArguments,
         outputs=RoutedOutputs,
         validate=validate,
+        prepare=with_rng_state,
         lower=lower,
         allocate=_allocate,
         kernels=(

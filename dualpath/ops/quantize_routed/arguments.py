@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dualpath.formats import MXFP8, BlockFP8, Format, encoding_of
+from dualpath.formats import MXFP8, NVFP4, BlockFP8, Format, encoding_of
+from dualpath.ops import rng
 from dualpath.ops.checks import check_shape, check_tensor
 from dualpath.ops.quantize import validate as quantizers
 from dualpath.ops.quantize.arguments import GatedArguments, GatedParameters
@@ -27,6 +28,7 @@ class RoutedArguments(NamedTuple):
     x_scales: Tensor | None = None
     dhidden: Tensor | None = None
     gradient: bool = False
+    rng_state: Tensor | None = None
     kind: str = "swiglu"
     interleave: int | None = None
     limit: float | None = None
@@ -42,37 +44,51 @@ class RoutedArguments(NamedTuple):
 
 
 def validate(args: RoutedArguments) -> RoutedArguments:
-    x, tokens, fmt = args.x, args.tokens, args.fmt
-    check_tensor("x", x, (torch.float8_e4m3fn,) if tokens is None else HALVES, None, "its role")
+    x, tokens, dhidden = args.x, args.tokens, args.dhidden
+    check_tensor("x", x, HALVES if dhidden is None else (torch.float8_e4m3fn,), None, "its role")
     if x.ndim != 2 or x.shape[1] == 0:
         raise ValueError(f"x has shape {tuple(x.shape)}; it must be a matrix with columns")
-    quantizers.check_extents("x", *x.shape)
-    if tokens is None:
-        args, rows = _with_activation(args), x.shape[0]
-    else:
+    rows, width = x.shape
+    quantizers.check_extents("x", rows, width)
+    if dhidden is None and (args.x_scales is not None or args.gradient):
+        raise ValueError("x_scales and gradient need dhidden")
+    if tokens is not None:
         check_tensor("tokens", tokens, (torch.int32,), x.device, "x")
         check_shape("tokens", tokens, (rows := tokens.numel(),), "one for each row")
-        quantizers.check_extents("the result", rows, x.shape[1])
-        if args.x_scales is not None or args.dhidden is not None or args.gradient:
-            raise ValueError("tokens was given, so x_scales, dhidden and gradient can't be")
-    if tokens is None or args.row_weights is not None:
+        quantizers.check_extents("the result", rows, width)
+        if dhidden is not None:
+            raise ValueError("tokens and dhidden were both given; give one at most")
+    elif width % 2:
+        raise ValueError(f"x has {width} columns; a gated activation needs an even number")
+    else:
+        args = args._replace(
+            **quantizers.gated_parameters(args.gated, width, "half of x's columns")
+        )
+    if dhidden is not None:
+        _check("x_scales", args.x_scales, (torch.float32,), (rows, ceil_div(width, SAVED_BLOCK)), x)
+        _check("dhidden", dhidden, HALVES, (rows, width // 2), x)
+    elif tokens is None and args.row_weights is not None:
+        raise ValueError("row_weights needs tokens or dhidden")
+    if dhidden is not None or args.row_weights is not None:
         _check("row_weights", args.row_weights, (torch.float32,), (rows,), x)
-    if (fmt is None) != (args.group_sizes is None):
-        raise ValueError("only one of fmt and group_sizes was given; give both or neither")
-    if fmt is not None:
-        if not isinstance(fmt, (MXFP8, BlockFP8)) or encoding_of(fmt).square:
-            raise TypeError(f"fmt is {fmt!r}; it must be MXFP8, or BlockFP8 with (1, 128) blocks")
-        quantizers.check_group_sizes("group_sizes", args.group_sizes, rows, x.device, "x")
+    _check_format(args, rows, (x if dhidden is None else dhidden).dtype)
     return args._replace(gradient=bool(args.gradient))
 
 
-def _with_activation(args: RoutedArguments) -> RoutedArguments:
-    x, (rows, width) = args.x, args.x.shape
-    _check("x_scales", args.x_scales, (torch.float32,), (rows, ceil_div(width, SAVED_BLOCK)), x)
-    _check("dhidden", args.dhidden, HALVES, (rows, width // 2), x)
-    if width % 2:
-        raise ValueError(f"x has {width} columns; a gated activation needs an even number")
-    return args._replace(**quantizers.gated_parameters(args.gated, width, "half of x's columns"))
+def _check_format(args: RoutedArguments, rows: int, dtype: torch.dtype) -> None:
+    fmt, device = args.fmt, args.x.device
+    if (fmt is None) != (args.group_sizes is None):
+        raise ValueError("only one of fmt and group_sizes was given; give both or neither")
+    if fmt is not None:
+        if not isinstance(fmt, (MXFP8, BlockFP8, NVFP4)) or encoding_of(fmt).square:
+            raise TypeError(f"fmt is {fmt!r}; it must be MXFP8, BlockFP8 or NVFP4, without squares")
+        if isinstance(fmt, NVFP4) and dtype != torch.bfloat16:
+            raise TypeError(f"the rows have dtype {dtype}; NVFP4 needs {torch.bfloat16} here")
+        quantizers.check_group_sizes("group_sizes", args.group_sizes, rows, device, "x")
+    if args.rng_state is not None:
+        if fmt is None or not encoding_of(fmt).stochastic:
+            raise ValueError(f"rng_state was given, but {fmt} does not round stochastically")
+        rng.check_state(args.rng_state, device, "x")
 
 
 def _check(
@@ -97,6 +113,7 @@ def lower(args: RoutedArguments) -> RoutedCall:
         gradient=args.gradient,
         encoding=None if args.fmt is None else encoding_of(args.fmt),
         group_sizes=args.group_sizes,
+        rng_state=None if args.rng_state is None else _dense(args.rng_state),
     )
     return call if args.tokens is not None else call._replace(activation=gated(args.gated))
 

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualpath.formats import MXFP8, BlockFP8
+from dualpath.formats import MXFP8, NVFP4, BlockFP8
 from dualpath.specs.activations import GATED_KINDS
 from dualpath.specs.buffers import ceil_div
 from dualpath.specs.routed import SAVED_BLOCK, RoutedCall
 from dualpath.verify.draw import Draw
 
 _STRIPS, _MXFP8 = BlockFP8(columnwise=True), MXFP8(columnwise=True, swizzle=True)
+_NVFP4 = NVFP4(columnwise=True, swizzle=True, hadamard=True, stochastic=True)
 _USUAL: dict[str, Any] = {
     "kind": "swiglu",
     "interleave": None,
@@ -26,6 +27,10 @@ VARIANTS: list[dict[str, Any]] = [
     _USUAL | {"mode": "hidden", "fmt": None, "interleave": 1, "dtype": torch.float16},
     _USUAL | {"mode": "gathered", "fmt": None, "weighted": True},
     _USUAL | {"mode": "gradient", "fmt": _MXFP8, "ragged": True},
+    _USUAL | {"mode": "gradient", "fmt": _NVFP4},
+    _USUAL | {"mode": "hidden", "fmt": NVFP4(rowwise=False, columnwise=True, hadamard=True)},
+    _USUAL | {"mode": "activated", "fmt": NVFP4(swizzle=True), "interleave": 1},
+    _USUAL | {"mode": "gathered", "fmt": _NVFP4, "weighted": False},
 ]
 
 
@@ -34,11 +39,13 @@ def typical(device: torch.device) -> dict[str, Any]:
 
 
 def sample(draw: Draw) -> dict[str, Any]:
-    rng, mode = draw.rng, draw.option("mode", ("gathered", "hidden", "gradient"))
+    rng, mode = draw.rng, draw.option("mode", ("gathered", "activated", "hidden", "gradient"))
     sizes = [rng.choice((0, 1, rng.randrange(150 if draw.small else 900))) for _ in range(3)]
     sizes.insert(rng.randrange(4), rng.randrange(30, 60))
-    width = 8 * rng.randint(2, 20 if draw.small else 200) + draw.flag("ragged", 5)
-    dtype = draw.option("dtype", (torch.bfloat16, torch.float16))
+    fmt = draw.option("fmt", (_STRIPS, _MXFP8, BlockFP8(), _NVFP4, None))
+    unit = 16 if isinstance(fmt, NVFP4) else 8
+    width = unit * rng.randint(2, (160 if draw.small else 1600) // unit) + draw.flag("ragged", 5)
+    dtype = torch.bfloat16 if unit == 16 else draw.option("dtype", (torch.bfloat16, torch.float16))
     given = _operands(draw, mode, sum(sizes) + rng.randrange(9), width, dtype)
     if mode == "gathered" and not draw.flag("weighted"):
         del given["row_weights"]
@@ -46,7 +53,9 @@ def sample(draw: Draw) -> dict[str, Any]:
         given["kind"] = draw.option("kind", list(GATED_KINDS))
         given["interleave"] = draw.option("interleave", (None, 1))
         given["gradient"] = mode == "gradient"
-    if fmt := draw.option("fmt", (_STRIPS, _MXFP8, BlockFP8(), None)):
+    if fmt == _NVFP4:
+        given["rng_state"] = draw.integers(0, 1 << 40, 2).to(draw.device)
+    if fmt is not None:
         given |= {"fmt": fmt, "group_sizes": torch.tensor(sizes, device=draw.device)}
     return given
 
@@ -54,8 +63,10 @@ def sample(draw: Draw) -> dict[str, Any]:
 def miniature(call: RoutedCall) -> RoutedCall:
     run = call.activation.interleave or 8
     draw, sizes = Draw(0, call.device), torch.tensor((131, 0, 20), device=call.device)
-    given = _operands(draw, call.mode, 160, 8 * run * ceil_div(20, run), call.dtype)
+    given = _operands(draw, call.mode, 160, 16 * run * ceil_div(10, run), call.dtype)
     small = call._replace(**given, group_sizes=None if call.encoding is None else sizes)
+    if call.rng_state is not None:
+        small = small._replace(rng_state=torch.tensor([1, 2], device=call.device))
     return small if call.row_weights is not None else small._replace(row_weights=None)
 
 
@@ -64,6 +75,8 @@ def _operands(draw: Draw, mode: str, rows: int, width: int, dtype: torch.dtype) 
     if mode == "gathered":
         given["x"] = draw.normal(50, width).to(dtype)
         given["tokens"] = draw.integers(-1, 51, rows).int()
+    elif mode == "activated":
+        given = {"x": (3 * draw.normal(rows, 2 * width)).to(dtype)}
     else:
         given["x"] = (100 * draw.normal(rows, 2 * width)).clamp(-448, 448).to(torch.float8_e4m3fn)
         given["x_scales"] = draw.uniform(ceil_div(2 * width, SAVED_BLOCK), rows).T / 16

@@ -18,15 +18,16 @@ _BYTES = [name for name in RoutedOutputs._fields if name not in ("values", "dots
 
 
 def routed_differences(call: RoutedCall, first: Result, second: Result) -> list[Difference]:
-    if call.dhidden is None or call.row_weights is None:
+    if call.tokens is not None:
         return exact_differences(call, first, second)
-    plain = call._replace(encoding=None, group_sizes=None)
+    plain = call._replace(encoding=None, group_sizes=None, rng_state=None)
     a, b = ((x.rerun(plain) if call.encoding else x.outputs).values for x in (first, second))
-    x, dhidden = preactivation(call), call.dhidden.float()
-    upstream = call.row_weights[:, None] * dhidden if call.gradient else None
+    x, dhidden, upstream = preactivation(call), call.dhidden, None
+    if call.gradient and call.row_weights is not None and dhidden is not None:
+        upstream = call.row_weights[:, None] * dhidden
     floor = derivative_floor(FusedCall(x, upstream, call.activation), call.dtype)
     found = differences("values", a, b, floor)
-    if not call.gradient:
+    if dhidden is not None and not call.gradient:
         terms = (activations.apply(call.activation, x, None) * dhidden).abs().sum(1, keepdim=True)
         found += differences("dots", first.outputs.dots, second.outputs.dots, 2**-16 * terms)
     for own, values, other in ((first, a, second), (second, b, first)) if call.encoding else ():
@@ -39,4 +40,5 @@ def routed_differences(call: RoutedCall, first: Result, second: Result) -> list[
 
 def _only_quantizing(call: RoutedCall, values: Tensor) -> RoutedCall:
     tokens = torch.arange(call.rows, dtype=torch.int32, device=call.device)
-    return RoutedCall(values, tokens, encoding=call.encoding, group_sizes=call.group_sizes)
+    gathered = RoutedCall(values, tokens, encoding=call.encoding, group_sizes=call.group_sizes)
+    return gathered._replace(rng_state=call.rng_state)

@@ -1,6 +1,6 @@
 """`moe` with a recipe: six grouped GEMMs on quantized operands.
 
-Gathering tokens and the activation are fused with the FP8 quantizers. The backward pass keeps the
+Gathering tokens and the activation are fused with the quantizers. The backward pass keeps the
 tokens as they are, the routing, and the preactivation in FP8, and makes its operands from those.
 """
 
@@ -19,7 +19,7 @@ from dualpath.ops.moe import validate
 from dualpath.ops.moe.api import DIFFERENTIABLE, FORWARD
 from dualpath.ops.moe.arguments import MoeArguments
 from dualpath.ops.moe.combine import moe_combine
-from dualpath.ops.quantize.api import gated_activation, quantize
+from dualpath.ops.quantize.api import as_quantized, gated_activation, quantize
 from dualpath.ops.quantize.arguments import GatedParameters
 from dualpath.ops.quantize_routed.api import quantize_routed
 from dualpath.ops.recipes import operands, table
@@ -73,8 +73,8 @@ def _forward(args: MoeArguments, name: str, needed: Collection[str]) -> Forward:
 
     rows = _make_rows(recipe, fmt, routing, x, tokens=routing.tokens).quantized
     preactivation = up.forward(rows, plain_part(args.up), routing.offsets, args.up_bias, x.dtype)
-    if isinstance(fmt, NVFP4):
-        rows = _quantized(recipe, fmt, routing, gated_activation(preactivation, **gate))
+    if isinstance(fmt, NVFP4):  # It alone needs the groups, for their amaxes.
+        rows = _make_rows(recipe, fmt, routing, preactivation, **gate).quantized
     else:
         rows = gated_activation(preactivation, fmt=fmt, **gate)
     kept = quantize(preactivation, _SAVED) if needed else None
@@ -170,14 +170,15 @@ class _Rows(NamedTuple):
 
 def _make_rows(recipe: Recipe, fmt: Format, routing: _Routing, x: Tensor, **given: Any) -> _Rows:
     """Quantizes the rows that `quantize_routed` makes of `x` and `given`."""
-    if isinstance(fmt, NVFP4):  # No byte can be written before each group's amax is known.
-        plain = quantize_routed(x, **given)
-        assert plain.values is not None
-        return _Rows(_quantized(recipe, fmt, routing, plain.values), plain.dots)
-    parts = quantize_routed(x, fmt=fmt, group_sizes=routing.sizes, **given)._asdict()
-    dots, _ = parts.pop("dots"), parts.pop("values")
-    shape = routing.tokens.shape[0], x.shape[1] if dots is None else x.shape[1] // 2
-    return _Rows(QuantizedTensor(fmt, torch.Size(shape), **parts), dots)
+    # Rows that have to be cast for the recipe are written out first.
+    is_fused = recipe.dtype in (None, given.get("dhidden", x).dtype)
+    grouped = {"fmt": fmt, "group_sizes": routing.sizes} if is_fused else {}
+    outputs = quantize_routed(x, **given, **grouped)
+    if outputs.values is not None:
+        return _Rows(_quantized(recipe, fmt, routing, outputs.values), outputs.dots)
+    columns = x.shape[1] if "tokens" in given or "gradient" in given else x.shape[1] // 2
+    shape = torch.Size((routing.tokens.shape[0], columns))
+    return _Rows(as_quantized(outputs.fused, fmt, shape), outputs.dots)
 
 
 def _quantized(recipe: Recipe, fmt: Format, routing: _Routing, values: Tensor) -> QuantizedTensor:

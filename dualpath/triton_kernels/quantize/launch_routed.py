@@ -1,11 +1,15 @@
 """The launch of the Triton kernel for an expert layer's rows. It imports Triton lazily."""
 
+from typing import Any
+
 from dualpath.formats import MXFP8, encoding_of
 from dualpath.runtime.architectures import HOPPER, Architecture
 from dualpath.runtime.tracing import inlined
+from dualpath.specs.groups import Table
 from dualpath.specs.routed import TILE_COLUMNS, RoutedCall, RoutedOutputs
 from dualpath.triton_kernels.common import runtime
 from dualpath.triton_kernels.quantize.launch import (
+    NVFP4Shape,
     Shape,
     Tiles,
     _as_bytes,
@@ -19,21 +23,45 @@ _TALL, _SHORT = Tiles(128, TILE_COLUMNS, 16), Tiles(32, TILE_COLUMNS, 4)
 
 @inlined
 def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
-    from dualpath.triton_kernels.quantize.routed import quantize_routed
-
-    x, scales, table = call.x, call.x_scales, None
+    table = None
+    if outputs.amax is not None:
+        outputs.amax.zero_()
     if call.encoding is not None and call.group_sizes is not None:
         table = _place_groups(arch, call.encoding, call.rows, call.group_sizes, outputs.group_sizes)
+    if call.tensor_scale:
+        _launch(arch, call, outputs._replace(dots=None), table, finds_amax=True)
+    _launch(arch, call, outputs, table, finds_amax=False)
+
+
+def _launch(
+    arch: Architecture,
+    call: RoutedCall,
+    outputs: RoutedOutputs,
+    table: Table | None,
+    finds_amax: bool,
+) -> None:
+    from dualpath.triton_kernels.quantize.routed import quantize_routed
+
+    x, scales, early = call.x, call.x_scales, table is not None and arch.family is HOPPER
     encoding = call.encoding or encoding_of(MXFP8())  # A call without one doesn't use it.
-    tiles, early = (
-        _TALL if encoding.tall_block else _SHORT,
-        table is not None and arch.family is HOPPER,
-    )
+    tiles = _TALL if encoding.tall_block else _SHORT
     down, across = call.tiles(tiles.rows)
     if down * across == 0:
         return
-    dhidden, pairs = (x, 0) if call.dhidden is None else (call.dhidden, x.shape[1] // 2)
+    dhidden = x if call.dhidden is None else call.dhidden
+    pairs = x.shape[1] // 2 if call.tokens is None else 0
     unit = _unit(call.columns, pairs, x.stride(0), dhidden.stride(0))
+    shared: dict[str, Any] = dict(
+        rows=tiles.rows,
+        columns=tiles.columns,
+        unit=unit,
+        fake=False,
+        row_layout=encoding.scale_layout(False),
+        column_layout=encoding.scale_layout(True),
+        ptx=arch.name.startswith("sm_"),
+        fp8_conversion=arch.converts_fp8,
+        early=early,
+    )
     runtime.launch(
         arch,
         quantize_routed,
@@ -47,6 +75,9 @@ def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
         dots=outputs.dots,
         table=table and table.entries,
         capacity=table.padded_rows if table else 0,
+        amax=outputs.amax,
+        group_count=0 if call.groups is None else call.groups,
+        rng_state=call.rng_state,
         rows=call.rows,
         column_units=call.columns // unit,
         pair_units=pairs // unit,
@@ -54,20 +85,14 @@ def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
         ACTIVATION=call.activation,
         ENCODING=encoding,
         SHAPE=Shape(
-            rows=tiles.rows,
-            columns=tiles.columns,
-            unit=unit,
             run_unit=_unit(unit, call.activation.interleave),
             row_unit=1,
             backward=call.gradient,
             paired=False,
             quantized=call.encoding is not None,
-            fake=False,
-            row_layout=encoding.scale_layout(False),
-            column_layout=encoding.scale_layout(True),
-            ptx=arch.name.startswith("sm_"),
-            fp8_conversion=arch.converts_fp8,
-            early=early,
+            **shared,
         ),
+        NVFP4_SHAPE=NVFP4Shape(whole_columns=True, **shared),
+        FINDS_AMAX=finds_amax,
         **tiles.options(early),
     )

@@ -172,18 +172,47 @@ def find_amax(
         column = first_column + tl.arange(0, SHAPE.columns)[:, None]
         block = first_row // 16 + tl.arange(0, SHAPE.rows // 16)[None, :]
         values = _load_columns(x, column, block)
-        maxima = _amax(values, SHAPE.ptx)
-        if ENCODING.hadamard:
-            # Rounding keeps order, so only the largest value needs it.
-            exact = _amax(_hadamard_fp32(values), SHAPE.ptx)
-            transformed = tl.where(16 * block + 16 <= live, _to_bfloat16(exact), maxima)
-        largest = tl.max(maxima)
-        # Non-negative floats order as their bits do.
-        target = amax.to(tl.pointer_type(tl.int32)) + group
-        tl.atomic_max(target, largest.to(tl.int32, bitcast=True), sem="relaxed")
-        if ENCODING.hadamard:
-            largest = tl.max(transformed)
-        tl.atomic_max(target + group_count, largest.to(tl.int32, bitcast=True), sem="relaxed")
+        merge_amax(values, block, live, amax, group, group_count, ENCODING, SHAPE)
+
+
+@triton.jit
+def merge_amax(
+    values: tl.tuple, block: tl.tensor, live: tl.tensor, amax: tl.tensor, group: tl.tensor,
+    group_count: tl.tensor, ENCODING: tl.constexpr, SHAPE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Raises both of a group's amaxes to those of a tile's columnwise blocks."""
+    maxima = _amax(values, SHAPE.ptx)
+    if ENCODING.hadamard:
+        # Rounding keeps order, so only the largest value needs it.
+        exact = _amax(_hadamard_fp32(values), SHAPE.ptx)
+        transformed = tl.where(16 * block + 16 <= live, _to_bfloat16(exact), maxima)
+    largest = tl.max(maxima)
+    # Non-negative floats order as their bits do.
+    target = amax.to(tl.pointer_type(tl.int32)) + group
+    tl.atomic_max(target, largest.to(tl.int32, bitcast=True), sem="relaxed")
+    if ENCODING.hadamard:
+        largest = tl.max(transformed)
+    tl.atomic_max(target + group_count, largest.to(tl.int32, bitcast=True), sem="relaxed")
+
+
+@triton.jit
+def blocks_of(tile: tl.tensor, COLUMNWISE: tl.constexpr) -> tl.tuple:
+    """The blocks of a tile in registers, as `_load_rows` or `_load_columns` gives them."""
+    ROWS: tl.constexpr = tile.shape[0]
+    COLUMNS: tl.constexpr = tile.shape[1]
+    if COLUMNWISE:
+        blocks = tile.reshape(ROWS // 16, 16, COLUMNS).permute(2, 0, 1)
+    else:
+        blocks = tile.reshape(ROWS, COLUMNS // 16, 16).permute(1, 0, 2)
+    parts = (blocks.reshape(blocks.shape[0], blocks.shape[1], 2, 2, 2, 2),)
+    for bit in tl.static_range(4):
+        low, high = (), ()
+        for i in tl.static_range(1 << bit):
+            even, odd = parts[i].split()
+            low += (even,)
+            high += (odd,)
+        parts = low + high
+    return parts
 
 
 @triton.jit
@@ -321,10 +350,12 @@ def _store_blocks(
 
 
 @triton.jit
-def _quantize_direction(
+def quantize_direction(
     x: Input, tile: Tile, amax: tl.tensor, rng_state: tl.tensor,
     outputs: Outputs, COLUMNWISE: tl.constexpr, ENCODING: tl.constexpr, SHAPE: tl.constexpr,
+    made: tl.tensor = None,
 ) -> None:  # fmt: skip
+    """`made` is the tile's values, if they are not to be loaded from `x`."""
     first_row, first_column = tile.first_row, tile.first_column
     rows, columns, group = x.rows, x.columns, tile.entry.group
     if COLUMNWISE:
@@ -349,12 +380,15 @@ def _quantize_direction(
                 SHAPE,
             )
             return
-    if COLUMNWISE:
-        values, lines, depth = _load_columns(x, line, block), columns, rows
-        if ENCODING.hadamard:
-            values = _hadamard(values, 16 * block + 16 <= rows)
+    if made is not None:
+        values = blocks_of(made, COLUMNWISE)
+    elif COLUMNWISE:
+        values = _load_columns(x, line, block)
     else:
-        values, lines, depth = _load_rows(x, line, block), rows, columns
+        values = _load_rows(x, line, block)
+    lines, depth = columns if COLUMNWISE else rows, rows if COLUMNWISE else columns
+    if COLUMNWISE and ENCODING.hadamard:
+        values = _hadamard(values, 16 * block + 16 <= rows)
     largest, random_words = tl.load(amax + group), ()
     if ENCODING.stochastic:
         stream = 2 * block + (1 if COLUMNWISE else 0)
@@ -379,8 +413,8 @@ def quantize(
     x, tile = _locate(x_data, x_row, x_column, table, rows, column_units, tiles_across, 1, SHAPE)
     if ENCODING.rowwise:
         outputs = Outputs(decoded, decoded) if SHAPE.fake else Outputs(row_data, row_scales)
-        _quantize_direction(x, tile, amax, rng_state, outputs, False, ENCODING, SHAPE)
+        quantize_direction(x, tile, amax, rng_state, outputs, False, ENCODING, SHAPE)
     if ENCODING.columnwise:
         outputs = Outputs(decoded, decoded) if SHAPE.fake else Outputs(column_data, column_scales)
         amax += group_count
-        _quantize_direction(x, tile, amax, rng_state, outputs, True, ENCODING, SHAPE)
+        quantize_direction(x, tile, amax, rng_state, outputs, True, ENCODING, SHAPE)

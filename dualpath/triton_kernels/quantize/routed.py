@@ -6,7 +6,7 @@ import triton.language as tl
 from dualpath.specs import routed as spec
 from dualpath.triton_kernels.common import encoding
 from dualpath.triton_kernels.common.activations import factor, function
-from dualpath.triton_kernels.quantize import groups
+from dualpath.triton_kernels.quantize import groups, nvfp4
 from dualpath.triton_kernels.quantize.fused import Matrix, _first_operand, _load
 from dualpath.triton_kernels.quantize.tile import (
     Grouping,
@@ -55,6 +55,7 @@ def _decoded(
         "pair_units",
         "tiles_across",
         "capacity",
+        "group_count",
     ]
 )
 def quantize_routed(
@@ -65,10 +66,15 @@ def quantize_routed(
     values: tl.tensor, row_data: tl.tensor, row_scales: tl.tensor,
     column_data: tl.tensor, column_scales: tl.tensor, dots: tl.tensor,
     table: tl.tensor, capacity: tl.int32,
+    amax: tl.tensor, group_count: tl.int32, rng_state: tl.tensor,
     rows: tl.int32, column_units: tl.int32, pair_units: tl.int32, tiles_across: tl.int32,
     ACTIVATION: tl.constexpr, ENCODING: tl.constexpr, SHAPE: tl.constexpr,
+    NVFP4_SHAPE: tl.constexpr, FINDS_AMAX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Extents and strides arrive in units, as in `fused_quantize`."""
+    """Extents and strides arrive in units, as in `fused_quantize`.
+
+    NVFP4 takes two launches, of which the first only `FINDS_AMAX`.
+    """
     DTYPE: tl.constexpr = dhidden_data.dtype.element_ty
     BLOCK: tl.constexpr = ENCODING.block
     x = Matrix(x_data, x_row.to(tl.int64) * SHAPE.unit, tl.cast(x_column, tl.int64))
@@ -88,15 +94,18 @@ def quantize_routed(
     )
     block_column = first_column + BLOCK * tl.arange(0, SHAPE.columns // BLOCK)
     position = Position(first_row, column, block_column, rows, columns)
-    row, live_row, live_column = start + in_group, in_group < rows, column < columns
+    row, live_row, live_column = start + in_group, in_group < live_rows, column < columns
     if dots is not None:
         dots += row.to(tl.int64) * tiles_across + part
 
-    if table is not None:  # noqa: SIM102
+    if FINDS_AMAX:
+        if first_row >= live_rows:
+            return
+    elif table is not None and amax is None:  # noqa: SIM102
         if first_row >= live_rows:
             write_zeros(position, outputs, ENCODING, SHAPE)
             if dots is not None:
-                tl.store(dots, 0.0, live_row)
+                tl.store(dots, 0.0, in_group < rows)
             return
 
     live = live_row[:, None] & live_column[None, :]
@@ -109,7 +118,6 @@ def quantize_routed(
             tile *= weight
     else:
         RUN: tl.constexpr = SHAPE.run_unit
-        scales = Matrix(scales_data, scales_row, scales_column)
         dhidden_strides = dhidden_row.to(tl.int64) * SHAPE.unit, tl.cast(dhidden_column, tl.int64)
         dhidden = Matrix(dhidden_data, dhidden_strides[0], dhidden_strides[1])
         run = ACTIVATION.interleave if ACTIVATION.interleave else pair_units * SHAPE.unit
@@ -117,15 +125,45 @@ def quantize_routed(
         pair = column // (2 * run) * run + column % run if SHAPE.backward else column
         pair = tl.max_contiguous(tl.multiple_of(pair, RUN), RUN)
         first = _first_operand(pair, ACTIVATION.interleave)
-        a = _decoded(x, scales, row, first, live_row, live_column, RUN)
-        b = _decoded(x, scales, row, first + run, live_row, live_column, RUN)
-        upstream = _load(dhidden, row, pair, live)
+        if scales_data is None:
+            first = tl.max_contiguous(tl.multiple_of(first, RUN), RUN)
+            second = tl.max_contiguous(tl.multiple_of(first + run, RUN), RUN)
+            a, b = _load(x, row, first, live), _load(x, row, second, live)
+        else:
+            scales = Matrix(scales_data, scales_row, scales_column)
+            a = _decoded(x, scales, row, first, live_row, live_column, RUN)
+            b = _decoded(x, scales, row, first + run, live_row, live_column, RUN)
+            upstream = _load(dhidden, row, pair, live)
         f, df = function(a, ACTIVATION, SHAPE.ptx)
         g, dg = factor(b, ACTIVATION, SHAPE.ptx)
         if SHAPE.backward:
             upstream *= weight
             tile = tl.where((column // run % 2 == 0)[None, :], df * upstream * g, dg * f * upstream)
         else:
-            tl.store(dots, tl.sum(f * g * upstream, 1), live_row)
-            tile = f * g * weight
-    write_tile(tl.where(live, tile, 0.0), position, outputs, DTYPE, ENCODING, SHAPE)
+            tile = f * g
+            if dots is not None:
+                tl.store(dots, tl.sum(tile * upstream, 1), in_group < rows)
+            if row_weights is not None:
+                tile *= weight
+    tile = tl.where(live, tile, 0.0)
+
+    if amax is None:
+        write_tile(tile, position, outputs, DTYPE, ENCODING, SHAPE)
+    elif FINDS_AMAX:
+        blocks = nvfp4.blocks_of(tile.to(DTYPE).to(tl.float32), True)
+        block = first_row // 16 + tl.arange(0, SHAPE.rows // 16)[None, :]
+        nvfp4.merge_amax(blocks, block, rows, amax, entry.group, group_count, ENCODING, SHAPE)
+    else:
+        made = tile.to(DTYPE).to(tl.float32)
+        extent = nvfp4.Input(x_data, x.row_stride, x.column_stride, live_rows, columns)
+        place = nvfp4.Tile(first_row, first_column, entry)
+        if ENCODING.rowwise:
+            by_row = nvfp4.Outputs(row_data, row_scales)
+            nvfp4.quantize_direction(
+                extent, place, amax, rng_state, by_row, False, ENCODING, NVFP4_SHAPE, made
+            )
+        if ENCODING.columnwise:
+            by_column, amax = nvfp4.Outputs(column_data, column_scales), amax + group_count
+            nvfp4.quantize_direction(
+                extent, place, amax, rng_state, by_column, True, ENCODING, NVFP4_SHAPE, made
+            )

@@ -22,7 +22,8 @@ def sample(index, device=DEVICE, **fixed):
 
 
 @pytest.mark.parametrize(
-    "index", [pytest.param(i, id=x, marks=_SLOW * (i > 2)) for i, x in enumerate(_NAMES)]
+    "index",
+    [pytest.param(i, id=x, marks=_SLOW * (i not in (0, 1, 2, 8))) for i, x in enumerate(_NAMES)],
 )
 def test_rows_and_bytes(path, index):
     if path == "cute" and samples.VARIANTS[index]["ragged"]:
@@ -40,7 +41,8 @@ def test_padding_stays_zero_whatever_the_activation_makes_of_zero(kernel_path, k
 
 def test_no_rows(path):
     given = sample(0) | {"tokens": torch.zeros(0, dtype=torch.int32, device=DEVICE)}
-    assert not any(x.view(torch.uint8).any() for x in quantize_routed(**given)[3:6:2])
+    outputs = quantize_routed(**given)
+    assert not outputs.columnwise_data.view(torch.uint8).any() and not outputs.group_sizes.any()
 
 
 def test_opcheck():
@@ -52,7 +54,7 @@ def test_bad_input_is_named():
     for change, message in [
         ({"group_sizes": None}, "both or neither"),
         ({"fmt": BlockFP8((128, 128))}, "fmt is"),
-        ({"fmt": dualpath.NVFP4()}, "fmt is"),
+        ({"fmt": dualpath.MXFP4()}, "fmt is"),
         ({"row_weights": given["row_weights"][1:]}, "row_weights has shape"),
         ({"dhidden": given["dhidden"][:, 1:]}, "dhidden has shape"),
         ({"x_scales": None}, "x_scales is"),
@@ -66,10 +68,13 @@ def test_bad_input_is_named():
     "index",
     [
         pytest.param(i, id=x, marks=[pytest.mark.matrix] * (i != 1))
-        for i, x in enumerate(_NAMES[:6])
+        for i, x in enumerate(_NAMES)
+        if not samples.VARIANTS[i]["ragged"]
     ],
 )
-def test_the_hopper_kernel_has_no_spills(index):
+def test_the_hopper_kernels_spills(index):
     call = dispatch.prepare(OP, **sample(index, torch.device("cpu")))
     build = launch_routed.build(architectures.named("sm_90"), call)
-    assert not offline.cute_kernel(build, sass=False).spilled
+    # NVFP4's gradient parks two registers while it makes its rows.
+    allowed = 8 if call.tensor_scale and call.gradient else 0
+    assert offline.cute_kernel(build, sass=False).spilled <= allowed
