@@ -91,9 +91,18 @@ def made_up_quantized_gradient(
         _quantized(_grouped_rows(sizes, columns, *made)[1][:rows], each, sizes if grouped else None)
         for columns, each in ((height, call.storage.activations), (width, call.storage.weights))
     )
-    return QuantizedGradientCall(
-        *(left.data, right.data, left.scales, right.scales, call.storage, call.dtype),
-        *(rows, height, width, left.amax, right.amax, left.sizes, right.sizes),
+    return call._replace(
+        left=left.data,
+        right=right.data,
+        left_scales=left.scales,
+        right_scales=right.scales,
+        rows=rows,
+        height=height,
+        width=width,
+        left_amax=left.amax,
+        right_amax=right.amax,
+        group_sizes=left.sizes,
+        right_sizes=right.sizes,
     )
 
 

@@ -19,7 +19,7 @@ _FORMATS = (
     *(None, None, MXFP8(), MXFP8(torch.float8_e5m2, swizzle=True)),
     *(NVFP4(), NVFP4(swizzle=True), BlockFP8((128, 128)), BlockFP8(), MXFP4()),
 )
-_GRADIENT_FORMATS = (
+_GRADIENT_FORMATS: tuple[Format, ...] = (
     *(BlockFP8(), BlockFP8(dtype=torch.float8_e5m2), MXFP8(), MXFP8(swizzle=True)),
     *(NVFP4(), NVFP4(columnwise=True, swizzle=True, hadamard=True)),
 )

@@ -225,9 +225,13 @@ def test_gradients_over_many_tiles(kernel_path):
     check_gradients(Problem.of([700, 0, 31, 1, 90] * 8, 1096, 2440))
 
 
-@pytest.mark.parametrize("fmt", [MXFP8(), NVFP4()], ids=str)
+@pytest.mark.parametrize("fmt", [MXFP8(), NVFP4(), MXFP4(), SQUARES], ids=str)
 def test_gradient_through_quantized_weights(path, fmt):
-    check_gradients(Problem.of([9, 0, 20], 96, 24, fmt))
+    check_gradients(Problem.of([9, 0, 20], 96, 24, fmt, a_fmt="plain" if fmt == SQUARES else None))
+
+
+def test_gradient_through_weights_with_two_amaxes_each(path):
+    check_gradients(Problem.of([9, 0, 20], 96, 24, NVFP4()).with_amax_runs(2))
 
 
 def test_weight_gradient_sees_no_other_group(path):

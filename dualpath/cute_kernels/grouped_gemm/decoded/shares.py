@@ -119,5 +119,5 @@ class InPlaceShare(Share):
 
 def _transposed(rows: list[Int32]) -> list[Int32]:
     """Transposes four words of four bytes."""
-    upper, lower = ([ptx.prmt(*rows[i : i + 2], x) for x in (0x5140, 0x7362)] for i in (0, 2))
+    upper, lower = ([ptx.prmt(rows[i], rows[i + 1], x) for x in (0x5140, 0x7362)] for i in (0, 2))
     return [ptx.prmt(a, b, x) for a, b in zip(upper, lower, strict=True) for x in (0x5410, 0x7632)]
