@@ -46,7 +46,8 @@ class PaddedScheduler(TileScheduler):
     def locate(self, cursor: Any, index: Int32) -> Any:
         tile, tiles = super().locate(cursor[0], index)
         place, groups = Groups(self.args, True, 1).seek(cursor[1], tile.group)
-        return PaddedTile(*tile, place.padded_first + tile.row - place.first), (tiles, groups)
+        padded_row = place.padded_first + tile.row - place.first
+        return PaddedTile._make((*tile, padded_row)), (tiles, groups)
 
 
 def tile_type(tiling: Tiling) -> Any:
