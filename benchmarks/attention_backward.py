@@ -1,4 +1,7 @@
-"""Times attention's backward pass on both paths, beside the peers and the floor. Needs a GPU."""
+"""Times attention's backward pass on both paths, beside the peers and the floor. Needs a GPU.
+
+Under DUALPATH_ARCH=sm_120 it times the warp-MMA kernel, and torch's FlashAttention-2 is the peer.
+"""
 
 import argparse
 import contextlib
@@ -16,6 +19,7 @@ from benchmarks import attention as forward
 from benchmarks import attention_cases as cases
 from benchmarks import timing
 from benchmarks.attention_peers import PEERS, Arguments, import_peers
+from dualpath.runtime import settings
 
 HEADLINE = ("long-causal", "finetune", "encoder")
 _DETERMINISTIC = "cute, deterministic"
@@ -30,10 +34,17 @@ def trainable(spec: dict[str, Any]) -> tuple[cases.Case, Arguments, Tensor]:
     return case, given | {"out": None}, dout
 
 
+def fitting_peers() -> tuple[dict[str, Any], dict[str, str]]:
+    """When another GPU is played, only torch's kernel is one that the part could run."""
+    return ({"torch": torch}, {}) if settings.architecture() else import_peers()
+
+
 def forwards(given: Arguments, peers: dict[str, Any]) -> dict[str, timing.Function]:
     ordered = functools.partial(forward.on_path, "cute", given | {"deterministic": True})
-    auto = functools.partial(forward.on_path, "auto", given)
-    return forward.bound(given, peers) | {_DETERMINISTIC: ordered, "auto": auto}
+    functions = forward.bound(given, peers) | {_DETERMINISTIC: ordered}
+    if settings.architecture():  # Triton still compiles to wgmma, so that choice would say nothing.
+        return functions
+    return functions | {"auto": functools.partial(forward.on_path, "auto", given)}
 
 
 def backward_of(function: timing.Function, given: Arguments, dout: Tensor) -> timing.Function:
@@ -101,7 +112,7 @@ def tenfold_memory(name: str) -> dict[str, int]:
 
 def _first_calls(name: str) -> None:
     _, given, dout = trainable(cases.WORKLOADS[name])
-    for function in forwards(given, import_peers()[0]).values():
+    for function in forwards(given, fitting_peers()[0]).values():
         with contextlib.suppress(Exception):  # It is reported when it fails again.
             backward_of(function, given, dout)()
 
@@ -124,7 +135,7 @@ def main() -> None:
     options = timing.parse_arguments(parser)
     names = options.case or list(cases.WORKLOADS)
     timing.fill_caches(_first_calls, names)
-    peers, skipped = import_peers()
+    peers, skipped = fitting_peers()
     ceilings = timing.ceilings()
     report = timing.environment() | {"ceilings": ceilings, "skipped": skipped}
     results, tenfold = report["cases"], report["tenfold_peak_bytes"] = {}, {}
@@ -133,7 +144,8 @@ def main() -> None:
         skipped |= {f"{who} on {name}": why for who, why in results[name].pop("skipped").items()}
         if name in HEADLINE:
             tenfold[name] = tenfold_memory(name)
-        report["speedups"] = forward.speedups({case: results[case] for case in tenfold})
+        counted = results if settings.architecture() else tenfold
+        report["speedups"] = forward.speedups({case: results[case] for case in counted})
         timing.save(report, options.json)  # A peer's crash then loses nothing.
     show_memory(report, Console())
     forward.show(report, Console())

@@ -10,10 +10,11 @@ from filelock import FileLock
 
 import dualpath
 from dualpath import dispatch
-from dualpath.cute_kernels.jit.support import FAMILIES, WARP_MMA_FAMILIES
+from dualpath.cute_kernels.jit.support import WARP_MMA_FAMILIES
 from dualpath.runtime import architectures, registry
 from dualpath.verify import first_use
 from tests.support import ALLOCATORS, DEVICE, HAS_GPU, forget_plans, replace_kernels
+from tests.support.paths import forced
 from tests.support.ranks import Ranks
 
 hypothesis.settings.register_profile(
@@ -68,11 +69,6 @@ def pytest_runtest_setup(item):
 # What the docs say that the CuTe path lacks off Hopper, as (ops, GPUs, the reason of that
 # GPU's kernel or None if it has none). Any other refusal is a failure.
 _KNOWN_LIMITS = [
-    (
-        r"(varlen_)?attention_backward|latent_attention",
-        r"(?!90)\d+",
-        None,
-    ),
     (r"grouped_gemm|quantized_weight_gradient", r"10\d", r"it takes no .*"),
     (r"grouped_gemm|quantized_weight_gradient", r"10\d", r".* aren't swizzled; .*|b's stacked .*"),
     (
@@ -166,21 +162,14 @@ def ranks(tmp_path_factory):
         started.stop()
 
 
-def _forced(name):
-    if name == "cute" and architectures.of(DEVICE).family not in FAMILIES:
-        pytest.skip("the CuTe kernels need an NVIDIA GPU, from sm_80 to sm_12x")
-    with dualpath.force(name):
-        yield name
-
-
 @pytest.fixture(params=["cute", "triton", "reference"])
 def path(request, allocations):
-    yield from _forced(request.param)
+    yield from forced(request)
 
 
 @pytest.fixture(params=["cute", "triton"])
 def kernel_path(request):
-    yield from _forced(request.param)
+    yield from forced(request)
 
 
 @pytest.fixture

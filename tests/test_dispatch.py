@@ -180,7 +180,7 @@ def test_explain_accounts_for_every_kernel(pretend):
     assert rejected == dict.fromkeys(
         (CUTE, "reference_attention"), ("can run, but triton is forced",)
     )
-    with pytest.raises(ValueError, match="op is 'gemm'; it must be one of varlen_attention"):
+    with pytest.raises(ValueError, match=r"op is 'gemm'; it must be one of .*varlen_attention"):
         dualpath.explain("gemm")
 
 
@@ -308,7 +308,7 @@ def test_auto_takes_triton_where_it_is_faster(monkeypatch, pretend, heads, left,
     op.function(**given)
     with dualpath.force("cute"):
         op.function(**given)
-    kernels[1] = dataclasses.replace(kernels[1], unavailable=lambda: "no triton")
+    kernels[-2] = dataclasses.replace(kernels[-2], unavailable=lambda: "no triton")
     replace_kernels(monkeypatch, op, kernels)
     op.function(**given)
     assert paths == [path, "cute", "cute"]
@@ -317,7 +317,7 @@ def test_auto_takes_triton_where_it_is_faster(monkeypatch, pretend, heads, left,
 @pytest.mark.parametrize(
     ("op", "gpu", "reason", "is_known"),
     [
-        ("attention_backward", 120, None, True),
+        ("attention_backward", 120, None, False),
         ("attention_backward", 90, None, False),
         ("attention", 120, None, False),
         ("attention", 120, "head size is 512; the most is 256", True),

@@ -70,6 +70,11 @@ class Architecture:
         return self.capability >= 90
 
     @property
+    def adds_vectors(self) -> bool:
+        """Whether one `red` adds up to four floats to global memory."""
+        return self.capability >= 90
+
+    @property
     def has_tma(self) -> bool:
         return self.capability >= 90
 

@@ -70,7 +70,7 @@ def test_it_covers_gradients_every_size_and_several_gpus(script, stored, capsys)
     assert re.search(r"sm_90\W+cute_attention_backward_sm90\W+1", output)
     # There are three tile heights, for the GEMM and for the gradient of its input.
     assert re.search(r"sm_90\W+cute_grouped_gemm_sm90\W+6", output)
-    assert "varlen_attention_backward on sm_120 has no CuTe kernel" in output
+    assert re.search(r"sm_120\W+cute_attention_backward_sm80\W+1", output)
 
 
 @pytest.mark.parametrize("queries", [1, 40])

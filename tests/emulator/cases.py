@@ -13,7 +13,6 @@ import torch
 
 import dualpath
 from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
-from dualpath.ops.attention.backward import varlen_attention_backward
 from dualpath.ops.grouped_gemm.api import grouped_gemm_weight_gradient
 from dualpath.ops.merge.api import merge_attention_backward
 from dualpath.runtime import registry
@@ -124,13 +123,26 @@ def many_sequences():
 
 def attention_backward(dims, heads=(2, 1), deterministic=False, short=False):
     lengths = ([3, *[0] * 6], [5] * 7) if short else ([150, 0, 9, 70], [140, 5, 30, 270])
-    batch = Batch.of(*lengths, heads=heads, dims=dims)
-    with dualpath.force("reference"):
-        out, lse = batch.run(causal=True)
-    dout, dlse = upstream = batch.upstream(with_lse=True)
-    options = batch.prefixes | {"causal": True, "deterministic": deterministic, "dlse": dlse}
-    gradients = varlen_attention_backward(dout, *batch.qkv, out, lse, **options)
-    batch.verify_gradients(gradients[:3], upstream, causal=True)
+    Batch.of(*lengths, heads=heads, dims=dims).check_backward(deterministic, causal=True)
+
+
+def attention_backward_options(dims, heads):
+    """Each query sees a range of its own within a window, and some rows are in no sequence."""
+    queries, keys = [240 // heads[0], 0, 9], [150, 5, 30]
+    batch = Batch.of(
+        queries, keys, heads=heads, dims=dims, dtype=FP16, rows=(sum(queries) + 3, 190)
+    )
+    starts = torch.randint(-20, 140, (len(batch.q), 1), dtype=torch.int32)
+    batch.check_backward(
+        deterministic=True,
+        window=(120, 30),
+        softcap=2.0,
+        sinks=torch.randn(heads[0]),
+        key_ranges=torch.cat([starts, starts + 70], 1),
+        alibi_slopes=torch.rand(len(keys), heads[0]) / 8,
+        dropout=0.3,
+        rng_state=torch.tensor([5, -7]),
+    )
 
 
 def merge(parts=3, size=64, dtype=BF16):
@@ -259,9 +271,9 @@ CASES = {
     **_on([90], "decode of equal queries", equal_queries, 2),
     **_on([90], "many decodes", many_decodes, multiprocessors=3),
     **_on([90], "many sequences", many_sequences, multiprocessors=4),
-    **_on([90], "attention backward 64", attention_backward, (64, 64)),
+    **_on((90, 120), "attention backward 64", attention_backward, (64, 64)),
     **_on(
-        [90],
+        (90, 120),
         "attention backward 64 short",
         attention_backward,
         (64, 64),
@@ -269,7 +281,14 @@ CASES = {
         multiprocessors=1,
     ),
     **_on([90], "attention backward 128", attention_backward, (128, 128), deterministic=True),
-    **_on([90], "attention backward 256", attention_backward, (256, 256), heads=(1, 1)),
+    **_on((90, 120), "attention backward 256", attention_backward, (256, 256), heads=(1, 1)),
+    **_on([120], "attention backward 128", attention_backward, (128, 128), heads=(4, 2)),
+    **_on([80], "attention backward 128", attention_backward, (128, 128), (3, 1), True),
+    **_on([100], "attention backward 192", attention_backward, (192, 128), heads=(1, 1)),
+    **_on((90, 120), "attention backward 512", attention_backward, (512, 512), heads=(1, 1)),
+    **_on([120], "attention backward options 72", attention_backward_options, (72, 40), (6, 1)),
+    **_on([120], "attention backward options 200", attention_backward_options, (200, 256), (16, 1)),
+    **_on([80], "attention backward options 320", attention_backward_options, (320, 264), (2, 2)),
     **_on((80, 90, 100, 103, 120), "merge", merge),
     **_on((80, 100, 120), "merge narrow", merge, 2, 21, FP16),
     **_on((80, 100, 120), "merge groups", merge, 9, 72),
@@ -385,12 +404,12 @@ CASES = {
     **_on((80, 90), "combine", check_sample, "moe_combine", 0),
     **_on((100, 120), "combine unweighted", check_sample, "moe_combine", 1),
     **_on((90, 100, 120), "sequences", quantize_sequences),
-    **_on([90], "latent", latent.check_mixed, 16, 64, multiprocessors=3),
-    **_on([90], "latent stream", latent_stream, multiprocessors=3),
-    **_on([90], "latent equal queries", latent_equal_queries, multiprocessors=3),
-    **_on([90], "latent teams", latent.check_mixed, 100, 0, multiprocessors=6),
-    **_on([90], "latent small pages", latent.check_mixed, 5, 48, multiprocessors=8),
-    **_on([90], "latent gathered", latent.check_mixed, 24, 1, FP16, multiprocessors=2),
+    **_on((80, 90, 100, 120), "latent", latent.check_mixed, 16, 64, multiprocessors=3),
+    **_on((90, 120), "latent stream", latent_stream, multiprocessors=3),
+    **_on((90, 120), "latent equal queries", latent_equal_queries, multiprocessors=3),
+    **_on((80, 90), "latent teams", latent.check_mixed, 100, 0, multiprocessors=6),
+    **_on((90, 120), "latent small pages", latent.check_mixed, 5, 48, multiprocessors=8),
+    **_on((90, 120), "latent gathered", latent.check_mixed, 24, 1, FP16, multiprocessors=2),
     **_on((80, 90, 100, 120), "append", append),
     **_on((80, 100, 120), "append fp8", rotary.check_slots, E4M3, interleaved=True),
     **_on((100, 120), "rotary", rotary.check_rotary, torch.float32, FP16, 72, 48, True),

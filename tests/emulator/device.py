@@ -19,12 +19,14 @@ class Device:
         executed: For each kernel, how often a warp has executed each statement, by its index.
     """
 
-    def __init__(self, arch, schedule="late", seed=0, strict=True, edit=None):
+    def __init__(self, arch, schedule="late", seed=0, strict=True, edit=None, ordered_sums=False):
         """Unless `strict`, it allows what working kernels do against the letter of the ISA.
 
-        If given, `edit(kernel)` returns the kernel to run in place of each one.
+        If given, `edit(kernel)` returns the kernel to run in place of each one. With
+        `ordered_sums`, two `red`s of floats to one word race unless they are ordered.
         """
         self.arch, self.strict, self._edit = arch, strict, edit
+        self.ordered_sums = ordered_sums
         self.schedule = Schedule(schedule, seed)
         self.memory = GlobalMemory()
         self.launches, self.counts, self.forms = [], collections.Counter(), set()

@@ -36,6 +36,7 @@ class Grid:
         """At its start it knows of `earlier_launches`, which is a clock's entry."""
         self.device, self.launch, self.kernel = device, launch, launch.kernel
         self.time, self.schedule, self.strict = device.time, device.schedule, device.strict
+        self.ordered_sums = device.ordered_sums
         self.forms = device.forms
         self.shared_end = self.kernel.sizes["shared"] + launch.shared_bytes
         self.parameters = self._parameters()

@@ -1,14 +1,20 @@
-"""The latent attention kernels build for Hopper on a machine with no GPU."""
+"""The latent attention kernels build on a machine with no GPU."""
 
 import re
 
 import pytest
 import torch
 
-from dualpath.cute_kernels.attention.latent_attention import launch
-from dualpath.cute_kernels.attention.latent_attention.config import BOX_ROWS, GATHERED, LatentConfig
+from dualpath.cute_kernels.attention.latent_attention.sm80 import launch as launch_sm80
+from dualpath.cute_kernels.attention.latent_attention.sm90 import launch
+from dualpath.cute_kernels.attention.latent_attention.sm90.config import (
+    BOX_ROWS,
+    GATHERED,
+    LatentConfig,
+)
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.target import SM90
+from dualpath.runtime import architectures
 from tests.support import offline
 
 pytestmark = [pytest.mark.offline, pytest.mark.matrix]
@@ -22,3 +28,10 @@ def test_it_has_no_spills_and_its_wgmmas_run_back_to_back(box_rows):
     assert ("UTMALDG" in code) == (box_rows != GATHERED)
     # ptxas may wait after every wgmma. The GEMMs are QK for each stage, and each half of PV.
     assert len(re.findall(r"HGMMA.*gsb0", code)) == 4
+
+
+@pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "sm_120"])
+def test_the_warp_mma_kernel_has_no_spills_in_its_main_loop(gpu):
+    build = Build(launch_sm80.MODULE, torch.bfloat16, architectures.named(gpu))
+    (loop,) = offline.mma_loops(offline.cute_kernel(build).code)
+    assert not loop["LDL"] + loop["STL"]

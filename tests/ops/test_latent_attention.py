@@ -9,8 +9,20 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dualpath
 from dualpath.integrations import flash_mla
-from tests.support import DEVICE, HAS_GPU, assert_same, capture, ints, on_gpu, opcheck, prefix
+from tests.support import (
+    DEVICE,
+    HAS_GPU,
+    assert_same,
+    capture,
+    ints,
+    on_gpu,
+    opcheck,
+    paths,
+    prefix,
+)
 from tests.support.latent import SIZES, Problem, check_mixed
+
+path, kernel_path = paths.path, paths.kernel_path
 
 # Only the CuTe kernel needs the usual sizes, and they would take the interpreter longer.
 ANY = SIZES if HAS_GPU else (24, 8)

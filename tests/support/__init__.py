@@ -166,6 +166,17 @@ class Batch:
         self.verify_gradients(gradients, upstream, **options)
         return gradients
 
+    def check_backward(self, deterministic=False, **options):
+        """Runs the backward op alone, on the reference's forward results."""
+        with dualpath.force("reference"):
+            results = self.run(**options)
+        dout, dlse = upstream = self.upstream(with_lse=True)
+        given = self.prefixes | options | {"deterministic": deterministic, "dlse": dlse}
+        gradients = dualpath.varlen_attention_backward(dout, *self.qkv, *results, **given)
+        gradients = [x for x in gradients if x is not None]
+        self.verify_gradients(gradients, upstream, **options)
+        return gradients
+
     def check(self, lengths=None, **options):
         result = self.run(lengths, **options)
         self.verify(result, **options)

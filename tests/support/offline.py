@@ -1,5 +1,6 @@
 """Compiles kernels for a GPU that isn't here, and reads what they use."""
 
+import collections
 import contextlib
 import re
 import subprocess
@@ -45,6 +46,18 @@ def cute_kernel(build, sass=True):
     shared = [size for function in host.split("llvm.func ") for size in _shared_bytes(function)]
     assert len(shared) == len(registers)
     return Compiled(code, registers, max(stack), shared)
+
+
+def mma_loops(sass):
+    """Counts the opcodes of each loop that has `mma.sync` and stores no result, outermost only."""
+    labels, loops = {x[1]: x.start() for x in re.finditer(r"^(\.L_x_\d+):", sass, re.M)}, {}
+    for branch in re.finditer(r"BRA.*\((\.L_x_\d+)\)", sass):
+        start = labels[branch[1]]
+        body = sass[start : branch.start()]
+        opcodes = collections.Counter(re.findall(r"\*/ +(?:@\S+ )?([A-Z0-9]+)", body))
+        if opcodes["HMMA"] and not opcodes["STG"]:
+            loops = {first: x for first, x in loops.items() if first < start} | {start: opcodes}
+    return list(loops.values())
 
 
 def _shared_bytes(host_function):

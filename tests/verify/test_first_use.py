@@ -196,8 +196,8 @@ _CHECKED = [family for family, (name, _) in CALLS.items() if registry.find(name)
 
 
 def _gpu_for(op, usual):
-    """Only Hopper has a CuTe kernel for latent attention and for every expert layer."""
-    return architectures.named("sm_90" if op.startswith(("latent", "moe")) else usual)
+    """Only Hopper has a CuTe kernel for every expert layer."""
+    return architectures.named("sm_90" if op.startswith("moe") else usual)
 
 
 @pytest.mark.parametrize("family", _CHECKED)

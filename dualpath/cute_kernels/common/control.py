@@ -3,6 +3,8 @@
 import cutlass
 from cutlass import Boolean, cute
 
+from dualpath.cute_kernels.common import ptx
+
 
 @cute.jit
 def either(condition: Boolean, first: cutlass.Constexpr, second: cutlass.Constexpr) -> None:
@@ -24,4 +26,16 @@ def rarely(condition: Boolean, action: cutlass.Constexpr) -> None:
     if cute.arch.vote_any_sync(condition):
         # Without this, ptxas replaces the branch with predicated instructions, which all issue.
         cute.arch.sync_warp()
+        action()
+
+
+@cute.jit
+def branch(condition: Boolean, action: cutlass.Constexpr) -> None:
+    """As `rarely`, for a condition that is the same in the whole warp.
+
+    ptxas predicates hundreds of instructions on such a condition, unless they include a loop.
+    """
+    if condition:
+        for _ in cutlass.range(ptx.lane_idx_volatile() >> 5, unroll=1):
+            cute.arch.sync_warp()
         action()

@@ -11,6 +11,7 @@ from cutlass import Float32, Int32, cute
 from cutlass._mlir.dialects import llvm
 
 from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.dtypes import element_type
 
 MMA_ROWS = 16
 _OPERANDS = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
@@ -69,6 +70,35 @@ def _issue(instruction: str, operands: Sequence[Int32 | Float32]) -> list[Float3
         has_side_effects=True,
     )
     return [Float32(llvm.extractvalue(real, results, [i])) for i in range(4)]
+
+
+def accumulate_pair(
+    acc: cute.Tensor, n_tile: int, a: Sequence[Int32], b: Sequence[Int32], dtype: torch.dtype
+) -> None:
+    """Adds to two neighbouring N tiles of a fragment. `b` has both of their operands."""
+    for half in range(2):
+        elements = range(4 * (n_tile + half), 4 * (n_tile + half + 1))
+        sums = mma_sync(a, b[2 * half : 2 * half + 2], [acc[i] for i in elements], dtype, dtype)
+        for i, value in zip(elements, sums, strict=True):
+            acc[i] = value
+
+
+def zeros(size: int) -> cute.Tensor:
+    fragment = cute.make_rmem_tensor(size, Float32)
+    clear(fragment)
+    return fragment
+
+
+def add(acc: cute.Tensor, term: cute.Tensor) -> None:
+    for i in range(cute.size(acc)):
+        acc[i] += term[i]
+
+
+def as_operands(acc: cute.Tensor, dtype: torch.dtype) -> list[list[Int32]]:
+    """Rounds a fragment to 16-bit A operands, one for every 16 of its columns."""
+    pairs = range(0, cute.size(acc), 2)
+    words = [ptx.pack_pair(acc[i], acc[i + 1], element_type(dtype)) for i in pairs]
+    return [words[i : i + 4] for i in range(0, len(words), 4)]
 
 
 def row_elements(acc: cute.Tensor, row: int) -> list[int]:

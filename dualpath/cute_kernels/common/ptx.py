@@ -133,6 +133,11 @@ def lane_idx_volatile() -> Int32:
     return asm(Int32, "mov.u32 $0, %laneid;", volatile=True)
 
 
+def thread_idx_volatile() -> Int32:
+    """As `lane_idx_volatile`, for the index within the block."""
+    return asm(Int32, "mov.u32 $0, %tid.x;", volatile=True)
+
+
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     """Chooses without a branch. The result has the type of `if_true`."""
     kind = type(if_true)
@@ -257,6 +262,19 @@ def atom_inc(address: Int64, last: Int32) -> Int32:
 
 def red_max(address: Int64, value: Int32) -> None:
     asm_with_effect("red.relaxed.gpu.global.max.s32 [$0], $1;", address, value)
+
+
+def red_add_if(condition: Any, address: Int64, values: Sequence[Float32]) -> None:
+    """Adds one float to global memory or, where the GPU `adds_vectors`, two or four."""
+    vector = f".v{len(values)}" * (len(values) > 1)
+    add = f"red.relaxed.gpu.global.add{vector}.f32 [$1], {operand_list(2, len(values))};"
+    asm_with_effect(_predicated(0, add), Int32(condition), address, *values)
+
+
+def red_release_if(condition: Boolean, address: Int64) -> None:
+    """Increments a counter, after the accesses that a barrier has ordered before this thread."""
+    add = "red.release.gpu.global.add.s32 [$1], 1;"
+    asm_with_effect(_predicated(0, add), Int32(condition), address)
 
 
 def load_shared(address: Int32, size: int) -> list[Int32]:

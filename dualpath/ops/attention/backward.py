@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from dualpath.cute_kernels.attention.sm80.backward import launch as sm80
 from dualpath.cute_kernels.attention.sm90.backward import launch as sm90
 from dualpath.ops import kernels
 from dualpath.ops.attention import flops, samples, tolerance, validate, values
+from dualpath.ops.attention.workloads import BACKWARD_WORKLOADS
 from dualpath.reference import attention_backward as reference
 from dualpath.runtime import frontend, library, tracing
 from dualpath.runtime.autograd import no_second_derivative
@@ -82,6 +84,9 @@ def _allocate(call: BackwardCall) -> Gradients:
 
 _KERNELS = (
     kernels.cute("attention_backward_sm90", sm90, kernels.ON_HOPPER),
+    kernels.cute(
+        "attention_backward_sm80", sm80, kernels.ON_THE_EMULATOR, workloads=BACKWARD_WORKLOADS
+    ),
     kernels.triton("attention_backward", triton.run),
     kernels.reference("attention_backward", reference.run),
 )

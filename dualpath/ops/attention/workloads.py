@@ -1,12 +1,19 @@
 """The calls on which an attention kernel that has only been emulated is tried and timed."""
 
+import functools
 import itertools
+from collections.abc import Callable
+
+import torch
 
 from dualpath.ops.attention.miniature import kv_heads_for, made_up, miniature
+from dualpath.runtime import registry
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.registry import Workloads
 from dualpath.specs.attention import AttentionCall, total_rows
+from dualpath.specs.attention_backward import BackwardCall
 from dualpath.specs.buffers import ceil_div
+from dualpath.verify import judge
 
 # Each is a sequence's query rows for one KV head, and its keys. They end on and off tiles' edges.
 _RAGGED = ((300, 300), (1, 700), (0, 40), (130, 129), (17, 1), (3, 0), (520, 600), (64, 256))
@@ -15,6 +22,7 @@ _PREFILL_KEYS = 4096
 _PREFILL_ROWS_PER_SM = 1024
 _DECODE_KEYS = (4096, 1024, 8192, 2048)  # For head sizes up to 128. Larger heads get fewer.
 _DECODE_QUERIES = 8  # A call with no more queries to a sequence counts as a decode.
+_NARROW_KEYS = 512  # A backward call whose queries see fewer keys than this counts as a window.
 
 
 def _edge_cases(call: AttentionCall, arch: Architecture) -> AttentionCall:
@@ -75,4 +83,48 @@ WORKLOADS = Workloads(
     timed=("prefill", "decode"),
     conform=_conform,
     closest=_closest,
+)
+
+
+def _partial_tiles(call: AttentionCall, arch: Architecture) -> AttentionCall:
+    return made_up(call, (150, 1, 5, 0), (170, 300, 0, 9), call.device)._replace(window=(140, None))
+
+
+def _narrow_window(call: AttentionCall, arch: Architecture) -> AttentionCall:
+    return _prefill(call, arch)._replace(window=(_NARROW_KEYS // 2 - 1, None))
+
+
+def _backward_of(
+    make: Callable[[AttentionCall, Architecture], AttentionCall],
+    call: BackwardCall,
+    arch: Architecture,
+) -> BackwardCall:
+    """The forward results are not from a CuTe kernel, which may be untried itself."""
+    forward, generator = make(call.forward, arch), torch.Generator(call.device).manual_seed(0)
+    out, lse, _ = judge.opinion(registry.find("varlen_attention"), arch, forward).outputs
+    dout, dlse = (torch.empty_like(x).normal_(generator=generator) for x in (out, lse))
+    return BackwardCall(dout, out, lse, forward, dlse)
+
+
+def _conform_backward(made: BackwardCall, call: BackwardCall) -> BackwardCall:
+    return made._replace(forward=made.forward._replace(deterministic=call.forward.deterministic))
+
+
+def _closest_backward(call: BackwardCall) -> str:
+    forward = call.forward
+    short = not forward.deterministic and total_rows(forward.k) < _NARROW_KEYS * forward.batch
+    return "narrow-window" if short or forward.left + forward.right < _NARROW_KEYS else "prefill"
+
+
+BACKWARD_WORKLOADS = Workloads(
+    makers={
+        "edge-case": functools.partial(_backward_of, _partial_tiles),
+        "empty": functools.partial(_backward_of, _empty),
+        "multi-wave": functools.partial(_backward_of, _waves),
+        "prefill": functools.partial(_backward_of, _prefill),
+        "narrow-window": functools.partial(_backward_of, _narrow_window),
+    },
+    timed=("prefill", "narrow-window"),
+    conform=_conform_backward,
+    closest=_closest_backward,
 )

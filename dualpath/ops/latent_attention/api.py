@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from dualpath.cute_kernels.attention.latent_attention import launch as cute
+from dualpath.cute_kernels.attention.latent_attention.sm80 import launch as sm80
+from dualpath.cute_kernels.attention.latent_attention.sm90 import launch as sm90
 from dualpath.ops import kernels
 from dualpath.ops.attention import flops, tolerance, values
 from dualpath.ops.latent_attention import samples, validate
+from dualpath.ops.latent_attention.workloads import WORKLOADS
 from dualpath.reference import latent_attention as reference
 from dualpath.runtime import frontend, library
 from dualpath.runtime.records import keywords_of
@@ -103,7 +105,10 @@ OP = library.register(
         validate=validate.check,
         allocate=_allocate,
         kernels=(
-            kernels.cute("latent_attention_sm90", cute, kernels.ON_HOPPER),
+            kernels.cute("latent_attention_sm90", sm90, kernels.ON_HOPPER),
+            kernels.cute(
+                "latent_attention_sm80", sm80, kernels.ON_THE_EMULATOR, workloads=WORKLOADS
+            ),
             kernels.triton("latent_attention", triton.run),
             kernels.reference("latent_attention", reference.run),
         ),

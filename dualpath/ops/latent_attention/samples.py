@@ -52,10 +52,20 @@ def sample(draw: Draw) -> dict[str, Any]:
 
 
 def miniature(call: LatentCall) -> LatentCall:
+    return like(call, 24, [3, 1, 1], [700, 0, 70], spare_queries=2)
+
+
+def like(
+    call: LatentCall,
+    heads: int,
+    queries: Sequence[int],
+    keys: Sequence[int],
+    spare_queries: int = 0,
+) -> LatentCall:
     """It keeps what picks a kernel: the dtype, and the page size's factors of 2."""
     page_size = 0 if call.page_table is None else math.gcd(call.latent.shape[1], 64)
     draw, dtype = Draw(0, call.device), call.latent.dtype
-    given = _made_up(draw, dtype, _USUAL, 24, [3, 1, 1], [700, 0, 70], page_size, spare_queries=2)
+    given = _made_up(draw, dtype, _USUAL, heads, queries, keys, page_size, spare_queries)
     return LatentCall(**given, causal=True, return_lse=True)
 
 

@@ -213,6 +213,26 @@ def st(operands, semantics, space, kind):
     return run
 
 
+@instruction(r"red.relaxed.gpu.global.add(?:.v[24])?.f32", True)
+def add_floats(operands):
+    """A vector is atomic only element by element, which no result can tell."""
+    address, line = operands.address(operands[0]), operands.line
+    reads = operands.readers(operands[1], DTYPES["f32"])
+    size = 4 * len(reads)
+
+    def run(warp, mask):
+        addresses, lanes = live(address(warp), mask)
+        terms = np.array([read(warp) for read in reads]).T
+        for memory, units, some in resolve(warp, "global", addresses, lanes, size):
+            access = warp.order.access(some, line, strong=not warp.grid.ordered_sums)
+            memory.shadow.read(units, size, access, warp.grid.strict)
+            memory.shadow.write(units, size, access)
+            np.add.at(memory.rows(size).view(terms.dtype), units, terms[some])
+        warp.grid.changes += 1
+
+    return run
+
+
 @instruction(r"(?P<name>atom|red)(?P<modifiers>(?:.[\w:]+)+).(?P<kind>[bus](?:32|64)|f32)", True)
 def atom(operands, name, modifiers, kind):
     """Compilers write these modifiers in any order."""

@@ -20,7 +20,10 @@ from tests.support import (
     ints,
     live_rows,
     on_gpu,
+    paths,
 )
+
+path, kernel_path = paths.path, paths.kernel_path
 
 LENGTHS = ([300, 1, 129, 700], [300, 77, 64, 513]) if HAS_GPU else ([70, 1, 9], [70, 66, 5])
 
@@ -36,6 +39,12 @@ def test_tuned_head_sizes(path, dims, dtype):
 @pytest.mark.parametrize("dims", [(8, 8), (72, 40), (40, 128), (64, 200)], ids=str)
 def test_other_head_sizes(path, dims):
     Batch.of(*LENGTHS, dims=dims).check_gradients()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dims", [(512, 512), (320, 264), (64, 512)], ids=str)
+def test_head_sizes_above_256(kernel_path, dims):
+    Batch.of(*LENGTHS, dims=dims).check_backward(causal=True)
 
 
 def test_head_size_that_only_triton_takes(allocations):

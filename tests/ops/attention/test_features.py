@@ -34,14 +34,9 @@ def path(request, allocations):
         assert request.param != "sm_100" or not forms.uncalibrated(device)
 
 
-def has_backward(path):
-    return path != "cute" or architectures.of(DEVICE).family is architectures.HOPPER
-
-
-def check(path, batch, deterministic=False, **options):
+def check(batch, deterministic=False, **options):
     batch.check(**options)
-    if has_backward(path):
-        batch.check_gradients(deterministic=deterministic, **options)
+    batch.check_gradients(deterministic=deterministic, **options)
 
 
 def ranges_of(batch, rule):
@@ -89,17 +84,16 @@ def slow(*values):
 @pytest.mark.parametrize("rule", [x if x == "reversed" else slow(x) for x in RULES])
 def test_key_ranges(path, rule):
     batch = Batch.of(QUERIES, KEYS, heads=HEADS)
-    check(path, batch, key_ranges=ranges_of(batch, RULES[rule]))
+    check(batch, key_ranges=ranges_of(batch, RULES[rule]))
 
 
 @pytest.mark.parametrize("rule", [slow("anywhere"), slow("reversed")])
 def test_key_ranges_within_a_window_with_deterministic_gradients(path, rule):
     batch = Batch.of(QUERIES, KEYS, heads=(3, 1), dims=(128, 128))
     options = {"key_ranges": ranges_of(batch, RULES[rule]), "window": (200, 90)}
-    check(path, batch, deterministic=True, **options)
-    if has_backward(path):
-        upstream = batch.upstream()
-        assert_same(*(batch.gradients(upstream, deterministic=True, **options) for _ in range(2)))
+    check(batch, deterministic=True, **options)
+    upstream = batch.upstream()
+    assert_same(*(batch.gradients(upstream, deterministic=True, **options) for _ in range(2)))
 
 
 def test_tiles_outside_every_range_are_not_read(path):
@@ -108,8 +102,6 @@ def test_tiles_outside_every_range_are_not_read(path):
     upstream = batch.upstream()
 
     def results():
-        if not has_backward(path):
-            return batch.run(**options)
         return *batch.run(**options), *batch.gradients(upstream, **options)
 
     clean = results()
@@ -133,7 +125,7 @@ def test_dense_key_ranges_of_any_integer_type_and_strides(path):
 @pytest.mark.parametrize("window", [(None, -1), slow((-3, 40)), slow((150, -100))], ids=str)
 def test_windows_that_leave_out_the_diagonal(path, window):
     batch = Batch.of(QUERIES, [n % 400 for n in KEYS], heads=HEADS)
-    check(path, batch, deterministic=True, window=window, causal=window[0] is None)
+    check(batch, deterministic=True, window=window, causal=window[0] is None)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +139,7 @@ def test_windows_that_leave_out_the_diagonal(path, window):
 )
 def test_alibi(path, heads, options):
     batch = Batch.of(QUERIES, [n % 800 for n in KEYS], heads=heads)
-    check(path, batch, alibi_slopes=slopes_of(2 * heads[0])[::2], **options)
+    check(batch, alibi_slopes=slopes_of(2 * heads[0])[::2], **options)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +153,7 @@ def test_alibi(path, heads, options):
 )
 def test_dropout(path, heads, dims, options):
     batch = Batch.of(QUERIES, KEYS, heads=heads, dims=dims)
-    check(path, batch, rng_state=ints(STATE, torch.int64), **options)
+    check(batch, rng_state=ints(STATE, torch.int64), **options)
 
 
 def test_dropout_of_everything(path):
@@ -179,7 +171,7 @@ def test_dropout_of_everything(path):
 def test_everything_at_once(path, heads, dims):
     batch = Batch.of(QUERIES, KEYS, heads=heads, dims=dims, dtype=torch.float16)
     sinks = torch.randn(heads[0], device=DEVICE)
-    check(path, batch, softcap=8.0, sinks=sinks, window=(600, None), **everything(batch))
+    check(batch, softcap=8.0, sinks=sinks, window=(600, None), **everything(batch))
 
 
 @pytest.mark.parametrize(

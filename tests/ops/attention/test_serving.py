@@ -123,22 +123,7 @@ def test_fp8_output_saturates_and_amax_comes_before_scaling(path, out_dtype):
 def test_head_sizes_up_to_512_train(path, dims):
     batch = Batch.of([70, 9], heads=(2, 1), dims=dims)
     batch.check(causal=True)
-    if path == "cute":
-        with pytest.raises(
-            dualpath.UnsupportedError, match=f"backward.*\n.*head size is {dims[0]}"
-        ):
-            batch.check_gradients(causal=True)
-    else:
-        batch.check_gradients(causal=True)
-
-
-def test_above_head_size_256_triton_serves_the_backward(pretend):
-    pretend("sm_90")
-    batch, lse = Batch.of([9], dims=(512, 512)), torch.zeros(4, 9, device=DEVICE)
-    arguments = (batch.q, *batch.qkv, batch.q, lse)
-    assert (
-        dualpath.explain("varlen_attention_backward", *arguments, **batch.prefixes).path == "triton"
-    )
+    batch.check_gradients(causal=True)
 
 
 @pytest.mark.gpu

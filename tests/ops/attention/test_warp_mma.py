@@ -11,7 +11,7 @@ from dualpath.cute_kernels.attention.sm80 import config as config_sm80
 from dualpath.cute_kernels.attention.sm80 import launch as launch_sm80
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.runtime import architectures
-from tests.support import DEVICE, TUNED_HEAD_DIMS, Batch, assert_same, offline, sanitize
+from tests.support import DEVICE, TUNED_HEAD_DIMS, assert_same, offline, sanitize
 from tests.support.serving import E4M3, E5M2, FP8, MXFP8, PAGED, PLAIN, WIDE, Flavour, flavours
 
 KERNEL = "cute_attention_sm80"
@@ -41,16 +41,11 @@ def test_prefills_decodes_and_empty_sequences(warp_mma, flavour):
 
 
 @pytest.mark.gpu
-def test_gradients_come_from_triton(warp_mma):
-    with dualpath.force("auto"), pytest.warns(dualpath.FallbackWarning, match="backward"):
-        Batch.of([200, 70], heads=(8, 2), dims=(128, 128)).check_gradients(causal=True)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("family", ["warp_mma_attention", "attention_backward"])
 @pytest.mark.exhaustive
-def test_sanitizer(warp_mma, tool):
-    sanitize(tool, "warp_mma_attention", "cute")
+def test_sanitizer(warp_mma, tool, family):
+    sanitize(tool, family, "cute")
 
 
 @pytest.mark.parametrize(

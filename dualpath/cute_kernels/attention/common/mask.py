@@ -96,7 +96,7 @@ def ranges_of_tile(
 
 
 def rows_in_ranges(args: Arguments, tile: TransposedScoreTile) -> Int32:
-    """Returns 16 bits for each of this lane's two columns: the rows in that query's range."""
+    """Returns 16 bits for each of a lane's one or two columns: the rows in that query's range."""
     work, halves = tile.work, []
     for first in range(0, tile.columns, 32):
         token = tile.first_token + divide(first + QUADS.own_column(), tile.heads)
@@ -105,8 +105,7 @@ def rows_in_ranges(args: Arguments, tile: TransposedScoreTile) -> Int32:
             ptx.bits_from(cutlass.max(key - (work.k_position + tile.first_key), 0)) for key in given
         )
         halves.append(from_first & ~from_end)
-    low, high = halves
-    return ptx.prmt(low, high, 0x5410)
+    return ptx.prmt(halves[0], halves[-1], 0x5410)
 
 
 def is_needed(args: Arguments, tile: AnyScoreTile) -> Boolean:
@@ -114,7 +113,7 @@ def is_needed(args: Arguments, tile: AnyScoreTile) -> Boolean:
     left, right = args.problem.left, args.problem.right
     diagonal, keys = tile.diagonal, tile.keys_left
     if isinstance(tile, TransposedScoreTile):
-        # Queries past the sequence's end need no mask, because their LSE is infinite.
+        # Queries past the sequence's end need no mask, because their dO and delta are 0.
         crosses_edge = (diagonal + (MMA_ROWS - 1) > right) | (diagonal + left < tile.tokens - 1)
         if tile.in_ranges is not None:
             crosses_edge |= cute.arch.vote_any_sync(tile.in_ranges != -1)
@@ -165,9 +164,10 @@ def _hide_queries(problem: Problem, scores: cute.Tensor, tile: TransposedScoreTi
 
 
 def _hide_outside_ranges(scores: cute.Tensor, in_ranges: Int32) -> None:
-    for index in range(8):
+    per_row = cute.size(scores) // 2
+    for index in range(min(per_row, 8)):
         bits = QUADS.spread([in_ranges], index) >> (cute.arch.lane_idx() // 4)
-        for half in range(2):
+        for half in range(-(-per_row // 8)):
             for row in range(2):
                 i = QUADS.elements(scores, row)[8 * half + index]
                 seen = (bits & 1 << 16 * half + 8 * row) != 0

@@ -8,9 +8,11 @@ from cutlass import Int32, cute
 from dualpath.cute_kernels.attention.common.row_layout import QUADS, RowLayout
 
 if TYPE_CHECKING:  # These modules import this one.
+    from dualpath.cute_kernels.attention.common.backward.scheduler import (
+        WorkTile as BackwardWorkTile,
+    )
     from dualpath.cute_kernels.attention.common.packing import Packing, Query
     from dualpath.cute_kernels.attention.common.scheduler import WorkTile
-    from dualpath.cute_kernels.attention.sm90.backward.scheduler import WorkTile as BackwardWorkTile
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Block:
         warp.queries.load(warp.args, work, Int32(0))
         for ahead in cutlass.range(config.stages, unroll=1):
             self._start_load(work, first + ahead * stride, ahead)
-        warp.queries.distribute(work)
+        warp.queries.distribute(work.keys)
         warp.reset()
         stage = Int32(0)
         for key in cutlass.range(first, work.keys, stride, unroll=1):

@@ -1,1 +1,1 @@
-"""Latent attention for Hopper in CuTe DSL."""
+"""Latent attention. Its main kernels share the schedule, the setup and the merge."""

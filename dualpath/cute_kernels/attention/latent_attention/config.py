@@ -1,16 +1,3 @@
-"""What the latent attention kernel is compiled for. Imports no DSL."""
+"""What all the latent attention kernels are built around. Imports no DSL."""
 
-from typing import NamedTuple
-
-import torch
-
-from dualpath.specs.latent_attention import STEP_KEYS
-
-TILE_ROWS, TILE_KEYS = 64, STEP_KEYS
-BOX_ROWS = (TILE_KEYS, 16)
-GATHERED = 0
-
-
-class LatentConfig(NamedTuple):
-    dtype: torch.dtype
-    box_rows: int  # Keys in one TMA copy, or `GATHERED` if each is copied on its own.
+TILE_ROWS = 64

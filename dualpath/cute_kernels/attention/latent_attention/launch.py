@@ -1,47 +1,28 @@
-"""Which calls the Hopper kernel takes, and its launch. It imports the DSL lazily."""
+"""The operands that the kernels take, and their launch. It imports the DSL lazily."""
 
 from torch import Tensor
 
 from dualpath.cute_kernels.attention.common.launch import layout_objections
-from dualpath.cute_kernels.attention.latent_attention.config import (
-    BOX_ROWS,
-    GATHERED,
-    TILE_KEYS,
-    TILE_ROWS,
-    LatentConfig,
-)
+from dualpath.cute_kernels.attention.latent_attention.config import TILE_ROWS
 from dualpath.cute_kernels.jit import launcher
 from dualpath.cute_kernels.jit.cache import Build
-from dualpath.cute_kernels.jit.support import build_objections, hopper_objections
-from dualpath.cute_kernels.jit.target import SM90
-from dualpath.runtime.architectures import Architecture
-from dualpath.runtime.tracing import inlined
 from dualpath.specs import latent_attention as spec
 from dualpath.specs.attention import page_divisor
 from dualpath.specs.latent_attention import LATENT_SIZE, ROPE_SIZE, LatentCall, LatentOutputs
 
-MODULE = "dualpath.cute_kernels.attention.latent_attention.kernel"
 
-
-def objections(arch: Architecture, call: LatentCall) -> list[str]:
-    reasons, sizes = hopper_objections(arch), (call.latent.shape[-1], call.k_rope.shape[-1])
+def operand_objections(call: LatentCall) -> list[str]:
+    sizes = call.latent.shape[-1], call.k_rope.shape[-1]
     if sizes != (LATENT_SIZE, ROPE_SIZE):
-        reasons.append(f"the sizes are {sizes}; it takes {(LATENT_SIZE, ROPE_SIZE)}")
-    for name in () if reasons else ("q_latent", "q_rope", "latent", "k_rope", "out"):
+        return [f"the sizes are {sizes}; it takes {(LATENT_SIZE, ROPE_SIZE)}"]
+    reasons = []
+    for name in ("q_latent", "q_rope", "latent", "k_rope", "out"):
         tensor = getattr(call, name)
         reasons += [] if tensor is None else layout_objections(name, tensor)
-    return reasons or build_objections(lambda: build(arch, call))
+    return reasons
 
 
-def build(arch: Architecture, call: LatentCall) -> Build:
-    """A box of keys must not cross into another page."""
-    page_size = TILE_KEYS if call.page_table is None else call.latent.shape[1]
-    box_rows = next((rows for rows in BOX_ROWS if page_size % rows == 0), GATHERED)
-    return Build(MODULE, LatentConfig(call.latent.dtype, box_rows), SM90)
-
-
-@inlined
-def run(arch: Architecture, call: LatentCall, outputs: LatentOutputs) -> None:
+def launch(chosen: Build, multiprocessors: int, call: LatentCall, outputs: LatentOutputs) -> None:
     from dualpath.cute_kernels.attention.common import arguments as common
     from dualpath.cute_kernels.attention.latent_attention.arguments import Arguments
 
@@ -63,7 +44,7 @@ def run(arch: Architecture, call: LatentCall, outputs: LatentOutputs) -> None:
             first_row, row_bytes, pages, page_size, *page_divisor(int(page_size))
         )
     grid, (tokens, heads, _) = (
-        spec.grid_of(call, TILE_ROWS, arch.multiprocessors),
+        spec.grid_of(call, TILE_ROWS, multiprocessors),
         outputs.out.shape,
     )
     arguments = Arguments(
@@ -90,4 +71,4 @@ def run(arch: Architecture, call: LatentCall, outputs: LatentOutputs) -> None:
         workspace=grid.workspace.data_ptr(),
         partials=grid.partials.data_ptr(),
     )
-    launcher.launch(build(arch, call), call.device, arguments)
+    launcher.launch(chosen, call.device, arguments)

@@ -5,6 +5,7 @@ A block takes a row at a time, and a thread four of its features.
 
 import functools
 import math
+from typing import Any
 
 import cutlass
 import torch
@@ -21,6 +22,7 @@ from dualpath.cute_kernels.attention.latent_attention.arguments import (
 from dualpath.cute_kernels.attention.latent_attention.config import TILE_ROWS
 from dualpath.cute_kernels.common import elements, ptx
 from dualpath.cute_kernels.common.integers import divide
+from dualpath.cute_kernels.jit.target import traced
 from dualpath.specs import latent_attention as spec
 from dualpath.specs.activations import LOG2_E
 
@@ -32,6 +34,16 @@ _SPLITS_AT_ONCE = 8
 def blocks_of(args: Arguments) -> Int32:
     """With one block fewer than a multiple, a block's rows come from different records."""
     return _BLOCKS_PER_RECORD * args.teams * args.team_size - 1
+
+
+@cute.jit
+def launch(args: Arguments, dtype: cutlass.Constexpr, stream: Any) -> None:
+    latent_merge(args, dtype).launch(
+        grid=[blocks_of(args), 1, 1],
+        block=[THREADS, 1, 1],
+        stream=stream,
+        use_pdl=traced().overlaps_launches,
+    )
 
 
 @cute.kernel

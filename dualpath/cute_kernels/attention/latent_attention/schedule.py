@@ -12,7 +12,9 @@ from dualpath.cute_kernels.attention.latent_attention.arguments import (
     Arguments,
     end_address,
     load_record,
+    merge_record_address,
     span_address,
+    store_record,
 )
 from dualpath.cute_kernels.attention.latent_attention.config import TILE_ROWS
 from dualpath.cute_kernels.common import ptx
@@ -95,6 +97,19 @@ def _work_at(args: Arguments, position: Int64, left: Int32) -> tuple[Work, Int32
         ptx.select(starts & ~ends, 1 + divide_up(steps - end, quota), 0),
     )
     return Work(*map(cute.arch.make_warp_uniform, work)), left - (length - offset)
+
+
+def clear_merge_record(args: Arguments) -> None:
+    """The block's first thread must call this, before any `write_merge_record`."""
+    record = merge_record_address(args, cute.arch.block_idx()[0])
+    store_record(cute.arch.thread_idx()[0] == 0, record)
+
+
+def write_merge_record(args: Arguments, work: Work) -> None:
+    """Tells the merge kernel of a pass that this block starts but doesn't finish."""
+    record = merge_record_address(args, cute.arch.block_idx()[0])
+    needs_merge = (cute.arch.thread_idx()[0] == 0) & (work.splits > 0)
+    store_record(needs_merge, record, work.first_row, work.rows, work.splits)
 
 
 @cute.jit

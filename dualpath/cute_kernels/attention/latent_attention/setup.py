@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint64, cute
@@ -18,6 +18,7 @@ from dualpath.cute_kernels.attention.latent_attention.arguments import (
 )
 from dualpath.cute_kernels.common import lanes, ptx
 from dualpath.cute_kernels.common.integers import clamp, divide_up
+from dualpath.cute_kernels.jit.target import traced
 from dualpath.specs import latent_attention as spec
 
 THREADS = 256
@@ -30,6 +31,13 @@ _HALF_BITS = 26  # A warp's sum of such halves fits 31 bits.
 class Extent(NamedTuple):
     passes: Int32
     steps: Int32
+
+
+@cute.jit
+def launch(args: Arguments, stream: Any) -> None:
+    latent_setup(args).launch(
+        grid=[1, 1, 1], block=[THREADS, 1, 1], stream=stream, use_pdl=traced().overlaps_launches
+    )
 
 
 @cute.kernel

@@ -1,1 +1,1 @@
-"""The attention forward kernel on `mma.sync`, for sm_8x and sm_12x."""
+"""Attention on `mma.sync`: the forward kernel, and the tiles that other kernels share with it."""

@@ -10,81 +10,22 @@ from cutlass import Int32, cute
 from dualpath.cute_kernels.attention.common.arguments import Arguments, Serving
 from dualpath.cute_kernels.attention.common.metadata import Metadata, SetupKernel
 from dualpath.cute_kernels.attention.common.padding import clear_padding
-from dualpath.cute_kernels.attention.common.scheduler import Cursor, TileScheduler, WorkTile, claim
+from dualpath.cute_kernels.attention.common.scheduler import TileScheduler, WorkTile
 from dualpath.cute_kernels.attention.common.score_mod import ScoreMod
 from dualpath.cute_kernels.attention.common.split_kv import COUNTERS
 from dualpath.cute_kernels.attention.sm80.config import MMA_ROWS, SPLIT_M_TILES, ForwardConfig
 from dualpath.cute_kernels.attention.sm80.mainloop import Warp
 from dualpath.cute_kernels.attention.sm80.rows import MTile
 from dualpath.cute_kernels.attention.sm80.tiles import KVTile, QFragments, packing_of
+from dualpath.cute_kernels.attention.sm80.work_tiles import WorkTileBuffer
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.jit.entry import entry_point_of
-from dualpath.cute_kernels.jit.placeholders import placeholder
 from dualpath.cute_kernels.jit.target import traced
 from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
-from dualpath.specs.buffers import round_up
 
-# After a work tile of up to this many keys, the next is claimed while the operands load. After a
-# longer one it is claimed late, so that it can go to a block that frees up sooner.
+# After a work tile of up to this many keys, the next is claimed while the operands load.
 _SHORT_KEYS = 512
-# The token count of an idle work tile, during which the next one is claimed.
-_IDLE = -1
-# A warp is less than two work tiles behind the one that claims, which writes one ahead.
-_WORK_STAGES = 4
-_WORK_BYTES = round_up(4 * len(WorkTile._fields), 16)
-
-
-@dataclass(frozen=True)
-class WorkTileBuffer:
-    """The block's recent work tiles and its cursor, kept in shared memory to spare registers."""
-
-    base: Int32
-
-    @staticmethod
-    def allocate(shared: Any) -> "WorkTileBuffer":
-        size = _WORK_STAGES * _WORK_BYTES + 4 * len(Cursor._fields)
-        return WorkTileBuffer(Int32(shared.allocate(size, 16).toint()))
-
-    def begin(self) -> None:
-        """One thread calls this, before a block-wide barrier."""
-        self._write(Int32(0), _idle(), Cursor(Int32(0), Int32(0)))
-
-    def read(self, count: Int32) -> WorkTile:
-        offsets = range(0, _WORK_BYTES, 16)
-        words = [word for i in offsets for word in ptx.load_shared(self._stage(count) + i, 16)]
-        work = WorkTile._make(words[: len(WorkTile._fields)])
-        # The fields that control loops are marked as warp-uniform.
-        uniform = cute.arch.make_warp_uniform
-        return work._replace(
-            tokens=uniform(work.tokens), keys=uniform(work.keys), diagonal=uniform(work.diagonal)
-        )
-
-    @cute.jit
-    def write_next(self, count: Int32, keys: Int32, scheduler: TileScheduler) -> None:
-        """One warp calls this. `count` numbers the current work tile, which has `keys` keys."""
-        work, cursor = _idle(), Cursor(*ptx.load_shared(self._cursor(), 8))
-        if keys <= _SHORT_KEYS:
-            work, cursor = claim(Metadata.of(scheduler.args), cursor, WorkTile, scheduler.describe)
-        cute.arch.sync_warp()
-        if cute.arch.lane_idx() == 0:
-            self._write(count + 1, work, cursor)
-
-    def _write(self, count: Int32, work: WorkTile, cursor: Cursor) -> None:
-        words = [Int32(word) for word in (*work, *[0] * (-len(work) % 4))]
-        for i in range(0, len(words), 4):
-            ptx.store_shared(self._stage(count) + 4 * i, words[i : i + 4])
-        ptx.store_shared(self._cursor(), cursor)
-
-    def _stage(self, count: Int32) -> Int32:
-        return self.base + (count & (_WORK_STAGES - 1)) * _WORK_BYTES
-
-    def _cursor(self) -> Int32:
-        return self.base + _WORK_STAGES * _WORK_BYTES
-
-
-def _idle() -> WorkTile:
-    work: WorkTile = placeholder(WorkTile)
-    return work._replace(tokens=Int32(_IDLE))
+_LOOP_FIELDS = "tokens", "keys", "diagonal"
 
 
 @dataclass(frozen=True)
@@ -114,7 +55,8 @@ class ForwardKernel:
     def attention_forward_mma(self, args: Arguments, serving: Serving) -> None:
         config, shared = self.config, cutlass.memory.SmemAllocator()
         index = cute.arch.thread_idx()[0] >> 5
-        warp, work_tiles = self._warp(shared, args, serving, index), WorkTileBuffer.allocate(shared)
+        warp = self._warp(shared, args, serving, index)
+        work_tiles = WorkTileBuffer.allocate(shared, WorkTile, _LOOP_FIELDS)
         scheduler = self._scheduler(args, serving)
         if cute.arch.thread_idx()[0] == 0:
             work_tiles.begin()
@@ -129,7 +71,7 @@ class ForwardKernel:
             warp.queries.load(args, work, warp.first_row)
             # The last warp is the likeliest to have no rows.
             if index == config.warps - 1:
-                work_tiles.write_next(count, work.keys, scheduler)
+                work_tiles.write_next(count, work.keys, _SHORT_KEYS, args, scheduler.describe)
             warp.mainloop(work)
             warp.finish(work_tiles.read(count))
             count += 1

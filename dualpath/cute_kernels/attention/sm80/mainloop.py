@@ -54,7 +54,7 @@ class Warp:
     def mainloop(self, work: WorkTile) -> None:
         """The first key tile must be loading already. This syncs the block at least once."""
         tile_keys = self.config.tile_keys
-        self.queries.distribute(work)
+        self.queries.distribute(work.keys)
         self.reset()
         begin, end = self._visible_key_tiles(work)
         for key in cutlass.range(0, begin, tile_keys, unroll=1):

@@ -26,10 +26,8 @@ from dualpath.cute_kernels.attention.sm80.config import (
     PANEL_BYTES,
     ForwardConfig,
 )
+from dualpath.cute_kernels.attention.sm80.shared_tile import CHUNK, ROW_THREADS, SharedTile
 from dualpath.cute_kernels.common import fp8, ptx
-
-_CHUNK = 16  # Bytes per `cp.async`.
-_ROW_THREADS = PANEL_BYTES // _CHUNK
 
 
 def packing_of(config: ForwardConfig) -> Packing:
@@ -71,23 +69,23 @@ class KVTile:
         if config.loading_warps == 1:
             thread = Uint32(cute.arch.lane_idx())
         size, rows_at_once = config.kv_dtype.itemsize, self._rows_at_once
-        row, chunk = Int32(thread // _ROW_THREADS), Int32(thread % _ROW_THREADS)
-        in_head = (self.panels - 1) * PANEL_BYTES + _CHUNK * chunk < self.features * size
+        row, chunk = Int32(thread // ROW_THREADS), Int32(thread % ROW_THREADS)
+        in_head = (self.panels - 1) * PANEL_BYTES + CHUNK * chunk < self.features * size
         paged_rows = self._paged_rows(work, key, row) if config.paged else None
         first = element_address(self.source, work.entry, work.k_row + row, work.kv_head, size)
-        first += Int64(_CHUNK * chunk) + Int64(key) * (self.source.token_stride * size)
+        first += Int64(CHUNK * chunk) + Int64(key) * (self.source.token_stride * size)
         for step in range(0, config.tile_keys, rows_at_once):
             address = first + self.source.token_stride * (step * size)
             if paged_rows is not None:
-                source = cute.arch.lane_idx() & -_ROW_THREADS | step // rows_at_once
-                address = cute.arch.shuffle_sync(paged_rows, source) + Int64(_CHUNK * chunk)
+                source = cute.arch.lane_idx() & -ROW_THREADS | step // rows_at_once
+                address = cute.arch.shuffle_sync(paged_rows, source) + Int64(CHUNK * chunk)
             # The swizzle repeats every eight rows.
-            target = self._address(row + step % 8, chunk)
+            target = self._shared.address(row + step % 8, chunk)
             live = step < work.keys - key - row
             for panel in range(self.panels):
                 ptx.cp_async_if(
                     live & in_head if panel == self.panels - 1 else live,
-                    target + self._offset(panel, step - step % 8),
+                    target + self._shared.offset(panel, step - step % 8),
                     address + panel * PANEL_BYTES,
                 )
 
@@ -96,19 +94,16 @@ class KVTile:
         lane = cute.arch.lane_idx()
         if self.widens:
             address = (
-                self._address(lane // 4, lane % 4 // 2) + lane % 2 * 8 ^ feature_block % 4 * 32
+                self._shared.address(lane // 4, lane % 4 // 2) + lane % 2 * 8
+                ^ feature_block % 4 * 32
             )
-            words = ptx.load_shared(address + self._offset(feature_block // 4, first_key), 8)
+            words = ptx.load_shared(address + self._shared.offset(feature_block // 4, first_key), 8)
             return [pair for word in words for pair in self._widened(word)]
-        address = self._address(lane // 4, lane % 4) ^ (feature_block % 2 * FEATURE_BLOCK_BYTES)
-        return ptx.load_shared(address + self._offset(feature_block // 2, first_key), _CHUNK)
+        return self._shared.read_rows(first_key, feature_block)
 
     def read_values(self, first_key: int, byte: int) -> list[Int32]:
         """Loads 16 keys by 32 bytes as transposed 16-bit matrices, with keys varying fastest."""
-        lane = cute.arch.lane_idx()
-        address = self._address(lane % 16, lane // 16) ^ (byte % PANEL_BYTES)
-        offset = self._offset(byte // PANEL_BYTES, first_key)
-        return ptx.ldmatrix(address + offset, transposed=True)
+        return self._shared.read_matrices(first_key, byte, transposed=True)
 
     def read_value_operands(self, first_key: int, first_feature: int) -> list[list[Int32]]:
         """Returns 16-bit B operands for 16 keys, each of 8 features.
@@ -134,24 +129,24 @@ class KVTile:
         )
         return fp8.to_pairs(word, e5m2, bfloat)
 
-    def _address(self, row: Int32, chunk: Int32) -> Int32:
-        """Swizzles so that eight lanes can read a chunk of eight values, or four of two keys."""
-        swizzle = row & 7 if self.values else (row & 3) << 1 if self.widens else (row & 1) << 2
-        return self.base + row * PANEL_BYTES + (chunk ^ swizzle) * _CHUNK
+    @property
+    def _shared(self) -> SharedTile:
+        return SharedTile(self.base, self.config.tile_keys, self.panels, self._swizzle)
 
-    def _offset(self, panel: int, row: int) -> int:
-        return (panel * self.config.tile_keys + row) * PANEL_BYTES
+    def _swizzle(self, row: Int32) -> Int32:
+        """Swizzles so that eight lanes can read a chunk of eight values, or four of two keys."""
+        return row & 7 if self.values else (row & 3) << 1 if self.widens else (row & 1) << 2
 
     def _paged_rows(self, work: WorkTile, key: Int32, row: Int32) -> Int64:
         """A row's ith lane finds its address in step i. Keys past the end get the last key's."""
-        step = cute.arch.lane_idx() % _ROW_THREADS * self._rows_at_once
+        step = cute.arch.lane_idx() % ROW_THREADS * self._rows_at_once
         own = work.k_row + cutlass.min(key + step + row, work.keys - 1)
         place = find_page(self.table, work.sequence, own), row_in_page(self.table, own)
         return element_address(self.source, *place, work.kv_head, self.config.kv_dtype.itemsize)
 
     @property
     def _rows_at_once(self) -> int:
-        return 32 * self.config.loading_warps // _ROW_THREADS
+        return 32 * self.config.loading_warps // ROW_THREADS
 
 
 @dataclass(frozen=True)
@@ -164,13 +159,13 @@ class QFragments:
 
     @staticmethod
     def allocate(shared: Any, config: ForwardConfig) -> "QFragments":
-        base = shared.allocate(config.query_bytes, _CHUNK).toint() if config.query_bytes else 0
+        base = shared.allocate(config.query_bytes, CHUNK).toint() if config.query_bytes else 0
         words = cute.make_rmem_tensor((4, 2 * config.feature_blocks, config.m_tiles), Int32)
-        return QFragments(config, words, Int32(base) + _CHUNK * cute.arch.thread_idx()[0])
+        return QFragments(config, words, Int32(base) + CHUNK * cute.arch.thread_idx()[0])
 
     def load(self, args: Arguments, work: WorkTile, first_row: Int32) -> None:
         config, size = self.config, self.config.dtype.itemsize
-        byte = cute.arch.lane_idx() % 4 * _CHUNK
+        byte = cute.arch.lane_idx() % 4 * CHUNK
         in_head = (
             config.feature_blocks - 1
         ) * FEATURE_BLOCK_BYTES + byte < args.problem.head_dim * size
@@ -182,32 +177,34 @@ class QFragments:
                 for feature_block in range(config.feature_blocks):
                     wanted = live & in_head if feature_block == config.feature_blocks - 1 else live
                     source = address + Int64(byte) + feature_block * FEATURE_BLOCK_BYTES
-                    for i, word in enumerate(ptx.load_if(wanted, source, _CHUNK)):
-                        self.words[i % 2 * 2 + row, 2 * feature_block + i // 2, m_tile] = word
+                    self.put(m_tile, row, feature_block, ptx.load_if(wanted, source, CHUNK))
 
-    def distribute(self, work: WorkTile) -> None:
+    def put(self, m_tile: int, row: int, feature_block: int, words: list[Int32]) -> None:
+        """Takes this lane's 16 bytes of one of its two rows."""
+        for i, word in enumerate(words):
+            self.words[i % 2 * 2 + row, 2 * feature_block + i // 2, m_tile] = word
+
+    def distribute(self, keys: Int32) -> None:
         """Moves what `load` fetched to where the main loop reads it: registers or shared memory."""
         # An operand's registers must be adjacent, and so must a load's. Given a plain copy between
         # the two, ptxas repeats it before every MMA. This mask is all ones if there are any keys.
-        mask = -work.keys >> 31
+        mask = -keys >> 31
         for m_tile in range(self.config.m_tiles):
             for step in range(2 * self.config.q_register_blocks):
                 for i, word in enumerate(self._in_registers(m_tile, step)):
                     self.words[i, step, m_tile] = ptx.and_volatile(word, mask)
             for step in range(2 * self.config.q_register_blocks, 2 * self.config.feature_blocks):
-                ptx.store_shared(
-                    self._shared_address(m_tile, step), self._in_registers(m_tile, step)
-                )
+                ptx.store_shared(self._place(m_tile, step), self._in_registers(m_tile, step))
 
     def operand(self, m_tile: int, step: int) -> list[Int32]:
         if step < 2 * self.config.q_register_blocks:
             return self._in_registers(m_tile, step)
-        return ptx.load_shared(self._shared_address(m_tile, step), _CHUNK)
+        return ptx.load_shared(self._place(m_tile, step), CHUNK)
 
     def _in_registers(self, m_tile: int, step: int) -> list[Int32]:
         return [self.words[i, step, m_tile] for i in range(4)]
 
-    def _shared_address(self, m_tile: int, step: int) -> Int32:
+    def _place(self, m_tile: int, step: int) -> Int32:
         config = self.config
         index = (step - 2 * config.q_register_blocks) * config.m_tiles + m_tile
-        return self.shared_base + index * 32 * config.warps * _CHUNK
+        return self.shared_base + index * 32 * config.warps * CHUNK

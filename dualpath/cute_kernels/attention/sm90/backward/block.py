@@ -7,18 +7,18 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
+from dualpath.cute_kernels.attention.common.backward.arguments import BackwardArguments
+from dualpath.cute_kernels.attention.common.backward.config import DQ_ACCUM_ROW_BYTES
+from dualpath.cute_kernels.attention.common.backward.scheduler import TileScheduler, WorkTile
+from dualpath.cute_kernels.attention.common.backward.scratch import Scratch
 from dualpath.cute_kernels.attention.common.scheduler import WorkTilePipeline
 from dualpath.cute_kernels.attention.common.tma import Box, Tiles
-from dualpath.cute_kernels.attention.sm90.backward.arguments import BackwardArguments
 from dualpath.cute_kernels.attention.sm90.backward.config import (
-    DQ_ACCUM_ROW_BYTES,
     DQ_WRITERS,
     STATISTICS,
     TILE_ROWS,
     BackwardConfig,
 )
-from dualpath.cute_kernels.attention.sm90.backward.scheduler import TileScheduler, WorkTile
-from dualpath.cute_kernels.attention.sm90.backward.scratch import Scratch
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.panels import PANEL, Descriptor

@@ -1,53 +1,38 @@
 """Tile shapes and pipeline depths of the Hopper backward kernel. Imports no DSL."""
 
 import functools
-import math
 from dataclasses import dataclass
 
 import torch
 
+from dualpath.cute_kernels.attention.common.backward.config import (
+    DQ_ACCUM_ROW_BYTES,
+    CommonConfig,
+    DqOrder,
+    packed_heads_of,
+)
 from dualpath.cute_kernels.common.limits import HOPPER_TILE_BYTES
 from dualpath.specs.attention import PLAIN, Features
 
-TILE_ROWS = 64  # Pairs of a token and a query head in one step.
+TILE_ROWS = 64
 WARPGROUP_KEYS = 64
-DQ_ACCUM_ROW_BYTES = 64 * 4  # dQ is accumulated in FP32, in panels of 64 columns.
 STATISTICS = 2 * TILE_ROWS  # Floats per tile: each row's LSE, then each row's delta.
 DQ_WRITERS = 2  # Warps that add dQ panels to global memory. Each has its own staging buffer.
 
 
 @dataclass(frozen=True)
-class BackwardConfig:
+class BackwardConfig(CommonConfig):
     """Everything that is fixed at compile time."""
 
-    dtype: torch.dtype
-    panels: int  # Panels of 64 columns in Q and K. TMA pads the true size with zeros.
-    panels_v: int
-    packed_heads: int
-    softcap: bool
-    deterministic: bool  # Key tiles add to a dQ tile in order, so its bits don't depend on timing.
     kv_stages: int
     q_stages: int
     dout_stages: int
     ds_stages: int
-    features: Features
-
-    @property
-    def fp8(self) -> bool:
-        return False
 
     @property
     def wide(self) -> bool:
         """dK and dV don't fit one warpgroup's registers, so each warpgroup holds one of them."""
-        return max(self.panels, self.panels_v) > 2
-
-    @property
-    def tile_keys(self) -> int:
-        return WARPGROUP_KEYS * (1 if self.wide else 2)
-
-    @property
-    def tile_tokens(self) -> int:
-        return TILE_ROWS // self.packed_heads
+        return self.tile_keys == WARPGROUP_KEYS
 
     @property
     def tile_bytes(self) -> int:
@@ -71,11 +56,11 @@ def choose(
     deterministic: bool,
     features: Features = PLAIN,
 ) -> BackwardConfig:
-    panels = (-(-head_dim // 64), -(-head_dim_v // 64))
+    panels, panels_v = -(-head_dim // 64), -(-head_dim_v // 64)
+    tile_keys = WARPGROUP_KEYS * (1 if max(panels, panels_v) > 2 else 2)
+    options = dtype, panels, panels_v, packed_heads_of(group), softcap, deterministic, features
     candidates = (
-        BackwardConfig(
-            dtype, *panels, math.gcd(group, 16), softcap, deterministic, *stages, features
-        )
-        for stages in _STAGES
+        BackwardConfig(*options, TILE_ROWS, tile_keys, DqOrder.SWIZZLED, kv, q, dout, ds)
+        for kv, q, dout, ds in _STAGES
     )
     return next(each for each in candidates if each.tile_bytes <= HOPPER_TILE_BYTES)

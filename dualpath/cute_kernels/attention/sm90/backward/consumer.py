@@ -5,7 +5,7 @@ computed one step late, when the other's dS has long arrived, so the two drift a
 softmax overlaps the other's MMAs.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
@@ -13,18 +13,18 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from dualpath.cute_kernels.attention.common import mask
+from dualpath.cute_kernels.attention.common.backward.config import DQ_ACCUM_ROW_BYTES
+from dualpath.cute_kernels.attention.common.backward.epilogue import store_key_gradients
+from dualpath.cute_kernels.attention.common.backward.scheduler import Step, WorkTile
+from dualpath.cute_kernels.attention.common.backward.scratch import chunk_offset
 from dualpath.cute_kernels.attention.common.score_mod import ScoreMod
 from dualpath.cute_kernels.attention.common.score_tile import TransposedScoreTile
 from dualpath.cute_kernels.attention.common.tma import Tiles
 from dualpath.cute_kernels.attention.sm90.backward.block import Block
 from dualpath.cute_kernels.attention.sm90.backward.config import (
-    DQ_ACCUM_ROW_BYTES,
     TILE_ROWS,
     WARPGROUP_KEYS,
 )
-from dualpath.cute_kernels.attention.sm90.backward.epilogue import store_key_gradients
-from dualpath.cute_kernels.attention.sm90.backward.scheduler import Step, WorkTile
-from dualpath.cute_kernels.attention.sm90.backward.scratch import chunk_offset
 from dualpath.cute_kernels.common import ptx, wgmma
 from dualpath.cute_kernels.common.control import when
 from dualpath.cute_kernels.common.panels import PANEL
@@ -80,9 +80,8 @@ class Consumer:
                 block.kv_pipeline.consumer_release(kv_count)
                 kv_count += 1
                 count += work.steps
-            store_key_gradients(
-                block, block.work_tiles.read(work_count), self.first_key, *self._accumulators()
-            )
+            reread, (dk, dv) = block.work_tiles.read(work_count), self._accumulators()
+            store_key_gradients(block.config, block.args, reread, self.first_key, dk, dv)
             block.work_tiles.release(work_count)
             work_count += 1
             work = block.work_tiles.receive(work_count)
@@ -117,7 +116,8 @@ class Consumer:
         block.dout_pipeline.consumer_wait(count)
         if dk:
             dp = self._issue_scores(block.v, block.dout, kv_count, block.dout_pipeline.stage(count))
-        score_mod, tile = ScoreMod.create(block.args.forward, block.config), self._tile(work, step)
+        score_mod = ScoreMod.create(block.args.forward, block.config)
+        tile = block.scheduler.score_tile(work, step, self.first_key)
         warpgroup.wait_group(1 if dk else 0)
         probs = self._softmax(score_mod, scores, tile, count)
         if dv:
@@ -175,20 +175,6 @@ class Consumer:
         layout = cute.make_layout((4, TILE_ROWS // 16), stride=(1, 16))
         values = cute.make_tensor(self.block.tile_statistics(count) + offset, layout).load()
         return [values[i // 4 * 2 + i % 2] for i in range(TILE_ROWS // 2)]
-
-    def _tile(self, work: WorkTile, step: Step) -> TransposedScoreTile:
-        config, scheduler = self.block.config, self.block.scheduler
-        tile = TransposedScoreTile(
-            work,
-            self.first_key,
-            first_token=scheduler.token(step),
-            first_head=scheduler.pack(work, step) * config.packed_heads,
-            tokens=config.tile_tokens,
-            heads=config.packed_heads,
-        )
-        if not config.features.key_ranges:
-            return tile
-        return replace(tile, in_ranges=mask.rows_in_ranges(self.block.args.forward, tile))
 
     def _softmax(
         self, score_mod: ScoreMod, scores: cute.Tensor, tile: TransposedScoreTile, count: Int32

@@ -12,10 +12,9 @@ from cuda.bindings.driver import CUstream
 from cutlass import cute
 from cutlass.cute.nvgpu import cpasync
 
-from dualpath.cute_kernels.attention.common.metadata import SetupKernel
-from dualpath.cute_kernels.attention.common.packing import Packing
-from dualpath.cute_kernels.attention.sm90.backward import arguments, producer, query_rows
-from dualpath.cute_kernels.attention.sm90.backward.arguments import BackwardArguments
+from dualpath.cute_kernels.attention.common.backward.arguments import BackwardArguments
+from dualpath.cute_kernels.attention.common.backward.query_rows import QueryRows
+from dualpath.cute_kernels.attention.sm90.backward import producer
 from dualpath.cute_kernels.attention.sm90.backward.block import Block, Descriptors, describe
 from dualpath.cute_kernels.attention.sm90.backward.config import BackwardConfig
 from dualpath.cute_kernels.attention.sm90.backward.consumer import Consumer
@@ -30,26 +29,12 @@ class BackwardKernel:
 
     @cute.jit
     def __call__(self, args: BackwardArguments, stream: CUstream) -> None:
-        config, blocks = self.config, args.forward.blocks
-        descriptors, rows = describe(config, args), query_rows.QueryRows(config)
-        packing = Packing(config.tile_keys, config.tile_keys)
-        features = config.features
-        setup = SetupKernel(packing, dropout=features.dropout, clears_hulls=features.key_ranges)
-        setup.launch(arguments.transposed(args), stream)
-        rows.attention_backward_prepare(args).launch(
-            grid=[rows.blocks(args), 1, 1], block=[query_rows.THREADS, 1, 1], stream=stream
-        )
+        descriptors, rows = describe(self.config, args), QueryRows(self.config)
+        rows.launch_before(args, stream)
         self.attention_backward(args, descriptors).launch(
-            grid=[blocks, 1, 1], block=[384, 1, 1], min_blocks_per_mp=1, stream=stream
+            grid=[args.forward.blocks, 1, 1], block=[384, 1, 1], min_blocks_per_mp=1, stream=stream
         )
-        # Even with few queries, there may be many spare key rows to clear.
-        rows.attention_backward_finish(args).launch(
-            grid=[cutlass.max(rows.blocks(args), 8 * blocks), 1, 1],
-            block=[query_rows.THREADS, 1, 1],
-            # Without this, ptxas spills to reach an occupancy that isn't needed.
-            min_blocks_per_mp=1,
-            stream=stream,
-        )
+        rows.launch_after(args, stream)
 
     @cute.kernel
     def attention_backward(self, args: BackwardArguments, descriptors: Descriptors) -> None:

@@ -4,16 +4,16 @@ import cutlass
 from cutlass import Int32, cute
 
 from dualpath.cute_kernels.attention.common.arguments import element_address
+from dualpath.cute_kernels.attention.common.backward.config import DQ_ACCUM_ROW_BYTES
+from dualpath.cute_kernels.attention.common.backward.scheduler import Step, WorkTile
 from dualpath.cute_kernels.attention.common.metadata import Metadata
 from dualpath.cute_kernels.attention.common.scheduler import Cursor, claim
 from dualpath.cute_kernels.attention.common.tma import Place
 from dualpath.cute_kernels.attention.sm90.backward.block import Block
 from dualpath.cute_kernels.attention.sm90.backward.config import (
-    DQ_ACCUM_ROW_BYTES,
     DQ_WRITERS,
     TILE_ROWS,
 )
-from dualpath.cute_kernels.attention.sm90.backward.scheduler import Step, WorkTile
 from dualpath.cute_kernels.common import ptx
 
 # A work tile claimed early can't go to a block that frees up sooner, but one claimed late stalls

@@ -12,7 +12,7 @@ from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.attention.common.tma import Box
 from dualpath.cute_kernels.attention.latent_attention.arguments import Arguments
-from dualpath.cute_kernels.attention.latent_attention.config import TILE_KEYS, LatentConfig
+from dualpath.cute_kernels.attention.latent_attention.sm90.config import TILE_KEYS, LatentConfig
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.panels import PANEL, ROW_BYTES, Descriptor

@@ -14,10 +14,10 @@ from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.attention.latent_attention import merge, setup
 from dualpath.cute_kernels.attention.latent_attention.arguments import Arguments
-from dualpath.cute_kernels.attention.latent_attention.block import Block, describe
-from dualpath.cute_kernels.attention.latent_attention.config import LatentConfig
-from dualpath.cute_kernels.attention.latent_attention.consumer import Follower, Leader
-from dualpath.cute_kernels.attention.latent_attention.producer import produce
+from dualpath.cute_kernels.attention.latent_attention.sm90.block import Block, describe
+from dualpath.cute_kernels.attention.latent_attention.sm90.config import LatentConfig
+from dualpath.cute_kernels.attention.latent_attention.sm90.consumer import Follower, Leader
+from dualpath.cute_kernels.attention.latent_attention.sm90.producer import produce
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.jit.entry import entry_point_of
 
@@ -32,9 +32,7 @@ class LatentKernel:
     @cute.jit
     def __call__(self, args: Arguments, stream: CUstream) -> None:
         descriptors = describe(self.config, args)
-        setup.latent_setup(args).launch(
-            grid=[1, 1, 1], block=[setup.THREADS, 1, 1], stream=stream, use_pdl=True
-        )
+        setup.launch(args, stream)
         self.latent_attention(args, descriptors).launch(
             grid=[args.teams * args.team_size, 1, 1],
             block=[3 * 128, 1, 1],
@@ -42,12 +40,7 @@ class LatentKernel:
             stream=stream,
             use_pdl=True,
         )
-        merge.latent_merge(args, self.config.dtype).launch(
-            grid=[merge.blocks_of(args), 1, 1],
-            block=[merge.THREADS, 1, 1],
-            stream=stream,
-            use_pdl=True,
-        )
+        merge.launch(args, self.config.dtype, stream)
 
     @cute.kernel
     def latent_attention(self, args: Arguments, descriptors: Any) -> None:

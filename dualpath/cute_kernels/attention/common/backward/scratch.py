@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from cutlass import Int32, Int64
 
-from dualpath.cute_kernels.attention.sm90.backward.arguments import BackwardArguments
-from dualpath.cute_kernels.attention.sm90.backward.config import DQ_ACCUM_ROW_BYTES, BackwardConfig
+from dualpath.cute_kernels.attention.common.backward.arguments import BackwardArguments
+from dualpath.cute_kernels.attention.common.backward.config import DQ_ACCUM_ROW_BYTES, CommonConfig
 
 
 @dataclass(frozen=True)
 class Scratch:
-    config: BackwardConfig
+    config: CommonConfig
     args: BackwardArguments
 
     def statistics(self, pack: Int32, token: Int32) -> Int64:
@@ -22,7 +22,7 @@ class Scratch:
         return self.args.statistics + self._index(pack, token) * (8 * self.config.packed_heads)
 
     def dq_accum(self, pack: Int32, panel: Int32, token: Int32) -> Int64:
-        """Each row has 64 columns of dQ in FP32, in the order of `chunk_offset`."""
+        """Each row has 64 columns of dQ in FP32, in the config's `dq_order`."""
         index = self._index(pack * self.config.panels + panel, token)
         return self.args.dq_accum + index * (DQ_ACCUM_ROW_BYTES * self.config.packed_heads)
 

@@ -8,11 +8,13 @@ from cutlass import Int32, Int64, cute
 from dualpath.cute_kernels.attention.common.arguments import element_address
 from dualpath.cute_kernels.attention.common.pages import find_page, row_in_page
 from dualpath.cute_kernels.attention.common.tma import Place
-from dualpath.cute_kernels.attention.latent_attention.arguments import (
-    merge_record_address,
-    store_record,
+from dualpath.cute_kernels.attention.latent_attention.schedule import (
+    Work,
+    clear_merge_record,
+    for_each_work,
+    write_merge_record,
 )
-from dualpath.cute_kernels.attention.latent_attention.block import (
+from dualpath.cute_kernels.attention.latent_attention.sm90.block import (
     LATENT_PANELS,
     PANEL_BYTES,
     PANELS,
@@ -20,8 +22,7 @@ from dualpath.cute_kernels.attention.latent_attention.block import (
     Block,
     box_of,
 )
-from dualpath.cute_kernels.attention.latent_attention.config import TILE_KEYS
-from dualpath.cute_kernels.attention.latent_attention.schedule import Work, for_each_work
+from dualpath.cute_kernels.attention.latent_attention.sm90.config import TILE_KEYS
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.common.panels import PANEL, ROW_BYTES, chunk_offset
@@ -32,8 +33,7 @@ _WARP_ROWS = 16  # A warp gathers this many rows of a tile.
 
 @cute.jit
 def produce(block: Block) -> None:
-    record = merge_record_address(block.args, cute.arch.block_idx()[0])
-    store_record(cute.arch.thread_idx()[0] == 0, record)
+    clear_merge_record(block.args)
     for_each_work(block.args, partial(_load_work, block), (Int32(0), Int32(0)))
     ptx.cp_async_wait_all()
 
@@ -41,9 +41,7 @@ def produce(block: Block) -> None:
 @cute.jit
 def _load_work(block: Block, work: Work, counts: tuple[Int32, Int32]) -> tuple[Int32, Int32]:
     q_count, count = counts
-    record = merge_record_address(block.args, cute.arch.block_idx()[0])
-    needs_merge = (cute.arch.thread_idx()[0] == 0) & (work.splits > 0)
-    store_record(needs_merge, record, work.first_row, work.rows, work.splits)
+    write_merge_record(block.args, work)
     for key in cutlass.range(work.first_key, work.end_key, TILE_KEYS, unroll=1):
         if cutlass.const_expr(block.config.box_rows):
             _load_boxes(block, work, key, count)

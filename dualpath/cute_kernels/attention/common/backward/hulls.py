@@ -7,8 +7,8 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from dualpath.cute_kernels.attention.common import mask, padding
 from dualpath.cute_kernels.attention.common.arguments import Arguments
+from dualpath.cute_kernels.attention.common.backward import arguments
 from dualpath.cute_kernels.attention.common.metadata import Metadata
-from dualpath.cute_kernels.attention.sm90.backward import arguments
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide, divide_up
 

@@ -2,24 +2,25 @@
 
 import operator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels.attention.common import padding
 from dualpath.cute_kernels.attention.common.arguments import Operand, element_address
-from dualpath.cute_kernels.attention.common.metadata import Metadata
-from dualpath.cute_kernels.attention.sm90.backward import arguments
-from dualpath.cute_kernels.attention.sm90.backward.arguments import BackwardArguments
-from dualpath.cute_kernels.attention.sm90.backward.config import (
+from dualpath.cute_kernels.attention.common.backward import arguments
+from dualpath.cute_kernels.attention.common.backward.arguments import BackwardArguments
+from dualpath.cute_kernels.attention.common.backward.config import (
     DQ_ACCUM_ROW_BYTES,
-    TILE_ROWS,
-    BackwardConfig,
+    CommonConfig,
+    DqOrder,
 )
-from dualpath.cute_kernels.attention.sm90.backward.hulls import Hulls
-from dualpath.cute_kernels.attention.sm90.backward.scratch import Scratch, chunk_offset
-from dualpath.cute_kernels.common import lanes, ptx
+from dualpath.cute_kernels.attention.common.backward.hulls import Hulls
+from dualpath.cute_kernels.attention.common.backward.scratch import Scratch, chunk_offset
+from dualpath.cute_kernels.attention.common.metadata import Metadata, SetupKernel
+from dualpath.cute_kernels.attention.common.packing import Packing
+from dualpath.cute_kernels.common import lanes, mma, ptx
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.common.panels import PANEL
@@ -27,7 +28,8 @@ from dualpath.specs.activations import LOG2_E
 from dualpath.specs.attention_backward import LSE_MARGIN
 
 THREADS = 128
-_PASSES = TILE_ROWS * 8 // THREADS
+_ROWS = 64
+_PASSES = _ROWS * 8 // THREADS
 
 
 class Row(NamedTuple):
@@ -52,10 +54,31 @@ def _is_live(args: BackwardArguments, token: Int32) -> Boolean:
 
 @dataclass(frozen=True)
 class QueryRows:
-    config: BackwardConfig
+    config: CommonConfig
 
-    def blocks(self, args: BackwardArguments) -> Int32:
-        return cute.ceil_div(args.tokens, self.config.tile_tokens) * self._packs(args)
+    @cute.jit
+    def launch_before(self, args: BackwardArguments, stream: Any) -> None:
+        """Launches the setup and the preprocess kernel."""
+        features, packing = (
+            self.config.features,
+            Packing(self.config.tile_keys, self.config.tile_keys),
+        )
+        setup = SetupKernel(packing, dropout=features.dropout, clears_hulls=features.key_ranges)
+        setup.launch(arguments.transposed(args), stream)
+        self.attention_backward_prepare(args).launch(
+            grid=[self._blocks(args), 1, 1], block=[THREADS, 1, 1], stream=stream
+        )
+
+    @cute.jit
+    def launch_after(self, args: BackwardArguments, stream: Any) -> None:
+        # Even with few queries, there may be many spare key rows to clear.
+        self.attention_backward_finish(args).launch(
+            grid=[cutlass.max(self._blocks(args), 8 * args.forward.blocks), 1, 1],
+            block=[THREADS, 1, 1],
+            # Without this, ptxas spills to reach an occupancy that isn't needed.
+            min_blocks_per_mp=1,
+            stream=stream,
+        )
 
     @cute.kernel
     def attention_backward_prepare(self, args: BackwardArguments) -> None:
@@ -76,6 +99,13 @@ class QueryRows:
         elif warp == 1:
             _clear_spare_keys(args, args.dv, problem.head_dim_v)
 
+    @property
+    def _tokens(self) -> int:
+        return _ROWS // self.config.packed_heads
+
+    def _blocks(self, args: BackwardArguments) -> Int32:
+        return cute.ceil_div(args.tokens, self._tokens) * self._packs(args)
+
     def _packs(self, args: BackwardArguments) -> Int32:
         return divide(args.forward.problem.heads_q, self.config.packed_heads)
 
@@ -86,7 +116,7 @@ class QueryRows:
 
         def locate(index: Int32) -> tuple[Int32, Int32, Int32]:
             row = index * (THREADS // 8) + (cute.arch.thread_idx()[0] >> 3)
-            token = tile * self.config.tile_tokens + divide(row, heads)
+            token = tile * self._tokens + divide(row, heads)
             return block - tile * packs, token, row & (heads - 1)
 
         pack, token, in_pack = locate(_lane_in_row() % _PASSES)
@@ -157,6 +187,9 @@ class QueryRows:
             column = panel * PANEL + _lane_in_row() * 8
             for row, words in [(row, self._load_dq_accum(args, row, panel)) for row in rows]:
                 dq = [ptx.reinterpret(word, Float32) * problem.scale for word in words]
+                if config.dq_order is DqOrder.INTERLEAVED:
+                    self._store_interleaved(args, row, panel, dq)
+                    continue
                 pairs = zip(dq[::2], dq[1::2], strict=True)
                 ptx.store_if(
                     (row.token < args.tokens) & (column < problem.head_dim),
@@ -165,8 +198,27 @@ class QueryRows:
                     [ptx.pack_pair(low, high, element_type(config.dtype)) for low, high in pairs],
                 )
 
+    def _store_interleaved(
+        self, args: BackwardArguments, row: Row, panel: int, dq: list[Float32]
+    ) -> None:
+        """Four lanes hold 32 columns as they would in an MMA's accumulator."""
+        dtype, lane = element_type(self.config.dtype), _lane_in_row()
+        pairs = [ptx.pack_pair(dq[i], dq[4 + i], dtype) for i in range(4)]
+        for half in range(2):
+            column = panel * PANEL + (lane & 4) * 8 + 16 * half + mma.joined_column(lane)
+            ptx.store_if(
+                (row.token < args.tokens) & (column < args.forward.problem.head_dim),
+                self._address(args, args.dq, row, 2) + column * 2,
+                8,
+                mma.join_pairs(pairs[2 * half], pairs[2 * half + 1]),
+            )
+
     def _load_dq_accum(self, args: BackwardArguments, row: Row, panel: int) -> list[Int32]:
-        offset = chunk_offset(row.token * self.config.packed_heads + row.in_pack, _lane_in_row())
+        if self.config.dq_order is DqOrder.SWIZZLED:
+            index = row.token * self.config.packed_heads + row.in_pack
+            offset = chunk_offset(index, _lane_in_row())
+        else:
+            offset = 32 * _lane_in_row()
         address = self._dq_accum(args, row, panel) + offset
         return ptx.load_if(row.live, address, 16) + ptx.load_if(row.live, address + 16, 16)
 

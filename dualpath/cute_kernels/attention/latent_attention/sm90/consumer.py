@@ -9,26 +9,25 @@ from dataclasses import dataclass
 from functools import partial
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
-from dualpath.cute_kernels.attention.common.arguments import element_address
 from dualpath.cute_kernels.attention.common.row_layout import QUADS
 from dualpath.cute_kernels.attention.common.softmax import Softmax
-from dualpath.cute_kernels.attention.latent_attention.arguments import partial_address
-from dualpath.cute_kernels.attention.latent_attention.block import (
+from dualpath.cute_kernels.attention.latent_attention import rows
+from dualpath.cute_kernels.attention.latent_attention.config import TILE_ROWS
+from dualpath.cute_kernels.attention.latent_attention.schedule import Work, for_each_work
+from dualpath.cute_kernels.attention.latent_attention.sm90.block import (
     LATENT_PANELS,
     PANELS,
     PROBS_BYTES,
     STAGES,
     Block,
 )
-from dualpath.cute_kernels.attention.latent_attention.config import TILE_KEYS, TILE_ROWS
-from dualpath.cute_kernels.attention.latent_attention.schedule import WHOLE, Work, for_each_work
-from dualpath.cute_kernels.common import elements, mma, ptx, wgmma
+from dualpath.cute_kernels.attention.latent_attention.sm90.config import TILE_KEYS
+from dualpath.cute_kernels.common import ptx, wgmma
 from dualpath.cute_kernels.common.control import either, rarely, when
 from dualpath.cute_kernels.common.dtypes import element_type
-from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.common.panels import PANEL
 from dualpath.cute_kernels.common.pipeline import Pipeline
 from dualpath.specs.activations import LOG2_E
@@ -117,46 +116,9 @@ class Half:
         return factors
 
     def store(self, work: Work, factors: Sequence[Float32], lses: Sequence[Float32] = ()) -> None:
-        either(
-            work.slot == WHOLE,
-            partial(self._store_output, work, factors, lses),
-            partial(self._store_partial, work, factors, lses),
-        )
-
-    def _store_output(
-        self, work: Work, factors: Sequence[Float32], lses: Sequence[Float32]
-    ) -> None:
-        args, lane, dtype = self.block.args, cute.arch.lane_idx(), self.block.config.dtype
-        for index, factor in enumerate(factors):
-            live, row = _own_row(index) < work.rows, work.first_row + _own_row(index)
-            token = divide(row, args.heads)
-            place = Int32(0), token, row - token * args.heads
-            if lses:
-                wanted = live & (lane % 4 == 0) & (args.lse.address != 0)
-                words = [ptx.reinterpret(lses[index], Int32)]
-                ptx.store_if(wanted, element_address(args.lse, *place, 4), 4, words)
-            first = self.first_feature + mma.joined_column(lane)
-            address = element_address(args.out, *place, 2) + Int64(2 * first)
-            values = QUADS.values(self.acc, index)
-            for i in range(0, len(values), 4):
-                pairs = elements.narrow([value * factor for value in values[i : i + 4]], dtype)
-                ptx.store_if(live, address + 8 * i, 8, mma.join_pairs(*pairs))
-
-    def _store_partial(
-        self, work: Work, factors: Sequence[Float32], lses: Sequence[Float32]
-    ) -> None:
-        lane = cute.arch.lane_idx()
-        for index, factor in enumerate(factors):
-            live = _own_row(index) < work.rows
-            row = partial_address(self.block.args, work.slot, _own_row(index))
-            if lses:
-                words = [ptx.reinterpret(lses[index], Int32)]
-                ptx.store_if(live & (lane % 4 == 0), row + 4 * LATENT_SIZE, 4, words)
-            address = row + Int64(4 * (self.first_feature + 2 * (lane % 4)))
-            values = QUADS.values(self.acc, index)
-            for i in range(0, len(values), 2):
-                words = [ptx.reinterpret(value * factor, Int32) for value in values[i : i + 2]]
-                ptx.store_if(live, address + 16 * i, 8, words)
+        block = self.block
+        output = rows.Output(block.args, block.config.dtype, _own_row, self.first_feature, self.acc)
+        output.store(work, factors, lses)
 
 
 @dataclass(frozen=True)
@@ -193,9 +155,7 @@ class Leader:
         if work.first_key < work.end_key:
             self.half.block.q_pipeline.consumer_wait(q_count)
             cute.arch.fence_view_async_shared()
-            # From this key on, a tile needs the mask or is the last.
-            first_token = divide(work.first_row, args.heads)
-            edge = cutlass.min(work.end_key - 1, work.diagonal + first_token + 1) & -TILE_KEYS
+            edge = rows.first_edge(args, work, TILE_KEYS)
             for key in cutlass.range(work.first_key, work.end_key, TILE_KEYS, unroll=1):
                 self._step(work, key, key >= edge, q_count, count, count + works)
                 count += 1
@@ -218,7 +178,7 @@ class Leader:
         def handle_edge() -> None:
             last = key + TILE_KEYS >= work.end_key
             when(last, lambda: block.q_pipeline.consumer_release(q_count))
-            self._mask(work, key)
+            rows.mask(block.args, work, key, scores, _own_row)
 
         def multiply(stage: int) -> None:
             queries, keys = self.queries[None, None, None, 0], self.keys[None, None, None, stage]
@@ -236,14 +196,6 @@ class Leader:
         factors = [softmax.row_scale[row] for row in softmax.rows]
         half.send(message, factors, with_probs=True)
         half.accumulate(count, factors)
-
-    def _mask(self, work: Work, key: Int32) -> None:
-        for row in self.softmax.rows:
-            token = divide(work.first_row + _own_row(row), self.half.block.args.heads)
-            end = cutlass.min(work.end_key, work.diagonal + token + 1)
-            seen = QUADS.elements_before(end - key)
-            for i, element in enumerate(QUADS.elements(self.scores, row)):
-                self.scores[element] = ptx.select(seen > i, self.scores[element], -Float32.inf)
 
     def _finish(self, work: Work, message: Int32) -> None:
         results = [self.softmax.finalize(row, Float32(-Float32.inf)) for row in self.softmax.rows]

@@ -5,15 +5,26 @@ from typing import Any
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels.attention.common.arguments import element_address
-from dualpath.cute_kernels.attention.sm90.backward.block import Block
-from dualpath.cute_kernels.attention.sm90.backward.scheduler import WorkTile
+from dualpath.cute_kernels.attention.common.backward.arguments import BackwardArguments
+from dualpath.cute_kernels.attention.common.backward.config import CommonConfig
+from dualpath.cute_kernels.attention.common.backward.scheduler import WorkTile
 from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.dtypes import element_type
+from dualpath.cute_kernels.common.panels import PANEL
 
 
 def store_key_gradients(
-    block: Block, work: WorkTile, first_key: Int32, dk: cute.Tensor | None, dv: cute.Tensor | None
+    config: CommonConfig,
+    args: BackwardArguments,
+    work: WorkTile,
+    first_key: Int32,
+    dk: cute.Tensor | None,
+    dv: cute.Tensor | None,
+    first_panel: Int32 | int = 0,
+    panel_step: int = 1,
 ) -> None:
-    args, problem, dropout = block.args, block.args.forward.problem, block.config.features.dropout
+    """The accumulators hold every `panel_step`th panel of the features, from `first_panel` on."""
+    problem, dropout = args.forward.problem, config.features.dropout
     for acc, factor, target, columns in (
         (
             dv,
@@ -27,11 +38,18 @@ def store_key_gradients(
             key = first_key + cute.arch.lane_idx() // 4 + 8 * row
             address = element_address(target, work.entry, work.k_row + key, work.head, 2)
             room = ptx.select(key < work.keys, columns, 0)
-            _store_row(acc, row, factor, block.q.box.dtype, address, room)
+            place = address + 2 * PANEL * first_panel, room - PANEL * first_panel, panel_step
+            _store_row(acc, row, factor, element_type(config.dtype), *place)
 
 
 def _store_row(
-    values: cute.Tensor, row: int, factor: Float32, dtype: Any, address: Int64, columns: Int32
+    values: cute.Tensor,
+    row: int,
+    factor: Float32,
+    dtype: Any,
+    address: Int64,
+    columns: Int32,
+    panel_step: int,
 ) -> None:
     """Lanes swap pairs of columns, so that four of them fill a 32-byte sector."""
     lane = cute.arch.lane_idx()
@@ -44,4 +62,5 @@ def _store_row(
         )
         received = cute.arch.shuffle_sync_bfly(ptx.select(odd, left, right), 1)
         words = ptx.select(odd, received, left), ptx.select(odd, right, received)
-        ptx.store_if(columns > 8 * chunk, address + 16 * chunk, 8, words)
+        first = 8 * chunk + chunk // 8 * PANEL * (panel_step - 1)
+        ptx.store_if(columns > first, address + 2 * first, 8, words)

@@ -1,18 +1,19 @@
 """The backward work tiles: a tile of keys, with the query tiles of every head that sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import cutlass
 from cutlass import Int32, cute
 
 from dualpath.cute_kernels.attention.common import mask
+from dualpath.cute_kernels.attention.common.backward import arguments
+from dualpath.cute_kernels.attention.common.backward.arguments import BackwardArguments
+from dualpath.cute_kernels.attention.common.backward.config import CommonConfig
+from dualpath.cute_kernels.attention.common.backward.hulls import Hulls
 from dualpath.cute_kernels.attention.common.metadata import Metadata
 from dualpath.cute_kernels.attention.common.scheduler import tile_and_pack
-from dualpath.cute_kernels.attention.sm90.backward import arguments
-from dualpath.cute_kernels.attention.sm90.backward.arguments import BackwardArguments
-from dualpath.cute_kernels.attention.sm90.backward.config import BackwardConfig
-from dualpath.cute_kernels.attention.sm90.backward.hulls import Hulls
+from dualpath.cute_kernels.attention.common.score_tile import TransposedScoreTile
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide
 from dualpath.specs import attention_metadata as layout
@@ -47,12 +48,12 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class TileScheduler:
-    config: BackwardConfig
+    config: CommonConfig
     args: BackwardArguments
     packs: Int32  # Packs of query heads per KV head.
 
     @staticmethod
-    def of(config: BackwardConfig, args: BackwardArguments) -> "TileScheduler":
+    def of(config: CommonConfig, args: BackwardArguments) -> "TileScheduler":
         problem = args.forward.problem
         return TileScheduler(
             config, args, divide(problem.heads_q, problem.heads_kv * config.packed_heads)
@@ -130,6 +131,21 @@ class TileScheduler:
     def live_rows(self, work: WorkTile, step: Step) -> Int32:
         tokens = cutlass.min(work.q_length - self.token(step), self.config.tile_tokens)
         return tokens * self.config.packed_heads
+
+    def score_tile(self, work: WorkTile, step: Step, first_key: Int32) -> TransposedScoreTile:
+        """Locates the scores of 16 keys in this step."""
+        config = self.config
+        tile = TransposedScoreTile(
+            work,
+            first_key,
+            first_token=self.token(step),
+            first_head=self.pack(work, step) * config.packed_heads,
+            tokens=config.tile_tokens,
+            heads=config.packed_heads,
+        )
+        if not config.features.key_ranges:
+            return tile
+        return replace(tile, in_ranges=mask.rows_in_ranges(self.args.forward, tile))
 
     def predecessors(self, work: WorkTile, step: Step) -> Int32:
         """Returns how many earlier key tiles have this query tile among their steps."""

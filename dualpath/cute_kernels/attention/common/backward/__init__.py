@@ -1,0 +1,1 @@
+"""What the backward kernels share: arguments, scheduler, and the passes before and after."""

@@ -1,0 +1,1 @@
+"""Attention backward on `mma.sync`."""
