@@ -69,7 +69,7 @@ def pytest_runtest_setup(item):
 # What the docs say that the CuTe path lacks off Hopper, as (ops, GPUs, the reason of that
 # GPU's kernel or None if it has none). Any other refusal is a failure.
 _KNOWN_LIMITS = [
-    (r"grouped_gemm|quantized_weight_gradient", r"10\d", r"it takes no .*"),
+    (r"grouped_gemm|quantized_weight_gradient", r"10\d", r"it takes no BlockFP8 operands .*"),
     (r"grouped_gemm|quantized_weight_gradient", r"10\d", r".* aren't swizzled; .*|b's stacked .*"),
     (
         r"(varlen_)?attention|.*gemm.*|.*_gradient",

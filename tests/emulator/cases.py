@@ -19,7 +19,7 @@ from dualpath.runtime import registry
 from dualpath.specs import attention_metadata
 from tests.emulator import emulated
 from tests.support import HAS_GPU, Batch, ints, latent, replace_kernels, rotary, serving
-from tests.support.gemm import SQUARES, Problem, Step, assert_rounded, check_every_code
+from tests.support.gemm import SQUARES, Problem, Step, assert_rounded, check_every_code, encoded
 from tests.support.quantize import (
     BOTH,
     E5M2,
@@ -167,6 +167,13 @@ def checkpoint_gemm(weights, sizes, depth, dtype=BF16, bias=None, runs=0):
 
 def training_step(name, fmt, sizes, depth, features, layout="grouped"):
     getattr(Step.of(fmt, sizes, depth, features, layout=layout), f"check_{name}")()
+
+
+def block_scaled_gemm(sizes, depth):
+    (a, exact_a), (b, exact_b) = (
+        encoded(MXFP8(), (*rows, depth)) for rows in ([sum(sizes)], [len(sizes), 136])
+    )
+    Problem(a, b, sizes, exact_a, exact_b.mT, BF16).check()
 
 
 def weight_gradient():
@@ -379,6 +386,8 @@ CASES = {
     **_on(
         (90, 120), "gemm fp8 columnwise", training_step, "input_gradient", SQUARES, _MANY, 200, 144
     ),
+    **_on([100], "gemm mxfp8", block_scaled_gemm, [9], 1024),
+    **_on([100], "gemm mxfp8 short", block_scaled_gemm, [250, 1, 2, 3, 4, 130], 32),
     **_on((90, 120), "weight gradient", weight_gradient),
     **_on((80, 90, 100, 120), "mxfp8", quantize, BOTH),
     **_on((80, 90, 100, 120), "nvfp4", quantize, NVFP4(columnwise=True)),

@@ -9,7 +9,7 @@ from tests.emulator import SCHEDULES, Fault
 from tests.emulator.calibration import forms, replay
 from tests.emulator.calibration.cases import CASES
 from tests.emulator.cases import WITHOUT_GPU, sliced
-from tests.emulator.instructions import matrix_descriptors, tcgen05_mma
+from tests.emulator.instructions import matrix_descriptors, mma, tcgen05_mma
 
 pytestmark = WITHOUT_GPU
 
@@ -72,3 +72,9 @@ def test_a_misreading_of_the_isa_is_rejected(name, monkeypatch, request):
     except Fault:
         accepted = False
     assert not accepted
+
+
+@pytest.mark.emulator
+def test_taking_a_warps_scales_from_other_lanes_is_rejected(monkeypatch):
+    monkeypatch.setattr(mma, "scale_words", lambda a, b: (a[:16].copy(), b[:8].copy()))
+    assert not is_right("quack sm_120 nvfp4")

@@ -78,6 +78,11 @@ MUTATED = {
         Left(_WARP, 1, "The weights' warp synchronises again before it lets the ring wrap."),
         Left("cp.async.bulk.wait_group", 2, "It is in a block's last store, so no write follows."),
     ],
+    "sm_100 gemm mxfp8": [
+        _CONVERGES,
+        _SENT_TILE,
+        Left(_WARP, 2, "The whole warp has just waited, for a stage or for tensor memory."),
+    ],
     "sm_100 mxfp8": [],
     "sm_100 block fp8": [],
     "sm_100 nvfp4": [_PADDING_TILE],

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dualpath
-from dualpath import MXFP8, NVFP4, dispatch
+from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8, dispatch
 from dualpath.ops.grouped_gemm.api import grouped_gemm_weight_gradient, quantized_weight_gradient
 from dualpath.runtime import architectures, registry
 from dualpath.verify import crosscheck
@@ -35,7 +35,11 @@ def each(names, values, default=()):
 
 
 def on_both(formats, default=()):
-    return each(["gpu", "fmt"], [(gpu, fmt) for gpu in SIZES for fmt in formats], default)
+    """On sm_12x, BlockFP8 is the warp-MMA kernel's."""
+    rows = [
+        (gpu, x) for gpu in SIZES for x in formats if gpu == "sm_100" or type(x) is not BlockFP8
+    ]
+    return each(["gpu", "fmt"], rows, default)
 
 
 @pytest.fixture
@@ -81,12 +85,27 @@ def test_weight_gradient_in_16_bits(blackwell):
 
 @each(["schedule"], SCHEDULES, ["late"])
 @pytest.mark.parametrize("name", PASSES)
-@on_both([MX, FP4], [("sm_100", FP4), ("sm_120", MX)])
+@on_both([MX, FP4, SQUARES], [("sm_100", FP4), ("sm_120", MX)])
 def test_training_step(blackwell, gpu, fmt, name):
     sizes, extents = SIZES[gpu], EXTENTS[gpu]
     if name == "weight_gradient":
         sizes, extents = [sizes[0] + sizes[4], 0, 1], (extents[0] // 2, extents[1])
     getattr(Step.of(fmt, sizes, *extents), f"check_{name}")()
+
+
+@each(["schedule"], SCHEDULES, ["late"])
+@each(
+    ["weights", "dtype"],
+    [(MXFP4(), BF16), (NVFP4(swizzle=True), FP16), (MXFP8(E5M2), BF16), (SQUARES, FP16)],
+    [(MXFP4(), BF16)],
+)
+def test_decoded_weights(blackwell, weights, dtype):
+    Problem.of([150, 0, 1, 70], 544, 264, weights, dtype, a_fmt="plain").with_bias().check()
+
+
+@each(["weights", "features"], [(SQUARES, 256), (BlockFP8(), 136)], [(SQUARES, 256)])
+def test_block_fp8_with_one_scale_for_a_tile_or_for_each_feature(blackwell, weights, features):
+    Problem.of(SIZES["sm_100"], 400, features, weights).check()
 
 
 @on_both([MXFP8(), NVFP4(swizzle=True)])
@@ -102,7 +121,7 @@ def test_stacked_weights(blackwell, fmt):
     Step.of(fmt, [9, 20], 64, 128, layout="stacked").check_input_gradient()
 
 
-@on_both([MX, NVFP4()])
+@on_both([MX, NVFP4(), SQUARES])
 def test_weight_gradient_without_groups(blackwell, fmt):
     Step.of(fmt, [288], 144, 96, layout="dense").check_weight_gradient()
 
@@ -119,7 +138,7 @@ def test_the_operands_may_differ_in_type(blackwell):
     step.check_input_gradient()
 
 
-@on_both([MX, FP4])
+@on_both([MX, FP4, BlockFP8()])
 def test_nan_stays_in_its_group(blackwell, fmt):
     fmt, sizes = dataclasses.replace(fmt, columnwise=True), ints([20, 7, 9])
     clean = torch.randn(36, 32, device=DEVICE).bfloat16()
@@ -141,7 +160,9 @@ def chosen(family, arch):
 
 
 _SCALED = [f"gemm {x} {y}" for x in ("mxfp8", "nvfp4") for y in ("step", "columnwise", "gradient")]
-_FAMILIES = [("sm_100", x) for x in ("gemm rows many", "weight gradient", *_SCALED)]
+_OTHERS = ["gemm rows many", "weight gradient", "gemm squares step", "gemm squares gradient"]
+_OTHERS += ["gemm strips many", "gemm mxfp4 bias many", "gemm nvfp4 runs many", "gemm mxfp8 many"]
+_FAMILIES = [("sm_100", x) for x in _OTHERS + _SCALED]
 _FAMILIES += [("sm_120", x) for x in _SCALED]
 
 
@@ -185,8 +206,7 @@ def reasons(arch, kernel, *operands, **options):
         (("sm_103",), "sm100", "rows", ""),
         (("sm_110",), "sm100", "rows", "it is for sm_100 and sm_103, not sm_110"),
         (("sm_100", 1, "sm_90"), "sm100", "rows", "it needs an sm_100 itself"),
-        (("sm_100",), "sm100", SQUARES, "it takes no BlockFP8"),
-        (("sm_100",), "sm100", NVFP4(), "it takes no quantized b beside a 16-bit a"),
+        (("sm_100",), "sm100", BlockFP8(dtype=E5M2), "it takes no BlockFP8 operands of two"),
         (("sm_120",), "sm120", "rows", "it takes only MXFP8 or NVFP4 in both operands"),
         (("sm_120", 1, "sm_90"), "sm120", "rows", "it needs an sm_120 itself"),
     ],

@@ -148,7 +148,8 @@ def test_compare_command():
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"), [("sm_90", "cute"), ("sm_120", "cute"), ("sm_100", "triton")]
+    ("name", "expected"),
+    [("sm_90", "cute"), ("sm_120", "cute"), ("sm_100", "cute"), ("gfx942", "triton")],
 )
 def test_explain(pretend, name, expected):
     pretend(name)

@@ -53,7 +53,7 @@ class PaddedScheduler(TileScheduler):
 def tile_type(tiling: Tiling) -> Any:
     """What `scheduler_of` finds."""
     if tiling.order == "gradient":
-        return GradientTile if tiling.storage.block_scaled else WorkTile
+        return WorkTile if tiling.storage.a is None else GradientTile
     return PaddedTile if tiling.storage.grouped_a else WorkTile
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Float32, Int32, cute
@@ -19,8 +20,15 @@ from dualpath.cute_kernels.grouped_gemm.sm90.epilogue import write_transposed
 from dualpath.cute_kernels.grouped_gemm.sm100.block import Block, arrive_at_first_block
 from dualpath.cute_kernels.grouped_gemm.sm100.config import BOX_ROWS, CHUNK_TOKENS
 
-_CHUNK_BOXES = CHUNK_TOKENS // BOX_ROWS
+CHUNK_BOXES = CHUNK_TOKENS // BOX_ROWS
 _BOX_WORDS = BOX_ROWS // 4  # A thread has this many rounded pairs of a fragment in each box.
+
+
+class Counts(NamedTuple):
+    """How many accumulators have been read, and how many boxes stored."""
+
+    sums: Int32
+    stored: Int32
 
 
 @dataclass(frozen=True)
@@ -34,34 +42,39 @@ class Epilogue:
     @cute.jit
     def run(self) -> WorkTile:
         """Returns the empty work tile that marks the end."""
-        tile_count, stored = Int32(0), Int32(0)
+        tile_count, counts = Int32(0), Counts(Int32(0), Int32(0))
         tile = self.block.receive_tile(tile_count)
         while tile.group >= 0:
-            stored = self._store_tile(tile, tile_count, stored)
+            counts = self._store_tile(tile, counts)
             tile_count += 1
             tile = self.block.receive_tile(tile_count)
         cute.arch.cp_async_bulk_wait_group(0, read=True)
         return tile
 
+    @property
+    def first_feature(self) -> Int32:
+        return 32 * (self.warp & 3)
+
+    def _accumulator(self, sum_count: Int32) -> Int32:
+        return self.memory + (self.first_feature << 16) + self.block.accumulator_column(sum_count)
+
     @cute.jit
-    def _store_tile(self, tile: WorkTile, tile_count: Int32, stored: Int32) -> Int32:
-        """Returns the number of boxes that have been stored so far."""
+    def _store_tile(self, tile: WorkTile, counts: Counts) -> Counts:
         block, config = self.block, self.block.config
+        count, stored = counts
         hook = AccumulatorHook.load(config, block.args, tile)
         chunks = divide_up(result_rows(config, block.args, tile)[1], CHUNK_TOKENS)
-        acc = self.memory + (32 * self.warp << 16) + block.accumulator_column(tile_count)
-        block.accumulators.consumer_wait(tile_count)
+        block.accumulators.consumer_wait(count)
         tcgen05.fence_after_sync()
         for i in cutlass.range(chunks, unroll=1):
             # Where the accumulators overlap, that chunk comes first. The next tile needs no more.
-            token = ptx.select((tile_count & 1) == 0, chunks - 1 - i, i) * CHUNK_TOKENS
-            fragments = tcgen05.load_fragments(acc + token, CHUNK_TOKENS)
-            if i == (0 if cutlass.const_expr(config.scaled) else chunks - 1):
+            token = ptx.select((count & 1) == 0, chunks - 1 - i, i) * CHUNK_TOKENS
+            fragments = tcgen05.load_fragments(self._accumulator(count) + token, CHUNK_TOKENS)
+            if i == (0 if cutlass.const_expr(config.storage.block_scaled) else chunks - 1):
                 tcgen05.fence_before_sync()
-                arrive_at_first_block(block.accumulators.empty_barrier(tile_count))
-            self._store_chunk(hook, token, fragments, stored)
-            stored += _CHUNK_BOXES
-        return stored
+                arrive_at_first_block(block.accumulators.empty_barrier(count))
+            self._store_chunk(hook, token, fragments, stored + i * CHUNK_BOXES)
+        return Counts(count + 1, stored + chunks * CHUNK_BOXES)
 
     def _store_chunk(
         self,
@@ -72,11 +85,11 @@ class Epilogue:
     ) -> None:
         dtype, pairs = element_type(self.block.config.dtype), []
         for half, acc in enumerate(fragments):
-            feature = 32 * self.warp + FRAGMENT_LANES * half
+            feature = self.first_feature + FRAGMENT_LANES * half
             values = hook.apply(Fragment(acc, token, feature, transposed=True))
             starts = range(0, len(acc), 2)
             pairs.append([ptx.pack_pair(values[i], values[i + 1], dtype) for i in starts])
-        for i in range(_CHUNK_BOXES):
+        for i in range(CHUNK_BOXES):
             words = [half[i * _BOX_WORDS : (i + 1) * _BOX_WORDS] for half in pairs]
             self._store_box(hook.tile, token + i * BOX_ROWS, words, stored + i)
 
@@ -85,14 +98,15 @@ class Epilogue:
     ) -> None:
         """Transposes a box into the next staging buffer, which the panel's first warp stores."""
         block, config = self.block, self.block.config
-        box, panel, buffers = out_box(config), self.warp >> 1, config.staging_buffers
-        staging = block.staging.address(Int32(cutlass.Uint32(index) % buffers)) + panel * box.bytes
+        box, panel, buffers = out_box(config), self.warp >> 1 & 1, config.staging_buffers
+        buffer = (self.warp >> 2) * buffers + Int32(cutlass.Uint32(index) % buffers)
+        staging = block.staging.address(buffer) + panel * box.bytes
         for half, words in enumerate(pairs):
             write_transposed(staging, 2 * (self.warp & 1) + half, cute.arch.lane_idx(), words)
         cute.arch.fence_view_async_shared()
         # After the barrier, both warps then know that the next buffer is free.
         cute.arch.cp_async_bulk_wait_group(buffers - 2, read=True)
-        cute.arch.barrier(barrier_id=1 + panel, number_of_threads=64)
+        cute.arch.barrier(barrier_id=1 + (self.warp >> 1), number_of_threads=64)
 
         def store() -> None:
             row, rows = result_rows(config, block.args, tile)

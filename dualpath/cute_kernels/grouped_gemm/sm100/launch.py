@@ -24,10 +24,8 @@ def objections(arch: Architecture, call: Call) -> list[str]:
     if reasons := tcgen05_objections(arch):
         return reasons
     _, storage, _, _ = kind(call)
-    if storage.decoded:
-        return ["it takes no quantized b beside a 16-bit a"]
-    if storage.fp8_mma:
-        return ["it takes no BlockFP8"]
+    if storage.fp8_mma and storage.activations.element != storage.weights.element:
+        return ["it takes no BlockFP8 operands of two element types"]
     return (
         operand_objections(call)
         or (scale_objections(call) if storage.block_scaled else [])
