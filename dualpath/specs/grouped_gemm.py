@@ -9,14 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dualpath.runtime.tracing import replayed
-from dualpath.specs.buffers import GROUP_PADDING, group_capacity, round_up
+from dualpath.runtime.tracing import maximum, minimum, replayed
+from dualpath.specs.buffers import GROUP_PADDING, ceil_div, group_capacity, round_up
 from dualpath.specs.encoding import Encoding
 
 MAX_EXTENT = (1 << 29) - 1  # Kernels keep four times an extent in 32 bits.
 
 NVFP4_RANGE = 2688.0  # This is the largest element times the largest block scale.
 
+LEAST_SPLIT_DEPTH = 1024
 _NARROW_ROWS = 24
 
 
@@ -164,6 +165,19 @@ class GemmCall(NamedTuple):
     @property
     def narrow(self) -> bool:
         return is_narrow(self.a.shape[0], self.weights.shape[0])
+
+    @property
+    def wants_split_k(self) -> bool:
+        """Whether K is long, and the result has too few tiles to keep a large GPU busy.
+
+        Splitting K costs more with each row, so taller groups must have fewer tiles.
+        """
+        groups, rows, features, depth = self.extents
+        if depth < LEAST_SPLIT_DEPTH:
+            return False
+        if rows <= 32 * groups:
+            return minimum(groups, rows) * ceil_div(features, 128) < 256
+        return maximum(groups, ceil_div(rows, 64)) * ceil_div(features, 128) <= 64
 
     @property
     def scale_per_feature(self) -> bool:

@@ -56,8 +56,8 @@ def _mxfp8(size):
     return given
 
 
-def _gemm(weights, rows):
-    a, b = torch.ones(rows, 128, dtype=BF16), torch.ones(1, 128, 128, dtype=BF16)
+def _gemm(weights, rows, depth=128):
+    a, b = torch.ones(rows, depth, dtype=BF16), torch.ones(1, 128, depth, dtype=BF16)
     if isinstance(weights, BlockFP8):
         a = dualpath.quantize(a, BlockFP8())
     b = (
@@ -182,6 +182,7 @@ def _calls():
         yield f"gemm mxfp4 bias {height}", "grouped_gemm", _gemm(MXFP4(), rows) | bias
         given = _gemm(SQUARES, rows) | {"a": _gemm("rows", rows)["a"]}
         yield f"gemm decoded squares {height}", "grouped_gemm", given
+    yield "gemm split nvfp4 few", "grouped_gemm", _gemm(NVFP4(), 8, 1024)
     yield "gemm rows bias many", "grouped_gemm", _gemm("rows", 200) | bias
     given = _gemm(NVFP4(), 200)
     given["b"] = dataclasses.replace(given["b"], rowwise_amax=torch.ones(1, 2))

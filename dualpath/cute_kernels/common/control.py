@@ -1,7 +1,7 @@
-"""Run-time branches for code that is traced as plain Python."""
+"""Run-time branches and loops for code that is traced as plain Python."""
 
 import cutlass
-from cutlass import Boolean, cute
+from cutlass import Boolean, Int32, cute
 
 from dualpath.cute_kernels.common import ptx
 
@@ -39,3 +39,9 @@ def branch(condition: Boolean, action: cutlass.Constexpr) -> None:
         for _ in cutlass.range(ptx.lane_idx_volatile() >> 5, unroll=1):
             cute.arch.sync_warp()
         action()
+
+
+@cute.jit
+def repeat(start: Int32, end: Int32, step: Int32, action: cutlass.Constexpr) -> None:
+    for index in cutlass.range(start, end, step, unroll=1):
+        action(index)

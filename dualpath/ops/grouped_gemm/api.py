@@ -165,6 +165,7 @@ FORWARD = library.register(
         flops=lambda call: 2 * math.prod(call.extents[1:]),
         splits=sharding.splits,
         prepare_shards=sharding.prepare,
+        other_sizes=miniature.other_sizes,
         checks=Checks(
             tolerance.differences,
             samples.typical,

@@ -10,6 +10,7 @@ from dualpath.cute_kernels.grouped_gemm.sm80 import launch as sm80
 from dualpath.cute_kernels.grouped_gemm.sm90 import launch as sm90
 from dualpath.cute_kernels.grouped_gemm.sm100 import launch as sm100
 from dualpath.cute_kernels.grouped_gemm.sm120 import launch as sm120
+from dualpath.cute_kernels.grouped_gemm.streaming import launch as streaming
 from dualpath.ops import kernels
 from dualpath.ops.grouped_gemm import workloads
 from dualpath.reference import grouped_gemm as reference
@@ -59,6 +60,7 @@ def _block_scaled(name: str, **fields: Any) -> list[Kernel]:
 
 
 FORWARD = (
+    kernels.cute("grouped_gemm_streaming", streaming, kernels.ON_THE_EMULATOR, may_hang=False),
     *_in_two(
         kernels.cute("grouped_gemm_sm90", sm90, kernels.ON_HOPPER),
         _EMULATED_ON_HOPPER,

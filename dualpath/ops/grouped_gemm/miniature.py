@@ -13,7 +13,12 @@ from dualpath.reference import quantize as reference
 from dualpath.runtime import architectures
 from dualpath.specs.buffers import GROUP_PADDING
 from dualpath.specs.encoding import Encoding
-from dualpath.specs.grouped_gemm import GemmCall, QuantizedGradientCall, WeightGradientCall
+from dualpath.specs.grouped_gemm import (
+    LEAST_SPLIT_DEPTH,
+    GemmCall,
+    QuantizedGradientCall,
+    WeightGradientCall,
+)
 from dualpath.specs.quantize import FusedCall
 
 # Tiles of every height, an empty group, and more steps than there are stages.
@@ -24,7 +29,17 @@ SPARE_ROWS = 3
 
 
 def forward(call: GemmCall) -> GemmCall:
-    return made_up(call, _NARROW_SIZES if call.narrow else SIZES, FEATURES, DEPTH)
+    depth = LEAST_SPLIT_DEPTH + 32 if call.wants_split_k else DEPTH
+    return made_up(call, _NARROW_SIZES if call.narrow else SIZES, FEATURES, depth)
+
+
+def other_sizes(call: GemmCall) -> list[GemmCall]:
+    """The call with so few rows that it may split K, and with too many. Only shapes are valid."""
+    if not call.storage.decoded:
+        return []
+    groups, _, _, depth = call.extents
+    resized = (call.a.new_empty(rows, depth) for rows in (1, 32 * groups + 4096))
+    return [call._replace(a=a, out=None) for a in resized]
 
 
 def weight_gradient(call: WeightGradientCall) -> WeightGradientCall:

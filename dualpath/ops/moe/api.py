@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import Unpack
 
+from dualpath.cute_kernels.grouped_gemm.moe.decode import launch as decode
 from dualpath.cute_kernels.grouped_gemm.moe.sm90 import launch as sm90
 from dualpath.formats import QuantizedTensor
 from dualpath.ops import cut_gradient, kernels
@@ -167,6 +168,7 @@ FORWARD = library.register(
         lower=lower,
         allocate=_allocate,
         kernels=(
+            kernels.cute("moe_decode", decode, kernels.ON_THE_EMULATOR, may_hang=False),
             _on_hopper("moe"),
             kernels.triton("moe", triton_launch.run, evidence=kernels.UNTRIED_TRITON),
             kernels.reference("moe", reference.run),

@@ -25,10 +25,13 @@ class _Size(NamedTuple):
     rows: int  # An average expert has this many, or the call's if fewer, since they pick tiles.
     hidden: int
     inner: int
+    skewed: bool = False  # The mean is then `rows` for any call, and tiles have every height.
 
 
 def miniature(call: Call) -> Call:
     """Partial tiles, an expert with no rows, ids of no expert, and more steps than stages."""
+    if isinstance(call, MoeCall) and call.is_decode and not call.keeps_preactivation:
+        return _like(call, _Size(8, 24, 416, 160, skewed=True))
     return _like(call, _Size(4, 110, 416, 160))
 
 
@@ -76,11 +79,12 @@ def _like(call: Call, size: _Size) -> Call:
 
 
 def _forward(call: MoeCall, size: _Size, generator: torch.Generator) -> MoeCall:
-    experts, rows, hidden, inner = size
+    experts, rows, hidden, inner, _ = size
     inner = round_up(inner, math.lcm(32, call.activation.interleave or 1))
-    rows = min(ceil_div(call.rows, max(call.experts, 1)), rows)
+    if not size.skewed:
+        rows = min(ceil_div(call.rows, max(call.experts, 1)), rows)
     shape = max(experts * rows // _TOP_K, 1), _TOP_K
-    ids = _integers(-1, experts, shape, generator)
+    ids = _integers(-1, experts, (3 if size.skewed else 1, *shape), generator).amax(0)
     ids = ids.masked_fill(ids == 1, experts)
     x = _normal((shape[0], hidden), generator).to(call.x.dtype)
     return call._replace(

@@ -58,7 +58,7 @@ class Panel:
         phase = divide(row & 7, rows_per_phase)
         return self.start + row * self.row_bytes + (byte ^ phase * _CHUNK)
 
-    def start_load(self, stage: Int32, source: Region, step: Int32) -> None:
+    def start_load(self, stage: Int32, source: Region, step: Int32, l2_prefetch: int = 128) -> None:
         """Starts loading a step's panel. What lies outside `source` arrives as zeros."""
         thread, chunks = Uint32(cute.arch.thread_idx()[0]), self.row_bytes // _CHUNK
         row, byte = Int32(thread // chunks), Int32(thread % chunks) * _CHUNK
@@ -67,7 +67,7 @@ class Panel:
         rows, target = ptx.select(mine.bytes > 0, mine.rows, 0), stage + self.offset(row, byte)
         for lower in range(0, self.rows, THREADS // chunks):
             address = mine.address + lower * mine.row_stride
-            ptx.cp_async_if(lower < rows, target + lower * self.row_bytes, address, l2_prefetch=128)
+            ptx.cp_async_if(lower < rows, target + lower * self.row_bytes, address, l2_prefetch)
 
     def read(self, stage: Int32, first: Int32, line: int, k_block: int, as_a: bool) -> list[Int32]:
         """Loads 16 lines from `first + line` on, by the 32 bytes of `k_block`.

@@ -1,0 +1,1 @@
+"""The expert layer for a decode of a few tokens, on the streaming GEMM."""

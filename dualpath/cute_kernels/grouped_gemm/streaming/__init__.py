@@ -1,0 +1,1 @@
+"""A grouped GEMM for few rows, which costs what reading the weights costs. It splits K."""
