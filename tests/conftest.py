@@ -76,6 +76,8 @@ _KNOWN_LIMITS = [
         r"1[01]\d",
         r"it is for sm_100 and sm_103, .*|.* can't play",
     ),
+    (r"moe(_backward)?", r"1[01]\d", None),
+    (r"moe", r"8\d|12\d", r"(up|down) has rows of \d+ bytes.*"),
     (r"(varlen_)?attention", r"8\d|12\d", r"it takes no MXFP8"),
     (r"(varlen_)?attention", r"8\d|12\d", r"head size is (25[7-9]|2[6-9]\d|[345]\d\d)\b.*"),
     (r"(varlen_)?attention|grouped_gemm|quantized_weight_gradient", r"8[067]", r"FP8 needs .*"),

@@ -1,4 +1,4 @@
-"""The Hopper expert layer on the emulator. Cases with the same options share a compiled kernel."""
+"""The layer for many tokens on the emulator. Cases with the same options share a kernel."""
 
 import functools
 from unittest import mock
@@ -76,9 +76,18 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", sliced(CASES, ["forward"]))
+# Most builds of the warp-MMA layer serve several cases, so each has one GPU.
+_ON_SM120 = "gpt-oss", "runs of 128", "nvfp4"
+_RUNS = [
+    *(f"sm_90 {name}" for name in CASES),
+    *(f"sm_{120 if name in _ON_SM120 else 80} {name}" for name in CASES),
+]
+
+
+@pytest.mark.parametrize("run", sliced(_RUNS, ["sm_90 forward", "sm_80 forward"]))
 @pytest.mark.parametrize("schedule", sliced(SCHEDULES, ["late"]))
-def test_case(name, schedule):
-    with emulated("sm_90", multiprocessors=2, schedule=schedule) as device:
+def test_case(run, schedule):
+    gpu, name = run.split(" ", 1)
+    with emulated(gpu, multiprocessors=2, schedule=schedule) as device:
         CASES[name]()
     assert any("moe_gate" in each.kernel.name for each in device.launches)

@@ -1,8 +1,9 @@
-"""The Hopper expert layer builds on a machine with no GPU."""
+"""The expert layer for many tokens builds on a machine with no GPU."""
 
 import pytest
 
 from dualpath import MXFP4, NVFP4, BlockFP8, dispatch
+from dualpath.cute_kernels.grouped_gemm.moe.sm80 import launch as sm80
 from dualpath.cute_kernels.grouped_gemm.moe.sm90 import launch
 from dualpath.runtime import architectures, registry
 from tests.support import offline
@@ -44,6 +45,34 @@ def test_it_neither_spills_nor_serialises(name, layer):
     assert not spilled
     assert max(shared) <= HOPPER.family.shared_bytes
     assert code.count("GMMA") >= 4 * code.count("WARPGROUP.ARRIVE") > 0
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("name", "layer", "gpu", "most_spilled"),
+    [
+        ("moe", "mxfp4", "sm_80", 0),
+        ("moe", "gpt-oss", "sm_120", 0),
+        ("moe_backward", "plain", "sm_80", 0),
+        ("moe_backward", "gpt-oss", "sm_120", 32),  # A few addresses are reloaded for each tile.
+    ],
+)
+def test_the_spills_of_the_warp_mma_layer(name, layer, gpu, most_spilled):
+    arch, call = architectures.named(gpu), call_of(name, tokens=300, **LAYERS[layer])
+    _, _, spilled, shared = offline.cute_kernel(sm80.build(arch, call), sass=False)
+    assert spilled <= most_spilled
+    assert max(shared) <= arch.family.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"inner": 48, "interleave": 24}, "interleave is 24"),
+        ({"inner": 48, "weights": NVFP4()}, "down has rows of 24 bytes"),
+    ],
+)
+def test_what_the_warp_mma_layer_leaves_to_triton(options, reason):
+    assert reason in sm80.objections(architectures.named("sm_80"), call_of("moe", **options))[0]
 
 
 def test_sizes_choose_only_the_height_of_the_down_projection():

@@ -195,14 +195,9 @@ def unproven_gpu(play):
 _CHECKED = [family for family, (name, _) in CALLS.items() if registry.find(name).checks.miniature]
 
 
-def _gpu_for(op, usual):
-    """Only Hopper has a CuTe kernel for every expert layer."""
-    return architectures.named("sm_90" if op.startswith("moe") else usual)
-
-
 @pytest.mark.parametrize("family", _CHECKED)
 def test_every_kernel_has_a_valid_miniature(family):
-    (name, given), arch = CALLS[family], _gpu_for(CALLS[family][0], "sm_120")
+    (name, given), arch = CALLS[family], architectures.named("sm_120")
     op = registry.find(name)
     call = dispatch.prepare(op, **given)
     takers = [k for k in op.kernels if k.path == "cute" and not k.objections(arch, call)]
@@ -216,7 +211,7 @@ def test_every_kernel_has_a_valid_miniature(family):
 
 @pytest.mark.parametrize("name", [x for x, op in registry.OPS.items() if op.checks.miniature])
 def test_random_calls_keep_their_kernel_in_miniature(name):
-    op, arch, tried = registry.find(name), _gpu_for(name, "sm_89"), 0
+    op, arch, tried = registry.find(name), architectures.named("sm_89"), 0
     for seed in range(12):
         call = dispatch.prepare(op, **op.checks.sample(Draw(seed, torch.device("cpu"))))
         for kernel in (k for k in op.kernels if k.build and not k.objections(arch, call)):

@@ -106,13 +106,13 @@ def row_elements(acc: cute.Tensor, row: int) -> list[int]:
     return [i for i in range(cute.size(acc)) if i // 2 % 2 == row]
 
 
-def join_pairs(low: Int32, high: Int32) -> list[Int32]:
+def join_pairs(low: Int32, high: Int32, distance: int = 1) -> list[Int32]:
     """Returns four adjacent results of a row, given this lane's pairs from two adjacent MMAs.
 
-    Neighbouring lanes swap a pair, so that a row's store fills a whole sector.
+    Lanes that are `distance` apart swap a pair, so that a row's store fills a whole sector.
     """
-    odd = (cute.arch.lane_idx() & 1) != 0
-    swapped = cute.arch.shuffle_sync_bfly(ptx.select(odd, low, high), 1)
+    odd = (cute.arch.lane_idx() & distance) != 0
+    swapped = cute.arch.shuffle_sync_bfly(ptx.select(odd, low, high), distance)
     return [ptx.select(odd, swapped, low), ptx.select(odd, high, swapped)]
 
 

@@ -1,5 +1,6 @@
 """A mixture-of-experts layer: the public function, its backward pass, and their declarations."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from dualpath.cute_kernels.grouped_gemm.moe.decode import launch as decode
+from dualpath.cute_kernels.grouped_gemm.moe.sm80 import launch as sm80
 from dualpath.cute_kernels.grouped_gemm.moe.sm90 import launch as sm90
 from dualpath.formats import QuantizedTensor
 from dualpath.ops import cut_gradient, kernels
@@ -154,9 +156,13 @@ def _backward_flops(call: MoeBackwardCall) -> int:
     return _flops(call.forward) * (1 + wanted.ddown + 2 * wanted.dx + 2 * wanted.dup)
 
 
-def _on_hopper(name: str) -> Kernel:
-    evidence = {HOPPER: Evidence.EMULATED}
-    return kernels.cute(f"{name}_sm90", sm90, evidence, workloads=made_up.WORKLOADS)
+def _for_many_tokens(name: str) -> tuple[Kernel, Kernel]:
+    cute = functools.partial(kernels.cute, workloads=made_up.WORKLOADS)
+    on_warp_mma_gpus = dict.fromkeys(kernels.ON_WARP_MMA_GPUS, Evidence.EMULATED)
+    return (
+        cute(f"{name}_sm90", sm90, {HOPPER: Evidence.EMULATED}),
+        cute(f"{name}_sm80", sm80, on_warp_mma_gpus, mma="mma.sync"),
+    )
 
 
 FORWARD = library.register(
@@ -169,7 +175,7 @@ FORWARD = library.register(
         allocate=_allocate,
         kernels=(
             kernels.cute("moe_decode", decode, kernels.ON_THE_EMULATOR, may_hang=False),
-            _on_hopper("moe"),
+            *_for_many_tokens("moe"),
             kernels.triton("moe", triton_launch.run, evidence=kernels.UNTRIED_TRITON),
             kernels.reference("moe", reference.run),
         ),
@@ -198,7 +204,7 @@ BACKWARD = library.register(
         lower=lower_backward,
         allocate=_allocate_gradients,
         kernels=(
-            _on_hopper("moe_backward"),
+            *_for_many_tokens("moe_backward"),
             kernels.triton("moe_backward", triton_launch.run_backward, kernels.UNTRIED_TRITON),
             kernels.reference("moe_backward", reference.run_backward),
         ),

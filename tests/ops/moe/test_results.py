@@ -11,13 +11,14 @@ from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from dualpath.ops.moe.api import FORWARD
 from dualpath.runtime import frontend
 from dualpath.specs.activations import GATED_KINDS
-from tests.support import DEVICE, HAS_GPU, assert_same, ints, on_gpu
+from tests.support import DEVICE, HAS_GPU, assert_same, ints, on_gpu, paths
 from tests.support.gemm import E5M2, SQUARES
 from tests.support.moe import DIFFERENTIABLE, GPT_OSS, ROUTINGS, Layer
 from tests.support.quantize import assert_within_a_step
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DECODE, PREFILL = 5, 70  # With two choices of four experts, these take different kernels.
+path, kernel_path = paths.path, paths.kernel_path
 
 
 def exhaustive(*values):

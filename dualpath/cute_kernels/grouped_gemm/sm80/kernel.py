@@ -31,7 +31,10 @@ class GemmKernel:
     @cute.jit
     def __call__(self, args: Arguments, stream: CUstream) -> None:
         SetupKernel(self.config.storage, self.config.tile_k).launch(args, stream)
-        self.grouped_gemm_mma(args).launch(
+        self._launch(self.grouped_gemm_mma(args), args, stream)
+
+    def _launch(self, kernel: Any, args: Arguments, stream: CUstream) -> None:
+        kernel.launch(
             grid=[args.blocks, 1, 1],
             block=[THREADS, 1, 1],
             min_blocks_per_mp=1,
@@ -41,8 +44,12 @@ class GemmKernel:
 
     @cute.kernel
     def grouped_gemm_mma(self, args: Arguments) -> None:
-        config, shared = self.config, cutlass.memory.SmemAllocator()
-        warp = self._warp(shared, args)
+        shared = cutlass.memory.SmemAllocator()
+        self._run(shared, self._warp(shared, args))
+
+    @cute.jit
+    def _run(self, shared: cutlass.Constexpr, warp: cutlass.Constexpr) -> None:
+        config, args = self.config, warp.stages.args
         claimed = Int32(shared.allocate(CLAIM_BYTES, CLAIM_BYTES).toint())
         stages, thread, scheduler = warp.stages, cute.arch.thread_idx()[0], self._scheduler(args)
 
@@ -58,8 +65,12 @@ class GemmKernel:
             stages.start_tile(following)
             warp.store(tile)
             tile = following
-        if cutlass.const_expr(config.order != "gradient"):
-            clear_tail(args, tile.row, thread, THREADS)
+        self._finish(warp, tile.row, thread)
+
+    def _finish(self, warp: Warp, end: Int32, thread: Int32) -> None:
+        """Runs after the block's last tile. The rows from `end` on are in no group."""
+        if self.config.order != "gradient":
+            clear_tail(warp.stages.args, end, thread, THREADS)
 
     def _warp(self, shared: Any, args: Arguments) -> Warp:
         return mainloop.create(Stages.allocate(shared, self.config, args))

@@ -84,6 +84,10 @@ class Warp:
     def _m_tile_token(self, m_tile: int) -> int:
         return m_tile * MMA_ROWS * self.config.warps_down
 
+    def _line(self, feature: int) -> int:
+        """Returns how far past `first_feature` a stage holds one of this warp's features."""
+        return feature
+
     def _fragment(self, m_tile: int) -> Fragment:
         n_tiles = range(self.config.warp_features // 8)
         values = [self.acc[i, n_tile, m_tile] for n_tile in n_tiles for i in range(4)]
@@ -101,7 +105,7 @@ class Warp:
 
     def _read_weights(self, stage: Int32, k_block: int) -> list[list[Int32]]:
         read, lines = self.stages.weights.read, range(0, self.config.warp_features, 16)
-        return [read(stage, self.first_feature, line, k_block, False) for line in lines]
+        return [read(stage, self.first_feature, self._line(i), k_block, False) for i in lines]
 
 
 def b_operands(reads: Sequence[Words]) -> list[Words]:
@@ -146,7 +150,8 @@ class DecodingWarp(Warp):
     def step(self, stage: Int32, step: Int32, m_tiles: int, start_load: Action) -> None:
         config, dtype = self.config, element_type(self.config.dtype)
         start_load()
-        quarters = [self._read_quarter(stage, step, i) for i in range(0, config.warp_features, 8)]
+        lines = map(self._line, range(0, config.warp_features, 8))
+        quarters = [self._read_quarter(stage, step, line) for line in lines]
         pairs = [decoding.decode(config.storage, *quarter, dtype) for quarter in quarters]
         for k_block in range(config.tile_k // 16):
             for m_tile in range(m_tiles):

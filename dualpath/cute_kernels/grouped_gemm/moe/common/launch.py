@@ -12,6 +12,8 @@ from dualpath.cute_kernels.grouped_gemm.moe.common.config import (
     MOST_EXPERTS,
     SHORTEST_CHUNK,
     VECTOR,
+    BackwardConfig,
+    ForwardConfig,
 )
 from dualpath.cute_kernels.jit import launcher
 from dualpath.cute_kernels.jit.cache import Build
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 
 # It takes a GEMM's configuration, call and result, and gives what `arguments_of` gives.
 ArgumentsOf = Callable[[Any, Call, Tensor], tuple["Arguments", tuple[Tensor, ...]]]
+Choose = Callable[..., Any]  # It gives an architecture's configuration for one kind of GEMM.
 
 _MAX_GATHER_STRIDE = 1 << 31
 
@@ -45,6 +48,28 @@ def forward_of(call: MoeCall | MoeBackwardCall) -> MoeCall:
 def transposed(projection: Projection) -> Projection:
     """The matrices that a gradient passes back through."""
     return Projection(projection.weights.mT, Storage())
+
+
+def _kind(call: MoeCall, projection: Projection) -> tuple[torch.dtype, Storage, str]:
+    return call.x.dtype, projection.storage, "columns" if projection.by_column else "rows"
+
+
+def forward_config(call: MoeCall, gate: Choose, plain: Choose) -> ForwardConfig[Any, Any]:
+    return ForwardConfig(
+        up=gate(*_kind(call, call.up), call.activation, backward=False),
+        down=plain(*_kind(call, call.down), False),
+    )
+
+
+def backward_config(
+    call: MoeCall, gate: Choose, plain: Choose, gradient: Choose
+) -> BackwardConfig[Any, Any]:
+    return BackwardConfig(
+        dpreactivation=gate(*_kind(call, transposed(call.down)), call.activation, backward=True),
+        dx=plain(*_kind(call, transposed(call.up)), False),
+        dup=gradient(call.x.dtype, transposed=call.up.by_column),
+        ddown=gradient(call.x.dtype, transposed=not call.down.by_column),
+    )
 
 
 def layer_objections(call: MoeCall | MoeBackwardCall) -> list[str]:

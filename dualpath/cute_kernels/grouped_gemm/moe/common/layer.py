@@ -3,6 +3,7 @@
 One host function makes them all, so a pass costs one call from Python.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +21,10 @@ from dualpath.cute_kernels.grouped_gemm.moe.common.config import BackwardConfig,
 from dualpath.cute_kernels.grouped_gemm.moe.common.routing import route
 from dualpath.cute_kernels.jit.entry import entry_point_of
 
+Maker = Callable[[Any], Any]
 
-def entry_point(config: Any, gather: type, plain: type) -> tuple[Any, ...]:
+
+def entry_point(config: Any, gather: Maker, plain: Maker) -> tuple[Any, ...]:
     """`gather` and `plain` make the GEMM kernels from their configurations."""
     if isinstance(config, ForwardConfig):
         return entry_point_of(_Forward(config, gather, plain), ForwardArguments)
@@ -35,8 +38,8 @@ def _contiguous(address: Int64, columns: Int32) -> Rows:
 @dataclass(frozen=True)
 class _Forward:
     config: ForwardConfig[Any, Any]
-    gather: type
-    plain: type
+    gather: Maker
+    plain: Maker
 
     @cute.jit
     def __call__(self, args: ForwardArguments, stream: CUstream) -> None:
@@ -51,8 +54,8 @@ class _Forward:
 @dataclass(frozen=True)
 class _Backward:
     config: BackwardConfig[Any, Any]
-    gather: type
-    plain: type
+    gather: Maker
+    plain: Maker
 
     @cute.jit
     def __call__(self, args: BackwardArguments, stream: CUstream) -> None:

@@ -8,7 +8,6 @@ from torch import Tensor
 from dualpath.cute_kernels.grouped_gemm.common.launch import Call as GemmCall
 from dualpath.cute_kernels.grouped_gemm.common.launch import arguments_of
 from dualpath.cute_kernels.grouped_gemm.moe.common import launch as common
-from dualpath.cute_kernels.grouped_gemm.moe.common.config import BackwardConfig, ForwardConfig
 from dualpath.cute_kernels.grouped_gemm.moe.sm90 import config as configs
 from dualpath.cute_kernels.grouped_gemm.sm90 import config as plain
 from dualpath.cute_kernels.grouped_gemm.sm90.launch import MIDDLING_ROWS
@@ -17,8 +16,7 @@ from dualpath.cute_kernels.jit.support import build_objections, hopper_objection
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.tracing import inlined
-from dualpath.specs.grouped_gemm import Storage
-from dualpath.specs.moe import MoeBackwardCall, MoeCall, Projection
+from dualpath.specs.moe import MoeBackwardCall, MoeCall
 
 MODULE = "dualpath.cute_kernels.grouped_gemm.moe.sm90.kernel"
 
@@ -48,28 +46,16 @@ def builds(arch: Architecture, call: Call) -> list[Build]:
     return [_forward(call, tokens) for tokens in (_MIDDLING, _TALL)]
 
 
-def _order(projection: Projection) -> str:
-    return "columns" if projection.by_column else "rows"
-
-
 def _forward(call: MoeCall, tokens: int) -> Build:
-    dtype, up, down = call.x.dtype, call.up, call.down
-    config = ForwardConfig(
-        up=configs.gate(dtype, up.storage, _order(up), call.activation, backward=False),
-        down=plain.choose(dtype, down.storage, _order(down), False, tokens),
+    config = common.forward_config(
+        call, configs.gate, functools.partial(plain.choose, tokens=tokens)
     )
     return Build(MODULE, config, SM90)
 
 
 def _backward(call: MoeCall) -> Build:
-    dtype, (up, down) = call.x.dtype, map(common.transposed, (call.up, call.down))
-    config = BackwardConfig(
-        dpreactivation=configs.gate(dtype, Storage(), _order(down), call.activation, backward=True),
-        dx=plain.choose(dtype, Storage(), _order(up), False, _TALL),
-        dup=configs.gradient(dtype, transposed=call.up.by_column),
-        ddown=configs.gradient(dtype, transposed=not call.down.by_column),
-    )
-    return Build(MODULE, config, SM90)
+    tall = functools.partial(plain.choose, tokens=_TALL)
+    return Build(MODULE, common.backward_config(call, configs.gate, tall, configs.gradient), SM90)
 
 
 def _arguments(blocks: int, config: Any, call: GemmCall, out: Tensor) -> Any:

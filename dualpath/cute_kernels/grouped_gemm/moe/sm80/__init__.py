@@ -1,0 +1,1 @@
+"""The expert layer on `mma.sync`, for sm_8x and sm_12x."""
