@@ -44,7 +44,7 @@ def keywords(module: Any) -> dict[str, Any] | None:
         return {"activation": given.pop("kind"), **given}
     if not isinstance(gate, types.MethodType):
         return None
-    attributes = []
+    attributes: list[tuple[str, Any]] = []
     for name in _names(gate.__func__).split():
         value = getattr(module, name, ...)
         if type(value) in KINDS:
@@ -110,6 +110,6 @@ def _probe(gate: Callable[..., Any], attributes: Pairs) -> str:
 def _candidates(numbers: list[float]) -> Iterator[tuple[str, dict[str, float]]]:
     for kind, function in GATED_KINDS.items():
         names = PARAMETERS.get(function, ())
-        choices = {"alpha": [1, *numbers], "offset": [0, 1]}
+        choices: dict[str, list[float]] = {"alpha": [1, *numbers], "offset": [0, 1]}
         for values in itertools.product(*(choices.get(name, numbers) for name in names)):
             yield kind, dict(zip(names, map(float, values), strict=True))

@@ -99,12 +99,13 @@ class PackedExperts(nn.Module):
             key, count = f"{prefix}{name}_scales", getattr(self, f"{name}_blocks").shape[2]
             destination[key] = _resized(destination[key], count)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, prefix, *_ = args
         for name in _PROJECTIONS:
             key, count = f"{prefix}{name}_scales", getattr(self, f"{name}_blocks").shape[2]
             if key in state and state[key].shape[-1] == count:
                 state[key] = _resized(state[key], getattr(self, f"{name}_scales").shape[2])
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(*args, **kwargs)
 
 
 def _resized(scales: Tensor, count: int) -> Tensor:

@@ -4,7 +4,7 @@ Each has the dtypes, layouts and options of the user's call, and so takes the sa
 """
 
 import math
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -63,7 +63,9 @@ def _closest(call: Call) -> str:
     return "layer"
 
 
-WORKLOADS = Workloads({"edge-case": _edge_cases, "layer": _layer}, ("layer",), _conform, _closest)
+WORKLOADS = Workloads[Any](
+    {"edge-case": _edge_cases, "layer": _layer}, ("layer",), _conform, _closest
+)
 
 
 def _like(call: Call, size: _Size) -> Call:

@@ -15,7 +15,12 @@ from dualpath.verify.draw import Draw
 
 _FORMATS = (None, None, None, MXFP4(), NVFP4(), MXFP8(swizzle=True), BlockFP8((128, 128)))
 _BF16, _FP16 = torch.bfloat16, torch.float16
-_PLAIN = {"format": None, "dtype": _BF16, "activation": "swiglu", "interleave": None}
+_PLAIN: dict[str, Any] = {
+    "format": None,
+    "dtype": _BF16,
+    "activation": "swiglu",
+    "interleave": None,
+}
 _PLAIN |= {"biases": False, "by_column": False, "decode": False, "keeps": False}
 _GPT_OSS = _PLAIN | {"activation": "clamped_swiglu", "interleave": 1, "biases": True}
 

@@ -50,7 +50,8 @@ def backward(args: MoeBackwardArguments) -> MoeBackwardArguments:
     for name, shape in (("dout", tuple(x.shape)), ("preactivation", (rows, layer.up.shape[1]))):
         check_tensor(name, getattr(args, name), (x.dtype,), x.device, "x")
         check_shape(name, getattr(args, name), shape, "that of the forward pass")
-    return args._replace(forward=layer, **{x: bool(getattr(args, x)) for x in Wanted._fields})
+    wanted = (bool(getattr(args, name)) for name in Wanted._fields)
+    return MoeBackwardArguments(args.dout, args.preactivation, layer, *wanted)
 
 
 def check_values(call: MoeCall) -> None:

@@ -60,11 +60,11 @@ def gate(
     dtype: torch.dtype, storage: Storage, order: str, activation: Activation, backward: bool
 ) -> GateConfig:
     config = functools.partial(GateConfig, dtype, storage, order, False, WIDTHS[-1], 16, _TILE_K)
-    options = {"activation": activation, "backward": backward}
+    config = functools.partial(config, activation=activation, backward=backward)
     if storage.decoded:  # Decoding needs the registers, and small weights need no multicast.
         stages = 6 if storage.weight_bits == 4 else 4
-        return config(stages, cluster=1, staged_tokens=128, **options)
-    return config(stages=4, cluster=2, staged_tokens=64, **options)
+        return config(stages, cluster=1, staged_tokens=128)
+    return config(stages=4, cluster=2, staged_tokens=64)
 
 
 @functools.cache

@@ -79,7 +79,7 @@ class _GateKernel(_GatherKernel):
     ) -> None:
         self._run(GateBlock.of(self.config, args, descriptors, routing, hidden))
 
-    def _consume(self, block: GateBlock, index: Int32, warp: Int32) -> None:
+    def _consume(self, block: Any, index: Int32, warp: Int32) -> None:
         kind = BackwardEpilogue if self.config.backward else ForwardEpilogue
         end = GateConsumer(block, index, warp, kind.create(block, index, warp)).run()
         thread = cute.arch.thread_idx()[0] - 128
