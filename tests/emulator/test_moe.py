@@ -81,6 +81,8 @@ _ON_SM120 = "gpt-oss", "runs of 128", "nvfp4"
 _RUNS = [
     *(f"sm_90 {name}" for name in CASES),
     *(f"sm_{120 if name in _ON_SM120 else 80} {name}" for name in CASES),
+    "sm_100 gradients",
+    "sm_100 mxfp4",
 ]
 
 

@@ -87,6 +87,15 @@ def test_sizes_choose_only_the_height_of_the_down_projection():
             assert launch.build(HOPPER, small) == launch.build(HOPPER, call)
 
 
+def test_a_first_use_check_covers_more_than_the_call_asks_for():
+    forward, backward = (call_of(name, tokens=1) for name in ("moe", "moe_backward"))
+    small = registry.find("moe").checks.miniature(forward._replace(keeps_preactivation=True))
+    assert small.rows > 32 * small.experts
+    frozen = backward._replace(wanted=backward.wanted._replace(dup=False, ddown=False))
+    op = registry.find("moe_backward")
+    assert all(x is not None for x in op.allocate(op.checks.miniature(frozen)))
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
@@ -96,5 +105,5 @@ def test_sizes_choose_only_the_height_of_the_down_projection():
         ({"experts": 4097, "hidden": 8, "inner": 8}, "there are 4097 experts"),
     ],
 )
-def test_what_it_leaves_to_triton(options, reason):
+def test_what_the_hopper_layer_refuses(options, reason):
     assert reason in " ".join(launch.objections(HOPPER, call_of("moe", **options)))

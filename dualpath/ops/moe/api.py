@@ -158,10 +158,9 @@ def _backward_flops(call: MoeBackwardCall) -> int:
 
 def _for_many_tokens(name: str) -> tuple[Kernel, Kernel]:
     cute = functools.partial(kernels.cute, workloads=made_up.WORKLOADS)
-    on_warp_mma_gpus = dict.fromkeys(kernels.ON_WARP_MMA_GPUS, Evidence.EMULATED)
     return (
         cute(f"{name}_sm90", sm90, {HOPPER: Evidence.EMULATED}),
-        cute(f"{name}_sm80", sm80, on_warp_mma_gpus, mma="mma.sync"),
+        cute(f"{name}_sm80", sm80, kernels.ON_THE_EMULATOR),
     )
 
 

@@ -13,7 +13,7 @@ from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.registry import Workloads
 from dualpath.specs.buffers import buffers, ceil_div, laid_out, round_up
 from dualpath.specs.encoding import Encoding
-from dualpath.specs.moe import DECODE_ROWS, MoeBackwardCall, MoeCall, Projection
+from dualpath.specs.moe import DECODE_ROWS, MoeBackwardCall, MoeCall, Projection, Wanted
 
 Call = TypeVar("Call", MoeCall, MoeBackwardCall)
 
@@ -22,7 +22,7 @@ _TOP_K = 2
 
 class _Size(NamedTuple):
     experts: int
-    rows: int  # An average expert has this many, or the call's if fewer, since they pick tiles.
+    rows: int  # An average expert has this many. A forward pass may get fewer, to keep its tiles.
     hidden: int
     inner: int
     skewed: bool = False  # The mean is then `rows` for any call, and tiles have every height.
@@ -69,22 +69,30 @@ WORKLOADS = Workloads[Any](
 
 
 def _like(call: Call, size: _Size) -> Call:
+    """One verdict serves every call of a compiled kernel, so this asks for all that it can do."""
     generator = torch.Generator(call.device).manual_seed(0)
     if isinstance(call, MoeCall):
-        return _forward(call, size, generator)
-    forward = _forward(call.forward, size, generator)
+        if size.skewed:
+            return _forward(call, size, generator)
+        mean = max(ceil_div(call.rows, max(call.experts, 1)), DECODE_ROWS + 1)
+        made = _forward(call, size._replace(rows=min(mean, size.rows)), generator)
+        return made._replace(keeps_preactivation=True)
+    up, down = (_with_bias(each, call.dout) for each in (call.forward.up, call.forward.down))
+    forward = _forward(call.forward._replace(up=up, down=down), size, generator)
     dout, preactivation = (
         _normal(shape, generator).to(forward.x.dtype)
         for shape in (forward.x.shape, (forward.rows, 2 * forward.inner))
     )
-    return MoeBackwardCall(dout, preactivation, forward, call.wanted)
+    return MoeBackwardCall(dout, preactivation, forward, Wanted())
+
+
+def _with_bias(like: Projection, bias: Tensor) -> Projection:
+    return like._replace(bias=bias, storage=like.storage._replace(bias=bias.dtype))
 
 
 def _forward(call: MoeCall, size: _Size, generator: torch.Generator) -> MoeCall:
     experts, rows, hidden, inner, _ = size
     inner = round_up(inner, math.lcm(32, call.activation.interleave or 1))
-    if not size.skewed:
-        rows = min(ceil_div(call.rows, max(call.experts, 1)), rows)
     shape = max(experts * rows // _TOP_K, 1), _TOP_K
     ids = _integers(-1, experts, (3 if size.skewed else 1, *shape), generator).amax(0)
     ids = ids.masked_fill(ids == 1, experts)

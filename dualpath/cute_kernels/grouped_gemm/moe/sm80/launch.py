@@ -11,7 +11,7 @@ from dualpath.cute_kernels.grouped_gemm.moe.common import launch as common
 from dualpath.cute_kernels.grouped_gemm.moe.sm80 import config as configs
 from dualpath.cute_kernels.grouped_gemm.sm80 import config as plain
 from dualpath.cute_kernels.jit.cache import Build
-from dualpath.cute_kernels.jit.support import build_objections, warp_mma_objections
+from dualpath.cute_kernels.jit.support import build_objections, nvidia_objections
 from dualpath.cute_kernels.jit.target import target_of
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.tracing import inlined
@@ -25,7 +25,7 @@ _tall = functools.partial(plain.choose, tokens=configs.TALL)
 
 
 def objections(arch: Architecture, call: Call) -> list[str]:
-    if reasons := warp_mma_objections(arch):
+    if reasons := nvidia_objections(arch):
         return reasons
     forward = common.forward_of(call)
     if not configs.takes(interleave := forward.activation.interleave):
