@@ -337,8 +337,8 @@ def test_explain_and_info_name_the_kernel_and_its_evidence(plant, monkeypatch, c
 
 def test_emulated_quantizers_would_need_no_child():
     arch = architectures.named("sm_100")
-    kernels = [k for op in registry.OPS.values() for k in op.kernels if k.path == "cute"]
-    quantizers = [k for k in kernels if BLACKWELL in k.evidence and HOPPER in k.evidence]
+    ops = map(registry.find, ("quantize", "dequantize", "quantize_sequences", "quantize_routed"))
+    quantizers = [k for op in ops for k in op.kernels if k.path == "cute"]
     assert quantizers
     for kernel in quantizers:
         emulated = dataclasses.replace(kernel, evidence={BLACKWELL: Evidence.EMULATED})

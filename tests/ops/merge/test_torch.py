@@ -63,12 +63,14 @@ def test_second_derivative_is_refused():
         gradient.sum().backward()
 
 
-@pytest.mark.parametrize(("name", "expected"), [("sm_90", "cute"), ("sm_80", "triton")])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("sm_90", "cute"), ("sm_80", "cute"), ("gfx942", "triton")]
+)
 def test_explain(pretend, name, expected):
     pretend(name)
     explanation = dualpath.explain(dualpath.merge_attention, *leaves())
     assert explanation.path == expected
-    assert ("Hopper" in str(explanation)) == (expected == "triton")
+    assert ("it is for sm_80 to sm_12x" in str(explanation)) == (expected == "triton")
 
 
 def test_forcing_carries_to_the_backward_pass(monkeypatch):
