@@ -52,6 +52,11 @@ def pytest_collection_modifyitems(items):
             each[index].add_marker("exhaustive")
 
 
+def pytest_collection_finish():
+    """Each full collection would otherwise spend half a second on modules and test items."""
+    gc.freeze()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown():
     """Workers share the GPU's memory."""

@@ -86,7 +86,7 @@ _RUNS = [
 ]
 
 
-@pytest.mark.parametrize("run", sliced(_RUNS, ["sm_90 forward", "sm_80 forward"]))
+@pytest.mark.parametrize("run", sliced(_RUNS, ["sm_90 forward"]))
 @pytest.mark.parametrize("schedule", sliced(SCHEDULES, ["late"]))
 def test_case(run, schedule):
     gpu, name = run.split(" ", 1)

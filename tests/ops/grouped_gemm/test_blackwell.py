@@ -84,7 +84,7 @@ def test_weight_gradient_in_16_bits(blackwell):
 
 
 @each(["schedule"], SCHEDULES, ["late"])
-@pytest.mark.parametrize("name", PASSES)
+@each(["name"], PASSES, ["forward"])
 @on_both([MX, FP4, SQUARES], [("sm_100", FP4), ("sm_120", MX)])
 def test_training_step(blackwell, gpu, fmt, name):
     sizes, extents = SIZES[gpu], EXTENTS[gpu]

@@ -52,7 +52,7 @@ def with_counts(counts, top_k):
     ("kind", "gpu", "inner"),
     [
         case("plain", "sm_90", 88, default=True),
-        case("fp4", "sm_90", 160, default=True),
+        case("fp4", "sm_90", 160),
         case("nvfp4", "sm_120", 176),
         case("fp8", "sm_80", 88),
         case("squares", "sm_90", 176),
