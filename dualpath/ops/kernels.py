@@ -29,9 +29,8 @@ OF_QUANTIZERS = {
 }
 ON_NVIDIA_GPUS = {**ON_HOPPER, **ON_WARP_MMA_GPUS, BLACKWELL: Evidence.PLAYED}
 _OF_TRITON = {**ON_NVIDIA_GPUS, AMD: Evidence.COMPILED}
-# These are for kernels that no GPU has run.
-ON_THE_EMULATOR = dict.fromkeys(ON_NVIDIA_GPUS, Evidence.EMULATED)
-UNTRIED_TRITON = dict.fromkeys(_OF_TRITON, Evidence.COMPILED)
+# On sm_10x, Triton's tcgen05 may beat `mma.sync`. As emulated, a kernel is timed against it there.
+OF_WARP_MMA = {**ON_HOPPER, **ON_WARP_MMA_GPUS, **ON_BLACKWELL}
 
 
 def cute(name: str, launch: Any, evidence: Mapping[Family, Evidence], **fields: Any) -> Kernel:
@@ -48,11 +47,9 @@ def cute(name: str, launch: Any, evidence: Mapping[Family, Evidence], **fields: 
     )
 
 
-def triton(
-    name: str, run: Callable[..., None], evidence: Mapping[Family, Evidence] = _OF_TRITON
-) -> Kernel:
+def triton(name: str, run: Callable[..., None]) -> Kernel:
     return Kernel(
-        "triton", f"triton_{name}", runtime.objections, run, evidence, runtime.unavailable
+        "triton", f"triton_{name}", runtime.objections, run, _OF_TRITON, runtime.unavailable
     )
 
 

@@ -185,21 +185,6 @@ class GemmCall(NamedTuple):
         straddles = self.weights.shape[0] > 1 and self.scale_lines % 128 > 0
         return self.storage.scale_order == "strips" or (self.storage.fp8_mma and straddles)
 
-    @property
-    def additions(self) -> list[str]:
-        """What the call has that the kernels' first variants, which have run on a GPU, lack."""
-        storage, b = self.storage, self.storage.b
-        found = {
-            "bias": storage.bias is not None,
-            "amax for part of a matrix": storage.split_amax,
-            "two MXFP8 or NVFP4 operands": storage.block_scaled,
-            "MXFP4": b is not None and (b.element, b.scale) == ("e2m1", "e8m0"),
-            "BlockFP8 beside a 16-bit a": storage.decoded and storage.weights.scale == "fp32",
-            "columnwise groups": b is not None and b.columnwise,
-            "strided out": self.out is not None and not self.out.is_contiguous(),
-        }
-        return [name for name, present in found.items() if present]
-
 
 class WeightGradientCall(NamedTuple):
     """`out[g] = left[rows of g].T @ right[rows of g]`."""

@@ -107,11 +107,15 @@ def test_the_support_table_is_what_dispatch_does():
         suffix = re.search(r"(_sm\d+)?$", chosen.kernel)[0]
         assert kernel == chosen.path + suffix, (name, gpu)
         # Hopper can't run Blackwell's conversions, or what the compiler makes for AMD.
-        unplayable = gpu == "gfx942" or (kernel == "cute" and arch.converts_microscaling)
+        converts = not name.startswith(("merge", "moe"))
+        unplayable = gpu == "gfx942" or (
+            kernel == "cute" and arch.converts_microscaling and converts
+        )
         possible = {"N"} if gpu == "sm_90" else {"C"} if unplayable else {"H"}
-        if chosen.path == "cute" and (unplayable or kernel == "cute_sm100"):
+        if chosen.path == "cute" and (unplayable or kernel in ("cute_sm100", "cute_sm120")):
             possible = {"E"}
-        possible.add("E" if chosen.path == "cute" else "C")  # No GPU need have run the kernel yet.
+        if gpu in ("sm_100", "sm_103") and kernel == "cute_sm80":
+            possible = {"E"}
         assert evidence in possible, (name, gpu)
         (entry,) = (each for each in op.kernels if each.name == chosen.kernel)
         assert entry.evidence[arch.family].value == evidence, (name, gpu)

@@ -47,31 +47,18 @@ def _build(arch: Architecture, call: FusedCall, vectorized: bool) -> Build:
     return Build(FUSED, config, target_of(arch))
 
 
-def general_objections(arch: Architecture, call: FusedCall, mxfp4: bool = False) -> list[str]:
-    return (
-        nvidia_objections(arch)
-        or _format_objections(call, mxfp4)
-        or build_objections(lambda: general_build(arch, call))
-    )
+def general_objections(arch: Architecture, call: FusedCall) -> list[str]:
+    return nvidia_objections(arch) or build_objections(lambda: general_build(arch, call))
 
 
-def vector_objections(arch: Architecture, call: FusedCall, mxfp4: bool = False) -> list[str]:
+def vector_objections(arch: Architecture, call: FusedCall) -> list[str]:
     return (
         nvidia_objections(arch)
-        or _format_objections(call, mxfp4)
         or _shape_objections(call)
         + _layout_objections("x", call.x)
         + _layout_objections("dy", call.dy)
         or build_objections(lambda: vector_build(arch, call))
     )
-
-
-def _format_objections(call: FusedCall, mxfp4: bool) -> list[str]:
-    """The variants that write MXFP4 are listed apart, since they have evidence of their own."""
-    wanted = call.encoding is not None and call.encoding.per_byte == 2 and not call.tensor_scale
-    if wanted == mxfp4:
-        return []
-    return ["it writes only MXFP4" if mxfp4 else "it doesn't write MXFP4"]
 
 
 def _shape_objections(call: FusedCall) -> list[str]:

@@ -85,7 +85,7 @@ def _allocate(call: BackwardCall) -> Gradients:
 _KERNELS = (
     kernels.cute("attention_backward_sm90", sm90, kernels.ON_HOPPER),
     kernels.cute(
-        "attention_backward_sm80", sm80, kernels.ON_THE_EMULATOR, workloads=BACKWARD_WORKLOADS
+        "attention_backward_sm80", sm80, kernels.OF_WARP_MMA, workloads=BACKWARD_WORKLOADS
     ),
     kernels.triton("attention_backward", triton.run),
     kernels.reference("attention_backward", reference.run),

@@ -106,9 +106,7 @@ OP = library.register(
         allocate=_allocate,
         kernels=(
             kernels.cute("latent_attention_sm90", sm90, kernels.ON_HOPPER),
-            kernels.cute(
-                "latent_attention_sm80", sm80, kernels.ON_THE_EMULATOR, workloads=WORKLOADS
-            ),
+            kernels.cute("latent_attention_sm80", sm80, kernels.OF_WARP_MMA, workloads=WORKLOADS),
             kernels.triton("latent_attention", triton.run),
             kernels.reference("latent_attention", reference.run),
         ),

@@ -89,9 +89,8 @@ def _kernels(
     def builds(arch: Architecture, call: Any) -> Any:
         return cute.builds(arch, call, allocate(call))
 
-    evidence = kernels.ON_THE_EMULATOR | kernels.ON_HOPPER
     return (
-        kernels.cute(name, cute, evidence, builds=builds, may_hang=False),
+        kernels.cute(name, cute, kernels.ON_NVIDIA_GPUS, builds=builds, may_hang=False),
         kernels.triton(name, triton.run),
         kernels.reference(name, run_reference),
     )

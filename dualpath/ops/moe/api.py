@@ -1,6 +1,5 @@
 """A mixture-of-experts layer: the public function, its backward pass, and their declarations."""
 
-import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -25,9 +24,8 @@ from dualpath.ops.quantize.api import dequantize
 from dualpath.ops.quantize.arguments import GatedParameters
 from dualpath.reference import moe as reference
 from dualpath.runtime import frontend, library, records
-from dualpath.runtime.architectures import HOPPER
 from dualpath.runtime.autograd import no_second_derivative
-from dualpath.runtime.registry import Checks, Evidence, Gradient, Kernel, Op
+from dualpath.runtime.registry import Checks, Gradient, Kernel, Op
 from dualpath.specs.moe import MoeBackwardCall, MoeCall, MoeGradients, MoeOutputs, Projection
 from dualpath.triton_kernels.grouped_gemm.moe import launch as triton_launch
 
@@ -157,10 +155,9 @@ def _backward_flops(call: MoeBackwardCall) -> int:
 
 
 def _for_many_tokens(name: str) -> tuple[Kernel, Kernel]:
-    cute = functools.partial(kernels.cute, workloads=made_up.WORKLOADS)
     return (
-        cute(f"{name}_sm90", sm90, {HOPPER: Evidence.EMULATED}),
-        cute(f"{name}_sm80", sm80, kernels.ON_THE_EMULATOR),
+        kernels.cute(f"{name}_sm90", sm90, kernels.ON_HOPPER),
+        kernels.cute(f"{name}_sm80", sm80, kernels.OF_WARP_MMA, workloads=made_up.WORKLOADS),
     )
 
 
@@ -173,9 +170,9 @@ FORWARD = library.register(
         lower=lower,
         allocate=_allocate,
         kernels=(
-            kernels.cute("moe_decode", decode, kernels.ON_THE_EMULATOR, may_hang=False),
+            kernels.cute("moe_decode", decode, kernels.ON_NVIDIA_GPUS, may_hang=False),
             *_for_many_tokens("moe"),
-            kernels.triton("moe", triton_launch.run, evidence=kernels.UNTRIED_TRITON),
+            kernels.triton("moe", triton_launch.run),
             kernels.reference("moe", reference.run),
         ),
         writes="out",
@@ -204,7 +201,7 @@ BACKWARD = library.register(
         allocate=_allocate_gradients,
         kernels=(
             *_for_many_tokens("moe_backward"),
-            kernels.triton("moe_backward", triton_launch.run_backward, kernels.UNTRIED_TRITON),
+            kernels.triton("moe_backward", triton_launch.run_backward),
             kernels.reference("moe_backward", reference.run_backward),
         ),
         gradient=Gradient(

@@ -89,8 +89,8 @@ OP = library.register(
         lower=_lower,
         allocate=_allocate,
         kernels=(
-            kernels.cute("moe_combine", cute, kernels.ON_THE_EMULATOR, may_hang=False),
-            kernels.triton("moe_combine", triton.run_combine, kernels.UNTRIED_TRITON),
+            kernels.cute("moe_combine", cute, kernels.ON_NVIDIA_GPUS, may_hang=False),
+            kernels.triton("moe_combine", triton.run_combine),
             kernels.reference("moe_combine", reference.run_combine),
         ),
         checks=Checks(

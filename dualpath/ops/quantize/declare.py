@@ -4,7 +4,7 @@ An op's functions in `validate` and `lower` have the op's own name.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from dualpath.cute_kernels.quantize import launch as cute
@@ -14,8 +14,7 @@ from dualpath.ops.quantize import lower, miniature, samples, sharding, tolerance
 from dualpath.ops.quantize.arguments import DequantizeArguments
 from dualpath.reference import quantize as reference
 from dualpath.runtime import library
-from dualpath.runtime.architectures import Family
-from dualpath.runtime.registry import Checks, Evidence, Gradient, Kernel, Op
+from dualpath.runtime.registry import Checks, Gradient, Kernel, Op
 from dualpath.specs.quantize import DequantizeCall, DequantizeOutputs, FusedCall, FusedOutputs
 from dualpath.triton_kernels.quantize import launch as triton
 from dualpath.verify import comparison
@@ -24,30 +23,14 @@ Args = TypeVar("Args")
 Function = Callable[..., object]
 
 
-def _cute(
-    name: str,
-    objections: Function,
-    run: Function,
-    build: Function,
-    evidence: Mapping[Family, Evidence] = kernels.OF_QUANTIZERS,
-) -> Kernel:
-    return kernels.cute(
-        name, cute, evidence, objections=objections, run=run, build=build, may_hang=False
-    )
+def _cute(name: str, objections: Function, run: Function, build: Function) -> Kernel:
+    functions = {"objections": objections, "run": run, "build": build}
+    return kernels.cute(name, cute, kernels.OF_QUANTIZERS, **functions, may_hang=False)
 
 
-def _cute_mxfp4(name: str, objections: Function, run: Function, build: Function) -> Kernel:
-    rule = functools.partial(objections, mxfp4=True)
-    return _cute(name, rule, run, build, kernels.ON_THE_EMULATOR)
-
-
-_VECTOR = cute.vector_objections, cute.run_vector, cute.vector_build
-_GENERAL = cute.general_objections, cute.run_general, cute.general_build
 _FUSED_KERNELS = (
-    _cute("quantize", *_VECTOR),
-    _cute("quantize_general", *_GENERAL),
-    _cute_mxfp4("quantize_mxfp4", *_VECTOR),
-    _cute_mxfp4("quantize_mxfp4_general", *_GENERAL),
+    _cute("quantize", cute.vector_objections, cute.run_vector, cute.vector_build),
+    _cute("quantize_general", cute.general_objections, cute.run_general, cute.general_build),
     kernels.triton("quantize", triton.run_fused),
     kernels.reference("quantize", reference.run_fused),
 )

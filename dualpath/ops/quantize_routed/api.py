@@ -53,8 +53,8 @@ OP = library.register(
         lower=lower,
         allocate=_allocate,
         kernels=(
-            kernels.cute("quantize_routed", cute, kernels.ON_THE_EMULATOR, may_hang=False),
-            kernels.triton("quantize_routed", triton.run, kernels.UNTRIED_TRITON),
+            kernels.cute("quantize_routed", cute, kernels.OF_QUANTIZERS, may_hang=False),
+            kernels.triton("quantize_routed", triton.run),
             kernels.reference("quantize_routed", reference.run),
         ),
         checks=Checks(

@@ -47,7 +47,7 @@ def test_what_it_takes(pretend, gpu, size, kernel):
     name, given = CALLS[f"backward {size}"]
     explanation = dualpath.explain(name, **given)
     assert explanation.kernel == kernel
-    assert any("emulated" in line for line in explanation.evidence) == (kernel == KERNEL)
+    assert any("emulated" in line for line in explanation.evidence) == (gpu in ("sm_100", "sm_110"))
 
 
 def test_every_configuration_fits_the_smallest_gpu():

@@ -1,4 +1,4 @@
-"""Variants that no GPU has run are kernels of their own, and are tried before their first use."""
+"""Which kernel takes each kind of call, and what those of Blackwell are first tried on."""
 
 import pytest
 import torch
@@ -18,18 +18,16 @@ pytestmark = pytest.mark.offline
 KERNELS = {
     "rows many": "cute_grouped_gemm_{}",
     "squares many": "cute_grouped_gemm_{}",
-    "rows bias many": "cute_grouped_gemm_{}_extended",
-    "mxfp4 bias few": "cute_grouped_gemm_{}_extended",
-    "decoded squares many": "cute_grouped_gemm_{}_extended",
-    "nvfp4 runs many": "cute_grouped_gemm_{}_extended",
-    "squares columnwise": "cute_grouped_gemm_{}_extended",
+    "rows bias many": "cute_grouped_gemm_{}",
+    "mxfp4 bias few": "cute_grouped_gemm_{}",
+    "decoded squares many": "cute_grouped_gemm_{}",
+    "nvfp4 runs many": "cute_grouped_gemm_{}",
+    "squares columnwise": "cute_grouped_gemm_{}",
     "squares gradient": "cute_quantized_gradient_{}",
     "nvfp4 step": "cute_grouped_gemm_decoded",
     "mxfp8 columnwise": "cute_grouped_gemm_decoded",
     "nvfp4 gradient": "cute_quantized_gradient_decoded",
 }
-FIRST = ["rows many", "squares many"]
-LATER = [family for family in KERNELS if family not in FIRST]
 GRADIENTS = [family for family in KERNELS if family.endswith("gradient")]
 
 
@@ -39,11 +37,8 @@ def test_explain_tells_what_has_run(pretend, family, gpu, suffix):
     name, given = CALLS[f"gemm {family}"]
     pretend(gpu)
     chosen = dualpath.explain(name, **given)
-    with dualpath.force("triton"):
-        portable = dualpath.explain(name, **given)
     assert chosen.kernel == KERNELS[family].format(suffix)
-    assert ("emulated" in str(chosen.evidence)) == (family in LATER)
-    assert ("compiled" in str(portable.evidence)) == (family in LATER)
+    assert ("played" in str(chosen.evidence)) == (gpu != "sm_90")
 
 
 def workloads_of(family, arch):
@@ -61,10 +56,10 @@ def workloads_of(family, arch):
     return op, kernel, made
 
 
-@pytest.mark.parametrize("family", LATER)
+@pytest.mark.parametrize("family", KERNELS)
 def test_workloads_take_the_kernel_of_the_call(monkeypatch, family):
     monkeypatch.setattr(workloads, "_MOST_MEAN_ROWS", 100)
-    workloads_of(family, architectures.named("sm_90"))
+    workloads_of(family, architectures.named("sm_100"))
 
 
 def test_a_child_learns_which_way_weights_are_contiguous():
@@ -77,7 +72,7 @@ def test_a_child_learns_which_way_weights_are_contiguous():
 @pytest.mark.parametrize("family", [pytest.param(x, marks=WITHOUT_GPU) for x in GRADIENTS])
 def test_weight_gradients_pass_their_first_workloads(monkeypatch, family):
     monkeypatch.setattr(workloads, "_MOST_MEAN_ROWS", 100)
-    with emulated("sm_90", multiprocessors=2) as device:
+    with emulated("sm_100", multiprocessors=2) as device:
         op, kernel, made = workloads_of(family, device.arch)
         for call in made[:2]:
             tried, truth = (

@@ -133,13 +133,13 @@ def test_bytes_are_torchaos(fmt):
             assert torch.equal(scales[:height, :width].cpu(), their_scales)
 
 
-def test_no_gpu_has_run_it_so_it_is_checked_on_first_use(pretend):
-    pretend("sm_90")
-    op, arch = registry.find("quantize"), architectures.named("sm_90")
-    for shape, name in (((64, 64), "mxfp4"), ((36, 64), "mxfp4_general")):
+def test_blackwell_checks_it_on_first_use(pretend):
+    pretend("sm_120")
+    op, arch = registry.find("quantize"), architectures.named("sm_120")
+    for shape, name in (((64, 64), "cute_quantize"), ((36, 64), "cute_quantize_general")):
         x = torch.ones(shape, dtype=BF16)
         explanation = dualpath.explain("quantize", x, BOTH)
-        assert explanation.kernel == f"cute_quantize_{name}"
+        assert explanation.kernel == name
         assert explanation.evidence[0].startswith("emulated")
         (kernel,) = (each for each in op.kernels if each.name == explanation.kernel)
         call = dispatch.prepare(op, x, BOTH)
