@@ -10,6 +10,7 @@ from torch.nn.functional import grouped_mm, silu
 
 # These are the Hopper tiles that SonicMoE's authors chose: rows, columns, and whether to ping-pong.
 _SONIC_TILES = ((128, 256, False), (128, 192, True), (128, 128, True))
+_SONIC_COMBINE = "sonicmoe.functional.reduction_over_k_gather"
 
 
 def torch_layer(
@@ -80,3 +81,12 @@ def shorten_sonic_tuning() -> None:
         return [each for each in valid if is_tried(each.kwargs["config"])] or list(valid)
 
     tuner.prune_configs = few_configs
+    # The combine has dozens of shapes of its own. Those with long rows read at full speed.
+    combine = importlib.import_module(_SONIC_COMBINE).token_gather_sum_kernel
+    combine.configs = [x for x in combine.configs if _is_tried_for_combine(x)]
+    combine.do_bench = functools.partial(do_bench, warmup=2, rep=5)
+
+
+def _is_tried_for_combine(config: Any) -> bool:
+    shape = config.kwargs["BLOCK_K"], config.kwargs["BLOCK_H"]
+    return config.num_warps == 4 and shape in ((1, 1024), (2, 1024), (1, 2048))

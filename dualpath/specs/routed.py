@@ -68,6 +68,11 @@ class RoutedCall(NamedTuple):
         return self.activation.interleave or self.x.shape[1] // 2
 
     @property
+    def whole_runs(self) -> bool:
+        """Whether each tile of a gradient has only gates, or only linear operands."""
+        return bool(self.gradient and self.run % TILE_COLUMNS == 0)
+
+    @property
     def groups(self) -> int | None:
         return None if self.group_sizes is None else self.group_sizes.shape[0]
 

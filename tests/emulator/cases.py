@@ -403,6 +403,8 @@ CASES = {
     **_on((100, 120), "activations", activations),
     **_on((90, 120), "routed gathered", check_sample, "quantize_routed", 0),
     **_on((80, 90), "routed gradient", check_sample, "quantize_routed", 1),
+    **_on([90], "routed paired gradient", check_sample, "quantize_routed", 11),
+    **_on([90], "routed interleaved strips", check_sample, "quantize_routed", 12),
     **_on([90], "routed hidden", check_sample, "quantize_routed", 2),
     **_on((90, 100), "routed interleaved mxfp8", check_sample, "quantize_routed", 3),
     **_on([90], "routed plain", check_sample, "quantize_routed", 4),

@@ -156,14 +156,26 @@ class RoutedConfig:
     mode: str
     activation: Activation
     weighted: bool
+    strips: bool = False  # `StripWriter` quantizes the tile.
+    paired: bool = False  # A thread computes both gradients of its pairs, as two tiles.
 
 
 @functools.cache
 def choose_routed(
-    dtype: torch.dtype, mode: str, activation: Activation, weighted: bool, encoding: Encoding | None
+    dtype: torch.dtype,
+    mode: str,
+    activation: Activation,
+    weighted: bool,
+    encoding: Encoding | None,
+    whole_runs: bool = False,
 ) -> RoutedConfig:
+    """With `whole_runs`, no tile has both gates and linear operands."""
     tile = choose(dtype, Activation(), False, encoding, False, False, True, encoding is not None)
-    return RoutedConfig(tile, mode, activation, weighted)
+    if encoding is None or encoding.scale != "fp32":
+        return RoutedConfig(tile, mode, activation, weighted)
+    blocks_per_sm = 2 if mode != "gathered" or weighted else 3 if encoding.columnwise else 4
+    tile = dataclasses.replace(tile, thread_rows=8, tile_rows=128, blocks_per_sm=blocks_per_sm)
+    return RoutedConfig(tile, mode, activation, weighted, True, whole_runs and mode == "gradient")
 
 
 @dataclass(frozen=True)

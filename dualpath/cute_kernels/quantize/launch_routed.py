@@ -22,7 +22,7 @@ def build(arch: Architecture, call: RoutedCall) -> Build:
     if call.encoding is not None and call.tensor_scale:
         config = choose_routed_nvfp4(choose_routed(*rows, None), call.encoding)
         return Build(NVFP4, config, target_of(arch))
-    return Build(MODULE, choose_routed(*rows, call.encoding), target_of(arch))
+    return Build(MODULE, choose_routed(*rows, call.encoding, call.whole_runs), target_of(arch))
 
 
 def objections(arch: Architecture, call: RoutedCall) -> list[str]:
@@ -61,6 +61,8 @@ def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
     down, across = call.tiles(NVFP4_TILE[0] if call.tensor_scale else chosen.config.tile.tile_rows)
     if down * across == 0:
         return
+    if not call.tensor_scale and chosen.config.paired:
+        across //= 2
     table = allocate_table(call.encoding, call.rows, call.group_sizes)
     tile = Arguments(
         x=Matrix.of(call.x),

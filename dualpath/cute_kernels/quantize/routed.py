@@ -1,5 +1,8 @@
 """Makes a tile of an expert layer's rows, as `specs.routed` defines them, and quantizes it."""
 
+import functools
+import itertools
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,10 +21,13 @@ from dualpath.cute_kernels.quantize.arguments import Matrix, RoutedArguments
 from dualpath.cute_kernels.quantize.config import RoutedConfig
 from dualpath.cute_kernels.quantize.fused import SHARED_PERCENT
 from dualpath.cute_kernels.quantize.source import Fragment, Row
+from dualpath.cute_kernels.quantize.strips import StripWriter
 from dualpath.cute_kernels.quantize.tile import Shared, TileWriter
 from dualpath.specs.activations import first_operand_column
 from dualpath.specs.groups import Entry
 from dualpath.specs.routed import SAVED_BLOCK
+
+_PAIRED_ROWS_AHEAD = 5
 
 
 class Saved(NamedTuple):
@@ -68,15 +74,22 @@ class Source:
         return self.part * self.config.tile.tile_columns + self.x * self.config.tile.width
 
     def words(self, with_dots: bool = True) -> list[list[Int32]]:
-        """Each row's results as 16-bit pairs, with 0 outside the group."""
+        """Each row's results as 16-bit pairs, with 0 outside the group.
+
+        If `paired`, the gates' gradients come first, and then the linear operands'.
+        """
         indices = range(self.config.tile.thread_rows)
-        # Every load is issued before the first result is computed.
         if self.config.mode == "gathered":
             tokens = [self._load_token(i) for i in indices]
-            inputs = [self._gather(i, token) for i, token in enumerate(tokens)]
+            loads = (self._gather(i, token) for i, token in enumerate(tokens))
         else:
-            inputs = [self._load_operands(i) for i in indices]
-        results = [self._result(i, given) for i, given in enumerate(inputs)]
+            loads = (self._load_operands(i) for i in indices)
+        # As many loads as have registers are issued before the first result is computed.
+        inputs = list(itertools.islice(loads, _PAIRED_ROWS_AHEAD if self.config.paired else None))
+        results = []
+        for i in indices:
+            results.append(self._result(i, inputs[i]))
+            inputs += itertools.islice(loads, 1)
         if self.config.mode == "hidden" and with_dots:
             distances, own = lanes.neighbours(self.config.tile.across), Float32(0)
             for i, (_, dot) in enumerate(results):
@@ -121,8 +134,9 @@ class Source:
                 return self.column >> 1, 4, [self.column]
             vectors = (0, 8) if self.config.mode == "activated" else (0,)
             return self.column, 8, [2 * self.column + first for first in vectors]
-        # Each of a pair's two gradients loads all three inputs, so a block may mix the two.
-        pair = column // (2 * run) * run + column % run if is_gradient else column
+        # Unless paired, each of a pair's two gradients loads all three inputs.
+        is_mixed = is_gradient and not self.config.paired
+        pair = column // (2 * run) * run + column % run if is_mixed else column
         first = Int32(first_operand_column(Uint32(pair), run))
         return Int32(pair), 8, [first, first + self.args.tile.run]
 
@@ -177,6 +191,8 @@ class Source:
         ]
         if activation.interleave == 1:
             return [gradient for pair in both for gradient in pair]
+        if self.config.paired:
+            return [pair[operand] for operand in range(2) for pair in both]
         is_first = self._places[2][0] == self.column
         return [ptx.select(is_first, *pair) for pair in both]
 
@@ -219,18 +235,26 @@ class RoutedKernel:
             row_tile -= group.padded_first >> (tile.tile_rows.bit_length() - 1)
         first_row = row_tile * tile.tile_rows + y * tile.thread_rows
         source = Source(self.config, args, group, first_row, part, x)
-        writer = TileWriter(tile, args.tile, shared, group, row_tile, thread, x, y)
-
-        def to_column(local: Int32) -> Int32:
-            return part * tile.tile_columns + local
+        kind = StripWriter if self.config.strips else TileWriter
+        writer = kind(tile, args.tile, shared, group, row_tile, thread, x, y)
+        firsts = [part * tile.tile_columns]
+        if self.config.paired:
+            gate = Int32(first_operand_column(Uint32(*firsts), Uint32(args.tile.run)))
+            firsts = [gate, gate + args.tile.run]
+        column_maps = [functools.partial(operator.add, first) for first in firsts]
 
         def write() -> None:
-            writer.write(
-                Fragment([elements.widen(x, tile.dtype) for x in source.words()], to_column)
-            )
+            rows, words = source.words(), tile.width // 2
+            for i, to_column in enumerate(column_maps):
+                own = [row[i * words : (i + 1) * words] for row in rows]
+                if isinstance(writer, StripWriter):
+                    writer.write_pairs(own, to_column)
+                else:
+                    writer.write(Fragment([elements.widen(x, tile.dtype) for x in own], to_column))
 
         def write_zeros() -> None:
-            writer.write_zeros(to_column)
+            for to_column in column_maps:
+                writer.write_zeros(to_column)
             if self.config.mode == "hidden":
                 source.store_dots(Float32(0))
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from dualpath.formats import MXFP8, NVFP4, BlockFP8
 from dualpath.specs.activations import GATED_KINDS
-from dualpath.specs.buffers import ceil_div
-from dualpath.specs.routed import SAVED_BLOCK, RoutedCall
+from dualpath.specs.buffers import ceil_div, round_up
+from dualpath.specs.routed import SAVED_BLOCK, TILE_COLUMNS, RoutedCall
 from dualpath.verify.draw import Draw
 
 _STRIPS, _MXFP8 = BlockFP8(columnwise=True), MXFP8(columnwise=True, swizzle=True)
@@ -18,6 +18,7 @@ _USUAL: dict[str, Any] = {
     "interleave": None,
     "dtype": torch.bfloat16,
     "ragged": False,
+    "whole_runs": False,
 }
 VARIANTS: list[dict[str, Any]] = [
     _USUAL | {"mode": "gathered", "fmt": _STRIPS, "weighted": False},
@@ -31,6 +32,8 @@ VARIANTS: list[dict[str, Any]] = [
     _USUAL | {"mode": "hidden", "fmt": NVFP4(rowwise=False, columnwise=True, hadamard=True)},
     _USUAL | {"mode": "activated", "fmt": NVFP4(swizzle=True), "interleave": 1},
     _USUAL | {"mode": "gathered", "fmt": _NVFP4, "weighted": False},
+    _USUAL | {"mode": "gradient", "fmt": _STRIPS, "whole_runs": True},
+    _USUAL | {"mode": "gradient", "fmt": _STRIPS, "interleave": 1, "dtype": torch.float16},
 ]
 
 
@@ -45,6 +48,7 @@ def sample(draw: Draw) -> dict[str, Any]:
     fmt = draw.option("fmt", (_STRIPS, _MXFP8, BlockFP8(), _NVFP4, None))
     unit = 16 if isinstance(fmt, NVFP4) else 8
     width = unit * rng.randint(2, (160 if draw.small else 1600) // unit) + draw.flag("ragged", 5)
+    width = round_up(width, TILE_COLUMNS) if draw.flag("whole_runs", 4) else width
     dtype = torch.bfloat16 if unit == 16 else draw.option("dtype", (torch.bfloat16, torch.float16))
     given = _operands(draw, mode, sum(sizes) + rng.randrange(9), width, dtype)
     if mode == "gathered" and not draw.flag("weighted"):
@@ -62,8 +66,10 @@ def sample(draw: Draw) -> dict[str, Any]:
 
 def miniature(call: RoutedCall) -> RoutedCall:
     run = call.activation.interleave or 8
+    width = 16 * run * ceil_div(10, run)
+    width = round_up(width, TILE_COLUMNS) if call.whole_runs else width
     draw, sizes = Draw(0, call.device), torch.tensor((131, 0, 20), device=call.device)
-    given = _operands(draw, call.mode, 160, 16 * run * ceil_div(10, run), call.dtype)
+    given = _operands(draw, call.mode, 160, width, call.dtype)
     small = call._replace(**given, group_sizes=None if call.encoding is None else sizes)
     if call.rng_state is not None:
         small = small._replace(rng_state=torch.tensor([1, 2], device=call.device))

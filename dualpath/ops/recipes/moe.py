@@ -156,9 +156,11 @@ def _backward(
 
 def _sort(ids: Tensor, weights: Tensor, experts: int) -> _Routing:
     counting = functools.partial(torch.arange, dtype=torch.int32, device=ids.device)
-    sorted_ids, order = ids.flatten().int().sort(stable=True)
-    edges = torch.searchsorted(sorted_ids, counting(experts + 1), out_int32=True)
-    rows = torch.empty_like(sorted_ids).scatter_(0, order, counting(ids.numel())).view(ids.shape)
+    # A radix sort makes one pass for each byte of its keys.
+    key = next(x for x in (torch.uint8, torch.int16, torch.int32) if experts < torch.iinfo(x).max)
+    sorted_ids, order = ids.flatten().to(key).sort(stable=True)
+    edges = torch.searchsorted(sorted_ids, counting(experts + 1, dtype=key), out_int32=True)
+    rows = edges.new_empty(ids.numel()).scatter_(0, order, counting(ids.numel())).view(ids.shape)
     tokens = (order // ids.shape[1]).int()
     return _Routing(edges[1:], edges.diff(), rows, tokens, weights.flatten()[order].float())
 

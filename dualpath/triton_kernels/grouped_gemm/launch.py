@@ -219,6 +219,8 @@ def run_weight_gradient(
     (left, right, offsets), (groups, height, width) = call, outputs.out.shape
     unit = _unit(left, right, height, width)
     tiles = tile_choice.choose(arch.family, Storage(), False, unit > 1)
+    if gathered == "right":  # Gathering is the slower way to load, so it gets the shorter side.
+        tiles = tiles._replace(rows=tiles.features, features=tiles.rows)
     rows, loaded = left.shape[0] if tokens is None else tokens.shape[0], None
     if tokens is not None and unit > 1 and not is_narrow(rows, groups):
         other, columns = (right, tiles.features) if gathered == "left" else (left, tiles.rows)

@@ -20,6 +20,7 @@ from dualpath.specs.encoding import Encoding
 from dualpath.specs.grouped_gemm import NVFP4_RANGE, Storage
 
 _TWICE_2_TO_126 = 0x7E807E80  # Two BF16 values.
+SMALL_EXPONENTS = 128  # E8M0 codes below this are scales of up to 1, as trained weights have.
 
 
 def reorder(words: list[Int32], weights: Encoding) -> list[Int32]:
@@ -63,6 +64,15 @@ def decode(
         else:
             pairs += _fp8(word, factor, weights, dtype)
     return pairs
+
+
+def decode_small_mxfp4(words: Sequence[Int32], exponent: Int32) -> list[Int32]:
+    """As `decode` to BF16, for a block whose scale is one of the `SMALL_EXPONENTS`.
+
+    One factor then does the work of `_mxfp4`'s two.
+    """
+    factor = exponent * 0x00800080 + 126 * 0x00800080
+    return [pair for word in words for pair in _e2m1(word, factor, cutlass.BFloat16)]
 
 
 def nvfp4_shortfall(dtype: Any) -> float:

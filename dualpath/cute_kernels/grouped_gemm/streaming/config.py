@@ -1,7 +1,7 @@
 """Tile shapes of the streaming GEMM. Imports no DSL.
 
 A *token tile* is up to `TOKENS` rows of one group. It passes over the group's weights in *steps* of
-16 KiB: along K for one *feature tile*, and then for the next.
+16 KiB, or 32 with wgmma: along K for one *feature tile*, and then for the next.
 """
 
 import dataclasses
@@ -17,8 +17,7 @@ from dualpath.specs.buffers import round_up
 from dualpath.specs.grouped_gemm import Storage
 
 TOKENS = 64
-THREAD_GROUPS = 4
-MOST_GROUPS = THREAD_GROUPS * THREADS
+MOST_GROUPS = 1024
 FINISH_THREADS = 128  # So few fit in the registers that the GEMM leaves, and can start early.
 FINISH_FEATURES = 4  # Each thread of a kernel that finishes the sums takes this many.
 
@@ -33,6 +32,7 @@ class StreamConfig(Tiling):
     features: int
     heights: tuple[int, ...]  # A token tile takes the main loop of the first that holds it.
     pipeline_bytes: int
+    wgmma: bool
 
     @property
     def m_tiles(self) -> int:
@@ -63,16 +63,16 @@ class StreamConfig(Tiling):
 
 @functools.cache
 def choose(
-    dtype: torch.dtype, storage: Storage, by_column: bool, shared_bytes: int
+    dtype: torch.dtype, storage: Storage, by_column: bool, shared_bytes: int, wgmma: bool
 ) -> StreamConfig:
     """A block takes over half of the shared memory, so that no multiprocessor gets two.
 
     Where there is more than on Ampere, the rest stays L1, which holds the next steps' scales.
     """
     # Two M tiles share each load of tokens, which decoded weights need more often per byte.
-    features, row_bytes = (256, 64) if storage.decoded else (128, 128)
-    # Only 4-bit weights arrive fast enough for the MMAs of absent tokens to cost time.
-    heights = (8, 16, 24, 32, 40, 48, TOKENS) if storage.weight_bits == 4 else (16, 32, TOKENS)
+    features, row_bytes = (256, 128 if wgmma else 64) if storage.decoded else (128, 128)
+    # 4-bit weights arrive so fast that the MMAs of even a few absent tokens cost time.
+    heights = (*range(8, 49, 8), TOKENS) if storage.weight_bits == 4 else (16, 32, 48, TOKENS)
     return StreamConfig(
         dtype,
         storage,
@@ -84,4 +84,5 @@ def choose(
         features=features,
         heights=heights,
         pipeline_bytes=min(shared_bytes, AMPERE.shared_bytes) - _TABLE_BYTES,
+        wgmma=wgmma,
     )

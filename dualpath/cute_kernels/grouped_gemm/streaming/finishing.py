@@ -12,11 +12,16 @@ from dualpath.cute_kernels.grouped_gemm.streaming.arguments import Result
 from dualpath.cute_kernels.grouped_gemm.streaming.config import FINISH_THREADS
 from dualpath.cute_kernels.jit.target import traced
 
+# Without a bound, ptxas saves registers by waiting for one load of a tail before the next.
+_RESIDENT_BLOCKS = 9
+
 
 def launch(kernel: Any, rows: Int32, columns: Int32, block_columns: Any, stream: Any) -> None:
     kernel.launch(
         grid=[rows * divide_up(columns, block_columns), 1, 1],
         block=[FINISH_THREADS, 1, 1],
+        min_blocks_per_mp=_RESIDENT_BLOCKS,
+        preferred_smem_carveout=100,  # That is the GEMM's, beside which these blocks start.
         stream=stream,
         use_pdl=traced().overlaps_launches,
     )

@@ -9,14 +9,18 @@ from torch import Tensor
 from dualpath.cute_kernels.grouped_gemm.streaming import config as configs
 from dualpath.cute_kernels.grouped_gemm.streaming.config import StreamConfig
 from dualpath.cute_kernels.jit.launcher import address
-from dualpath.runtime.architectures import Architecture
+from dualpath.runtime.architectures import HOPPER, Architecture
 from dualpath.runtime.tracing import maximum
 from dualpath.specs.buffers import ceil_div, round_up
 from dualpath.specs.grouped_gemm import GemmCall
 
 
 def config_of(arch: Architecture, call: GemmCall) -> StreamConfig:
-    return configs.choose(call.dtype, call.storage, call.by_column, arch.family.shared_bytes)
+    family, storage = arch.family, call.storage
+    # TMA can't repeat one group's weights for the next.
+    has_boxes = _is_aligned(call.weights, 16) and all(call.weights.stride())
+    wgmma = family is HOPPER and storage.weight_bits == 4 and has_boxes
+    return configs.choose(call.dtype, storage, call.by_column, family.shared_bytes, bool(wgmma))
 
 
 def weight_objections(name: str, call: GemmCall) -> list[str]:

@@ -13,21 +13,18 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, cute
 
 from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.control import when
 from dualpath.cute_kernels.common.integers import clamp
-from dualpath.cute_kernels.common.lanes import block_scan
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Array
-from dualpath.cute_kernels.grouped_gemm.streaming import block, finishing
+from dualpath.cute_kernels.grouped_gemm.streaming import blocks, finishing
 from dualpath.cute_kernels.grouped_gemm.streaming.arguments import Result, StreamArguments
-from dualpath.cute_kernels.grouped_gemm.streaming.block import Block
 from dualpath.cute_kernels.grouped_gemm.streaming.config import (
     FINISH_FEATURES,
     FINISH_THREADS,
-    THREAD_GROUPS,
-    TOKENS,
     StreamConfig,
 )
-from dualpath.cute_kernels.grouped_gemm.streaming.schedule import TokenTile
 from dualpath.cute_kernels.grouped_gemm.streaming.sums import Sums
+from dualpath.cute_kernels.grouped_gemm.streaming.team import Team, TokenTile
 from dualpath.cute_kernels.jit.entry import entry_point_of
 
 _BLOCK_COLUMNS = FINISH_FEATURES * FINISH_THREADS
@@ -41,18 +38,18 @@ class ByOffsets:
     groups: Int32
     rows: Int32
 
-    def count(self, warp_totals: cute.Tensor) -> tuple[Sequence[Int32], Sequence[Int32]]:
-        first = THREAD_GROUPS * cute.arch.thread_idx()[0]
-        given = [clamp(self._offset(first + i), self.rows) for i in range(THREAD_GROUPS)]
-        start = block_scan(cutlass.max(*given), Int32(0), cutlass.max, warp_totals).exclusive
+    def count(self, team: Team) -> tuple[Sequence[Int32], Sequence[Int32]]:
+        """A sole group gets every row, so that its work is known before any input is final."""
+        is_sole = self.groups == 1
+        ends = [self._offset(ptx.select(is_sole, self.groups, x)) for x in team.own_groups()]
+        given = [ptx.select(is_sole, self.rows, clamp(end, self.rows)) for end in ends]
+        start = team.scan(cutlass.max(*given), Int32(0), cutlass.max).exclusive
         edges = list(itertools.accumulate(given, cutlass.max, initial=start))
         return edges[:-1], [end - start for start, end in itertools.pairwise(edges)]
 
-    @cute.jit
-    def list_rows(self, tile: TokenTile, rows: cute.Tensor, warp_totals: cute.Tensor) -> None:
+    def list_rows(self, team: Team, tile: TokenTile, rows: Int32) -> None:
         token = cute.arch.thread_idx()[0]
-        if token < tile.rows:
-            rows[token] = tile.first + token
+        when(token < tile.rows, lambda: ptx.store_shared(rows + 4 * token, [tile.first + token]))
 
     def token_of(self, row: Int32) -> Int32:
         return row
@@ -81,18 +78,20 @@ class GemmKernel:
     def __call__(
         self, args: StreamArguments, offsets: Array, out: Result, stream: CUstream
     ) -> None:
-        block.launch(self.grouped_gemm_stream(args, offsets, out.rows), args, stream)
+        boxes = blocks.of(self.config).describe(args)
+        gemm = self.grouped_gemm_stream(args, boxes, offsets, out.rows)
+        blocks.launch(self.config, gemm, args, stream)
         finish = self.grouped_gemm_finish(args, offsets, out)
         finishing.launch(finish, out.rows, args.features, _BLOCK_COLUMNS, stream)
 
     @cute.kernel
-    def grouped_gemm_stream(self, args: StreamArguments, offsets: Array, rows: Int32) -> None:
-        own = Block.allocate(cutlass.memory.SmemAllocator(), self.config, args)
-        if (args.groups == 1) & (rows <= TOKENS):
-            Block.prefetch_only_tile(own)
-        ptx.griddepcontrol_wait()
-        # The inputs are final now, so the next kernel may read them before it waits.
-        ptx.griddepcontrol_launch_dependents()
+    def grouped_gemm_stream(
+        self, args: StreamArguments, boxes: Any, offsets: Array, rows: Int32
+    ) -> None:
+        shared = cutlass.memory.SmemAllocator()
+        own = blocks.of(self.config).allocate(shared, self.config, args, boxes)
+        if args.groups > 1:
+            ptx.griddepcontrol_wait()
         own.run(ByOffsets(offsets, args.groups, rows))
 
     @cute.kernel

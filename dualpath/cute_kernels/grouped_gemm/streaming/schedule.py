@@ -9,18 +9,11 @@ import cutlass
 from cutlass import Int32, cute
 
 from dualpath.cute_kernels.common import ptx
-from dualpath.cute_kernels.common.control import when
 from dualpath.cute_kernels.common.integers import divide, divide_up
-from dualpath.cute_kernels.common.lanes import block_scan
-from dualpath.cute_kernels.grouped_gemm.streaming.config import THREAD_GROUPS, TOKENS
+from dualpath.cute_kernels.grouped_gemm.streaming.config import TOKENS
+from dualpath.cute_kernels.grouped_gemm.streaming.team import Grouping, Team, TokenTile
 
 _RESTART_STEPS = 2  # Moving on to another token tile idles a block for about this many steps.
-
-
-class TokenTile(NamedTuple):
-    group: Int32
-    first: Int32  # This counts on from the `first` that its group was given.
-    rows: Int32
 
 
 class Run(NamedTuple):
@@ -41,24 +34,20 @@ class Groups(NamedTuple):
     all_tiles: Int32
 
     @staticmethod
-    def of(firsts: Sequence[Int32], rows: Sequence[Int32], warp_totals: cute.Tensor) -> "Groups":
-        tiles = sum(divide_up(count, TOKENS) for count in rows)
-        scan = block_scan(tiles, Int32(0), operator.add, warp_totals)
+    def of(team: Team, grouping: Grouping) -> "Groups":
+        firsts, rows = grouping.count(team)
+        scan = team.scan(sum(divide_up(count, TOKENS) for count in rows), Int32(0), operator.add)
         return Groups(firsts, rows, scan.exclusive, scan.total)
 
-    def locate(self, index: Int32, record: Int32) -> TokenTile:
-        """The thread that holds the token tile tells the block, through 16 shared bytes."""
+    def locate(self, team: Team, index: Int32) -> TokenTile:
         tiles = (divide_up(count, TOKENS) for count in self.rows)
         starts = list(itertools.accumulate(tiles, initial=self.tiles_before))
-        first_group, found = THREAD_GROUPS * cute.arch.thread_idx()[0], [Int32(0)] * 3
+        groups, found = team.own_groups(), [Int32(0)] * 3
         for i, (first, rows) in enumerate(zip(self.firsts, self.rows, strict=True)):
             passed = (index - starts[i]) * TOKENS
-            tile = first_group + i, first + passed, cutlass.min(rows - passed, TOKENS)
+            tile = groups[i], first + passed, cutlass.min(rows - passed, TOKENS)
             found = [ptx.select(passed >= 0, *both) for both in zip(tile, found, strict=True)]
-        holds = (index >= starts[0]) & (index < starts[-1])
-        when(holds, lambda: ptx.store_shared(record, [*found, Int32(0)]))
-        cute.arch.sync_threads()
-        return TokenTile(*map(cute.arch.make_warp_uniform, ptx.load_shared(record, 16)[:3]))
+        return team.share((index >= starts[0]) & (index < starts[-1]), TokenTile(*found))
 
 
 class Shares(NamedTuple):
@@ -75,3 +64,30 @@ class Shares(NamedTuple):
         return Shares(
             ptx.select(aligns, whole, even), ptx.select(aligns, whole * tile_blocks, tile_steps)
         )
+
+
+@cute.jit
+def for_each_run(
+    team: cutlass.Constexpr,
+    grouping: cutlass.Constexpr,
+    weights: cutlass.Constexpr,
+    action: cutlass.Constexpr,
+) -> None:
+    """Calls `action` with each of this block's runs. The team must meet within each call."""
+    groups, tile_steps = Groups.of(team, grouping), weights.tile_steps
+    share, span = Shares.of(groups.all_tiles, tile_steps, weights.args.blocks)
+    start = cute.arch.block_idx()[0] * share
+    end = cutlass.min(start + share, groups.all_tiles * span)
+    while start < end:
+        index = divide(start, span)
+        first = start - index * span
+        steps = cutlass.min(end - start, tile_steps - first)
+        if steps > 0:
+            action(Run(Groups.locate(groups, team, index), first, steps, share))
+        start = (index + 1) * span
+
+
+def wait_for_tokens() -> None:
+    """All inputs are final after this, so the next kernel may read them before it waits."""
+    ptx.griddepcontrol_wait()
+    ptx.griddepcontrol_launch_dependents()

@@ -32,13 +32,14 @@ class Sums:
 
     def store(
         self, wanted: Boolean, is_head: Boolean, row: Int32, token: Int32, feature: Int32,
-        values: Sequence[Float32],
+        vectors: Sequence[Sequence[Float32]],
     ) -> None:  # fmt: skip
-        """Stores the sums of features that are 8 apart. `token` is the row's place in its tile."""
+        """Stores vectors that start 8 features apart. `token` is the row's place in its tile."""
         tail = self._tail(cute.arch.block_idx()[0] * TOKENS + token, feature)
         address = ptx.select(is_head, self._head(row, feature), tail)
-        for i, value in enumerate(values):
-            ptx.store_if(wanted, address + 32 * i, 4, [ptx.reinterpret(value, Int32)])
+        for i, values in enumerate(vectors):
+            words = [ptx.reinterpret(value, Int32) for value in values]
+            ptx.store_if(wanted, address + 32 * i, 4 * len(words), words)
 
     def link(self, wanted: Boolean, row: Int32, token: Int32, feature: Int32, tails: Int32) -> None:
         link = (cute.arch.block_idx()[0] + 1) * TOKENS + token | tails << 16

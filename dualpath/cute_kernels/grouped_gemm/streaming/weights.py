@@ -59,11 +59,11 @@ class Weights:
         )
 
     @cute.jit
-    def prefetch(self, group: Int32, start: Int32, steps: Int32) -> None:
+    def prefetch(self, group: Int32, start: Int32, steps: Int32, thread: Int32) -> None:
         """Brings a run's first steps to L2. That is safe even while another kernel writes them."""
         place = self.place(start)
         for _ in cutlass.range(cutlass.min(steps, PREFETCHED_STEPS), unroll=1):
-            self._prefetch(group, place)
+            self._prefetch(group, place, thread)
             place = self.after(place)
 
     def start_load(self, stage: Int32, group: Int32, place: Place, in_words: bool) -> None:
@@ -103,25 +103,28 @@ class Weights:
         ptx.cp_async_word(stage + offset, mine.address, size)
 
     def _start_scales(self, stage: Int32, group: Int32, place: Place) -> None:
-        target = stage + self.panel.end + cute.arch.thread_idx()[0] * 4 * self.config.scale_words
-        for i, (address, size) in enumerate(self._scale_words(group, place)):
+        thread = cute.arch.thread_idx()[0]
+        target = stage + self.panel.end + thread * 4 * self.config.scale_words
+        for i, (address, size) in enumerate(self._scale_words(group, place, thread)):
             ptx.cp_async_word(target + 4 * i, address, size)
 
-    def _prefetch(self, group: Int32, place: Place) -> None:
+    def _prefetch(self, group: Int32, place: Place, thread: Int32) -> None:
         source, size = self._feature_tile(group, place), self.panel.end // THREADS
-        mine, _ = self._piece(source, place.step, cute.arch.thread_idx()[0], size)
+        mine, _ = self._piece(source, place.step, thread, size)
         ptx.prefetch_l2_if((mine.rows > 0) & (mine.bytes > 0), mine.address)
         if self.config.storage.decoded:
-            for address, size in self._scale_words(group, place):
+            for address, size in self._scale_words(group, place, thread):
                 ptx.prefetch_l2_if(size > 0, address)
 
-    def _scale_words(self, group: Int32, place: Place) -> Iterator[tuple[Int64, Int32]]:
+    def _scale_words(
+        self, group: Int32, place: Place, thread: Int32
+    ) -> Iterator[tuple[Int64, Int32]]:
         """Yields each word of scales of this thread's feature, and how many of its bytes exist.
 
         Other libraries leave the padding of scales undefined, so it is not read.
         """
         config, args, encoding = self.config, self.args, self.config.storage.weights
-        feature, per_word = place.feature + cute.arch.thread_idx()[0], 4 // encoding.scale_bytes
+        feature, per_word = place.feature + thread, 4 // encoding.scale_bytes
         blocks = ptx.select(feature < args.features, divide_up(args.columns, encoding.block), 0)
         first = divide(place.step * config.tile_k, per_word * encoding.block) * per_word
         line, layout = group * args.scale_lines + feature, encoding.scale_layout(False)

@@ -3,23 +3,23 @@
 A choice's row is its own index, in the sums and in the hidden values.
 """
 
+import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import cutlass
 from cutlass import Int32, cute
 
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.control import repeat, when
 from dualpath.cute_kernels.common.integers import divide
-from dualpath.cute_kernels.common.lanes import block_scan
 from dualpath.cute_kernels.grouped_gemm.moe.common import tables
 from dualpath.cute_kernels.grouped_gemm.moe.common.arguments import Table
-from dualpath.cute_kernels.grouped_gemm.sm80.config import THREADS
-from dualpath.cute_kernels.grouped_gemm.streaming.config import MOST_GROUPS, THREAD_GROUPS
-from dualpath.cute_kernels.grouped_gemm.streaming.schedule import TokenTile
+from dualpath.cute_kernels.grouped_gemm.streaming.config import MOST_GROUPS
+from dualpath.cute_kernels.grouped_gemm.streaming.team import Team, TokenTile
 
-_LOADS_AHEAD = 4
+_PASS = 512  # The team reads this many choices at once.
 
 
 class Choices(NamedTuple):
@@ -48,43 +48,57 @@ class ByExpert:
 
     @staticmethod
     def create(shared: Any, choices: Choices, per_row: Int32) -> "ByExpert":
-        counters = shared.allocate_tensor(Int32, MOST_GROUPS, byte_alignment=16)
-        for i in range(THREAD_GROUPS):
-            counters[THREAD_GROUPS * cute.arch.thread_idx()[0] + i] = 0
-        cute.arch.sync_threads()
-        return ByExpert(choices, per_row, counters)
+        return ByExpert(choices, per_row, shared.allocate_tensor(Int32, MOST_GROUPS, 16))
 
-    def count(self, warp_totals: cute.Tensor) -> tuple[Sequence[Int32], Sequence[Int32]]:
-        self._tally()
-        cute.arch.sync_threads()
-        first = THREAD_GROUPS * cute.arch.thread_idx()[0]
-        return [Int32(0)] * THREAD_GROUPS, [self.counters[first + i] for i in range(THREAD_GROUPS)]
+    def count(self, team: Team) -> tuple[Sequence[Int32], Sequence[Int32]]:
+        groups = team.own_groups()
+        for group in groups:
+            self.counters[group] = 0
+        team.sync()
+        repeat(0, self.choices.total, _PASS, lambda start: self._tally(team, start))
+        team.sync()
+        return [Int32(0)] * len(groups), [self.counters[group] for group in groups]
 
-    @cute.jit
-    def list_rows(self, tile: TokenTile, rows: cute.Tensor, warp_totals: cute.Tensor) -> None:
+    def list_rows(self, team: Team, tile: TokenTile, rows: Int32) -> None:
         """Blocks agree on the tiles, since an expert's choices are ranked in their own order."""
-        passed = Int32(0)
-        for start in cutlass.range(0, self.choices.total, _LOADS_AHEAD * THREADS, unroll=1):
-            own = self._own_choices(start)
-            hits = [Int32(expert_of(self.choices, choice) == tile.group) for choice in own]
-            scan = block_scan(sum(hits), passed, operator.add, warp_totals)
-            rank, passed = scan.exclusive - tile.first, scan.total
-            for i in cutlass.range_constexpr(_LOADS_AHEAD):
-                if (hits[i] != 0) & (rank >= 0) & (rank < tile.rows):
-                    rows[rank] = own[i]
-                rank += hits[i]
+        passed = cute.make_rmem_tensor(1, Int32)
+        passed[0] = -tile.first
+
+        def rank_some(start: Int32) -> None:
+            own = _own_choices(team, start)
+            hits = [Int32(expert == tile.group) for expert in self._experts(own)]
+            rank, _, passed[0] = team.scan(sum(hits), passed[0], operator.add)
+            for choice, hit in zip(own, hits, strict=True):
+                write = functools.partial(ptx.store_shared, rows + 4 * rank, [choice])
+                when((hit != 0) & (rank >= 0) & (rank < tile.rows), write)
+                rank += hit
+
+        repeat(0, self.choices.total, _PASS, rank_some)
 
     def token_of(self, row: Int32) -> Int32:
         return divide(row, self.per_row)
 
-    @cute.jit
-    def _tally(self) -> None:
-        for start in cutlass.range(0, self.choices.total, _LOADS_AHEAD * THREADS, unroll=1):
-            experts = [expert_of(self.choices, choice) for choice in self._own_choices(start)]
-            for i in cutlass.range_constexpr(_LOADS_AHEAD):
-                if experts[i] < self.choices.experts:
-                    counter = self.counters.iterator + experts[i]
-                    cute.arch.atomic_add(counter, Int32(1), sem="relaxed", scope="cta")
+    def _tally(self, team: Team, start: Int32) -> None:
+        for expert in self._experts(_own_choices(team, start)):
+            counter = self.counters.iterator + expert
+            add = functools.partial(
+                cute.arch.atomic_add, counter, Int32(1), sem="relaxed", scope="cta"
+            )
+            when(expert < self.choices.experts, add)
 
-    def _own_choices(self, start: Int32) -> list[Int32]:
-        return [start + _LOADS_AHEAD * cute.arch.thread_idx()[0] + i for i in range(_LOADS_AHEAD)]
+    def _experts(self, own: Sequence[Int32]) -> list[Int32]:
+        """As `expert_of` for each of some neighbouring choices, with one division."""
+        choices, found = self.choices, []
+        token = divide(own[0], choices.top_k)
+        rank = own[0] - token * choices.top_k
+        for choice in own:
+            exists = choice < choices.total
+            found.append(tables.load_index(exists, choices.ids, token, rank, choices.experts))
+            wraps = rank + 1 == choices.top_k
+            token, rank = token + Int32(wraps), ptx.select(wraps, Int32(0), rank + 1)
+        return found
+
+
+def _own_choices(team: Team, start: Int32) -> list[Int32]:
+    count = _PASS // team.threads
+    return [start + count * cute.arch.thread_idx()[0] + i for i in range(count)]

@@ -16,10 +16,13 @@ from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.grouped_gemm.moe.common import tables
 from dualpath.cute_kernels.grouped_gemm.moe.decode.choices import ByExpert, Choices, expert_of
 from dualpath.cute_kernels.grouped_gemm.moe.decode.config import DecodeConfig
-from dualpath.cute_kernels.grouped_gemm.streaming import block, finishing
+from dualpath.cute_kernels.grouped_gemm.streaming import blocks, finishing
 from dualpath.cute_kernels.grouped_gemm.streaming.arguments import Result, StreamArguments
-from dualpath.cute_kernels.grouped_gemm.streaming.block import Block
-from dualpath.cute_kernels.grouped_gemm.streaming.config import FINISH_FEATURES, FINISH_THREADS
+from dualpath.cute_kernels.grouped_gemm.streaming.config import (
+    FINISH_FEATURES,
+    FINISH_THREADS,
+    StreamConfig,
+)
 from dualpath.cute_kernels.grouped_gemm.streaming.sums import Sums
 from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.specs.activations import first_operand_column
@@ -27,15 +30,22 @@ from dualpath.specs.activations import first_operand_column
 
 @cute.kernel
 def moe_decode_gemm(
-    config: cutlass.Constexpr, choices: Choices, args: StreamArguments, is_up: Boolean
+    config: cutlass.Constexpr, choices: Choices, args: StreamArguments, boxes: Any, is_up: Boolean
 ) -> None:
     shared = cutlass.memory.SmemAllocator()
-    own = Block.allocate(shared, config, args)
+    own = blocks.of(config).allocate(shared, config, args, boxes)
     grouping = ByExpert.create(shared, choices, ptx.select(is_up, choices.top_k, 1))
     if is_up:
         ptx.griddepcontrol_wait()
     ptx.griddepcontrol_launch_dependents()
     own.run(grouping)
+
+
+def _launch_gemm(
+    config: StreamConfig, choices: Choices, args: StreamArguments, is_up: Boolean, stream: CUstream
+) -> None:
+    boxes = blocks.of(config).describe(args)
+    blocks.launch(config, moe_decode_gemm(config, choices, args, boxes, is_up), args, stream)
 
 
 @dataclass(frozen=True)
@@ -54,13 +64,13 @@ class DecodeKernel:
                 args, is_up = down, index == 0
                 if is_up:
                     args = up
-                block.launch(moe_decode_gemm(config.up, choices, args, is_up), args, stream)
+                _launch_gemm(config.up, choices, args, is_up, stream)
                 if is_up:
                     self._launch_activate(choices, up, down, stream)
         else:
-            block.launch(moe_decode_gemm(config.up, choices, up, Boolean(True)), up, stream)
+            _launch_gemm(config.up, choices, up, Boolean(True), stream)
             self._launch_activate(choices, up, down, stream)
-            block.launch(moe_decode_gemm(config.down, choices, down, Boolean(False)), down, stream)
+            _launch_gemm(config.down, choices, down, Boolean(False), stream)
         combine = self.moe_decode_combine(choices, down, out)
         finishing.launch(combine, out.rows, down.features, _combined_columns(choices), stream)
 

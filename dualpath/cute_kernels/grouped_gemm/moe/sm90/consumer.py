@@ -78,13 +78,15 @@ class GateConsumer(Consumer):
         self, mma: cute.TiledMma, accumulators: cutlass.Constexpr, tile: WorkTile, first: Int32
     ) -> None:
         block, pipeline, end = self.block, self.block.pipeline, first + self.block.steps(tile)
+        pause = self.epilogue.pause(end - first)
         for count in cutlass.range(first, end, unroll=1):
             pipeline.consumer_wait(count)
             self._issue(mma, accumulators, pipeline.stage(count))
             warpgroup.wait_group(STRIPS)
             if count > first:
                 block.release_stage(count - 1)
-            self.epilogue.store_one()
+            if (count - first + 1 + self.index) & pause == 0:
+                self.epilogue.store_one()
         warpgroup.wait_group(0)
         block.release_stage(end - 1)
 

@@ -68,6 +68,14 @@ class _RowEpilogue:
         while self.state[_ROWS_LEFT] > steps * self._step_rows:
             self._step()
 
+    def pause(self, steps: Int32) -> Int32:
+        """How many of a tile's `steps` to pass between two of its own: 0, 1 or 3.
+
+        One step of MMAs is too short to hide a load from DRAM.
+        """
+        needed = self.block.config.tokens // self._step_rows
+        return Int32(steps >= 2 * needed) + 2 * Int32(steps >= 4 * needed)
+
     def store_one(self) -> None:
         when(self.state[_ROWS_LEFT] > 0, self._step)
 

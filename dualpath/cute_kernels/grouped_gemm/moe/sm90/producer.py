@@ -1,12 +1,13 @@
 """The warps that gather rows with `cp.async`, and the one that hands them to the tensor cores."""
 
+import functools
 from typing import Any
 
 import cutlass
 from cutlass import Int16, Int32, Int64, cute
 
 from dualpath.cute_kernels.common import ptx
-from dualpath.cute_kernels.common.control import either
+from dualpath.cute_kernels.common.control import either, repeat, when
 from dualpath.cute_kernels.common.panels import ROW_BYTES, chunk_offset
 from dualpath.cute_kernels.grouped_gemm.common import scales
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Operand
@@ -20,6 +21,7 @@ from dualpath.cute_kernels.grouped_gemm.sm90.block import weight_box
 from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES
 
 _ROWS = 64  # Each loader gathers this many rows of one panel for a stage.
+_STEPS_AHEAD = 2  # A weight gradient's tokens are loaded for this many steps at once.
 _CHUNK = 16
 _ROW_LANES = ROW_BYTES // _CHUNK
 
@@ -29,9 +31,8 @@ def run_loader(block: GatherBlock, loader: Int32) -> None:
     tile_count, count = Int32(0), Int32(0)
     tile = block.receive_tile(tile_count)
     while tile.group >= 0:
-        for step in cutlass.range(block.steps(tile), unroll=1):
-            _load_stage(block, loader, tile, step, count)
-            count += 1
+        _load_tile(block, loader, tile, count)
+        count += block.steps(tile)
         tile_count += 1
         tile = block.receive_tile(tile_count)
 
@@ -55,22 +56,48 @@ def run_relay(block: GatherBlock) -> None:
         tile = block.receive_tile(tile_count)
 
 
-def _load_stage(block: Any, loader: Int32, tile: WorkTile, step: Int32, count: Int32) -> None:
+def _load_tile(block: GatherBlock, loader: Int32, tile: WorkTile, count: Int32) -> None:
+    """A load of tokens returns only after all earlier copies have, so none is used at once."""
+    steps, load = block.steps(tile), functools.partial(_load_stage, block, loader, tile, count)
+    if block.config.order != "gradient":
+        tokens = _tokens(block, tile, loader * _ROWS, _ROWS)
+        repeat(0, steps, 1, lambda step: load(step, tokens))
+        return
+    rows, each = _STEPS_AHEAD * _ROWS, _ROWS // 32
+    ahead = cute.make_rmem_tensor(_STEPS_AHEAD * each, Int32)
+
+    def fetch(step: Int32) -> None:
+        for i, token in enumerate(_tokens(block, tile, step * _ROWS, rows)):
+            ahead[i] = token
+
+    def load_some(first: Int32) -> None:
+        tokens = [ahead[i] for i in range(cute.size(ahead))]
+        fetch(first + _STEPS_AHEAD)
+        for i in range(_STEPS_AHEAD):
+            own = tokens[i * each : (i + 1) * each]
+            when(first + i < steps, functools.partial(load, first + i, own))
+
+    fetch(Int32(0))
+    repeat(0, steps, _STEPS_AHEAD, load_some)
+
+
+def _load_stage(
+    block: Any, loader: Int32, tile: WorkTile, count: Int32, step: Int32, tokens: list[Int32]
+) -> None:
+    count += step
     config, args, stage = block.config, block.args, block.pipeline.stage(count)
     if config.order == "gradient":
         source, row_bytes, buffers = args.weights, 2 * args.problem.features, block.weights
-        first, byte = step * _ROWS, 2 * tile.feature + loader * ROW_BYTES
+        byte = 2 * tile.feature + loader * ROW_BYTES
         load_shared_operand = producer.load_tokens
     else:
         source, row_bytes, buffers = args.tokens, 2 * args.problem.columns, block.tokens
-        first, byte = loader * _ROWS, step * ROW_BYTES
+        byte = step * ROW_BYTES
         load_shared_operand = _load_weights
     if config.storage.decoded:
         source = SetupKernel(config.storage, config.tile_k).reordered(args)
         row_bytes = Int32(source.row_stride)
 
-    # The wait for a free stage hides these loads.
-    tokens = [_token(block, tile, first + i + cute.arch.lane_idx()) for i in range(0, _ROWS, 32)]
     block.pipeline.producer_acquire(count)
     either(
         loader == 0,
@@ -84,10 +111,15 @@ def _load_stage(block: Any, loader: Int32, tile: WorkTile, step: Int32, count: I
     cute.arch.cp_async_mbarrier_arrive_noinc(block.copies.full_barrier(count))
 
 
-def _token(block: GatherBlock, tile: WorkTile, row: Int32) -> Int32:
-    """Returns -1 past the tile's rows."""
-    (token,) = ptx.load_if(row < tile.rows, word(block.routing.token_of_row, tile.row + row), 4)
-    return ptx.select(row < tile.rows, token, -1)
+def _tokens(block: GatherBlock, tile: WorkTile, first: Int32, count: int) -> list[Int32]:
+    """Returns this lane's among those of `count` rows, with -1 past the tile's rows."""
+    rows = [first + lower + cute.arch.lane_idx() for lower in range(0, count, 32)]
+    load = "mov.b32 $0, -1; { .reg .pred p; setp.lt.s32 p, $1, $2; @p ld.global.nc.b32 $0, [$3]; }"
+    # A `select` of the loaded value would wait for it.
+    return [
+        ptx.asm_load(1, load, row, tile.rows, word(block.routing.token_of_row, tile.row + row))[0]
+        for row in rows
+    ]
 
 
 def _gather(

@@ -9,7 +9,7 @@ from cutlass import Float32, Int32, cute
 from dualpath.cute_kernels.common import mma, ptx
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.grouped_gemm.common import decoding
-from dualpath.cute_kernels.grouped_gemm.streaming.stages import Stages
+from dualpath.cute_kernels.grouped_gemm.streaming.sm80.stages import Stages
 
 Words = Sequence[Int32]
 

@@ -1,102 +1,67 @@
 """A block of the streaming GEMM. It waits for no other block, and only on plain barriers."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import cutlass
 from cutlass import Int32, Int64, cute
 
 from dualpath.cute_kernels.common import mma, ptx
-from dualpath.cute_kernels.common.integers import divide, divide_up
-from dualpath.cute_kernels.grouped_gemm.sm80.config import THREADS, WARPS
+from dualpath.cute_kernels.common.integers import divide_up
+from dualpath.cute_kernels.grouped_gemm.sm80.config import THREADS
+from dualpath.cute_kernels.grouped_gemm.streaming import schedule
 from dualpath.cute_kernels.grouped_gemm.streaming.arguments import StreamArguments
 from dualpath.cute_kernels.grouped_gemm.streaming.config import TOKENS, StreamConfig
-from dualpath.cute_kernels.grouped_gemm.streaming.mainloop import Warp
-from dualpath.cute_kernels.grouped_gemm.streaming.schedule import Groups, Run, Shares, TokenTile
-from dualpath.cute_kernels.grouped_gemm.streaming.stages import Loop, Stages, TokenRow, token_rows
+from dualpath.cute_kernels.grouped_gemm.streaming.schedule import Run
+from dualpath.cute_kernels.grouped_gemm.streaming.sm80.mainloop import Warp
+from dualpath.cute_kernels.grouped_gemm.streaming.sm80.stages import (
+    Loop,
+    Stages,
+    TokenRow,
+    token_rows,
+)
 from dualpath.cute_kernels.grouped_gemm.streaming.sums import Sums
+from dualpath.cute_kernels.grouped_gemm.streaming.team import Grouping, Team
 from dualpath.cute_kernels.grouped_gemm.streaming.weights import Place, Weights
-from dualpath.cute_kernels.jit.target import traced
-
-
-class Grouping(Protocol):
-    """Says which rows each group has. All of a block's threads call each method together."""
-
-    def count(self, warp_totals: cute.Tensor) -> tuple[Sequence[Int32], Sequence[Int32]]:
-        """Returns `Groups.firsts` and `Groups.rows`."""
-
-    def list_rows(self, tile: TokenTile, rows: cute.Tensor, warp_totals: cute.Tensor) -> None:
-        """Writes the tile's rows to shared memory."""
-
-    def token_of(self, row: Int32) -> Int32:
-        """Returns the row of `args.tokens` that a row reads."""
-
-
-def launch(kernel: Any, args: StreamArguments, stream: Any) -> None:
-    kernel.launch(
-        grid=[args.blocks, 1, 1],
-        block=[THREADS, 1, 1],
-        min_blocks_per_mp=1,
-        stream=stream,
-        use_pdl=traced().overlaps_launches,
-    )
 
 
 @dataclass(frozen=True)
 class Block:
     weights: Weights
     stages: Int32
-    record: Int32
-    rows: cute.Tensor
-    warp_totals: cute.Tensor
+    rows: Int32
+    team: Team
 
     @staticmethod
-    def allocate(shared: Any, config: StreamConfig, args: StreamArguments) -> "Block":
+    def shape() -> dict[str, Any]:
+        return {"block": [THREADS, 1, 1]}
+
+    @staticmethod
+    def describe(args: StreamArguments) -> tuple[()]:
+        return ()
+
+    @staticmethod
+    def allocate(shared: Any, config: StreamConfig, args: StreamArguments, _: Any) -> "Block":
         return Block(
             Weights(config, args),
             Int32(shared.allocate(config.pipeline_bytes, 128).toint()),
-            Int32(shared.allocate(16, 16).toint()),
-            shared.allocate_tensor(Int32, TOKENS),
-            shared.allocate_tensor(Int32, WARPS),
+            Int32(shared.allocate(4 * TOKENS, 16).toint()),
+            Team.allocate(shared, THREADS),
         )
 
-    @cute.jit
-    def run(self, grouping: cutlass.Constexpr) -> None:
-        """It waits for the previous kernel only when it needs tokens, or else at its end."""
-        weights, tile_steps = self.weights, self.weights.tile_steps
-        firsts, rows = grouping.count(self.warp_totals)
-        groups = Groups.of(firsts, rows, self.warp_totals)
-        share, span = Shares.of(groups.all_tiles, tile_steps, weights.args.blocks)
-        start = cute.arch.block_idx()[0] * share
-        end = cutlass.min(start + share, groups.all_tiles * span)
-        while start < end:
-            index = divide(start, span)
-            first = start - index * span
-            steps = cutlass.min(end - start, tile_steps - first)
-            if steps > 0:
-                self._run(
-                    grouping, Run(Groups.locate(groups, index, self.record), first, steps, share)
-                )
-            start = (index + 1) * span
-        ptx.griddepcontrol_wait()
-
-    def prefetch_only_tile(self) -> None:
-        """Starts on the weights before the rows are known, in case all are one tile of group 0."""
-        weights, tile_steps = self.weights, self.weights.tile_steps
-        share, _ = Shares.of(Int32(1), tile_steps, weights.args.blocks)
-        start = cute.arch.block_idx()[0] * share
-        weights.prefetch(Int32(0), start, cutlass.min(share, tile_steps - start))
+    def run(self, grouping: Grouping) -> None:
+        schedule.for_each_run(self.team, grouping, self.weights, lambda x: self._run(grouping, x))
+        schedule.wait_for_tokens()
 
     def _run(self, grouping: Grouping, run: Run) -> None:
-        self.weights.prefetch(run.tile.group, run.start, run.steps)
-        grouping.list_rows(run.tile, self.rows, self.warp_totals)
-        cute.arch.sync_threads()
-        ptx.griddepcontrol_wait()
+        self.weights.prefetch(run.tile.group, run.start, run.steps, cute.arch.thread_idx()[0])
+        grouping.list_rows(self.team, run.tile, self.rows)
+        self.team.sync()
+        schedule.wait_for_tokens()
         self._pick_loop(grouping, run)
         # Stages of zeros may still be loading, and must not overwrite the next run's.
         ptx.cp_async_wait_all()
-        cute.arch.sync_threads()
+        self.team.sync()
 
     @cute.jit
     def _pick_loop(self, grouping: cutlass.Constexpr, run: Run) -> None:
@@ -131,7 +96,7 @@ class Block:
         return Warp.create(Stages.create(self.weights, loop, self.stages, run, sources))
 
     def _row(self, run: Run, token: Int32) -> Int32:
-        return self.rows[cutlass.min(token, run.tile.rows - 1)]
+        return ptx.load_shared(self.rows + 4 * cutlass.min(token, run.tile.rows - 1), 4)[0]
 
     @cute.jit
     def _stream(self, warp: cutlass.Constexpr) -> None:
@@ -160,7 +125,7 @@ class Block:
         for n_tile in range(warp.stages.height // 8):
             for column in range(2):
                 token = 8 * n_tile + 2 * (lane & 3) + column
-                row, values = self._row(run, token), warp.of_token(n_tile, column)
+                row, values = self._row(run, token), [[x] for x in warp.of_token(n_tile, column)]
                 sums.store(token < run.tile.rows, is_head, row, token, feature, values)
         token, tails = cute.arch.thread_idx()[0], divide_up(steps_left, run.share)
         sums.link(

@@ -1,0 +1,91 @@
+"""What the warps of a block share: the stages of weights and tokens, and the planned runs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Int32, cute
+
+from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.control import when
+from dualpath.cute_kernels.common.panels import ROW_BYTES, Descriptor
+from dualpath.cute_kernels.common.pipeline import Pipeline
+from dualpath.cute_kernels.grouped_gemm.sm90.block import Buffers
+from dualpath.cute_kernels.grouped_gemm.sm90.tma import Box
+from dualpath.cute_kernels.grouped_gemm.streaming.arguments import StreamArguments
+from dualpath.cute_kernels.grouped_gemm.streaming.config import TOKENS, StreamConfig
+from dualpath.cute_kernels.grouped_gemm.streaming.schedule import Run
+from dualpath.cute_kernels.grouped_gemm.streaming.team import Team, TokenTile
+from dualpath.cute_kernels.grouped_gemm.streaming.weights import Weights
+
+STAGES = 3
+PRODUCER_WARPS, CONSUMER_WARPS = STAGES + 1, 16
+BOX = Box(16 * CONSUMER_WARPS)
+HALF = 128  # A thread decodes 32 neighbouring weights of a row from each half of a step.
+TOKEN_PANEL_BYTES = TOKENS * ROW_BYTES
+
+_PLANNED_RUNS = 2
+_RECORD_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Block:
+    weights: Weights
+    boxes: Descriptor
+    codes: Buffers
+    tokens: Buffers
+    runs: Buffers  # Each has a `Run`, and then its rows.
+    pipeline: Pipeline
+    run_pipeline: Pipeline
+    team: Team
+
+    @staticmethod
+    def allocate(
+        shared: Any, config: StreamConfig, args: StreamArguments, boxes: Descriptor
+    ) -> "Block":
+        def buffers(count: int, size: int, alignment: int = 1024) -> Buffers:
+            return Buffers(Int32(shared.allocate(count * size, alignment).toint()), size)
+
+        return Block(
+            Weights(config, args),
+            boxes,
+            buffers(STAGES, BOX.bytes),
+            buffers(STAGES, TOKENS * config.token_row_bytes),
+            buffers(_PLANNED_RUNS, _RECORD_BYTES + 4 * TOKENS, 16),
+            Pipeline.allocate(shared, STAGES),
+            Pipeline.allocate(shared, _PLANNED_RUNS),
+            Team.allocate(shared, 32 * PRODUCER_WARPS),
+        )
+
+    @property
+    def config(self) -> StreamConfig:
+        return self.weights.config
+
+    def initialize(self) -> None:
+        self.pipeline.initialize(CONSUMER_WARPS, 2)
+        self.run_pipeline.initialize(CONSUMER_WARPS)
+        cute.arch.mbarrier_init_fence()
+
+    def send(self, count: Int32, run: Run) -> None:
+        """A run of no steps marks the end. Consumers may read its rows after its first stage."""
+        address = self._record(count)
+
+        def write() -> None:
+            ptx.store_shared(address, [*run.tile, run.start])
+            ptx.store_shared(address + 16, [run.steps, run.share])
+            cute.arch.mbarrier_arrive(self.run_pipeline.full_barrier(count))
+
+        self.run_pipeline.producer_acquire(count)
+        when(cute.arch.thread_idx()[0] == 0, write)
+
+    def receive(self, count: Int32) -> Run:
+        self.run_pipeline.consumer_wait(count)
+        address = self._record(count)
+        words = [*ptx.load_shared(address, 16), *ptx.load_shared(address + 16, 8)]
+        words = [cute.arch.make_warp_uniform(word) for word in words]
+        return Run(TokenTile(*words[:3]), *words[3:])
+
+    def rows(self, count: Int32) -> Int32:
+        return self._record(count) + _RECORD_BYTES
+
+    def _record(self, count: Int32) -> Int32:
+        return self.runs.address(self.run_pipeline.stage(count))

@@ -1,0 +1,202 @@
+"""A consumer warp. It decodes 16 rows of weights into its part of wgmma's A operand."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Int32, Int64, cute
+from cutlass.cute.nvgpu import warpgroup
+
+from dualpath.cute_kernels.common import ptx, wgmma
+from dualpath.cute_kernels.common.control import either, repeat, when
+from dualpath.cute_kernels.common.dtypes import element_type
+from dualpath.cute_kernels.common.integers import divide_up
+from dualpath.cute_kernels.common.panels import PANEL, chunk_offset
+from dualpath.cute_kernels.grouped_gemm.common import decoding
+from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
+from dualpath.cute_kernels.grouped_gemm.streaming import schedule
+from dualpath.cute_kernels.grouped_gemm.streaming.schedule import Run
+from dualpath.cute_kernels.grouped_gemm.streaming.sm90.block import (
+    HALF,
+    STAGES,
+    TOKEN_PANEL_BYTES,
+    Block,
+)
+from dualpath.cute_kernels.grouped_gemm.streaming.sums import Sums
+from dualpath.cute_kernels.grouped_gemm.streaming.weights import Place
+from dualpath.specs.scale_layout import scale_offset
+
+_HALVES = 2
+_TALLEST_FOR_WHOLE_HALVES = 40  # Taller accumulators leave registers for one panel's operand.
+
+
+@cute.jit
+def run(block: Block, warp: Int32) -> None:
+    runs, count = Int32(0), Int32(0)
+    own = block.receive(runs)
+    thread = 32 * warp + cute.arch.lane_idx()
+    if thread < block.config.features:
+        _prefetch(block, own, thread)
+    schedule.wait_for_tokens()
+    while own.steps > 0:
+        _consume(block, warp, own, runs, count, block.config.heights)
+        count += own.steps
+        runs += 1
+        own = block.receive(runs)
+
+
+def _prefetch(block: Block, run: Run, thread: Int32) -> None:
+    block.weights.prefetch(run.tile.group, run.start, run.steps, thread)
+
+
+def _consume(
+    block: Block, warp: Int32, run: Run, runs: Int32, count: Int32, heights: tuple[int, ...]
+) -> None:
+    """An MMA's width is part of the instruction, so each height has its own loop."""
+    height, *taller = heights
+
+    def stream() -> None:
+        _Warp.create(block, warp, run, block.rows(runs), height).stream(count)
+        cute.arch.sync_warp()
+        block.run_pipeline.consumer_release(runs)
+
+    if taller:
+        either(
+            run.tile.rows <= height,
+            stream,
+            lambda: _consume(block, warp, run, runs, count, tuple(taller)),
+        )
+    else:
+        stream()
+
+
+@dataclass(frozen=True)
+class _Warp:
+    block: Block
+    run: Run
+    rows: Int32
+    height: int
+    feature: Int32  # The thread has this row of a feature tile, and the next.
+    acc: cute.Tensor
+    scales: cute.Tensor  # These are the next step's, by half and then by row.
+
+    @staticmethod
+    def create(block: Block, warp: Int32, run: Run, rows: Int32, height: int) -> "_Warp":
+        # With rows in this order, the lanes that read shared memory together share no bank.
+        quad = cute.arch.lane_idx() >> 2
+        feature = 16 * warp + 2 * (quad & 4 | (quad & 1) << 1 | quad >> 1 & 1)
+        acc = wgmma.accumulator(_mma(block, height))
+        return _Warp(block, run, rows, height, feature, acc, cute.make_rmem_tensor(4, Int32))
+
+    @cute.jit
+    def stream(self, first: Int32) -> None:
+        """Methods are called through their class, or the DSL would carry the object round."""
+        run, k_steps = self.run, self.block.weights.k_steps
+        done, place = Int32(0), self.block.weights.place(run.start)
+        _Warp._load_scales(self, place)
+        while done < run.steps:
+            steps = cutlass.min(k_steps - place.step, run.steps - done)
+            _Warp._feature_tile(self, place, steps, first + done)
+            done += steps
+            place = Place(place.feature + self.block.config.features, Int32(0))
+
+    def _feature_tile(self, place: Place, steps: Int32, first: Int32) -> None:
+        self.acc.fill(0.0)
+        repeat(0, steps, 1, lambda i: self._step(Place(place.feature, place.step + i), first + i))
+        self._store(place, self.block.weights.k_steps - place.step - steps)
+
+    def _load_scales(self, place: Place) -> None:
+        """They come straight from global memory: their rows are too short and odd for TMA."""
+        args, encoding = self.block.weights.args, self.block.config.storage.weights
+        size, layout = HALF // 4 // encoding.block, encoding.scale_layout(False)
+        feature = place.feature + self.feature
+        first = (4 * _HALVES * place.step + (cute.arch.lane_idx() & 3)) * size
+        blocks = ptx.select(feature < args.features, divide_up(args.columns, encoding.block), 0)
+
+        def offset(line: Any, block: Any) -> Any:
+            return scale_offset(layout, line, block, 0, args.columns)
+
+        line = self.run.tile.group * args.scale_lines + feature
+        address = args.scales + offset(Int64(line), Int64(first))
+        for half in range(_HALVES):
+            for row in range(2):
+                own = address + Int64(offset(row, 4 * size * half))
+                exists = first + 4 * size * half < blocks
+                (self.scales[2 * half + row],) = ptx.load_cached_if(exists, own, size)
+
+    def _step(self, place: Place, count: Int32) -> None:
+        block, scales = self.block, [self.scales[i] for i in range(2 * _HALVES)]
+        self._load_scales(block.weights.after(place))
+        block.pipeline.consumer_wait(count)
+        stage = block.pipeline.stage(count)
+        self._half(stage, 0, scales[:2])
+        has_second = place.step * block.config.tile_k + HALF < block.weights.args.columns
+        when(has_second, lambda: self._half(stage, 1, scales[2:]))
+        cute.arch.sync_warp()
+        block.pipeline.consumer_release(count)
+
+    def _half(self, stage: Int32, half: int, scales: list[Int32]) -> None:
+        block, chunk = self.block, 4 * half + (cute.arch.lane_idx() & 3)
+        codes = [
+            ptx.load_shared(block.codes.address(stage) + chunk_offset(self.feature + i, chunk), 16)
+            for i in range(2)
+        ]
+        mma = _mma(block, self.height)
+        depth = HALF if self.height <= _TALLEST_FOR_WHOLE_HALVES else PANEL
+        for column in range(0, HALF, depth):
+            operand = wgmma.register_operand(mma, depth)
+            words = range(column // 32, (column + depth) // 32)
+            self._decode(cute.recast_tensor(operand, Int32), codes, scales, words)
+            first_panel = (half * HALF + column) // PANEL
+            base = shared_pointer(
+                mma.op.a_dtype, block.tokens.base + first_panel * TOKEN_PANEL_BYTES
+            )
+            panels = depth // PANEL, TOKEN_PANEL_BYTES // 2
+            tokens = wgmma.matrices(base, self.height, panels, (STAGES, block.tokens.bytes // 2))
+            b = wgmma.fragment_b(mma, tokens)[None, None, None, stage]
+            wgmma.gemm(mma, self.acc, operand, b, depth, True)
+            warpgroup.wait_group(0)
+
+    def _decode(
+        self, operand: cute.Tensor, codes: list[list[Int32]], scales: list[Int32], words: range
+    ) -> None:
+        storage, dtype = self.block.config.storage, element_type(self.block.config.dtype)
+
+        def write(decode: Any) -> None:
+            for row in range(2):
+                pairs = decode(codes[row], scales[row])[4 * words.start : 4 * words.stop]
+                for i, pair in enumerate(pairs):
+                    operand[2 * i + row] = pair
+
+        def any_scale(own: list[Int32], scale: Int32) -> list[Int32]:
+            factors = decoding.factors_of(storage.weights, [scale], 1, dtype)
+            return decoding.decode(storage, own, factors, dtype)
+
+        if storage.weights.tensor_scale or dtype is not cutlass.BFloat16:
+            write(any_scale)
+        else:
+            either(
+                cute.arch.vote_all_sync((scales[0] | scales[1]) < decoding.SMALL_EXPONENTS),
+                lambda: write(decoding.decode_small_mxfp4),
+                lambda: write(any_scale),
+            )
+
+    def _store(self, place: Place, steps_left: Int32) -> None:
+        run, sums = self.run, Sums(self.block.config, self.block.weights.args)
+        lane, is_head = ptx.lane_idx_volatile(), place.step == 0
+        feature = place.feature + self.feature
+        for first in range(0, self.height, 8):
+            for column in range(2):
+                token, at = first + 2 * (lane & 3) + column, first // 2 + column
+                values, row = [self.acc[at], self.acc[at + 2]], self._row(token)
+                sums.store(token < run.tile.rows, is_head, row, token, feature, [values])
+        token = ptx.thread_idx_volatile() - self.block.team.threads
+        tails = divide_up(steps_left, run.share)
+        sums.link(is_head & (token < run.tile.rows), self._row(token), token, place.feature, tails)
+
+    def _row(self, token: Int32) -> Int32:
+        return ptx.load_shared(self.rows + 4 * cutlass.min(token, self.run.tile.rows - 1), 4)[0]
+
+
+def _mma(block: Block, height: int) -> cute.TiledMma:
+    return wgmma.tiled_mma(element_type(block.config.dtype), height, "registers")
