@@ -1,7 +1,6 @@
 """Makes a tile of an expert layer's rows, as `specs.routed` defines them, and quantizes it."""
 
 import functools
-import itertools
 import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -26,8 +25,6 @@ from dualpath.cute_kernels.quantize.tile import Shared, TileWriter
 from dualpath.specs.activations import first_operand_column
 from dualpath.specs.groups import Entry
 from dualpath.specs.routed import SAVED_BLOCK
-
-_PAIRED_ROWS_AHEAD = 5
 
 
 class Saved(NamedTuple):
@@ -79,17 +76,13 @@ class Source:
         If `paired`, the gates' gradients come first, and then the linear operands'.
         """
         indices = range(self.config.tile.thread_rows)
+        # Every load is issued before the first result is computed.
         if self.config.mode == "gathered":
             tokens = [self._load_token(i) for i in indices]
-            loads = (self._gather(i, token) for i, token in enumerate(tokens))
+            inputs = [self._gather(i, token) for i, token in enumerate(tokens)]
         else:
-            loads = (self._load_operands(i) for i in indices)
-        # As many loads as have registers are issued before the first result is computed.
-        inputs = list(itertools.islice(loads, _PAIRED_ROWS_AHEAD if self.config.paired else None))
-        results = []
-        for i in indices:
-            results.append(self._result(i, inputs[i]))
-            inputs += itertools.islice(loads, 1)
+            inputs = [self._load_operands(i) for i in indices]
+        results = [self._result(i, given) for i, given in enumerate(inputs)]
         if self.config.mode == "hidden" and with_dots:
             distances, own = lanes.neighbours(self.config.tile.across), Float32(0)
             for i, (_, dot) in enumerate(results):
