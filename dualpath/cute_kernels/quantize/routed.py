@@ -12,7 +12,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from dualpath.cute_kernels.common import activations, elements, lanes, ptx
 from dualpath.cute_kernels.common.control import either
-from dualpath.cute_kernels.common.integers import divide
+from dualpath.cute_kernels.common.integers import divide, divide_up
 from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.cute_kernels.jit.target import traced
 from dualpath.cute_kernels.quantize import groups
@@ -24,7 +24,11 @@ from dualpath.cute_kernels.quantize.strips import StripWriter
 from dualpath.cute_kernels.quantize.tile import Shared, TileWriter
 from dualpath.specs.activations import first_operand_column
 from dualpath.specs.groups import Entry
-from dualpath.specs.routed import SAVED_BLOCK
+from dualpath.specs.routed import SAVED_BLOCK, TILE_COLUMNS
+
+_SECTOR_BYTES = 32
+_BAND_BYTES = 16 << 20
+_NARROWEST_BAND = 2  # In tiles. DRAM is slow on shorter pieces of a row.
 
 
 class Saved(NamedTuple):
@@ -82,6 +86,8 @@ class Source:
             inputs = [self._gather(i, token) for i, token in enumerate(tokens)]
         else:
             inputs = [self._load_operands(i) for i in indices]
+        if self.config.prefetches:
+            self._prefetch()
         results = [self._result(i, given) for i, given in enumerate(inputs)]
         if self.config.mode == "hidden" and with_dots:
             distances, own = lanes.neighbours(self.config.tile.across), Float32(0)
@@ -148,6 +154,19 @@ class Source:
             saved.append(Saved(words, scale))
         words = ptx.load_if(live, _address(args.tile.dy, row, pair, 2), 2 * count)
         return Inputs(saved, words, self._load_weight(i))
+
+    def _prefetch(self) -> None:
+        """Brings to L2 the rows that are a wave of tiles further down."""
+        args, tile, (pair, count, columns) = self.args.tile, self.config.tile, self._places
+        first = self._row(divide_up(args.wave, args.tiles_across) * tile.tile_rows)
+        reads = [(args.x, at, 1, 2 * count // len(columns)) for at in columns]
+        for matrix, column, size, own_bytes in [*reads, (args.dy, pair, 2, 2 * count)]:
+            sharing = _SECTOR_BYTES // own_bytes  # The threads of a sector divide its rows.
+            for row in (
+                first + (self.x & sharing - 1) + i for i in range(0, tile.thread_rows, sharing)
+            ):
+                exists = (row < args.rows) & (self.column < args.columns)
+                ptx.prefetch_l2_if(exists, _address(matrix, row, column, size))
 
     def _result(self, i: int, inputs: Inputs) -> tuple[list[Int32], Float32]:
         """Returns this thread's share of a row, and of its dot product."""
@@ -217,11 +236,22 @@ class RoutedKernel:
     def quantize_routed(self, args: RoutedArguments) -> None:
         self._run_tile(args, Shared.allocate(self.config.tile), cute.arch.block_idx()[0])
 
+    def _place(self, args: RoutedArguments, index: Int32) -> tuple[Int32, Int32]:
+        """Several rows gather each token. So tiles go down one band of columns, which fits L2."""
+        down, across = args.tile.row_tiles, args.tile.tiles_across
+        first = Int32(0)
+        if self.config.mode == "gathered":
+            band = divide(Int32(_BAND_BYTES // (2 * TILE_COLUMNS)), cutlass.max(args.x_rows, 1))
+            band = cutlass.min(cutlass.max(band, _NARROWEST_BAND), across)
+            first = divide(index, band * down) * band
+            index, across = index - first * down, cutlass.min(band, across - first)
+        row_tile = divide(index, across)
+        return row_tile, first + index - row_tile * across
+
     def _run_tile(self, args: RoutedArguments, shared: Shared, index: Int32) -> None:
         tile, thread = self.config.tile, cute.arch.thread_idx()[0]
         x, y = thread & (tile.across - 1), thread >> (tile.across.bit_length() - 1)
-        row_tile = divide(index, args.tile.tiles_across)
-        part, group = index - row_tile * args.tile.tiles_across, groups.whole_tensor(args.tile.rows)
+        (row_tile, part), group = self._place(args, index), groups.whole_tensor(args.tile.rows)
         if tile.grouped:
             ptx.griddepcontrol_wait()
             group = groups.find(args.tile.grouping, row_tile * tile.tile_rows)

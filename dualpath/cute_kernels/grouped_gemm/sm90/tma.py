@@ -61,6 +61,9 @@ class Box:
         shared, source = self._operands(descriptor, place, target)
         cute.copy(descriptor.atom, source, shared, tma_bar_ptr=barrier, **options)
 
+    def prefetch(self, descriptor: Descriptor, place: Place) -> None:
+        cute.prefetch(descriptor.atom, self._operands(descriptor, place, Int32(0))[1])
+
     def store(self, descriptor: Descriptor, place: Place, source: Int32) -> None:
         cute.copy(descriptor.atom, *self._operands(descriptor, place, source))
 

@@ -13,6 +13,7 @@ def of(config: StreamConfig) -> Any:
     """Its `run` waits for the previous kernel when it needs tokens, and then lets the next start.
 
     So a kernel whose grouping reads memory that may be unfinished must wait before it calls `run`.
+    With `is_only_tile`, all rows are one tile of group 0, whose weights it then fetches at once.
     """
     return HopperBlock if config.wgmma else WarpMmaBlock
 

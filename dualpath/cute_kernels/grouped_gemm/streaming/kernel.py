@@ -21,6 +21,7 @@ from dualpath.cute_kernels.grouped_gemm.streaming.arguments import Result, Strea
 from dualpath.cute_kernels.grouped_gemm.streaming.config import (
     FINISH_FEATURES,
     FINISH_THREADS,
+    TOKENS,
     StreamConfig,
 )
 from dualpath.cute_kernels.grouped_gemm.streaming.sums import Sums
@@ -92,7 +93,7 @@ class GemmKernel:
         own = blocks.of(self.config).allocate(shared, self.config, args, boxes)
         if args.groups > 1:
             ptx.griddepcontrol_wait()
-        own.run(ByOffsets(offsets, args.groups, rows))
+        own.run(ByOffsets(offsets, args.groups, rows), (args.groups == 1) & (rows <= TOKENS))
 
     @cute.kernel
     def grouped_gemm_finish(self, args: StreamArguments, offsets: Array, out: Result) -> None:

@@ -12,6 +12,7 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide, divide_up
 from dualpath.cute_kernels.grouped_gemm.streaming.config import TOKENS
 from dualpath.cute_kernels.grouped_gemm.streaming.team import Grouping, Team, TokenTile
+from dualpath.cute_kernels.grouped_gemm.streaming.weights import Weights
 
 _RESTART_STEPS = 2  # Moving on to another token tile idles a block for about this many steps.
 
@@ -85,6 +86,15 @@ def for_each_run(
         if steps > 0:
             action(Run(Groups.locate(groups, team, index), first, steps, share))
         start = (index + 1) * span
+
+
+def run_of_only_tile(weights: Weights) -> Run:
+    """This block's run if all rows are one tile of group 0. It lacks the number of rows."""
+    share, _ = Shares.of(Int32(1), weights.tile_steps, weights.args.blocks)
+    start, zero = cute.arch.block_idx()[0] * share, Int32(0)
+    return Run(
+        TokenTile(zero, zero, zero), start, cutlass.min(share, weights.tile_steps - start), share
+    )
 
 
 def wait_for_tokens() -> None:

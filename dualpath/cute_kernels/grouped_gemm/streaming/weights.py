@@ -105,7 +105,7 @@ class Weights:
     def _start_scales(self, stage: Int32, group: Int32, place: Place) -> None:
         thread = cute.arch.thread_idx()[0]
         target = stage + self.panel.end + thread * 4 * self.config.scale_words
-        for i, (address, size) in enumerate(self._scale_words(group, place, thread)):
+        for i, (address, size) in enumerate(self.scale_words(group, place, thread)):
             ptx.cp_async_word(target + 4 * i, address, size)
 
     def _prefetch(self, group: Int32, place: Place, thread: Int32) -> None:
@@ -113,10 +113,10 @@ class Weights:
         mine, _ = self._piece(source, place.step, thread, size)
         ptx.prefetch_l2_if((mine.rows > 0) & (mine.bytes > 0), mine.address)
         if self.config.storage.decoded:
-            for address, size in self._scale_words(group, place, thread):
+            for address, size in self.scale_words(group, place, thread):
                 ptx.prefetch_l2_if(size > 0, address)
 
-    def _scale_words(
+    def scale_words(
         self, group: Int32, place: Place, thread: Int32
     ) -> Iterator[tuple[Int64, Int32]]:
         """Yields each word of scales of this thread's feature, and how many of its bytes exist.

@@ -38,7 +38,7 @@ def moe_decode_gemm(
     if is_up:
         ptx.griddepcontrol_wait()
     ptx.griddepcontrol_launch_dependents()
-    own.run(grouping)
+    own.run(grouping, Boolean(False))
 
 
 def _launch_gemm(

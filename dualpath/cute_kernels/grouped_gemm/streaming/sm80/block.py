@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from dualpath.cute_kernels.common import mma, ptx
+from dualpath.cute_kernels.common.control import when
 from dualpath.cute_kernels.common.integers import divide_up
 from dualpath.cute_kernels.grouped_gemm.sm80.config import THREADS
 from dualpath.cute_kernels.grouped_gemm.streaming import schedule
@@ -49,12 +50,16 @@ class Block:
             Team.allocate(shared, THREADS),
         )
 
-    def run(self, grouping: Grouping) -> None:
+    def run(self, grouping: Grouping, is_only_tile: Boolean) -> None:
+        when(is_only_tile, lambda: self._prefetch(schedule.run_of_only_tile(self.weights)))
         schedule.for_each_run(self.team, grouping, self.weights, lambda x: self._run(grouping, x))
         schedule.wait_for_tokens()
 
-    def _run(self, grouping: Grouping, run: Run) -> None:
+    def _prefetch(self, run: Run) -> None:
         self.weights.prefetch(run.tile.group, run.start, run.steps, cute.arch.thread_idx()[0])
+
+    def _run(self, grouping: Grouping, run: Run) -> None:
+        self._prefetch(run)
         grouping.list_rows(self.team, run.tile, self.rows)
         self.team.sync()
         schedule.wait_for_tokens()

@@ -4,19 +4,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from dualpath.cute_kernels.common import ptx, wgmma
 from dualpath.cute_kernels.common.control import either, repeat, when
 from dualpath.cute_kernels.common.dtypes import element_type
-from dualpath.cute_kernels.common.integers import divide_up
+from dualpath.cute_kernels.common.integers import divide, divide_up
 from dualpath.cute_kernels.common.panels import PANEL, chunk_offset
 from dualpath.cute_kernels.grouped_gemm.common import decoding
 from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
 from dualpath.cute_kernels.grouped_gemm.streaming import schedule
+from dualpath.cute_kernels.grouped_gemm.streaming.config import PREFETCHED_STEPS
 from dualpath.cute_kernels.grouped_gemm.streaming.schedule import Run
 from dualpath.cute_kernels.grouped_gemm.streaming.sm90.block import (
+    BOX,
+    CONSUMER_WARPS,
     HALF,
     STAGES,
     TOKEN_PANEL_BYTES,
@@ -31,11 +34,13 @@ _TALLEST_FOR_WHOLE_HALVES = 40  # Taller accumulators leave registers for one pa
 
 
 @cute.jit
-def run(block: Block, warp: Int32) -> None:
+def run(block: Block, warp: Int32, is_only_tile: Boolean) -> None:
     runs, count = Int32(0), Int32(0)
-    own = block.receive(runs)
     thread = 32 * warp + cute.arch.lane_idx()
-    if thread < block.config.features:
+    if is_only_tile:
+        _prefetch(block, schedule.run_of_only_tile(block.weights), thread)
+    own = block.receive(runs)
+    if not is_only_tile:
         _prefetch(block, own, thread)
     schedule.wait_for_tokens()
     while own.steps > 0:
@@ -46,7 +51,21 @@ def run(block: Block, warp: Int32) -> None:
 
 
 def _prefetch(block: Block, run: Run, thread: Int32) -> None:
-    block.weights.prefetch(run.tile.group, run.start, run.steps, thread)
+    """Brings a run's first steps to L2. That is safe even while another kernel writes them."""
+    weights, features, warp = block.weights, block.config.features, thread >> 5
+
+    def codes() -> None:
+        place = weights.place(run.start + warp)
+        BOX.prefetch(block.boxes, (place.step * BOX.row_bytes, place.feature, run.tile.group))
+
+    def scales(step: Int32) -> None:
+        place = weights.place(run.start + step)
+        address, size = next(weights.scale_words(run.tile.group, place, thread & features - 1))
+        ptx.prefetch_l2_if(size > 0, address)
+
+    steps = cutlass.min(run.steps, PREFETCHED_STEPS)
+    when(cute.arch.make_warp_uniform(warp) < steps, codes)
+    repeat(divide(thread, features), steps, 32 * CONSUMER_WARPS // features, scales)
 
 
 def _consume(
@@ -122,7 +141,7 @@ class _Warp:
             for row in range(2):
                 own = address + Int64(offset(row, 4 * size * half))
                 exists = first + 4 * size * half < blocks
-                (self.scales[2 * half + row],) = ptx.load_cached_if(exists, own, size)
+                self.scales[2 * half + row] = _load_scale(exists, own, size)
 
     def _step(self, place: Place, count: Int32) -> None:
         block, scales = self.block, [self.scales[i] for i in range(2 * _HALVES)]
@@ -196,6 +215,12 @@ class _Warp:
 
     def _row(self, token: Int32) -> Int32:
         return ptx.load_shared(self.rows + 4 * cutlass.min(token, self.run.tile.rows - 1), 4)[0]
+
+
+def _load_scale(wanted: Boolean, address: Int64, size: int) -> Int32:
+    """It brings the whole line to L2, since DRAM is slow on short reads."""
+    load = f"setp.ne.b32 p, $1, 0; @p ld.global.L2::128B.u{8 * size} $0, [$2];"
+    return ptx.asm_load(1, f"mov.b32 $0, 0; {{ .reg .pred p; {load} }}", Int32(wanted), address)[0]
 
 
 def _mma(block: Block, height: int) -> cute.TiledMma:

@@ -7,7 +7,7 @@ four such warps, which do little else.
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import cute
+from cutlass import Boolean, cute
 from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.common.control import either, when
@@ -52,10 +52,10 @@ class HopperBlock:
         cute.arch.sync_threads()
         return HopperBlock(block)
 
-    def run(self, grouping: Grouping) -> None:
+    def run(self, grouping: Grouping, is_only_tile: Boolean) -> None:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         either(
             warp < PRODUCER_WARPS,
             lambda: producer.run(self.block, grouping, warp),
-            lambda: consumer.run(self.block, warp - PRODUCER_WARPS),
+            lambda: consumer.run(self.block, warp - PRODUCER_WARPS, is_only_tile),
         )
