@@ -1,7 +1,8 @@
 """Times training with a recipe, and `linear` with FP4 weights, beside BF16. Needs a GPU.
 
-A step is the forward and the backward pass, with all quantizing, the weights' included. "reused"
-is a later micro-batch of an optimizer step, which finds the weights quantized. It is timed eagerly.
+A step is the forward and the backward pass, with all quantizing. Run eagerly, it quantizes the
+weights once, in both directions. In a CUDA graph it quantizes them in each pass. "reused" is a
+later micro-batch of an eager step, which finds them quantized. BF16 replays from a graph.
 """
 
 import argparse
@@ -70,8 +71,12 @@ def time_steps(
         check(step(recipe), step(None), recipe)
     named = {"bf16": None} | {recipe: recipe for recipe in recipes}
     kept = {x: kept_bytes(functools.partial(layer, recipe=y), weights) for x, y in named.items()}
-    us = timing.device_times({x: functools.partial(step, y) for x, y in named.items()})
+    steps = {"bf16": timing.captured(functools.partial(step, None))}
+    for recipe in recipes:
+        steps[recipe] = functools.partial(step, recipe)
+        steps[f"{recipe}, graph"] = timing.captured(steps[recipe])
     torch.optim.SGD(weights, lr=0.0).step()
+    us = timing.device_times(steps, graph=False)
     for recipe in recipes:
         layer(recipe=recipe).backward(dout)
         us |= timing.device_times(

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from benchmarks import attention_cases, serving_tables
+from benchmarks import attention_cases, layer_tables, serving_tables
 from benchmarks.host_time import BASELINE
 from benchmarks.markdown import NAMES, PATHS, PEER, load, markdown
 
@@ -278,6 +278,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "backward": backward,
     "features": features,
     **serving_tables.TABLES,
+    **layer_tables.TABLES,
     "training": training,
     "models": models,
     "quantize by shape": quantize_by_shape,

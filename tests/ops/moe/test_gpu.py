@@ -28,7 +28,8 @@ def test_replay_follows_new_routing(kernel_path, tokens, weights):
 
 
 def test_replay_of_both_passes(kernel_path):
-    layer = Layer.of(2500, 2, 8, 256, 128, **GPT_OSS)
+    # Among so many sums, one may round either way at a clamp's limit, where the gradient jumps.
+    layer = Layer.of(2500, 2, 8, 256, 128, **GPT_OSS | {"limit": 100.0})
     dout = layer.upstream()
     graph, (out, gradients) = capture(lambda: layer.gradients(dout))
     for ids in ROUTINGS:

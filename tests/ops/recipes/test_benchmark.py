@@ -20,6 +20,7 @@ def test_each_part_checks_and_shows_its_cases(monkeypatch, capsys, part):
         return {name: float(len(function())) for name, function in functions.items()}
 
     monkeypatch.setattr(timing, "device_times", call_once)
+    monkeypatch.setattr(timing, "captured", lambda function: function)
     monkeypatch.setattr(timing, "_MOST_LAYERS", 4)
     for name, value in _SMALL.items():
         monkeypatch.setattr(recipes, name, value)
