@@ -114,3 +114,8 @@ def test_nothing_is_read_outside_the_tensors(kernel_path, tokens, at_end):
 @pytest.mark.exhaustive
 def test_sanitizer(kernel_path, tool):
     sanitize(tool, "moe", kernel_path)
+
+
+@pytest.mark.parametrize(("weights", "interleave"), [("rows", None), ("columns", 1)])
+def test_many_full_tiles(kernel_path, weights, interleave):
+    Layer.of(3000, 2, 3, 520, 712, weights, interleave=interleave).check_gradients()
