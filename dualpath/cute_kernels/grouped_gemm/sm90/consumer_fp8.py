@@ -5,14 +5,16 @@ for the FP8 tensor cores' imprecise accumulation. Tokens are wgmma's A operand h
 thread has only two of their scales to apply.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from dualpath.cute_kernels.common import ptx, wgmma
+from dualpath.cute_kernels.common.control import when
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide_up
 from dualpath.cute_kernels.common.panels import PANEL, swizzled
@@ -21,6 +23,9 @@ from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, result
 from dualpath.cute_kernels.grouped_gemm.sm90.block import WARP_STAGING_BYTES, Block, Buffers
 from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, PANEL_BYTES, WARPGROUPS
 from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
+
+# It gives the scales of this thread's two columns among the nth eight.
+ColumnScales = Callable[[int], list[Float32]]
 
 _MMA_ROWS = 64
 _MMA_K = 32
@@ -78,9 +83,13 @@ class BlockFP8Consumer:
         acc.fill(0.0)
         partial = wgmma.accumulator(self._tiled_mma())
         partial.fill(0.0)
-        for count in cutlass.range(first, first + block.steps(tile), unroll=1):
-            block.pipeline.consumer_wait(count)
-            self._step(acc, partial, count, m_tiles)
+        last = first + block.steps(tile) - 1
+        block.pipeline.consumer_wait(first)
+        if cutlass.const_expr(m_tiles > 0):
+            self._issue(partial, first, 0)
+        for count in cutlass.range(first, last + 1, unroll=1):
+            self._step(acc, partial, count, m_tiles, count < last)
+        warpgroup.wait_group(0)
         for m_tile in cutlass.range_constexpr(m_tiles):
             self._store(hook.apply(self._fragment(acc, m_tile)), tile, m_tile)
 
@@ -88,42 +97,69 @@ class BlockFP8Consumer:
         values = [acc[i, m_tile] for i in range(FEATURES // 2)]
         return Fragment(values, self._token(m_tile) + 16 * self.warp, Int32(0))
 
-    def _step(self, acc: cute.Tensor, partial: cute.Tensor, count: Int32, m_tiles: int) -> None:
-        block, config, lane = self.block, self.block.config, cute.arch.lane_idx()
-        stage, per_feature = block.pipeline.stage(count), config.scale_per_feature
-        token_scales = block.scales.address(stage) + 4 * (16 * self.warp + lane // 4)
-        feature_scales = block.scales.address(stage) + 4 * config.tokens
-        for m_tile in range(m_tiles):
-            self._issue(partial, stage, m_tile)
-            rows = [
-                ptx.load_shared_floats(token_scales + 4 * (self._token(m_tile) + i), 1)[0]
-                for i in (0, 8)
-            ]
-            if not per_feature:
-                (square,) = ptx.load_shared_floats(feature_scales, 1)
-                rows = [scale * square for scale in rows]
-            warpgroup.wait_group(0)
-            if m_tile == m_tiles - 1 and not per_feature:
-                cute.arch.sync_warp()
-                block.release_stage(count)
-            for first in range(0, cute.size(partial), 4):
-                if per_feature:
-                    columns = ptx.load_shared_floats(feature_scales + 8 * (first + lane % 4), 2)
-                for i in range(first, first + 4):
-                    term = partial[i] * columns[i % 2] if per_feature else partial[i]
-                    acc[i, m_tile] = ptx.fma(term, rows[i // 2 % 2], acc[i, m_tile])
-        if per_feature or not m_tiles:
+    def _step(
+        self, acc: cute.Tensor, partial: cute.Tensor, count: Int32, m_tiles: int, has_next: Boolean
+    ) -> None:
+        """Its first GEMM has been issued, and it issues the next step's.
+
+        Only the scaling lies between two GEMMs. All else is done while one runs.
+        """
+        block, reads_late = self.block, self._reads_scales_late
+
+        def wait_for_next() -> None:
+            when(has_next, lambda: block.pipeline.consumer_wait(count + 1))
+
+        def release() -> None:
             cute.arch.sync_warp()
             block.release_stage(count)
 
-    def _issue(self, partial: cute.Tensor, stage: Int32, m_tile: int) -> None:
+        if not m_tiles:
+            release()
+            wait_for_next()
+            return
+        scales = block.scales.address(block.pipeline.stage(count))
+        square, column_scale = self._feature_scales(scales + 4 * block.config.tokens)
+        for m_tile in range(m_tiles):
+            own = scales + 4 * (self._token(m_tile) + 16 * self.warp + cute.arch.lane_idx() // 4)
+            rows = [ptx.load_shared_floats(own + 4 * i, 1)[0] for i in (0, 8)]
+            rows = rows if square is None else [scale * square for scale in rows]
+            ends = m_tile == m_tiles - 1
+            if ends:
+                wait_for_next()
+            warpgroup.wait_group(0)
+            if ends and not reads_late:
+                release()
+            for first in range(0, cute.size(partial), 4):
+                columns = column_scale(first // 4)
+                for i in range(first, first + 4):
+                    term = partial[i] * columns[i % 2] if columns else partial[i]
+                    acc[i, m_tile] = ptx.fma(term, rows[i // 2 % 2], acc[i, m_tile])
+            if ends:
+                when(has_next, lambda: self._issue(partial, count + 1, 0))
+            else:
+                self._issue(partial, count, m_tile + 1)
+        if reads_late:
+            release()
+
+    @property
+    def _reads_scales_late(self) -> bool:
+        return self.block.config.scale_per_feature
+
+    def _feature_scales(self, address: Int32) -> tuple[Float32 | None, ColumnScales]:
+        """Returns the scale that all features share, or else those of their columns."""
+        if not self.block.config.scale_per_feature:
+            return ptx.load_shared_floats(address, 1)[0], lambda _: []
+        own = address + 8 * (cute.arch.lane_idx() % 4)
+        return None, lambda n: ptx.load_shared_floats(own + 32 * n, 2)
+
+    def _issue(self, partial: cute.Tensor, count: Int32, m_tile: int) -> None:
         block, config, mma = self.block, self.block.config, self._tiled_mma()
         tokens = self._stages(
             block.tokens, self._token(m_tile), _MMA_ROWS, config.storage.activations.e5m2
         )
         weights = self._stages(block.weights, 0, FEATURES, config.storage.weights.e5m2)
         a, b = wgmma.fragment_a(mma, tokens), wgmma.fragment_b(mma, weights)
-        in_stage = None, None, None, stage
+        in_stage = None, None, None, block.pipeline.stage(count)
         wgmma.gemm(mma, partial, a[in_stage], b[in_stage], config.tile_k, False)
 
     def _store(self, values: Values, tile: WorkTile, m_tile: int) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Int16, Int32, Int64, cute
-from cutlass.cute.nvgpu import cpasync, warpgroup
+from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide, divide_up
@@ -30,7 +30,7 @@ from dualpath.cute_kernels.grouped_gemm.common.scheduler import TileScheduler, W
 from dualpath.cute_kernels.grouped_gemm.sm90 import producer
 from dualpath.cute_kernels.grouped_gemm.sm90.block import Block
 from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, TENSOR_MAP_BYTES, GemmConfig
-from dualpath.cute_kernels.grouped_gemm.sm90.consumer_fp8 import BlockFP8Consumer
+from dualpath.cute_kernels.grouped_gemm.sm90.consumer_fp8 import BlockFP8Consumer, ColumnScales
 from dualpath.cute_kernels.grouped_gemm.sm90.kernel import GemmKernel
 from dualpath.cute_kernels.grouped_gemm.sm90.tensor_maps import TensorMap
 from dualpath.cute_kernels.grouped_gemm.sm90.tma import Box
@@ -112,10 +112,14 @@ def _load_right(block: Block, tile: WorkTile, step: Int32, count: Int32) -> None
 
 
 def _load_scales(block: Block, tile: WorkTile, step: Int32, count: Int32) -> None:
-    """Of every 16 features, the four whose scales one thread needs become neighbours."""
+    """Of every 16 features, the four whose scales one thread needs become neighbours.
+
+    Each pair is swapped, which puts a scale and the sums that it multiplies in different register
+    banks.
+    """
     config, lane = block.config, cute.arch.lane_idx()
     target = block.scales.address(block.pipeline.stage(count))
-    slot = lane & 17 | (lane & 6) << 1 | (lane & 8) >> 2
+    slot = (lane & 17 ^ 1) | (lane & 6) << 1 | (lane & 8) >> 2
     targets = target + 4 * lane, target + 4 * (config.tokens + slot)
     strip, shape = divide(tile.row, config.tile_k) + step, (config.tokens, FEATURES)
     for side in (_LEFT, _RIGHT):
@@ -124,29 +128,15 @@ def _load_scales(block: Block, tile: WorkTile, step: Int32, count: Int32) -> Non
 
 
 class _Consumer(BlockFP8Consumer):
-    def _step(self, acc: cute.Tensor, partial: cute.Tensor, count: Int32, m_tiles: int) -> None:
-        block, lane = self.block, cute.arch.lane_idx()
-        stage, columns = block.pipeline.stage(count), []
-        row_scales = block.scales.address(stage) + 4 * (16 * self.warp + lane // 4)
-        column_scales = block.scales.address(stage) + 4 * block.config.tokens + 16 * (lane % 4)
-        for m_tile in range(m_tiles):
-            self._issue(partial, stage, m_tile)
-            for first in range(0, FEATURES, 16) if m_tile == 0 else ():
-                columns += ptx.load_shared_floats(column_scales + 4 * first, 4)
-            rows = [
-                ptx.load_shared_floats(row_scales + 4 * (self._token(m_tile) + i), 1)[0]
-                for i in (0, 8)
-            ]
-            warpgroup.wait_group(0)
-            if m_tile == m_tiles - 1:
-                cute.arch.sync_warp()
-                block.release_stage(count)
-            for i in range(cute.size(partial)):
-                term = partial[i] * columns[i // 4 * 2 + i % 2]
-                acc[i, m_tile] = ptx.fma(term, rows[i // 2 % 2], acc[i, m_tile])
-        if not m_tiles:
-            cute.arch.sync_warp()
-            block.release_stage(count)
+    @property
+    def _reads_scales_late(self) -> bool:
+        return False
+
+    def _feature_scales(self, address: Int32) -> tuple[None, ColumnScales]:
+        own = address + 16 * (cute.arch.lane_idx() % 4)
+        starts = range(0, FEATURES, 16)
+        columns = [x for first in starts for x in ptx.load_shared_floats(own + 4 * first, 4)]
+        return None, lambda n: [columns[2 * n + 1], columns[2 * n]]
 
 
 @dataclass(frozen=True)
