@@ -35,11 +35,6 @@ def every_width():
     both(**ids_of(sizes), experts=len(sizes), hidden=72, inner=24)
 
 
-def full_tiles(**options):
-    """Hopper's warpgroups divide these tiles' tokens, unless half of the features are absent."""
-    both(**ids_of([233, 20]), experts=2, hidden=72, inner=272, **options)
-
-
 def many_experts():
     """There are more experts than the routing has threads, and a chunk takes several turns."""
     ids = torch.tensor([0, 255, 256, 299, 300, 2**32])[torch.randint(6, (120, 5))]
@@ -63,8 +58,6 @@ CASES = {
     "forward": functools.partial(forward, hidden=328, inner=136),
     "gradients": functools.partial(both, tokens=330, hidden=328, inner=136),
     "every width": every_width,
-    "full tiles": full_tiles,
-    "full tiles, transposed": functools.partial(full_tiles, interleave=1, **_TRANSPOSED),
     "long": functools.partial(
         both, experts=2, tokens=130, ids="one", top_k=1, hidden=1096, inner=8
     ),

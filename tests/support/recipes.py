@@ -5,6 +5,7 @@ import torch
 import dualpath
 from dualpath import MXFP8, NVFP4, BlockFP8
 from dualpath.ops import rng
+from dualpath.runtime import tracing
 from tests.support import DEVICE
 
 RECIPES = ["blockfp8", "mxfp8", "nvfp4"]
@@ -31,7 +32,9 @@ def normal(*shape, dtype=torch.bfloat16, scale=1.0):
 
 
 def fix_random_state(monkeypatch):
-    monkeypatch.setattr(rng, "draw_state", lambda device: torch.tensor(RNG_STATE, device=device))
+    """Like the real one, it is `replayed`. Otherwise a plan would keep a freed address."""
+    fixed = tracing.replayed(lambda device: torch.tensor(RNG_STATE, device=device))
+    monkeypatch.setattr(rng, "draw_state", fixed)
 
 
 def rounded(matrix, recipe, role, columnwise=False, group=0):

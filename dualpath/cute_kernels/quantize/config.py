@@ -159,11 +159,6 @@ class RoutedConfig:
     strips: bool = False  # `StripWriter` quantizes the tile.
     paired: bool = False  # A thread computes both gradients of its pairs, as two tiles.
 
-    @property
-    def prefetches(self) -> bool:
-        """So few of these blocks fit a multiprocessor that they can't hide each other's loads."""
-        return self.strips and self.mode in ("hidden", "gradient")
-
 
 @functools.cache
 def choose_routed(

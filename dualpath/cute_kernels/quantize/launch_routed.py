@@ -74,7 +74,7 @@ def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
         run=call.run,
         row_tiles=down,
         tiles_across=across,
-        wave=0 if call.tensor_scale else arch.multiprocessors * chosen.config.tile.blocks_per_sm,
+        wave=0,
         grouping=Grouping.of(call.group_sizes, outputs.group_sizes, table),
     )
     arguments = RoutedArguments(

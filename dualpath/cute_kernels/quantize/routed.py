@@ -12,7 +12,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from dualpath.cute_kernels.common import activations, elements, lanes, ptx
 from dualpath.cute_kernels.common.control import either
-from dualpath.cute_kernels.common.integers import divide, divide_up
+from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.cute_kernels.jit.target import traced
 from dualpath.cute_kernels.quantize import groups
@@ -26,7 +26,6 @@ from dualpath.specs.activations import first_operand_column
 from dualpath.specs.groups import Entry
 from dualpath.specs.routed import SAVED_BLOCK, TILE_COLUMNS
 
-_SECTOR_BYTES = 32
 _BAND_BYTES = 16 << 20
 _NARROWEST_BAND = 2  # In tiles. DRAM is slow on shorter pieces of a row.
 
@@ -86,8 +85,6 @@ class Source:
             inputs = [self._gather(i, token) for i, token in enumerate(tokens)]
         else:
             inputs = [self._load_operands(i) for i in indices]
-        if self.config.prefetches:
-            self._prefetch()
         results = [self._result(i, given) for i, given in enumerate(inputs)]
         if self.config.mode == "hidden" and with_dots:
             distances, own = lanes.neighbours(self.config.tile.across), Float32(0)
@@ -154,19 +151,6 @@ class Source:
             saved.append(Saved(words, scale))
         words = ptx.load_if(live, _address(args.tile.dy, row, pair, 2), 2 * count)
         return Inputs(saved, words, self._load_weight(i))
-
-    def _prefetch(self) -> None:
-        """Brings to L2 the rows that are a wave of tiles further down."""
-        args, tile, (pair, count, columns) = self.args.tile, self.config.tile, self._places
-        first = self._row(divide_up(args.wave, args.tiles_across) * tile.tile_rows)
-        reads = [(args.x, at, 1, 2 * count // len(columns)) for at in columns]
-        for matrix, column, size, own_bytes in [*reads, (args.dy, pair, 2, 2 * count)]:
-            sharing = _SECTOR_BYTES // own_bytes  # The threads of a sector divide its rows.
-            for row in (
-                first + (self.x & sharing - 1) + i for i in range(0, tile.thread_rows, sharing)
-            ):
-                exists = (row < args.rows) & (self.column < args.columns)
-                ptx.prefetch_l2_if(exists, _address(matrix, row, column, size))
 
     def _result(self, i: int, inputs: Inputs) -> tuple[list[Int32], Float32]:
         """Returns this thread's share of a row, and of its dot product."""

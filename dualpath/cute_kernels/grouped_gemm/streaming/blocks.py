@@ -14,6 +14,7 @@ def of(config: StreamConfig) -> Any:
 
     So a kernel whose grouping reads memory that may be unfinished must wait before it calls `run`.
     With `is_only_tile`, all rows are one tile of group 0, whose weights it then fetches at once.
+    A grouping may count in the shared memory at `spare`.
     """
     return HopperBlock if config.wgmma else WarpMmaBlock
 

@@ -24,7 +24,7 @@ FINISH_FEATURES = 4  # Each thread of a kernel that finishes the sums takes this
 L2_LINE_BYTES = 256  # A copy brings this much of its row to L2, since DRAM is slow on short reads.
 PREFETCHED_STEPS = 4
 _MOST_STAGES = 6
-_TABLE_BYTES = 4 * MOST_GROUPS + 1024
+_TABLE_BYTES = 1024
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from dualpath.cute_kernels.jit.target import traced
 
 # Without a bound, ptxas saves registers by waiting for one load of a tail before the next.
 _RESIDENT_BLOCKS = 9
+_SHARED_PERCENT = 0  # These blocks overlap the GEMM's, whose L1 they must not take.
 
 
 def launch(kernel: Any, rows: Int32, columns: Int32, block_columns: Any, stream: Any) -> None:
@@ -21,7 +22,7 @@ def launch(kernel: Any, rows: Int32, columns: Int32, block_columns: Any, stream:
         grid=[rows * divide_up(columns, block_columns), 1, 1],
         block=[FINISH_THREADS, 1, 1],
         min_blocks_per_mp=_RESIDENT_BLOCKS,
-        preferred_smem_carveout=100,  # That is the GEMM's, beside which these blocks start.
+        preferred_smem_carveout=_SHARED_PERCENT,
         stream=stream,
         use_pdl=traced().overlaps_launches,
     )

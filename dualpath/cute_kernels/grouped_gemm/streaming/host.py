@@ -12,7 +12,7 @@ from dualpath.cute_kernels.jit.launcher import address
 from dualpath.runtime.architectures import HOPPER, Architecture
 from dualpath.runtime.tracing import maximum
 from dualpath.specs.buffers import ceil_div, round_up
-from dualpath.specs.grouped_gemm import MAX_EXTENT, GemmCall
+from dualpath.specs.grouped_gemm import GemmCall
 
 
 def config_of(arch: Architecture, call: GemmCall) -> StreamConfig:
@@ -20,7 +20,6 @@ def config_of(arch: Architecture, call: GemmCall) -> StreamConfig:
     # TMA can't repeat one group's weights for the next.
     has_boxes = _is_aligned(call.weights, 16) and all(call.weights.stride())
     wgmma = family is HOPPER and storage.weight_bits == 4 and has_boxes
-    wgmma = wgmma and 2 * call.a.stride(0) <= MAX_EXTENT
     return configs.choose(call.dtype, storage, call.by_column, family.shared_bytes, bool(wgmma))
 
 

@@ -7,8 +7,9 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import cutlass
 from cutlass import Int32, cute
 
 from dualpath.cute_kernels.common import ptx
@@ -47,8 +48,9 @@ class ByExpert:
     counters: cute.Tensor
 
     @staticmethod
-    def create(shared: Any, choices: Choices, per_row: Int32) -> "ByExpert":
-        return ByExpert(choices, per_row, shared.allocate_tensor(Int32, MOST_GROUPS, 16))
+    def create(spare: Int32, choices: Choices, per_row: Int32) -> "ByExpert":
+        pointer = cute.make_ptr(Int32, spare, cutlass.AddressSpace.smem, assumed_align=16)
+        return ByExpert(choices, per_row, cute.make_tensor(pointer, MOST_GROUPS))
 
     def count(self, team: Team) -> tuple[Sequence[Int32], Sequence[Int32]]:
         groups = team.own_groups()

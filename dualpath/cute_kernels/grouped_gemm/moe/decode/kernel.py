@@ -34,7 +34,7 @@ def moe_decode_gemm(
 ) -> None:
     shared = cutlass.memory.SmemAllocator()
     own = blocks.of(config).allocate(shared, config, args, boxes)
-    grouping = ByExpert.create(shared, choices, ptx.select(is_up, choices.top_k, 1))
+    grouping = ByExpert.create(own.spare, choices, ptx.select(is_up, choices.top_k, 1))
     if is_up:
         ptx.griddepcontrol_wait()
     ptx.griddepcontrol_launch_dependents()

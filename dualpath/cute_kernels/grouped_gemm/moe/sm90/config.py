@@ -33,15 +33,6 @@ class GateConfig(GemmConfig):
         return not self.backward and self.activation.interleave % FEATURES == 0
 
     @property
-    def divides_tokens(self) -> bool:
-        """Whether the warpgroups may take half of a full tile's tokens each, by all features.
-
-        Their MMAs are then twice as wide, and read a sixth less from shared memory. But a thread
-        would need 64 biases.
-        """
-        return not self.storage.decoded and self.storage.bias is None
-
-    @property
     def dot_features(self) -> int:
         """Each part of a routing weight's gradient covers this many hidden features."""
         return FEATURES

@@ -1,10 +1,6 @@
-"""A consumer warpgroup of the GEMMs around the activation.
-
-It has two M tiles of 64 features, or in a full tile one M tile of 64 tokens.
-"""
+"""A consumer warpgroup of the GEMMs around the activation. It has two M tiles of 64 features."""
 
 import dataclasses
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +10,12 @@ from cutlass.cute.nvgpu import warpgroup
 
 from dualpath.cute_kernels.common import ptx, wgmma
 from dualpath.cute_kernels.common.control import either
-from dualpath.cute_kernels.common.panels import PANEL
 from dualpath.cute_kernels.grouped_gemm.common.epilogue import AccumulatorHook, Fragment
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.block import GateBlock
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.config import STRIPS, WIDTHS
-from dualpath.cute_kernels.grouped_gemm.sm90.block import Buffers
-from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, PANEL_BYTES, WARPGROUP_FEATURES
+from dualpath.cute_kernels.grouped_gemm.sm90.config import WARPGROUP_FEATURES
 from dualpath.cute_kernels.grouped_gemm.sm90.consumer import Consumer, zeros
-from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
 
 
 @dataclass(frozen=True)
@@ -34,13 +27,7 @@ class GateConsumer(Consumer):
         """An MMA's width is part of the instruction, so each width has its own loop."""
         block = self.block
         has_features = block.first_hidden(tile, self.index) < block.hidden.inner
-        rows = ptx.select(has_features, tile.rows, 0)
-        by_features = functools.partial(self._compute_among, tile, count, rows, (0, *WIDTHS))
-        if block.config.divides_tokens:
-            is_full = (tile.rows > WIDTHS[-2]) & (block.first_hidden(tile, 1) < block.hidden.inner)
-            either(is_full, lambda: self._compute_by_tokens(tile, count), by_features)
-        else:
-            by_features()
+        self._compute_among(tile, count, ptx.select(has_features, tile.rows, 0), (0, *WIDTHS))
 
     def _compute_among(self, tile: WorkTile, count: Int32, rows: Int32, widths: Any) -> None:
         *narrower, width = widths
@@ -71,40 +58,11 @@ class GateConsumer(Consumer):
         source = "registers" if config.storage.decoded else config.order
         mma = wgmma.tiled_mma(self._dtype, width, source)
         accumulators = [zeros(mma) for _ in range(STRIPS)]
-        if config.storage.decoded:
-            self._mainloop_decoded(mma, accumulators, tile, count)
-        else:
-            self._mainloop(functools.partial(self._issue, mma, accumulators), STRIPS, tile, count)
+        mainloop = self._mainloop_decoded if config.storage.decoded else self._mainloop
+        mainloop(mma, accumulators, tile, count)
         panels = [m_tile.index for m_tile in self._m_tiles()]
         rounded = [self._rounded(tile, *each) for each in zip(panels, accumulators, strict=True)]
         self.epilogue.hold(tile, rounded)
-
-    def _compute_by_tokens(self, tile: WorkTile, count: Int32) -> None:
-        block, config, features = self.block, self.block.config, STRIPS * FEATURES
-        mma = wgmma.tiled_mma(self._dtype, features, "rows", config.order)
-        own = block.tokens.base + self.index * (config.staged_tokens * PANEL_BYTES)
-        a = self._in_stages(own, block.tokens, config.staged_tokens)
-        b = self._in_stages(block.weights.base, block.weights, features, config.order == "columns")
-        acc, operands = zeros(mma), (wgmma.fragment_a(mma, a), wgmma.fragment_b(mma, b))
-
-        def issue(stage: Int32) -> None:
-            wgmma.gemm(
-                mma, acc, *(x[None, None, None, stage] for x in operands), config.tile_k, True
-            )
-
-        self._mainloop(issue, 1, tile, count)
-        pairs = [ptx.pack_pair(acc[i], acc[i + 1], self._dtype) for i in range(0, features // 2, 2)]
-        panels = [pairs[i : i + PANEL // 4] for i in range(0, len(pairs), PANEL // 4)]
-        halves = [[panels[block.panel(half, i)] for i in range(STRIPS)] for half in range(2)]
-        self.epilogue.hold_by_tokens(tile, *halves)
-
-    def _in_stages(self, base: Int32, buffers: Buffers, lines: int, by_column: bool = False) -> Any:
-        config, pointer = self.block.config, shared_pointer(self._dtype, base)
-        stages = config.stages, buffers.bytes // 2
-        if by_column:
-            panels = lines // PANEL, config.tile_k * PANEL
-            return wgmma.matrices(pointer, config.tile_k, panels, stages, True)
-        return wgmma.matrices(pointer, lines, (1, 0), stages)
 
     def _rounded(self, tile: WorkTile, panel: Int32, acc: cute.Tensor) -> list[Int32]:
         block = self.block
@@ -117,15 +75,14 @@ class GateConsumer(Consumer):
 
     @cute.jit
     def _mainloop(
-        self, issue: cutlass.Constexpr, gemms: cutlass.Constexpr, tile: WorkTile, first: Int32
+        self, mma: cute.TiledMma, accumulators: cutlass.Constexpr, tile: WorkTile, first: Int32
     ) -> None:
-        """`issue` starts a stage's `gemms`."""
         block, pipeline, end = self.block, self.block.pipeline, first + self.block.steps(tile)
         pause = self.epilogue.pause(end - first)
         for count in cutlass.range(first, end, unroll=1):
             pipeline.consumer_wait(count)
-            issue(pipeline.stage(count))
-            warpgroup.wait_group(gemms)
+            self._issue(mma, accumulators, pipeline.stage(count))
+            warpgroup.wait_group(STRIPS)
             if count > first:
                 block.release_stage(count - 1)
             if (count - first + 1 + self.index) & pause == 0:

@@ -1,37 +1,31 @@
 """Applies the activation, or its gradient, to a tile's rounded results during the next tile.
 
-A consumer warpgroup puts its results in shared memory, a row for each token. After issuing a
-step's MMAs, it takes a few rows from there, a vector to a thread, and writes whole lines of global
-memory.
+A consumer warpgroup transposes its results into shared memory. After issuing each step's MMAs, it
+takes a few rows from there, a vector to a thread, and writes whole lines of global memory.
 """
 
-import itertools
 from dataclasses import dataclass
 from operator import add
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import cutlass
 import torch
 from cutlass import Float32, Int32, Int64, cute
 
-from dualpath.cute_kernels.common import elements, lanes, ptx, wgmma
-from dualpath.cute_kernels.common.control import either, when
+from dualpath.cute_kernels.common import elements, lanes, ptx
+from dualpath.cute_kernels.common.control import when
 from dualpath.cute_kernels.common.integers import divide, divide_up
-from dualpath.cute_kernels.common.panels import PANEL, ROW_BYTES, chunk_offset
+from dualpath.cute_kernels.common.panels import PANEL, chunk_offset
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.cute_kernels.grouped_gemm.moe.common.config import VECTOR
 from dualpath.cute_kernels.grouped_gemm.moe.common.routing import word
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.block import GateBlock
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.config import STRIPS
 from dualpath.cute_kernels.grouped_gemm.sm90.epilogue import write_transposed
-from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
-
-Panels = list[list[Int32]]  # Each is the rounded pairs of one panel, in accumulator order.
 
 _THREADS = 128
-# These are the next row of the layer, the end of the tile's rows, the rows still to pass and those
-# passed, the first hidden feature, and whether the held results are other features of those rows.
-_ROW, _END, _ROWS_LEFT, _TOKEN, _FEATURE, _BY_TOKENS = range(6)
+# These are the next row of the layer, its place in the tile, and the warpgroup's hidden features.
+_ROW, _ROWS_LEFT, _TOKEN, _FEATURE = range(4)
 
 
 def _cleared(size: int) -> cute.Tensor:
@@ -55,34 +49,19 @@ class _RowEpilogue:
     @classmethod
     def create(cls, block: GateBlock, index: Int32, warp: Int32) -> "_RowEpilogue":
         held = STRIPS * (block.config.tokens - block.config.staged_tokens) // 4
-        return cls(block, index, warp, _cleared(6), _cleared(held), _cleared(cls.LOADED_WORDS))
+        return cls(block, index, warp, _cleared(4), _cleared(held), _cleared(cls.LOADED_WORDS))
 
-    def hold(self, tile: WorkTile, m_tiles: Panels) -> None:
+    def hold(self, tile: WorkTile, m_tiles: list[list[Int32]]) -> None:
         """Takes a tile's rounded results. The previous tile must have been stored."""
-        config, feature = self.block.config, self.block.first_hidden(tile, self.index)
-        staged, each = config.staged_tokens // 4, (config.tokens - config.staged_tokens) // 4
-        self._start(tile, 0, tile.rows, feature, by_tokens=False)
-        self._stage([pairs[:staged] for pairs in m_tiles], by_tokens=False)
-        self._keep([(pairs[staged:] + [Int32(0)] * each)[:each] for pairs in m_tiles])
-
-    def hold_by_tokens(self, tile: WorkTile, left: Panels, right: Panels) -> None:
-        """As `hold`, for the two halves of the features of this warpgroup's tokens."""
-        config, feature = self.block.config, self.block.first_hidden(tile, 0)
-        self._start(tile, self.index * config.staged_tokens, config.tokens, feature, by_tokens=True)
-        self._stage(left, by_tokens=True)
-        self._keep(right)
-
-    def _start(
-        self, tile: WorkTile, token: Any, rows: Any, feature: Int32, by_tokens: bool
-    ) -> None:
-        fields = tile.row + token, tile.row + tile.rows, rows, 0, feature, by_tokens
-        for i, value in enumerate(fields):
-            self.state[i] = Int32(value)
+        config, state = self.block.config, self.state
+        state[_ROW], state[_ROWS_LEFT], state[_TOKEN] = tile.row, tile.rows, Int32(0)
+        state[_FEATURE] = self.block.first_hidden(tile, self.index)
         self._load_ahead()
-
-    def _keep(self, panels: Panels) -> None:
-        for i, pair in enumerate(itertools.chain(*panels)):
-            self.held[i] = pair
+        staged, each = config.staged_tokens // 4, (config.tokens - config.staged_tokens) // 4
+        self._stage([pairs[:staged] for pairs in m_tiles])
+        for m_tile, pairs in enumerate(m_tiles):
+            for i in range(each):
+                self.held[m_tile * each + i] = pairs[staged + i] if staged + i < len(pairs) else 0
 
     @cute.jit
     def store_all_but(self, steps: Int32) -> None:
@@ -107,30 +86,16 @@ class _RowEpilogue:
     def _step_rows(self) -> int:
         return _THREADS // self.ROW_THREADS
 
-    def _stage(self, panels: Panels, by_tokens: bool) -> None:
+    def _stage(self, m_tiles: list[list[Int32]]) -> None:
         self._sync()
         lane = ptx.lane_idx_volatile()
-        for i, pairs in enumerate(panels):
-            if by_tokens:
-                rows = self._panel(i) + self.warp * (16 * ROW_BYTES)
-                wgmma.stmatrix_panel(shared_pointer(cutlass.Uint8, rows), pairs)
-            else:
-                write_transposed(self._panel(i), self.warp, lane, pairs)
+        for m_tile, pairs in enumerate(m_tiles):
+            write_transposed(self._panel(m_tile), self.warp, lane, pairs)
         self._sync()
 
     def _stage_held(self) -> None:
-        each, config, state = cute.size(self.held) // STRIPS, self.block.config, self.state
-        panels = [[self.held[m * each + i] for i in range(each)] for m in range(STRIPS)]
-
-        def other_features() -> None:
-            self._stage(panels, by_tokens=True)
-            state[_ROW] -= config.staged_tokens
-            state[_FEATURE] += self.ROW_THREADS * VECTOR
-
-        if config.divides_tokens:
-            either(state[_BY_TOKENS] != 0, other_features, lambda: self._stage(panels, False))
-        else:
-            self._stage(panels, by_tokens=False)
+        each = cute.size(self.held) // STRIPS
+        self._stage([[self.held[m * each + i] for i in range(each)] for m in range(STRIPS)])
 
     def _sync(self) -> None:
         cute.arch.barrier(barrier_id=1 + self.index, number_of_threads=_THREADS)
@@ -145,9 +110,9 @@ class _RowEpilogue:
         state[_ROW] += self._step_rows
         state[_ROWS_LEFT] -= self._step_rows
         state[_TOKEN] += self._step_rows
+        self._load_ahead()
         if config.staged_tokens < config.tokens:
             when(state[_TOKEN] == config.staged_tokens, self._stage_held)
-        self._load_ahead()
 
     def _own_vector(self) -> tuple[Int32, Int32]:
         """Returns this thread's row among a step's, and its hidden feature in the warpgroup's."""
@@ -157,7 +122,7 @@ class _RowEpilogue:
     def _locate(self, lower: Int32, right: Int32) -> tuple[Int32, Int32, cutlass.Boolean]:
         """Returns the row of the layer, the hidden feature, and whether both exist."""
         state, feature = self.state, self.state[_FEATURE] + right
-        exists = (state[_ROW] + lower < state[_END]) & (feature < self.block.hidden.inner)
+        exists = (lower < state[_ROWS_LEFT]) & (feature < self.block.hidden.inner)
         return state[_ROW] + lower, feature, exists
 
     def _read(self, lower: Int32, column: Int32) -> list[Int32]:

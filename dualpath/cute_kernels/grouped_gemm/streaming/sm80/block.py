@@ -50,6 +50,10 @@ class Block:
             Team.allocate(shared, THREADS),
         )
 
+    @property
+    def spare(self) -> Int32:
+        return self.stages
+
     def run(self, grouping: Grouping, is_only_tile: Boolean) -> None:
         when(is_only_tile, lambda: self._prefetch(schedule.run_of_only_tile(self.weights)))
         schedule.for_each_run(self.team, grouping, self.weights, lambda x: self._run(grouping, x))

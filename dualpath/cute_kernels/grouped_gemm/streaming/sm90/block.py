@@ -21,7 +21,8 @@ STAGES = 3
 PRODUCER_WARPS, CONSUMER_WARPS = STAGES + 1, 16
 BOX = Box(16 * CONSUMER_WARPS)
 HALF = 128  # A thread decodes 32 neighbouring weights of a row from each half of a step.
-TOKEN_PANEL_BYTES = TOKENS * ROW_BYTES
+# Eight tokens of a step lie together, first row by row and then as four swizzled atoms.
+ATOM_BYTES = 8 * ROW_BYTES
 
 _PLANNED_RUNS = 2
 _RECORD_BYTES = 32
@@ -35,6 +36,7 @@ class Block:
     tokens: Buffers
     runs: Buffers  # Each has a `Run`, and then its rows.
     pipeline: Pipeline
+    copies: Pipeline  # Its full barriers complete when a stage's tokens have landed.
     run_pipeline: Pipeline
     team: Team
 
@@ -52,6 +54,7 @@ class Block:
             buffers(STAGES, TOKENS * config.token_row_bytes),
             buffers(_PLANNED_RUNS, _RECORD_BYTES + 4 * TOKENS, 16),
             Pipeline.allocate(shared, STAGES),
+            Pipeline.allocate(shared, STAGES),
             Pipeline.allocate(shared, _PLANNED_RUNS),
             Team.allocate(shared, 32 * PRODUCER_WARPS),
         )
@@ -62,6 +65,7 @@ class Block:
 
     def initialize(self) -> None:
         self.pipeline.initialize(CONSUMER_WARPS, 2)
+        self.copies.initialize(1)
         self.run_pipeline.initialize(CONSUMER_WARPS)
         cute.arch.mbarrier_init_fence()
 

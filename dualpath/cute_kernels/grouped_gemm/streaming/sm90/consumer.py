@@ -1,5 +1,6 @@
 """A consumer warp. It decodes 16 rows of weights into its part of wgmma's A operand."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,18 +12,18 @@ from dualpath.cute_kernels.common import ptx, wgmma
 from dualpath.cute_kernels.common.control import either, repeat, when
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide, divide_up
-from dualpath.cute_kernels.common.panels import PANEL, chunk_offset
+from dualpath.cute_kernels.common.panels import PANEL, chunk_offset, swizzled
 from dualpath.cute_kernels.grouped_gemm.common import decoding
 from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
 from dualpath.cute_kernels.grouped_gemm.streaming import schedule
 from dualpath.cute_kernels.grouped_gemm.streaming.config import PREFETCHED_STEPS
 from dualpath.cute_kernels.grouped_gemm.streaming.schedule import Run
 from dualpath.cute_kernels.grouped_gemm.streaming.sm90.block import (
+    ATOM_BYTES,
     BOX,
     CONSUMER_WARPS,
     HALF,
     STAGES,
-    TOKEN_PANEL_BYTES,
     Block,
 )
 from dualpath.cute_kernels.grouped_gemm.streaming.sums import Sums
@@ -30,18 +31,16 @@ from dualpath.cute_kernels.grouped_gemm.streaming.weights import Place
 from dualpath.specs.scale_layout import scale_offset
 
 _HALVES = 2
-_TALLEST_FOR_WHOLE_HALVES = 40  # Taller accumulators leave registers for one panel's operand.
 
 
 @cute.jit
 def run(block: Block, warp: Int32, is_only_tile: Boolean) -> None:
     runs, count = Int32(0), Int32(0)
-    thread = 32 * warp + cute.arch.lane_idx()
     if is_only_tile:
-        _prefetch(block, schedule.run_of_only_tile(block.weights), thread)
+        _prefetch(block, schedule.run_of_only_tile(block.weights), warp)
     own = block.receive(runs)
     if not is_only_tile:
-        _prefetch(block, own, thread)
+        _prefetch(block, own, warp)
     schedule.wait_for_tokens()
     while own.steps > 0:
         _consume(block, warp, own, runs, count, block.config.heights)
@@ -50,9 +49,10 @@ def run(block: Block, warp: Int32, is_only_tile: Boolean) -> None:
         own = block.receive(runs)
 
 
-def _prefetch(block: Block, run: Run, thread: Int32) -> None:
+def _prefetch(block: Block, run: Run, warp: Int32) -> None:
     """Brings a run's first steps to L2. That is safe even while another kernel writes them."""
-    weights, features, warp = block.weights, block.config.features, thread >> 5
+    weights, features = block.weights, block.config.features
+    feature = 32 * warp + ptx.lane_idx_volatile() & features - 1
 
     def codes() -> None:
         place = weights.place(run.start + warp)
@@ -60,12 +60,12 @@ def _prefetch(block: Block, run: Run, thread: Int32) -> None:
 
     def scales(step: Int32) -> None:
         place = weights.place(run.start + step)
-        address, size = next(weights.scale_words(run.tile.group, place, thread & features - 1))
+        address, size = next(weights.scale_words(run.tile.group, place, feature))
         ptx.prefetch_l2_if(size > 0, address)
 
     steps = cutlass.min(run.steps, PREFETCHED_STEPS)
-    when(cute.arch.make_warp_uniform(warp) < steps, codes)
-    repeat(divide(thread, features), steps, 32 * CONSUMER_WARPS // features, scales)
+    when(warp < steps, codes)
+    repeat(divide(32 * warp, features), steps, 32 * CONSUMER_WARPS // features, scales)
 
 
 def _consume(
@@ -102,7 +102,7 @@ class _Warp:
     @staticmethod
     def create(block: Block, warp: Int32, run: Run, rows: Int32, height: int) -> "_Warp":
         # With rows in this order, the lanes that read shared memory together share no bank.
-        quad = cute.arch.lane_idx() >> 2
+        quad = ptx.lane_idx_volatile() >> 2
         feature = 16 * warp + 2 * (quad & 4 | (quad & 1) << 1 | quad >> 1 & 1)
         acc = wgmma.accumulator(_mma(block, height))
         return _Warp(block, run, rows, height, feature, acc, cute.make_rmem_tensor(4, Int32))
@@ -161,31 +161,35 @@ class _Warp:
             for i in range(2)
         ]
         mma = _mma(block, self.height)
-        depth = HALF if self.height <= _TALLEST_FOR_WHOLE_HALVES else PANEL
-        for column in range(0, HALF, depth):
-            operand = wgmma.register_operand(mma, depth)
-            words = range(column // 32, (column + depth) // 32)
-            self._decode(cute.recast_tensor(operand, Int32), codes, scales, words)
-            first_panel = (half * HALF + column) // PANEL
-            base = shared_pointer(
-                mma.op.a_dtype, block.tokens.base + first_panel * TOKEN_PANEL_BYTES
-            )
-            panels = depth // PANEL, TOKEN_PANEL_BYTES // 2
-            tokens = wgmma.matrices(base, self.height, panels, (STAGES, block.tokens.bytes // 2))
-            b = wgmma.fragment_b(mma, tokens)[None, None, None, stage]
-            wgmma.gemm(mma, self.acc, operand, b, depth, True)
+        # A larger operand would be no faster, and would leave too few registers.
+        for column in range(0, HALF, PANEL):
+            operand = wgmma.register_operand(mma, PANEL)
+            pairs = range(column // 32, (column + PANEL) // 32)
+            self._decode(cute.recast_tensor(operand, Int32), codes, scales, pairs)
+            b = self._tokens(mma, half * HALF + column)[None, None, None, stage]
+            wgmma.gemm(mma, self.acc, operand, b, PANEL, True)
             warpgroup.wait_group(0)
 
+    def _tokens(self, mma: cute.TiledMma, column: int) -> cute.Tensor:
+        buffers, step = self.block.tokens, self.block.config.tile_k
+        base = shared_pointer(mma.op.a_dtype, buffers.base + column // PANEL * ATOM_BYTES)
+        layout = cute.make_layout(
+            ((8, self.height // 8), PANEL, STAGES),
+            stride=((PANEL, 8 * step), 1, buffers.bytes // 2),
+        )
+        return wgmma.fragment_b(mma, cute.make_tensor(swizzled(base), layout))
+
     def _decode(
-        self, operand: cute.Tensor, codes: list[list[Int32]], scales: list[Int32], words: range
+        self, operand: cute.Tensor, codes: list[list[Int32]], scales: list[Int32], pairs: range
     ) -> None:
+        """Decodes those `pairs` of every word."""
         storage, dtype = self.block.config.storage, element_type(self.block.config.dtype)
 
         def write(decode: Any) -> None:
             for row in range(2):
-                pairs = decode(codes[row], scales[row])[4 * words.start : 4 * words.stop]
-                for i, pair in enumerate(pairs):
-                    operand[2 * i + row] = pair
+                decoded = decode(codes[row], scales[row])
+                for i, (pair, word) in enumerate(itertools.product(pairs, range(4))):
+                    operand[2 * i + row] = decoded[4 * word + pair]
 
         def any_scale(own: list[Int32], scale: Int32) -> list[Int32]:
             factors = decoding.factors_of(storage.weights, [scale], 1, dtype)

@@ -7,7 +7,7 @@ four such warps, which do little else.
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Boolean, cute
+from cutlass import Boolean, Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.common.control import either, when
@@ -51,6 +51,10 @@ class HopperBlock:
         cpasync.prefetch_descriptor(block.boxes.atom)
         cute.arch.sync_threads()
         return HopperBlock(block)
+
+    @property
+    def spare(self) -> Int32:
+        return self.block.tokens.base
 
     def run(self, grouping: Grouping, is_only_tile: Boolean) -> None:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())

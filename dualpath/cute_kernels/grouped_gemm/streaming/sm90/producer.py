@@ -1,28 +1,27 @@
 """The producers plan each run. Then one warp loads weights, and one each stage's tokens."""
 
-import functools
-from typing import Any
-
 import cutlass
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.control import either, repeat
-from dualpath.cute_kernels.common.panels import PANEL, ROW_BYTES, chunk_offset
+from dualpath.cute_kernels.common.panels import PANEL, chunk_offset
 from dualpath.cute_kernels.grouped_gemm.common import decoding
 from dualpath.cute_kernels.grouped_gemm.streaming import schedule
-from dualpath.cute_kernels.grouped_gemm.streaming.config import TOKENS
 from dualpath.cute_kernels.grouped_gemm.streaming.schedule import Run
 from dualpath.cute_kernels.grouped_gemm.streaming.sm90.block import (
+    ATOM_BYTES,
     BOX,
     HALF,
     STAGES,
-    TOKEN_PANEL_BYTES,
     Block,
 )
 from dualpath.cute_kernels.grouped_gemm.streaming.team import Grouping, TokenTile
 
 _RUNS, _STEPS = range(2)
+_BULK_COPY = (
+    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+)
 
 
 def run(block: Block, grouping: Grouping, warp: Int32) -> None:
@@ -32,9 +31,9 @@ def run(block: Block, grouping: Grouping, warp: Int32) -> None:
     def load(run: Run) -> None:
         rows, first = block.rows(passed[_RUNS]), passed[_STEPS]
         block.send(passed[_RUNS], run)
+        cute.arch.fence_view_async_shared()  # TMA overwrites what the grouping has used.
         grouping.list_rows(block.team, run.tile, rows)
         block.team.sync()
-        sources = _sources(grouping, run, rows)
         schedule.wait_for_tokens()
         either(
             warp == STAGES,
@@ -43,7 +42,7 @@ def run(block: Block, grouping: Grouping, warp: Int32) -> None:
                 Int32(Uint32(warp + (STAGES - 1) * first) % STAGES),
                 run.steps,
                 STAGES,
-                lambda i: _load_tokens(block, run, sources, i, first + i),
+                lambda i: _load_tokens(block, grouping, run, rows, i, first + i),
             ),
         )
         passed[_RUNS] += 1
@@ -63,55 +62,66 @@ def _load_weights(block: Block, run: Run, index: Int32, count: Int32) -> None:
     BOX.load(block.boxes, corner, target, pipeline.full_barrier(count))
 
 
-def _sources(grouping: Grouping, run: Run, rows: Int32) -> list[Int32]:
-    """Returns the rows of `args.tokens` for this lane's tokens of the tile, or -1."""
-    found = []
-    for token in (first + cute.arch.lane_idx() for first in range(0, TOKENS, 32)):
-        (row,) = ptx.load_shared(rows + 4 * cutlass.min(token, run.tile.rows - 1), 4)
-        found.append(ptx.select(token < run.tile.rows, grouping.token_of(row), -1))
-    return found
-
-
-def _load_tokens(block: Block, run: Run, sources: list[Int32], index: Int32, count: Int32) -> None:
-    """Copies a step of each token, and then rearranges it in place as decoding does the weights.
-
-    L1 tracks few requests at a time, so each copy takes whole lines.
-    """
-    config, args, lane = block.config, block.weights.args, ptx.lane_idx_volatile()
+def _copy_tokens(
+    block: Block, grouping: Grouping, run: Run, rows: Int32, column: Int32, count: Int32
+) -> None:
+    """TMA copies them, since L1 is too small here to have many loads in flight."""
+    config, args, barrier = block.config, block.weights.args, block.copies.full_barrier(count)
+    size = 2 * cutlass.min(args.columns - column, config.tile_k)
     stage = block.tokens.address(block.pipeline.stage(count))
-    column = block.weights.place(run.start + index).step * config.tile_k + 8 * lane
-    start, stride = args.tokens.address + Int64(2 * column), Int32(args.tokens.stride)
-    least = ptx.select(column < args.columns, Int32(0), 2**31 - 1)
-
-    def chunk(token: Int32, lower: Any, half: Any, word: Int32, slot: Any) -> Int32:
-        """The values that one word of weights meets in the threads of a quad fill four slots."""
-        panel = stage + (half * (HALF // PANEL) + (word >> 1)) * TOKEN_PANEL_BYTES
-        return panel + token * ROW_BYTES + chunk_offset(lower, 4 * (word & 1) + slot)
 
     def copy(token: Int32) -> None:
-        own, word = ptx.select(token < 32, *sources), lane & 3
-        for lower in range(8):
-            source = cute.arch.shuffle_sync(own, (token & 31) + lower)
-            target = chunk(token, lower, lane >> 4, word, lane >> 2 & 3 ^ word & 2)
-            address = ptx.asm(Int64, "mad.wide.s32 $0, $1, $2, $3;", source, stride, start)
-            ptx.cp_async_if(source >= least, target, address)
+        source = grouping.token_of(ptx.load_shared(rows + 4 * token, 4)[0])
+        address = args.tokens.address + Int64(source) * args.tokens.stride + Int64(2 * column)
+        target = stage + token * config.token_row_bytes
+        ptx.asm_with_effect(_BULK_COPY, target, address, size, Int32(barrier.toint()))
 
-    def reorder(token: Int32) -> None:
-        word, lower = lane & 1 | lane >> 4 << 1, lane >> 1 & 7
-        for half in range(config.tile_k // HALF):
-            place = functools.partial(chunk, token, lower, half, word)
-            vectors = [ptx.load_shared(place(thread ^ word & 2), 16) for thread in range(4)]
-            pairs = [decoding.reorder(words, config.storage.weights) for words in vectors]
+    block.copies.producer_expect_tx(count, run.tile.rows * size)
+    repeat(cute.arch.lane_idx(), run.tile.rows, 32, copy)
+    cute.arch.sync_warp()
+
+
+def _load_tokens(
+    block: Block, grouping: Grouping, run: Run, rows: Int32, index: Int32, count: Int32
+) -> None:
+    """Copies a step of each token, and then rearranges it in place as decoding does the weights.
+
+    A lane reads the values that one word of weights meets in each thread of a quad. Each chunk that
+    it writes has one pair for each of those threads.
+    """
+    config, lane = block.config, ptx.lane_idx_volatile()
+    column = block.weights.place(run.start + index).step * config.tile_k
+    stage = block.tokens.address(block.pipeline.stage(count))
+    word, lower = lane & 3, lane >> 3 | lane & 4
+
+    def reorder(first: Int32) -> None:
+        eight, halves = stage + first * config.token_row_bytes, range(0, config.tile_k, HALF)
+        left = block.weights.args.columns - column - 8 * word
+        left = ptx.select(first + lower < run.tile.rows, left, 0)
+        own = eight + lower * config.token_row_bytes + 16 * word
+        starts = [range(half, half + HALF, HALF // 4) for half in halves]
+        vectors = [[_read_if(at < left, own + 2 * at) for at in each] for each in starts]
+        cute.arch.sync_warp()
+        for half, each in zip(halves, vectors, strict=True):
+            pairs = [decoding.reorder(words, config.storage.weights) for words in each]
             for i in range(4):
-                ptx.store_shared(place(i), [own[i] for own in pairs])
+                atom = eight + (half // PANEL + i // 2) * ATOM_BYTES
+                target = atom + chunk_offset(lower, 4 * (i % 2) + word)
+                ptx.store_shared(target, [of_thread[i] for of_thread in pairs])
 
     block.pipeline.producer_acquire(count)
-    repeat(0, _height(block, run.tile.rows), 8, copy)
-    ptx.cp_async_wait_all()
-    cute.arch.sync_warp()
-    repeat(0, run.tile.rows, 8, reorder)
+    _copy_tokens(block, grouping, run, rows, column, count)
+    block.copies.consumer_wait(count)
+    repeat(0, _height(block, run.tile.rows), 8, reorder)
     cute.arch.fence_view_async_shared()
     block.pipeline.producer_commit(count)
+
+
+def _read_if(condition: Boolean, address: Int32) -> list[Int32]:
+    """Reads 16 bytes of shared memory, or returns zeros."""
+    zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(4))
+    load = "setp.ne.b32 p, $4, 0; @p ld.shared.v4.b32 {$0, $1, $2, $3}, [$5];"
+    return ptx.asm_load(4, f"{zeros} {{ .reg .pred p; {load} }}", Int32(condition), address)
 
 
 def _height(block: Block, rows: Int32) -> Int32:
