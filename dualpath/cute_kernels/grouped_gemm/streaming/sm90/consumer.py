@@ -111,7 +111,8 @@ class _Warp:
     def stream(self, first: Int32) -> None:
         """Methods are called through their class, or the DSL would carry the object round."""
         run, k_steps = self.run, self.block.weights.k_steps
-        done, place = Int32(0), self.block.weights.place(run.start)
+        done = Int32(0)
+        place = Place(*map(cute.arch.make_warp_uniform, self.block.weights.place(run.start)))
         _Warp._load_scales(self, place)
         while done < run.steps:
             steps = cutlass.min(k_steps - place.step, run.steps - done)
@@ -144,17 +145,18 @@ class _Warp:
                 self.scales[2 * half + row] = _load_scale(exists, own, size)
 
     def _step(self, place: Place, count: Int32) -> None:
-        block, scales = self.block, [self.scales[i] for i in range(2 * _HALVES)]
+        block, loaded = self.block, [self.scales[i] for i in range(2 * _HALVES)]
+        scales = [ptx.prmt(*loaded[i : i + 2], 0x5410) for i in (0, 2)]  # Each has both rows'.
         self._load_scales(block.weights.after(place))
         block.pipeline.consumer_wait(count)
         stage = block.pipeline.stage(count)
-        self._half(stage, 0, scales[:2])
+        self._half(stage, 0, scales[0])
         has_second = place.step * block.config.tile_k + HALF < block.weights.args.columns
-        when(has_second, lambda: self._half(stage, 1, scales[2:]))
+        when(has_second, lambda: self._half(stage, 1, scales[1]))
         cute.arch.sync_warp()
         block.pipeline.consumer_release(count)
 
-    def _half(self, stage: Int32, half: int, scales: list[Int32]) -> None:
+    def _half(self, stage: Int32, half: int, scales: Int32) -> None:
         block, chunk = self.block, 4 * half + (cute.arch.lane_idx() & 3)
         codes = [
             ptx.load_shared(block.codes.address(stage) + chunk_offset(self.feature + i, chunk), 16)
@@ -180,14 +182,14 @@ class _Warp:
         return wgmma.fragment_b(mma, cute.make_tensor(swizzled(base), layout))
 
     def _decode(
-        self, operand: cute.Tensor, codes: list[list[Int32]], scales: list[Int32], pairs: range
+        self, operand: cute.Tensor, codes: list[list[Int32]], scales: Int32, pairs: range
     ) -> None:
         """Decodes those `pairs` of every word."""
         storage, dtype = self.block.config.storage, element_type(self.block.config.dtype)
 
         def write(decode: Any) -> None:
             for row in range(2):
-                decoded = decode(codes[row], scales[row])
+                decoded = decode(codes[row], scales >> 16 * row & 0xFFFF)
                 for i, (pair, word) in enumerate(itertools.product(pairs, range(4))):
                     operand[2 * i + row] = decoded[4 * word + pair]
 
@@ -199,7 +201,7 @@ class _Warp:
             write(any_scale)
         else:
             either(
-                cute.arch.vote_all_sync((scales[0] | scales[1]) < decoding.SMALL_EXPONENTS),
+                cute.arch.vote_all_sync((scales & decoding.SMALL_EXPONENTS * 0x10001) == 0),
                 lambda: write(decoding.decode_small_mxfp4),
                 lambda: write(any_scale),
             )
