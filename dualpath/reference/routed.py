@@ -7,11 +7,14 @@ from torch.nn.functional import pad
 from dualpath.reference import activations, quantize, widest_dtype
 from dualpath.runtime.architectures import Architecture
 from dualpath.specs.quantize import FusedCall
-from dualpath.specs.routed import SAVED_BLOCK, TILE_COLUMNS, RoutedCall, RoutedOutputs
+from dualpath.specs.routed import SAVED_BLOCK, TILE_COLUMNS, RoutedCall, RoutedOutputs, run_apart
 
 
 @torch.no_grad()
 def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
+    if call.companion:
+        run_apart(run, quantize.run_fused, arch, call, outputs)
+        return
     wide = widest_dtype(call.device)
     weights = 1.0 if call.row_weights is None else call.row_weights[:, None]
     if call.tokens is not None:

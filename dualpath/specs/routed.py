@@ -8,9 +8,14 @@ In FP32, with `w` for the row's weight, and rounded once to 16 bits, a row is on
     gradient   the activation's gradient at preactivation, for w * dhidden
 
 The last two read the preactivation from E4M3 elements, with a scale for each `SAVED_BLOCK`.
+
+A call in strips may also ask for a *companion*, which is made of the same inputs. That of activated
+rows is the preactivation in that form. That of a gradient is the hidden rows, columnwise, with
+their dot products.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +23,7 @@ from torch import Tensor
 from dualpath.specs.activations import Activation
 from dualpath.specs.buffers import ceil_div, group_capacity
 from dualpath.specs.encoding import Encoding
-from dualpath.specs.quantize import FusedOutputs
+from dualpath.specs.quantize import FusedCall, FusedOutputs
 
 SAVED_BLOCK = 128
 TILE_COLUMNS = 128  # A row's dot product comes in one part for each this many columns.
@@ -35,6 +40,7 @@ class RoutedCall(NamedTuple):
     encoding: Encoding | None = None  # It is FP8 or NVFP4, and always comes with groups.
     group_sizes: Tensor | None = None
     rng_state: Tensor | None = None
+    companion: bool = False  # It needs `whole_runs`.
 
     @property
     def device(self) -> torch.device:
@@ -69,8 +75,17 @@ class RoutedCall(NamedTuple):
 
     @property
     def whole_runs(self) -> bool:
-        """Whether each tile of a gradient has only gates, or only linear operands."""
-        return bool(self.gradient and self.run % TILE_COLUMNS == 0)
+        """Whether it writes tiles that each have only gates, or only linear operands."""
+        return bool((self.gradient or self.companion) and self.run % TILE_COLUMNS == 0)
+
+    @property
+    def of_companion(self) -> "RoutedCall | FusedCall":
+        """The call that makes the companion alone."""
+        assert self.encoding is not None
+        encoding = self.encoding._replace(rowwise=not self.gradient, columnwise=self.gradient)
+        if self.gradient:
+            return self._replace(gradient=False, encoding=encoding, companion=False)
+        return FusedCall(self.x, encoding=encoding, group_sizes=self.group_sizes)
 
     @property
     def groups(self) -> int | None:
@@ -93,9 +108,35 @@ class RoutedOutputs(NamedTuple):
     amax: Tensor | None
     group_sizes: Tensor | None
     dots: Tensor | None  # It is FP32 (rows, parts), and 0 past the last group.
+    companion_data: Tensor | None
+    companion_scales: Tensor | None
 
     @property
     def fused(self) -> FusedOutputs:
-        """All but the dot products, as the other quantizers have them."""
-        shared = {name: getattr(self, name) for name in self._fields if name != "dots"}
+        """The rows, as the other quantizers have them."""
+        shared = {name: getattr(self, name) for name in FusedOutputs._fields if name != "dbias"}
         return FusedOutputs(**shared, dbias=None)
+
+    @property
+    def without_companion(self) -> "RoutedOutputs":
+        return self._replace(dots=None, companion_data=None, companion_scales=None)
+
+    def of_companion(self, call: RoutedCall) -> "RoutedOutputs":
+        """The outputs of `call.of_companion`."""
+        own = self.companion_data, self.companion_scales
+        directions = (None, None, *own) if call.gradient else (*own, None, None)
+        return RoutedOutputs(None, *directions, None, self.group_sizes, self.dots, None, None)
+
+
+Run = Callable[[Any, Any, Any], None]
+
+
+def run_apart(
+    run: Run, run_fused: Run, arch: Any, call: RoutedCall, outputs: RoutedOutputs
+) -> None:
+    """Makes the rows and their companion in two passes."""
+    run(arch, call._replace(companion=False), outputs.without_companion)
+    if call.gradient:
+        run(arch, call.of_companion, outputs.of_companion(call))
+    else:
+        run_fused(arch, call.of_companion, outputs.of_companion(call).fused)

@@ -405,6 +405,8 @@ CASES = {
     **_on((80, 90), "routed gradient", check_sample, "quantize_routed", 1),
     **_on([90], "routed paired gradient", check_sample, "quantize_routed", 11),
     **_on([90], "routed interleaved strips", check_sample, "quantize_routed", 12),
+    **_on([90], "routed gradient and hidden", check_sample, "quantize_routed", 13),
+    **_on([90], "routed activated and saved", check_sample, "quantize_routed", 14),
     **_on([90], "routed hidden", check_sample, "quantize_routed", 2),
     **_on((90, 100), "routed interleaved mxfp8", check_sample, "quantize_routed", 3),
     **_on([90], "routed plain", check_sample, "quantize_routed", 4),

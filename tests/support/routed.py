@@ -5,6 +5,7 @@ import math
 import torch
 
 import dualpath
+from dualpath import BlockFP8
 from dualpath.formats import BUFFERS
 from dualpath.ops.moe.combine import moe_combine
 from dualpath.ops.quantize_routed.api import quantize_routed
@@ -28,7 +29,35 @@ def _exact(x, tokens=None, row_weights=None, x_scales=None, dhidden=None, gradie
     return weights * hidden, (hidden * dhidden).sum(1)
 
 
+def _check_companion(given):
+    """Both results must be those of calls of their own, which are checked in turn."""
+    both, alone = quantize_routed(**given), given | {"companion": False}
+    if given["gradient"]:
+        hidden = alone | {"gradient": False, "fmt": BlockFP8(rowwise=False, columnwise=True)}
+        check_routed(hidden)
+        other = quantize_routed(**hidden)
+        pairs = [(both.companion_data, other.columnwise_data), (both.dots, other.dots)]
+        pairs += [(both.companion_scales, other.columnwise_scales)]
+    else:
+        with dualpath.force("reference"):
+            other = dualpath.quantize(given["x"], BlockFP8(), group_sizes=given["group_sizes"])
+        pairs = [(both.companion_data, other.rowwise_data)]
+        pairs += [(both.companion_scales, other.rowwise_scales)]
+    check_routed(alone)
+    rows = quantize_routed(**alone)
+    for pair in (*pairs, *((getattr(both, name), getattr(rows, name)) for name in BUFFERS)):
+        _assert_same_bytes(*pair)
+
+
+def _assert_same_bytes(*pair):
+    assert_same(*(x if x is None or x.itemsize > 1 else x.view(torch.uint8) for x in pair))
+
+
 def check_routed(given):
+    if given.get("companion"):
+        _check_companion(given)
+        return
+    given = {name: x for name, x in given.items() if name != "companion"}
     quantizing = {x: given[x] for x in ("fmt", "group_sizes", "rng_state") if x in given}
     plain = {name: x for name, x in given.items() if name not in quantizing}
     outputs = quantize_routed(**given)
@@ -42,10 +71,7 @@ def check_routed(given):
             for direction, amax in enumerate((expected.rowwise_amax, expected.columnwise_amax)):
                 assert amax is None or torch.equal(outputs.amax[direction], amax)
             for name in (*BUFFERS, "group_sizes"):
-                pair = [getattr(x, name) for x in (outputs, expected)]
-                assert_same(
-                    *(x if x is None or x.itemsize > 1 else x.view(torch.uint8) for x in pair)
-                )
+                _assert_same_bytes(getattr(outputs, name), getattr(expected, name))
             if dots is not None:
                 dots[int(expected.group_sizes.sum()) :] = 0
     if dots is not None:

@@ -103,3 +103,5 @@ class RoutedArguments(NamedTuple):
     tokens: Int64
     row_weights: Int64
     dots: Int64
+    companion_data: Int64
+    companion_scales: Int64

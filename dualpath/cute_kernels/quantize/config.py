@@ -158,6 +158,15 @@ class RoutedConfig:
     weighted: bool
     strips: bool = False  # `StripWriter` quantizes the tile.
     paired: bool = False  # A thread computes both gradients of its pairs, as two tiles.
+    companion: bool = False
+    tiles: int = 1  # A block takes this many side by side, so that it finds its rows only once.
+
+    @property
+    def has_dots(self) -> bool:
+        return self.mode == "hidden" or (self.companion and self.paired)
+
+
+_GATHERED_TILES = 2
 
 
 @functools.cache
@@ -168,6 +177,7 @@ def choose_routed(
     weighted: bool,
     encoding: Encoding | None,
     whole_runs: bool = False,
+    companion: bool = False,
 ) -> RoutedConfig:
     """With `whole_runs`, no tile has both gates and linear operands."""
     tile = choose(dtype, Activation(), False, encoding, False, False, True, encoding is not None)
@@ -175,7 +185,9 @@ def choose_routed(
         return RoutedConfig(tile, mode, activation, weighted)
     blocks_per_sm = 2 if mode != "gathered" or weighted else 3 if encoding.columnwise else 4
     tile = dataclasses.replace(tile, thread_rows=8, tile_rows=128, blocks_per_sm=blocks_per_sm)
-    return RoutedConfig(tile, mode, activation, weighted, True, whole_runs and mode == "gradient")
+    paired = whole_runs and mode == "gradient"
+    tiles = _GATHERED_TILES if mode == "gathered" else 1
+    return RoutedConfig(tile, mode, activation, weighted, True, paired, companion, tiles)
 
 
 @dataclass(frozen=True)

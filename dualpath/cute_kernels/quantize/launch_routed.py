@@ -22,7 +22,8 @@ def build(arch: Architecture, call: RoutedCall) -> Build:
     if call.encoding is not None and call.tensor_scale:
         config = choose_routed_nvfp4(choose_routed(*rows, None), call.encoding)
         return Build(NVFP4, config, target_of(arch))
-    return Build(MODULE, choose_routed(*rows, call.encoding, call.whole_runs), target_of(arch))
+    config = choose_routed(*rows, call.encoding, call.whole_runs, call.companion)
+    return Build(MODULE, config, target_of(arch))
 
 
 def objections(arch: Architecture, call: RoutedCall) -> list[str]:
@@ -84,6 +85,8 @@ def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
         tokens=address(call.tokens),
         row_weights=address(call.row_weights),
         dots=address(outputs.dots),
+        companion_data=address(outputs.companion_data),
+        companion_scales=address(outputs.companion_scales),
     )
     if not call.tensor_scale:
         launcher.launch(chosen, call.device, arguments)

@@ -1,196 +1,34 @@
-"""Makes a tile of an expert layer's rows, as `specs.routed` defines them, and quantizes it."""
+"""Makes tiles of an expert layer's rows, and quantizes them."""
 
+import dataclasses
 import functools
 import operator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
-import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
-from dualpath.cute_kernels.common import activations, elements, lanes, ptx
-from dualpath.cute_kernels.common.control import either
-from dualpath.cute_kernels.common.integers import divide
+from dualpath.cute_kernels.common import elements, ptx
+from dualpath.cute_kernels.common.control import either, repeat
+from dualpath.cute_kernels.common.integers import divide, divide_up
 from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.cute_kernels.jit.target import traced
 from dualpath.cute_kernels.quantize import groups
-from dualpath.cute_kernels.quantize.arguments import Matrix, RoutedArguments
+from dualpath.cute_kernels.quantize.arguments import Outputs, RoutedArguments
 from dualpath.cute_kernels.quantize.config import RoutedConfig
 from dualpath.cute_kernels.quantize.fused import SHARED_PERCENT
-from dualpath.cute_kernels.quantize.source import Fragment, Row
-from dualpath.cute_kernels.quantize.strips import StripWriter
-from dualpath.cute_kernels.quantize.tile import Shared, TileWriter
+from dualpath.cute_kernels.quantize.routed_source import Source
+from dualpath.cute_kernels.quantize.source import Fragment
+from dualpath.cute_kernels.quantize.strips import StripWriter, unshared
+from dualpath.cute_kernels.quantize.tile import ColumnMap, Shared, TileWriter
 from dualpath.specs.activations import first_operand_column
-from dualpath.specs.groups import Entry
-from dualpath.specs.routed import SAVED_BLOCK, TILE_COLUMNS
+from dualpath.specs.routed import TILE_COLUMNS
 
+_PARKING_PERCENT = 57  # Two blocks that park a tile then fit in shared memory.
 _BAND_BYTES = 16 << 20
 _NARROWEST_BAND = 2  # In tiles. DRAM is slow on shorter pieces of a row.
-
-
-class Saved(NamedTuple):
-    """Adjacent elements of the preactivation, which share a scale."""
-
-    words: list[Int32]
-    scale: Float32 | None  # 16-bit elements have none.
-
-    def decoded(self, dtype: torch.dtype) -> Row:
-        if self.scale is None:
-            return elements.widen(self.words, dtype)
-        return [element * self.scale for element in elements.from_fp8(self.words, False)]
-
-
-class Inputs(NamedTuple):
-    """What a thread loads for one row, still packed."""
-
-    saved: list[Saved]
-    words: list[Int32]  # They are 16-bit pairs of `dhidden`, or of the token.
-    weight: Float32 | None
-
-
-def _address(matrix: Matrix, row: Int32, column: Int32, size: int) -> Int64:
-    return matrix.address + (Int64(row) * matrix.row_stride + Int64(column)) * size
-
-
-def _load_float(valid: Boolean, address: Int64) -> Float32:
-    return ptx.reinterpret(ptx.load_if(valid, address, 4)[0], Float32)
-
-
-@dataclass(frozen=True)
-class Source:
-    """A thread's share of a tile: eight columns of a few rows."""
-
-    config: RoutedConfig
-    args: RoutedArguments
-    group: Entry
-    first_row: Int32  # It counts within the group.
-    part: Int32  # The tile's place along the row.
-    x: Int32  # The thread's place along the tile.
-
-    @property
-    def column(self) -> Int32:
-        return self.part * self.config.tile.tile_columns + self.x * self.config.tile.width
-
-    def words(self, with_dots: bool = True) -> list[list[Int32]]:
-        """Each row's results as 16-bit pairs, with 0 outside the group.
-
-        If `paired`, the gates' gradients come first, and then the linear operands'.
-        """
-        indices = range(self.config.tile.thread_rows)
-        # Every load is issued before the first result is computed.
-        if self.config.mode == "gathered":
-            tokens = [self._load_token(i) for i in indices]
-            inputs = [self._gather(i, token) for i, token in enumerate(tokens)]
-        else:
-            inputs = [self._load_operands(i) for i in indices]
-        results = [self._result(i, given) for i, given in enumerate(inputs)]
-        if self.config.mode == "hidden" and with_dots:
-            distances, own = lanes.neighbours(self.config.tile.across), Float32(0)
-            for i, (_, dot) in enumerate(results):
-                own = ptx.select(self.x == i, lanes.reduce(dot, ptx.add, distances), own)
-            self.store_dots(own)
-        return [row for row, _ in results]
-
-    def store_dots(self, dot: Float32) -> None:
-        """The first few threads along the tile store one row's each."""
-        offset = elements.matrix_offset(self._row(self.x), self.part, self.args.tile.tiles_across)
-        writes = (self.first_row + self.x < self.group.rows) & (
-            self.x < self.config.tile.thread_rows
-        )
-        ptx.store_if(writes, self.args.dots + offset * 4, 4, [ptx.reinterpret(dot, Int32)])
-
-    def _row(self, i: int | Int32) -> Int32:
-        return self.group.first + self.first_row + i
-
-    def _is_live(self, i: int) -> Boolean:
-        return (self.first_row + i < self.group.rows) & (self.column < self.args.tile.columns)
-
-    def _load_token(self, i: int) -> Int32:
-        return ptx.load_if(self._is_live(i), self.args.tokens + Int64(self._row(i)) * 4, 4)[0]
-
-    def _load_weight(self, i: int) -> Float32 | None:
-        if not self.config.weighted:
-            return None
-        return _load_float(self._is_live(i), self.args.row_weights + Int64(self._row(i)) * 4)
-
-    def _gather(self, i: int, token: Int32) -> Inputs:
-        valid = self._is_live(i) & (Uint32(token) < Uint32(self.args.x_rows))
-        words = ptx.load_if(valid, _address(self.args.tile.x, token, self.column, 2), 16)
-        return Inputs([], words, self._load_weight(i))
-
-    @property
-    def _places(self) -> tuple[Int32, int, list[Int32]]:
-        """The first pair, the number of pairs, and the columns of the preactivation to load."""
-        column, run = Uint32(self.column), Uint32(self.args.tile.run)
-        is_gradient = self.config.mode == "gradient"
-        if self.config.activation.interleave == 1:
-            if is_gradient:
-                return self.column >> 1, 4, [self.column]
-            vectors = (0, 8) if self.config.mode == "activated" else (0,)
-            return self.column, 8, [2 * self.column + first for first in vectors]
-        # Unless paired, each of a pair's two gradients loads all three inputs.
-        is_mixed = is_gradient and not self.config.paired
-        pair = column // (2 * run) * run + column % run if is_mixed else column
-        first = Int32(first_operand_column(Uint32(pair), run))
-        return Int32(pair), 8, [first, first + self.args.tile.run]
-
-    def _load_operands(self, i: int) -> Inputs:
-        args, row, live = self.args, self._row(i), self._is_live(i)
-        (pair, count, columns), saved, scales = self._places, [], args.x_scales
-        if self.config.mode == "activated":
-            loads = [ptx.load_if(live, _address(args.tile.x, row, at, 2), 16) for at in columns]
-            return Inputs([Saved(words, None) for words in loads], [], None)
-        for column in columns:
-            block = Int64(column >> (SAVED_BLOCK.bit_length() - 1))
-            words = ptx.load_if(
-                live, _address(args.tile.x, row, column, 1), 2 * count // len(columns)
-            )
-            scale = _load_float(live, _address(scales, row, block * scales.column_stride, 4))
-            saved.append(Saved(words, scale))
-        words = ptx.load_if(live, _address(args.tile.dy, row, pair, 2), 2 * count)
-        return Inputs(saved, words, self._load_weight(i))
-
-    def _result(self, i: int, inputs: Inputs) -> tuple[list[Int32], Float32]:
-        """Returns this thread's share of a row, and of its dot product."""
-        config, dtype, dot = self.config, self.config.tile.dtype, Float32(0)
-        if config.mode == "gathered" and inputs.weight is None:
-            return inputs.words, dot
-        values = loaded = elements.widen(inputs.words, dtype)
-        if config.mode in ("activated", "hidden"):
-            values = [
-                activations.gated(config.activation, Float32, *x) for x in self._pairs(inputs)
-            ]
-        if config.mode == "hidden":
-            for value, gradient in zip(values, loaded, strict=True):
-                dot = ptx.fma(value, gradient, dot)
-        if inputs.weight is not None:
-            values = [value * inputs.weight for value in values]
-        if config.mode == "gradient":
-            values = self._gradients(inputs, values)
-        # An activation may make -0 of zeros, and padding must be +0.
-        return [ptx.select(self._is_live(i), x, 0) for x in elements.narrow(values, dtype)], dot
-
-    def _pairs(self, inputs: Inputs) -> list[tuple[Float32, Float32]]:
-        runs = [saved.decoded(self.config.tile.dtype) for saved in inputs.saved]
-        if self.config.activation.interleave == 1:
-            both = [value for run in runs for value in run]
-            runs = [both[::2], both[1::2]]
-        return list(zip(*runs, strict=True))
-
-    def _gradients(self, inputs: Inputs, upstream: Row) -> Row:
-        activation = self.config.activation
-        both = [
-            activations.gated_gradients(activation, Float32, *pair, dy)
-            for pair, dy in zip(self._pairs(inputs), upstream, strict=True)
-        ]
-        if activation.interleave == 1:
-            return [gradient for pair in both for gradient in pair]
-        if self.config.paired:
-            return [pair[operand] for operand in range(2) for pair in both]
-        is_first = self._places[2][0] == self.column
-        return [ptx.select(is_first, *pair) for pair in both]
 
 
 @dataclass(frozen=True)
@@ -203,10 +41,10 @@ class RoutedKernel:
         if cutlass.const_expr(tile.grouped):
             self._place_groups(args, stream)
         self.quantize_routed(args).launch(
-            grid=[args.tile.row_tiles * args.tile.tiles_across, 1, 1],
+            grid=[args.tile.row_tiles * divide_up(args.tile.tiles_across, self.config.tiles), 1, 1],
             block=[tile.threads, 1, 1],
             min_blocks_per_mp=tile.blocks_per_sm,
-            preferred_smem_carveout=SHARED_PERCENT,
+            preferred_smem_carveout=_PARKING_PERCENT if self._parks else SHARED_PERCENT,
             stream=stream,
             use_pdl=tile.grouped and traced().overlaps_launches,
         )
@@ -216,59 +54,125 @@ class RoutedKernel:
         assert encoding is not None
         groups.TableWriter(encoding.packing).launch(args.tile.grouping, args.tile.rows, stream)
 
+    @property
+    def _parks(self) -> bool:
+        """Beside both gradients, the hidden rows don't fit in registers."""
+        return self.config.companion and self.config.paired
+
     @cute.kernel
     def quantize_routed(self, args: RoutedArguments) -> None:
-        self._run_tile(args, Shared.allocate(self.config.tile), cute.arch.block_idx()[0])
+        self._run(args)
 
-    def _place(self, args: RoutedArguments, index: Int32) -> tuple[Int32, Int32]:
-        """Several rows gather each token. So tiles go down one band of columns, which fits L2."""
-        down, across = args.tile.row_tiles, args.tile.tiles_across
-        first = Int32(0)
+    def _place(self, args: RoutedArguments) -> tuple[Int32, Int32]:
+        """Returns the row tile, and the block's place along it.
+
+        Several rows gather each token. So blocks go down one band of columns, which fits L2.
+        """
+        down, across = args.tile.row_tiles, divide_up(args.tile.tiles_across, self.config.tiles)
+        index, first, tiles = cute.arch.block_idx()[0], Int32(0), self.config.tiles
         if self.config.mode == "gathered":
             band = divide(Int32(_BAND_BYTES // (2 * TILE_COLUMNS)), cutlass.max(args.x_rows, 1))
-            band = cutlass.min(cutlass.max(band, _NARROWEST_BAND), across)
+            band = cutlass.min(divide_up(cutlass.max(band, _NARROWEST_BAND), tiles), across)
             first = divide(index, band * down) * band
             index, across = index - first * down, cutlass.min(band, across - first)
         row_tile = divide(index, across)
         return row_tile, first + index - row_tile * across
 
-    def _run_tile(self, args: RoutedArguments, shared: Shared, index: Int32) -> None:
-        tile, thread = self.config.tile, cute.arch.thread_idx()[0]
-        x, y = thread & (tile.across - 1), thread >> (tile.across.bit_length() - 1)
-        (row_tile, part), group = self._place(args, index), groups.whole_tensor(args.tile.rows)
+    def _run(self, args: RoutedArguments) -> None:
+        config, tile = self.config, self.config.tile
+        shared, parked = Shared.allocate(tile), Int32(0)
+        if self._parks:
+            size = 2 * tile.tile_rows * tile.tile_columns
+            parked = Int32(cutlass.memory.SmemAllocator().allocate(size, 16).toint())
+        (row_tile, place), group = self._place(args), groups.whole_tensor(args.tile.rows)
         if tile.grouped:
             ptx.griddepcontrol_wait()
             group = groups.find(args.tile.grouping, row_tile * tile.tile_rows)
             row_tile -= group.padded_first >> (tile.tile_rows.bit_length() - 1)
-        first_row = row_tile * tile.tile_rows + y * tile.thread_rows
-        source = Source(self.config, args, group, first_row, part, x)
-        kind = StripWriter if self.config.strips else TileWriter
-        writer = kind(tile, args.tile, shared, group, row_tile, thread, x, y)
-        firsts = [part * tile.tile_columns]
-        if self.config.paired:
-            gate = Int32(first_operand_column(Uint32(*firsts), Uint32(args.tile.run)))
-            firsts = [gate, gate + args.tile.run]
-        column_maps = [functools.partial(operator.add, first) for first in firsts]
 
-        def write() -> None:
-            rows, words = source.words(), tile.width // 2
-            for i, to_column in enumerate(column_maps):
-                own = [row[i * words : (i + 1) * words] for row in rows]
-                if isinstance(writer, StripWriter):
-                    writer.write_pairs(own, to_column)
-                else:
-                    writer.write(Fragment([elements.widen(x, tile.dtype) for x in own], to_column))
+        def write(part: Int32) -> None:
+            thread = ptx.thread_idx_volatile()
+            x, y = thread & (tile.across - 1), thread >> (tile.across.bit_length() - 1)
+            first_row = row_tile * tile.tile_rows + y * tile.thread_rows
+            kind = StripWriter if config.strips else TileWriter
+            writer = kind(tile, args.tile, shared, group, row_tile, thread, x, y)
+            own = _Tile(
+                Source(config, args, group, first_row, part, x), writer, parked + 16 * thread
+            )
+            if tile.grouped:
+                either(row_tile * tile.tile_rows < group.live_rows, own.write, own.write_zeros)
+            else:
+                own.write()
 
-        def write_zeros() -> None:
-            for to_column in column_maps:
-                writer.write_zeros(to_column)
-            if self.config.mode == "hidden":
-                source.store_dots(Float32(0))
-
-        if tile.grouped:
-            either(row_tile * tile.tile_rows < group.live_rows, write, write_zeros)
+        if config.tiles == 1:
+            write(place)
         else:
-            write()
+            first = place * config.tiles
+            repeat(first, cutlass.min(first + config.tiles, args.tile.tiles_across), 1, write)
+
+
+@dataclass(frozen=True)
+class _Tile:
+    source: Source
+    writer: Any
+    parked: Int32  # This thread's first vector of a companion that waits in shared memory.
+
+    def write(self) -> None:
+        config, kept = self.source.config, list[list[Int32]]()
+        apart = 16 * config.tile.threads
+
+        def keep(i: int, words: list[Int32]) -> None:
+            if config.paired:
+                ptx.store_shared(self.parked + i * apart, words)
+            else:
+                kept.append(words)
+
+        rows = self.source.words(keep=keep if config.companion else None)
+        _write(self.writer, rows, self._columns(config.paired))
+        if config.companion:
+            rows = unshared(kept) or [
+                ptx.load_shared(self.parked + i * apart, 16) for i in range(len(rows))
+            ]
+            _write(self._companion_writer(), rows, self._columns(not config.paired))
+
+    def write_zeros(self) -> None:
+        config = self.source.config
+        for to_column in self._columns(config.paired):
+            self.writer.write_zeros(to_column)
+        for to_column in self._columns(not config.paired) if config.companion else ():
+            self._companion_writer().write_zeros(to_column)
+        if config.has_dots:
+            self.source.store_dots(Float32(0))
+
+    def _columns(self, of_operands: bool) -> list[ColumnMap]:
+        """Those of the tile itself, or of its gates and of its linear operands."""
+        firsts, run = [self.source.part * TILE_COLUMNS], self.source.args.tile.run
+        if of_operands:
+            gate = Int32(first_operand_column(Uint32(*firsts), Uint32(run)))
+            firsts = [gate, gate + run]
+        return [functools.partial(operator.add, first) for first in firsts]
+
+    def _companion_writer(self) -> Any:
+        writer, args, is_hidden = self.writer, self.source.args, self.source.config.paired
+        encoding = writer.config.encoding._replace(rowwise=not is_hidden, columnwise=is_hidden)
+        own, columns = (args.companion_data, args.companion_scales), args.tile.columns
+        tile = args.tile._replace(
+            outputs=Outputs(Int64(0), *own, *own, Int64(0), Int64(0)),
+            columns=columns >> 1 if is_hidden else 2 * columns,
+        )
+        config = dataclasses.replace(writer.config, encoding=encoding)
+        return dataclasses.replace(writer, config=config, args=tile)
+
+
+def _write(writer: Any, rows: list[list[Int32]], tiles: list[ColumnMap]) -> None:
+    """Each row has its words of one tile after those of the other."""
+    words, dtype = writer.config.width // 2, writer.config.dtype
+    for i, to_column in enumerate(tiles):
+        own = [row[i * words : (i + 1) * words] for row in rows]
+        if isinstance(writer, StripWriter):
+            writer.write_pairs(own, to_column)
+        else:
+            writer.write(Fragment([elements.widen(row, dtype) for row in own], to_column))
 
 
 def entry_point(config: RoutedConfig) -> tuple[Any, ...]:

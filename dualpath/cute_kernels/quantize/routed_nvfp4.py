@@ -16,7 +16,7 @@ from dualpath.cute_kernels.quantize.arguments import NVFP4Arguments, RoutedArgum
 from dualpath.cute_kernels.quantize.config import NVFP4_TILE, RoutedNVFP4Config
 from dualpath.cute_kernels.quantize.nvfp4 import NVFP4Kernel
 from dualpath.cute_kernels.quantize.nvfp4_tile import InputTile, TileQuantizer
-from dualpath.cute_kernels.quantize.routed import Source
+from dualpath.cute_kernels.quantize.routed_source import Source
 
 _ROWS, _COLUMNS = NVFP4_TILE
 _WARPS = _ROWS // 16

@@ -35,7 +35,7 @@ class StripWriter(TileWriter):
             cute.arch.sync_threads()
             when(self.thread < _SIDE, lambda: self._scale_column(encoding, to_column))
             cute.arch.sync_threads()
-            self._stage_columns(encoding, rows)
+            self._stage_columns(encoding, unshared(rows) if encoding.rowwise else rows)
             cute.arch.sync_threads()
             self._write_staged(to_column)
 
@@ -116,6 +116,15 @@ class StripWriter(TileWriter):
             swapped = 2 * (i % 2)
             target = data + _OWN * i * Int64(pitch)
             ptx.store_if(exists, target, 16, words[swapped:] + words[:swapped])
+
+
+def unshared(rows: Rows) -> Rows:
+    """The same pairs, where the compiler can't see that.
+
+    It would otherwise keep their FP32 values from an earlier use, and run out of registers.
+    """
+    zero = ptx.lane_idx_volatile() >> 5
+    return [[pair ^ zero for pair in row] for row in rows]
 
 
 def _address(buffer: cute.Tensor | None) -> Int32:

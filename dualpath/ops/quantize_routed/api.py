@@ -30,7 +30,14 @@ def _allocate(call: RoutedCall) -> RoutedOutputs:
         empty_direction(x, call.encoding, rows, columns, columnwise, groups)
         for columnwise in (False, True)
     )
-    parts = rows, ceil_div(columns, TILE_COLUMNS)
+    companion_data = companion_scales = None
+    if call.companion:
+        other = call.of_companion
+        companion_data, companion_scales = empty_direction(
+            x, other.encoding, rows, other.columns, call.gradient, groups
+        )
+    has_dots = call.mode == "hidden" or (call.companion and call.gradient)
+    parts = rows, ceil_div(x.shape[1] // 2, TILE_COLUMNS)
     return RoutedOutputs(
         values=x.new_empty((rows, columns), dtype=call.dtype) if call.encoding is None else None,
         rowwise_data=rowwise_data,
@@ -39,7 +46,9 @@ def _allocate(call: RoutedCall) -> RoutedOutputs:
         columnwise_scales=columnwise_scales,
         amax=x.new_empty((2, groups or 0), dtype=torch.float32) if call.tensor_scale else None,
         group_sizes=None if groups is None else x.new_empty((groups,), dtype=torch.int32),
-        dots=x.new_empty(parts, dtype=torch.float32) if call.mode == "hidden" else None,
+        dots=x.new_empty(parts, dtype=torch.float32) if has_dots else None,
+        companion_data=companion_data,
+        companion_scales=companion_scales,
     )
 
 

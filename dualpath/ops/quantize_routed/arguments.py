@@ -12,9 +12,10 @@ from dualpath.ops.quantize import validate as quantizers
 from dualpath.ops.quantize.arguments import GatedArguments, GatedParameters
 from dualpath.ops.quantize.lower import gated
 from dualpath.specs.buffers import ceil_div
-from dualpath.specs.routed import SAVED_BLOCK, RoutedCall
+from dualpath.specs.routed import SAVED_BLOCK, TILE_COLUMNS, RoutedCall
 
 HALVES = (torch.bfloat16, torch.float16)
+_STRIPS = BlockFP8(), BlockFP8(columnwise=True), BlockFP8(rowwise=False, columnwise=True)
 
 
 class RoutedArguments(NamedTuple):
@@ -29,6 +30,7 @@ class RoutedArguments(NamedTuple):
     dhidden: Tensor | None = None
     gradient: bool = False
     rng_state: Tensor | None = None
+    companion: bool = False
     kind: str = "swiglu"
     interleave: int | None = None
     limit: float | None = None
@@ -72,7 +74,19 @@ def validate(args: RoutedArguments) -> RoutedArguments:
     if dhidden is not None or args.row_weights is not None:
         _check("row_weights", args.row_weights, (torch.float32,), (rows,), x)
     _check_format(args, rows, (x if dhidden is None else dhidden).dtype)
-    return args._replace(gradient=bool(args.gradient))
+    if args.companion and not has_companion(args):
+        raise ValueError(
+            "companion needs activated rows or a gradient, in BlockFP8, whose gated operands lie a "
+            f"multiple of {TILE_COLUMNS} apart"
+        )
+    return args._replace(gradient=bool(args.gradient), companion=bool(args.companion))
+
+
+def has_companion(args: RoutedArguments) -> bool:
+    """Whether the call may ask for one."""
+    is_gated = args.tokens is None and (args.gradient or args.dhidden is None)
+    run = args.interleave or args.x.shape[1] // 2
+    return bool(is_gated and args.fmt in _STRIPS and run % TILE_COLUMNS == 0)
 
 
 def _check_format(args: RoutedArguments, rows: int, dtype: torch.dtype) -> None:
@@ -114,6 +128,7 @@ def lower(args: RoutedArguments) -> RoutedCall:
         encoding=None if args.fmt is None else encoding_of(args.fmt),
         group_sizes=args.group_sizes,
         rng_state=None if args.rng_state is None else _dense(args.rng_state),
+        companion=args.companion,
     )
     return call if args.tokens is not None else call._replace(activation=gated(args.gated))
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import MXFP8, NVFP4, BlockFP8
+from dualpath.ops.quantize_routed.arguments import RoutedArguments, has_companion
 from dualpath.specs.activations import GATED_KINDS
 from dualpath.specs.buffers import ceil_div, round_up
 from dualpath.specs.routed import SAVED_BLOCK, TILE_COLUMNS, RoutedCall
@@ -19,6 +20,7 @@ _USUAL: dict[str, Any] = {
     "dtype": torch.bfloat16,
     "ragged": False,
     "whole_runs": False,
+    "companion": False,
 }
 VARIANTS: list[dict[str, Any]] = [
     _USUAL | {"mode": "gathered", "fmt": _STRIPS, "weighted": False},
@@ -34,6 +36,8 @@ VARIANTS: list[dict[str, Any]] = [
     _USUAL | {"mode": "gathered", "fmt": _NVFP4, "weighted": False},
     _USUAL | {"mode": "gradient", "fmt": _STRIPS, "whole_runs": True},
     _USUAL | {"mode": "gradient", "fmt": _STRIPS, "interleave": 1, "dtype": torch.float16},
+    _USUAL | {"mode": "gradient", "fmt": _STRIPS, "whole_runs": True, "companion": True},
+    _USUAL | {"mode": "activated", "fmt": BlockFP8(), "whole_runs": True, "companion": True},
 ]
 
 
@@ -61,6 +65,8 @@ def sample(draw: Draw) -> dict[str, Any]:
         given["rng_state"] = draw.integers(0, 1 << 40, 2).to(draw.device)
     if fmt is not None:
         given |= {"fmt": fmt, "group_sizes": torch.tensor(sizes, device=draw.device)}
+    if draw.flag("companion") and has_companion(RoutedArguments(**given)):
+        given["companion"] = True
     return given
 
 

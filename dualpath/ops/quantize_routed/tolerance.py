@@ -20,6 +20,8 @@ _BYTES = [name for name in RoutedOutputs._fields if name not in ("values", "dots
 def routed_differences(call: RoutedCall, first: Result, second: Result) -> list[Difference]:
     if call.tokens is not None:
         return exact_differences(call, first, second)
+    if call.companion:
+        return _with_companion(call, first, second)
     plain = call._replace(encoding=None, group_sizes=None, rng_state=None)
     a, b = ((x.rerun(plain) if call.encoding else x.outputs).values for x in (first, second))
     x, dhidden, upstream = preactivation(call), call.dhidden, None
@@ -36,6 +38,15 @@ def routed_differences(call: RoutedCall, first: Result, second: Result) -> list[
             pair = getattr(own.outputs, name), getattr(expected, name)
             found += differences(name, *(pair if own is first else pair[::-1]))
     return found
+
+
+def _with_companion(call: RoutedCall, *results: Result) -> list[Difference]:
+    rows = (x._replace(outputs=x.outputs.without_companion) for x in results)
+    companions = (x._replace(outputs=x.outputs.of_companion(call)) for x in results)
+    other = call.of_companion
+    compare = routed_differences if isinstance(other, RoutedCall) else exact_differences
+    found = (x._replace(output=f"companion's {x.output}") for x in compare(other, *companions))
+    return [*routed_differences(call._replace(companion=False), *rows), *found]
 
 
 def _only_quantizing(call: RoutedCall, values: Tensor) -> RoutedCall:

@@ -22,6 +22,7 @@ from dualpath.ops.moe.combine import moe_combine
 from dualpath.ops.quantize.api import as_quantized, gated_activation, quantize
 from dualpath.ops.quantize.arguments import GatedParameters
 from dualpath.ops.quantize_routed.api import quantize_routed
+from dualpath.ops.quantize_routed.arguments import RoutedArguments, has_companion
 from dualpath.ops.recipes import operands, table
 from dualpath.ops.recipes.composite import Composite, Forward, Gradients
 from dualpath.ops.recipes.table import RECIPES, Recipe
@@ -73,15 +74,19 @@ def _forward(args: MoeArguments, name: str, needed: Collection[str]) -> Forward:
 
     rows = _make_rows(recipe, fmt, routing, x, tokens=routing.tokens).quantized
     preactivation = up.forward(rows, plain_part(args.up), routing.offsets, args.up_bias, x.dtype)
-    if isinstance(fmt, NVFP4):  # It alone needs the groups, for their amaxes.
-        rows = _make_rows(recipe, fmt, routing, preactivation, **gate).quantized
+    kept: tuple[Tensor | None, ...] = ()
+    companion = bool(needed) and has_companion(RoutedArguments(preactivation, fmt, **gate))
+    if companion or isinstance(fmt, NVFP4):  # NVFP4 needs the groups, for their amaxes.
+        rows, _, kept = _make_rows(recipe, fmt, routing, preactivation, companion=companion, **gate)
     else:
         rows = gated_activation(preactivation, fmt=fmt, **gate)
-    kept = quantize(preactivation, _SAVED) if needed else None
+    if needed and not companion:
+        saved_copy = quantize(preactivation, _SAVED)
+        kept = saved_copy.rowwise_data, saved_copy.rowwise_scales
     del preactivation
     terms = down.forward(rows, plain_part(args.down), routing.offsets, args.down_bias, x.dtype)
     out = moe_combine(terms, routing.rows, routing.offsets, routing.weights)
-    if kept is None:
+    if not needed:
         return Forward(out)
     bias_matters = args.down_bias is not None and "expert_weights" in needed
     saved = (
@@ -89,7 +94,7 @@ def _forward(args: MoeArguments, name: str, needed: Collection[str]) -> Forward:
         plain_part(args.up) if "x" in needed else None,
         plain_part(args.down),
         *((args.down_bias, ids) if bias_matters else (None, None)),
-        *(kept.rowwise_data, kept.rowwise_scales, *routing),
+        *(*kept, *routing),
     )
     return Forward(out, saved, functools.partial(_backward, _Layer(up, down, needed, gate)))
 
@@ -120,36 +125,47 @@ def _backward(
     dy = make(fmt, x=dout, tokens=routing.tokens).quantized
     dhidden = layer.down.input_gradient(dy, down, offsets, dout.dtype)
     saved = {"x": preactivation, "x_scales": scales, "row_weights": routing.weights, **layer.gate}
+    saved["dhidden"], dsums = dhidden, None
+    passes_on = "x" in needed or layer.up.is_trained
+    fmt = recipe.gradients.pick("x" in needed, layer.up.is_trained)
     if layer.down.is_trained or "expert_weights" in needed:
-        hidden = make(recipe.activations.columnwise, dhidden=dhidden, **saved)
+        at_once = passes_on and "up_bias" not in needed
+        if at_once and has_companion(RoutedArguments(fmt=fmt, gradient=True, **saved)):
+            dsums, dots, parts = make(fmt, gradient=True, companion=True, **saved)
+            hidden = operands.from_columnwise(
+                recipe.activations.columnwise, dhidden.shape, *parts, None, dsums.group_sizes
+            )
+            del parts
+        else:
+            hidden, dots, _ = make(recipe.activations.columnwise, **saved)
         if layer.down.is_trained:
-            gradients["down"] = layer.down.gradient(dy, hidden.quantized, dout.dtype)
+            gradients["down"] = layer.down.gradient(dy, hidden, dout.dtype)
         if "expert_weights" in needed:
-            assert hidden.dots is not None
-            dweights = hidden.dots.sum(1)[routing.rows]
+            assert dots is not None
+            dweights = dots.sum(1)[routing.rows]
             if down_bias is not None:
                 dweights += pad(dout.float() @ down_bias.float().T, (0, 1)).gather(1, ids.long())
             gradients["expert_weights"] = dweights
         del hidden
     del dy
 
-    saved |= {"dhidden": dhidden, "gradient": True}
-    values = quantize_routed(**saved).values if "up_bias" in needed else None
-    if values is not None:
+    if "up_bias" in needed:
+        values = quantize_routed(gradient=True, **saved).values
+        assert values is not None
         gradients["up_bias"] = sum_groups(values, offsets)
-    if "x" in needed or layer.up.is_trained:
-        fmt = recipe.gradients.pick("x" in needed, layer.up.is_trained)
-        if values is not None:
-            dy = _quantized(recipe, fmt, routing, values)
-        else:
-            dy = make(fmt, **saved).quantized
-    del saved, dhidden, values
+        dsums = _quantized(recipe, fmt, routing, values) if passes_on else None
+        del values
+    elif passes_on and dsums is None:
+        dsums = make(fmt, gradient=True, **saved).quantized
+    del saved, dhidden
+    if dsums is None:
+        return gradients
     if layer.up.is_trained:
         rows = make(recipe.activations.columnwise, x=x, tokens=routing.tokens).quantized
-        gradients["up"] = layer.up.gradient(dy, rows, dout.dtype)
+        gradients["up"] = layer.up.gradient(dsums, rows, dout.dtype)
         del rows
     if "x" in needed:
-        terms = layer.up.input_gradient(dy, up, offsets, dout.dtype)
+        terms = layer.up.input_gradient(dsums, up, offsets, dout.dtype)
         gradients["x"] = moe_combine(terms, routing.rows, offsets)
     return gradients
 
@@ -168,6 +184,7 @@ def _sort(ids: Tensor, weights: Tensor, experts: int) -> _Routing:
 class _Rows(NamedTuple):
     quantized: QuantizedTensor
     dots: Tensor | None
+    companion: tuple[Tensor | None, ...] = ()  # These are its data and its scales.
 
 
 def _make_rows(recipe: Recipe, fmt: Format, routing: _Routing, x: Tensor, **given: Any) -> _Rows:
@@ -180,7 +197,8 @@ def _make_rows(recipe: Recipe, fmt: Format, routing: _Routing, x: Tensor, **give
         return _Rows(_quantized(recipe, fmt, routing, outputs.values), outputs.dots)
     columns = x.shape[1] if "tokens" in given or "gradient" in given else x.shape[1] // 2
     shape = torch.Size((routing.tokens.shape[0], columns))
-    return _Rows(as_quantized(outputs.fused, fmt, shape), outputs.dots)
+    companion = outputs.companion_data, outputs.companion_scales
+    return _Rows(as_quantized(outputs.fused, fmt, shape), outputs.dots, companion)
 
 
 def _quantized(recipe: Recipe, fmt: Format, routing: _Routing, values: Tensor) -> QuantizedTensor:

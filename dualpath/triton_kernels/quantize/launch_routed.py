@@ -6,7 +6,7 @@ from dualpath.formats import MXFP8, encoding_of
 from dualpath.runtime.architectures import HOPPER, Architecture
 from dualpath.runtime.tracing import inlined
 from dualpath.specs.groups import Table
-from dualpath.specs.routed import TILE_COLUMNS, RoutedCall, RoutedOutputs
+from dualpath.specs.routed import TILE_COLUMNS, RoutedCall, RoutedOutputs, run_apart
 from dualpath.triton_kernels.common import runtime
 from dualpath.triton_kernels.quantize.launch import (
     NVFP4Shape,
@@ -16,6 +16,7 @@ from dualpath.triton_kernels.quantize.launch import (
     _place_groups,
     _results,
     _unit,
+    run_fused,
 )
 
 _TALL, _SHORT = Tiles(128, TILE_COLUMNS, 16), Tiles(32, TILE_COLUMNS, 4)
@@ -23,6 +24,9 @@ _TALL, _SHORT = Tiles(128, TILE_COLUMNS, 16), Tiles(32, TILE_COLUMNS, 4)
 
 @inlined
 def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
+    if call.companion:
+        run_apart(run, run_fused, arch, call, outputs)
+        return
     table = None
     if outputs.amax is not None:
         outputs.amax.zero_()

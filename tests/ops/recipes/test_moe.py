@@ -81,10 +81,11 @@ def check(layer):
     "case",
     [
         {"tokens": 150, "inner": 72},
+        {"tokens": 40, "inner": 128},
         GPT_OSS | {"tokens": 20, "weights": "columns", "id_dtype": torch.int32},
         {"tokens": 1, "hidden": 21, "inner": 5, "dtype": torch.float16, "activation": "geglu"},
     ],
-    ids=["plain", "gpt-oss", "odd"],
+    ids=["plain", "whole tiles", "gpt-oss", "odd"],
 )
 def test_all_six_gemms_take_the_recipes_operands(allocations, monkeypatch, recipe, case):
     fix_random_state(monkeypatch)

@@ -57,6 +57,7 @@ def test_bad_input_is_named():
         ({"fmt": dualpath.MXFP4()}, "fmt is"),
         ({"row_weights": given["row_weights"][1:]}, "row_weights has shape"),
         ({"dhidden": given["dhidden"][:, 1:]}, "dhidden has shape"),
+        ({"companion": True, "fmt": dualpath.MXFP8()}, "companion needs"),
         ({"x_scales": None}, "x_scales is"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
@@ -75,6 +76,6 @@ def test_bad_input_is_named():
 def test_the_hopper_kernels_spills(index):
     call = dispatch.prepare(OP, **sample(index, torch.device("cpu")))
     build = launch_routed.build(architectures.named("sm_90"), call)
-    # NVFP4's gradient parks two registers while it makes its rows.
-    allowed = 8 if call.tensor_scale and call.gradient else 0
+    # NVFP4's gradient, and one with its companion, park two registers while they make their rows.
+    allowed = 8 if (call.tensor_scale or call.companion) and call.gradient else 0
     assert offline.cute_kernel(build, sass=False).spilled <= allowed

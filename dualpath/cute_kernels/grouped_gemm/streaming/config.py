@@ -22,7 +22,7 @@ FINISH_THREADS = 128  # So few fit in the registers that the GEMM leaves, and ca
 FINISH_FEATURES = 4  # Each thread of a kernel that finishes the sums takes this many.
 
 L2_LINE_BYTES = 256  # A copy brings this much of its row to L2, since DRAM is slow on short reads.
-PREFETCHED_STEPS = 4
+_PREFETCHED_BYTES = 64 << 10  # More would slow the previous kernel's last reads.
 _MOST_STAGES = 6
 _TABLE_BYTES = 1024
 
@@ -47,6 +47,10 @@ class StreamConfig(Tiling):
     @property
     def scale_bytes(self) -> int:
         return 4 * self.features * self.scale_words if self.storage.decoded else 0
+
+    @property
+    def prefetched_steps(self) -> int:
+        return _PREFETCHED_BYTES // (self.features * self.weight_row_bytes)
 
     @property
     def unfinished(self) -> "StreamConfig":

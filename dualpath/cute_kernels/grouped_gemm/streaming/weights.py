@@ -15,7 +15,6 @@ from dualpath.cute_kernels.grouped_gemm.sm80.stages import Panel, Region
 from dualpath.cute_kernels.grouped_gemm.streaming.arguments import StreamArguments
 from dualpath.cute_kernels.grouped_gemm.streaming.config import (
     L2_LINE_BYTES,
-    PREFETCHED_STEPS,
     StreamConfig,
 )
 from dualpath.specs.scale_layout import scale_offset
@@ -62,7 +61,7 @@ class Weights:
     def prefetch(self, group: Int32, start: Int32, steps: Int32, thread: Int32) -> None:
         """Brings a run's first steps to L2. That is safe even while another kernel writes them."""
         place = self.place(start)
-        for _ in cutlass.range(cutlass.min(steps, PREFETCHED_STEPS), unroll=1):
+        for _ in cutlass.range(cutlass.min(steps, self.config.prefetched_steps), unroll=1):
             self._prefetch(group, place, thread)
             place = self.after(place)
 

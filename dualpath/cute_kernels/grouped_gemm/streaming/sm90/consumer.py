@@ -16,7 +16,6 @@ from dualpath.cute_kernels.common.panels import PANEL, chunk_offset, swizzled
 from dualpath.cute_kernels.grouped_gemm.common import decoding
 from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
 from dualpath.cute_kernels.grouped_gemm.streaming import schedule
-from dualpath.cute_kernels.grouped_gemm.streaming.config import PREFETCHED_STEPS
 from dualpath.cute_kernels.grouped_gemm.streaming.schedule import Run
 from dualpath.cute_kernels.grouped_gemm.streaming.sm90.block import (
     ATOM_BYTES,
@@ -63,7 +62,7 @@ def _prefetch(block: Block, run: Run, warp: Int32) -> None:
         address, size = next(weights.scale_words(run.tile.group, place, feature))
         ptx.prefetch_l2_if(size > 0, address)
 
-    steps = cutlass.min(run.steps, PREFETCHED_STEPS)
+    steps = cutlass.min(run.steps, block.config.prefetched_steps)
     when(warp < steps, codes)
     repeat(divide(32 * warp, features), steps, 32 * CONSUMER_WARPS // features, scales)
 
