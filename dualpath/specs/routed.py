@@ -123,9 +123,13 @@ class RoutedOutputs(NamedTuple):
 
     def of_companion(self, call: RoutedCall) -> "RoutedOutputs":
         """The outputs of `call.of_companion`."""
-        own = self.companion_data, self.companion_scales
-        directions = (None, None, *own) if call.gradient else (*own, None, None)
-        return RoutedOutputs(None, *directions, None, self.group_sizes, self.dots, None, None)
+        direction = "columnwise" if call.gradient else "rowwise"
+        own = {
+            f"{direction}_data": self.companion_data,
+            f"{direction}_scales": self.companion_scales,
+        }
+        shared = {"group_sizes": self.group_sizes, "dots": self.dots}
+        return RoutedOutputs(**dict.fromkeys(self._fields) | own | shared)
 
 
 Run = Callable[[Any, Any, Any], None]

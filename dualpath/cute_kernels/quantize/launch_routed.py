@@ -22,8 +22,8 @@ def build(arch: Architecture, call: RoutedCall) -> Build:
     if call.encoding is not None and call.tensor_scale:
         config = choose_routed_nvfp4(choose_routed(*rows, None), call.encoding)
         return Build(NVFP4, config, target_of(arch))
-    config = choose_routed(*rows, call.encoding, call.whole_runs, call.companion)
-    return Build(MODULE, config, target_of(arch))
+    tiles = choose_routed(*rows, call.encoding, call.whole_runs, call.companion)
+    return Build(MODULE, tiles, target_of(arch))
 
 
 def objections(arch: Architecture, call: RoutedCall) -> list[str]:

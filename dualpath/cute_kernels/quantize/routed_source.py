@@ -51,10 +51,6 @@ def _address(matrix: Matrix, row: Int32, column: Int32, size: int) -> Int64:
     return matrix.address + (Int64(row) * matrix.row_stride + Int64(column)) * size
 
 
-def _load_float(valid: Boolean, address: Int64) -> Float32:
-    return ptx.reinterpret(ptx.load_cached_if(valid, address, 4)[0], Float32)
-
-
 @dataclass(frozen=True)
 class Source:
     """A thread's share of a tile: eight columns of a few rows."""
@@ -112,19 +108,25 @@ class Source:
     def _is_live(self, i: int) -> Boolean:
         return (self.first_row + i < self.group.rows) & (self.column < self.args.tile.columns)
 
+    def _load(self, valid: Boolean, address: Int64, size: int) -> list[Int32]:
+        """Only a coherent load stays on its side of a warp's barrier."""
+        load = ptx.load_cached_if if self.config.strips else ptx.load_if
+        return load(valid, address, size)
+
+    def _load_float(self, valid: Boolean, address: Int64) -> Float32:
+        return ptx.reinterpret(self._load(valid, address, 4)[0], Float32)
+
     def _load_token(self, i: int) -> Int32:
-        return ptx.load_cached_if(self._is_live(i), self.args.tokens + Int64(self._row(i)) * 4, 4)[
-            0
-        ]
+        return self._load(self._is_live(i), self.args.tokens + Int64(self._row(i)) * 4, 4)[0]
 
     def _load_weight(self, i: int) -> Float32 | None:
         if not self.config.weighted:
             return None
-        return _load_float(self._is_live(i), self.args.row_weights + Int64(self._row(i)) * 4)
+        return self._load_float(self._is_live(i), self.args.row_weights + Int64(self._row(i)) * 4)
 
     def _gather(self, i: int, token: Int32) -> Inputs:
         valid = self._is_live(i) & (Uint32(token) < Uint32(self.args.x_rows))
-        words = ptx.load_cached_if(valid, _address(self.args.tile.x, token, self.column, 2), 16)
+        words = self._load(valid, _address(self.args.tile.x, token, self.column, 2), 16)
         return Inputs([], words, self._load_weight(i))
 
     @property
@@ -147,18 +149,16 @@ class Source:
         args, row, live = self.args, self._row(i), self._is_live(i)
         (pair, count, columns), saved, scales = self._places, [], args.x_scales
         if self.config.mode == "activated":
-            loads = [
-                ptx.load_cached_if(live, _address(args.tile.x, row, at, 2), 16) for at in columns
-            ]
+            loads = [self._load(live, _address(args.tile.x, row, at, 2), 16) for at in columns]
             return Inputs([Saved(words, None) for words in loads], [], None)
         for column in columns:
             block = Int64(column >> (SAVED_BLOCK.bit_length() - 1))
-            words = ptx.load_cached_if(
+            words = self._load(
                 live, _address(args.tile.x, row, column, 1), 2 * count // len(columns)
             )
-            scale = _load_float(live, _address(scales, row, block * scales.column_stride, 4))
+            scale = self._load_float(live, _address(scales, row, block * scales.column_stride, 4))
             saved.append(Saved(words, scale))
-        words = ptx.load_cached_if(live, _address(args.tile.dy, row, pair, 2), 2 * count)
+        words = self._load(live, _address(args.tile.dy, row, pair, 2), 2 * count)
         return Inputs(saved, words, self._load_weight(i))
 
     def _result_or_zeros(self, i: int, inputs: Inputs) -> Result:

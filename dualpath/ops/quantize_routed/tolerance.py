@@ -4,6 +4,8 @@ An activation may round either way, which can change a byte. So the two paths' p
 within a step, and each path's bytes must be those that the other makes of its plain rows.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -43,8 +45,8 @@ def routed_differences(call: RoutedCall, first: Result, second: Result) -> list[
 def _with_companion(call: RoutedCall, *results: Result) -> list[Difference]:
     rows = (x._replace(outputs=x.outputs.without_companion) for x in results)
     companions = (x._replace(outputs=x.outputs.of_companion(call)) for x in results)
-    other = call.of_companion
-    compare = routed_differences if isinstance(other, RoutedCall) else exact_differences
+    other: Any = call.of_companion
+    compare = routed_differences if call.gradient else exact_differences
     found = (x._replace(output=f"companion's {x.output}") for x in compare(other, *companions))
     return [*routed_differences(call._replace(companion=False), *rows), *found]
 

@@ -145,7 +145,9 @@ class _Warp:
 
     def _step(self, place: Place, count: Int32) -> None:
         block, loaded = self.block, [self.scales[i] for i in range(2 * _HALVES)]
-        scales = [ptx.prmt(*loaded[i : i + 2], 0x5410) for i in (0, 2)]  # Each has both rows'.
+        scales = [
+            ptx.prmt(loaded[i], loaded[i + 1], 0x5410) for i in (0, 2)
+        ]  # Each has both rows'.
         self._load_scales(block.weights.after(place))
         block.pipeline.consumer_wait(count)
         stage = block.pipeline.stage(count)
