@@ -91,7 +91,8 @@ class RoutedKernel:
             row_tile -= group.padded_first >> (tile.tile_rows.bit_length() - 1)
 
         def write(part: Int32) -> None:
-            thread = ptx.thread_idx_volatile()
+            # In a loop, the compiler would keep all that follows from the thread's index.
+            thread = ptx.thread_idx_volatile() if config.tiles > 1 else cute.arch.thread_idx()[0]
             x, y = thread & (tile.across - 1), thread >> (tile.across.bit_length() - 1)
             first_row = row_tile * tile.tile_rows + y * tile.thread_rows
             kind = StripWriter if config.strips else TileWriter
