@@ -18,7 +18,7 @@ from dualpath.cute_kernels.grouped_gemm.streaming.team import Team, TokenTile
 from dualpath.cute_kernels.grouped_gemm.streaming.weights import Weights
 
 STAGES = 3
-PRODUCER_WARPS, CONSUMER_WARPS = STAGES + 1, 16
+PRODUCER_WARPS, CONSUMER_WARPS = 4, 16
 BOX = Box(16 * CONSUMER_WARPS)
 HALF = 128  # A thread decodes 32 neighbouring weights of a row from each half of a step.
 # Eight tokens of a step lie together, first row by row and then as four swizzled atoms.
@@ -64,8 +64,8 @@ class Block:
         return self.weights.config
 
     def initialize(self) -> None:
-        self.pipeline.initialize(CONSUMER_WARPS, 2)
-        self.copies.initialize(1)
+        self.pipeline.initialize(CONSUMER_WARPS, 1 + PRODUCER_WARPS)
+        self.copies.initialize(1, PRODUCER_WARPS)
         self.run_pipeline.initialize(CONSUMER_WARPS)
         cute.arch.mbarrier_init_fence()
 

@@ -169,16 +169,17 @@ class _Warp:
             operand = wgmma.register_operand(mma, PANEL)
             pairs = range(column // 32, (column + PANEL) // 32)
             self._decode(cute.recast_tensor(operand, Int32), codes, scales, pairs)
-            b = self._tokens(mma, half * HALF + column)[None, None, None, stage]
+            b = self._tokens(mma)[None, None, None, ((half * HALF + column) // PANEL, stage)]
             wgmma.gemm(mma, self.acc, operand, b, PANEL, True)
             warpgroup.wait_group(0)
 
-    def _tokens(self, mma: cute.TiledMma, column: int) -> cute.Tensor:
+    def _tokens(self, mma: cute.TiledMma) -> cute.Tensor:
+        """Its last mode picks a panel and a stage."""
         buffers, step = self.block.tokens, self.block.config.tile_k
-        base = shared_pointer(mma.op.a_dtype, buffers.base + column // PANEL * ATOM_BYTES)
+        base = shared_pointer(mma.op.a_dtype, buffers.base)
         layout = cute.make_layout(
-            ((8, self.height // 8), PANEL, STAGES),
-            stride=((PANEL, 8 * step), 1, buffers.bytes // 2),
+            ((8, self.height // 8), PANEL, (step // PANEL, STAGES)),
+            stride=((PANEL, 8 * step), 1, (ATOM_BYTES // 2, buffers.bytes // 2)),
         )
         return wgmma.fragment_b(mma, cute.make_tensor(swizzled(base), layout))
 

@@ -1,10 +1,16 @@
-"""The producers plan each run. Then one warp loads weights, and one each stage's tokens."""
+"""The producer warpgroup plans each run, and loads its weights and tokens.
+
+A consumer warpgroup is as slow as its warp on the busiest scheduler. So the four producer warps,
+one on each, divide every step's tokens.
+"""
+
+from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from dualpath.cute_kernels.common import ptx
-from dualpath.cute_kernels.common.control import either, repeat
+from dualpath.cute_kernels.common.control import repeat, when
 from dualpath.cute_kernels.common.panels import PANEL, chunk_offset
 from dualpath.cute_kernels.grouped_gemm.common import decoding
 from dualpath.cute_kernels.grouped_gemm.streaming import schedule
@@ -13,12 +19,14 @@ from dualpath.cute_kernels.grouped_gemm.streaming.sm90.block import (
     ATOM_BYTES,
     BOX,
     HALF,
-    STAGES,
+    PRODUCER_WARPS,
     Block,
 )
 from dualpath.cute_kernels.grouped_gemm.streaming.team import Grouping, TokenTile
+from dualpath.cute_kernels.grouped_gemm.streaming.weights import Place
 
 _RUNS, _STEPS = range(2)
+_APART = 8 * PRODUCER_WARPS  # A warp has eight tokens in each this many.
 _BULK_COPY = (
     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
 )
@@ -29,22 +37,14 @@ def run(block: Block, grouping: Grouping, warp: Int32) -> None:
     passed.fill(0)
 
     def load(run: Run) -> None:
-        rows, first = block.rows(passed[_RUNS]), passed[_STEPS]
+        rows = block.rows(passed[_RUNS])
         block.send(passed[_RUNS], run)
         cute.arch.fence_view_async_shared()  # TMA overwrites what the grouping has used.
         grouping.list_rows(block.team, run.tile, rows)
         block.team.sync()
+        loader = _Loader.create(block, grouping, warp, run, rows)
         schedule.wait_for_tokens()
-        either(
-            warp == STAGES,
-            lambda: repeat(0, run.steps, 1, lambda i: _load_weights(block, run, i, first + i)),
-            lambda: repeat(
-                Int32(Uint32(warp + (STAGES - 1) * first) % STAGES),
-                run.steps,
-                STAGES,
-                lambda i: _load_tokens(block, grouping, run, rows, i, first + i),
-            ),
-        )
+        _Loader.stream(loader, passed[_STEPS])
         passed[_RUNS] += 1
         passed[_STEPS] += run.steps
 
@@ -53,51 +53,79 @@ def run(block: Block, grouping: Grouping, warp: Int32) -> None:
     schedule.wait_for_tokens()
 
 
-def _load_weights(block: Block, run: Run, index: Int32, count: Int32) -> None:
-    pipeline, place = block.pipeline, block.weights.place(run.start + index)
-    pipeline.producer_acquire(count)
-    pipeline.producer_expect_tx(count, BOX.bytes)
-    corner = place.step * BOX.row_bytes, place.feature, run.tile.group
-    target = block.codes.address(pipeline.stage(count))
-    BOX.load(block.boxes, corner, target, pipeline.full_barrier(count))
+@dataclass(frozen=True)
+class _Loader:
+    block: Block
+    warp: Int32
+    run: Run
+    token: Int32  # This lane copies it, if the tile has it.
+    source: Int64
+    copies: Int32  # The warp copies this many tokens.
 
+    @staticmethod
+    def create(block: Block, grouping: Grouping, warp: Int32, run: Run, rows: Int32) -> "_Loader":
+        lane, (address, stride) = cute.arch.lane_idx(), block.weights.args.tokens
+        token = 8 * warp + (lane & 7) + _APART * (lane >> 3)
+        (row,) = ptx.load_shared(rows + 4 * cutlass.min(token, run.tile.rows - 1), 4)
+        source = address + Int64(grouping.token_of(row)) * stride
+        copies = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(token < run.tile.rows)))
+        return _Loader(block, warp, run, token, source, copies)
 
-def _copy_tokens(
-    block: Block, grouping: Grouping, run: Run, rows: Int32, column: Int32, count: Int32
-) -> None:
-    """TMA copies them, since L1 is too small here to have many loads in flight."""
-    config, args, barrier = block.config, block.weights.args, block.copies.full_barrier(count)
-    size = 2 * cutlass.min(args.columns - column, config.tile_k)
-    stage = block.tokens.address(block.pipeline.stage(count))
+    @cute.jit
+    def stream(self, first: Int32) -> None:
+        """A step is finished after the next has been started, so its tokens have time to land."""
+        end = first + self.run.steps
+        place, earlier = self.block.weights.place(self.run.start), Int32(0)
+        for count in cutlass.range(first, end + 1, unroll=1):
+            if count < end:
+                _Loader._start(self, place, count)
+            if count > first:
+                _Loader._finish(self, earlier, count - 1)
+            place, earlier = self.block.weights.after(place), place.step
 
-    def copy(token: Int32) -> None:
-        source = grouping.token_of(ptx.load_shared(rows + 4 * token, 4)[0])
-        address = args.tokens.address + Int64(source) * args.tokens.stride + Int64(2 * column)
-        target = stage + token * config.token_row_bytes
-        ptx.asm_with_effect(_BULK_COPY, target, address, size, Int32(barrier.toint()))
+    def _start(self, place: Place, count: Int32) -> None:
+        """TMA copies the tokens too, since L1 is too small here to have many loads in flight."""
+        block, config, pipeline = self.block, self.block.config, self.block.pipeline
+        stage, column = pipeline.stage(count), place.step * config.tile_k
+        size = 2 * cutlass.min(block.weights.args.columns - column, config.tile_k)
 
-    block.copies.producer_expect_tx(count, run.tile.rows * size)
-    repeat(cute.arch.lane_idx(), run.tile.rows, 32, copy)
-    cute.arch.sync_warp()
+        def load_weights() -> None:
+            pipeline.producer_expect_tx(count, BOX.bytes)
+            corner = place.step * BOX.row_bytes, place.feature, self.run.tile.group
+            BOX.load(block.boxes, corner, block.codes.address(stage), pipeline.full_barrier(count))
 
+        def load_token() -> None:
+            target = block.tokens.address(stage) + self.token * config.token_row_bytes
+            barrier = Int32(block.copies.full_barrier(count).toint())
+            ptx.asm_with_effect(_BULK_COPY, target, self.source + Int64(2 * column), size, barrier)
 
-def _load_tokens(
-    block: Block, grouping: Grouping, run: Run, rows: Int32, index: Int32, count: Int32
-) -> None:
-    """Copies a step of each token, and then rearranges it in place as decoding does the weights.
+        pipeline.producer_acquire(count)
+        when(self.warp == PRODUCER_WARPS - 1, load_weights)
+        block.copies.producer_expect_tx(count, self.copies * size)
+        when(self.token < self.run.tile.rows, load_token)
+        cute.arch.sync_warp()
 
-    A lane reads the values that one word of weights meets in each thread of a quad. Each chunk that
-    it writes has one pair for each of those threads.
-    """
-    config, lane = block.config, ptx.lane_idx_volatile()
-    column = block.weights.place(run.start + index).step * config.tile_k
-    stage = block.tokens.address(block.pipeline.stage(count))
-    word, lower = lane & 3, lane >> 3 | lane & 4
+    def _finish(self, step: Int32, count: Int32) -> None:
+        block, (*lower, tallest) = self.block, self.block.config.heights
+        height = Int32(tallest)  # The MMAs read this many tokens.
+        for each in reversed(lower):
+            height = ptx.select(self.run.tile.rows <= each, Int32(each), height)
+        block.copies.consumer_wait(count)
+        repeat(8 * self.warp, height, _APART, lambda first: self._reorder(first, step, count))
+        cute.arch.fence_view_async_shared()
+        block.pipeline.producer_commit(count)
 
-    def reorder(first: Int32) -> None:
-        eight, halves = stage + first * config.token_row_bytes, range(0, config.tile_k, HALF)
-        left = block.weights.args.columns - column - 8 * word
-        left = ptx.select(first + lower < run.tile.rows, left, 0)
+    def _reorder(self, first: Int32, step: Int32, count: Int32) -> None:
+        """Rearranges eight tokens in place, as decoding does the weights.
+
+        A lane reads the values that one word of weights meets in each thread of a quad. Each chunk
+        that it writes has one pair for each of those threads.
+        """
+        block, config, lane = self.block, self.block.config, ptx.lane_idx_volatile()
+        word, lower, halves = lane & 3, lane >> 3 | lane & 4, range(0, config.tile_k, HALF)
+        eight = block.tokens.address(block.pipeline.stage(count)) + first * config.token_row_bytes
+        left = block.weights.args.columns - step * config.tile_k - 8 * word
+        left = ptx.select(first + lower < self.run.tile.rows, left, 0)
         own = eight + lower * config.token_row_bytes + 16 * word
         starts = [range(half, half + HALF, HALF // 4) for half in halves]
         vectors = [[_read_if(at < left, own + 2 * at) for at in each] for each in starts]
@@ -109,25 +137,9 @@ def _load_tokens(
                 target = atom + chunk_offset(lower, 4 * (i % 2) + word)
                 ptx.store_shared(target, [of_thread[i] for of_thread in pairs])
 
-    block.pipeline.producer_acquire(count)
-    _copy_tokens(block, grouping, run, rows, column, count)
-    block.copies.consumer_wait(count)
-    repeat(0, _height(block, run.tile.rows), 8, reorder)
-    cute.arch.fence_view_async_shared()
-    block.pipeline.producer_commit(count)
-
 
 def _read_if(condition: Boolean, address: Int32) -> list[Int32]:
     """Reads 16 bytes of shared memory, or returns zeros."""
     zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(4))
     load = "setp.ne.b32 p, $4, 0; @p ld.shared.v4.b32 {$0, $1, $2, $3}, [$5];"
     return ptx.asm_load(4, f"{zeros} {{ .reg .pred p; {load} }}", Int32(condition), address)
-
-
-def _height(block: Block, rows: Int32) -> Int32:
-    """Returns the tokens that the MMAs read."""
-    *lower, tallest = block.config.heights
-    height = Int32(tallest)
-    for each in reversed(lower):
-        height = ptx.select(rows <= each, Int32(each), height)
-    return height
