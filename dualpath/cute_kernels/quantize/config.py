@@ -182,6 +182,8 @@ def choose_routed(
     """With `whole_runs`, no tile has both gates and linear operands."""
     tile = choose(dtype, Activation(), False, encoding, False, False, True, encoding is not None)
     if encoding is None or encoding.scale != "fp32":
+        if mode == "hidden" and encoding is None:  # The dot products need a few more registers.
+            tile = dataclasses.replace(tile, blocks_per_sm=7)
         return RoutedConfig(tile, mode, activation, weighted)
     blocks_per_sm = 2 if mode != "gathered" or weighted else 3 if encoding.columnwise else 4
     tile = dataclasses.replace(tile, thread_rows=8, tile_rows=128, blocks_per_sm=blocks_per_sm)

@@ -48,6 +48,26 @@ def test_groups_and_rows_in_none(fmt, gpu, dtype):
 
 
 @pytest.mark.parametrize("gpu", [case("sm_90")])
+def test_mxfp4_scales_on_both_sides_of_one(gpu):
+    """Hopper decodes a warp's 16 rows in a shorter way if none has a scale above 1."""
+    small, large = [3, 60, 126, 127] * 4, [5, 127, 128, 129, 130, 200, 250, 255] * 2
+    scales = torch.tensor(small + large + [128] * 8, dtype=torch.uint8, device=DEVICE)
+    b, exact = encoded(MXFP4(), (1, 40, 1024), scales=scales[:, None].repeat(1, 32))
+    columns = torch.arange(24, device=DEVICE) * 43
+    a = torch.eye(1024, dtype=torch.bfloat16, device=DEVICE)[columns]
+    with on(gpu, 3):
+        assert dualpath.explain("grouped_gemm", a, b, ints([24])).kernel == KERNEL
+        out = dualpath.grouped_gemm(a, b, ints([24]))
+    torch.testing.assert_close(out.double(), exact[0].T[columns], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("rows", "fmt"), [case(64, NVFP4(swizzle=True)), case(9, MXFP4())])
+def test_one_matrix_of_4_bit_weights(rows, fmt):
+    with on("sm_90", 3):
+        check(Problem.of([rows - 2], 1184, 520, fmt, tail=2))
+
+
+@pytest.mark.parametrize("gpu", [case("sm_90")])
 def test_offsets_are_clamped_as_on_every_path(gpu):
     problem = fp8_problem([2, 0, 0, *[0] * 33, 3, 1], tail=0)
     with on(gpu, 3):

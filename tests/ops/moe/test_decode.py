@@ -52,11 +52,13 @@ def with_counts(counts, top_k):
     ("kind", "gpu", "inner"),
     [
         case("plain", "sm_90", 88, default=True),
-        case("fp4", "sm_90", 160),
+        case("fp4", "sm_90", 88),
+        case("fp4", "sm_80", 160),
         case("nvfp4", "sm_120", 176),
         case("fp8", "sm_80", 88),
         case("squares", "sm_90", 176),
         case("columns", "sm_100", 88),
+        case("fp4", "sm_90", 160),
     ],
 )
 def test_blocks_that_start_and_end_within_tiles(kind, gpu, inner, schedule):

@@ -151,27 +151,32 @@ class _Warp:
         self._load_scales(block.weights.after(place))
         block.pipeline.consumer_wait(count)
         stage = block.pipeline.stage(count)
-        self._half(stage, 0, scales[0])
-        has_second = place.step * block.config.tile_k + HALF < block.weights.args.columns
-        when(has_second, lambda: self._half(stage, 1, scales[1]))
+        left = block.weights.args.columns - place.step * block.config.tile_k
+        self._half(stage, 0, scales[0], left)
+        when(left > HALF, lambda: self._half(stage, 1, scales[1], left - HALF))
         cute.arch.sync_warp()
         block.pipeline.consumer_release(count)
 
-    def _half(self, stage: Int32, half: int, scales: Int32) -> None:
+    def _half(self, stage: Int32, half: int, scales: Int32, left: Int32) -> None:
+        """`left` is the number of columns from its start on."""
         block, chunk = self.block, 4 * half + (cute.arch.lane_idx() & 3)
         codes = [
             ptx.load_shared(block.codes.address(stage) + chunk_offset(self.feature + i, chunk), 16)
             for i in range(2)
         ]
         mma = _mma(block, self.height)
-        # A larger operand would be no faster, and would leave too few registers.
-        for column in range(0, HALF, PANEL):
-            operand = wgmma.register_operand(mma, PANEL)
-            pairs = range(column // 32, (column + PANEL) // 32)
+
+        def multiply(panel: int) -> None:
+            operand, pairs = wgmma.register_operand(mma, PANEL), range(2 * panel, 2 * panel + 2)
             self._decode(cute.recast_tensor(operand, Int32), codes, scales, pairs)
-            b = self._tokens(mma)[None, None, None, ((half * HALF + column) // PANEL, stage)]
+            b = self._tokens(mma)[None, None, None, (half * HALF // PANEL + panel, stage)]
             wgmma.gemm(mma, self.acc, operand, b, PANEL, True)
             warpgroup.wait_group(0)
+
+        multiply(0)
+        # This always holds. Without a branch, ptxas would decode both panels at once, run short of
+        # registers, and wait for each MMA in turn.
+        when(left > 2, lambda: multiply(1))
 
     def _tokens(self, mma: cute.TiledMma) -> cute.Tensor:
         """Its last mode picks a panel and a stage."""
