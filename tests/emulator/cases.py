@@ -126,6 +126,11 @@ def attention_backward(dims, heads=(2, 1), deterministic=False, short=False):
     Batch.of(*lengths, heads=heads, dims=dims).check_backward(deterministic, causal=True)
 
 
+def attention_backward_turns():
+    """Up to four key tiles add to a query tile. The first queries see no key, and rows are spare."""
+    Batch.of([530, 70], [400, 130], heads=(1, 1), rows=(610, 540)).check_backward(window=(330, 20))
+
+
 def attention_backward_options(dims, heads):
     """Each query sees a range of its own within a window, and some rows are in no sequence."""
     queries, keys = [240 // heads[0], 0, 9], [150, 5, 30]
@@ -291,9 +296,11 @@ CASES = {
     **_on((90, 120), "attention backward 256", attention_backward, (256, 256), heads=(1, 1)),
     **_on([120], "attention backward 128", attention_backward, (128, 128), heads=(4, 2)),
     **_on([80], "attention backward 128", attention_backward, (128, 128), (3, 1), True),
-    **_on([100], "attention backward 192", attention_backward, (192, 128), heads=(1, 1)),
+    **_on((90, 100), "attention backward 192", attention_backward, (192, 128), heads=(1, 1)),
+    **_on([90], "attention backward 80", attention_backward, (80, 96), heads=(3, 1)),
+    **_on([90], "attention backward turns", attention_backward_turns, multiprocessors=4),
     **_on((90, 120), "attention backward 512", attention_backward, (512, 512), heads=(1, 1)),
-    **_on([120], "attention backward options 72", attention_backward_options, (72, 40), (6, 1)),
+    **_on((90, 120), "attention backward options 72", attention_backward_options, (72, 40), (6, 1)),
     **_on([120], "attention backward options 200", attention_backward_options, (200, 256), (16, 1)),
     **_on([80], "attention backward options 320", attention_backward_options, (320, 264), (2, 2)),
     **_on((80, 90, 100, 103, 120), "merge", merge),

@@ -240,7 +240,7 @@ def load_cached_if(condition: Boolean, address: Int64, size: int) -> list[Int32]
     return _load_if(condition, address, size, "ld.global")
 
 
-def _load_if(condition: Boolean, address: Int64, size: int, opcode: str) -> list[Int32]:
+def _load_if(condition: Boolean, address: Any, size: int, opcode: str) -> list[Int32]:
     count = -(-size // 4)
     zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(count))
     load = f"{opcode}.{_ACCESS[size]} {operand_list(0, count)}, [${count + 1}];"
@@ -258,6 +258,12 @@ def store_release(address: Int64, value: Int32) -> None:
 def atom_inc(address: Int64, last: Int32) -> Int32:
     """Increments a counter and returns its old value. After `last` it wraps to 0."""
     return asm_load(1, "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;", address, last)[0]
+
+
+def atom_add_if(condition: Boolean, address: Int64) -> Int32:
+    """Increments a counter and returns its old value, or returns 0. It orders nothing."""
+    add = _predicated(1, "atom.relaxed.gpu.global.add.s32 $0, [$2], 1;")
+    return asm_load(1, f"mov.b32 $0, 0; {add}", Int32(condition), address)[0]
 
 
 def red_max(address: Int64, value: Int32) -> None:
@@ -282,6 +288,11 @@ def load_shared(address: Int32, size: int) -> list[Int32]:
     return asm_load(
         count, f"ld.shared.{_ACCESS[size]} {operand_list(0, count)}, [${count}];", address
     )
+
+
+def load_shared_if(condition: Boolean, address: Int32, size: int) -> list[Int32]:
+    """As `load_shared`, or returns zeros."""
+    return _load_if(condition, address, size, "ld.shared")
 
 
 def load_shared_floats(address: Int32, count: int) -> list[Float32]:
@@ -388,6 +399,17 @@ def store_shared(address: Int32, words: Sequence[Int32]) -> None:
 
 def store_shared_half(address: Int32, word: Int32) -> None:
     asm_with_effect("st.shared.u16 [$0], $1;", address, word)
+
+
+def cp_async_bulk_load(shared_address: Int32, address: Int64, size: Int32, barrier: Int32) -> None:
+    """Has TMA load `size` bytes, and count them on the mbarrier at `barrier`."""
+    load = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    asm_with_effect(f"{load} [$0], [$1], $2, [$3];", shared_address, address, size, barrier)
+
+
+def cp_async_bulk_store(address: Int64, shared_address: Int32, size: Int32) -> None:
+    store = "cp.async.bulk.global.shared::cta.bulk_group"
+    asm_with_effect(f"{store} [$0], [$1], $2;", address, shared_address, size)
 
 
 def cp_reduce_async_bulk_add(address: Int64, shared_address: Int32, size: Int32) -> None:

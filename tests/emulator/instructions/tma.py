@@ -180,6 +180,7 @@ class _Stores(dict):
 @instruction(
     rf"cp.async.bulk{_TENSOR}.global.shared::cta(?:.tile)?.bulk_group{_HINT}", control=True
 )
+@instruction(r"cp.async.bulk.global.shared::cta.bulk_group", control=True)
 @instruction(r"cp.reduce.async.bulk.global.shared::cta.bulk_group(?P<adds>.add.f32)", control=True)
 def store(operands, rank=None, adds=None):
     """The bytes move at once. Their stamps make any access before the wait a race.

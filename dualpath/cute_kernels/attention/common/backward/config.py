@@ -31,6 +31,11 @@ class CommonConfig:
     tile_rows: int  # Pairs of a token and a query head in one step.
     tile_keys: int
     dq_order: DqOrder
+    rounds_dq: bool  # The main kernel also starts and rounds dQ's sums, which saves two passes.
+
+    @property
+    def semaphore_bytes(self) -> int:
+        return 8 if self.rounds_dq else 4 * self.deterministic
 
     @property
     def fp8(self) -> bool:

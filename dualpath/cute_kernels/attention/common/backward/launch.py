@@ -41,7 +41,7 @@ def launch(chosen: Build, multiprocessors: int, call: BackwardCall, gradients: G
     workspace = q.new_empty((words,), dtype=torch.int32)
     statistics = q.new_empty((2 * rows,), dtype=torch.float32)
     dq_accum = q.new_empty((rows * config.panels * DQ_ACCUM_ROW_BYTES,), dtype=torch.uint8)
-    counters = rows * config.panels * config.deterministic // config.packed_heads
+    counters = rows * config.panels * (config.semaphore_bytes // 4) // config.packed_heads
     dq_semaphores = q.new_empty((counters,), dtype=torch.int32)
     delta = None if gradients.dsinks is None else spec.new_delta(call)
     dk, dv = spec.partial_gradients(gradients, parts)

@@ -17,7 +17,7 @@ from dualpath.cute_kernels.attention.common.backward.config import (
     DqOrder,
 )
 from dualpath.cute_kernels.attention.common.backward.hulls import Hulls
-from dualpath.cute_kernels.attention.common.backward.scratch import Scratch, chunk_offset
+from dualpath.cute_kernels.attention.common.backward.scratch import TICKETS, Scratch, chunk_offset
 from dualpath.cute_kernels.attention.common.metadata import Metadata, SetupKernel
 from dualpath.cute_kernels.attention.common.packing import Packing
 from dualpath.cute_kernels.common import lanes, mma, ptx
@@ -72,8 +72,11 @@ class QueryRows:
     @cute.jit
     def launch_after(self, args: BackwardArguments, stream: Any) -> None:
         # Even with few queries, there may be many spare key rows to clear.
+        blocks = self._blocks(args)
+        if cutlass.const_expr(self.config.rounds_dq):
+            blocks = cute.ceil_div(args.tokens, THREADS) * self._packs(args)
         self.attention_backward_finish(args).launch(
-            grid=[cutlass.max(self._blocks(args), 8 * args.forward.blocks), 1, 1],
+            grid=[cutlass.max(blocks, 8 * args.forward.blocks), 1, 1],
             block=[THREADS, 1, 1],
             # Without this, ptxas spills to reach an occupancy that isn't needed.
             min_blocks_per_mp=1,
@@ -82,7 +85,7 @@ class QueryRows:
 
     @cute.kernel
     def attention_backward_prepare(self, args: BackwardArguments) -> None:
-        """Writes each row's LSE and delta, clears its dQ accumulator, and fills any hulls."""
+        """Writes each row's LSE and delta, clears dQ's scratch memory, and fills any hulls."""
         self._prepare(args)
         if cutlass.const_expr(self.config.features.key_ranges):
             row = cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0]
@@ -91,8 +94,11 @@ class QueryRows:
 
     @cute.kernel
     def attention_backward_finish(self, args: BackwardArguments) -> None:
-        """Rounds the accumulator into dQ, and clears the gradients' rows outside any sequence."""
-        self._write_dq(args)
+        """Writes what is left of dQ, and clears dK and dV outside any sequence."""
+        if cutlass.const_expr(self.config.rounds_dq):
+            self._clear_unwritten_dq(args)
+        else:
+            self._write_dq(args)
         problem, warp = args.forward.problem, cute.arch.warp_idx()
         if warp == 0:
             _clear_spare_keys(args, args.dk, problem.head_dim)
@@ -142,13 +148,15 @@ class QueryRows:
         )
         loaded = [self._load_results(args, row) for row in rows]
         for panel in range(self.config.panels):
-            for row in rows:
+            for row in () if self.config.rounds_dq else rows:
                 for offset in (0, 128):
                     target = self._dq_accum(args, row, panel) + _lane_in_row() * 16 + offset
                     ptx.store_if(row.live, target, 16, [Int32(0)] * 4)
-            if self.config.deterministic:
+            if size := self.config.semaphore_bytes:
                 semaphore = scratch.semaphore(own.pack, Int32(panel), own.token)
-                ptx.store_if(own.live & (own.in_pack == 0), semaphore, 4, [Int32(0)])
+                ptx.store_if(
+                    own.live & (own.in_pack == 0), semaphore, size, [Int32(0)] * (size // 4)
+                )
         delta = Float32(0)
         for i, pairs in enumerate(loaded):
             delta = ptx.select(_lane_in_row() == i, self._dot(pairs), delta)
@@ -180,6 +188,25 @@ class QueryRows:
             for a, b in zip(*(ptx.unpack_pair(word, dtype) for word in words), strict=True):
                 acc = ptx.fma(a, b, acc)
         return lanes.reduce(acc, operator.add, (1, 2, 4))
+
+    @cute.jit
+    def _clear_unwritten_dq(self, args: BackwardArguments) -> None:
+        """Each lane looks at one token of a pack. Unwritten ones are padding, or see no key."""
+        block, packs, heads = cute.arch.block_idx()[0], self._packs(args), self.config.packed_heads
+        lane, tile = cute.arch.lane_idx(), divide(block, packs)
+        pack, first = block - tile * packs, tile * THREADS + cute.arch.thread_idx()[0] - lane
+        mark = Scratch(self.config, args).semaphore(pack, Int32(0), first + lane) + TICKETS
+        is_written = ptx.load_if(_is_live(args, first + lane), mark, 4)[0] != 0
+        unwritten = cute.arch.vote_ballot_sync((first + lane < args.tokens) & ~is_written)
+        if unwritten != 0:
+            for index in cutlass.range(lane >> 3, 32 * heads, 4, unroll=1):
+                token = divide(index, heads)
+                row = Row(((unwritten >> token) & 1) != 0, pack, first + token, index & (heads - 1))
+                for panel in cutlass.range_constexpr(self.config.panels):
+                    column = panel * PANEL + _lane_in_row() * 8
+                    wanted = row.live & (column < args.forward.problem.head_dim)
+                    address = self._address(args, args.dq, row, 2) + column * 2
+                    ptx.store_if(wanted, address, 16, [Int32(0)] * 4)
 
     def _write_dq(self, args: BackwardArguments) -> None:
         config, problem, (_, rows) = self.config, args.forward.problem, self._rows(args)

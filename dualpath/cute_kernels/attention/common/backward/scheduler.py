@@ -34,6 +34,7 @@ class WorkTile(NamedTuple):
     q_length: Int32
     q_start: Int32  # `q_row` as an index into the whole buffer.
     k_position: Int32  # `k_row`, counted from the start of the sequence.
+    k_length: Int32
     # The rest are set only for the features that need them.
     sequence: Int32
     first_hull: Int32
@@ -103,6 +104,7 @@ class TileScheduler:
             q_length=q_length,
             q_start=span[arguments.QUERY_START],
             k_position=key,
+            k_length=k_length,
             sequence=sequence * features.alibi,
             first_hull=first_hull,
             dropout_key=span[layout.DROPOUT_KEY] * features.dropout,
@@ -155,6 +157,14 @@ class TileScheduler:
         diagonal = work.k_position + self.token(step) - work.diagonal
         first_key = mask.first_key(self.args.forward.problem, diagonal)
         return key_tile - divide(first_key, config.tile_keys)
+
+    def key_tiles(self, work: WorkTile, step: Step) -> Int32:
+        """Returns how many key tiles have this query tile among their steps, without ranges."""
+        config, size = self.config, self.config.tile_keys
+        diagonal = work.k_position + self.token(step) - work.diagonal
+        tokens = cutlass.min(work.q_length - self.token(step), config.tile_tokens)
+        first, keys = mask.key_range(self.args.forward.problem, diagonal, tokens, work.k_length)
+        return divide(first + keys - 1, size) - divide(first, size) + 1
 
     @cute.jit
     def _count_hulls(self, work: WorkTile, step: Step, key_tiles: Int32) -> Int32:

@@ -11,6 +11,10 @@ from cutlass import Int32, Int64
 from dualpath.cute_kernels.attention.common.backward.arguments import BackwardArguments
 from dualpath.cute_kernels.attention.common.backward.config import DQ_ACCUM_ROW_BYTES, CommonConfig
 
+# With `rounds_dq`, a second word lies this many bytes after a semaphore. It counts the key tiles
+# that have arrived, and in the end marks each token whose dQ is written.
+TICKETS = 4
+
 
 @dataclass(frozen=True)
 class Scratch:
@@ -28,7 +32,8 @@ class Scratch:
 
     def semaphore(self, pack: Int32, panel: Int32, token: Int32) -> Int64:
         """It counts the key tiles that have added to the panel whose tile starts at `token`."""
-        return self.args.dq_semaphores + self._index(pack * self.config.panels + panel, token) * 4
+        index = self._index(pack * self.config.panels + panel, token)
+        return self.args.dq_semaphores + index * self.config.semaphore_bytes
 
     def _index(self, array: Int32, token: Int32) -> Int64:
         return Int64(array) * Int64(self.args.tokens) + Int64(token)

@@ -106,6 +106,7 @@ def choose(
                 tile_rows=rows,
                 tile_keys=GROUP_WARPS // slices * m_tiles * MMA_ROWS,
                 dq_order=DqOrder.INTERLEAVED if adds_vectors else DqOrder.PLAIN,
+                rounds_dq=False,
                 packs=group // packed_heads_of(group),
                 head_dim=size,
                 head_dim_v=size_v,

@@ -9,10 +9,10 @@ from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.attention.common.backward.arguments import BackwardArguments
 from dualpath.cute_kernels.attention.common.backward.config import DQ_ACCUM_ROW_BYTES
-from dualpath.cute_kernels.attention.common.backward.scheduler import TileScheduler, WorkTile
+from dualpath.cute_kernels.attention.common.backward.scheduler import Step, TileScheduler, WorkTile
 from dualpath.cute_kernels.attention.common.backward.scratch import Scratch
 from dualpath.cute_kernels.attention.common.scheduler import WorkTilePipeline
-from dualpath.cute_kernels.attention.common.tma import Box, Tiles
+from dualpath.cute_kernels.attention.common.tma import Box, Place, Tiles
 from dualpath.cute_kernels.attention.sm90.backward.config import (
     DQ_WRITERS,
     STATISTICS,
@@ -27,6 +27,12 @@ from dualpath.cute_kernels.common.pipeline import Pipeline
 _WORK_STAGES = 4
 _CONSUMER_WARPS = 8
 _STAGED_BYTES = TILE_ROWS * DQ_ACCUM_ROW_BYTES
+STAGE_IN_FP32 = -1  # In place of a count of `staged_rows`, this asks for the term unrounded.
+
+
+class NamedBarrier:
+    WRITERS = 1
+    FIRST_CONSUMER = 2
 
 
 class Descriptors(NamedTuple):
@@ -34,6 +40,7 @@ class Descriptors(NamedTuple):
     k: Descriptor
     v: Descriptor
     dout: Descriptor
+    dq: Descriptor
 
 
 def _boxes(config: BackwardConfig) -> tuple[Box, Box]:
@@ -52,6 +59,7 @@ def describe(config: BackwardConfig, args: BackwardArguments) -> Descriptors:
         kv_box.describe(load, forward.k, (*keys, problem.head_dim)),
         kv_box.describe(load, forward.v, (*keys, problem.head_dim_v)),
         q_box.describe(load, args.dout, (*queries, problem.head_dim_v)),
+        q_box.describe(cpasync.CopyBulkTensorTileS2GOp(), args.dq, (*queries, problem.head_dim)),
     )
 
 
@@ -65,6 +73,7 @@ class Block:
     k: Tiles
     v: Tiles
     dout: Tiles
+    dq: Descriptor
     ds: cute.Pointer  # Each stage is one panel of keys by queries.
     staging: cute.Pointer  # Each dQ writer has one panel.
     statistics: cute.Pointer  # The LSE and delta, which share Q's pipeline.
@@ -72,8 +81,9 @@ class Block:
     q_pipeline: Pipeline
     dout_pipeline: Pipeline
     ds_pipeline: Pipeline
-    dq_pipeline: Pipeline
+    dq_pipeline: Pipeline  # A writer offers its buffer, and a consumer releases it with a panel.
     work_tiles: WorkTilePipeline
+    row_counts: cute.Pointer
     claim_barrier: cute.Pointer  # Completes once per work tile, when it is time to claim the next.
 
     @staticmethod
@@ -92,8 +102,9 @@ class Block:
             Tiles.allocate(shared, descriptors.k, kv_box, config.panels, config.kv_stages),
             Tiles.allocate(shared, descriptors.v, kv_box, config.panels_v, config.kv_stages),
             Tiles.allocate(shared, descriptors.dout, q_box, config.panels_v, config.dout_stages),
+            descriptors.dq,
             cute.recast_ptr(shared.allocate(ds_bytes, byte_alignment=1024), dtype=q_box.dtype),
-            shared.allocate(DQ_WRITERS * _STAGED_BYTES, byte_alignment=DQ_ACCUM_ROW_BYTES),
+            shared.allocate(DQ_WRITERS * _STAGED_BYTES, byte_alignment=1024),
             cute.recast_ptr(shared.allocate(4 * config.q_stages * STATISTICS, 16), dtype=Float32),
             Pipeline.allocate(shared, config.kv_stages),
             Pipeline.allocate(shared, config.q_stages),
@@ -101,6 +112,7 @@ class Block:
             Pipeline.allocate(shared, config.ds_stages),
             Pipeline.allocate(shared, DQ_WRITERS),
             WorkTilePipeline.allocate(shared, WorkTile, _WORK_STAGES),
+            shared.allocate_array(Int32, DQ_WRITERS),
             shared.allocate_array(Int64, 1),
         )
 
@@ -112,10 +124,10 @@ class Block:
         self.q_pipeline.initialize(_CONSUMER_WARPS, producer_warps=2)
         self.dout_pipeline.initialize(_CONSUMER_WARPS)
         self.ds_pipeline.initialize(
-            consumer_warps=4 if config.wide else 4 * config.panels,
+            consumer_warps=4 if config.wide or config.panels == 1 else 8,
             producer_warps=4 if config.wide else 8,
         )
-        self.dq_pipeline.initialize(consumer_warps=1, producer_warps=4)
+        self.dq_pipeline.initialize(consumer_warps=4)
         self.work_tiles.pipeline.initialize(_CONSUMER_WARPS + 1 + DQ_WRITERS)
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
@@ -123,6 +135,20 @@ class Block:
     def staged_panel(self, count: Int32) -> Int32:
         """Returns the address of a dQ panel's staging buffer."""
         return Int32(self.staging.toint()) + self.dq_pipeline.stage(count) * _STAGED_BYTES
+
+    def rounded_panel(self, count: Int32) -> cute.Pointer:
+        """In 16 bits, the panel takes the first half of that buffer."""
+        offset = cute.assume(self.dq_pipeline.stage(count) * _STAGED_BYTES, _STAGED_BYTES)
+        return cute.recast_ptr(self.staging + offset, dtype=self.q.box.dtype)
+
+    def staged_rows(self, count: Int32) -> Int32:
+        """Returns the address of the number of the accumulator's rows that the buffer holds."""
+        return Int32(self.row_counts.toint()) + 4 * self.dq_pipeline.stage(count)
+
+    def query_place(self, work: WorkTile, step: Step) -> Place:
+        token, pack = self.scheduler.token(step), self.scheduler.pack(work, step)
+        head = pack * self.config.packed_heads
+        return Place(work.entry, work.q_row + token, work.q_length - token, head)
 
     def tile_statistics(self, count: Int32) -> cute.Pointer:
         return self.statistics + cute.assume(self.q_pipeline.stage(count) * STATISTICS, STATISTICS)

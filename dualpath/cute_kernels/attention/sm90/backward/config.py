@@ -13,6 +13,7 @@ from dualpath.cute_kernels.attention.common.backward.config import (
 )
 from dualpath.cute_kernels.common.limits import HOPPER_TILE_BYTES
 from dualpath.specs.attention import PLAIN, Features
+from dualpath.specs.buffers import round_up
 
 TILE_ROWS = 64
 WARPGROUP_KEYS = 64
@@ -24,6 +25,8 @@ DQ_WRITERS = 2  # Warps that add dQ panels to global memory. Each has its own st
 class BackwardConfig(CommonConfig):
     """Everything that is fixed at compile time."""
 
+    columns: int  # The MMAs leave out the rest of the last panel.
+    columns_v: int
     kv_stages: int
     q_stages: int
     dout_stages: int
@@ -35,6 +38,11 @@ class BackwardConfig(CommonConfig):
         return self.tile_keys == WARPGROUP_KEYS
 
     @property
+    def tight(self) -> bool:
+        """dK and dV leave a warpgroup room for only one of S, dP and dQ at a time."""
+        return not self.wide and self.panels > 2
+
+    @property
     def tile_bytes(self) -> int:
         key_side = self.kv_stages * (self.panels + self.panels_v) + self.ds_stages
         query_side = self.q_stages * self.panels + self.dout_stages * self.panels_v
@@ -43,7 +51,7 @@ class BackwardConfig(CommonConfig):
 
 
 # Each entry has the stages of K and V, of Q, of dO and of dS. The best comes first.
-_STAGES = ((2, 4, 4, 3), (2, 3, 3, 3), (1, 3, 3, 3), (1, 2, 2, 3), (1, 2, 1, 3))
+_STAGES = ((2, 4, 4, 3), (2, 3, 3, 3), (1, 3, 3, 3), (1, 2, 2, 3), (1, 2, 2, 2), (1, 2, 1, 3))
 
 
 @functools.cache
@@ -57,10 +65,14 @@ def choose(
     features: Features = PLAIN,
 ) -> BackwardConfig:
     panels, panels_v = -(-head_dim // 64), -(-head_dim_v // 64)
-    tile_keys = WARPGROUP_KEYS * (1 if max(panels, panels_v) > 2 else 2)
+    # With a softcap or dropout, dS needs more of the scores than the rounded P holds.
+    may_be_tight = not softcap and features == PLAIN
+    tile_keys = WARPGROUP_KEYS * (1 if panels > 2 + may_be_tight or panels_v > 2 else 2)
+    columns = [max(round_up(size, 16), 64) for size in (head_dim, head_dim_v)]
     options = dtype, panels, panels_v, packed_heads_of(group), softcap, deterministic, features
-    candidates = (
-        BackwardConfig(*options, TILE_ROWS, tile_keys, DqOrder.SWIZZLED, kv, q, dout, ds)
-        for kv, q, dout, ds in _STAGES
-    )
+    # Waiting for a turn empties L1, through which the consumers read ranges and slopes. And with
+    # ranges, counting a query tile's key tiles would take a pass over all of them in every step.
+    rounds_dq = not (features.key_ranges or features.alibi)
+    tiles = TILE_ROWS, tile_keys, DqOrder.SWIZZLED, rounds_dq
+    candidates = (BackwardConfig(*options, *tiles, *columns, *stages) for stages in _STAGES)
     return next(each for each in candidates if each.tile_bytes <= HOPPER_TILE_BYTES)

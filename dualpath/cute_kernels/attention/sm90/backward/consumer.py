@@ -13,20 +13,19 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from dualpath.cute_kernels.attention.common import mask
-from dualpath.cute_kernels.attention.common.backward.config import DQ_ACCUM_ROW_BYTES
 from dualpath.cute_kernels.attention.common.backward.epilogue import store_key_gradients
 from dualpath.cute_kernels.attention.common.backward.scheduler import Step, WorkTile
-from dualpath.cute_kernels.attention.common.backward.scratch import chunk_offset
 from dualpath.cute_kernels.attention.common.score_mod import ScoreMod
 from dualpath.cute_kernels.attention.common.score_tile import TransposedScoreTile
 from dualpath.cute_kernels.attention.common.tma import Tiles
-from dualpath.cute_kernels.attention.sm90.backward.block import Block
+from dualpath.cute_kernels.attention.sm90.backward.block import STAGE_IN_FP32, Block
 from dualpath.cute_kernels.attention.sm90.backward.config import (
     TILE_ROWS,
     WARPGROUP_KEYS,
 )
+from dualpath.cute_kernels.attention.sm90.backward.staging import StagedPanel
 from dualpath.cute_kernels.common import ptx, wgmma
-from dualpath.cute_kernels.common.control import when
+from dualpath.cute_kernels.common.control import either, when
 from dualpath.cute_kernels.common.panels import PANEL
 
 _SQUARE = 64 * PANEL  # An operand is picked by the 64 x 64 square at which it starts.
@@ -40,15 +39,25 @@ class KeyGradient(NamedTuple):
     acc: cute.Tensor
 
     @staticmethod
-    def over(tiles: Tiles) -> "KeyGradient":
-        mma = wgmma.tiled_mma(tiles.box.dtype, PANEL * tiles.panels, "registers", "columns")
-        rows = wgmma.fragment_b(mma, _squares(tiles, TILE_ROWS, tiles.panels, transposed=True))
+    def over(tiles: Tiles, columns: int) -> "KeyGradient":
+        # The DSL tiles only whole panels. A narrower MMA takes the same descriptors.
+        whole, mma = (
+            wgmma.tiled_mma(tiles.box.dtype, width, "registers", "columns")
+            for width in (PANEL * tiles.panels, columns)
+        )
+        rows = wgmma.fragment_b(whole, _squares(tiles, TILE_ROWS, tiles.panels, transposed=True))
         return KeyGradient(mma, rows, wgmma.accumulator(mma))
 
 
 def _squares(tiles: Tiles, rows: int, panels: int, transposed: bool = False) -> cute.Tensor:
     choices = (tiles.count * tiles.panels * tiles.box.elements // _SQUARE, _SQUARE)
     return wgmma.matrices(tiles.base, rows, (panels, tiles.box.elements), choices, transposed)
+
+
+def _widened(operand: cute.Tensor) -> list[Float32]:
+    words = cute.recast_tensor(operand, Int32)
+    pairs = (ptx.unpack_pair(words[i], operand.element_type) for i in range(cute.size(words)))
+    return [value for pair in pairs for value in pair]
 
 
 @dataclass(frozen=True)
@@ -62,8 +71,8 @@ class Consumer:
     @staticmethod
     def create(block: Block, warp: Int32, with_dk: bool, with_dv: bool) -> "Consumer":
         first_key = 16 * (warp & 3 if block.config.wide else warp)
-        dk = KeyGradient.over(block.q) if with_dk else None
-        dv = KeyGradient.over(block.dout) if with_dv else None
+        dk = KeyGradient.over(block.q, block.config.columns) if with_dk else None
+        dv = KeyGradient.over(block.dout, block.config.columns_v) if with_dv else None
         return Consumer(block, warp, first_key, dk, dv)
 
     @cute.jit
@@ -99,6 +108,7 @@ class Consumer:
             step = self.block.scheduler.following(step)
         if cutlass.const_expr(self.dv is not None):  # noqa: SIM102 - only one test is constant
             if self._owns_dq(end - 1):
+                self._write_extra_dq(work, kv_count, end - 1)
                 self._finish_dq(
                     self._start_dq(kv_count, end - 1), work, kv_count, end - 1, pending=0
                 )
@@ -112,24 +122,31 @@ class Consumer:
         """
         block, dk, dv = self.block, self.dk, self.dv
         block.q_pipeline.consumer_wait(count)
-        scores = self._issue_scores(block.k, block.q, kv_count, block.q_pipeline.stage(count))
-        block.dout_pipeline.consumer_wait(count)
-        if dk:
-            dp = self._issue_scores(block.v, block.dout, kv_count, block.dout_pipeline.stage(count))
+        config, q_stage = block.config, block.q_pipeline.stage(count)
+        scores = self._issue_scores(block.k, block.q, kv_count, q_stage, config.columns)
+        if not config.tight:
+            dp = self._issue_dp(kv_count, count)
         score_mod = ScoreMod.create(block.args.forward, block.config)
         tile = block.scheduler.score_tile(work, step, self.first_key)
-        warpgroup.wait_group(1 if dk else 0)
+        warpgroup.wait_group(1 if dk and not config.tight else 0)
         probs = self._softmax(score_mod, scores, tile, count)
+        if config.tight:
+            if with_dq:
+                self._write_extra_dq(work, kv_count, count - 1)
+            dp = self._issue_dp(kv_count, count)
         if dv:
             self._issue_gradient(dv, probs, block.dout, block.dout_pipeline.stage(count))
         if dk:
-            warpgroup.wait_group(1 if dv else 0)
+            # While dV runs, reading P would take a second copy of its registers.
+            warpgroup.wait_group(1 if dv and not config.tight else 0)
+            if config.tight:
+                scores = _widened(probs)
             score_mod.gradient(scores, tile, dp, self._statistic(count, TILE_ROWS))
             ds = self._share_ds(dp, count)
         if with_dq:
             dq = self._start_dq(kv_count, count - 1)
         if dk:
-            self._issue_gradient(dk, ds, block.q, block.q_pipeline.stage(count))
+            self._issue_gradient(dk, ds, block.q, q_stage)
             cute.arch.fence_view_async_shared()
             block.ds_pipeline.producer_commit(count)
         else:
@@ -143,7 +160,16 @@ class Consumer:
             warpgroup.wait_group(0)
             block.q_pipeline.consumer_release(count)
 
-    def _issue_scores(self, keys: Tiles, rows: Tiles, kv_count: Int32, stage: Int32) -> cute.Tensor:
+    def _issue_dp(self, kv_count: Int32, count: Int32) -> cute.Tensor | None:
+        block, stage = self.block, self.block.dout_pipeline.stage(count)
+        block.dout_pipeline.consumer_wait(count)
+        if not self.dk:
+            return None
+        return self._issue_scores(block.v, block.dout, kv_count, stage, block.config.columns_v)
+
+    def _issue_scores(
+        self, keys: Tiles, rows: Tiles, kv_count: Int32, stage: Int32, columns: int
+    ) -> cute.Tensor:
         """Issues S from K and Q, or dP from V and dO."""
         mma = wgmma.tiled_mma(keys.box.dtype, TILE_ROWS)
         a = wgmma.fragment_a(mma, _squares(keys, WARPGROUP_KEYS, keys.panels))
@@ -151,7 +177,7 @@ class Consumer:
         square = self._key_square(keys, kv_count, 0) + (self.first_key >> 6)
         a, b = a[None, None, None, square], b[None, None, None, stage * rows.panels]
         result = wgmma.accumulator(mma)
-        wgmma.gemm(mma, result, a, b, PANEL * keys.panels, accumulate=False)
+        wgmma.gemm(mma, result, a, b, columns, accumulate=False)
         return result
 
     def _key_square(self, tiles: Tiles, kv_count: Int32, panel: Int32) -> Int32:
@@ -202,15 +228,28 @@ class Consumer:
             return cutlass.Boolean(True)
         return (count & 1) == (self.warp >> 2)
 
-    def _dq_panels(self) -> list[Int32]:
+    def _dq_panels(self, count: Int32) -> list[Int32]:
         config = self.block.config
+        if config.tight:
+            return [2 - ((count + (self.warp >> 2)) & 1)]
         if config.wide or config.panels == 1:
             return [Int32(panel) for panel in range(config.panels)]
         return [self.warp >> 2]
 
+    def _write_extra_dq(self, work: WorkTile, kv_count: Int32, count: Int32) -> None:
+        """Of three panels, the warpgroup that has the last one also has the first."""
+
+        def write() -> None:
+            self.block.ds_pipeline.consumer_wait(count)
+            dq = self._issue_dq(kv_count, count, Int32(0))
+            self._hand_over(dq, work, count * self.block.config.panels, pending=0)
+
+        if self.block.config.tight:
+            when(self._dq_panels(count)[0] == 2, write)
+
     def _start_dq(self, kv_count: Int32, count: Int32) -> cute.Tensor:
         self.block.ds_pipeline.consumer_wait(count)
-        return self._issue_dq(kv_count, count, self._dq_panels()[0])
+        return self._issue_dq(kv_count, count, self._dq_panels(count)[0])
 
     def _issue_dq(self, kv_count: Int32, count: Int32, panel: Int32) -> cute.Tensor:
         block, keys = self.block, self.block.config.tile_keys
@@ -228,27 +267,26 @@ class Consumer:
         self, dq: cute.Tensor, work: WorkTile, kv_count: Int32, count: Int32, pending: int
     ) -> None:
         """Hands each panel to a writer. `pending` GEMMs were issued after the first panel's."""
-        block, panels = self.block, self._dq_panels()
-        lane = cute.arch.lane_idx()
-        row = (self.warp & 3) * 16 + lane // 4
-        first_chunk = chunk_offset(work.q_start * block.config.packed_heads + row, Int32(0))
-        offset = row * DQ_ACCUM_ROW_BYTES + first_chunk + lane % 4 * 8
-        for index, panel in enumerate(panels):
+        for index, panel in enumerate(self._dq_panels(count)):
             if index:
                 dq = self._issue_dq(kv_count, count, panel)
-            dq_count = count * block.config.panels + panel
-            block.dq_pipeline.producer_acquire(dq_count)
-            warpgroup.wait_group(pending)
-            words, target = cute.recast_tensor(dq, Int32), block.staged_panel(dq_count) + offset
-            for i in range(0, cute.size(words), 2):
-                chunk, lower = i // 4, i // 2 % 2
-                address = (
-                    (target ^ chunk % 4 * 32) + chunk // 4 * 128 + lower * 8 * DQ_ACCUM_ROW_BYTES
-                )
-                ptx.store_shared(address, [words[i], words[i + 1]])
-            cute.arch.fence_view_async_shared()
-            block.dq_pipeline.producer_commit(dq_count)
-        block.ds_pipeline.consumer_release(count)
+            self._hand_over(dq, work, count * self.block.config.panels + panel, pending)
+        self.block.ds_pipeline.consumer_release(count)
+
+    def _hand_over(self, dq: cute.Tensor, work: WorkTile, count: Int32, pending: int) -> None:
+        block = self.block
+        block.dq_pipeline.consumer_wait(count)
+        staged = StagedPanel.of(block, work, self.warp, count)
+        loaded_rows = ptx.load_shared(block.staged_rows(count), 4)[0]
+        warpgroup.wait_group(pending)
+        if block.config.rounds_dq:
+            unrounded = loaded_rows == STAGE_IN_FP32
+            either(unrounded, lambda: staged.store(dq), lambda: staged.round(dq, loaded_rows))
+        else:
+            staged.store(dq)
+        cute.arch.fence_view_async_shared()
+        cute.arch.sync_warp()
+        block.dq_pipeline.consumer_release(count)
 
     def _clear(self) -> None:
         for gradient in filter(None, (self.dk, self.dv)):

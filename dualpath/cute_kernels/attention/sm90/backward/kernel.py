@@ -14,7 +14,7 @@ from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.attention.common.backward.arguments import BackwardArguments
 from dualpath.cute_kernels.attention.common.backward.query_rows import QueryRows
-from dualpath.cute_kernels.attention.sm90.backward import producer
+from dualpath.cute_kernels.attention.sm90.backward import dq_writer, producer
 from dualpath.cute_kernels.attention.sm90.backward.block import Block, Descriptors, describe
 from dualpath.cute_kernels.attention.sm90.backward.config import BackwardConfig
 from dualpath.cute_kernels.attention.sm90.backward.consumer import Consumer
@@ -55,7 +55,7 @@ class BackwardKernel:
             elif warp == 1:
                 producer.load_queries(block)
             else:
-                producer.write_dq_accum(block, warp - 2)
+                dq_writer.run(block, warp - 2)
         else:
             cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
             if cutlass.const_expr(not self.config.wide):

@@ -1,19 +1,15 @@
-"""The producer warpgroup: one warp loads K and V, one loads Q and dO, and two write dQ."""
+"""The producer warps: one claims work tiles and loads K and V, and one loads Q and dO."""
 
 import cutlass
 from cutlass import Int32, cute
 
 from dualpath.cute_kernels.attention.common.arguments import element_address
-from dualpath.cute_kernels.attention.common.backward.config import DQ_ACCUM_ROW_BYTES
 from dualpath.cute_kernels.attention.common.backward.scheduler import Step, WorkTile
 from dualpath.cute_kernels.attention.common.metadata import Metadata
 from dualpath.cute_kernels.attention.common.scheduler import Cursor, claim
 from dualpath.cute_kernels.attention.common.tma import Place
 from dualpath.cute_kernels.attention.sm90.backward.block import Block
-from dualpath.cute_kernels.attention.sm90.backward.config import (
-    DQ_WRITERS,
-    TILE_ROWS,
-)
+from dualpath.cute_kernels.attention.sm90.backward.config import TILE_ROWS
 from dualpath.cute_kernels.common import ptx
 
 # A work tile claimed early can't go to a block that frees up sooner, but one claimed late stalls
@@ -53,12 +49,7 @@ def schedule_and_load_keys(block: Block) -> None:
 
 def _load_queries(block: Block, work: WorkTile, step: Step, count: Int32) -> None:
     token, pack = block.scheduler.token(step), block.scheduler.pack(work, step)
-    place = Place(
-        work.entry,
-        work.q_row + token,
-        work.q_length - token,
-        pack * block.config.packed_heads,
-    )
+    place = block.query_place(work, step)
     # Each lane fetches the statistics of two rows while it waits for the stage.
     lane, live_rows = cute.arch.lane_idx(), block.scheduler.live_rows(work, step)
     source = block.scratch.statistics(pack, work.q_start + token) + 16 * lane
@@ -99,54 +90,3 @@ def load_queries(block: Block) -> None:
                 count += 1
         work_count += 1
         work = block.work_tiles.receive(work_count)
-
-
-@cute.jit
-def _add_panel(block: Block, work: WorkTile, step: Step, panel: Int32, count: Int32) -> None:
-    pipeline = block.dq_pipeline
-    scheduler = block.scheduler
-    deterministic = block.config.deterministic
-    accum_tile = (scheduler.pack(work, step), panel, work.q_start + scheduler.token(step))
-    semaphore = ptx.global_array(Int32, block.scratch.semaphore(*accum_tile)).iterator
-    if cutlass.const_expr(deterministic):
-        predecessors = scheduler.predecessors(work, step)
-        finished = Int32(0)
-        while finished < predecessors:
-            finished = cute.arch.load(semaphore, Int32, sem="acquire", scope="gpu")
-        ptx.fence_proxy_async_global()
-    pipeline.consumer_wait(count)
-    with cute.arch.elect_one():
-        size = scheduler.live_rows(work, step) * DQ_ACCUM_ROW_BYTES
-        ptx.cp_reduce_async_bulk_add(
-            block.scratch.dq_accum(*accum_tile), block.staged_panel(count), size
-        )
-    cute.arch.cp_async_bulk_commit_group()
-    cute.arch.cp_async_bulk_wait_group(0, read=True)
-    cute.arch.sync_warp()
-    pipeline.consumer_release(count)
-    if cutlass.const_expr(deterministic):
-        cute.arch.cp_async_bulk_wait_group(0)
-        ptx.fence_proxy_async_global()
-        with cute.arch.elect_one():
-            cute.arch.store(semaphore, predecessors + 1, sem="release", scope="gpu")
-
-
-@cute.jit
-def write_dq_accum(block: Block, writer: Int32) -> None:
-    """Panels are numbered through all steps, and the writers take them in rotation."""
-    panels = block.config.panels
-    work_count, count = Int32(0), Int32(0)
-    work = block.work_tiles.receive(work_count)
-    while work.keys > 0:
-        block.work_tiles.release(work_count)
-        step = Step(work.last_tile, Int32(0))
-        for _ in cutlass.range(work.steps, unroll=1):
-            for panel in cutlass.range(
-                (writer - count) & (DQ_WRITERS - 1), panels, DQ_WRITERS, unroll=1
-            ):
-                _add_panel(block, work, step, panel, count + panel)
-            step = block.scheduler.following(step)
-            count += panels
-        work_count += 1
-        work = block.work_tiles.receive(work_count)
-    cute.arch.cp_async_bulk_wait_group(0)

@@ -27,9 +27,6 @@ from dualpath.cute_kernels.grouped_gemm.streaming.weights import Place
 
 _RUNS, _STEPS = range(2)
 _APART = 8 * PRODUCER_WARPS  # A warp has eight tokens in each this many.
-_BULK_COPY = (
-    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
-)
 
 
 def run(block: Block, grouping: Grouping, warp: Int32) -> None:
@@ -97,7 +94,7 @@ class _Loader:
         def load_token() -> None:
             target = block.tokens.address(stage) + self.token * config.token_row_bytes
             barrier = Int32(block.copies.full_barrier(count).toint())
-            ptx.asm_with_effect(_BULK_COPY, target, self.source + Int64(2 * column), size, barrier)
+            ptx.cp_async_bulk_load(target, self.source + Int64(2 * column), size, barrier)
 
         pipeline.producer_acquire(count)
         when(self.warp == PRODUCER_WARPS - 1, load_weights)
