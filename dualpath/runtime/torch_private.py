@@ -55,11 +55,6 @@ def has_tangent(tensor: Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def is_zero_tensor(tensor: Tensor) -> bool:
-    """Autograd may pass a gradient of zeros that has no memory."""
-    return tensor._is_zerotensor()
-
-
 def process_group(name: Any) -> Any:
     """A torch op can't take a group, so it takes the group's name, as torch's collectives do."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)

@@ -127,8 +127,8 @@ def attention_backward(dims, heads=(2, 1), deterministic=False, short=False):
 
 
 def attention_backward_turns():
-    """Up to four key tiles add to a query tile. The first queries see no key, and rows are spare."""
-    Batch.of([530, 70], [400, 130], heads=(1, 1), rows=(610, 540)).check_backward(window=(330, 20))
+    """Up to four key tiles add to a query tile. Some queries see no key, and rows are spare."""
+    Batch.of([530, 70], [400, 130], heads=(2, 1), rows=(610, 540)).check_backward(window=(330, 20))
 
 
 def attention_backward_options(dims, heads):
@@ -298,7 +298,7 @@ CASES = {
     **_on([80], "attention backward 128", attention_backward, (128, 128), (3, 1), True),
     **_on((90, 100), "attention backward 192", attention_backward, (192, 128), heads=(1, 1)),
     **_on([90], "attention backward 80", attention_backward, (80, 96), heads=(3, 1)),
-    **_on([90], "attention backward turns", attention_backward_turns, multiprocessors=4),
+    **_on([90], "attention backward 64 turns", attention_backward_turns, multiprocessors=4),
     **_on((90, 120), "attention backward 512", attention_backward, (512, 512), heads=(1, 1)),
     **_on((90, 120), "attention backward options 72", attention_backward_options, (72, 40), (6, 1)),
     **_on([120], "attention backward options 200", attention_backward_options, (200, 256), (16, 1)),

@@ -37,7 +37,7 @@ _PADDING_TILE = Left(
 )
 
 # A key is a case. Cases whose names go on with one of `_VARIANTS` run the same kernels.
-_VARIANTS = ("", " split", " short", " with amax")
+_VARIANTS = ("", " split", " short", " turns", " with amax")
 _SETUP = "sm_90 many sequences"  # Every attention call has the setup kernel, so it counts once.
 MUTATED = {
     _SETUP: [Left(_BLOCK, 3, "Another barrier stands between the same two accesses.")],

@@ -42,6 +42,27 @@ def test_other_head_sizes(path, dims):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dims", [(80, 96), (136, 72)], ids=str)
+def test_head_sizes_that_end_within_a_panel(kernel_path, dims):
+    Batch.of(*LENGTHS, dims=dims).check_backward(causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal", [False, True])
+def test_key_tiles_may_arrive_in_any_order(kernel_path, causal):
+    """Thousands of short work tiles contend for dQ. A lost or doubled term is far above a step."""
+    for dims in TUNED_HEAD_DIMS:
+        lengths = torch.randint(600, (2, 64)).tolist()
+        batch = Batch.of(*lengths, heads=(8, 8), dims=dims)
+        given = batch.upstream()[0], *batch.qkv, *batch.run(causal=causal)
+        options = batch.prefixes | {"causal": causal}
+        ordered = dualpath.varlen_attention_backward(*given, **options, deterministic=True).dq
+        for _ in range(10):
+            dq = dualpath.varlen_attention_backward(*given, **options).dq
+            torch.testing.assert_close(dq, ordered, rtol=2**-7, atol=1e-5)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dims", [(512, 512), (320, 264), (64, 512)], ids=str)
 def test_head_sizes_above_256(kernel_path, dims):
     Batch.of(*LENGTHS, dims=dims).check_backward(causal=True)

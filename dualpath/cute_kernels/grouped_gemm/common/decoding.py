@@ -17,7 +17,7 @@ from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Array
 from dualpath.cute_kernels.grouped_gemm.common.config import Tiling
 from dualpath.specs.encoding import Encoding
-from dualpath.specs.grouped_gemm import NVFP4_RANGE, Storage
+from dualpath.specs.grouped_gemm import Storage
 
 _TWICE_2_TO_126 = 0x7E807E80  # Two BF16 values.
 SMALL_EXPONENTS = 128  # E8M0 codes below this are scales of up to 1, as trained weights have.
@@ -78,11 +78,6 @@ def decode_small_mxfp4(words: Sequence[Int32], exponent: Int32) -> list[Int32]:
 def nvfp4_shortfall(dtype: Any) -> float:
     """Decoded NVFP4 is exact, but smaller by this factor, and lacks the tensor's scale."""
     return 2.0**8 if dtype is cutlass.BFloat16 else 2.0**7
-
-
-def nvfp4_gain(amax: Array, group: Int32, dtype: Any) -> Float32:
-    """Returns the accumulators' factor for decoded NVFP4."""
-    return load_amax(amax, group) * (nvfp4_shortfall(dtype) / NVFP4_RANGE)
 
 
 def load_amax(amax: Array, group: Int32) -> Float32:

@@ -1,4 +1,4 @@
-"""Tile sizes of the kernels around an expert layer's GEMMs. None was timed.
+"""Tile sizes of the kernels around an expert layer's GEMMs. They are not tuned.
 
 The interpreter pays per operation, not per element, so the CPU has its own.
 """

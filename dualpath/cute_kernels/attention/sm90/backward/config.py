@@ -68,11 +68,11 @@ def choose(
     # With a softcap or dropout, dS needs more of the scores than the rounded P holds.
     may_be_tight = not softcap and features == PLAIN
     tile_keys = WARPGROUP_KEYS * (1 if panels > 2 + may_be_tight or panels_v > 2 else 2)
-    columns = [max(round_up(size, 16), 64) for size in (head_dim, head_dim_v)]
+    columns, columns_v = (max(round_up(size, 16), 64) for size in (head_dim, head_dim_v))
     options = dtype, panels, panels_v, packed_heads_of(group), softcap, deterministic, features
     # Waiting for a turn empties L1, through which the consumers read ranges and slopes. And with
     # ranges, counting a query tile's key tiles would take a pass over all of them in every step.
     rounds_dq = not (features.key_ranges or features.alibi)
-    tiles = TILE_ROWS, tile_keys, DqOrder.SWIZZLED, rounds_dq
-    candidates = (BackwardConfig(*options, *tiles, *columns, *stages) for stages in _STAGES)
+    tiles = TILE_ROWS, tile_keys, DqOrder.SWIZZLED, rounds_dq, columns, columns_v
+    candidates = (BackwardConfig(*options, *tiles, *stages) for stages in _STAGES)
     return next(each for each in candidates if each.tile_bytes <= HOPPER_TILE_BYTES)
