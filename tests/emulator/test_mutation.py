@@ -51,8 +51,9 @@ MUTATED = {
     ],
     "sm_90 attention backward 64": [
         Left("wgmma.wait_group", 2, "dO's ring is as long as Q's here, and Q is released later."),
-        Left(_WARP, 1, "One elected lane starts the reduction, waits for it and releases."),
-        Left("cp.async.bulk.wait_group", 1, "The launch's end completes the writes in any case."),
+        Left(_WARP, 2, "One elected lane starts a writer's copies, waits for them and signals."),
+        Left("fence.proxy.async.global", 3, "Only TMA touches dQ's accumulator."),
+        Left(_BLOCK, 1, "It prevents a cycle of waits that these short sequences can't form."),
     ],
     "sm_100 attention bfloat16-128": [_FIRST_FENCES, _WHOLE_WARP, _LAST_DRAIN],
     "sm_100 attention float16-256": [_FIRST_FENCES, _WHOLE_WARP, _LAST_DRAIN],
