@@ -34,8 +34,6 @@ VARIANTS: list[dict[str, Any]] = [
     _USUAL | {"mode": "hidden", "fmt": NVFP4(rowwise=False, columnwise=True, hadamard=True)},
     _USUAL | {"mode": "activated", "fmt": NVFP4(swizzle=True), "interleave": 1},
     _USUAL | {"mode": "gathered", "fmt": _NVFP4, "weighted": False},
-    _USUAL | {"mode": "gradient", "fmt": _STRIPS, "whole_runs": True},
-    _USUAL | {"mode": "gradient", "fmt": _STRIPS, "interleave": 1, "dtype": torch.float16},
     _USUAL | {"mode": "gradient", "fmt": _STRIPS, "whole_runs": True, "companion": True},
     _USUAL | {"mode": "activated", "fmt": BlockFP8(), "whole_runs": True, "companion": True},
 ]
@@ -71,7 +69,7 @@ def sample(draw: Draw) -> dict[str, Any]:
 
 
 def miniature(call: RoutedCall) -> RoutedCall:
-    run = call.activation.interleave or 8
+    run = call.activation.interleave or 1
     width = 16 * run * ceil_div(10, run)
     width = round_up(width, TILE_COLUMNS) if call.whole_runs else width
     draw, sizes = Draw(0, call.device), torch.tensor((131, 0, 20), device=call.device)

@@ -100,7 +100,7 @@ def test_it_takes_the_calls_whose_tiles_leave_a_gpu_idle(rows, features, depth, 
     op, arch = registry.find("grouped_gemm"), architectures.named("sm_90")
     a = torch.empty(rows, depth, dtype=torch.bfloat16, device=DEVICE)
     call = dispatch.prepare(op, a, encoded(MXFP4(), (1, 8, depth))[0], ints([rows]))
-    call = call._replace(weights=call.weights[:, :1].expand(1, features, -1))
+    call = call._replace(weights=call.weights.new_empty(1, features, depth // 2))
     kernel = next(kernel for kernel in op.kernels if kernel.name == KERNEL)
     assert (not kernel.objections(arch, call)) == taken
     assert not op.other_sizes(call)[-1].wants_split_k

@@ -32,6 +32,14 @@ def test_rows_and_bytes(path, index):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "fixed", [{"whole_runs": True}, {"interleave": 1, "dtype": torch.float16}], ids=str
+)
+def test_other_layouts_of_a_gradient_in_strips(kernel_path, fixed):
+    check_routed(sample(1, **fixed))
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["glu", "situ_glu", "clamped_swiglu"])
 @pytest.mark.parametrize("index", [1, 2])
 def test_padding_stays_zero_whatever_the_activation_makes_of_zero(kernel_path, kind, index):
