@@ -41,7 +41,7 @@ def experts(group: str) -> str:
         f"Triton is {experts_against('triton', passes, group)}."
         for passes in ("forward", "forward and backward")
     )
-    return "\n".join([markdown(["Model", "", *columns], rows), "", *means])
+    return "\n".join([markdown(["Model", "Case", *columns], rows), "", *means])
 
 
 def expert_decodes() -> str:

@@ -249,6 +249,21 @@ def headline() -> str:
             f"worst {min(speedups):.2f}x",
             "-",
         ],
+        [
+            "An expert layer, forward and backward (H200)",
+            *(layer_tables.experts_against(path, "forward and backward") for path in PATHS),
+        ],
+        ["The same, trained in FP8 (H200)", layer_tables.against_bf16("moe", "blockfp8"), "-"],
+        [
+            "A linear layer trained in FP8, in a CUDA graph (H200)",
+            layer_tables.against_bf16("linear", "blockfp8, graph"),
+            "-",
+        ],
+        [
+            "A linear layer with NVFP4 weights, 1 to 64 rows (H200)",
+            layer_tables.against_bf16("few-rows", "nvfp4"),
+            "-",
+        ],
         ["Small decodes (H200)", serving_tables.against_cudnn(), "-"],
         attention_row("Attention forward", "attention"),
         attention_row("The same on random batches", "random_batches"),

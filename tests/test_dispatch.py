@@ -292,9 +292,10 @@ print("path:", dualpath.explain("attention", **typical).path)
 
 
 @pytest.mark.parametrize(
-    ("heads", "left", "path"), [(8, 511, "triton"), (8, 512, "cute"), (2, 127, "cute")]
+    ("heads", "left", "alibi", "path"),
+    [(8, 511, 1, "triton"), (8, 511, 0, "cute"), (8, 512, 1, "cute"), (2, 127, 1, "cute")],
 )
-def test_auto_takes_triton_where_it_is_faster(monkeypatch, pretend, heads, left, path):
+def test_auto_takes_triton_where_it_is_faster(monkeypatch, pretend, heads, left, alibi, path):
     op, paths = registry.find("varlen_attention_backward"), []
     kernels = [dataclasses.replace(k, run=lambda *_, k=k: paths.append(k.path)) for k in op.kernels]
     replace_kernels(monkeypatch, op, kernels)
@@ -302,6 +303,7 @@ def test_auto_takes_triton_where_it_is_faster(monkeypatch, pretend, heads, left,
     pretend("sm_90")
     q = zeros(8, heads, 64)
     given = arguments(q=q, out=q, dout=q, lse=torch.zeros(heads, 8), window=(left, 0))
+    given["alibi_slopes"] = torch.ones(heads) if alibi else None
     explanation = dualpath.explain(op.name, **given)
     assert explanation.path == path
     assert ("but Triton is faster" in str(explanation)) == (path == "triton")

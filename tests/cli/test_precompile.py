@@ -67,7 +67,7 @@ def test_it_covers_gradients_every_size_and_several_gpus(script, stored, capsys)
     assert precompile(script, "--arch", "sm_90", "--arch", "sm_120") == 0
     output = capsys.readouterr().out
     assert {build.target.name for build in stored} == {"sm_90", "sm_120"}
-    assert re.search(r"sm_90\W+cute_attention_backward_sm90\W+1", output)
+    assert re.search(r"sm_90\W+cute_attention_backward_sm90\W+2", output)
     # There are three tile heights, for the GEMM and for the gradient of its input.
     assert re.search(r"sm_90\W+cute_grouped_gemm_sm90\W+6", output)
     assert re.search(r"sm_120\W+cute_attention_backward_sm80\W+1", output)

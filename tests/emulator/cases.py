@@ -131,6 +131,10 @@ def attention_backward_turns():
     Batch.of([530, 70], [400, 130], heads=(2, 1), rows=(610, 540)).check_backward(window=(330, 20))
 
 
+def attention_backward_long():
+    Batch.of([70], [2100], heads=(1, 1)).check_backward(causal=True)
+
+
 def attention_backward_options(dims, heads):
     """Each query sees a range of its own within a window, and some rows are in no sequence."""
     queries, keys = [240 // heads[0], 0, 9], [150, 5, 30]
@@ -297,6 +301,8 @@ CASES = {
     **_on([120], "attention backward 128", attention_backward, (128, 128), heads=(4, 2)),
     **_on([80], "attention backward 128", attention_backward, (128, 128), (3, 1), True),
     **_on((90, 100), "attention backward 192", attention_backward, (192, 128), heads=(1, 1)),
+    **_on([90], "attention backward 256 in order", attention_backward, (256, 256), (1, 1), True),
+    **_on([90], "attention backward long", attention_backward_long),
     **_on([90], "attention backward 80", attention_backward, (80, 96), heads=(3, 1)),
     **_on([90], "attention backward 64 turns", attention_backward_turns, multiprocessors=4),
     **_on((90, 120), "attention backward 512", attention_backward, (512, 512), heads=(1, 1)),

@@ -104,6 +104,29 @@ def test_hopper_backward_has_no_spills_or_serialised_products(dims, plain):
     assert 0 < 4 * code.count("WARPGROUP.ARRIVE") <= code.count("HGMMA")
 
 
+@pytest.mark.parametrize(
+    ("size", "keys", "options", "rounds_dq"),
+    [
+        (128, 2048, {}, True),
+        (128, 2049, {}, False),
+        (128, 9000, {"window": (1023, 0)}, True),
+        (128, 9000, {"deterministic": True}, True),
+        (128, 64, {"alibi_slopes": torch.ones(1)}, False),
+        (256, 64, {}, False),
+        (256, 64, {"deterministic": True}, True),
+    ],
+    ids=str,
+)
+def test_when_the_hopper_backward_kernel_rounds_dq_itself(size, keys, options, rounds_dq):
+    q, k = (torch.ones(rows, 1, size, dtype=BF16) for rows in (1, keys))
+    lengths = {f"seqlens_{x}": torch.tensor([rows]) for x, rows in (("q", 1), ("k", keys))}
+    op = registry.find("varlen_attention_backward")
+    call = dispatch.prepare(op, q, q, k, k, q, torch.ones(1, 1), **lengths, **options)
+    build = backward_launch.build(SM90, call)
+    assert build.config.rounds_dq == rounds_dq
+    assert build in backward_launch.builds(SM90, call)
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize("feature", Features._fields)
 @pytest.mark.parametrize("size", [64, 128])

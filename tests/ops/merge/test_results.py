@@ -1,5 +1,6 @@
 """The values and gradients of merge_attention, and its argument checks."""
 
+import gc
 import math
 
 import pytest
@@ -194,6 +195,7 @@ def test_graph_replays_both_passes_on_rewritten_values(kernel_path, count):
 def test_allocates_only_its_results(kernel_path):
     outs, lses = parts(8, (1024, 8, 128))
     outs = [VIEWS["heads outermost"](out) for out in outs]
+    gc.collect()  # An earlier test's tensor, freed during the call, would count as a peak.
     torch.cuda.reset_peak_memory_stats()
     out, _lse = dualpath.merge_attention(outs, lses)
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()

@@ -63,16 +63,20 @@ def choose(
     softcap: bool,
     deterministic: bool,
     features: Features = PLAIN,
+    many_keys: bool = False,
 ) -> BackwardConfig:
+    """With `many_keys` to a query, the passes over dQ's accumulator are a small part of a call."""
     panels, panels_v = -(-head_dim // 64), -(-head_dim_v // 64)
     # With a softcap or dropout, dS needs more of the scores than the rounded P holds.
     may_be_tight = not softcap and features == PLAIN
     tile_keys = WARPGROUP_KEYS * (1 if panels > 2 + may_be_tight or panels_v > 2 else 2)
     columns, columns_v = (max(round_up(size, 16), 64) for size in (head_dim, head_dim_v))
     options = dtype, panels, panels_v, packed_heads_of(group), softcap, deterministic, features
+    # Taking turns slows every step, most of all the wide kernel's. An ordered sum has them anyway.
+    turns_pay = deterministic or not (many_keys or tile_keys == WARPGROUP_KEYS)
     # Waiting for a turn empties L1, through which the consumers read ranges and slopes. And with
     # ranges, counting a query tile's key tiles would take a pass over all of them in every step.
-    rounds_dq = not (features.key_ranges or features.alibi)
+    rounds_dq = turns_pay and not (features.key_ranges or features.alibi)
     tiles = TILE_ROWS, tile_keys, DqOrder.SWIZZLED, rounds_dq, columns, columns_v
     candidates = (BackwardConfig(*options, *tiles, *stages) for stages in _STAGES)
     return next(each for each in candidates if each.tile_bytes <= HOPPER_TILE_BYTES)

@@ -1,8 +1,9 @@
 """The warps that move dQ from shared to global memory, a panel at a time.
 
-The key tiles that a query tile sees take turns at its FP32 accumulator. The first stores its term,
-so nothing has to clear the accumulator. The others add theirs. The last loads the sum instead, for
-its consumer to round, and stores dQ itself. Turns go by arrival or, if deterministic, by key.
+With `rounds_dq`, the key tiles that a query tile sees take turns at its FP32 accumulator. The first
+stores its term, so nothing has to clear the accumulator. The others add theirs. The last loads the
+sum instead, for its consumer to round, and stores dQ itself. Turns go by arrival or, if
+deterministic, by key. Without `rounds_dq`, every key tile adds.
 """
 
 from dataclasses import dataclass

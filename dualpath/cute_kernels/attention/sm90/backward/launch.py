@@ -9,11 +9,13 @@ from dualpath.cute_kernels.jit.support import build_objections
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.tracing import inlined
+from dualpath.specs.attention import AttentionCall, total_rows
 from dualpath.specs.attention_backward import BackwardCall, Gradients
 
 MODULE = "dualpath.cute_kernels.attention.sm90.backward.kernel"
 
 _NARROW_WINDOW = 512
+_MANY_KEYS = 2048  # Rounding dQ in the main kernel won at 1,200 keys a sequence, and lost at 4,096.
 
 
 def objections(arch: Architecture, call: BackwardCall) -> list[str]:
@@ -26,19 +28,33 @@ def slower(call: BackwardCall) -> str | None:
     forward = call.forward
     if forward.left + forward.right >= _NARROW_WINDOW:
         return None
-    if forward.group < 4 or max(forward.head_dims) > 128:
+    if forward.group < 4 or max(forward.head_dims) > 128 or configure(call).rounds_dq:
         return None
     return f"Triton is faster for grouped heads and windows of up to {_NARROW_WINDOW} keys"
 
 
 def configure(call: BackwardCall) -> configs.BackwardConfig:
     forward = call.forward
-    options = forward.group, forward.cap > 0, forward.deterministic, forward.features
-    return configs.choose(forward.q.dtype, *forward.head_dims, *options)
+    is_long = _has_wide_window(forward) and total_rows(forward.k) > _MANY_KEYS * forward.batch
+    return _configure(forward, bool(is_long))
+
+
+def _has_wide_window(call: AttentionCall) -> bool:
+    return bool(call.left + call.right >= _MANY_KEYS)
+
+
+def _configure(call: AttentionCall, many_keys: bool) -> configs.BackwardConfig:
+    options = call.group, call.cap > 0, call.deterministic, call.features, many_keys
+    return configs.choose(call.q.dtype, *call.head_dims, *options)
 
 
 def build(arch: Architecture, call: BackwardCall) -> Build:
     return Build(MODULE, configure(call), SM90)
+
+
+def builds(arch: Architecture, call: BackwardCall) -> list[Build]:
+    chosen = (_configure(call.forward, x) for x in (False, _has_wide_window(call.forward)))
+    return [Build(MODULE, config, SM90) for config in dict.fromkeys(chosen)]
 
 
 @inlined
