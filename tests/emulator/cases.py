@@ -135,6 +135,17 @@ def attention_backward_long():
     Batch.of([70], [2100], heads=(1, 1)).check_backward(causal=True)
 
 
+def attention_backward_peaked(dtype):
+    """Most probabilities are too small for FP16, though their products with dP are not."""
+    batch = Batch.of([300], [200], heads=(2, 2), dims=(192, 128), dtype=dtype)
+    batch.q *= 20
+    with dualpath.force("reference"):
+        results = batch.run()
+    with _against_reference():
+        given = batch.upstream()[0], *batch.qkv, *results
+        dualpath.varlen_attention_backward(*given, **batch.prefixes)
+
+
 def attention_backward_options(dims, heads):
     """Each query sees a range of its own within a window, and some rows are in no sequence."""
     queries, keys = [240 // heads[0], 0, 9], [150, 5, 30]
@@ -303,6 +314,8 @@ CASES = {
     **_on((90, 100), "attention backward 192", attention_backward, (192, 128), heads=(1, 1)),
     **_on([90], "attention backward 256 in order", attention_backward, (256, 256), (1, 1), True),
     **_on([90], "attention backward long", attention_backward_long),
+    **_on([90], "attention backward peaked bfloat16", attention_backward_peaked, BF16),
+    **_on([90], "attention backward peaked float16", attention_backward_peaked, FP16),
     **_on([90], "attention backward 80", attention_backward, (80, 96), heads=(3, 1)),
     **_on([90], "attention backward 64 turns", attention_backward_turns, multiprocessors=4),
     **_on((90, 120), "attention backward 512", attention_backward, (512, 512), heads=(1, 1)),

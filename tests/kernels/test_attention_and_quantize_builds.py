@@ -149,7 +149,8 @@ def test_every_hopper_configuration_fits_shared_memory():
     ):
         configs.append(config_sm90.choose(E4M3, d, dv, 1, False, out_dtype, microscaled))
     configs += [
-        backward_config.choose(torch.float16, d, dv, 1, False, False) for d in sizes for dv in sizes
+        backward_config.choose(dtype, d, dv, 1, False, False)
+        for dtype, d, dv in itertools.product([BF16, FP16], sizes, sizes)
     ]
     # The tests above hold `tile_bytes` to what compiled kernels ask for.
     sizes = [config.tile_bytes for config in configs]

@@ -67,8 +67,9 @@ def choose(
 ) -> BackwardConfig:
     """With `many_keys` to a query, the passes over dQ's accumulator are a small part of a call."""
     panels, panels_v = -(-head_dim // 64), -(-head_dim_v // 64)
-    # With a softcap or dropout, dS needs more of the scores than the rounded P holds.
-    may_be_tight = not softcap and features == PLAIN
+    # The tight kernel makes dS from the rounded P, which lacks what a softcap or dropout needs. In
+    # FP16 it would also underflow where dS does not.
+    may_be_tight = dtype == torch.bfloat16 and not softcap and features == PLAIN
     tile_keys = WARPGROUP_KEYS * (1 if panels > 2 + may_be_tight or panels_v > 2 else 2)
     columns, columns_v = (max(round_up(size, 16), 64) for size in (head_dim, head_dim_v))
     options = dtype, panels, panels_v, packed_heads_of(group), softcap, deterministic, features
