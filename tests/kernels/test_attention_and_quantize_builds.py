@@ -84,14 +84,7 @@ def test_hopper_kernel_has_no_spills_or_serialised_products(dims, options):
         ((128, 128), True),
         further((192, 128), False),
         *(further(dims, True) for dims in ((64, 64), (192, 128), (256, 256), (64, 256))),
-        *(further(dims, False) for dims in ((64, 64), (256, 256), (64, 128))),
-        further(
-            (128, 128),
-            False,
-            spills=pytest.mark.xfail(
-                reason="with a softcap it spills 32 bytes, once per work tile", strict=True
-            ),
-        ),
+        *(further(dims, False) for dims in ((64, 64), (256, 256), (64, 128), (128, 128))),
     ],
     ids=str,
 )
