@@ -69,6 +69,7 @@ DENSE_BACKWARD_VARIANTS = (
     _variant(64, dtype=torch.bfloat16, window=(30, 0), padded=True, deterministic=True),
     _variant(256, sinks=True),
     _variant(128, deterministic=False, **_ALL_FEATURES),
+    _variant(192, 128, dtype=torch.bfloat16, deterministic=False),
 )
 
 

@@ -71,10 +71,10 @@ class QueryRows:
 
     @cute.jit
     def launch_after(self, args: BackwardArguments, stream: Any) -> None:
-        # Even with few queries, there may be many spare key rows to clear.
         blocks = self._blocks(args)
         if cutlass.const_expr(self.config.rounds_dq):
             blocks = cute.ceil_div(args.tokens, THREADS) * self._packs(args)
+        # Even with few queries, there may be many spare key rows to clear.
         self.attention_backward_finish(args).launch(
             grid=[cutlass.max(blocks, 8 * args.forward.blocks), 1, 1],
             block=[THREADS, 1, 1],

@@ -70,11 +70,12 @@ def choose(
     # The tight kernel makes dS from the rounded P, which lacks what a softcap or dropout needs. In
     # FP16 it would also underflow where dS does not.
     may_be_tight = dtype == torch.bfloat16 and not softcap and features == PLAIN
-    tile_keys = WARPGROUP_KEYS * (1 if panels > 2 + may_be_tight or panels_v > 2 else 2)
+    wide = panels > (3 if may_be_tight else 2) or panels_v > 2
+    tile_keys = WARPGROUP_KEYS * (1 if wide else 2)
     columns, columns_v = (max(round_up(size, 16), 64) for size in (head_dim, head_dim_v))
     options = dtype, panels, panels_v, packed_heads_of(group), softcap, deterministic, features
     # Taking turns slows every step, most of all the wide kernel's. An ordered sum has them anyway.
-    turns_pay = deterministic or not (many_keys or tile_keys == WARPGROUP_KEYS)
+    turns_pay = deterministic or not (many_keys or wide)
     # Waiting for a turn empties L1, through which the consumers read ranges and slopes. And with
     # ranges, counting a query tile's key tiles would take a pass over all of them in every step.
     rounds_dq = turns_pay and not (features.key_ranges or features.alibi)
