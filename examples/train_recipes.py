@@ -13,6 +13,7 @@ import json
 import math
 import statistics
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -102,22 +103,21 @@ class Layer(nn.Module):
         self.qkv = nn.Linear(config.width, 3 * config.width, bias=False)
         self.attention_out = nn.Linear(config.width, config.width, bias=False)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
-        qkv = self.qkv(self.attention_norm(x)).unflatten(2, (3, -1, self.head_size))
-        q, k, v = qkv.permute(2, 0, 3, 1, 4)
-        out = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.attention_out(out.transpose(1, 2).flatten(2))
+    def forward(self, x: Tensor, *rotary: Tensor) -> tuple[Tensor, Tensor | float]:
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, (3, -1, self.head_size)).unbind(2)
+        q, k = (dualpath.rotary(each, *rotary) for each in (q, k))
+        x = x + self.attention_out(dualpath.attention(q, k, v, causal=True).flatten(2))
         out, balance = self.mlp(self.mlp_norm(x))
         return x + out, balance
 
 
 class Model(nn.Module):
-    """FP32 weights and residuals. The routers and the output layer stay in BF16."""
+    """Llama's layers, with FP32 weights and residuals. Routers and the head stay in BF16."""
 
     def __init__(self, config: Config, kind: str, recipe: str | None) -> None:
         super().__init__()
         self.embedding = nn.Parameter(0.1 * torch.randn(BYTES, config.width))
-        self.positions = nn.Parameter(0.1 * torch.randn(config.context, config.width))
+        self.frequencies = nn.Buffer(1e-4 ** (torch.arange(0, config.head_size, 2) / config.head_size))
         self.layers = nn.ModuleList(
             Layer(config, Dense(config) if kind == "dense" else Experts(config, recipe))
             for _ in range(config.layers)
@@ -128,36 +128,61 @@ class Model(nn.Module):
 
     def forward(self, text: Tensor) -> tuple[Tensor, Tensor]:
         """The loss of predicting each next byte, and that plus the routers' losses."""
-        x, extra = functional.embedding(text[:, :-1], self.embedding) + self.positions, 0.0
+        x, extra = functional.embedding(text[:, :-1], self.embedding), 0.0
+        positions = torch.arange(x.shape[1], device=x.device)
+        angles = positions[:, None] * self.frequencies
+        rotary = angles.cos(), angles.sin(), positions
         with torch.autocast(x.device.type, torch.bfloat16):
             for layer in self.layers:
-                x, balance = layer(x)
+                x, balance = layer(x, *rotary)
                 extra = extra + balance
             logits = self.head(self.norm(x))
         loss = functional.cross_entropy(logits.flatten(0, 1).float(), text[:, 1:].flatten())
         return loss, loss + extra
 
 
+def captured(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """These models are so small that the host would limit an eager step."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        loss = step()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return loss.clone()
+
+    return replay
+
+
 def train(config: Config, kind: str, run: str, text: Tensor, steps: int) -> list[float]:
     """Returns each step's loss. All runs get the same batches, so that their losses compare."""
-    recipe, seed = RUNS[run]
+    (recipe, seed), device = RUNS[run], text.device
     torch.manual_seed(seed)
-    model = Model(config, kind, recipe).to(text.device)
-    optimizer = torch.optim.AdamW(model.parameters(), config.learning_rate, (0.9, 0.95), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda i: min((i + 1) * 20 / steps, 0.55 + 0.45 * math.cos(math.pi * i / steps))
+    model, rate = Model(config, kind, recipe).to(device), torch.zeros((), device=device)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), rate, (0.9, 0.95), fused=True, capturable=text.is_cuda
     )
     generator, window = torch.Generator().manual_seed(0), torch.arange(config.context + 1)
     starts = torch.randint(len(text) - len(window), (steps, config.batch, 1), generator=generator)
-    window, losses = window.to(text.device), []
-    for batch in starts.to(text.device):
+    window, batch = window.to(device), starts[0].to(device, copy=True)
+
+    def step() -> Tensor:
         loss, total = model(text[batch + window].long())
         total.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        schedule.step()
-        losses.append(loss.detach())
+        return loss.detach()
+
+    losses: list[Tensor] = []
+    take_step: Callable[[], Tensor] = step
+    for i, own_starts in enumerate(starts.to(device)):
+        batch.copy_(own_starts)
+        decay = 0.55 + 0.45 * math.cos(math.pi * i / steps)
+        rate.fill_(config.learning_rate * min((i + 1) * 20 / steps, decay))
+        if i == 1 and text.is_cuda:
+            take_step = captured(step)
+        losses.append(take_step())
     return torch.stack(losses).tolist()
 
 
