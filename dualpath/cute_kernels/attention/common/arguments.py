@@ -162,15 +162,15 @@ def arguments_of(
         v=v,
         out=operand_of(out),
         lse=per_row_operand(lse, call.lse_token_major),
-        sinks=_vector(call.sinks),
+        sinks=vector_of(call.sinks),
         queries=Lengths(
-            _vector(call.cu_seqlens_q),
-            _vector(call.seqlens_q),
+            vector_of(call.cu_seqlens_q),
+            vector_of(call.seqlens_q),
             call.q.shape[-3],
             call.default_queries,
         ),
         keys=Lengths(
-            _vector(call.cu_seqlens_k), _vector(call.seqlens_k), call.key_rows, call.key_rows
+            vector_of(call.cu_seqlens_k), vector_of(call.seqlens_k), call.key_rows, call.key_rows
         ),
         problem=problem,
         workspace=address(workspace),
@@ -182,17 +182,6 @@ def arguments_of(
 
 
 def serving_of(call: AttentionCall, amax: Tensor | None, slots: int, slots_address: int) -> Serving:
-    table, paging = call.page_table, PageTable(_vector(None), 0, 0, 0, 0, 0)
-    if table is not None:
-        factor, shift = page_divisor(call.page_size)
-        paging = PageTable(
-            first_row=Vector(address(table), table.stride(1), _DTYPE_CODES[table.dtype]),
-            row_bytes=table.stride(0) * table.itemsize,
-            pages=call.k.shape[0],
-            size=call.page_size,
-            factor=factor,
-            shift=shift,
-        )
     scaling = Scaling(
         q=_descale(call.q_descale),
         k=_descale(call.k_descale),
@@ -200,7 +189,23 @@ def serving_of(call: AttentionCall, amax: Tensor | None, slots: int, slots_addre
         out_scale=address(call.out_scale),
         amax=address(amax),
     )
-    return Serving(paging, scaling, Splitting(slots, slots_address, call.deterministic))
+    splitting = Splitting(slots, slots_address, call.deterministic)
+    return Serving(page_table_of(call.page_table, call.k), scaling, splitting)
+
+
+def page_table_of(table: Tensor | None, cache: Tensor) -> PageTable:
+    if table is None:
+        return PageTable(vector_of(None), 0, 0, 0, 0, 0)
+    size = int(cache.shape[1])
+    factor, shift = page_divisor(size)
+    return PageTable(
+        first_row=Vector(address(table), table.stride(1), _DTYPE_CODES[table.dtype]),
+        row_bytes=table.stride(0) * table.itemsize,
+        pages=cache.shape[0],
+        size=size,
+        factor=factor,
+        shift=shift,
+    )
 
 
 def operand_of(tensor: Tensor) -> Operand:
@@ -232,7 +237,7 @@ def _dropout(call: AttentionCall) -> Dropout:
     )
 
 
-def _vector(tensor: Tensor | None) -> Vector:
+def vector_of(tensor: Tensor | None) -> Vector:
     if tensor is None:
         return Vector(address=0, stride=0, dtype=0)
     return Vector(address(tensor), tensor.stride(0), _DTYPE_CODES[tensor.dtype])
@@ -243,6 +248,11 @@ def _descale(tensor: Tensor | None) -> Descale:
         return Descale(address(tensor), outer_stride=0, inner_stride=0)
     size = tensor.itemsize
     return Descale(address(tensor), tensor.stride(0) * size, tensor.stride(1) * size)
+
+
+def all_query_rows(args: Arguments) -> Int32:
+    """Counts the rows of the whole buffer, over every entry of a dense batch."""
+    return args.queries.rows * ptx.select(args.problem.dense != 0, args.problem.batch, 1)
 
 
 def element_address(

@@ -1,4 +1,4 @@
-"""The layouts that the forward kernels take, and their launch. It imports the DSL lazily."""
+"""The layouts that attention's kernels take, and the forward launch. It imports the DSL lazily."""
 
 import functools
 import operator

@@ -1,6 +1,7 @@
 """The one-block setup kernel, which clamps lengths, sorts sequences and counts work tiles."""
 
 import functools
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from dualpath.cute_kernels.attention.common.arguments import (
     Arguments,
     Problem,
     Splitting,
+    all_query_rows,
 )
 from dualpath.cute_kernels.attention.common.packing import Packing
 from dualpath.cute_kernels.attention.common.spans import keys_seen, locate_sequence, read_lengths
@@ -54,10 +56,6 @@ class Metadata:
         return cute.domain_offset(layout.workspace_words(self.batch), self.words)
 
 
-def _add(a: Int32, b: Int32) -> Int32:
-    return a + b
-
-
 def _add_costs(a: Int32, b: Int32) -> Int32:
     return cutlass.min(a + b, _MAX_COST)
 
@@ -86,7 +84,7 @@ def _write_scale_tiles(
         sequence, tiles = base + cute.arch.thread_idx()[0], Int32(0)
         if sequence < metadata.batch:
             tiles = cute.ceil_div(metadata.span(sequence)[length], sequence_scales.TILE)
-        first, _, total = block_scan(tiles, total, _add, warp_totals)
+        first, _, total = block_scan(tiles, total, operator.add, warp_totals)
         if sequence < metadata.batch:
             metadata.span(sequence)[tile] = first
 
@@ -101,7 +99,7 @@ def _write_dropout_keys(args: Arguments, metadata: Metadata) -> None:
 
 @cute.jit
 def _clear_hulls(transposed: Arguments, metadata: Metadata, tile_keys: cutlass.Constexpr) -> None:
-    keys = transposed.queries.rows * ptx.select(transposed.problem.dense != 0, metadata.batch, 1)
+    keys = all_query_rows(transposed)
     words, hulls = 2 * (keys // tile_keys + metadata.batch), metadata.hulls()
     for word in cutlass.range(cute.arch.thread_idx()[0], words, THREADS, unroll=1):
         hulls[word] = 0
@@ -189,8 +187,8 @@ class SetupKernel:
                 live_rows += q_length
                 live_keys += k_length
                 cost = _add_costs(cost, self._cost(problem, q_length, k_length))
-        live_rows = block_scan(live_rows, Int32(0), _add, warp_totals).total
-        live_keys = block_scan(live_keys, Int32(0), _add, warp_totals).total
+        live_rows = block_scan(live_rows, Int32(0), operator.add, warp_totals).total
+        live_keys = block_scan(live_keys, Int32(0), operator.add, warp_totals).total
         if thread == 0:
             metadata.words[layout.LIVE_ROWS] = live_rows
             metadata.words[layout.LIVE_KEYS] = live_keys
@@ -213,7 +211,7 @@ class SetupKernel:
         count = Int32(0)
         if thread < layout.BUCKETS:
             count = buckets[thread]
-        first = block_scan(count, Int32(0), _add, warp_totals).exclusive
+        first = block_scan(count, Int32(0), operator.add, warp_totals).exclusive
         if thread < layout.BUCKETS:
             buckets[thread] = first
         cute.arch.sync_threads()
@@ -258,7 +256,7 @@ class SetupKernel:
             few_rows = q_length <= self.split_rows // heads
             if (position < end_position) & few_rows & (splits > 1):
                 all_splits = splits * self.packing.work_tiles(problem, q_length, heads)
-            first, _, total = block_scan(all_splits, total, _add, warp_totals)
+            first, _, total = block_scan(all_splits, total, operator.add, warp_totals)
             if all_splits > 0:
                 span[layout.SPLITS], span[layout.FIRST_SPLIT] = splits, first
         cute.arch.sync_threads()
@@ -278,7 +276,7 @@ class SetupKernel:
                 span = metadata.span(order[position])
                 work_tiles = self._work_tiles(problem, span[layout.Q_LENGTH], span[layout.K_LENGTH])
                 work_tiles *= span[layout.SPLITS]
-            first, end, total = block_scan(work_tiles, total, _add, warp_totals)
+            first, end, total = block_scan(work_tiles, total, operator.add, warp_totals)
             if position < problem.batch:
                 work_ends[position] = end
             if position == memory_first:

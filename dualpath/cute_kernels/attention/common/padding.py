@@ -5,7 +5,11 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
-from dualpath.cute_kernels.attention.common.arguments import Arguments, element_address
+from dualpath.cute_kernels.attention.common.arguments import (
+    Arguments,
+    all_query_rows,
+    element_address,
+)
 from dualpath.cute_kernels.attention.common.metadata import Metadata
 from dualpath.cute_kernels.common import ptx
 from dualpath.specs import attention_metadata as layout
@@ -59,7 +63,7 @@ def _clear_out_row(args: Arguments, entry: Int32, token: Int32, size: cutlass.Co
 def clear_padding(args: Arguments, metadata: Metadata, element_bytes: cutlass.Constexpr) -> None:
     """One warp of every block calls this. Each lane checks one row at a time."""
     problem, side = args.problem, _QUERY_SIDE
-    rows = args.queries.rows * ptx.select(problem.dense != 0, problem.batch, 1)
+    rows = all_query_rows(args)
     wanted = (problem.clear_out != 0) | (args.lse.address != 0)
     if wanted & (metadata.words[side.live_rows] < rows):
         for base in cutlass.range(cute.arch.block_idx()[0] * 32, rows, args.blocks * 32, unroll=1):

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,6 +12,7 @@ from cutlass import Boolean, Float32, Int32, cute
 from dualpath.cute_kernels.attention.common.row_layout import QUADS, WHOLE_ROWS, RowLayout
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.control import either, rarely
+from dualpath.cute_kernels.common.lanes import Combine
 from dualpath.specs.activations import LOG2_E
 
 # `row_max` is updated only when a logit exceeds it by this much, so most tiles skip rescaling the
@@ -27,7 +28,6 @@ _FP8_LARGEST_SUM_LOG2 = 40.0  # It moves no further than to make `row_sum` this 
 # could overflow P, so the logits are rounded first.
 _LARGE_ROW_MAX = 2.0**16
 
-Combine = Callable[[Any, Any], Any]
 Maxima: TypeAlias = Sequence[Float32] | cute.Tensor  # This thread's largest score in each row.
 
 

@@ -10,7 +10,12 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from dualpath.cute_kernels.attention.common.arguments import Arguments, element_address, load_float
+from dualpath.cute_kernels.attention.common.arguments import (
+    Arguments,
+    all_query_rows,
+    element_address,
+    load_float,
+)
 from dualpath.cute_kernels.attention.common.row_layout import WHOLE_ROWS
 from dualpath.cute_kernels.attention.common.softmax import Softmax
 from dualpath.cute_kernels.attention.decode.config import DecodeConfig
@@ -45,7 +50,7 @@ class Merge:
     config: DecodeConfig
 
     def blocks(self, args: Arguments, grids: Grids) -> Int32:
-        rows = Int64(args.queries.rows * ptx.select(args.problem.dense != 0, args.problem.batch, 1))
+        rows = Int64(all_query_rows(args))
         return Int32((rows * Int64(self._warps_per_token(args, grids)) + (WARPS - 1)) // WARPS)
 
     def _slices(self, grids: Grids) -> Int32:
@@ -57,7 +62,7 @@ class Merge:
     @cute.kernel
     def attention_decode_merge(self, args: Arguments, grids: Grids) -> None:
         ptx.griddepcontrol_launch_dependents()
-        problem, slices, lane = args.problem, self._slices(grids), cute.arch.lane_idx()
+        slices, lane = self._slices(grids), cute.arch.lane_idx()
         warp = Int64(cute.arch.block_idx()[0]) * WARPS + Int64(cute.arch.warp_idx())
         row = Int32(warp // Int64(self._warps_per_token(args, grids)))
         rest = Int32(warp - Int64(row) * Int64(self._warps_per_token(args, grids)))
@@ -80,7 +85,7 @@ class Merge:
             self._add_splits(merged, first, column, split, split_lanes, span.splits)
         for bit in cutlass.range(grids.split_lane_bits, unroll=1):
             _add_lane(merged, Int32(1) << bit)
-        rows = args.queries.rows * ptx.select(problem.dense != 0, problem.batch, 1)
+        rows = all_query_rows(args)
         if (row < rows) & ((lane & (split_lanes - 1)) == 0):
             self._store(args, merged, sink, span.q_length > 0, row, head, column)
 

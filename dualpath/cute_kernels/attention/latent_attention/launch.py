@@ -7,7 +7,6 @@ from dualpath.cute_kernels.attention.latent_attention.config import TILE_ROWS
 from dualpath.cute_kernels.jit import launcher
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.specs import latent_attention as spec
-from dualpath.specs.attention import page_divisor
 from dualpath.specs.latent_attention import LATENT_SIZE, ROPE_SIZE, LatentCall, LatentOutputs
 
 
@@ -34,19 +33,8 @@ def launch(chosen: Build, multiprocessors: int, call: LatentCall, outputs: Laten
         page, token, _ = (stride & -8 for stride in (0, *x.stride())[-3:])
         return common.Operand(x.data_ptr() or call.q_latent.data_ptr(), page, token, token)
 
-    vector, table = common._vector, call.page_table
-    paging = common.PageTable(vector(None), 0, 0, 0, 0, 0)
-    if table is not None:
-        pages, page_size, _ = call.latent.shape
-        first_row = vector(table[0])._replace(address=table.data_ptr())
-        row_bytes = table.stride(0) * table.itemsize
-        paging = common.PageTable(
-            first_row, row_bytes, pages, page_size, *page_divisor(int(page_size))
-        )
-    grid, (tokens, heads, _) = (
-        spec.grid_of(call, TILE_ROWS, multiprocessors),
-        outputs.out.shape,
-    )
+    vector, grid = common.vector_of, spec.grid_of(call, TILE_ROWS, multiprocessors)
+    tokens, heads, _ = outputs.out.shape
     arguments = Arguments(
         q_latent=common.operand_of(call.q_latent),
         q_rope=common.operand_of(call.q_rope),
@@ -58,7 +46,7 @@ def launch(chosen: Build, multiprocessors: int, call: LatentCall, outputs: Laten
             vector(call.cu_seqlens_q), vector(call.seqlens_q), tokens, call.equal_queries
         ),
         keys=common.Lengths(vector(call.cu_seqlens_k), vector(call.seqlens_k), call.key_rows, 0),
-        table=paging,
+        table=common.page_table_of(call.page_table, call.latent),
         batch=call.batch,
         heads=heads,
         rebase=call.rebase,

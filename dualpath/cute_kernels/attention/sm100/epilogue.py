@@ -19,16 +19,15 @@ from dualpath.cute_kernels.attention.common.split_kv import KVSplits
 from dualpath.cute_kernels.attention.common.tma import Place, Tiles
 from dualpath.cute_kernels.attention.sm100.block import REGION_COLUMNS, Block
 from dualpath.cute_kernels.attention.sm100.config import SPLIT_WARPS, WARP_ROWS
-from dualpath.cute_kernels.common import fp8, ptx, tcgen05
+from dualpath.cute_kernels.common import elements, ptx, tcgen05
 from dualpath.cute_kernels.common.control import when
-from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.common.panels import ROW_BYTES, chunk_offset
 
-_MERGED_AT_ONCE = 32  # Features. More would spill.
+_MERGED_AT_ONCE = 32  # SliceFeatures. More would spill.
 
 
-class Features(NamedTuple):
+class SliceFeatures(NamedTuple):
     """A slice holds the features from `held` on, and stores those from `first` up to `end`."""
 
     held: Int32
@@ -41,10 +40,8 @@ class Features(NamedTuple):
 
 def pack_row(values: Sequence[Float32], dtype: torch.dtype) -> list[Int32]:
     if dtype.itemsize == 1:
-        e5m2 = dtype == torch.float8_e5m2
-        return [fp8.pack(values[i : i + 4], e5m2) for i in range(0, len(values), 4)]
-    kind = element_type(dtype)
-    return [ptx.pack_pair(values[i], values[i + 1], kind) for i in range(0, len(values), 2)]
+        return elements.to_fp8(values, dtype == torch.float8_e5m2)
+    return elements.narrow(values, dtype)
 
 
 @dataclass(frozen=True)
@@ -120,7 +117,7 @@ class Epilogue:
             factors[0] *= ptx.global_array(Float32, scaling.out_scale)[0]
         WHOLE_ROWS.scale(acc_o, 0, factors[0])
         words = pack_row(WHOLE_ROWS.values(acc_o, 0), config.out_dtype)
-        features = Features(
+        features = SliceFeatures(
             held=block.first_panel_v(value_slice) * config.panel_features,
             first=value_slice * config.slice_features,
             end=block.args.problem.head_dim_v,
@@ -133,7 +130,7 @@ class Epilogue:
             by_tma = partial(self._store_by_tma, block.out, work, features, words)
             block.by_pack(work, by_tma, by_rows)
 
-    def _store_by_rows(self, work: WorkTile, features: Features, words: list[Int32]) -> None:
+    def _store_by_rows(self, work: WorkTile, features: SliceFeatures, words: list[Int32]) -> None:
         args, size = self.block.args, self.block.config.out_dtype.itemsize
         token, head = self._query(work)
         target = element_address(args.out, work.entry, work.q_row + token, head, size)
@@ -143,7 +140,7 @@ class Epilogue:
             ptx.store_if(wanted, target + 4 * i, 16, words[i : i + 4])
 
     def _store_by_tma(
-        self, staging: Tiles, work: WorkTile, features: Features, words: list[Int32]
+        self, staging: Tiles, work: WorkTile, features: SliceFeatures, words: list[Int32]
     ) -> None:
         token = self.block.packing.token(self.warp * WARP_ROWS, staging.box.heads)
         place = Place(work.entry, work.q_row + token, work.tokens - token, work.head)

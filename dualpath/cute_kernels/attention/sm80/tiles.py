@@ -123,11 +123,8 @@ class KVTile:
         return self.config.kv_dtype != self.config.dtype
 
     def _widened(self, word: Int32) -> list[Int32]:
-        e5m2, bfloat = (
-            self.config.kv_dtype == torch.float8_e5m2,
-            self.config.dtype == torch.bfloat16,
-        )
-        return fp8.to_pairs(word, e5m2, bfloat)
+        e5m2 = self.config.kv_dtype == torch.float8_e5m2
+        return fp8.to_pairs(word, e5m2, self.config.dtype == torch.bfloat16)
 
     @property
     def _shared(self) -> SharedTile:

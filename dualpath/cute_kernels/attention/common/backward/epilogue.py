@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels.attention.common.arguments import element_address
 from dualpath.cute_kernels.attention.common.backward.arguments import BackwardArguments
 from dualpath.cute_kernels.attention.common.backward.config import CommonConfig
 from dualpath.cute_kernels.attention.common.backward.scheduler import WorkTile
-from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common import mma, ptx
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.panels import PANEL
 
@@ -51,16 +51,13 @@ def _store_row(
     columns: Int32,
     panel_step: int,
 ) -> None:
-    """Lanes swap pairs of columns, so that four of them fill a 32-byte sector."""
-    lane = cute.arch.lane_idx()
-    odd, column = Boolean((lane & 1) != 0), (lane & 1) * 8 + (lane & 2) * 2
+    column = mma.joined_column(cute.arch.lane_idx())
     address, columns = address + column * 2, columns - column
     for chunk in range(0, cute.size(values) // 4, 2):
         left, right = (
             ptx.pack_pair(values[i] * factor, values[i + 1] * factor, dtype)
             for i in (4 * chunk + 2 * row, 4 * chunk + 2 * row + 4)
         )
-        received = cute.arch.shuffle_sync_bfly(ptx.select(odd, left, right), 1)
-        words = ptx.select(odd, received, left), ptx.select(odd, right, received)
+        words = mma.join_pairs(left, right)
         first = 8 * chunk + chunk // 8 * PANEL * (panel_step - 1)
         ptx.store_if(columns > first, address + 2 * first, 8, words)

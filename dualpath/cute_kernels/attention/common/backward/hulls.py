@@ -43,11 +43,8 @@ class Hulls:
 
     def _key_tiles(self, sequence: Int32, span: cute.TensorSSA, token: Int32) -> mask.Bounds:
         """A token outside its sequence sees none."""
-        args, q_length, k_length = (
-            self.args,
-            span[arguments.QUERY_LENGTH],
-            span[arguments.KEY_LENGTH],
-        )
+        args = self.args
+        q_length, k_length = span[arguments.QUERY_LENGTH], span[arguments.KEY_LENGTH]
         entry, inside = args.problem.dense * sequence, Boolean((token >= 0) & (token < q_length))
         row = span[arguments.QUERY_START] - entry * args.queries.rows + ptx.select(inside, token, 0)
         diagonal = mask.diagonal(args.problem, token, q_length, k_length)

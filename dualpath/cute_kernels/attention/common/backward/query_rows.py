@@ -59,10 +59,8 @@ class QueryRows:
     @cute.jit
     def launch_before(self, args: BackwardArguments, stream: Any) -> None:
         """Launches the setup and the preprocess kernel."""
-        features, packing = (
-            self.config.features,
-            Packing(self.config.tile_keys, self.config.tile_keys),
-        )
+        features = self.config.features
+        packing = Packing(self.config.tile_keys, self.config.tile_keys)
         setup = SetupKernel(packing, dropout=features.dropout, clears_hulls=features.key_ranges)
         setup.launch(arguments.transposed(args), stream)
         self.attention_backward_prepare(args).launch(

@@ -41,16 +41,16 @@ _FIRST_PAIR_BARRIER = 1
 
 def _query_config(dtype: torch.dtype) -> ForwardConfig:
     """Q is kept as in the forward kernel, with its rotary features in shared memory."""
-    sizes = _HALF + ROPE_SIZE // 2, _HALF
     return ForwardConfig(
-        dtype,
-        dtype,
-        1,
-        1,
-        False,
-        False,
-        PLAIN,
-        *sizes,
+        dtype=dtype,
+        out_dtype=dtype,
+        narrow_heads=1,
+        wide_heads=1,
+        softcap=False,
+        paged=False,
+        features=PLAIN,
+        head_dim=_HALF + ROPE_SIZE // 2,
+        head_dim_v=_HALF,
         q_register_blocks=_LATENT_BLOCKS,
         warps=_WARPS,
     )

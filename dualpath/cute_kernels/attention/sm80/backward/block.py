@@ -89,9 +89,7 @@ class Block:
 
     def read_statistics(self, stage: Int32 | int, kind: int) -> list[Float32]:
         """Returns the LSE or the delta that goes with each of this thread's scores of an M tile."""
-        first, rows = (
-            self.statistics(stage, kind) + 16 * (cute.arch.lane_idx() & 3),
-            self.config.tile_rows,
-        )
+        first = self.statistics(stage, kind) + 16 * (cute.arch.lane_idx() & 3)
+        rows = self.config.tile_rows
         values = [x for i in range(0, rows, 16) for x in ptx.load_shared_floats(first + 4 * i, 4)]
         return [values[i // 4 * 2 + i % 2] for i in range(rows // 2)]

@@ -19,8 +19,8 @@ GROUP_WARPS = 4  # A block has a group of value warps and a group of key warps.
 GROUP_THREADS = 32 * GROUP_WARPS
 PANEL = PANEL_BYTES // 2
 DQ_FEATURES = 32  # A warp computes dQ in tiles of this many features.
-STATISTICS_BYTES = 4 * GROUP_THREADS  # Of a stage. Each value thread copies one float.
-_OTHER_BYTES = 512  # Work tiles.
+STATISTICS_BYTES = 4 * GROUP_THREADS  # Each value thread copies one float to a stage.
+_OTHER_BYTES = 512  # These hold the work tiles.
 # A thread's registers for its gradient, its scores and the held part of K or V. The rest are for
 # operands, addresses and the softmax.
 _KEY_REGISTERS, _VALUE_REGISTERS, _VALUE_REGISTERS_WITH_FEATURES = 192, 176, 144
@@ -35,7 +35,7 @@ class BackwardConfig(CommonConfig):
     head_dim_v: int
     m_tiles: int  # Tiles of 16 keys per warp. With two, each read of Q or dO serves four MMAs.
     slices: int  # Warps of a group that have the same keys, and take the panels in turn.
-    stages: int  # Of Q and dO.
+    stages: int  # Each holds a tile of Q and one of dO.
     held_k: int  # A value warp keeps this many of its features of K in registers.
     held_v: int  # A key warp does so with whole panels of V, and P and dS then take their place.
 
