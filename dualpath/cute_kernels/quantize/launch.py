@@ -55,8 +55,8 @@ def vector_objections(arch: Architecture, call: FusedCall) -> list[str]:
     return (
         nvidia_objections(arch)
         or _shape_objections(call)
-        + _layout_objections("x", call.x)
-        + _layout_objections("dy", call.dy)
+        + layout_objections("x", call.x)
+        + layout_objections("dy", call.dy)
         or build_objections(lambda: vector_build(arch, call))
     )
 
@@ -80,7 +80,7 @@ def _shape_objections(call: FusedCall) -> list[str]:
     return reasons
 
 
-def _layout_objections(name: str, tensor: Tensor | None) -> list[str]:
+def layout_objections(name: str, tensor: Tensor | None) -> list[str]:
     if tensor is None:
         return []
     reasons, (row_stride, column_stride), width = [], tensor.stride(), 16 // tensor.itemsize
@@ -95,14 +95,16 @@ def _layout_objections(name: str, tensor: Tensor | None) -> list[str]:
 
 @inlined
 def run_vector(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
-    (_run_nvfp4 if call.tensor_scale else _run_fused)(arch, call, outputs, vector_build(arch, call))
+    _run(arch, call, outputs, vector_build(arch, call))
 
 
 @inlined
 def run_general(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
-    (_run_nvfp4 if call.tensor_scale else _run_fused)(
-        arch, call, outputs, general_build(arch, call)
-    )
+    _run(arch, call, outputs, general_build(arch, call))
+
+
+def _run(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chosen: Build) -> None:
+    (_run_nvfp4 if call.tensor_scale else _run_fused)(arch, call, outputs, chosen)
 
 
 def _run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chosen: Build) -> None:

@@ -6,7 +6,7 @@ from dualpath.cute_kernels.jit.launcher import address
 from dualpath.cute_kernels.jit.support import build_objections, nvidia_objections
 from dualpath.cute_kernels.jit.target import target_of
 from dualpath.cute_kernels.quantize.config import NVFP4_TILE, choose_routed, choose_routed_nvfp4
-from dualpath.cute_kernels.quantize.launch import _layout_objections
+from dualpath.cute_kernels.quantize.launch import layout_objections
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.tracing import inlined
 from dualpath.specs.groups import allocate_table
@@ -30,8 +30,8 @@ def objections(arch: Architecture, call: RoutedCall) -> list[str]:
     return (
         nvidia_objections(arch)
         or _shape_objections(call)
-        + _layout_objections("x", call.x)
-        + _layout_objections("dhidden", call.dhidden)
+        + layout_objections("x", call.x)
+        + layout_objections("dhidden", call.dhidden)
         or build_objections(lambda: build(arch, call))
     )
 

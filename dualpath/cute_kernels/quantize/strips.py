@@ -101,10 +101,8 @@ class StripWriter(TileWriter):
     def _write_staged(self, to_column: ColumnMap) -> None:
         """Eight lanes write a column's 128 bytes."""
         args, pitch, chunk = self.args, self.group.packed_rows, self.thread & 7
-        first, row = (
-            self.thread >> 6 << 5 | self.thread >> 3 & 7,
-            self.row_tile * _SIDE + 16 * chunk,
-        )
+        first = self.thread >> 6 << 5 | self.thread >> 3 & 7
+        row = self.row_tile * _SIDE + 16 * chunk
         column = to_column(Int32(0)) + first
         data = args.outputs.columnwise_data + Int64(self.group.packed_first) * args.columns
         data += elements.matrix_offset(column, row, pitch)

@@ -228,7 +228,7 @@ def run_weight_gradient(
     (launch_with_boxes if loaded else runtime.launch)(
         arch,
         weight_gradient,
-        groups * -(-height // tiles.rows) * -(-width // tiles.features),
+        groups * ceil_div(height, tiles.rows) * ceil_div(width, tiles.features),
         outputs.out,
         *(left, *_strides(left, unit), right, *_strides(right, unit)),
         *(offsets, offsets.stride(0), rows, height // unit, width // unit, tokens, loaded),

@@ -7,6 +7,7 @@ from dualpath.runtime.architectures import CPU, Architecture
 from dualpath.runtime.tracing import inlined
 from dualpath.specs import merge as spec
 from dualpath.specs.attention import lse_strides
+from dualpath.specs.buffers import ceil_div
 from dualpath.specs.merge import Gradients, Launch, MergeBackwardCall, MergeCall, Part
 from dualpath.triton_kernels.common import runtime
 
@@ -36,7 +37,7 @@ def _launch(arch: Architecture, launch: Launch) -> None:
     runtime.launch(
         arch,
         merge if launch.gradients is None else merge_backward,
-        -(-rows // tile_rows),
+        ceil_div(rows, tile_rows),
         *operands,
         *(len(launch.parts), rows, tokens, heads, size // width),
         WIDTH=width,

@@ -27,7 +27,7 @@ class Matrix(NamedTuple):
 
 
 @triton.jit
-def _load(matrix: Matrix, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_tile(matrix: Matrix, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Masked inputs read as 0, which every activation maps to 0."""
     pointer, row_stride, column_stride = matrix
     offsets = row.to(tl.int64)[:, None] * row_stride + column.to(tl.int64)[None, :] * column_stride
@@ -41,12 +41,12 @@ def _load_alternating(
     matrix: Matrix, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tuple:
     """Returns the even and the odd columns. Separate loads would go one element at a time."""
-    both = _load(matrix, row, column, (row[:, None] < rows) & (column[None, :] < columns))
+    both = load_tile(matrix, row, column, (row[:, None] < rows) & (column[None, :] < columns))
     return tl.split(both.reshape(row.shape[0], column.shape[0] // 2, 2))
 
 
 @triton.jit
-def _first_operand(column: tl.tensor, INTERLEAVE: tl.constexpr) -> tl.tensor:
+def first_operand(column: tl.tensor, INTERLEAVE: tl.constexpr) -> tl.tensor:
     return _first_operand_column(column, INTERLEAVE) if INTERLEAVE else column
 
 
@@ -62,7 +62,7 @@ def _gradient_columns(
 
     Past the last pair, the first continues into the scales' padding.
     """
-    first, inside = _first_operand(column, INTERLEAVE), column < pairs
+    first, inside = first_operand(column, INTERLEAVE), column < pairs
     second = tl.where(inside, first + run, _NOWHERE + column % NEIGHBOURS)
     first = tl.where(inside, first, pairs + column)
     # Without these hints, the stores go byte by byte.
@@ -82,9 +82,9 @@ def _gated(
     ACTIVATION: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tuple:
-    first = _first_operand(pair, ACTIVATION.interleave)
-    f, df = function(_load(x, row, first, mask), ACTIVATION, PTX)
-    g, dg = factor(_load(x, row, first + run, mask), ACTIVATION, PTX)
+    first = first_operand(pair, ACTIVATION.interleave)
+    f, df = function(load_tile(x, row, first, mask), ACTIVATION, PTX)
+    g, dg = factor(load_tile(x, row, first + run, mask), ACTIVATION, PTX)
     return f, df, g, dg
 
 
@@ -143,7 +143,7 @@ def fused_quantize(
     if SHAPE.paired:
         pairs = pair_units * SHAPE.unit
         mask = (row[:, None] < rows) & (column[None, :] < pairs)
-        upstream = _load(dy, row, column, mask)
+        upstream = load_tile(dy, row, column, mask)
         f, df, g, dg = _gated(x, row, column, run, mask, ACTIVATION, SHAPE.ptx)
         targets = _gradient_columns(column, pairs, run, ACTIVATION.interleave, SHAPE.run_unit)
         block_targets = _gradient_columns(block_column, pairs, run, ACTIVATION.interleave, 1)
@@ -154,11 +154,11 @@ def fused_quantize(
     else:
         mask = (row[:, None] < rows) & (column[None, :] < columns)
         if ACTIVATION.function == "identity":
-            tile = _load(x, row, column, mask)
+            tile = load_tile(x, row, column, mask)
         elif not ACTIVATION.gated:
-            tile, df = function(_load(x, row, column, mask), ACTIVATION, SHAPE.ptx)
+            tile, df = function(load_tile(x, row, column, mask), ACTIVATION, SHAPE.ptx)
             if SHAPE.backward:
-                tile = _load(dy, row, column, mask) * df
+                tile = load_tile(dy, row, column, mask) * df
         elif ACTIVATION.interleave == 1 and not SHAPE.backward:
             both = 2 * first_column + tl.arange(0, 2 * SHAPE.columns)
             a, b = _load_alternating(x, row, both, rows, 2 * columns)
@@ -170,7 +170,7 @@ def fused_quantize(
             pair = tl.program_id(0) % tiles_across * (SHAPE.columns // 2)
             pair += tl.arange(0, SHAPE.columns // 2)
             live = (row[:, None] < rows) & (pair[None, :] < pair_units * SHAPE.unit)
-            upstream = _load(dy, row, pair, live)
+            upstream = load_tile(dy, row, pair, live)
             f, df = function(a, ACTIVATION, SHAPE.ptx)
             g, dg = factor(b, ACTIVATION, SHAPE.ptx)
             tile = tl.interleave(df * upstream * g, dg * f * upstream)
@@ -181,7 +181,7 @@ def fused_quantize(
             # A block mixes both gradients, so each result gathers its own three inputs.
             pair = column // (2 * run) * run + column % run
             f, df, g, dg = _gated(x, row, pair, run, mask, ACTIVATION, SHAPE.ptx)
-            upstream = _load(dy, row, pair, mask)
+            upstream = load_tile(dy, row, pair, mask)
             tile = tl.where((column // run % 2 == 0)[None, :], df * upstream * g, dg * f * upstream)
         tile = tile.to(tl.float32)
         if tile_sums is not None:

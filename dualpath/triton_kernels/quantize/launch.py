@@ -8,6 +8,7 @@ from torch import Tensor
 from dualpath.formats import MXFP8, encoding_of
 from dualpath.runtime.architectures import CPU, HOPPER, Architecture
 from dualpath.runtime.tracing import inlined
+from dualpath.specs.buffers import ceil_div
 from dualpath.specs.encoding import Encoding
 from dualpath.specs.groups import Table, allocate_table
 from dualpath.specs.quantize import (
@@ -83,7 +84,7 @@ def choose_tiles(arch: Architecture, call: FusedCall) -> Tiles:
         # unaligned values would spill badly.
         x = call.x
         light = call.group_sizes is not None and x.itemsize == 2 and x.stride(1) == 1
-        light = light and _unit(x.shape[1], x.stride(0), x.data_ptr()) == 16
+        light = light and unit_of(x.shape[1], x.stride(0), x.data_ptr()) == 16
         return Tiles(128, 128, 16, 64 if light and arch.family is HOPPER else None)
     if arch.family is CPU:
         return Tiles(32, 512, 4)  # The interpreter pays per operation, not per element.
@@ -100,7 +101,7 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
 
     has_work, table = start_reductions(call, outputs), None
     if call.encoding is not None and call.group_sizes is not None:
-        table = _place_groups(
+        table = make_table(
             arch, call.encoding, call.x.shape[0], call.group_sizes, outputs.group_sizes
         )
     if not has_work:
@@ -115,8 +116,8 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
     tiles, early = choose_tiles(arch, call), table is not None and arch.family is HOPPER
     row_tiles, across = call.tiles(tiles.rows, tiles.columns, paired)
     pairs = x.shape[1] // 2 if gated else 0
-    unit = _unit(call.columns, pairs, x.stride(0), dy.stride(0))
-    row_unit = _unit(x.shape[0]) if encoding.columnwise and encoding.transposes else 1
+    unit = unit_of(call.columns, pairs, x.stride(0), dy.stride(0))
+    row_unit = unit_of(x.shape[0]) if encoding.columnwise and encoding.transposes else 1
     tile_sums = x.new_empty((row_tiles, call.columns), dtype=torch.float32) if call.dbias else None
     runtime.launch(
         arch,
@@ -126,8 +127,8 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
         *(dy, dy.stride(0) // unit, dy.stride(1)),
         # Triton can't put None in a tuple, so x stands in for what isn't written.
         *(
-            x if output is None else _as_bytes(output)
-            for output in (*_results(outputs), outputs.amax)
+            x if output is None else as_bytes(output)
+            for output in (*results_of(outputs), outputs.amax)
         ),
         has_amax=int(call.amax),
         tile_sums=tile_sums,
@@ -143,7 +144,7 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
             tiles.rows,
             tiles.columns,
             unit,
-            _unit(unit, call.activation.interleave),
+            unit_of(unit, call.activation.interleave),
             row_unit,
             backward,
             paired,
@@ -158,12 +159,12 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
         **tiles.options(early),
     )
     if tile_sums is not None:
-        programs = -(-call.columns // _DBIAS_COLUMNS)
+        programs = ceil_div(call.columns, _DBIAS_COLUMNS)
         arguments = (tile_sums, outputs.dbias, row_tiles, call.columns, _DBIAS_COLUMNS)
         runtime.launch(arch, sum_row_tiles, programs, *arguments, enable_fp_fusion=False)
 
 
-def _place_groups(
+def make_table(
     arch: Architecture, encoding: Encoding, rows: int, sizes: Tensor, clamped: Tensor | None
 ) -> Table:
     from dualpath.triton_kernels.quantize.groups import place_groups
@@ -192,7 +193,7 @@ def _run_nvfp4(
 
     x, encoding = call.x, call.encoding
     assert encoding is not None
-    unit = _unit(x.shape[1], x.stride(0))
+    unit = unit_of(x.shape[1], x.stride(0))
 
     def launch(kernel: Any, tiles: Tiles, options: Encoding, *others: Tensor | None) -> None:
         row_tiles, across = call.tiles(tiles.rows, tiles.columns, False)
@@ -226,7 +227,7 @@ def _run_nvfp4(
     if call.given_amax is None:
         launch(nvfp4.find_amax, amax_tiles, encoding.amax_only)
     if encoding.rowwise or encoding.columnwise:
-        launch(nvfp4.quantize, tiles, encoding, call.rng_state, *_results(outputs))
+        launch(nvfp4.quantize, tiles, encoding, call.rng_state, *results_of(outputs))
 
 
 @inlined
@@ -237,25 +238,25 @@ def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: Dequantize
         return
     lines, depth = call.shape[::-1] if call.columnwise else call.shape
     # Rows of the result need no alignment of their count.
-    line_unit = _unit(lines) if call.columnwise else 1
+    line_unit = unit_of(lines) if call.columnwise else 1
     table, covered = None, (lines, depth)
     if call.group_sizes is not None:
-        table = _place_groups(arch, call.encoding, call.rows, call.group_sizes, None)
+        table = make_table(arch, call.encoding, call.rows, call.group_sizes, None)
         covered = (lines, table.padded_rows) if call.columnwise else (table.padded_rows, depth)
     runtime.launch(
         arch,
         dequantize,
-        -(-covered[0] // LINES.value) * -(-covered[1] // DEPTH.value),
-        _as_bytes(call.data),
+        ceil_div(covered[0], LINES.value) * ceil_div(covered[1], DEPTH.value),
+        as_bytes(call.data),
         call.scales,
         outputs.values,
         call.amax,
         table and table.entries,
         table.padded_rows if table else 0,
         lines // line_unit,
-        depth // _unit(depth),
+        depth // unit_of(depth),
         LINE_UNIT=line_unit,
-        DEPTH_UNIT=_unit(depth),
+        DEPTH_UNIT=unit_of(depth),
         COLUMNWISE=call.columnwise,
         LAYOUT=call.encoding.scale_layout(call.columnwise),
         ENCODING=call.encoding,
@@ -264,15 +265,15 @@ def run_dequantize(arch: Architecture, call: DequantizeCall, outputs: Dequantize
     )
 
 
-def _unit(*extents: int) -> int:
+def unit_of(*extents: int) -> int:
     """An alignment class. There are few, so that changing sizes don't mean compiling again."""
     return next(unit for unit in (16, 8, 1) if unit == 1 or not any(x % unit for x in extents))
 
 
-def _results(outputs: FusedOutputs) -> tuple[Tensor | None, ...]:
+def results_of(outputs: FusedOutputs) -> tuple[Tensor | None, ...]:
     rowwise = outputs.rowwise_data, outputs.rowwise_scales
     return outputs.values, *rowwise, outputs.columnwise_data, outputs.columnwise_scales
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor

@@ -12,11 +12,11 @@ from dualpath.triton_kernels.quantize.launch import (
     NVFP4Shape,
     Shape,
     Tiles,
-    _as_bytes,
-    _place_groups,
-    _results,
-    _unit,
+    as_bytes,
+    make_table,
+    results_of,
     run_fused,
+    unit_of,
 )
 
 _TALL, _SHORT = Tiles(128, TILE_COLUMNS, 16), Tiles(32, TILE_COLUMNS, 4)
@@ -31,7 +31,7 @@ def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
     if outputs.amax is not None:
         outputs.amax.zero_()
     if call.encoding is not None and call.group_sizes is not None:
-        table = _place_groups(arch, call.encoding, call.rows, call.group_sizes, outputs.group_sizes)
+        table = make_table(arch, call.encoding, call.rows, call.group_sizes, outputs.group_sizes)
     if call.tensor_scale:
         _launch(arch, call, outputs._replace(dots=None), table, finds_amax=True)
     _launch(arch, call, outputs, table, finds_amax=False)
@@ -54,7 +54,7 @@ def _launch(
         return
     dhidden = x if call.dhidden is None else call.dhidden
     pairs = x.shape[1] // 2 if call.tokens is None else 0
-    unit = _unit(call.columns, pairs, x.stride(0), dhidden.stride(0))
+    unit = unit_of(call.columns, pairs, x.stride(0), dhidden.stride(0))
     shared: dict[str, Any] = dict(
         rows=tiles.rows,
         columns=tiles.columns,
@@ -70,12 +70,12 @@ def _launch(
         arch,
         quantize_routed,
         down * across,
-        *(_as_bytes(x), x.stride(0) // unit, x.stride(1), x.shape[0]),
+        *(as_bytes(x), x.stride(0) // unit, x.stride(1), x.shape[0]),
         *((None, 0, 0) if scales is None else (scales, *scales.stride())),
         *(dhidden, dhidden.stride(0) // unit, dhidden.stride(1)),
         *(call.tokens, call.row_weights),
         # Triton can't put None in a tuple, so an input stands in for what isn't written.
-        *(dhidden if output is None else _as_bytes(output) for output in _results(outputs.fused)),
+        *(dhidden if output is None else as_bytes(output) for output in results_of(outputs.fused)),
         dots=outputs.dots,
         table=table and table.entries,
         capacity=table.padded_rows if table else 0,
@@ -89,7 +89,7 @@ def _launch(
         ACTIVATION=call.activation,
         ENCODING=encoding,
         SHAPE=Shape(
-            run_unit=_unit(unit, call.activation.interleave),
+            run_unit=unit_of(unit, call.activation.interleave),
             row_unit=1,
             backward=call.gradient,
             paired=False,

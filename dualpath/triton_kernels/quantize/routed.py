@@ -7,7 +7,7 @@ from dualpath.specs import routed as spec
 from dualpath.triton_kernels.common import encoding
 from dualpath.triton_kernels.common.activations import factor, function
 from dualpath.triton_kernels.quantize import groups, nvfp4
-from dualpath.triton_kernels.quantize.fused import Matrix, _first_operand, _load
+from dualpath.triton_kernels.quantize.fused import Matrix, first_operand, load_tile
 from dualpath.triton_kernels.quantize.tile import (
     Grouping,
     Outputs,
@@ -88,10 +88,8 @@ def quantize_routed(
         start, rows, live_rows = entry.first, entry.rows, entry.live_rows
         first_row -= entry.padded_first
     outputs = Outputs(values, row_data, row_scales, column_data, column_scales, values, 0, grouping)
-    in_group, column = (
-        first_row + tl.arange(0, SHAPE.rows),
-        first_column + tl.arange(0, SHAPE.columns),
-    )
+    in_group = first_row + tl.arange(0, SHAPE.rows)
+    column = first_column + tl.arange(0, SHAPE.columns)
     block_column = first_column + BLOCK * tl.arange(0, SHAPE.columns // BLOCK)
     position = Position(first_row, column, block_column, rows, columns)
     row, live_row, live_column = start + in_group, in_group < live_rows, column < columns
@@ -113,7 +111,7 @@ def quantize_routed(
         weight = tl.load(row_weights + row, live_row, other=0.0)[:, None]
     if tokens is not None:
         token = tl.load(tokens + row, live_row, other=-1)
-        tile = _load(x, token, column, ((token >= 0) & (token < x_rows))[:, None] & live)
+        tile = load_tile(x, token, column, ((token >= 0) & (token < x_rows))[:, None] & live)
         if row_weights is not None:
             tile *= weight
     else:
@@ -124,16 +122,16 @@ def quantize_routed(
         # Each of a pair's two gradients loads all three inputs.
         pair = column // (2 * run) * run + column % run if SHAPE.backward else column
         pair = tl.max_contiguous(tl.multiple_of(pair, RUN), RUN)
-        first = _first_operand(pair, ACTIVATION.interleave)
+        first = first_operand(pair, ACTIVATION.interleave)
         if scales_data is None:
             first = tl.max_contiguous(tl.multiple_of(first, RUN), RUN)
             second = tl.max_contiguous(tl.multiple_of(first + run, RUN), RUN)
-            a, b = _load(x, row, first, live), _load(x, row, second, live)
+            a, b = load_tile(x, row, first, live), load_tile(x, row, second, live)
         else:
             scales = Matrix(scales_data, scales_row, scales_column)
             a = _decoded(x, scales, row, first, live_row, live_column, RUN)
             b = _decoded(x, scales, row, first + run, live_row, live_column, RUN)
-            upstream = _load(dhidden, row, pair, live)
+            upstream = load_tile(dhidden, row, pair, live)
         f, df = function(a, ACTIVATION, SHAPE.ptx)
         g, dg = factor(b, ACTIVATION, SHAPE.ptx)
         if SHAPE.backward:
