@@ -13,6 +13,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint64, cute
 from dualpath.cute_kernels.common import elements, lanes, ptx
 from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.cute_kernels.merge.config import BLOCK_ROWS, LANES, MergeConfig
+from dualpath.specs.activations import LOG2_E
 
 
 class Rows(NamedTuple):
@@ -31,8 +32,6 @@ class Part(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    """The host passes plain tuples in this order, after a tuple of parts."""
-
     merged: Part  # In the backward pass, this is its gradient.
     douts: Int64  # This buffer is contiguous.
     dlses: Rows  # These are the first part's, and the other parts' follow.
@@ -107,7 +106,7 @@ class MergeKernel:
         lses = [ptx.select(valid, x, -math.inf) for valid, x in zip(present, loaded, strict=True)]
         largest = functools.reduce(cute.arch.fmax, lses)
         shift = ptx.select(largest == -math.inf, Float32(0), largest)
-        terms = [ptx.exp2((lse - shift) * math.log2(math.e), volatile=False) for lse in lses]
+        terms = [ptx.exp2((lse - shift) * LOG2_E, volatile=False) for lse in lses]
         total = sum(terms[1:], terms[0])
         inverse = ptx.refined_reciprocal(ptx.select(total == 0.0, Float32(1), total))
         sources = [

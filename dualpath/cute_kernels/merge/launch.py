@@ -57,10 +57,8 @@ def _launch(arch: Architecture, launch: Launch) -> None:
 
     def part_of(part: Part) -> kernel.Part:
         (*outer, inner), of_lse = launch.strides(part)
-        out, lse = (
-            kernel.Rows(part.out.data_ptr(), *outer),
-            kernel.Rows(part.lse.data_ptr(), *of_lse),
-        )
+        out = kernel.Rows(part.out.data_ptr(), *outer)
+        lse = kernel.Rows(part.lse.data_ptr(), *of_lse)
         return kernel.Part(out=out, feature_stride=inner, lse=lse)
 
     douts, dlses = launch.gradients or (None, None)

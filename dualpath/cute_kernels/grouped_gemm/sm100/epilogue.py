@@ -7,9 +7,8 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from dualpath.cute_kernels.common import ptx, tcgen05
+from dualpath.cute_kernels.common import elements, ptx, tcgen05
 from dualpath.cute_kernels.common.control import when
-from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide_up
 from dualpath.cute_kernels.common.panels import PANEL
 from dualpath.cute_kernels.common.tcgen05 import FRAGMENT_LANES
@@ -83,12 +82,11 @@ class Epilogue:
         fragments: Sequence[list[Float32]],
         stored: Int32,
     ) -> None:
-        dtype, pairs = element_type(self.block.config.dtype), []
+        pairs = []
         for half, acc in enumerate(fragments):
             feature = self.first_feature + FRAGMENT_LANES * half
             values = hook.apply(Fragment(acc, token, feature, transposed=True))
-            starts = range(0, len(acc), 2)
-            pairs.append([ptx.pack_pair(values[i], values[i + 1], dtype) for i in starts])
+            pairs.append(elements.narrow(values, self.block.config.dtype))
         for i in range(CHUNK_BOXES):
             words = [half[i * _BOX_WORDS : (i + 1) * _BOX_WORDS] for half in pairs]
             self._store_box(hook.tile, token + i * BOX_ROWS, words, stored + i)

@@ -100,10 +100,8 @@ class GemmKernel:
         ptx.griddepcontrol_launch_dependents()
         row, column = finishing.block_corner(args.features, _BLOCK_COLUMNS)
         column += FINISH_FEATURES * cute.arch.thread_idx()[0]
-        group, exists = (
-            ByOffsets(offsets, args.groups, out.rows).group_of(row),
-            column < args.features,
-        )
+        group = ByOffsets(offsets, args.groups, out.rows).group_of(row)
+        exists = column < args.features
         wanted = exists & (group < args.groups)
         values = Sums(self.config, args).finish(wanted, group, row, [column], FINISH_FEATURES)
         finishing.store(exists, out, row, column, values, self.config.dtype)

@@ -69,11 +69,8 @@ class Sums:
         self, totals: cute.Tensor, links: Sequence[Int32], firsts: Sequence[Int32], at: Int32,
         count: int,
     ) -> None:  # fmt: skip
-        width, apart, loaded = (
-            cute.size(totals) // len(firsts),
-            4 * TOKENS * self.config.features,
-            [],
-        )
+        width, apart = cute.size(totals) // len(firsts), 4 * TOKENS * self.config.features
+        loaded = []
         for link, first in zip(links, firsts, strict=True):
             address, left = self._tail((link & 0xFFFF) + at * TOKENS, first), (link >> 16) - at
             loaded.append([_load(i < left, address + i * apart, width) for i in range(count)])
