@@ -50,17 +50,10 @@ def process(monkeypatch, tmp_path):
 
 
 def test_key_covers_options_target_toolchain_and_source(process, monkeypatch):
-    assert [
-        process(2),
-        process(2),
-        process(3),
-        process(2, architectures.named("sm_80", present="sm_90")),
-    ] == [
-        True,
-        False,
-        True,
-        True,
-    ]
+    assert process(2)
+    assert not process(2)
+    assert process(3)
+    assert process(2, architectures.named("sm_80", present="sm_90"))
     monkeypatch.setattr(cache, "_toolchain", lambda: "newer")
     assert process(2)
     monkeypatch.setattr(sources, "digest", lambda _: "edited")
@@ -151,11 +144,8 @@ GEMM, QUANTIZE = (
     ],
 )
 def test_an_edit_changes_only_the_keys_of_kernels_that_use_the_file(monkeypatch, edited, rebuilt):
-    modules, read, digest = (
-        {FORWARD, BACKWARD, GEMM, QUANTIZE},
-        Path.read_bytes,
-        sources.digest.__wrapped__,
-    )
+    modules = {FORWARD, BACKWARD, GEMM, QUANTIZE}
+    read, digest = Path.read_bytes, sources.digest.__wrapped__
     before, target = {module: digest(module) for module in modules}, ROOT / "dualpath" / edited
     assert target.exists()
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"\n" * (path == target))

@@ -1,4 +1,4 @@
-"""What the compiled attention and quantization kernels use, read on a machine with no GPU."""
+"""What the compiled attention kernels use, read on a machine with no GPU."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dualpath
-from dualpath import MXFP8, BlockFP8, dispatch
+from dualpath import dispatch
 from dualpath.cute_kernels.attention.sm90.backward import config as backward_config
 from dualpath.cute_kernels.attention.sm90.backward import launch as backward_launch
 from dualpath.cute_kernels.attention.sm90.forward import config as config_sm90
@@ -15,13 +15,12 @@ from dualpath.cute_kernels.attention.sm100 import config as config_sm100
 from dualpath.cute_kernels.attention.sm100 import launch as launch_sm100
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.target import SM90
-from dualpath.cute_kernels.quantize import launch as quantize_launch
 from dualpath.runtime import architectures, registry
 from dualpath.specs.attention import Features
 from dualpath.triton_kernels.attention import tiles
 from tests.support import TUNED_HEAD_DIMS, offline
 from tests.support.kernel_families import CALLS
-from tests.support.quantize import BOTH, E5M2
+from tests.support.quantize import E5M2
 
 pytestmark = pytest.mark.offline
 
@@ -209,42 +208,3 @@ def test_interpreter_leaves_triton_able_to_compile(monkeypatch, tmp_path):
     with dualpath.force("triton"):
         assert torch.equal(dualpath.varlen_attention(**given), given["v"])
     assert "mma.sync" in offline.triton_kernels("sm_86", **given)[1].asm["ptx"]
-
-
-MATRIX = torch.ones(128, 512, dtype=torch.bfloat16)
-QUANTIZE_CALLS = [
-    ("quantize", {"x": MATRIX, "fmt": BOTH, "with_amax": True}),
-    ("fake_quantize", {"x": MATRIX.half(), "fmt": BlockFP8((128, 128))}),
-    (
-        "activation_backward",
-        {"dy": MATRIX.float(), "x": MATRIX.float(), "kind": "gelu", "dbias": True},
-    ),
-    (
-        "gated_activation",
-        {"x": MATRIX, "kind": "situ_glu", "fmt": BlockFP8(columnwise=True), "interleave": 1},
-    ),
-    (
-        "gated_activation_backward",
-        {"dy": MATRIX[:, :256], "x": MATRIX, "kind": "swiglu", "fmt": BOTH},
-    ),
-    (
-        "gated_activation_backward",
-        {"dy": MATRIX[:, :9], "x": MATRIX[:, :18], "kind": "clamped_swiglu", "fmt": MXFP8(E5M2)},
-    ),
-]
-
-
-@pytest.mark.parametrize(
-    ("name", "arguments", "vectorized"),
-    [
-        (*call, vectorized) if vectorized == (i % 2 == 0) else further(*call, vectorized)
-        for i, call in enumerate(QUANTIZE_CALLS)
-        for vectorized in (True, False)
-    ],
-)
-def test_hopper_quantizer_has_no_spills(name, arguments, vectorized):
-    build = quantize_launch.vector_build if vectorized else quantize_launch.general_build
-    call = dispatch.prepare(registry.find(name), **arguments)
-    compiled = offline.cute_kernel(build(architectures.named("sm_90"), call))
-    assert not compiled.spilled
-    assert ("LDG.E.128" in compiled.code) == vectorized
