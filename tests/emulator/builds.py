@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dualpath.cute_kernels.jit import cache
 from dualpath.runtime import settings
-from tests.support.offline import TOOLS
+from tests.support.offline import tool_output
 
 PTX, REGISTERS, HOST = "kernels.ptx", "registers.json", "host.so"
 ENTRY = "entry"
@@ -62,7 +62,6 @@ def keep(compiled, folder):
 
 def keep_registers(cubin, folder):
     """Only the assembler knows how many registers a thread starts with."""
-    command = [TOOLS / "cuobjdump", "-res-usage", cubin]
-    usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    usage = tool_output("cuobjdump", "-res-usage", cubin)
     counts = {name: int(n) for name, n in re.findall(r"Function (\S+):\s+REG:(\d+)", usage)}
     (folder / REGISTERS).write_text(json.dumps(counts))

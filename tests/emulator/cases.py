@@ -272,6 +272,14 @@ def _attention(gpus, flavour, heads=(2, 1)):
     return whole | short | split
 
 
+def _step(gpus, name, *arguments):
+    return _on(gpus, f"gemm {name}", training_step, *arguments)
+
+
+def _routed(gpus, name, sample, **options):
+    return _on(gpus, f"routed {name}", check_sample, "quantize_routed", sample, **options)
+
+
 _SMALL = Flavour(BF16, (64, 64))
 _FP8_CACHE = Flavour(E4M3, (64, 64), page_size=16, queries=BF16)
 _SPARSE = [200, 0, 1, *[0] * 31, 41]  # These are more groups than a warp has lanes.
@@ -342,42 +350,13 @@ CASES = {
     **_on((80, 90), "gemm nvfp4 runs", checkpoint_gemm, NVFP4(), _FEW, 96, BF16, None, 2),
     **_on((80, 90), "gemm decoded squares few", checkpoint_gemm, SQUARES, _FEW, 400),
     **_on((90, 120), "gemm decoded strips", checkpoint_gemm, BlockFP8(), _MANY, 208, FP16),
-    **_on(
+    **_step([90], "fp8 dense gradient", "weight_gradient", SQUARES, [176], 264, 72, "dense"),
+    **_step((90, 120), "fp8 gradient", "weight_gradient", SQUARES, [600, 0, 1, 40, 0], 136, 328),
+    **_step((80, 90), "decoded nvfp4", "forward", NVFP4(), _MANY, 224, 264),
+    **_step((80, 90), "decoded mxfp8 columnwise", "input_gradient", MXFP8(), _MANY, 272, 208),
+    **_step(
         [90],
-        "gemm fp8 dense gradient",
-        training_step,
-        "weight_gradient",
-        SQUARES,
-        [176],
-        264,
-        72,
-        "dense",
-    ),
-    **_on(
-        (90, 120),
-        "gemm fp8 gradient",
-        training_step,
-        "weight_gradient",
-        SQUARES,
-        [600, 0, 1, 40, 0],
-        136,
-        328,
-    ),
-    **_on((80, 90), "gemm decoded nvfp4", training_step, "forward", NVFP4(), _MANY, 224, 264),
-    **_on(
-        (80, 90),
-        "gemm decoded mxfp8 columnwise",
-        training_step,
-        "input_gradient",
-        MXFP8(),
-        _MANY,
-        272,
-        208,
-    ),
-    **_on(
-        [90],
-        "gemm decoded nvfp4 columnwise",
-        training_step,
+        "decoded nvfp4 columnwise",
         "input_gradient",
         NVFP4(swizzle=True),
         _FEW,
@@ -385,33 +364,19 @@ CASES = {
         128,
         "stacked",
     ),
-    **_on(
+    **_step(
         [90],
-        "gemm decoded mxfp8 gradient",
-        training_step,
+        "decoded mxfp8 gradient",
         "weight_gradient",
         MXFP8(swizzle=True),
         [200, 0, 1, 40],
         272,
         144,
     ),
-    **_on(
-        (80, 90),
-        "gemm decoded nvfp4 gradient",
-        training_step,
-        "weight_gradient",
-        NVFP4(),
-        _SPARSE,
-        40,
-        24,
-    ),
-    **_on(
-        [90], "gemm fp8 many gradients", training_step, "weight_gradient", SQUARES, _SPARSE, 16, 24
-    ),
-    **_on((90, 120), "gemm fp8 bias", training_step, "forward", SQUARES, _MANY, 144, 200),
-    **_on(
-        (90, 120), "gemm fp8 columnwise", training_step, "input_gradient", SQUARES, _MANY, 200, 144
-    ),
+    **_step((80, 90), "decoded nvfp4 gradient", "weight_gradient", NVFP4(), _SPARSE, 40, 24),
+    **_step([90], "fp8 many gradients", "weight_gradient", SQUARES, _SPARSE, 16, 24),
+    **_step((90, 120), "fp8 bias", "forward", SQUARES, _MANY, 144, 200),
+    **_step((90, 120), "fp8 columnwise", "input_gradient", SQUARES, _MANY, 200, 144),
     **_on([100], "gemm mxfp8", block_scaled_gemm, [9], 1024),
     **_on([100], "gemm mxfp8 short", block_scaled_gemm, [250, 1, 2, 3, 4, 130], 32),
     **_on((90, 120), "weight gradient", weight_gradient),
@@ -427,27 +392,19 @@ CASES = {
     **_on((100, 120), "nvfp4 groups", quantize_groups, GRADIENT),
     **_on([100], "nvfp4 groups with amax", quantize_groups, GRADIENT, amax=torch.full((2, 3), 9.0)),
     **_on((100, 120), "activations", activations),
-    **_on((90, 120), "routed gathered", check_sample, "quantize_routed", 0),
-    **_on((80, 90), "routed gradient", check_sample, "quantize_routed", 1),
-    **_on([90], "routed paired gradient", check_sample, "quantize_routed", 1, whole_runs=True),
-    **_on(
-        [90],
-        "routed interleaved strips",
-        check_sample,
-        "quantize_routed",
-        1,
-        interleave=1,
-        dtype=FP16,
-    ),
-    **_on([90], "routed gradient and hidden", check_sample, "quantize_routed", 11),
-    **_on([90], "routed activated and saved", check_sample, "quantize_routed", 12),
-    **_on([90], "routed hidden", check_sample, "quantize_routed", 2),
-    **_on((90, 100), "routed interleaved mxfp8", check_sample, "quantize_routed", 3),
-    **_on([90], "routed plain", check_sample, "quantize_routed", 4),
-    **_on((90, 100), "routed nvfp4 gradient", check_sample, "quantize_routed", 7),
-    **_on([90], "routed nvfp4 hidden", check_sample, "quantize_routed", 8),
-    **_on([120], "routed nvfp4 activated", check_sample, "quantize_routed", 9),
-    **_on([80], "routed nvfp4 gathered", check_sample, "quantize_routed", 10),
+    **_routed((90, 120), "gathered", 0),
+    **_routed((80, 90), "gradient", 1),
+    **_routed([90], "paired gradient", 1, whole_runs=True),
+    **_routed([90], "interleaved strips", 1, interleave=1, dtype=FP16),
+    **_routed([90], "gradient and hidden", 11),
+    **_routed([90], "activated and saved", 12),
+    **_routed([90], "hidden", 2),
+    **_routed((90, 100), "interleaved mxfp8", 3),
+    **_routed([90], "plain", 4),
+    **_routed((90, 100), "nvfp4 gradient", 7),
+    **_routed([90], "nvfp4 hidden", 8),
+    **_routed([120], "nvfp4 activated", 9),
+    **_routed([80], "nvfp4 gathered", 10),
     **_on((80, 90), "combine", check_sample, "moe_combine", 0),
     **_on((100, 120), "combine unweighted", check_sample, "moe_combine", 1),
     **_on((90, 100, 120), "sequences", quantize_sequences),

@@ -11,7 +11,8 @@ from tests.emulator.schedules import Schedule
 
 
 class Device:
-    """
+    """An emulated GPU, which runs launches one after another and records what they execute.
+
     Attributes:
         launches: Every `Launch` so far.
         counts: How often a warp has executed each opcode, with all its modifiers.

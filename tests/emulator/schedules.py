@@ -24,10 +24,6 @@ class Schedule:
         else:
             self._queues.setdefault(queue, collections.deque()).append(finish)
 
-    def drain(self, queue):
-        for finish in self._queues.pop(queue, ()):
-            finish()
-
     def finish_one(self):
         """Returns whether there was any work."""
         if not self._queues:

@@ -44,13 +44,17 @@ MUTATED = {
     "sm_90 attention bfloat16-64": [Left(_MBARRIER, 2, _NEVER_BLOCKS), _SKIPPED_KEYS, _LAST_DRAIN],
     "sm_90 attention e4m3fn-128": [
         Left(_MBARRIER, 1, _NEVER_BLOCKS),
-        Left(_MBARRIER, 1, "The same warp has just acquired a stage of K, whose ring is shorter."),
+        Left(
+            _MBARRIER, 1, "The same warp has just acquired a stage of K, whose pipeline is shorter."
+        ),
         Left(_WARP, 1, "By the same token, a stage of raw V is free before it is released."),
         _SKIPPED_KEYS,
         _LAST_DRAIN,
     ],
     "sm_90 attention backward 64": [
-        Left("wgmma.wait_group", 2, "dO's ring is as long as Q's here, and Q is released later."),
+        Left(
+            "wgmma.wait_group", 2, "dO's pipeline is as long as Q's here, and Q is released later."
+        ),
         Left(_WARP, 2, "One elected lane starts a writer's copies, waits for them and signals."),
         Left("fence.proxy.async.global", 3, "Only TMA touches dQ's accumulator."),
         Left(_BLOCK, 1, "It prevents a cycle of waits that these short sequences can't form."),
@@ -76,7 +80,7 @@ MUTATED = {
     ],
     "sm_90 gemm mxfp8 few": [
         _SENT_TILE,
-        Left(_WARP, 1, "The weights' warp synchronises again before it lets the ring wrap."),
+        Left(_WARP, 1, "The weights' warp synchronises again before it lets the pipeline wrap."),
         Left("cp.async.bulk.wait_group", 2, "It is in a block's last store, so no write follows."),
     ],
     "sm_100 gemm mxfp8": [

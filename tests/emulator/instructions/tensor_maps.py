@@ -42,10 +42,6 @@ class TensorMap(NamedTuple):
     strides: tuple  # In bytes, from the second axis on.
     box: tuple
 
-    @property
-    def box_bytes(self):
-        return math.prod(self.box) * self.bits // 8
-
     def locate(self, coordinates):
         """Cuts a box into pieces. Returns their size, their addresses, and which are in bounds."""
         start, extent, width = (

@@ -10,17 +10,7 @@ from tests.emulator.decoding import instruction, integer
 from tests.emulator.faults import Illegal, OutOfBounds
 from tests.emulator.instructions import mbarriers, tensor_maps
 from tests.emulator.instructions.loads import shared_block
-from tests.emulator.lanes import (
-    DTYPES,
-    F32,
-    ONLY,
-    S32,
-    U8,
-    U16,
-    U32,
-    active,
-    is_uniform,
-)
+from tests.emulator.lanes import DTYPES, F32, ONLY, S32, U8, U16, U32, active, is_uniform
 from tests.emulator.memory import OFFSET, RANK_SHIFT, swizzled
 from tests.emulator.ordering import GENERIC, GLOBAL_PROXY, SHARED_PROXY, Operation
 
@@ -180,7 +170,6 @@ class _Stores(dict):
 @instruction(
     rf"cp.async.bulk{_TENSOR}.global.shared::cta(?:.tile)?.bulk_group{_HINT}", control=True
 )
-@instruction(r"cp.async.bulk.global.shared::cta.bulk_group", control=True)
 @instruction(r"cp.reduce.async.bulk.global.shared::cta.bulk_group(?P<adds>.add.f32)", control=True)
 def store(operands, rank=None, adds=None):
     """The bytes move at once. Their stamps make any access before the wait a race.
