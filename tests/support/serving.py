@@ -84,13 +84,15 @@ def in_mxfp8(batch, dtype=E4M3):
     return Batch(*codes, *spans), descales, Batch(*values, *spans)
 
 
-def rounded_weights_bounds(values, **options):
+def rounded_weights_bounds(values, fp8_weights=True, **options):
     """(exact out and LSE, the errors allowed a kernel that multiplies in FP8 on Hopper).
 
     Rounding to E4M3 moves each weight by up to 2^-4 of itself. That moves `sum(p * v)` by at most
     that share of `sum(p * |v|)`, and, the roundings being independent, by less than seven standard
     deviations: three times that share of `sqrt(sum(p^2 * v^2))`. Each of a logit's D products is
     cut to 13 bits of a partial sum, and those errors add up as a random walk.
+
+    Without `fp8_weights` only the logits are computed so, and the weights are rounded to FP16.
     """
 
     def attend(q=values.q, k=values.k, v=values.v, **changes):
@@ -106,21 +108,22 @@ def rounded_weights_bounds(values, **options):
     bare = dict.fromkeys(of_logits)
     products = attend(values.q.abs(), values.k.abs(), **bare)[1] - attend(scale=0.0, **bare)[1]
     logit_error = products.nan_to_num(0.0) * size**0.5 * 2**-13 + 1e-5
-    of_weights = torch.minimum(attend(v=values.v.abs())[0], 3 * spread) * (2**-4 + logit_error)
+    rounding, cut = (2**-4, 2**-7) if fp8_weights else (2**-11, 0)
+    of_weights = torch.minimum(attend(v=values.v.abs())[0], 3 * spread) * (rounding + logit_error)
     # The sum over keys is cut to 13 bits too, the output is rounded, and tiny weights underflow.
-    of_sum = exact.abs() * (logit_error + 2**-7 + 2**-8) + 2**-16
+    of_sum = exact.abs() * (logit_error + cut + 2**-8) + 2**-16
     return (exact, lse[..., 0].T), (of_weights + of_sum, logit_error[..., 0].T)
 
 
 def verify_fp8(path, values, result, **options):
-    """Only the CuTe kernel multiplies in FP8. The others are held to the bound for BF16."""
-    if path != "cute":
+    """CuTe multiplies in FP8, as Hopper's Triton does for logits. The rest get BF16's bound."""
+    is_hopper = architectures.of(DEVICE).family is architectures.HOPPER
+    if path != "cute" and not (path == "triton" and is_hopper):
         values.verify(result, **options)
         return
     assert (result[0].dtype, result[1].dtype) == (values.q.dtype, torch.float32)
-    for ours, truth, allowed in zip(
-        result, *rounded_weights_bounds(values, **options), strict=True
-    ):
+    bounds = rounded_weights_bounds(values, fp8_weights=path == "cute", **options)
+    for ours, truth, allowed in zip(result, *bounds, strict=True):
         assert ours.shape == truth.shape
         assert (torch.where(ours == truth, 0, (ours - truth).abs()) / allowed).max() <= 1
 

@@ -13,8 +13,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dualpath.ops.attention.row_blocks import Block, take
+from dualpath.runtime import architectures
 from dualpath.specs.attention import AttentionCall
 from dualpath.specs.attention_backward import BackwardCall
+from dualpath.triton_kernels.attention.launch import has_fp8_scores
 from dualpath.verify.comparison import Result
 
 _TANH_ERROR = 2**-16  # The hardware's tanh has this relative error.
@@ -32,13 +34,21 @@ def _multiplies_in_fp8(call: AttentionCall, result: Result) -> bool:
     return call.fp8 and result.path == "cute"
 
 
+def _has_fp8_logits(call: AttentionCall, result: Result) -> bool:
+    """On Hopper, Triton multiplies Q and K in FP8, and P and V in FP16."""
+    if result.path == "triton":
+        return has_fp8_scores(architectures.of(call.device), call)
+    return _multiplies_in_fp8(call, result)
+
+
 class Precision(NamedTuple):
     """What two results' roundings of a weight add up to. They are independent."""
 
     relative: float
     absolute: float  # It comes from underflow, and is relative to a weight of 1.
     roundings: int
-    fp8: bool  # One of the two multiplies in FP8.
+    fp8: bool  # One of the two multiplies P and V in FP8.
+    fp8_logits: bool  # One of them multiplies Q and K in FP8.
 
     @staticmethod
     def of(call: AttentionCall, results: Sequence[Result]) -> "Precision":
@@ -46,7 +56,9 @@ class Precision(NamedTuple):
         info, fp8 = torch.finfo(dtype), any(_multiplies_in_fp8(call, x) for x in results)
         roundings = 1 if fp8 else sum(result.path != "reference" for result in results)
         half_steps = roundings**0.5 * info.eps / 2
-        return Precision(2**-4 if fp8 else half_steps, half_steps * info.tiny, roundings, fp8)
+        relative, absolute = 2**-4 if fp8 else half_steps, half_steps * info.tiny
+        fp8_logits = any(_has_fp8_logits(call, x) for x in results)
+        return Precision(relative, absolute, roundings, fp8, fp8_logits)
 
 
 class WeightedSum(NamedTuple):
@@ -148,7 +160,7 @@ def _logits(
     q, k = by_kv_head(block.q, kv_heads) * call.softmax_scale, by_kv_head(block.k, kv_heads)
     # If the products share a sign, the sum so far is on average half the final one. A step is on
     # average less than 2^-13 of that, and many products lose nothing.
-    share = size / 8 * _FP8_SUM_STEP if precision.fp8 else _dot_error(size)
+    share = size / 8 * _FP8_SUM_STEP if precision.fp8_logits else _dot_error(size)
     logits, errors = q @ k.mT, (q.abs() * share) @ k.abs().mT
     slope: Tensor | float = 1.0
     if call.cap:

@@ -74,7 +74,8 @@ def differences(call: AttentionCall, first: Result, second: Result) -> list[Diff
     doubtful, lses = out.doubtful_tokens(), [first.outputs.lse, second.outputs.lse]
     if call.return_lse:
         lses = [lse if call.lse_token_major else lse.mT for lse in lses]
-        quick = 4 * rounding.lse_error(lses[1]) * (8 if call.cap else 1) + precision.fp8 * 2**-7
+        quick = 4 * rounding.lse_error(lses[1]) * (8 if call.cap else 1)
+        quick += precision.fp8_logits * 2**-7
         lse_allowed = quick.flatten(0, -2)
         lse_apart = comparison.distance(*lses).flatten(0, -2)
         doubtful |= (lse_apart > (0 if out.thorough else lse_allowed)).any(-1)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from dualpath.triton_kernels.attention import (
+    mainloop,
     mask,
     metadata,
     microscaling,
@@ -16,113 +17,19 @@ from dualpath.triton_kernels.attention import (
     split_kv,
 )
 from dualpath.triton_kernels.attention.operands import (
-    HeadChunks,
     Operand,
-    consecutive_rows,
-    load_rows,
     make_operand,
     row_pointers,
     store_rows,
 )
 from dualpath.triton_kernels.attention.padding import clear_padding
-from dualpath.triton_kernels.attention.work_tile import Rows, WorkTile
-
-
-class Inputs(NamedTuple):
-    """What the loop over a work tile's keys reads. A field that the call doesn't use is `()`."""
-
-    q_tile: HeadChunks
-    k: Operand
-    v: Operand
-    pages: serving.Pages
-    k_scales: microscaling.BlockScales
-    v_scales: microscaling.BlockScales
-    scale: tl.tensor  # The softmax scale, times the FP32 descales of Q and K.
+from dualpath.triton_kernels.attention.work_tile import Rows
 
 
 class Outputs(NamedTuple):
     out: Operand
     lse: Operand
     write_lse: tl.tensor
-
-
-@triton.jit
-def _step(
-    state: softmax.State,
-    inputs: Inputs,
-    work: WorkTile,
-    tile_mask: mask.TileMask,
-    first: tl.tensor,
-    end: tl.tensor,
-    MASKED: tl.constexpr,
-    SHAPE: tl.constexpr,
-) -> softmax.State:
-    """Adds the tile of keys that starts at `first` to `state`."""
-    k, v, entry, kv_head = inputs.k, inputs.v, work.entry, work.kv_head
-    columns = tl.arange(0, SHAPE.columns)
-    # Keys past the end read as 0. A NaN there would survive its probability of 0.
-    present = columns < (end - first if MASKED else SHAPE.columns)
-    if SHAPE.page_rows == 1:
-        page, row = serving.find_key(inputs.pages, first + columns, present)
-        k_rows, v_rows = row_pointers(k, page, row, kv_head), row_pointers(v, page, row, kv_head)
-    elif SHAPE.page_rows != 0 and SHAPE.page_rows < SHAPE.columns:
-        k_rows, v_rows = serving.rows_by_page(
-            inputs.pages, k, v, kv_head, first, end, MASKED, SHAPE
-        )
-    else:
-        row = work.k_row + first
-        if SHAPE.page_rows:
-            entry, row = serving.find_key(inputs.pages, first, first < end)
-        k_rows = consecutive_rows(k, entry, row, kv_head, columns, SHAPE.huge_strides)
-        v_rows = consecutive_rows(v, entry, row, kv_head, columns, SHAPE.huge_strides)
-
-    k_tile = operands.load_chunks(k, k_rows, present, SHAPE)
-    if SHAPE.microscaled:
-        k_tile = microscaling.decode_chunks(
-            k_tile, inputs.k_scales, first + columns, present, SHAPE
-        )
-    else:
-        k_tile = serving.decode_chunks(k_tile, inputs.q_tile.front.dtype, SHAPE)
-    scores = operands.scores_of(inputs.q_tile, k_tile, SHAPE)
-    position = mask.Position(work.sequence, work.head, work.token, first)
-    scores, scale, _ = mask.modify_scores(
-        scores, inputs.scale, tile_mask, position, False, SHAPE.scale_first, SHAPE
-    )
-    if MASKED:
-        scores = tl.where(mask.visible(tile_mask, position, False, SHAPE), scores, float("-inf"))
-    p, rescale, row_max, row_sum = softmax.update(
-        scores, scale * softmax.LOG2_E, state.row_max, state.row_sum
-    )
-    if SHAPE.dropout:
-        p = tl.where(mask.kept(tile_mask, position, False, SHAPE), p, 0.0)
-    v_tile = load_rows(v, v_rows, present, 0, SHAPE.width_v, SHAPE.head_dim_v)
-    if SHAPE.microscaled:
-        v_tile = microscaling.decode_values(v_tile, inputs.v_scales, first, end, SHAPE)
-    else:
-        v_tile = serving.decode(v_tile, SHAPE).to(inputs.q_tile.front.dtype)
-    acc = tl.dot(p.to(v_tile.dtype), v_tile, state.acc * rescale[:, None])
-    return softmax.State(acc, row_max, row_sum)
-
-
-@triton.jit
-def _mainloop(
-    inputs: Inputs,
-    work: WorkTile,
-    tile_mask: mask.TileMask,
-    key_range: mask.KeyRange,
-    SHAPE: tl.constexpr,
-) -> softmax.State:
-    """Runs the key tiles that need no mask, and then those on either side of them."""
-    tiles = mask.count_tiles(key_range, SHAPE.columns, 1)
-    scale = mask.logit_scale(inputs.scale, tile_mask, SHAPE.scale_first, SHAPE)
-    state = softmax.begin(scale * softmax.LOG2_E, SHAPE.rows, SHAPE.width_v)
-    for tile in range(tiles.first_unmasked, tiles.first_unmasked + tiles.unmasked):
-        first = key_range.begin + tile * SHAPE.columns
-        state = _step(state, inputs, work, tile_mask, first, key_range.end, False, SHAPE)
-    for index in range(tiles.masked):
-        first = key_range.begin + mask.masked_tile(tiles, index) * SHAPE.columns
-        state = _step(state, inputs, work, tile_mask, first, key_range.end, True, SHAPE)
-    return softmax.end(state, scale * softmax.LOG2_E)
 
 
 @triton.jit
@@ -204,6 +111,7 @@ def attention_forward(
     ranges_end: tl.tensor = None,
     slopes: tl.tensor = None, slopes_sequence: tl.tensor = None, slopes_head: tl.tensor = None,
     rng_state: tl.tensor = None, threshold: tl.tensor = None, keep_scale: tl.tensor = None,
+    k_front_boxes: tl.tensor = None, k_tail_boxes: tl.tensor = None, v_boxes: tl.tensor = None,
 ) -> None:  # fmt: skip
     q = make_operand(q_data, q_entry, q_token, q_head, q_feature, SHAPE.stride_unit)
     k = make_operand(k_data, k_entry, k_token, k_head, k_feature, SHAPE.stride_unit)
@@ -222,6 +130,10 @@ def attention_forward(
             q_descales = serving.Descales(q_descale, q_row, q_column, q_byte)
         k_descales = serving.Descales(k_descale, k_row, k_column, k_byte)
         v_descales = serving.Descales(v_descale, v_row, v_column, v_byte)
+    descriptors: tl.tuple = ()
+    if SHAPE.by_tma:
+        k_tail = k_tail_boxes if SHAPE.tail_width else k_front_boxes
+        descriptors = mainloop.Descriptors(k_front_boxes, k_tail, v_boxes)
     MERGED_ROWS: tl.constexpr = SHAPE.rows // split_kv.MERGE_STEPS
 
     # Addresses hoisted out of these two loops would take registers from the loops over keys.
@@ -247,10 +159,10 @@ def attention_forward(
                     own_table, table_column, last_page, page_size, page_factor, page_shift
                 )
             if SHAPE.descaled:
-                if not SHAPE.fp8_cache:
-                    q_tile = serving.decode_chunks(q_tile, tl.float16, SHAPE)
-                    qk_scale *= serving.load_descale(q_descales, work.sequence, work.kv_head)
                 qk_scale *= serving.load_descale(k_descales, work.sequence, work.kv_head)
+                if not SHAPE.fp8_cache:
+                    qk_scale *= serving.load_descale(q_descales, work.sequence, work.kv_head)
+                    q_tile, qk_scale = serving.fp8_queries(q_tile, qk_scale, SHAPE)
                 v_factor = serving.load_descale(v_descales, work.sequence, work.kv_head)
             if SHAPE.microscaled:
                 token = row + entry * rows_q - tl.load(span + metadata.Q_START)
@@ -263,8 +175,8 @@ def attention_forward(
                 # Key tiles start where V's blocks do.
                 key_range = mask.align_begin(key_range, microscaling.BLOCK)
             key_range = split_kv.own_keys(key_range, split, SHAPE.columns)
-            inputs = Inputs(q_tile, k, v, pages, k_scales, v_scales, qk_scale)
-            state = _mainloop(inputs, work, tile_mask, key_range, SHAPE)
+            inputs = mainloop.Inputs(q_tile, k, v, descriptors, pages, k_scales, v_scales, qk_scale)
+            state = mainloop.run(inputs, work, tile_mask, key_range, SHAPE)
             claimed = scheduler.claim(counter)
 
             if split.splits == 1:

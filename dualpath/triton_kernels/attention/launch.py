@@ -1,5 +1,6 @@
 """The launch of the Triton attention kernel, which takes any call. It imports Triton lazily."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,12 +23,16 @@ from dualpath.specs.attention import (
     total_rows,
 )
 from dualpath.specs.sequence_scales import ATOM_BYTES, TILE
+from dualpath.triton_kernels.attention import descriptors
 from dualpath.triton_kernels.attention import tiles as tile_choice
 from dualpath.triton_kernels.attention.tiles import Tiles
 from dualpath.triton_kernels.common import runtime
 
 _EXPONENT_BITS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
 _FEWEST_PAGE_ROWS = 16
+# A thread holds every eighth score of a row, so eight separate sums need no shuffle.
+_WGMMA_LANE_PERIOD = 8
+_FP8_MMA_DEPTH, _LARGEST_FP8_HEAD_DIM = 32, 256
 
 
 class Shape(NamedTuple):
@@ -47,14 +52,16 @@ class Shape(NamedTuple):
     alibi: bool
     dropout: bool
     scale_first: bool  # The maximum of unscaled scores serves only if the scale is positive.
-    page_rows: (
-        int  # This many adjacent keys share one look-up of their page. It is 0 without pages.
-    )
+    by_tma: bool  # TMA loads the keys and values.
+    one_loop: bool  # The forward kernel branches around the mask. See `mainloop.run`.
+    row_sum_terms: int
+    page_rows: int  # This many adjacent keys share one look-up of their page, or 0 without pages.
     whole_pages: bool  # That is the page size too, so a look-up needs no division.
     exponent_bits: int  # FP8 keys and values have this many. It is 0 for 16-bit ones.
     fp8_cache: bool  # The queries have 16 bits all the same.
     descaled: bool  # FP8 inputs have FP32 descales.
     microscaled: bool  # FP8 inputs have MXFP8 scales.
+    fp8_scores: bool  # Q and K are multiplied as they are, without decoding.
     out_exponent_bits: int
     fp8_conversion: bool
 
@@ -75,6 +82,8 @@ def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> N
         return
     call, (head_dim, size) = call.with_query_lengths(), call.head_dims
     tiles = tile_choice.choose(arch.family, head_dim, size)
+    if has_fp8_scores(arch, call):
+        tiles = tile_choice.choose_for_fp8_scores(head_dim, size, _suits_tma(arch, call))
     if size <= tiles.values:
         _run(arch, call, outputs, tiles)
         return
@@ -84,6 +93,20 @@ def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> N
         if call.microscaled and call.v_descale is not None:
             part = part._replace(v_descale=call.v_descale[..., first // TILE * ATOM_BYTES :])
         _run(arch, part, outputs._replace(out=outputs.out[..., features]), tiles)
+
+
+def has_fp8_scores(arch: Architecture, call: AttentionCall) -> bool:
+    """Decoding K takes it through shared memory once more, which costs more than FP8 saves."""
+    if arch.family is not HOPPER or not call.fp8 or call.microscaled:
+        return False
+    width, tail_width, _ = tile_choice.feature_widths(*call.head_dims)
+    return (tail_width or width) >= _FP8_MMA_DEPTH and max(call.head_dims) <= _LARGEST_FP8_HEAD_DIM
+
+
+def _suits_tma(arch: Architecture, call: AttentionCall) -> bool:
+    if arch.family is not HOPPER or call.page_table is not None or call.microscaled:
+        return False
+    return descriptors.can_describe(call.k) and descriptors.can_describe(call.v)
 
 
 def _run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs, tiles: Tiles) -> None:
@@ -112,6 +135,7 @@ def _run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs, til
         partials=partials,
         slots=slots,
         amax=amax,
+        by_tma=_suits_tma(arch, call),
         **_serving_arguments(call),
     )
 
@@ -227,19 +251,24 @@ def launch(
     tensors: Sequence[Tensor],
     /,
     *args: Any,
+    by_tma: bool = False,
     **kwargs: Any,
 ) -> None:
     """Passes what the attention kernels have in common: `tensors` with strides, and the problem."""
     rows_q, (rows_k, kv_heads, _) = call.q.shape[-3], call.v.shape[-3:]
     head_dim, head_dim_v = call.head_dims
     operands = [(x.view(torch.uint8) if x.itemsize == 1 else x, dense_strides(x)) for x in tensors]
+    if fp8_scores := has_fp8_scores(arch, call):
+        operands[1] = call.k, operands[1][1]
     tiles, unit = work.tiles, 16 // call.k.itemsize
     if any(stride % unit for _, strides in operands for stride in strides[:3]):
         unit = 1
     exponent_bits, microscaled = _EXPONENT_BITS.get(call.k.dtype, 0), call.microscaled
     page_rows = _page_rows(call, tiles)
     descaled = exponent_bits > 0 and not microscaled
-    runtime.launch(
+    like_hopper = arch.family in (HOPPER, CPU)
+    start = functools.partial(descriptors.launch, call.k, call.v) if by_tma else runtime.launch
+    start(
         arch,
         kernel,
         maximum(1, minimum(work.most_work_tiles, _blocks(arch, tiles))),
@@ -273,13 +302,18 @@ def launch(
             huge_strides=any(strides[1] * tiles.columns >= 1 << 31 for _, strides in operands),
             softcap=call.cap > 0,
             **call.features._asdict(),
-            scale_first=call.softmax_scale < 1e-30 or descaled,  # A descale may have any sign.
+            # A descale may have any sign. FP8 queries take it over, and 16-bit ones don't.
+            scale_first=call.fp8_cache if descaled else call.softmax_scale < 1e-30,
+            by_tma=by_tma,
+            one_loop=like_hopper and not page_rows,
+            row_sum_terms=_WGMMA_LANE_PERIOD if like_hopper else 1,
             page_rows=page_rows,
             whole_pages=1 < page_rows == call.page_size < tiles.columns,
             exponent_bits=exponent_bits,
             fp8_cache=call.fp8_cache,
             descaled=descaled,
             microscaled=microscaled,
+            fp8_scores=fp8_scores,
             out_exponent_bits=_EXPONENT_BITS.get(tensors[-1].dtype, 0),
             fp8_conversion=arch.converts_fp8,
         ),

@@ -103,6 +103,15 @@ def load_rows(
 
 
 @triton.jit
+def load_box(
+    descriptor: tl.tensor, entry: tl.tensor, row: tl.tensor, head: tl.tensor, rows: tl.tensor,
+    FIRST: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Loads `rows` rows by TMA, and zeros after them. `descriptors.py` describes the axes."""
+    return descriptor.load([entry, head, row + rows, ROWS - rows, FIRST]).reshape(ROWS, WIDTH)
+
+
+@triton.jit
 def store_rows(
     operand: Operand,
     rows: tl.tensor,

@@ -8,6 +8,8 @@ import triton.language as tl
 from dualpath.triton_kernels.attention.operands import HeadChunks, Operand, consecutive_rows
 from dualpath.triton_kernels.common import encoding
 
+_LEAST_SCALE = tl.constexpr(1e-30)  # From this down, the weights of all FP8 scores round to 1.
+
 
 class Pages(NamedTuple):
     """One sequence's row of the page table."""
@@ -48,7 +50,7 @@ def find_key(pages: Pages, key: tl.tensor, present: tl.tensor) -> tl.tuple:
 @triton.jit
 def rows_by_page(
     pages: Pages, k: Operand, v: Operand, kv_head: tl.tensor, first: tl.tensor, end: tl.tensor,
-    MASKED: tl.constexpr, SHAPE: tl.constexpr,
+    PARTIAL: tl.constexpr, SHAPE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Points to a tile's keys and values, with one scalar look-up for each `SHAPE.page_rows`."""
     COLUMNS: tl.constexpr = SHAPE.columns
@@ -58,7 +60,7 @@ def rows_by_page(
     k_offsets = tl.zeros([COLUMNS], tl.int64)
     v_offsets = tl.zeros([COLUMNS], tl.int64)
     for start in tl.static_range(0, COLUMNS, ROWS):
-        present = first + start < end if MASKED else True
+        present = first + start < end if PARTIAL else True
         if SHAPE.whole_pages:
             page, row = _page(pages, entry, present), 0
             entry += pages.stride
@@ -94,6 +96,23 @@ def decode(tile: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
 def decode_chunks(tile: HeadChunks, dtype: tl.constexpr, SHAPE: tl.constexpr) -> HeadChunks:
     """BF16 too holds every FP8 value."""
     return HeadChunks(decode(tile.front, SHAPE).to(dtype), decode(tile.tail, SHAPE).to(dtype))
+
+
+@triton.jit
+def fp8_queries(q_tile: HeadChunks, scale: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """Returns Q as the MMA takes it, and a positive scale, which the softmax can apply late.
+
+    A descale may have any sign, so Q takes that.
+    """
+    sign = (scale < 0).to(tl.uint8) << 7
+    front, tail = q_tile.front ^ sign, q_tile.tail ^ sign
+    if SHAPE.fp8_scores:
+        dtype: tl.constexpr = tl.float8e4nv if SHAPE.exponent_bits == 4 else tl.float8e5
+        front, tail = front.to(dtype, bitcast=True), tail.to(dtype, bitcast=True)
+    else:
+        front, tail = decode(front, SHAPE), decode(tail, SHAPE)
+    magnitude = tl.maximum(tl.abs(scale), _LEAST_SCALE, propagate_nan=tl.PropagateNan.ALL)
+    return HeadChunks(front, tail), magnitude
 
 
 @triton.jit

@@ -45,36 +45,48 @@ def _power_of_two_above(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def begin(scale_log2: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> State:
-    """Starts a run of `update`s. Until `end`, `row_max` is the largest score, unscaled.
+def begin(
+    scale_log2: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, TERMS: tl.constexpr = 1
+) -> State:
+    """Until `end`, `row_max` is the largest score, unscaled, and `row_sum` has `TERMS` terms.
 
-    It starts finite, so that a row that has seen no key needs no special case.
+    `row_max` starts finite, so that a row that has seen no key needs no special case.
     """
     lowest = _LOWEST_LOGIT / tl.maximum(scale_log2, 1.0)
-    acc, _, row_sum = empty_state(ROWS, WIDTH)
-    return State(acc, row_sum + lowest, row_sum)
+    acc, _, zeros = empty_state(ROWS, WIDTH)
+    return State(acc, zeros + lowest, zeros if TERMS == 1 else tl.zeros([ROWS, TERMS], tl.float32))
 
 
 @triton.jit
-def update(
-    scores: tl.tensor, scale_log2: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
-) -> tl.tuple:
-    """Returns P, the factor that rescales the accumulator, and the new `row_max` and `row_sum`.
+def update(state: State, scores: tl.tensor, scale_log2: tl.tensor) -> tl.tuple:
+    """Returns P, and the state that lacks only P V.
 
     `scale_log2` must be positive, because the maximum is taken before scaling.
     """
-    new_max = tl.maximum(row_max, tl.max(scores, 1))
-    is_large = tl.abs(new_max) >= _LARGE_LOGIT / scale_log2
+    row_max = tl.maximum(state.row_max, tl.max(scores, 1))
+    is_large = tl.abs(row_max) >= _LARGE_LOGIT / scale_log2
     scale = tl.where(is_large, _power_of_two_above(scale_log2), scale_log2)
-    p = tl.exp2(scores * scale[:, None] - (new_max * scale)[:, None])
-    rescale = tl.exp2((row_max - new_max) * scale_log2)
-    return p, rescale, new_max, row_sum * rescale + tl.sum(p, 1)
+    p = tl.exp2(scores * scale[:, None] - (row_max * scale)[:, None])
+    rescale = tl.exp2((state.row_max - row_max) * scale_log2)
+    if len(state.row_sum.shape) == 1:
+        row_sum = state.row_sum * rescale + tl.sum(p, 1)
+    else:
+        TERMS: tl.constexpr = state.row_sum.shape[1]
+        sums = tl.sum(p.reshape(p.shape[0], p.shape[1] // TERMS, TERMS), 1)
+        row_sum = state.row_sum * rescale[:, None] + sums
+    return p, State(state.acc * rescale[:, None], row_max, row_sum)
+
+
+@triton.jit
+def accumulate(state: State, p: tl.tensor, values: tl.tensor) -> State:
+    return State(tl.dot(p.to(values.dtype), values, state.acc), state.row_max, state.row_sum)
 
 
 @triton.jit
 def end(state: State, scale_log2: tl.tensor) -> State:
-    row_max = tl.where(state.row_sum == 0, float("-inf"), state.row_max * scale_log2)
-    return State(state.acc, row_max, state.row_sum)
+    row_sum = state.row_sum if len(state.row_sum.shape) == 1 else tl.sum(state.row_sum, 1)
+    row_max = tl.where(row_sum == 0, float("-inf"), state.row_max * scale_log2)
+    return State(state.acc, row_max, row_sum)
 
 
 @triton.jit

@@ -29,9 +29,15 @@ _HOPPER = {
     64: Tiles(64, 32, 4, 3, 4),
     128: Tiles(64, 64, 4, 3, 2),
     192: Tiles(128, 64, 8, 3, 1),
-    256: Tiles(128, 32, 8, 3, 1),
+    256: Tiles(128, 64, 8, 2, 1),
     # Computing the logits twice costs far less than a tile too short for wgmma.
     512: Tiles(128, 32, 8, 2, 1, values=256),
+}
+# Q and K stay in 8 bits, which makes room for more programs.
+_HOPPER_FP8_SCORES = {
+    64: _HOPPER[64],
+    192: Tiles(64, 64, 4, 2, 3),
+    256: Tiles(64, 64, 4, 2, 2),
 }
 _AMPERE = {
     64: Tiles(128, 64, 4, 3, 2),
@@ -102,6 +108,12 @@ def feature_widths(head_dim: int, head_dim_v: int) -> tuple[int, int, int]:
 
 def choose(family: Family, head_dim: int, head_dim_v: int) -> Tiles:
     return _look_up(_TABLES.get(family, _SMALL_SHARED_MEMORY), head_dim, head_dim_v)
+
+
+def choose_for_fp8_scores(head_dim: int, head_dim_v: int, by_tma: bool) -> Tiles:
+    """Without TMA, addresses take the registers of a third program."""
+    tiles = _look_up(_HOPPER_FP8_SCORES, head_dim, head_dim_v)
+    return tiles if by_tma or tiles.resident != 3 else tiles._replace(stages=3, resident=2)
 
 
 def choose_backward(family: Family, head_dim: int, head_dim_v: int) -> tuple[Tiles, Tiles]:

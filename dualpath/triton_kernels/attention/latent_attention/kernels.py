@@ -82,7 +82,7 @@ def _attend(
     SHAPE: tl.constexpr,
 ) -> tl.tuple:
     """Returns the rows' normalised output, and their LSE."""
-    acc, row_max, row_sum = softmax.begin(scale_log2, SHAPE.rows, SHAPE.width)
+    state = softmax.begin(scale_log2, SHAPE.rows, SHAPE.width)
     ends = tl.minimum(work.diagonal + token + 1, work.end_key)
     for first in range(work.first_key, work.end_key, SHAPE.keys):
         key = first + tl.arange(0, SHAPE.keys)
@@ -97,12 +97,10 @@ def _attend(
         latent, k_rope = _load_both(cache[0], cache[1], page, row, live, SHAPE)
         scores = tl.dot(queries[1], k_rope.T, tl.dot(queries[0], latent.T))
         scores = tl.where(key[None, :] < ends[:, None], scores, _NO_KEYS)
-        p, rescale, row_max, row_sum = softmax.update(scores, scale_log2, row_max, row_sum)
-        acc = tl.dot(p.to(latent.dtype), latent, acc * rescale[:, None])
-    state = softmax.end(softmax.State(acc, row_max, row_sum), scale_log2)
-    factor, lse = softmax.finish(
-        state.row_max, row_sum, tl.full([SHAPE.rows], _NO_KEYS, tl.float32)
-    )
+        p, state = softmax.update(state, scores, scale_log2)
+        state = softmax.accumulate(state, p, latent)
+    acc, row_max, row_sum = softmax.end(state, scale_log2)
+    factor, lse = softmax.finish(row_max, row_sum, tl.full([SHAPE.rows], _NO_KEYS, tl.float32))
     return acc * factor[:, None], lse
 
 
