@@ -7,7 +7,7 @@ one on each, divide every step's tokens.
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.control import repeat, when
@@ -26,6 +26,7 @@ from dualpath.cute_kernels.grouped_gemm.streaming.team import Grouping, TokenTil
 from dualpath.cute_kernels.grouped_gemm.streaming.weights import Place
 
 _RUNS, _STEPS = range(2)
+_EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48  # These are L2's cache policies.
 _APART = 8 * PRODUCER_WARPS  # A warp has eight tokens in each this many.
 
 
@@ -89,7 +90,8 @@ class _Loader:
         def load_weights() -> None:
             pipeline.producer_expect_tx(count, BOX.bytes)
             corner = place.step * BOX.row_bytes, place.feature, self.run.tile.group
-            BOX.load(block.boxes, corner, block.codes.address(stage), pipeline.full_barrier(count))
+            target, barrier = block.codes.address(stage), pipeline.full_barrier(count)
+            BOX.load(block.boxes, corner, target, barrier, cache_policy=_policy_of_weights(block))
 
         def load_token() -> None:
             target = block.tokens.address(stage) + self.token * config.token_row_bytes
@@ -125,7 +127,9 @@ class _Loader:
         left = ptx.select(first + lower < self.run.tile.rows, left, 0)
         own = eight + lower * config.token_row_bytes + 16 * word
         starts = [range(half, half + HALF, HALF // 4) for half in halves]
-        vectors = [[_read_if(at < left, own + 2 * at) for at in each] for each in starts]
+        vectors = [
+            [ptx.load_shared_if(at < left, own + 2 * at, 16) for at in each] for each in starts
+        ]
         cute.arch.sync_warp()
         for half, each in zip(halves, vectors, strict=True):
             pairs = [decoding.reorder(words, config.storage.weights) for words in each]
@@ -135,8 +139,11 @@ class _Loader:
                 ptx.store_shared(target, [of_thread[i] for of_thread in pairs])
 
 
-def _read_if(condition: Boolean, address: Int32) -> list[Int32]:
-    """Reads 16 bytes of shared memory, or returns zeros."""
-    zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(4))
-    load = "setp.ne.b32 p, $4, 0; @p ld.shared.v4.b32 {$0, $1, $2, $3}, [$5];"
-    return ptx.asm_load(4, f"{zeros} {{ .reg .pred p; {load} }}", Int32(condition), address)
+def _policy_of_weights(block: Block) -> Int64:
+    """They are read once, and would push the partial sums out of L2.
+
+    But where rows don't start on a line of L2, the next step needs the rest of each line.
+    """
+    address, row_stride, _ = block.weights.args.weights
+    on_lines = (address | row_stride) & BOX.row_bytes - 1 == 0
+    return ptx.select(on_lines, Int64(_EVICT_FIRST), Int64(_EVICT_NORMAL))
