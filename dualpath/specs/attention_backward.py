@@ -13,6 +13,9 @@ from dualpath.specs.buffers import ceil_div
 # A part of fewer query rows than this costs more in partial sums than it gains.
 _FEWEST_ROWS_IN_PART = 512
 _WORK_TILES_WANTED_PER_BLOCK = 2
+# Under a causal mask, the last head's longest work tile can end long after all others. With grouped
+# heads such a tile is long and the partial sums are small, so many parts pay.
+_FEWEST_ROWS_IN_CAUSAL_PART, _CAUSAL_WORK_TILES_WANTED_PER_BLOCK = 8192, 16
 # An FP32 LSE of 10^7 is only good to 1, which would put P off by a factor of e. So kernels lower
 # the LSE by this share of itself, and cap P at 1. A key that dominates its row then gets exactly 1.
 LSE_MARGIN = 2**-21
@@ -46,8 +49,14 @@ def query_parts(call: AttentionCall, tile_keys: int, blocks: int) -> int:
     batch = maximum(call.batch, 1)
     work_tiles = maximum(ceil_div(total_rows(call.k), tile_keys), batch) * call.k.shape[-2]
     tokens = minimum(total_rows(call.q) // batch, call.left + call.right + tile_keys)
-    most = tokens * call.group // _FEWEST_ROWS_IN_PART
-    return maximum(1, minimum(_WORK_TILES_WANTED_PER_BLOCK * blocks // work_tiles, most))
+
+    def parts(wanted_per_block: int, fewest_rows: int) -> int:
+        return minimum(wanted_per_block * blocks // work_tiles, tokens * call.group // fewest_rows)
+
+    found = maximum(1, parts(_WORK_TILES_WANTED_PER_BLOCK, _FEWEST_ROWS_IN_PART))
+    if call.group == 1 or call.right > 0:
+        return found
+    return maximum(found, parts(_CAUSAL_WORK_TILES_WANTED_PER_BLOCK, _FEWEST_ROWS_IN_CAUSAL_PART))
 
 
 def hull_words(call: AttentionCall, tile_keys: int) -> int:

@@ -131,8 +131,8 @@ def attention_backward_turns():
     Batch.of([530, 70], [400, 130], heads=(2, 1), rows=(610, 540)).check_backward(window=(330, 20))
 
 
-def attention_backward_long():
-    Batch.of([70], [2100], heads=(1, 1)).check_backward(causal=True)
+def attention_backward_long(dims=(64, 64)):
+    Batch.of([70], [2100], heads=(1, 1), dims=dims).check_backward(causal=True)
 
 
 def attention_backward_peaked(dtype):
@@ -322,6 +322,7 @@ CASES = {
     **_on((90, 100), "attention backward 192", attention_backward, (192, 128), heads=(1, 1)),
     **_on([90], "attention backward 256 in order", attention_backward, (256, 256), (1, 1), True),
     **_on([90], "attention backward long", attention_backward_long),
+    **_on([90], "attention backward long 96", attention_backward_long, (96, 96)),
     **_on([90], "attention backward peaked bfloat16", attention_backward_peaked, BF16),
     **_on([90], "attention backward peaked float16", attention_backward_peaked, FP16),
     **_on([90], "attention backward 80", attention_backward, (80, 96), heads=(3, 1)),

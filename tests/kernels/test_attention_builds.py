@@ -16,6 +16,7 @@ from dualpath.cute_kernels.attention.sm100 import launch as launch_sm100
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.runtime import architectures, registry
+from dualpath.specs import attention_backward
 from dualpath.specs.attention import Features
 from dualpath.triton_kernels.attention import tiles
 from tests.support import TUNED_HEAD_DIMS, offline
@@ -82,7 +83,7 @@ def test_hopper_kernel_has_no_spills_or_serialised_products(dims, options):
     [
         ((128, 128), True),
         further((192, 128), False),
-        *(further(dims, True) for dims in ((64, 64), (192, 128), (256, 256), (64, 256))),
+        *(further(dims, True) for dims in ((64, 64), (96, 96), (192, 128), (256, 256), (64, 256))),
         *(further(dims, False) for dims in ((64, 64), (256, 256), (64, 128), (128, 128))),
     ],
     ids=str,
@@ -117,6 +118,54 @@ def test_when_the_hopper_backward_kernel_rounds_dq_itself(size, keys, options, r
     build = backward_launch.build(SM90, call)
     assert build.config.rounds_dq == rounds_dq
     assert build in backward_launch.builds(SM90, call)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "warpgroups"),
+    [(BF16, {}, 3), (BF16, {"window": (128, 0)}, 2), (BF16, {"softcap": 9.0}, 2), (FP16, {}, 2)],
+    ids=str,
+)
+def test_when_the_hopper_backward_kernel_has_a_third_consumer(dtype, options, warpgroups):
+    x, op = torch.ones(9, 1, 64, dtype=dtype), registry.find("varlen_attention_backward")
+    given = {"cu_seqlens_q": torch.tensor([0, 9])} | options
+    call = dispatch.prepare(op, x, x, x, x, x, torch.ones(1, 9), **given)
+    assert backward_launch.configure(call).warpgroups == warpgroups
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "causal", "parts"),
+    [
+        (8192, (32, 8), True, 4),
+        (8192, (32, 8), False, 1),
+        (8192, (16, 16), True, 1),
+        (2048, (32, 8), True, 2),
+        (65536, (32, 8), True, 1),
+    ],
+)
+def test_long_causal_work_tiles_of_grouped_heads_are_cut(tokens, heads, causal, parts):
+    q, k = (torch.ones(1, 1, 8, dtype=BF16).expand(tokens, count, 8) for count in heads)
+    given = {"cu_seqlens_q": torch.tensor([0, tokens]), "causal": causal}
+    call = dispatch.prepare(registry.find("varlen_attention"), q, k, k, **given)
+    assert attention_backward.query_parts(call, 128, 132) == parts
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "first", "by_tma", "in_fp8"),
+    [
+        ("sm_90", E4M3, 0, True, True),
+        further("sm_90", BF16, 0, True, False),
+        further("sm_90", E4M3, 1, False, True),
+        further("sm_89", E4M3, 0, False, False),
+    ],
+    ids=str,
+)
+def test_triton_loads_by_tma_and_multiplies_in_fp8_on_hopper(name, dtype, first, by_tma, in_fp8):
+    x = torch.ones(16, 2, 144).to(dtype)[..., first : first + 128]
+    descales = {f"{each}_descale": torch.ones(1) for each in "qkv" * (dtype == E4M3)}
+    given = dict.fromkeys("qkv", x) | {"cu_seqlens_q": torch.tensor([0, 16])} | descales
+    code = offline.triton_kernels(name, **given)[1].asm["ptx"]
+    assert ("cp.async.bulk.tensor" in code) == by_tma
+    assert (".e4m3.e4m3" in code) == in_fp8
 
 
 @pytest.mark.matrix

@@ -179,6 +179,13 @@ def test_few_keys_share_their_queries_among_blocks(kernel_path, monkeypatch, det
     assert asked[0] > 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 96, 128])
+def test_a_long_causal_sequence_with_grouped_heads(kernel_path, size):
+    """Its work tiles are cut into parts, and dQ is summed between passes."""
+    Batch.of([4200], heads=(8, 2), dims=(size, size)).check_gradients(causal=True)
+
+
 @settings(max_examples=40 if HAS_GPU else 4)
 @given(
     lengths=st.lists(

@@ -162,13 +162,7 @@ class ScoreMod:
                 scores[i] = ptx.select(kept, scores[i], -scores[i])
         return probs
 
-    def gradient(
-        self,
-        scores: cute.Tensor,
-        tile: TransposedScoreTile,
-        dp: cute.Tensor,
-        deltas: Sequence[Float32],
-    ) -> None:
+    def gradient(self, scores: cute.Tensor, dp: cute.Tensor, deltas: Sequence[Float32]) -> None:
         """Turns dP into dS in place. dQ and dK take the factor `problem.scale` at the end."""
         for i, delta in enumerate(deltas):
             if self.keep_scale is None:

@@ -34,6 +34,11 @@ class CommonConfig:
     rounds_dq: bool  # The main kernel also starts and rounds dQ's sums, which saves two passes.
 
     @property
+    def last_panel_is_half(self) -> bool:
+        """Whether dQ's accumulator has only 32 columns in its last panel."""
+        return False
+
+    @property
     def semaphore_bytes(self) -> int:
         return 8 if self.rounds_dq else 4 * self.deterministic
 

@@ -136,7 +136,11 @@ class QueryRows:
 
     def _dq_accum(self, args: BackwardArguments, row: Row, panel: int) -> Int64:
         first = Scratch(self.config, args).dq_accum(row.pack, Int32(panel), row.token)
-        return first + row.in_pack * DQ_ACCUM_ROW_BYTES
+        return first + row.in_pack * self._row_bytes(panel)
+
+    def _row_bytes(self, panel: int) -> int:
+        is_half = self.config.last_panel_is_half and panel == self.config.panels - 1
+        return DQ_ACCUM_ROW_BYTES >> is_half
 
     def _prepare(self, args: BackwardArguments) -> None:
         (own, rows), scratch = self._rows(args), Scratch(self.config, args)
@@ -147,7 +151,7 @@ class QueryRows:
         loaded = [self._load_results(args, row) for row in rows]
         for panel in range(self.config.panels):
             for row in () if self.config.rounds_dq else rows:
-                for offset in (0, 128):
+                for offset in range(0, self._row_bytes(panel), 128):
                     target = self._dq_accum(args, row, panel) + _lane_in_row() * 16 + offset
                     ptx.store_if(row.live, target, 16, [Int32(0)] * 4)
             if size := self.config.semaphore_bytes:
@@ -245,7 +249,8 @@ class QueryRows:
         else:
             offset = 32 * _lane_in_row()
         address = self._dq_accum(args, row, panel) + offset
-        return ptx.load_if(row.live, address, 16) + ptx.load_if(row.live, address + 16, 16)
+        exists = row.live & (32 * _lane_in_row() < self._row_bytes(panel))
+        return ptx.load_if(exists, address, 16) + ptx.load_if(exists, address + 16, 16)
 
 
 def _load_float(condition: Boolean, address: Int64) -> Float32:

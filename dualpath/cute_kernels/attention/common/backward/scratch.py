@@ -26,9 +26,17 @@ class Scratch:
         return self.args.statistics + self._index(pack, token) * (8 * self.config.packed_heads)
 
     def dq_accum(self, pack: Int32, panel: Int32, token: Int32) -> Int64:
-        """Each row has 64 columns of dQ in FP32, in the config's `dq_order`."""
-        index = self._index(pack * self.config.panels + panel, token)
-        return self.args.dq_accum + index * (DQ_ACCUM_ROW_BYTES * self.config.packed_heads)
+        """Each row has a panel's columns of dQ in FP32, in the config's `dq_order`."""
+        array, heads = pack * self.config.panels + panel, self.config.packed_heads
+        if not self.config.last_panel_is_half:
+            return self.args.dq_accum + self._index(array, token) * (DQ_ACCUM_ROW_BYTES * heads)
+        first = self.args.dq_accum + self._index(array, Int32(0)) * (DQ_ACCUM_ROW_BYTES * heads)
+        return first + Int64(token) * Int64(self.dq_row_bytes(panel) * heads)
+
+    def dq_row_bytes(self, panel: Int32) -> Int32:
+        if not self.config.last_panel_is_half:
+            return Int32(DQ_ACCUM_ROW_BYTES)
+        return DQ_ACCUM_ROW_BYTES >> Int32(panel == self.config.panels - 1)
 
     def semaphore(self, pack: Int32, panel: Int32, token: Int32) -> Int64:
         """It counts the key tiles that have added to the panel whose tile starts at `token`."""

@@ -74,21 +74,16 @@ class KeyWarp:
             Barrier.SLOTS_FREE.sync()
         dp = self.gemms.scores(stage)
         Barrier.PROBS_READY.sync()
-        self.gemms.accumulate(self._share_ds(work, step, stage, dp), stage)
+        self.gemms.accumulate(self._share_ds(stage, dp), stage)
         Barrier.BLOCK.sync()
 
-    def _share_ds(
-        self, work: WorkTile, step: Step, stage: Int32, dp: list[cute.Tensor]
-    ) -> Operands:
+    def _share_ds(self, stage: Int32, dp: list[cute.Tensor]) -> Operands:
         """Returns dS as A operands, and writes it over P for dQ."""
         block, gemms, slot = self.block, self.gemms, self.block.slot(self.gemms.warp)
         score_mod = ScoreMod.create(block.args.forward, block.config)
         deltas, ds = block.read_statistics(stage, DELTA), []
         for m_tile, fragment in enumerate(dp):
-            tile = block.scheduler.score_tile(work, step, gemms.first_key(m_tile))
-            score_mod.gradient(
-                slots.read(slot, m_tile, cute.size(fragment)), tile, fragment, deltas
-            )
+            score_mod.gradient(slots.read(slot, m_tile, cute.size(fragment)), fragment, deltas)
             ds.append(mma.as_operands(fragment, block.config.dtype))
         cute.arch.sync_warp()
         words = (word for operands in ds for operand in operands for word in operand)

@@ -25,7 +25,6 @@ from dualpath.cute_kernels.common.panels import PANEL, Descriptor
 from dualpath.cute_kernels.common.pipeline import Pipeline
 
 _WORK_STAGES = 4
-_CONSUMER_WARPS = 8
 _STAGED_BYTES = TILE_ROWS * DQ_ACCUM_ROW_BYTES
 STAGE_IN_FP32 = -1  # In place of a count of `staged_rows`, this asks for the term unrounded.
 
@@ -118,17 +117,17 @@ class Block:
 
     def initialize(self) -> None:
         """One thread calls this, before a block-wide barrier."""
-        config = self.config
-        self.kv_pipeline.initialize(_CONSUMER_WARPS)
+        config, consumers = self.config, 4 * self.config.warpgroups
+        self.kv_pipeline.initialize(consumers)
         # The producer arrives once for Q and once for its statistics.
-        self.q_pipeline.initialize(_CONSUMER_WARPS, producer_warps=2)
-        self.dout_pipeline.initialize(_CONSUMER_WARPS)
+        self.q_pipeline.initialize(consumers, producer_warps=2)
+        self.dout_pipeline.initialize(consumers)
         self.ds_pipeline.initialize(
             consumer_warps=4 if config.wide or config.panels == 1 else 8,
-            producer_warps=4 if config.wide else 8,
+            producer_warps=4 if config.wide else consumers,
         )
         self.dq_pipeline.initialize(consumer_warps=4)
-        self.work_tiles.pipeline.initialize(_CONSUMER_WARPS + 1 + DQ_WRITERS)
+        self.work_tiles.pipeline.initialize(consumers + 1 + DQ_WRITERS)
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
 

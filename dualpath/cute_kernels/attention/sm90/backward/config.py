@@ -33,14 +33,28 @@ class BackwardConfig(CommonConfig):
     ds_stages: int
 
     @property
+    def warpgroups(self) -> int:
+        """The number of consumers."""
+        return max(self.tile_keys // WARPGROUP_KEYS, 2)
+
+    @property
+    def last_panel_is_half(self) -> bool:
+        return 0 < self.columns % 64 <= 32
+
+    @property
     def wide(self) -> bool:
         """dK and dV don't fit one warpgroup's registers, so each warpgroup holds one of them."""
         return self.tile_keys == WARPGROUP_KEYS
 
     @property
+    def shares_a_panel(self) -> bool:
+        """Two warpgroups have three panels of dQ between them."""
+        return not self.wide and self.panels > 2
+
+    @property
     def tight(self) -> bool:
         """dK and dV leave a warpgroup room for only one of S, dP and dQ at a time."""
-        return not self.wide and self.panels > 2
+        return self.warpgroups > 2 or self.shares_a_panel
 
     @property
     def tile_bytes(self) -> int:
@@ -52,6 +66,7 @@ class BackwardConfig(CommonConfig):
 
 # Each entry has the stages of K and V, of Q, of dO and of dS. The best comes first.
 _STAGES = ((2, 4, 4, 3), (2, 3, 3, 3), (1, 3, 3, 3), (1, 2, 2, 3), (1, 2, 2, 2), (1, 2, 1, 3))
+_STAGES_OF_THREE = ((2, 2, 2, 2),)
 
 
 @functools.cache
@@ -64,6 +79,7 @@ def choose(
     deterministic: bool,
     features: Features = PLAIN,
     many_keys: bool = False,
+    wide_window: bool = True,
 ) -> BackwardConfig:
     """With `many_keys` to a query, the passes over dQ's accumulator are a small part of a call."""
     panels, panels_v = -(-head_dim // 64), -(-head_dim_v // 64)
@@ -71,7 +87,10 @@ def choose(
     # FP16 it would also underflow where dS does not.
     may_be_tight = dtype == torch.bfloat16 and not softcap and features == PLAIN
     wide = panels > (3 if may_be_tight else 2) or panels_v > 2
-    tile_keys = WARPGROUP_KEYS * (1 if wide else 2)
+    # A small head's steps are too short for two warpgroups to fill each other's stalls. Under a
+    # window, a third would add more masked scores than it saves.
+    has_three = may_be_tight and wide_window and panels == panels_v == 1
+    tile_keys = WARPGROUP_KEYS * (1 if wide else 3 if has_three else 2)
     columns, columns_v = (max(round_up(size, 16), 64) for size in (head_dim, head_dim_v))
     options = dtype, panels, panels_v, packed_heads_of(group), softcap, deterministic, features
     # Taking turns slows every step, most of all the wide kernel's. An ordered sum has them anyway.
@@ -80,5 +99,8 @@ def choose(
     # ranges, counting a query tile's key tiles would take a pass over all of them in every step.
     rounds_dq = turns_pay and not (features.key_ranges or features.alibi)
     tiles = TILE_ROWS, tile_keys, DqOrder.SWIZZLED, rounds_dq, columns, columns_v
-    candidates = (BackwardConfig(*options, *tiles, *stages) for stages in _STAGES)
+    candidates = (
+        BackwardConfig(*options, *tiles, *stages)
+        for stages in (_STAGES_OF_THREE if has_three else _STAGES)
+    )
     return next(each for each in candidates if each.tile_bytes <= HOPPER_TILE_BYTES)

@@ -1,8 +1,8 @@
 """A consumer warpgroup, which runs 64 keys against a stream of query tiles.
 
-Scores are transposed: rows are keys and columns are queries. dQ needs both warpgroups' dS. It is
-computed one step late, when the other's dS has long arrived, so the two drift apart and one's
-softmax overlaps the other's MMAs.
+Scores are transposed: rows are keys and columns are queries. dQ needs every warpgroup's dS. It is
+computed one step late, when the others' dS has long arrived, so they drift apart and one's softmax
+overlaps another's MMAs.
 """
 
 from dataclasses import dataclass
@@ -141,7 +141,7 @@ class Consumer:
             warpgroup.wait_group(1 if dv and not config.tight else 0)
             if config.tight:
                 scores = _widened(probs)
-            score_mod.gradient(scores, tile, dp, self._statistic(count, TILE_ROWS))
+            score_mod.gradient(scores, dp, self._statistic(count, TILE_ROWS))
             ds = self._share_ds(dp, count)
         if with_dq:
             dq = self._start_dq(kv_count, count - 1)
@@ -222,15 +222,15 @@ class Consumer:
         return ds
 
     def _owns_dq(self, count: Int32) -> cutlass.Boolean:
-        """If dQ is a single panel, the warpgroups alternate."""
+        """If dQ is a single panel, the warpgroups take turns."""
         config = self.block.config
         if config.wide or config.panels > 1:
             return cutlass.Boolean(True)
-        return (count & 1) == (self.warp >> 2)
+        return Int32(cutlass.Uint32(count) % config.warpgroups) == (self.warp >> 2)
 
     def _dq_panels(self, count: Int32) -> list[Int32]:
         config = self.block.config
-        if config.tight:
+        if config.shares_a_panel:
             return [2 - ((count + (self.warp >> 2)) & 1)]
         if config.wide or config.panels == 1:
             return [Int32(panel) for panel in range(config.panels)]
@@ -242,9 +242,9 @@ class Consumer:
         def write() -> None:
             self.block.ds_pipeline.consumer_wait(count)
             dq = self._issue_dq(kv_count, count, Int32(0))
-            self._hand_over(dq, work, count * self.block.config.panels, pending=0)
+            self._hand_over(dq, work, count, Int32(0), pending=0)
 
-        if self.block.config.tight:
+        if self.block.config.shares_a_panel:
             when(self._dq_panels(count)[0] == 2, write)
 
     def _start_dq(self, kv_count: Int32, count: Int32) -> cute.Tensor:
@@ -270,13 +270,15 @@ class Consumer:
         for index, panel in enumerate(self._dq_panels(count)):
             if index:
                 dq = self._issue_dq(kv_count, count, panel)
-            self._hand_over(dq, work, count * self.block.config.panels + panel, pending)
+            self._hand_over(dq, work, count, panel, pending)
         self.block.ds_pipeline.consumer_release(count)
 
-    def _hand_over(self, dq: cute.Tensor, work: WorkTile, count: Int32, pending: int) -> None:
-        block = self.block
+    def _hand_over(
+        self, dq: cute.Tensor, work: WorkTile, step_count: Int32, panel: Int32, pending: int
+    ) -> None:
+        block, count = self.block, step_count * self.block.config.panels + panel
         block.dq_pipeline.consumer_wait(count)
-        staged = StagedPanel.of(block, work, self.warp, count)
+        staged = StagedPanel.of(block, work, self.warp, count, panel)
         loaded_rows = ptx.load_shared(block.staged_rows(count), 4)[0]
         warpgroup.wait_group(pending)
         if block.config.rounds_dq:

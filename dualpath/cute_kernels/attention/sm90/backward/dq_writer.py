@@ -12,7 +12,6 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
-from dualpath.cute_kernels.attention.common.backward.config import DQ_ACCUM_ROW_BYTES
 from dualpath.cute_kernels.attention.common.backward.scheduler import Step, WorkTile
 from dualpath.cute_kernels.attention.common.backward.scratch import TICKETS
 from dualpath.cute_kernels.attention.sm90.backward.block import STAGE_IN_FP32, Block, NamedBarrier
@@ -145,7 +144,7 @@ class Panel:
         with cute.arch.elect_one():
             ptx.store_shared(block.staged_rows(self.count), [loaded_rows])
             barrier = block.dq_pipeline.full_barrier(self.count)
-            size = cutlass.max(loaded_rows, 0) * DQ_ACCUM_ROW_BYTES
+            size = cutlass.max(loaded_rows, 0) * block.scratch.dq_row_bytes(self.panel)
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, size)
             if loaded_rows > 0:
                 source = block.scratch.dq_accum(*self._accum_tile())
@@ -155,7 +154,9 @@ class Panel:
     @cute.jit
     def _accumulate(self, rank: Int32) -> None:
         block = self.block
-        size = block.scheduler.live_rows(self._work, self.step) * DQ_ACCUM_ROW_BYTES
+        size = block.scheduler.live_rows(self._work, self.step) * block.scratch.dq_row_bytes(
+            self.panel
+        )
         operands = block.scratch.dq_accum(*self._accum_tile()), block.staged_panel(self.count), size
         with cute.arch.elect_one():
             if (rank == 0) & block.config.rounds_dq:

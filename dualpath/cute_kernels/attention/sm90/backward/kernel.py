@@ -1,4 +1,4 @@
-"""Attention backward for Hopper: persistent blocks of a producer and two consumer warpgroups.
+"""Attention backward for Hopper: persistent blocks of a producer and two or three consumers.
 
 A block keeps a key tile's dK and dV in registers, and adds its share of dQ to an FP32 accumulator
 in global memory.
@@ -20,7 +20,8 @@ from dualpath.cute_kernels.attention.sm90.backward.config import BackwardConfig
 from dualpath.cute_kernels.attention.sm90.backward.consumer import Consumer
 from dualpath.cute_kernels.jit.entry import entry_point_of
 
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
+# A thread of the producer and of a consumer has this many, by the number of consumers.
+_REGISTERS = {2: (24, 240), 3: (32, 160)}
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,10 @@ class BackwardKernel:
         descriptors, rows = describe(self.config, args), QueryRows(self.config)
         rows.launch_before(args, stream)
         self.attention_backward(args, descriptors).launch(
-            grid=[args.forward.blocks, 1, 1], block=[384, 1, 1], min_blocks_per_mp=1, stream=stream
+            grid=[args.forward.blocks, 1, 1],
+            block=[128 * (1 + self.config.warpgroups), 1, 1],
+            min_blocks_per_mp=1,
+            stream=stream,
         )
         rows.launch_after(args, stream)
 
@@ -49,7 +53,7 @@ class BackwardKernel:
         cute.arch.sync_threads()
 
         if warp < 4:
-            cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
+            cute.arch.setmaxregister_decrease(_REGISTERS[self.config.warpgroups][0])
             if warp == 0:
                 producer.schedule_and_load_keys(block)
             elif warp == 1:
@@ -57,7 +61,7 @@ class BackwardKernel:
             else:
                 dq_writer.run(block, warp - 2)
         else:
-            cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
+            cute.arch.setmaxregister_increase(_REGISTERS[self.config.warpgroups][1])
             if cutlass.const_expr(not self.config.wide):
                 Consumer.create(block, warp - 4, with_dk=True, with_dv=True).run()
             elif warp < 8:

@@ -15,7 +15,9 @@ from dualpath.specs.attention_backward import BackwardCall, Gradients
 MODULE = "dualpath.cute_kernels.attention.sm90.backward.kernel"
 
 _NARROW_WINDOW = 512
-_MANY_KEYS = 2048  # Rounding dQ in the main kernel won at 1,200 keys a sequence, and lost at 4,096.
+_MANY_KEYS = (
+    2048  # Rounding dQ in the main kernel wins at 1,200 keys a sequence, and loses at 4,096.
+)
 
 
 def objections(arch: Architecture, call: BackwardCall) -> list[str]:
@@ -44,8 +46,10 @@ def _has_wide_window(call: AttentionCall) -> bool:
 
 
 def _configure(call: AttentionCall, many_keys: bool) -> configs.BackwardConfig:
-    options = call.group, call.cap > 0, call.deterministic, call.features, many_keys
-    return configs.choose(call.q.dtype, *call.head_dims, *options)
+    options = call.group, call.cap > 0, call.deterministic, call.features
+    return configs.choose(
+        call.q.dtype, *call.head_dims, *options, many_keys, _has_wide_window(call)
+    )
 
 
 def build(arch: Architecture, call: BackwardCall) -> Build:
