@@ -22,6 +22,7 @@ from benchmarks.attention_peers import PEERS, Arguments, import_peers
 from dualpath.runtime import settings
 
 HEADLINE = ("long-causal", "finetune", "encoder")
+_COUNTED = (*HEADLINE, "long-full", "window-sinks", "mla", "d256")  # The means are over these.
 _DETERMINISTIC = "cute, deterministic"
 _OWN = (*forward.PATHS, _DETERMINISTIC, "auto")
 
@@ -48,8 +49,11 @@ def forwards(given: Arguments, peers: dict[str, Any]) -> dict[str, timing.Functi
 
 
 def backward_of(function: timing.Function, given: Arguments, dout: Tensor) -> timing.Function:
-    leaves = [given[name] for name in "qkv"]
-    return functools.partial(torch.autograd.grad, function(), leaves, dout, retain_graph=True)
+    """It stays on this thread. Handing over to autograd's can take longer than a short case."""
+    out, leaves = function(), [given[name] for name in "qkv"]
+    return timing.on_one_thread(
+        functools.partial(torch.autograd.grad, out, leaves, dout, retain_graph=True)
+    )
 
 
 def check(
@@ -69,10 +73,10 @@ def peak_bytes(function: timing.Function) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def measure(
-    spec: dict[str, Any], peers: dict[str, Any], ceilings: dict[str, float]
-) -> dict[str, Any]:
-    case, given, dout = trainable(spec)
+def contenders(
+    functions: dict[str, timing.Function], given: Arguments, dout: Tensor
+) -> tuple[dict[str, timing.Function], dict[str, str]]:
+    """(the backward passes of those `functions` that give the right result, why not the others)."""
     rows = [int(given[f"cu_seqlens_{side}"][-1]) for side in "qkk"]
 
     @functools.cache
@@ -80,21 +84,29 @@ def measure(
         arguments = given | ({} if sinks else {"sinks": None})
         return backward_of(lambda: forward.on_path("reference", arguments), given, dout)()
 
-    functions, skipped = {}, {}
-    for name, function in forwards(given, peers).items():
+    passes, skipped = {}, {}
+    for name, function in functions.items():
         try:
             backward = backward_of(function, given, dout)
             sinks = given["sinks"] is not None and (name in _OWN or PEERS[name].has_sinks)
             check(name, backward(), expected(sinks), rows)
-            functions[name] = backward
+            passes[name] = backward
         except Exception as error:
             skipped[name] = forward.reason_to_skip(name in _OWN, error)
+    return passes, skipped
+
+
+def measure(
+    spec: dict[str, Any], peers: dict[str, Any], ceilings: dict[str, float]
+) -> dict[str, Any]:
+    case, given, dout = trainable(spec)
+    functions, skipped = contenders(forwards(given, peers), given, dout)
     # It has five GEMMs where the forward pass has two, and twice the tensors.
     head_dim, head_dim_v = given["q"].shape[2], given["v"].shape[2]
     flops = case.flops * (3 * head_dim + 2 * head_dim_v) / (head_dim + head_dim_v)
     floor = max(flops / ceilings["flops_per_us"], 2 * case.least_bytes / ceilings["bytes_per_us"])
     return {
-        "us": {"floor": floor, **timing.device_times(functions, ms=60, graph=False)},
+        "us": {"floor": floor, **timing.device_times(functions, ms=40, graph=False)},
         "peak_bytes": {name: peak_bytes(function) for name, function in functions.items()},
         "skipped": skipped,
     }
@@ -144,7 +156,7 @@ def main() -> None:
         skipped |= {f"{who} on {name}": why for who, why in results[name].pop("skipped").items()}
         if name in HEADLINE:
             tenfold[name] = tenfold_memory(name)
-        counted = results if settings.architecture() else tenfold
+        counted = [x for x in results if x in _COUNTED or settings.architecture()]
         report["speedups"] = forward.speedups({case: results[case] for case in counted})
         timing.save(report, options.json)  # A peer's crash then loses nothing.
     show_memory(report, Console())

@@ -223,11 +223,9 @@ def show(results: list[Result], card: str) -> None:
         console.print(f"{key}: {found['geometric_mean']:.2f}x, worst {found['worst']:.2f}x")
 
 
-def _first_call(job: tuple[str, Model, int, bool, bool]) -> None:
+def _first_call(job: tuple[str, Model, int, bool]) -> None:
     """Widths are in no compile key, so narrow weights build the kernels that the model takes."""
-    name, model, tokens, mxfp4, tunes_fully = job
-    if name == SONIC and not tunes_fully:
-        moe_peers.shorten_sonic_tuning()
+    name, model, tokens, mxfp4 = job
     given = arguments(model._replace(hidden=256, inner=256), tokens, mxfp4=mxfp4)
     ((layer, given),) = _contenders([name], given).values()
     with contextlib.suppress(dualpath.UnsupportedError):
@@ -236,15 +234,16 @@ def _first_call(job: tuple[str, Model, int, bool, bool]) -> None:
         layer(**given)
 
 
-def _jobs(options: argparse.Namespace) -> Iterator[tuple[str, Model, int, bool, bool]]:
+def _jobs(options: argparse.Namespace) -> Iterator[tuple[str, Model, int, bool]]:
+    """SonicMoE has none. It starts processes of its own, which keep a pool's worker from ending."""
     trains, models = {"uniform", "skewed"} & {*options.group}, [MODELS[x] for x in options.model]
-    for name in (x for x in options.contender if x != "torch"):
+    for name in (x for x in options.contender if x in PATHS):
         # Triton's kernels are compiled for a class of E and of K.
         for model in models[: len(models) if name == "triton" else 1] if trains else ():
-            yield name, model, TOKENS, False, options.tune_sonic_fully
-        if "decode" in options.group and name in PATHS:
+            yield name, model, TOKENS, False
+        if "decode" in options.group:
             for case in itertools.product(models, DECODE_TOKENS, (False, True)):
-                yield name, *case, False
+                yield name, *case
 
 
 def measure(

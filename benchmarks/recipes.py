@@ -2,7 +2,8 @@
 
 A step is the forward and the backward pass, with all quantizing. Run eagerly, it quantizes the
 weights once, in both directions. In a CUDA graph it quantizes them in each pass. "reused" is a
-later micro-batch of an eager step, which finds them quantized. BF16 replays from a graph.
+later micro-batch of an eager step, which finds them quantized. "one thread" is an eager step
+without autograd's own thread. BF16 replays from a graph.
 """
 
 import argparse
@@ -74,6 +75,7 @@ def time_steps(
     steps = {"bf16": timing.captured(functools.partial(step, None))}
     for recipe in recipes:
         steps[recipe] = functools.partial(step, recipe)
+        steps[f"{recipe}, one thread"] = timing.on_one_thread(steps[recipe])
         steps[f"{recipe}, graph"] = timing.captured(steps[recipe])
     torch.optim.SGD(weights, lr=0.0).step()
     us = timing.device_times(steps, graph=False)

@@ -39,6 +39,16 @@ def captured(function: Function) -> Function:
     return graph.replay
 
 
+def on_one_thread(function: Function) -> Function:
+    """Any backward pass in it then runs on the caller's thread."""
+
+    def run() -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return function()
+
+    return run
+
+
 def device_times(
     functions: Mapping[str, Function], rounds: int = 3, ms: int = 100, graph: bool = True
 ) -> dict[str, float]:
