@@ -100,24 +100,32 @@ class Layer(nn.Module):
         super().__init__()
         self.head_size, self.mlp = config.head_size, mlp
         self.attention_norm, self.mlp_norm = (nn.RMSNorm(config.width, 1e-5) for _ in range(2))
+        self.q_norm, self.k_norm = (nn.RMSNorm(config.head_size, 1e-5) for _ in range(2))
+        self.smear = nn.Parameter(torch.linspace(0, 1, config.width // config.head_size)[:, None])
         self.qkv = nn.Linear(config.width, 3 * config.width, bias=False)
         self.attention_out = nn.Linear(config.width, config.width, bias=False)
 
     def forward(self, x: Tensor, *rotary: Tensor) -> tuple[Tensor, Tensor | float]:
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, (3, -1, self.head_size)).unbind(2)
-        q, k = (dualpath.rotary(each, *rotary) for each in (q, k))
+        # Mixing in the previous key lets a single layer copy from earlier text. Otherwise that is
+        # learnt at a step that luck decides, which moves the final loss by several percent.
+        k = torch.lerp(k.float(), functional.pad(k, (0, 0, 0, 0, 1, -1)).float(), self.smear)
+        q, k = self.q_norm(q.float()), self.k_norm(k)
+        q, k = (dualpath.rotary(each.to(v.dtype), *rotary) for each in (q, k))
         x = x + self.attention_out(dualpath.attention(q, k, v, causal=True).flatten(2))
         out, balance = self.mlp(self.mlp_norm(x))
         return x + out, balance
 
 
 class Model(nn.Module):
-    """Llama's layers, with FP32 weights and residuals. Routers and the head stay in BF16."""
+    """Qwen3's layers, with FP32 weights and residuals. Routers and the head stay in BF16."""
 
     def __init__(self, config: Config, kind: str, recipe: str | None) -> None:
         super().__init__()
         self.embedding = nn.Parameter(0.1 * torch.randn(BYTES, config.width))
-        self.frequencies = nn.Buffer(1e-4 ** (torch.arange(0, config.head_size, 2) / config.head_size))
+        self.frequencies = nn.Buffer(
+            1e-4 ** (torch.arange(0, config.head_size, 2) / config.head_size)
+        )
         self.layers = nn.ModuleList(
             Layer(config, Dense(config) if kind == "dense" else Experts(config, recipe))
             for _ in range(config.layers)
