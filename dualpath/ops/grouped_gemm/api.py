@@ -73,7 +73,7 @@ def grouped_gemm(
 
         return grouped.grouped_gemm(args, recipe)
     result = frontend.call(FORWARD, args).out
-    if type(b) is QuantizedTensor:
+    if type(b) is QuantizedTensor and out is None:
         result = cut_gradient.tied(result, b)
         if type(a) is QuantizedTensor:
             result = cut_gradient.tied(result, a)

@@ -76,9 +76,9 @@ def moe(
 
         return with_recipe.moe(args, recipe)
     result = frontend.call(FORWARD, args).out
-    if type(up) is QuantizedTensor:
+    if type(up) is QuantizedTensor and out is None:
         result = cut_gradient.tied(result, up)
-    if type(down) is QuantizedTensor:
+    if type(down) is QuantizedTensor and out is None:
         result = cut_gradient.tied(result, down)
     return result
 

@@ -108,3 +108,17 @@ def test_nvfp4_weights_with_an_amax_for_each_expert(path, swizzle, features):
     x, dout = leaves()[0], torch.randn(16, features, device=DEVICE).bfloat16()
     dualpath.grouped_gemm(x, weights, OFFSETS).backward(dout)
     assert_same(x.grad, dualpath.grouped_gemm(dout, expected, OFFSETS))
+
+
+def test_a_buffer_stays_out_of_the_graph_and_can_be_used_again():
+    x, w = leaves()
+    x, weights, down = x.detach(), dualpath.quantize(w, NVFP4()), w.detach()[..., :64]
+    routing = ints([[0, 1]] * 16), torch.rand(16, 2, device=DEVICE)
+    for function, others in (
+        (dualpath.grouped_gemm, (weights, OFFSETS)),
+        (dualpath.moe, (weights, down, *routing)),
+    ):
+        out = torch.empty_like(x)
+        for _ in range(2):
+            assert not function(x, *others, out=out).requires_grad
+        assert_same(out, function(x, *others).detach())
