@@ -1,5 +1,6 @@
 """Grouped GEMM: the public function, its gradients, and their declarations."""
 
+import dataclasses
 import math
 from collections.abc import Collection
 
@@ -21,6 +22,7 @@ from dualpath.ops.grouped_gemm.arguments import (
     QuantizedGradientArguments,
     lower,
     lower_gradient,
+    stacked_shape,
 )
 from dualpath.ops.quantize.api import dequantize
 from dualpath.runtime import frontend, library
@@ -103,6 +105,21 @@ def sum_groups(rows: Tensor, offsets: Tensor) -> Tensor:
     return grouped_gemm_weight_gradient(rows.new_ones(rows.shape[0], _ONES), rows, offsets)[:, 0]
 
 
+def dequantize_stack(weights: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    """Valid weights as `(G, N, K)`. They may have amaxes that `dequantize` alone doesn't take."""
+    shape, amax = stacked_shape(weights), weights.rowwise_amax
+    if amax is not None and weights.group_sizes is not None and amax.ndim == 2:
+        # A group is decoded with one amax, so each run of its rows takes a pass.
+        height, runs = shape[1] // amax.shape[1], []
+        for index, column in enumerate(amax.unbind(1)):
+            whole = dequantize(dataclasses.replace(weights, rowwise_amax=column), dtype)
+            runs.append(whole.view(shape).narrow(1, index * height, height).clone())
+        return torch.cat(runs, 1)
+    if amax is not None and amax.ndim and weights.group_sizes is None and len(weights.shape) == 2:
+        weights = dataclasses.replace(weights, shape=torch.Size(shape))
+    return dequantize(weights, dtype).view(shape)
+
+
 def _allocate(call: GemmCall) -> GemmOutputs:
     if call.out is not None:
         return GemmOutputs(call.out)
@@ -126,10 +143,7 @@ def _differentiate(
     # The gradient of a sum is an expanded scalar, which the fast kernels don't read.
     a, b, offsets, dout, gradients = args.a, args.b, args.offsets, upstream.out.contiguous(), {}
     if "a" in needed:
-        if isinstance(b, QuantizedTensor):
-            weights = dequantize(b, dout.dtype).view(args.weight_shape)
-        else:
-            weights = b.mT
+        weights = dequantize_stack(b, dout.dtype) if isinstance(b, QuantizedTensor) else b.mT
         gradients["a"] = grouped_gemm(dout, weights, offsets)
     if "b" in needed and isinstance(a, Tensor):
         # It is made in the weights' own memory order, or autograd would copy it into that.

@@ -11,7 +11,7 @@ from dualpath.cute_kernels.grouped_gemm.moe.sm80 import launch as sm80
 from dualpath.cute_kernels.grouped_gemm.moe.sm90 import launch as sm90
 from dualpath.formats import QuantizedTensor
 from dualpath.ops import cut_gradient, kernels
-from dualpath.ops.grouped_gemm.arguments import stacked_shape
+from dualpath.ops.grouped_gemm.api import dequantize_stack
 from dualpath.ops.moe import made_up, samples, sharding, tolerance, validate
 from dualpath.ops.moe.arguments import (
     MoeArguments,
@@ -20,7 +20,6 @@ from dualpath.ops.moe.arguments import (
     lower,
     lower_backward,
 )
-from dualpath.ops.quantize.api import dequantize
 from dualpath.ops.quantize.arguments import GatedParameters
 from dualpath.reference import moe as reference
 from dualpath.runtime import frontend, library, records
@@ -139,9 +138,7 @@ def _differentiate(
 
 
 def _plain(args: MoeArguments, weights: Weights) -> Tensor:
-    if isinstance(weights, Tensor):
-        return weights
-    return dequantize(weights, args.x.dtype).view(stacked_shape(weights))
+    return weights if isinstance(weights, Tensor) else dequantize_stack(weights, args.x.dtype)
 
 
 def _flops(call: MoeCall) -> int:

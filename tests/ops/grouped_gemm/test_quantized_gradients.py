@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import gc
+import math
 import weakref
 
 import pytest
@@ -122,3 +123,22 @@ def test_a_buffer_stays_out_of_the_graph_and_can_be_used_again():
         for _ in range(2):
             assert not function(x, *others, out=out).requires_grad
         assert_same(out, function(x, *others).detach())
+
+
+@pytest.mark.parametrize(
+    ("groups", "amax_shape"), [(None, (1,)), (None, (1, 2)), (2, (2, 4))], ids=str
+)
+def test_folded_nvfp4_weights_with_any_amaxes_pass_the_gradient(groups, amax_shape):
+    count, fmt = groups or 1, NVFP4(swizzle=True)
+    w, offsets = torch.randn(count, 40, 128, device=DEVICE).bfloat16(), OFFSETS[-count:]
+    given = {"amax": torch.full((count,) if groups else (), 4.0, device=DEVICE)}
+    folded = dualpath.quantize(
+        w.flatten(0, 1), fmt, group_sizes=groups and ints([40] * groups), **given
+    )
+    ratios = 2.0 ** torch.arange(math.prod(amax_shape), device=DEVICE).view(count, -1)
+    weights = dataclasses.replace(folded, rowwise_amax=4 * ratios.view(amax_shape))
+    by_row = ratios.repeat_interleave(40 // ratios.shape[1], 1).bfloat16()
+    expected = dualpath.dequantize(folded).view(w.shape) * by_row[..., None]
+    x, dout = leaves()[0], torch.randn(16, 40, device=DEVICE).bfloat16()
+    dualpath.grouped_gemm(x, weights, offsets).backward(dout)
+    assert_same(x.grad, dualpath.grouped_gemm(dout, expected, offsets))
