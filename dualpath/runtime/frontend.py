@@ -26,6 +26,7 @@ from dualpath.runtime.stand_ins import TracedTensor
 
 _is_compiling, _is_watching = torch.compiler.is_compiling, torch_private.is_watching
 _PLAIN = (*tracing.PLAIN_TENSORS, TracedTensor)
+_CAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def call(op: Op[Args, Any, Outputs], args: Args) -> Outputs:
@@ -97,12 +98,10 @@ def prepared(op: AnyOp, args: Any) -> Any:
 
 
 def _autocast(op: AnyOp, args: Any) -> Any:
-    """Casts FP32 or mixed operands. Those that share a 16-bit type are valid, and keep it."""
+    """Casts FP32 or mixed operands. Those that share a 16-bit type keep it, and so do FP8 ones."""
     operands = {name: getattr(args, name) for name in op.autocast(args)}
-    operands = {name: x for name, x in operands.items() if isinstance(x, Tensor)}
+    operands = {k: x for k, x in operands.items() if isinstance(x, Tensor) and x.dtype in _CAST}
     dtypes = {x.dtype for x in operands.values()}
-    if not dtypes <= {torch.float32, torch.bfloat16, torch.float16}:
-        return args
     if len(dtypes) < 2 and torch.float32 not in dtypes:
         return args
     device = next(iter(operands.values())).device.type

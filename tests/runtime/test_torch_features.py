@@ -237,6 +237,15 @@ def test_autocast_casts_fp32_operands(name, compiled):
         function(x)
 
 
+def test_autocast_casts_the_queries_over_an_fp8_cache():
+    q, cache = normal(1, 4, 2, 16), normal(1, 9, 2, 16, dtype=torch.float8_e5m2)
+    descales = dict.fromkeys(("k_descale", "v_descale"), torch.ones((), device=DEVICE))
+    with dualpath.force("reference"):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            out = dualpath.attention(q.float(), cache, cache, **descales)
+        assert_same(out, dualpath.attention(q, cache, cache, **descales))
+
+
 def test_autocast_gives_fp32_weights_an_fp32_gradient():
     a, offsets = normal(16, 16), ints([5, 16])
     master = normal(2, 16, 8).float().requires_grad_()
