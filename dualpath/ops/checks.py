@@ -27,6 +27,15 @@ def check_tensor(
         raise ValueError(f"{name} is on {value.device}; it must be on {device}, like {like}")
 
 
+def check_fixed_dtype(
+    name: str, value: Any, dtype: torch.dtype, device: torch.device | None, like: str
+) -> None:
+    """For a tensor that has the device of `like`, but a dtype of its own."""
+    if isinstance(value, Tensor) and value.dtype != dtype:
+        raise TypeError(f"{name} has dtype {value.dtype}; it must be {dtype}")
+    check_tensor(name, value, (dtype,), device, like)
+
+
 def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], why: str) -> None:
     if tensor.shape != shape:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}: {why}")

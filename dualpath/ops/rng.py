@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dualpath.ops.checks import check_shape, check_tensor
+from dualpath.ops.checks import check_fixed_dtype, check_shape
 from dualpath.runtime import tracing
 
 
@@ -14,5 +14,5 @@ def draw_state(device: torch.device) -> Tensor:
 
 
 def check_state(rng_state: Tensor, device: torch.device, like: str) -> None:
-    check_tensor("rng_state", rng_state, (torch.int64,), device, like)
+    check_fixed_dtype("rng_state", rng_state, torch.int64, device, like)
     check_shape("rng_state", rng_state, (2,), "a seed and an offset")

@@ -9,7 +9,14 @@ from torch import Tensor
 from dualpath.formats import FP8_DTYPES
 from dualpath.ops import rng
 from dualpath.ops.attention import validate_serving
-from dualpath.ops.checks import check_choice, check_shape, check_tensor, integer, number
+from dualpath.ops.checks import (
+    check_choice,
+    check_fixed_dtype,
+    check_shape,
+    check_tensor,
+    integer,
+    number,
+)
 from dualpath.specs.attention import (
     LSE_LAYOUTS,
     MAX_HEAD_DIM,
@@ -71,7 +78,7 @@ def backward(
         check_shape(name, tensor, forward.out_shape, "q's, with v's head size")
     for name in ("lse",) if call.dlse is None else ("lse", "dlse"):
         tensor = getattr(call, name)
-        check_tensor(name, tensor, (torch.float32,), forward.device, "the forward's LSE")
+        check_fixed_dtype(name, tensor, torch.float32, forward.device, "q")
         check_shape(name, tensor, forward.lse_shape, f"lse_layout is {forward.lse_layout!r}")
     return call._replace(forward=forward._replace(return_lse=False))
 
@@ -125,7 +132,7 @@ def _with_options_checked(call: AttentionCall) -> AttentionCall:
 
 
 def _check_slopes(call: AttentionCall, slopes: Tensor) -> None:
-    check_tensor("alibi_slopes", slopes, (torch.float32,), call.device, "the LSE")
+    check_fixed_dtype("alibi_slopes", slopes, torch.float32, call.device, "q")
     per_sequence = call.batch, call.q.shape[-2]
     if slopes.shape != per_sequence[-slopes.ndim :]:
         raise ValueError(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import FP8_DTYPES
-from dualpath.ops.checks import check_tensor
+from dualpath.ops.checks import check_fixed_dtype, check_tensor
 from dualpath.specs.attention import MAX_ROWS, AttentionCall
 from dualpath.specs.sequence_scales import scales_shape
 
@@ -37,7 +37,7 @@ def _check_16_bits(call: AttentionCall) -> None:
     for name in DESCALES[1:] if call.fp8_cache else ():
         if getattr(call, name) is None:
             raise ValueError(f"{name} is missing; a {call.k.dtype} cache needs both its descales")
-        check_tensor(name, getattr(call, name), (torch.float32,), call.device, "the LSE")
+        check_fixed_dtype(name, getattr(call, name), torch.float32, call.device, "q")
         _check_descale(call, name)
     for name in (*DESCALES[: 1 if call.fp8_cache else 3], "out_scale", "return_amax"):
         if getattr(call, name) is not None and getattr(call, name) is not False:
@@ -70,7 +70,7 @@ def _check_fp8(call: AttentionCall) -> None:
     elif out_scale is None:
         raise ValueError(f"out_scale is missing; an output in {out_dtype} needs it")
     else:
-        check_tensor("out_scale", out_scale, (torch.float32,), call.device, "q")
+        check_fixed_dtype("out_scale", out_scale, torch.float32, call.device, "q")
         if out_scale.numel() != 1:
             raise ValueError(f"out_scale has shape {tuple(out_scale.shape)}; it must be one value")
 

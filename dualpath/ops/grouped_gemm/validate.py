@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import MXFP8, NVFP4, BlockFP8, QuantizedTensor, encoding_of
-from dualpath.ops.checks import check_shape, check_tensor, check_writable, refuse_gradients
+from dualpath.ops.checks import (
+    check_fixed_dtype,
+    check_shape,
+    check_tensor,
+    check_writable,
+    refuse_gradients,
+)
 from dualpath.ops.grouped_gemm.arguments import (
     GemmArguments,
     QuantizedGradientArguments,
@@ -164,7 +170,7 @@ def _check_sizes(
 ) -> int:
     """Returns the number of groups."""
     label = f"{name}.group_sizes"
-    check_tensor(label, sizes, (torch.int32,), device, like)
+    check_fixed_dtype(label, sizes, torch.int32, device, like)
     check_shape(label, sizes, (sizes.numel() if groups is None else groups,), "one for each group")
     count: int = sizes.shape[0]
     return count
@@ -204,9 +210,7 @@ def _check_amax(
         return
     field = "columnwise_amax" if columnwise else "rowwise_amax"
     label, amax = f"{name}.{field}", getattr(qt, field)
-    if not isinstance(amax, Tensor) or amax.dtype != torch.float32:
-        raise TypeError(f"{label} must be a tensor of dtype torch.float32")
-    check_tensor(label, amax, (torch.float32,), device, like)
+    check_fixed_dtype(label, amax, torch.float32, device, like)
     shape = next((shape for shape in shapes if len(shape) == amax.ndim), shapes[0])
     check_shape(label, amax, shape, "one for each group" if shape else "one for the tensor")
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualpath.ops.checks import check_choice, check_shape, check_tensor
+from dualpath.ops.checks import check_choice, check_fixed_dtype, check_shape, check_tensor
 from dualpath.specs.attention import LSE_LAYOUTS
 from dualpath.specs.merge import MergeBackwardCall, MergeCall
 
@@ -61,9 +61,7 @@ def _check_part(
 ) -> None:
     check_tensor(out_name, out, (first.dtype,), first.device, "outs[0]")
     check_shape(out_name, out, tuple(first.shape), "that of outs[0]")
-    if isinstance(lse, Tensor) and lse.dtype != torch.float32:
-        raise TypeError(f"{lse_name} has dtype {lse.dtype}; it must be torch.float32")
-    check_tensor(lse_name, lse, (torch.float32,), first.device, "outs[0]")
+    check_fixed_dtype(lse_name, lse, torch.float32, first.device, "outs[0]")
     *batch, tokens, heads, _ = first.shape
     if token_major:
         check_shape(lse_name, lse, (*batch, tokens, heads), "lse_layout is 'token_major'")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dualpath.cute_kernels.grouped_gemm.moe.combine import launch as cute
 from dualpath.ops import kernels
-from dualpath.ops.checks import check_shape, check_tensor
+from dualpath.ops.checks import check_fixed_dtype, check_shape, check_tensor
 from dualpath.ops.grouped_gemm.validate import DTYPES
 from dualpath.reference import moe as reference
 from dualpath.runtime import frontend, library
@@ -30,7 +30,7 @@ def _validate(call: CombineCall) -> CombineCall:
     terms = call.terms
     check_tensor("terms", terms, DTYPES, None, "terms")
     for name in ("rows", "offsets"):
-        check_tensor(name, getattr(call, name), (torch.int32,), terms.device, "terms")
+        check_fixed_dtype(name, getattr(call, name), torch.int32, terms.device, "terms")
     for name, ndim in (("terms", 2), ("rows", 2), ("offsets", 1)):
         shape = tuple(getattr(call, name).shape)
         if len(shape) != ndim or any(extent > MAX_EXTENT for extent in shape):
@@ -39,7 +39,7 @@ def _validate(call: CombineCall) -> CombineCall:
             )
     check_shape("terms", terms, (call.rows.numel(), terms.shape[1]), "a row for each choice")
     if call.row_weights is not None:
-        check_tensor("row_weights", call.row_weights, (torch.float32,), terms.device, "terms")
+        check_fixed_dtype("row_weights", call.row_weights, torch.float32, terms.device, "terms")
         check_shape("row_weights", call.row_weights, (terms.shape[0],), "one for each row")
     return call
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dualpath.formats import FORMATS, QuantizedTensor, encoding_of
 from dualpath.ops import rng
-from dualpath.ops.checks import check_shape, check_tensor, integer, number
+from dualpath.ops.checks import check_fixed_dtype, check_shape, check_tensor, integer, number
 from dualpath.ops.quantize.arguments import (
     ActivationArguments,
     ActivationBackwardArguments,
@@ -130,7 +130,7 @@ def dequantize(args: DequantizeArguments) -> DequantizeArguments:
         groups = qt.group_sizes.shape[0]
     if encoding.tensor_scale:
         name, amax = f"qt.{direction}_amax", getattr(qt, f"{direction}_amax")
-        check_tensor(name, amax, (torch.float32,), data.device, "a quantized one")
+        check_fixed_dtype(name, amax, torch.float32, data.device, "its data")
         shape: tuple[int, ...] = () if groups is None else (groups,)
         if groups is None and amax.ndim and len(qt.shape) == 3 and not columnwise:
             # Stacked matrices may have an amax each, or one for each equal run of their rows.
@@ -144,7 +144,7 @@ def dequantize(args: DequantizeArguments) -> DequantizeArguments:
     expected = buffers(encoding, rows, qt.shape[-1], columnwise, groups)
     for part, tensor, buffer in zip(("data", "scales"), (data, scales), expected, strict=True):
         name = f"qt.{direction}_{part}"
-        check_tensor(name, tensor, (buffer.dtype,), data.device, "a quantized one")
+        check_fixed_dtype(name, tensor, buffer.dtype, data.device, "its data")
         check_shape(name, tensor, buffer.shape, f"the format's, for shape {tuple(qt.shape)}")
     return args._replace(columnwise=columnwise)
 
@@ -195,7 +195,7 @@ def check_group_sizes(name: str, sizes: Any, rows: int, device: torch.device, li
 def _check_given_amax(args: QuantizeArguments, amax: Tensor, encoding: Encoding) -> None:
     if not encoding.tensor_scale:
         raise ValueError(f"amax was given, but {args.fmt} does not depend on one; only NVFP4 does")
-    check_tensor("amax", amax, (torch.float32,), args.x.device, "the amax of x")
+    check_fixed_dtype("amax", amax, torch.float32, args.x.device, "x")
     shape = () if args.group_sizes is None else (args.group_sizes.shape[0],)
     if amax.ndim == len(shape) and not encoding.hadamard:
         check_shape("amax", amax, shape, "one value for each group")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dualpath.formats import MXFP8, NVFP4, BlockFP8, Format, encoding_of
 from dualpath.ops import rng
-from dualpath.ops.checks import check_shape, check_tensor
+from dualpath.ops.checks import check_fixed_dtype, check_shape, check_tensor
 from dualpath.ops.quantize import validate as quantizers
 from dualpath.ops.quantize.arguments import GatedArguments, GatedParameters
 from dualpath.ops.quantize.lower import gated
@@ -47,7 +47,10 @@ class RoutedArguments(NamedTuple):
 
 def validate(args: RoutedArguments) -> RoutedArguments:
     x, tokens, dhidden = args.x, args.tokens, args.dhidden
-    check_tensor("x", x, HALVES if dhidden is None else (torch.float8_e4m3fn,), None, "its role")
+    if dhidden is None:
+        check_tensor("x", x, HALVES, None, "x")
+    else:
+        check_fixed_dtype("x", x, torch.float8_e4m3fn, None, "x")
     if x.ndim != 2 or x.shape[1] == 0:
         raise ValueError(f"x has shape {tuple(x.shape)}; it must be a matrix with columns")
     rows, width = x.shape
@@ -55,7 +58,7 @@ def validate(args: RoutedArguments) -> RoutedArguments:
     if dhidden is None and (args.x_scales is not None or args.gradient):
         raise ValueError("x_scales and gradient need dhidden")
     if tokens is not None:
-        check_tensor("tokens", tokens, (torch.int32,), x.device, "x")
+        check_fixed_dtype("tokens", tokens, torch.int32, x.device, "x")
         check_shape("tokens", tokens, (rows := tokens.numel(),), "one for each row")
         quantizers.check_extents("the result", rows, width)
         if dhidden is not None:
@@ -67,12 +70,13 @@ def validate(args: RoutedArguments) -> RoutedArguments:
             **quantizers.gated_parameters(args.gated, width, "half of x's columns")
         )
     if dhidden is not None:
-        _check("x_scales", args.x_scales, (torch.float32,), (rows, ceil_div(width, SAVED_BLOCK)), x)
-        _check("dhidden", dhidden, HALVES, (rows, width // 2), x)
+        _check_factors("x_scales", args.x_scales, (rows, ceil_div(width, SAVED_BLOCK)), x)
+        check_tensor("dhidden", dhidden, HALVES, x.device, "x")
+        check_shape("dhidden", dhidden, (rows, width // 2), "x's, with half its columns")
     elif tokens is None and args.row_weights is not None:
         raise ValueError("row_weights needs tokens or dhidden")
     if dhidden is not None or args.row_weights is not None:
-        _check("row_weights", args.row_weights, (torch.float32,), (rows,), x)
+        _check_factors("row_weights", args.row_weights, (rows,), x)
     _check_format(args, rows, (x if dhidden is None else dhidden).dtype)
     if args.companion and not has_companion(args):
         raise ValueError(
@@ -105,14 +109,8 @@ def _check_format(args: RoutedArguments, rows: int, dtype: torch.dtype) -> None:
         rng.check_state(args.rng_state, device, "x")
 
 
-def _check(
-    name: str,
-    tensor: Tensor | None,
-    dtypes: tuple[torch.dtype, ...],
-    shape: tuple[int, ...],
-    x: Tensor,
-) -> None:
-    check_tensor(name, tensor, dtypes, x.device, "x")
+def _check_factors(name: str, tensor: Tensor | None, shape: tuple[int, ...], x: Tensor) -> None:
+    check_fixed_dtype(name, tensor, torch.float32, x.device, "x")
     assert tensor is not None
     check_shape(name, tensor, shape, "one entry for each row of the result")
 

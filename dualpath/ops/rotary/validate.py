@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import FP8_DTYPES
-from dualpath.ops.checks import check_shape, check_tensor, check_writable, refuse_gradients
+from dualpath.ops.checks import (
+    check_fixed_dtype,
+    check_shape,
+    check_tensor,
+    check_writable,
+    refuse_gradients,
+)
 from dualpath.specs.attention import MAX_ROWS, total_rows
 from dualpath.specs.rotary import AppendCall, RotaryCall
 
@@ -186,9 +192,7 @@ def _check_descale(call: AppendCall, name: str) -> None:
         return
     if descale is None:
         raise ValueError(f"{name} is missing; a cache in {dtype} needs both descales")
-    if isinstance(descale, Tensor) and descale.dtype != torch.float32:
-        raise TypeError(f"{name} has dtype {descale.dtype}; it must be torch.float32")
-    check_tensor(name, descale, (torch.float32,), call.device, "k")
+    check_fixed_dtype(name, descale, torch.float32, call.device, "k")
     shapes: list[tuple[int, ...]] = [(heads,)]
     if call.seqlens is not None or call.k.ndim == 4:
         shapes.append(((call.k if call.seqlens is None else call.seqlens).shape[0], heads))

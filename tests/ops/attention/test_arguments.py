@@ -61,6 +61,8 @@ def call(**changes):
         ({"dropout": -0.1}, ValueError, "dropout is -0.1"),
         ({"dropout": None}, TypeError, "dropout is a NoneType"),
         ({"rng_state": torch.arange(3)}, ValueError, r"rng_state has shape \(3,\)"),
+        ({"rng_state": torch.arange(2).int()}, TypeError, "it must be torch.int64$"),
+        ({"alibi_slopes": torch.ones(4, device="meta")}, ValueError, "on cpu, like q$"),
         ({"alibi_slopes": zeros(4)}, TypeError, "alibi_slopes has dtype torch.bfloat16"),
         ({"alibi_slopes": torch.ones(3, 4)}, ValueError, r"must be \(4,\) or \(2, 4\)"),
         ({"alibi_slopes": torch.ones(4, requires_grad=True)}, ValueError, "gets no gradient"),
