@@ -22,14 +22,17 @@ from dualpath.formats import (
     TensorFile,
     encoding_of,
 )
-from dualpath.ops.checks import check_shape, check_tensor
+from dualpath.ops.checks import (
+    FLOATS,
+    check_shape,
+    check_tensor,
+)
 from dualpath.specs.buffers import buffers, ceil_div, laid_out
 from dualpath.specs.nvfp4 import LARGEST_PRODUCT
 
 _FP4_DTYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 _E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
-_FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_SCALE_DTYPES = (*_E8M0_DTYPES, *_FLOAT_DTYPES, torch.float8_e4m3fn)
+_SCALE_DTYPES = (*_E8M0_DTYPES, *FLOATS, torch.float8_e4m3fn)
 _SQUARE = 128
 
 
@@ -74,6 +77,10 @@ class _Weight(NamedTuple):
     scales: Tensor
     amax: Tensor | None = None
 
+    def is_like(self, other: "_Weight") -> bool:
+        same_layout = self.format == other.format and self.shape == other.shape
+        return same_layout and self.data.device == other.data.device
+
     def __str__(self) -> str:
         return f"{self.name} is {self.format} of shape {self.shape} on {self.data.device}"
 
@@ -89,7 +96,7 @@ def read(tensors: Mapping[str, Tensor] | TensorFile, name: Names) -> QuantizedTe
     for weight in weights:
         if len(weight.shape) != 2:
             raise ValueError(f"{weight}; that is a stack already, so pass its name alone")
-        if weight[1:3] != first[1:3] or weight.data.device != first.data.device:
+        if not weight.is_like(first):
             raise ValueError(f"{weight}, but {first}; stacked weights must be alike")
     amaxes = [weight.amax for weight in weights if weight.amax is not None]
     amax = torch.stack(amaxes).view(len(experts), parts).squeeze(1) if amaxes else None
@@ -172,7 +179,7 @@ def _read_layout(checkpoint: _Checkpoint, name: str, layout: _Suffixes) -> _Weig
 
 
 def _amax(checkpoint: _Checkpoint, name: str, divides: bool, data: Tensor) -> Tensor:
-    scale = checkpoint.tensor(name, _FLOAT_DTYPES, "NVFP4").to(data.device, torch.float32)
+    scale = checkpoint.tensor(name, FLOATS, "NVFP4").to(data.device, torch.float32)
     shape = () if scale.numel() == 1 else tuple(data.shape[:-2])
     check_shape(name, scale.squeeze(), shape, "one value, or one for each stacked matrix")
     largest = scale.new_full(shape, LARGEST_PRODUCT)
@@ -180,7 +187,7 @@ def _amax(checkpoint: _Checkpoint, name: str, divides: bool, data: Tensor) -> Te
 
 
 def _fp8(name: str, data: Tensor, scales_name: str, scales: Tensor) -> _Weight:
-    check_tensor(scales_name, scales, (*_FLOAT_DTYPES, *_E8M0_DTYPES), None, "")
+    check_tensor(scales_name, scales, (*FLOATS, *_E8M0_DTYPES), None, "")
     shape, is_e8m0 = tuple(data.shape), scales.dtype in _E8M0_DTYPES
     blocks = [(_SQUARE, _SQUARE), (1, _SQUARE), *[(1, 32)] * is_e8m0]
     fitting = [block for block in blocks if scales.shape == _grid(shape, *block)]

@@ -11,6 +11,10 @@ from dualpath.runtime.schema import SymbolicFloat
 from dualpath.runtime.stand_ins import TracedNumber
 from dualpath.specs.activations import FLOAT32_MAX
 
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32)
+INTEGERS = (torch.int32, torch.int64)
+
 
 def check_tensor(
     name: str, value: Any, dtypes: tuple[torch.dtype, ...], device: torch.device | None, like: str
@@ -50,10 +54,26 @@ def check_writable(name: str, buffer: Tensor) -> None:
             )
 
 
+def check_out_like(out: Any, name: str, x: Tensor) -> None:
+    """For a result with the shape and dtype of the operand `x`, which is called `name`."""
+    check_tensor("out", out, (x.dtype,), x.device, name)
+    check_shape("out", out, tuple(x.shape), f"that of {name}")
+    check_writable("out", out)
+
+
+def check_page_table(table: Any, batch: int, device: torch.device, like: str) -> None:
+    check_tensor("page_table", table, INTEGERS, device, like)
+    if table.ndim != 2 or table.shape[0] != batch:
+        raise ValueError(
+            f"page_table has shape {tuple(table.shape)}; it must be ({batch}, pages per sequence)"
+        )
+
+
 def refuse_gradients(call: object, names: tuple[str, ...], why: str) -> None:
+    """Fields that hold None or a `QuantizedTensor` pass."""
     for name in names if torch.is_grad_enabled() else ():
         tensor = getattr(call, name)
-        if tensor is not None and tensor.requires_grad:
+        if isinstance(tensor, Tensor) and tensor.requires_grad:
             raise ValueError(
                 f"{name} requires grad, but {why}; detach it, or call under torch.no_grad()"
             )

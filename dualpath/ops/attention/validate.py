@@ -10,12 +10,17 @@ from dualpath.formats import FP8_DTYPES
 from dualpath.ops import rng
 from dualpath.ops.attention import validate_serving
 from dualpath.ops.checks import (
+    FLOATS,
+    HALVES,
+    INTEGERS,
     check_choice,
     check_fixed_dtype,
     check_shape,
     check_tensor,
+    check_writable,
     integer,
     number,
+    refuse_gradients,
 )
 from dualpath.specs.attention import (
     LSE_LAYOUTS,
@@ -27,9 +32,7 @@ from dualpath.specs.attention import (
 )
 from dualpath.specs.attention_backward import BackwardCall
 
-_OPERAND_DTYPES = (torch.bfloat16, torch.float16, *FP8_DTYPES)
-_LENGTH_DTYPES = (torch.int32, torch.int64)
-_SINK_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_OPERAND_DTYPES = (*HALVES, *FP8_DTYPES)
 _ALIGNMENTS = ("top_left", "bottom_right")
 _AXES = ("tokens", "heads", "head size")
 _FLAGS = tuple(name for name, hint in AttentionCall.__annotations__.items() if hint is bool)
@@ -107,12 +110,12 @@ def with_rng_state(call: AttentionCall) -> AttentionCall:
 def _with_options_checked(call: AttentionCall) -> AttentionCall:
     call = call._replace(**{name: bool(getattr(call, name)) for name in _FLAGS})  # type: ignore[arg-type]
     if call.sinks is not None:
-        check_tensor("sinks", call.sinks, _SINK_DTYPES, call.device, "q")
+        check_tensor("sinks", call.sinks, FLOATS, call.device, "q")
         check_shape("sinks", call.sinks, (call.q.shape[-2],), "one logit per query head")
     if call.alibi_slopes is not None:
         _check_slopes(call, call.alibi_slopes)
     if call.key_ranges is not None:
-        check_tensor("key_ranges", call.key_ranges, _LENGTH_DTYPES, call.device, "q")
+        check_tensor("key_ranges", call.key_ranges, INTEGERS, call.device, "q")
         shape = (*call.q.shape[:-2], 2)
         check_shape("key_ranges", call.key_ranges, shape, "a start and an end for each query")
     if call.rng_state is not None:
@@ -193,7 +196,7 @@ def check_lengths(
         tensor, extra = getattr(call, name), 1 if name in prefixes else 0
         if tensor is None:
             continue
-        check_tensor(name, tensor, _LENGTH_DTYPES, operand.device, like)
+        check_tensor(name, tensor, INTEGERS, operand.device, like)
         if tensor.ndim != 1 or (extra and tensor.shape[0] == 0):
             needed = "(B + 1,)" if extra else "(B,)"
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {needed}")
@@ -210,13 +213,8 @@ def _check_out(call: AttentionCall, out: Tensor) -> None:
     like = "q" if call.result_dtype == call.q.dtype else "out_dtype"
     check_tensor("out", out, (call.result_dtype,), call.device, like)
     check_shape("out", out, call.out_shape, "q's, with v's head size")
-    # Like torch, this finds an expanded view and no subtler overlap.
-    for size, stride in zip(out.shape, out.stride(), strict=True):
-        if stride == 0 and size > 1 and out.numel() > 0:
-            raise ValueError(f"out has strides {out.stride()}; its elements must not share memory")
-    for name in ("q", "k", "v", "sinks", "out"):
-        if validate_serving.needs_gradient(getattr(call, name)):
-            raise ValueError(f"{name} requires grad, which a call with out= can't record")
+    check_writable("out", out)
+    refuse_gradients(call, ("q", "k", "v", "sinks", "out"), "a call with out= records no gradient")
 
 
 def _window(window: Any, causal: bool) -> tuple[int | None, int | None]:

@@ -4,14 +4,20 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import FP8_DTYPES
-from dualpath.ops.checks import check_fixed_dtype, check_tensor
+from dualpath.ops.checks import (
+    HALVES,
+    check_fixed_dtype,
+    check_page_table,
+    check_tensor,
+    refuse_gradients,
+)
 from dualpath.specs.attention import MAX_ROWS, AttentionCall
 from dualpath.specs.sequence_scales import scales_shape
 
 DESCALES = ("q_descale", "k_descale", "v_descale")
 
 _DESCALE_DTYPES = (torch.float32, torch.uint8, torch.float8_e8m0fnu)
-_OUT_DTYPES = (torch.bfloat16, torch.float16, *FP8_DTYPES)
+_OUT_DTYPES = (*HALVES, *FP8_DTYPES)
 
 
 def check(call: AttentionCall) -> None:
@@ -20,12 +26,8 @@ def check(call: AttentionCall) -> None:
         _check_pages(call, call.page_table)
     elif call.k.itemsize != 1:
         return
-    for name in ("q", "k", "v", "sinks", *DESCALES, "out_scale"):
-        if needs_gradient(getattr(call, name)):
-            raise ValueError(
-                f"{name} requires grad, but {'FP8' if call.page_table is None else 'paged'} "
-                "attention has no gradients; detach it, or call under torch.no_grad()"
-            )
+    why = f"{'FP8' if call.page_table is None else 'paged'} attention has no gradients"
+    refuse_gradients(call, ("q", "k", "v", "sinks", *DESCALES, "out_scale"), why)
 
 
 def needs_gradient(tensor: Tensor | None) -> bool:
@@ -100,14 +102,10 @@ def _check_scales(call: AttentionCall, name: str) -> None:
 
 
 def _check_pages(call: AttentionCall, table: Tensor) -> None:
-    check_tensor("page_table", table, (torch.int32, torch.int64), call.q.device, "q")
     batch, page_size = call.batch, call.k.shape[1]
     if call.seqlens_k is None or call.cu_seqlens_k is not None:
         raise ValueError("with page_table, give the keys' lengths as seqlens_k, not cu_seqlens_k")
-    if table.ndim != 2 or table.shape[0] != batch:
-        raise ValueError(
-            f"page_table has shape {tuple(table.shape)}; it must be ({batch}, pages per sequence)"
-        )
+    check_page_table(table, batch, call.device, "q")
     if page_size == 0:
         raise ValueError("k has 0 tokens a page; it must have at least 1")
     if table.shape[1] * page_size > MAX_ROWS:

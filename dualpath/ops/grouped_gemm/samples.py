@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import MXFP4, MXFP8, NVFP4, BlockFP8, Format, QuantizedTensor
-from dualpath.ops.grouped_gemm.validate import BIAS_DTYPES, DTYPES
+from dualpath.ops.checks import (
+    FLOATS,
+    HALVES,
+)
 from dualpath.ops.quantize.api import quantize
 from dualpath.runtime import settings
 from dualpath.specs.buffers import round_up
@@ -81,7 +84,7 @@ def sample(draw: Draw) -> dict[str, Any]:
     shape = len(offsets), round_up(features, draw.option("features", [32, 128])), a.shape[1]
     weights = (draw.normal(*shape) / a.shape[1] ** 0.5).to(a)
     given: dict[str, Any] = {"a": a, "b": weights.mT, "offsets": offsets}
-    if bias := draw.option("bias", [None, None, None, *BIAS_DTYPES]):
+    if bias := draw.option("bias", [None, None, None, *FLOATS]):
         given["bias"] = draw.normal(*shape[:2]).to(a.device, bias)
     if fmt is None:
         return given | {"b": weights.mT.contiguous()} if draw.flag("by_column") else given
@@ -130,7 +133,7 @@ def _grouped_rows(draw: Draw, count: int) -> tuple[Tensor, list[Tensor]]:
     rng, most_rows = draw.rng, 80 if draw.small else draw.option("most_rows", _MOST_ROWS)
     groups = rng.randint(2, 4) if draw.small else rng.randint(20, 40)
     sizes = [max(rng.randint(-most_rows // 4, most_rows), 0) for _ in range(groups)]
-    dtype, rows = draw.option("dtype", DTYPES), sum(sizes) + rng.choice([1, 30])
+    dtype, rows = draw.option("dtype", HALVES), sum(sizes) + rng.choice([1, 30])
     matrices = [draw.normal(rows, _extent(draw)) for _ in range(count)]
     for matrix in matrices:
         matrix[sum(sizes) :] = math.nan

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from dualpath.formats import MXFP8, NVFP4, BlockFP8, QuantizedTensor, encoding_of
 from dualpath.ops.checks import (
+    FLOATS,
+    HALVES,
     check_fixed_dtype,
     check_shape,
     check_tensor,
@@ -23,9 +25,6 @@ from dualpath.ops.grouped_gemm.arguments import (
 from dualpath.specs.buffers import GROUP_PADDING, round_up
 from dualpath.specs.grouped_gemm import MAX_EXTENT, WeightGradientCall
 
-DTYPES = (torch.bfloat16, torch.float16)
-BIAS_DTYPES = (*DTYPES, torch.float32)
-
 
 def forward(args: GemmArguments, has_recipe: bool = False) -> GemmArguments:
     """A recipe quantizes both operands, so their dtypes needn't match."""
@@ -37,7 +36,7 @@ def forward(args: GemmArguments, has_recipe: bool = False) -> GemmArguments:
         _check_alike(a=a, b=b)
         _check_strips("a", a)
     else:
-        check_tensor("a", a, DTYPES, None, "a")
+        check_tensor("a", a, HALVES, None, "a")
         if out_dtype not in (None, a.dtype) and not has_recipe:
             raise TypeError(f"out_dtype is {out_dtype}; it must be None or {a.dtype}, like a")
         if args.columnwise:
@@ -49,7 +48,7 @@ def forward(args: GemmArguments, has_recipe: bool = False) -> GemmArguments:
         check_quantized_weights("b", b, rows.device, "a", args.columnwise)
         _check_depth(args, b)
     else:
-        check_tensor("b", b, BIAS_DTYPES if has_recipe else (rows.dtype,), rows.device, "a")
+        check_tensor("b", b, FLOATS if has_recipe else (rows.dtype,), rows.device, "a")
         if b.ndim != 3 or b.shape[1] != a.shape[1]:
             raise ValueError(
                 f"b has shape {tuple(b.shape)}; it must be (G, K, N), where K = {a.shape[1]} is "
@@ -68,14 +67,13 @@ def forward(args: GemmArguments, has_recipe: bool = False) -> GemmArguments:
     if isinstance(a, QuantizedTensor):
         _check_groups_of_a(a, groups, rows.device)
     if args.bias is not None:
-        check_tensor("bias", args.bias, BIAS_DTYPES, rows.device, "a")
+        check_tensor("bias", args.bias, FLOATS, rows.device, "a")
         check_shape("bias", args.bias, (groups, features), "one row for each group")
     if args.out is not None:
         check_tensor("out", args.out, (args.dtype,), rows.device, "the result")
         check_shape("out", args.out, (a.shape[0], features), "that of the result")
         check_writable("out", args.out)
-        plain = tuple(x for x in ("a", "b", "bias", "out") if isinstance(getattr(args, x), Tensor))
-        refuse_gradients(args, plain, "a call with out= records no gradient")
+        refuse_gradients(args, ("a", "b", "bias", "out"), "a call with out= records no gradient")
     return args
 
 
@@ -109,7 +107,7 @@ def quantized_gradient(args: QuantizedGradientArguments) -> QuantizedGradientArg
 
 def weight_gradient(call: WeightGradientCall) -> WeightGradientCall:
     left, right, offsets = call
-    check_tensor("left", left, DTYPES, None, "left")
+    check_tensor("left", left, HALVES, None, "left")
     check_tensor("right", right, (left.dtype,), left.device, "left")
     _check_matrix("left", left)
     _check_matrix("right", right)
@@ -143,8 +141,8 @@ def _check_offsets(offsets: Any, rows: Tensor, name: str) -> None:
 
 
 def _check_out_dtype(out_dtype: Any) -> None:
-    if out_dtype is not None and out_dtype not in DTYPES:
-        raise TypeError(f"out_dtype is {out_dtype}; it must be {DTYPES[0]} or {DTYPES[1]}")
+    if out_dtype is not None and out_dtype not in HALVES:
+        raise TypeError(f"out_dtype is {out_dtype}; it must be {HALVES[0]} or {HALVES[1]}")
 
 
 def _check_alike(**operands: Any) -> None:

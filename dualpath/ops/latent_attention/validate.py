@@ -2,16 +2,23 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from dualpath.ops.attention.validate import check_lengths
-from dualpath.ops.checks import check_shape, check_tensor, check_writable, number, refuse_gradients
+from dualpath.ops.checks import (
+    HALVES,
+    check_out_like,
+    check_page_table,
+    check_shape,
+    check_tensor,
+    number,
+    refuse_gradients,
+)
 from dualpath.runtime.schema import SymbolicFloat
 from dualpath.specs.attention import MAX_ROWS
 from dualpath.specs.latent_attention import LATENT_SIZE, ROPE_SIZE, LatentCall
 
-DTYPES = (torch.bfloat16, torch.float16)
+DTYPES = HALVES
 _LEAST_SCALE = 1e-30
 
 
@@ -30,9 +37,7 @@ def check(call: LatentCall) -> LatentCall:
     if call.page_table is not None:
         _check_pages(call, call.page_table)
     if call.out is not None:
-        check_tensor("out", call.out, (call.q_latent.dtype,), call.device, "q_latent")
-        check_shape("out", call.out, tuple(call.q_latent.shape), "that of q_latent")
-        check_writable("out", call.out)
+        check_out_like(call.out, "q_latent", call.q_latent)
     floats = "q_latent", "q_rope", "latent", "k_rope", "out"
     refuse_gradients(call, floats, "latent attention has no gradients")
     return call._replace(
@@ -71,12 +76,7 @@ def _check_operands(call: LatentCall) -> None:
 def _check_pages(call: LatentCall, table: Tensor) -> None:
     if call.seqlens_k is None or call.cu_seqlens_k is not None:
         raise ValueError("with page_table, give the keys' lengths as seqlens_k, not cu_seqlens_k")
-    check_tensor("page_table", table, (torch.int32, torch.int64), call.device, "q_latent")
-    if table.ndim != 2 or table.shape[0] != call.batch:
-        raise ValueError(
-            f"page_table has shape {tuple(table.shape)}; it must be ({call.batch}, pages per "
-            "sequence)"
-        )
+    check_page_table(table, call.batch, call.device, "q_latent")
     if call.latent.shape[1] == 0:
         raise ValueError("latent has 0 tokens a page; it must have at least 1")
     if call.key_rows > MAX_ROWS:

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualpath.ops.merge.validate import DTYPES
+from dualpath.ops.checks import (
+    FLOATS,
+)
 from dualpath.runtime import records
 from dualpath.specs import merge as spec
 from dualpath.specs.attention import LSE_LAYOUTS
@@ -32,7 +34,7 @@ def typical_backward(device: torch.device) -> dict[str, Any]:
 
 
 def sample(draw: Draw) -> dict[str, Any]:
-    rng, device, dtype = draw.rng, draw.device, draw.option("dtype", DTYPES)
+    rng, device, dtype = draw.rng, draw.device, draw.option("dtype", FLOATS)
     tokens = draw.fixed.get("tokens", rng.randint(1, 20 if draw.small else 700))
     rows = (*draw.option("batch", [(), (2,)]), tokens, draw.option("heads", [1, 3, 8]))
     size, layout = draw.option("size", [20, 64, 72, 128]), draw.option("layout", LSE_LAYOUTS)

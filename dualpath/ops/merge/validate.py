@@ -6,11 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualpath.ops.checks import check_choice, check_fixed_dtype, check_shape, check_tensor
+from dualpath.ops.checks import (
+    FLOATS,
+    check_choice,
+    check_fixed_dtype,
+    check_shape,
+    check_tensor,
+)
 from dualpath.specs.attention import LSE_LAYOUTS
 from dualpath.specs.merge import MergeBackwardCall, MergeCall
-
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def forward(call: MergeCall) -> MergeCall:
@@ -20,7 +24,7 @@ def forward(call: MergeCall) -> MergeCall:
     if len(outs) != len(lses):
         raise ValueError(f"outs has {len(outs)} parts and lses has {len(lses)}; they must pair up")
     first = outs[0]
-    check_tensor("outs[0]", first, DTYPES, None, "outs[0]")
+    check_tensor("outs[0]", first, FLOATS, None, "outs[0]")
     if first.ndim not in (3, 4):
         raise ValueError(
             f"outs[0] has shape {tuple(first.shape)}; a part must be (tokens, heads, head size) or "

@@ -7,8 +7,12 @@ from torch import Tensor
 
 from dualpath.cute_kernels.grouped_gemm.moe.combine import launch as cute
 from dualpath.ops import kernels
-from dualpath.ops.checks import check_fixed_dtype, check_shape, check_tensor
-from dualpath.ops.grouped_gemm.validate import DTYPES
+from dualpath.ops.checks import (
+    HALVES,
+    check_fixed_dtype,
+    check_shape,
+    check_tensor,
+)
 from dualpath.reference import moe as reference
 from dualpath.runtime import frontend, library
 from dualpath.runtime.registry import Checks, Op
@@ -28,7 +32,7 @@ def moe_combine(
 
 def _validate(call: CombineCall) -> CombineCall:
     terms = call.terms
-    check_tensor("terms", terms, DTYPES, None, "terms")
+    check_tensor("terms", terms, HALVES, None, "terms")
     for name in ("rows", "offsets"):
         check_fixed_dtype(name, getattr(call, name), torch.int32, terms.device, "terms")
     for name, ndim in (("terms", 2), ("rows", 2), ("offsets", 1)):
@@ -59,7 +63,7 @@ def _differences(call: CombineCall, first: Result, second: Result) -> list[Diffe
 
 
 def _sample(draw: Draw) -> dict[str, Any]:
-    rng, dtype = draw.rng, draw.option("dtype", DTYPES)
+    rng, dtype = draw.rng, draw.option("dtype", HALVES)
     tokens, top_k = rng.randint(20, 40 if draw.small else 900), draw.option("top_k", (1, 2, 6))
     rows, columns = tokens * top_k, 8 * rng.randint(2, 20) + draw.flag("ragged", 5)
     given = {
@@ -71,7 +75,7 @@ def _sample(draw: Draw) -> dict[str, Any]:
     return {name: tensor.to(draw.device) for name, tensor in given.items()}
 
 
-def _small(device: torch.device, dtype: torch.dtype = DTYPES[0], weighted: bool = True) -> Any:
+def _small(device: torch.device, dtype: torch.dtype = HALVES[0], weighted: bool = True) -> Any:
     fixed = {"dtype": dtype, "weighted": weighted, "top_k": 6, "ragged": False}
     return _sample(Draw(0, device, fixed=fixed, small=True))
 

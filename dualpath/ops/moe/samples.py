@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import MXFP4, MXFP8, NVFP4, BlockFP8
+from dualpath.ops.checks import (
+    INTEGERS,
+)
 from dualpath.ops.quantize.api import quantize
 from dualpath.runtime import settings
 from dualpath.specs.activations import GATED_KINDS
@@ -99,6 +102,6 @@ def _routing(draw: Draw, tokens: int, top_k: int, experts: int) -> dict[str, Ten
     ids[draw.uniform(tokens, top_k) < 0.05] = -1
     weights = draw.uniform(tokens, top_k).where((ids >= 0) & (ids < experts), math.nan)
     return {
-        "expert_ids": ids.to(draw.device, draw.rng.choice((torch.int32, torch.int64))),
+        "expert_ids": ids.to(draw.device, draw.rng.choice(INTEGERS)),
         "expert_weights": weights.to(draw.device, draw.rng.choice((torch.float32, _BF16, _FP16))),
     }

@@ -4,8 +4,16 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import QuantizedTensor
-from dualpath.ops.checks import check_shape, check_tensor, check_writable, refuse_gradients
-from dualpath.ops.grouped_gemm.validate import BIAS_DTYPES, DTYPES, check_quantized_weights
+from dualpath.ops.checks import (
+    FLOATS,
+    HALVES,
+    INTEGERS,
+    check_out_like,
+    check_shape,
+    check_tensor,
+    refuse_gradients,
+)
+from dualpath.ops.grouped_gemm.validate import check_quantized_weights
 from dualpath.ops.moe.arguments import MoeArguments, MoeBackwardArguments, Weights
 from dualpath.ops.quantize.validate import gated_parameters
 from dualpath.specs.activations import GATED_KINDS
@@ -13,27 +21,24 @@ from dualpath.specs.buffers import GROUP_PADDING, round_up
 from dualpath.specs.grouped_gemm import MAX_EXTENT
 from dualpath.specs.moe import MoeCall, Wanted
 
-_FLOATS = ("x", "up", "down", "expert_weights", "up_bias", "down_bias", "out")
+_FLOAT_FIELDS = ("x", "up", "down", "expert_weights", "up_bias", "down_bias", "out")
 
 
 def forward(args: MoeArguments, has_recipe: bool = False) -> MoeArguments:
     """A recipe quantizes the weights, so they needn't have the dtype of `x`."""
     x = args.x
-    check_tensor("x", x, DTYPES, None, "x")
+    check_tensor("x", x, HALVES, None, "x")
     if x.ndim != 2:
         raise ValueError(f"x has shape {tuple(x.shape)}; it must be (tokens, hidden size)")
     _check_routing(args)
-    experts, width, hidden = _check_both_weights(args, BIAS_DTYPES if has_recipe else (x.dtype,))
+    experts, width, hidden = _check_both_weights(args, FLOATS if has_recipe else (x.dtype,))
     for name, bias, size in (("up", args.up_bias, width), ("down", args.down_bias, hidden)):
         if bias is not None:
-            check_tensor(f"{name}_bias", bias, BIAS_DTYPES, x.device, "x")
+            check_tensor(f"{name}_bias", bias, FLOATS, x.device, "x")
             check_shape(f"{name}_bias", bias, (experts, size), f"one for each row of {name}")
     if args.out is not None:
-        check_tensor("out", args.out, (x.dtype,), x.device, "x")
-        check_shape("out", args.out, tuple(x.shape), "that of x")
-        check_writable("out", args.out)
-        plain = tuple(name for name in _FLOATS if isinstance(getattr(args, name), Tensor))
-        refuse_gradients(args, plain, "a call with out= records no gradient")
+        check_out_like(args.out, "x", x)
+        refuse_gradients(args, _FLOAT_FIELDS, "a call with out= records no gradient")
     if not isinstance(args.activation, str) or args.activation not in GATED_KINDS:
         raise ValueError(
             f"activation is {args.activation!r}; it must be one of {', '.join(GATED_KINDS)}"
@@ -63,13 +68,13 @@ def check_values(call: MoeCall) -> None:
 
 def _check_routing(args: MoeArguments) -> None:
     x, ids = args.x, args.expert_ids
-    check_tensor("expert_ids", ids, (torch.int32, torch.int64), x.device, "x")
+    check_tensor("expert_ids", ids, INTEGERS, x.device, "x")
     if ids.ndim != 2 or ids.shape[0] != x.shape[0]:
         raise ValueError(
             f"expert_ids has shape {tuple(ids.shape)}; it must be ({x.shape[0]}, top k), with a "
             "row for each token of x"
         )
-    check_tensor("expert_weights", args.expert_weights, BIAS_DTYPES, x.device, "x")
+    check_tensor("expert_weights", args.expert_weights, FLOATS, x.device, "x")
     check_shape("expert_weights", args.expert_weights, tuple(ids.shape), "that of expert_ids")
     for count in (x.shape[0], ids.numel()):
         if count > MAX_EXTENT:

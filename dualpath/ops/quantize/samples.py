@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import MXFP4, MXFP8, NVFP4, BlockFP8, Format, QuantizedTensor, encoding_of
-from dualpath.ops.quantize.validate import DTYPES
+from dualpath.ops.checks import (
+    FLOATS,
+)
 from dualpath.specs.activations import GATED_KINDS, PLAIN_KINDS
 from dualpath.specs.buffers import Buffer, buffers
 from dualpath.verify.draw import Draw
@@ -69,7 +71,7 @@ def sample(name: str, draw: Draw) -> dict[str, Any]:
     formats.append(MXFP4(*draw.option("directions", _DIRECTIONS), draw.flag("swizzle")))
     formats += [None] if "activation" in name else [_nvfp4(draw)] * 2
     fmt = draw.option("fmt", [_nvfp4(draw)] if name == "amax" else formats)
-    dtype = torch.bfloat16 if getattr(fmt, "hadamard", False) else draw.option("dtype", DTYPES)
+    dtype = torch.bfloat16 if getattr(fmt, "hadamard", False) else draw.option("dtype", FLOATS)
     if name in ("quantize", "amax", "dequantize") and draw.flag("grouped", 3):
         ends = sorted(rng.choices(range(rows + 1), k=rng.randint(2, 3 if draw.small else 24)))
         sizes = torch.tensor([0, *ends], device=device).diff()

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from dualpath.formats import FORMATS, QuantizedTensor, encoding_of
 from dualpath.ops import rng
-from dualpath.ops.checks import check_fixed_dtype, check_shape, check_tensor, integer, number
+from dualpath.ops.checks import (
+    FLOATS,
+    INTEGERS,
+    check_fixed_dtype,
+    check_shape,
+    check_tensor,
+    integer,
+    number,
+)
 from dualpath.ops.quantize.arguments import (
     ActivationArguments,
     ActivationBackwardArguments,
@@ -26,7 +34,6 @@ from dualpath.specs.buffers import GROUP_PADDING, buffers
 from dualpath.specs.encoding import Encoding
 from dualpath.specs.quantize import MAX_EXTENT
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _STORED_DTYPES = (torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
 _GATED_PARAMETERS = tuple(GatedParameters.__annotations__)
 # Kernels multiply by 2 * log2(e) / beta and by 2 * beta, in FP32.
@@ -116,8 +123,8 @@ def dequantize(args: DequantizeArguments) -> DequantizeArguments:
     qt, dtype, columnwise = args.qt, args.dtype, bool(args.columnwise)
     if not isinstance(qt, QuantizedTensor):
         raise TypeError(f"qt is a {type(qt).__name__}; it must be a QuantizedTensor")
-    if dtype not in DTYPES:
-        raise TypeError(f"dtype is {dtype}; it must be {' or '.join(map(str, DTYPES))}")
+    if dtype not in FLOATS:
+        raise TypeError(f"dtype is {dtype}; it must be {' or '.join(map(str, FLOATS))}")
     direction, encoding = "columnwise" if columnwise else "rowwise", _encoding(qt.format)
     data, scales = getattr(qt, f"{direction}_data"), getattr(qt, f"{direction}_scales")
     if data is None:
@@ -150,7 +157,7 @@ def dequantize(args: DequantizeArguments) -> DequantizeArguments:
 
 
 def _check_input(name: str, tensor: Any) -> Tensor:
-    check_tensor(name, tensor, DTYPES, None, name)
+    check_tensor(name, tensor, FLOATS, None, name)
     if tensor.ndim == 0:
         raise ValueError(f"{name} has shape (); it must have at least one dimension")
     check_extents(name, math.prod(tensor.shape[:-1]), tensor.shape[-1])
@@ -182,7 +189,7 @@ def _check_with_amax(encoding: Encoding | None, with_amax: object) -> None:
 
 
 def check_group_sizes(name: str, sizes: Any, rows: int, device: torch.device, like: str) -> None:
-    check_tensor(name, sizes, (torch.int32, torch.int64), device, like)
+    check_tensor(name, sizes, INTEGERS, device, like)
     if sizes.ndim != 1:
         raise ValueError(f"{name} has shape {tuple(sizes.shape)}; it must have one dimension")
     if rows + GROUP_PADDING * sizes.shape[0] > MAX_EXTENT:

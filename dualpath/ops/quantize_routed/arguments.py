@@ -7,14 +7,18 @@ from torch import Tensor
 
 from dualpath.formats import MXFP8, NVFP4, BlockFP8, Format, encoding_of
 from dualpath.ops import rng
-from dualpath.ops.checks import check_fixed_dtype, check_shape, check_tensor
+from dualpath.ops.checks import (
+    HALVES,
+    check_fixed_dtype,
+    check_shape,
+    check_tensor,
+)
 from dualpath.ops.quantize import validate as quantizers
 from dualpath.ops.quantize.arguments import GatedArguments, GatedParameters
 from dualpath.ops.quantize.lower import gated
 from dualpath.specs.buffers import ceil_div
 from dualpath.specs.routed import SAVED_BLOCK, TILE_COLUMNS, RoutedCall
 
-HALVES = (torch.bfloat16, torch.float16)
 _STRIPS = BlockFP8(), BlockFP8(columnwise=True), BlockFP8(rowwise=False, columnwise=True)
 
 

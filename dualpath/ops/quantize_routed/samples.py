@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import MXFP8, NVFP4, BlockFP8
+from dualpath.ops.checks import (
+    HALVES,
+)
 from dualpath.ops.quantize_routed.arguments import RoutedArguments, has_companion
 from dualpath.specs.activations import GATED_KINDS
 from dualpath.specs.buffers import ceil_div, round_up
@@ -51,7 +54,7 @@ def sample(draw: Draw) -> dict[str, Any]:
     unit = 16 if isinstance(fmt, NVFP4) else 8
     width = unit * rng.randint(2, (160 if draw.small else 1600) // unit) + draw.flag("ragged", 5)
     width = round_up(width, TILE_COLUMNS) if draw.flag("whole_runs", 4) else width
-    dtype = torch.bfloat16 if unit == 16 else draw.option("dtype", (torch.bfloat16, torch.float16))
+    dtype = torch.bfloat16 if unit == 16 else draw.option("dtype", HALVES)
     given = _operands(draw, mode, sum(sizes) + rng.randrange(9), width, dtype)
     if mode == "gathered" and not draw.flag("weighted"):
         del given["row_weights"]

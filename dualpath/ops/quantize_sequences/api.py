@@ -10,7 +10,10 @@ from dualpath.ops.attention import samples
 from dualpath.ops.attention.miniature import sequences_miniature
 from dualpath.ops.attention.validate import check_lengths
 from dualpath.ops.attention.values import check_side
-from dualpath.ops.checks import check_tensor
+from dualpath.ops.checks import (
+    HALVES,
+    check_tensor,
+)
 from dualpath.reference import sequence_scales as reference
 from dualpath.runtime import frontend, library
 from dualpath.runtime.registry import Checks, Op, Split
@@ -49,7 +52,7 @@ def quantize_sequences(
 
 def _validate(call: SequencesCall) -> SequencesCall:
     x, operand, cu_seqlens, seqlens, rebase, dtype = call
-    check_tensor("x", x, (torch.bfloat16, torch.float16), None, "x")
+    check_tensor("x", x, HALVES, None, "x")
     if x.ndim not in (3, 4):
         raise ValueError(
             f"x has shape {tuple(x.shape)}; it must be (tokens, heads, head size), or that after "

@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import FP8_DTYPES
-from dualpath.ops.rotary.validate import FLOATS, HALVES
+from dualpath.ops.checks import (
+    FLOATS,
+    HALVES,
+    INTEGERS,
+)
 from dualpath.specs.buffers import ceil_div
 from dualpath.specs.rotary import PADDING
 from dualpath.verify.draw import Draw
@@ -32,7 +36,6 @@ APPEND_VARIANTS = (
 )
 
 _SIZES = [(128, 128), (64, 64), (72, 32), (256, 64), (20, 6)]  # Head size, and rotated features.
-_INTEGERS = [torch.int32, torch.int64]
 
 
 def tables(positions: int, width: int, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
@@ -65,7 +68,7 @@ def sample(draw: Draw) -> dict[str, Any]:
     return {
         "x": x,
         **_rotation(draw, 300, width, dtype),
-        "positions": positions.to(draw.device, draw.option("integers", _INTEGERS)),
+        "positions": positions.to(draw.device, draw.option("integers", INTEGERS)),
         "conjugate": draw.flag("conjugate"),
         "out": {None: None, "x": x, "new": torch.zeros_like(x)}[
             draw.option("out", [None, None, "x", "new"])
@@ -112,7 +115,7 @@ def sample_append(draw: Draw) -> dict[str, Any]:
             given["advance_q"] = draw.option("advance", [True, True, False])
             if draw.flag("own positions", 3):
                 indices["positions"] = draw.integers(0, room - 5, batch)
-    integers = draw.option("integers", _INTEGERS)
+    integers = draw.option("integers", INTEGERS)
     given |= {name: x.to(draw.device, integers) for name, x in indices.items()}
     if rotates:
         given |= _rotation(draw, room, width, dtype)

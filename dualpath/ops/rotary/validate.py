@@ -7,7 +7,12 @@ from torch import Tensor
 
 from dualpath.formats import FP8_DTYPES
 from dualpath.ops.checks import (
+    FLOATS,
+    HALVES,
+    INTEGERS,
     check_fixed_dtype,
+    check_out_like,
+    check_page_table,
     check_shape,
     check_tensor,
     check_writable,
@@ -15,10 +20,6 @@ from dualpath.ops.checks import (
 )
 from dualpath.specs.attention import MAX_ROWS, total_rows
 from dualpath.specs.rotary import AppendCall, RotaryCall
-
-HALVES = (torch.bfloat16, torch.float16)
-FLOATS = (*HALVES, torch.float32)
-_INTEGERS = (torch.int32, torch.int64)
 
 
 def rotary(call: RotaryCall) -> RotaryCall:
@@ -28,9 +29,7 @@ def rotary(call: RotaryCall) -> RotaryCall:
     _check_positions(call.positions, "x", x)
     refuse_gradients(call, ("cos", "sin"), "rotary gives the tables no gradient")
     if out is not None:
-        check_tensor("out", out, (x.dtype,), x.device, "x")
-        check_shape("out", out, tuple(x.shape), "that of x")
-        check_writable("out", out)
+        check_out_like(out, "x", x)
         refuse_gradients(call, ("x", "out"), "a call with out= records no gradient")
     return call._replace(interleaved=bool(call.interleaved), conjugate=bool(call.conjugate))
 
@@ -79,7 +78,7 @@ def _check_tables(cos: Any, sin: Any, name: str, x: Tensor) -> None:
 
 
 def _check_positions(positions: Any, name: str, x: Tensor) -> None:
-    check_tensor("positions", positions, _INTEGERS, x.device, name)
+    check_tensor("positions", positions, INTEGERS, x.device, name)
     tokens = tuple(x.shape[:-2])
     pairs = zip(reversed(positions.shape), reversed(tokens), strict=False)
     if positions.ndim > len(tokens) or any(size != needed and size != 1 for size, needed in pairs):
@@ -123,7 +122,7 @@ def _check_rotation(call: AppendCall) -> None:
 def _check_slots(call: AppendCall) -> None:
     k, q, slots = call.k, call.q, call.slots
     assert slots is not None
-    check_tensor("slots", slots, _INTEGERS, k.device, "k")
+    check_tensor("slots", slots, INTEGERS, k.device, "k")
     check_shape("slots", slots, tuple(k.shape[:-2]), "one for each token of k")
     for name in ("page_table", "cu_seqlens", "cu_seqlens_q"):
         if getattr(call, name) is not None:
@@ -141,7 +140,7 @@ def _check_slots(call: AppendCall) -> None:
 def _check_lengths(call: AppendCall) -> None:
     seqlens, table, (pages, page_size) = call.seqlens, call.page_table, call.k_cache.shape[:2]
     assert seqlens is not None
-    check_tensor("seqlens", seqlens, _INTEGERS, call.device, "k")
+    check_tensor("seqlens", seqlens, INTEGERS, call.device, "k")
     if seqlens.ndim != 1:
         raise ValueError(f"seqlens has shape {tuple(seqlens.shape)}; it must be (B,)")
     batch = seqlens.shape[0]
@@ -152,7 +151,7 @@ def _check_lengths(call: AppendCall) -> None:
     elif call.q.ndim == 4 or call.cu_seqlens_q is not None or call.cu_seqlens is None:
         _check_sequences("q", call.q, "cu_seqlens_q", call.cu_seqlens_q, batch)
     if call.positions is not None:
-        check_tensor("positions", call.positions, _INTEGERS, call.device, "k")
+        check_tensor("positions", call.positions, INTEGERS, call.device, "k")
         check_shape("positions", call.positions, (batch,), "with seqlens, one for each sequence")
     if table is None:
         if pages < batch:
@@ -161,12 +160,7 @@ def _check_lengths(call: AppendCall) -> None:
                 f"{batch} sequences"
             )
     else:
-        check_tensor("page_table", table, _INTEGERS, call.device, "k")
-        if table.ndim != 2 or table.shape[0] != batch:
-            raise ValueError(
-                f"page_table has shape {tuple(table.shape)}; it must be ({batch}, pages per "
-                "sequence)"
-            )
+        check_page_table(table, batch, call.device, "k")
     room = page_size * (1 if table is None else table.shape[1])
     if room > MAX_ROWS:
         raise ValueError(f"the cache has room for {room} keys a sequence; the most is {MAX_ROWS}")
@@ -180,7 +174,7 @@ def _check_sequences(name: str, x: Tensor, prefix_name: str, prefix: Any, batch:
     elif prefix is None:
         raise ValueError(f"{prefix_name} is missing; with seqlens, a packed {name} needs it")
     else:
-        check_tensor(prefix_name, prefix, _INTEGERS, x.device, name)
+        check_tensor(prefix_name, prefix, INTEGERS, x.device, name)
         check_shape(prefix_name, prefix, (batch + 1,), f"seqlens gives {batch} sequences")
 
 
