@@ -39,6 +39,10 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
+def _as_made(made: Any, call: Any) -> Any:
+    return made
+
+
 class Evidence(enum.Enum):
     """How much is known about a kernel on a GPU family. The values are the support table's."""
 
@@ -56,15 +60,15 @@ class Workloads(Generic[Call]):
         makers: Each makes a workload that is like the user's call, and sized for the GPU. They
             read that call's shapes and options alone, and run in this order.
         timed: The names of the workloads on which the kernel is timed against Triton.
-        conform: It gives a workload the options of the user's call. It is used if the workload
-            would otherwise have another `Kernel.build`.
         closest: It names the timed workload whose outcome decides a call. Plans are traced from it.
+        conform: It gives a workload the options of the user's call. It is used if the workload
+            would otherwise have another `Kernel.build`, so only some kernels need one.
     """
 
     makers: Mapping[str, Callable[[Call, Architecture], Call]]
     timed: Collection[str]
-    conform: Callable[[Call, Call], Call]
     closest: Callable[[Call], str]
+    conform: Callable[[Call, Call], Call] = _as_made
 
 
 def _is_available() -> None:
@@ -197,7 +201,7 @@ class Op(Generic[Args, Call, Outputs]):
         allocate: It makes the outputs. The torch op's fake is this function on fake tensors.
         kernels: The fastest comes first, so the reference is last.
         lower: It turns valid arguments into the call.
-        prepare: It runs first, on the user's side of the torch op, as drawing a random seed must.
+        prepare: It follows `validate`, on the user's side of the torch op, as drawing a seed must.
         writes: The field, if any, in which the caller may pass the buffer for the output of the
             same name.
         in_place: The input, if any, that the kernels let that buffer be.

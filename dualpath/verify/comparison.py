@@ -74,8 +74,8 @@ def summary(name: str, a: Tensor, b: Tensor, used: Tensor) -> Difference:
     nearness = used.max().item() if used.numel() else 0.0
     if nearness <= 1:
         return Difference(name, 0, used.numel(), [], nearness, counts)
-    count = int((used > 1).sum())
     over = used > 1
+    count = int(over.sum())
     if counts == "rows":
         a, b, over = a.float(), b.float(), over[..., None]
     flat = distance(a, b).where(over, -1).flatten().topk(min(count, _WORST_SHOWN)).indices

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from dualpath.cute_kernels.attention.decode import launch as decode
-from dualpath.ops.quantize.miniature import testing_values
 from dualpath.specs.attention import AttentionCall
 from dualpath.specs.buffers import ceil_div
-from dualpath.specs.sequence_scales import SequencesCall, scales_shape
+from dualpath.specs.sequence_scales import scales_shape
 
 # A prefill of several tiles, a decode long enough to be split, and a sequence without keys.
 _QUERIES: tuple[int, ...] = (150, 1, 5)
@@ -127,10 +126,3 @@ def made_up(
     if call.microscaled:
         factors |= {f"{name}_descale": scales(getattr(made, name)) for name in "qkv"}
     return made._replace(**factors)  # type: ignore[arg-type]
-
-
-def sequences_miniature(call: SequencesCall) -> SequencesCall:
-    rows, heads, size = sum(_QUERIES) + _SPARE_ROWS, 2, call.x.shape[-1]
-    x = testing_values(rows, heads * size, call.x).view(rows, heads, size)
-    lengths = torch.tensor(_QUERIES, device=x.device)
-    return call._replace(x=x, cu_seqlens=None, seqlens=lengths)

@@ -17,7 +17,7 @@ _WINDOWS = [(0, 0), (37, None), (None, 90), (127, 0), (200, 15), (90, -1)]
 _ALL_FEATURES: dict[str, Any] = {"key_ranges": True, "alibi": True, "dropout": 0.2}
 
 
-def _variant(head_dim: int, head_dim_v: int | None = None, **options: Any) -> dict[str, Any]:
+def variant(head_dim: int, head_dim_v: int | None = None, **options: Any) -> dict[str, Any]:
     plain = {"operands": "16-bit", "page_size": None, "softcap": None, "window": None}
     plain |= dict.fromkeys(_ALL_FEATURES)
     return plain | {"head_dims": (head_dim, head_dim_v or head_dim), "batch": "mixed"} | options
@@ -25,8 +25,8 @@ def _variant(head_dim: int, head_dim_v: int | None = None, **options: Any) -> di
 
 # Between them, the packed and dense variants take every tile shape of both paths.
 PACKED_VARIANTS = (
-    _variant(128, heads=(8, 2), dtype=torch.bfloat16, batch="waves", out=False),
-    _variant(
+    variant(128, heads=(8, 2), dtype=torch.bfloat16, batch="waves", out=False),
+    variant(
         64,
         heads=(3, 1),
         dtype=torch.float16,
@@ -35,41 +35,41 @@ PACKED_VARIANTS = (
         sinks=True,
         spare_rows=40,
     ),
-    _variant(128, heads=(8, 2), batch="decodes", page_size=16, spare_rows=40),
-    _variant(128, heads=(8, 2), batch="decodes", operands="fp8", page_size=64, fp8_out=False),
-    _variant(128, operands="mxfp8", fp8_out=False),
-    _variant(64, heads=(8, 2), window=(30, 0), out=True),
-    _variant(256, operands="fp8", fp8_out=True),
-    _variant(512, batch="decodes"),
-    _variant(128, heads=(8, 2), batch="decodes", form_q="lengths", spare_rows=0),
-    _variant(64, heads=(8, 2), window=(90, -1), **_ALL_FEATURES),
-    _variant(128, heads=(8, 2), page_size=3, key_ranges=True),
-    _variant(128, heads=(8, 2), batch="decodes", operands="fp8 cache", page_size=16),
+    variant(128, heads=(8, 2), batch="decodes", page_size=16, spare_rows=40),
+    variant(128, heads=(8, 2), batch="decodes", operands="fp8", page_size=64, fp8_out=False),
+    variant(128, operands="mxfp8", fp8_out=False),
+    variant(64, heads=(8, 2), window=(30, 0), out=True),
+    variant(256, operands="fp8", fp8_out=True),
+    variant(512, batch="decodes"),
+    variant(128, heads=(8, 2), batch="decodes", form_q="lengths", spare_rows=0),
+    variant(64, heads=(8, 2), window=(90, -1), **_ALL_FEATURES),
+    variant(128, heads=(8, 2), page_size=3, key_ranges=True),
+    variant(128, heads=(8, 2), batch="decodes", operands="fp8 cache", page_size=16),
 )
 DENSE_VARIANTS = (
-    _variant(192, 128, heads=(8, 2), dtype=torch.bfloat16, padded=True, out=False),
-    _variant(256, batch="decodes"),
-    _variant(256),
-    _variant(72, window=(40, 15)),
-    _variant(192, 128, operands="mxfp8", fp8_out=False),
-    _variant(256, operands="mxfp8"),
-    _variant(192),
-    _variant(128, **_ALL_FEATURES),
-    _variant(256, 128),
-    _variant(20),
+    variant(192, 128, heads=(8, 2), dtype=torch.bfloat16, padded=True, out=False),
+    variant(256, batch="decodes"),
+    variant(256),
+    variant(72, window=(40, 15)),
+    variant(192, 128, operands="mxfp8", fp8_out=False),
+    variant(256, operands="mxfp8"),
+    variant(192),
+    variant(128, **_ALL_FEATURES),
+    variant(256, 128),
+    variant(20),
 )
 PACKED_BACKWARD_VARIANTS = (
-    _variant(128, heads=(8, 2), dtype=torch.bfloat16, batch="waves", deterministic=False),
-    _variant(64, heads=(8, 2), dtype=torch.float16, batch="few keys", sinks=True, dlse=True),
-    _variant(192, 128, heads=(3, 1), softcap=30.0, deterministic=True),
-    _variant(320, window=(40, 15)),
-    _variant(64, heads=(8, 2), deterministic=True, **_ALL_FEATURES),
+    variant(128, heads=(8, 2), dtype=torch.bfloat16, batch="waves", deterministic=False),
+    variant(64, heads=(8, 2), dtype=torch.float16, batch="few keys", sinks=True, dlse=True),
+    variant(192, 128, heads=(3, 1), softcap=30.0, deterministic=True),
+    variant(320, window=(40, 15)),
+    variant(64, heads=(8, 2), deterministic=True, **_ALL_FEATURES),
 )
 DENSE_BACKWARD_VARIANTS = (
-    _variant(64, dtype=torch.bfloat16, window=(30, 0), padded=True, deterministic=True),
-    _variant(256, sinks=True),
-    _variant(128, deterministic=False, **_ALL_FEATURES),
-    _variant(192, 128, dtype=torch.bfloat16, deterministic=False),
+    variant(64, dtype=torch.bfloat16, window=(30, 0), padded=True, deterministic=True),
+    variant(256, sinks=True),
+    variant(128, deterministic=False, **_ALL_FEATURES),
+    variant(192, 128, dtype=torch.bfloat16, deterministic=False),
 )
 
 
@@ -131,35 +131,14 @@ def any_dense(draw: Draw) -> dict[str, Any]:
     return _quantized(draw, given, len(given["q"]))
 
 
-def typical_sequences(device: torch.device) -> dict[str, Any]:
-    return _operand_of(typical_packed(device), "q")
-
-
-SEQUENCES_VARIANTS = tuple(
-    _variant(size, operand=operand, layout=layout, batch=batch)
-    for size, operand, layout, batch in [
-        (128, "k", packed, "waves"),
-        (128, "v", packed, "mixed"),
-        (192, "q", dense, "mixed"),
-        (64, "v", dense, "mixed"),
-    ]
-)
-
-
-def sequences(draw: Draw) -> dict[str, Any]:
-    """A call of `quantize_sequences`."""
-    attention = draw.option("layout", [packed, packed, dense])(draw)
-    given = _operand_of(attention, draw.option("operand", "qkv"))
-    return given | {"x": _uneven(draw, given["x"], 8), "dtype": draw.option("fp8", FP8_DTYPES)}
-
-
-def _operand_of(given: dict[str, Any], name: str) -> dict[str, Any]:
+def operand_of(given: dict[str, Any], name: str) -> dict[str, Any]:
+    """The arguments of `quantize_sequences` for one operand of the attention call `given`."""
     side = "q" if name == "q" else "k"
     lengths = {form: given.get(f"{form}_{side}") for form in ("cu_seqlens", "seqlens")}
     return {"x": given[name], "operand": name, "rebase": given.get("rebase", True), **lengths}
 
 
-def _uneven(draw: Draw, x: Tensor, most: int) -> Tensor:
+def uneven(draw: Draw, x: Tensor, most: int) -> Tensor:
     """Scales each token and each feature by a power of two, in place, so that blocks differ."""
     for shape in (x.shape[-1:], (*x.shape[:-1], 1)):
         x *= (2.0 ** draw.integers(-most, 2, *shape)).to(x)
@@ -182,10 +161,10 @@ def _quantized(draw: Draw, given: dict[str, Any], batch: int) -> dict[str, Any]:
             descale = (0.5 + draw.uniform(*shape)).to(draw.device)
             fp8[name], fp8[f"{name}_descale"] = given[name].to(dtype), descale
             continue
-        _uneven(draw, given[name], 3)
+        uneven(draw, given[name], 3)
         with settings.overridden("reference", False):
             fp8[name], fp8[f"{name}_descale"] = registry.find("quantize_sequences").function(
-                **_operand_of(given, name), dtype=dtype
+                **operand_of(given, name), dtype=dtype
             )
     return given | fp8 | {"dropout": 0.0}
 

@@ -60,10 +60,6 @@ def _full_size(make: Maker, call: AnyCall, arch: Architecture) -> Any:
     return make(call, _sizes(call, groups, (7, 9)), _TIMED_EXTENT, _TIMED_EXTENT)
 
 
-def _as_made(made: Any, call: Any) -> Any:
-    return made
-
-
 def _closest(call: Any) -> str:
     return _TIMED
 
@@ -71,7 +67,7 @@ def _closest(call: Any) -> str:
 def _workloads(make: Maker) -> Workloads[Any]:
     makers = {"edge-case": _edge_cases, "empty": _empty, "multi-wave": _waves, _TIMED: _full_size}
     bound = {name: functools.partial(maker, make) for name, maker in makers.items()}
-    return Workloads(makers=bound, timed=(_TIMED,), conform=_as_made, closest=_closest)
+    return Workloads(makers=bound, timed=(_TIMED,), closest=_closest)
 
 
 FORWARD = _workloads(miniature.made_up)

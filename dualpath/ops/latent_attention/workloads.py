@@ -29,11 +29,6 @@ def _decode(heads: int, call: LatentCall, arch: Architecture) -> LatentCall:
     return samples.like(call, heads, [1] * batch, keys)
 
 
-def _conform(made: LatentCall, call: LatentCall) -> LatentCall:
-    """No option picks a kernel."""
-    return made
-
-
 def _closest(call: LatentCall) -> str:
     tokens, heads, _ = call.q_latent.shape
     narrow = tokens * heads <= _MOST_NARROW_ROWS * call.batch
@@ -48,6 +43,5 @@ WORKLOADS = Workloads(
         "128-head decode": functools.partial(_decode, 128),
     },
     timed=("16-head decode", "128-head decode"),
-    conform=_conform,
     closest=_closest,
 )

@@ -12,7 +12,7 @@ from dualpath.cute_kernels.grouped_gemm.moe.sm90 import launch as sm90
 from dualpath.formats import QuantizedTensor
 from dualpath.ops import cut_gradient, kernels
 from dualpath.ops.grouped_gemm.api import dequantize_stack
-from dualpath.ops.moe import made_up, samples, sharding, tolerance, validate
+from dualpath.ops.moe import samples, sharding, tolerance, validate
 from dualpath.ops.moe.arguments import (
     MoeArguments,
     MoeBackwardArguments,
@@ -20,6 +20,8 @@ from dualpath.ops.moe.arguments import (
     lower,
     lower_backward,
 )
+from dualpath.ops.moe.miniature import miniature, other_sizes
+from dualpath.ops.moe.workloads import WORKLOADS
 from dualpath.ops.quantize.arguments import GatedParameters
 from dualpath.reference import moe as reference
 from dualpath.runtime import frontend, library, records
@@ -154,7 +156,7 @@ def _backward_flops(call: MoeBackwardCall) -> int:
 def _for_many_tokens(name: str) -> tuple[Kernel, Kernel]:
     return (
         kernels.cute(f"{name}_sm90", sm90, kernels.ON_HOPPER),
-        kernels.cute(f"{name}_sm80", sm80, kernels.OF_WARP_MMA, workloads=made_up.WORKLOADS),
+        kernels.cute(f"{name}_sm80", sm80, kernels.OF_WARP_MMA, workloads=WORKLOADS),
     )
 
 
@@ -177,14 +179,14 @@ FORWARD = library.register(
         autocast=lambda _: ("x", "up", "down"),
         flops=lambda call: 3 * _flops(call),
         splits=sharding.splits,
-        other_sizes=made_up.other_sizes,
+        other_sizes=other_sizes,
         checks=Checks(
             tolerance.differences,
             typical=samples.typical,
             sample=samples.sample,
             variants=samples.VARIANTS,
             values=validate.check_values,
-            miniature=made_up.miniature,
+            miniature=miniature,
         ),
     )
 )
@@ -211,7 +213,7 @@ BACKWARD = library.register(
             typical=samples.typical_backward,
             sample=samples.sample_backward,
             variants=samples.BACKWARD_VARIANTS,
-            miniature=made_up.miniature,
+            miniature=miniature,
         ),
     )
 )

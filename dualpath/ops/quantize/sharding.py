@@ -31,13 +31,13 @@ def fused_splits(args: Any) -> list[Split]:
     encoding = encoding_of(args.fmt) if isinstance(args.fmt, FORMATS) else None
     if encoding is None or (encoding.tensor_scale and hasattr(forward, "kind")):
         return _plain_splits(forward, x.ndim)
-    axes = buffer_axes(encoding)
+    axes = _buffer_axes(encoding)
     if axes is None or encoding.stochastic or x.ndim < 2:
         return []
     outputs: dict[str, int | str] = {**axes, "dbias": "sum"}
     if not encoding.tensor_scale:
         outputs["amax"] = "max"
-    return [Split(dict.fromkeys(_INPUTS, 0), outputs, whole_tiles(encoding, x.shape))]
+    return [Split(dict.fromkeys(_INPUTS, 0), outputs, _whole_tiles(encoding, x.shape))]
 
 
 def value_splits(args: Any) -> list[Split]:
@@ -75,14 +75,14 @@ def with_global_amax(args: Any) -> Any:
 def quantized_inputs(name: str, qt: QuantizedTensor) -> dict[str, int] | None:
     """The axes that divide `qt`'s buffers by rows, or None if they aren't all sharded that way."""
     encoding = encoding_of(qt.format)
-    axes = buffer_axes(encoding)
+    axes = _buffer_axes(encoding)
     data: Any = qt.rowwise_data if qt.format.rowwise else qt.columnwise_data
     if axes is None or qt.group_sizes is not None or not hasattr(data, "placements"):
         return None
     shares = math.prod(
         [data.device_mesh.size(i) for i, x in enumerate(data.placements) if x.is_shard()]
     )
-    if len(qt.shape) < 2 or qt.shape[0] % (shares * whole_tiles(encoding, qt.shape)):
+    if len(qt.shape) < 2 or qt.shape[0] % (shares * _whole_tiles(encoding, qt.shape)):
         return None
     return {f"{name}.{buffer}": axis for buffer, axis in axes.items()}
 
@@ -92,7 +92,7 @@ def share(qt: QuantizedTensor, shares: int) -> QuantizedTensor:
     return dataclasses.replace(qt, shape=torch.Size((qt.shape[0] // shares, *qt.shape[1:])))
 
 
-def buffer_axes(encoding: Encoding) -> dict[str, int] | None:
+def _buffer_axes(encoding: Encoding) -> dict[str, int] | None:
     """The axis of each buffer that follows the rows. Swizzled columnwise scales have none."""
     if encoding.columnwise and encoding.swizzle:
         return None
@@ -105,7 +105,7 @@ def buffer_axes(encoding: Encoding) -> dict[str, int] | None:
     }
 
 
-def whole_tiles(encoding: Encoding, shape: torch.Size) -> int:
+def _whole_tiles(encoding: Encoding, shape: torch.Size) -> int:
     """A rank's share of the first axis must be a multiple of this, or its scales are padded."""
     if not encoding.columnwise and not encoding.square:
         return _multiple(encoding.padding, shape)

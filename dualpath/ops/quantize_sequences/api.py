@@ -6,14 +6,13 @@ from torch import Tensor
 from dualpath.cute_kernels.attention.quantize_sequences import launch as cute
 from dualpath.formats import FP8_DTYPES
 from dualpath.ops import kernels
-from dualpath.ops.attention import samples
-from dualpath.ops.attention.miniature import sequences_miniature
 from dualpath.ops.attention.validate import check_lengths
 from dualpath.ops.attention.values import check_side
 from dualpath.ops.checks import (
     HALVES,
     check_tensor,
 )
+from dualpath.ops.quantize_sequences import samples
 from dualpath.reference import sequence_scales as reference
 from dualpath.runtime import frontend, library
 from dualpath.runtime.registry import Checks, Op, Split
@@ -103,11 +102,11 @@ OP = library.register(
         splits=lambda _: [Split({"x": -2}, {"data": -2, "scales": 0})],
         checks=Checks(
             comparison.exact_differences,
-            typical=samples.typical_sequences,
-            sample=samples.sequences,
-            variants=samples.SEQUENCES_VARIANTS,
+            typical=samples.typical,
+            sample=samples.sample,
+            variants=samples.VARIANTS,
             values=_check_values,
-            miniature=sequences_miniature,
+            miniature=samples.miniature,
         ),
     )
 )

@@ -4,13 +4,11 @@ Each has the dtypes, layouts and options of the user's call, and so takes the sa
 """
 
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from dualpath.runtime.architectures import Architecture
-from dualpath.runtime.registry import Workloads
 from dualpath.specs.buffers import buffers, ceil_div, laid_out, round_up
 from dualpath.specs.encoding import Encoding
 from dualpath.specs.moe import DECODE_ROWS, MoeBackwardCall, MoeCall, Projection, Wanted
@@ -20,7 +18,7 @@ Call = TypeVar("Call", MoeCall, MoeBackwardCall)
 _TOP_K = 2
 
 
-class _Size(NamedTuple):
+class Size(NamedTuple):
     experts: int
     rows: int  # An average expert has this many. A forward pass may get fewer, to keep its tiles.
     hidden: int
@@ -31,8 +29,8 @@ class _Size(NamedTuple):
 def miniature(call: Call) -> Call:
     """Partial tiles, an expert with no rows, ids of no expert, and more steps than stages."""
     if isinstance(call, MoeCall) and call.is_decode and not call.keeps_preactivation:
-        return _like(call, _Size(8, 24, 416, 160, skewed=True))
-    return _like(call, _Size(4, 110, 416, 160))
+        return made_up(call, Size(8, 24, 416, 160, skewed=True))
+    return made_up(call, Size(4, 110, 416, 160))
 
 
 def other_sizes(call: MoeCall) -> list[MoeCall]:
@@ -46,29 +44,7 @@ def other_sizes(call: MoeCall) -> list[MoeCall]:
     return [with_tokens(1), with_tokens(DECODE_ROWS * call.experts + 1)]
 
 
-def _edge_cases(call: Call, arch: Architecture) -> Call:
-    return miniature(call)
-
-
-def _layer(call: Call, arch: Architecture) -> Call:
-    """Each multiprocessor gets several work tiles of each GEMM."""
-    return _like(call, _Size(max(arch.multiprocessors // 8, 2), 512, 2048, 1024))
-
-
-def _conform(made: Call, call: Call) -> Call:
-    return made
-
-
-def _closest(call: Call) -> str:
-    return "layer"
-
-
-WORKLOADS = Workloads[Any](
-    {"edge-case": _edge_cases, "layer": _layer}, ("layer",), _conform, _closest
-)
-
-
-def _like(call: Call, size: _Size) -> Call:
+def made_up(call: Call, size: Size) -> Call:
     """One verdict serves every call of a compiled kernel, so this asks for all that it can do."""
     generator = torch.Generator(call.device).manual_seed(0)
     if isinstance(call, MoeCall):
@@ -90,7 +66,7 @@ def _with_bias(like: Projection, bias: Tensor) -> Projection:
     return like._replace(bias=bias, storage=like.storage._replace(bias=bias.dtype))
 
 
-def _forward(call: MoeCall, size: _Size, generator: torch.Generator) -> MoeCall:
+def _forward(call: MoeCall, size: Size, generator: torch.Generator) -> MoeCall:
     experts, rows, hidden, inner, _ = size
     inner = round_up(inner, math.lcm(32, call.activation.interleave or 1))
     shape = max(experts * rows // _TOP_K, 1), _TOP_K
