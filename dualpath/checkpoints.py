@@ -22,11 +22,7 @@ from dualpath.formats import (
     TensorFile,
     encoding_of,
 )
-from dualpath.ops.checks import (
-    FLOATS,
-    check_shape,
-    check_tensor,
-)
+from dualpath.ops.checks import FLOATS, check_shape, check_tensor
 from dualpath.specs.buffers import buffers, ceil_div, laid_out
 from dualpath.specs.nvfp4 import LARGEST_PRODUCT
 

@@ -9,10 +9,7 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import MXFP4, MXFP8, NVFP4, BlockFP8, Format, QuantizedTensor
-from dualpath.ops.checks import (
-    FLOATS,
-    HALVES,
-)
+from dualpath.ops.checks import FLOATS, HALVES
 from dualpath.ops.quantize.api import quantize
 from dualpath.runtime import settings
 from dualpath.specs.buffers import round_up

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualpath.ops.checks import (
-    FLOATS,
-)
+from dualpath.ops.checks import FLOATS
 from dualpath.runtime import records
 from dualpath.specs import merge as spec
 from dualpath.specs.attention import LSE_LAYOUTS

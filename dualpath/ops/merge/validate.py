@@ -6,13 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualpath.ops.checks import (
-    FLOATS,
-    check_choice,
-    check_fixed_dtype,
-    check_shape,
-    check_tensor,
-)
+from dualpath.ops.checks import FLOATS, check_choice, check_fixed_dtype, check_shape, check_tensor
 from dualpath.specs.attention import LSE_LAYOUTS
 from dualpath.specs.merge import MergeBackwardCall, MergeCall
 

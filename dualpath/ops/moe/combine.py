@@ -7,12 +7,7 @@ from torch import Tensor
 
 from dualpath.cute_kernels.grouped_gemm.moe.combine import launch as cute
 from dualpath.ops import kernels
-from dualpath.ops.checks import (
-    HALVES,
-    check_fixed_dtype,
-    check_shape,
-    check_tensor,
-)
+from dualpath.ops.checks import HALVES, check_fixed_dtype, check_shape, check_tensor
 from dualpath.reference import moe as reference
 from dualpath.runtime import frontend, library
 from dualpath.runtime.registry import Checks, Op

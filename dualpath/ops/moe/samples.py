@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import MXFP4, MXFP8, NVFP4, BlockFP8
-from dualpath.ops.checks import (
-    INTEGERS,
-)
+from dualpath.ops.checks import INTEGERS
 from dualpath.ops.quantize.api import quantize
 from dualpath.runtime import settings
 from dualpath.specs.activations import GATED_KINDS

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import MXFP4, MXFP8, NVFP4, BlockFP8, Format, QuantizedTensor, encoding_of
-from dualpath.ops.checks import (
-    FLOATS,
-)
+from dualpath.ops.checks import FLOATS
 from dualpath.specs.activations import GATED_KINDS, PLAIN_KINDS
 from dualpath.specs.buffers import Buffer, buffers
 from dualpath.verify.draw import Draw

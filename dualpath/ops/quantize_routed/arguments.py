@@ -7,12 +7,7 @@ from torch import Tensor
 
 from dualpath.formats import MXFP8, NVFP4, BlockFP8, Format, encoding_of
 from dualpath.ops import rng
-from dualpath.ops.checks import (
-    HALVES,
-    check_fixed_dtype,
-    check_shape,
-    check_tensor,
-)
+from dualpath.ops.checks import HALVES, check_fixed_dtype, check_shape, check_tensor
 from dualpath.ops.quantize import validate as quantizers
 from dualpath.ops.quantize.arguments import GatedArguments, GatedParameters
 from dualpath.ops.quantize.lower import gated

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import MXFP8, NVFP4, BlockFP8
-from dualpath.ops.checks import (
-    HALVES,
-)
+from dualpath.ops.checks import HALVES
 from dualpath.ops.quantize_routed.arguments import RoutedArguments, has_companion
 from dualpath.specs.activations import GATED_KINDS
 from dualpath.specs.buffers import ceil_div, round_up

@@ -8,10 +8,7 @@ from dualpath.formats import FP8_DTYPES
 from dualpath.ops import kernels
 from dualpath.ops.attention.validate import check_lengths
 from dualpath.ops.attention.values import check_side
-from dualpath.ops.checks import (
-    HALVES,
-    check_tensor,
-)
+from dualpath.ops.checks import HALVES, check_tensor
 from dualpath.ops.quantize_sequences import samples
 from dualpath.reference import sequence_scales as reference
 from dualpath.runtime import frontend, library

@@ -7,11 +7,7 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import FP8_DTYPES
-from dualpath.ops.checks import (
-    FLOATS,
-    HALVES,
-    INTEGERS,
-)
+from dualpath.ops.checks import FLOATS, HALVES, INTEGERS
 from dualpath.specs.buffers import ceil_div
 from dualpath.specs.rotary import PADDING
 from dualpath.verify.draw import Draw
