@@ -12,8 +12,8 @@ from dualpath import dispatch
 from dualpath.cute_kernels.jit.target import target_of
 from dualpath.errors import BuildError
 from dualpath.runtime import architectures, registry
-from tests.conftest import known_limit
 from tests.support import HAS_GPU, python, replace_kernels
+from tests.support.limits import known_limit
 
 CUTE, TRITON = "cute_attention_sm90", "triton_attention"
 

@@ -37,6 +37,11 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
+def slow_on_cpu(*values):
+    """A case that the interpreter takes only when asked."""
+    return pytest.param(*values, marks=[pytest.mark.exhaustive] * (not HAS_GPU))
+
+
 def slow_on_gpu(*values):
     """A case that compiles for a minute or more on a GPU."""
     return pytest.param(*values, marks=[pytest.mark.exhaustive] * HAS_GPU)

@@ -207,6 +207,25 @@ def _exact(qt, columnwise):
         return dualpath.dequantize(qt, torch.float32, columnwise=columnwise).double()
 
 
+def check_gradients(problem, offsets=None):
+    """The output's gradient is NaN in the tail, as `a` is."""
+    used, plain = sum(problem.sizes), isinstance(problem.b, torch.Tensor)
+    leaves = [x.requires_grad_() for x in (problem.a, problem.b)[: 1 + plain]]
+    out = problem.run(offsets)
+    dout = torch.randn_like(out)
+    dout[used:] = math.nan
+    gradients = torch.autograd.grad(out, leaves, dout)
+    matrices = problem.exact_b.to(problem.dtype).double()
+    da, db = torch.zeros_like(problem.exact_a), torch.zeros_like(matrices)
+    for group, rows in enumerate(problem.spans):
+        da[rows] = dout[rows].double() @ matrices[group].T
+        db[group] = problem.exact_a[rows].T @ dout[rows].double()
+    for gradient, exact in zip(gradients, (da, db), strict=False):
+        assert_rounded(gradient, exact)
+        assert not gradient[exact == 0].any()
+    return gradients
+
+
 def check_every_code(fmt, dtype, scale_bytes):
     """Each row of weights holds one code, so that a NaN or an infinity stays in its column."""
     fp4 = isinstance(fmt, (NVFP4, MXFP4))

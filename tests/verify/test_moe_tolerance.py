@@ -12,8 +12,8 @@ from dualpath.ops.moe.api import moe_backward
 from dualpath.reference import moe as reference
 from dualpath.runtime import registry
 from tests.support import DEVICE, HAS_GPU
+from tests.support.faults import plant_fault, scaled
 from tests.support.moe import GPT_OSS, Layer
-from tests.verify.test_planted_faults import plant, scaled
 
 BF16, FP16 = torch.bfloat16, torch.float16
 OPS = [registry.find("moe"), registry.find("moe_backward")]
@@ -92,13 +92,13 @@ def passes_debug_mode(layer, dout):
 )
 def test_no_false_alarm(monkeypatch, kernel_path, kind, shape, dtype):
     for op in OPS:
-        plant(monkeypatch, op, kernel_path, as_a_gpu_adds)
+        plant_fault(monkeypatch, op, kernel_path, as_a_gpu_adds)
     passes_debug_mode(*awkward(kind, shape, dtype))
 
 
 @pytest.mark.exhaustive
 def test_no_false_alarm_as_a_sum_of_one_sign_loses_over_many_batches(monkeypatch, kernel_path):
-    plant(monkeypatch, OPS[1], kernel_path, as_a_gpu_adds)
+    plant_fault(monkeypatch, OPS[1], kernel_path, as_a_gpu_adds)
     layer, dout = awkward("positive", (600_000, 1, 1, 8, 8), FP16)
     with dualpath.cross_check():
         gradients = moe_backward(dout / 4, dout.new_ones(len(dout), 16), **layer.given)
@@ -128,6 +128,6 @@ def test_a_fault_of_3_percent_is_caught_in_long_sums(monkeypatch, kernel_path, s
     for op in OPS:
         factor = 1.03 if output in op.outputs._fields else 1
         name = output if output in op.outputs._fields else op.outputs._fields[0]
-        plant(monkeypatch, op, kernel_path, scaled(name, factor))
+        plant_fault(monkeypatch, op, kernel_path, scaled(name, factor))
     with pytest.raises(dualpath.CrossCheckError, match=f"\n{output}: "):
         passes_debug_mode(*awkward("normal", shape, BF16))

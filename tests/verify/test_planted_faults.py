@@ -1,9 +1,8 @@
 """A catalogue of faults that kernels can have. Debug mode and `dualpath compare` must see each.
 
-A fault takes a right kernel's `run`, a call and its outputs. Each kernel feature has one here.
+Each kernel feature has one here.
 """
 
-import dataclasses
 import math
 
 import pytest
@@ -14,80 +13,20 @@ from dualpath.cli import sweep
 from dualpath.reference import attention as reference
 from dualpath.runtime import registry
 from dualpath.specs import attention_metadata
-from tests.support import DEVICE, HAS_GPU, Batch, ints, replace_kernels
-
-
-def with_call(change):
-    return lambda run, call, outputs: run(change(call), outputs)
-
-
-def with_forward(change):
-    return with_call(lambda call: call._replace(forward=change(call.forward)))
-
-
-def with_outputs(change):
-    def fault(run, call, outputs):
-        run(call, outputs)
-        change(outputs)
-
-    return fault
-
-
-def scaled(name, factor=1.05):
-    def change(outputs):
-        if (x := getattr(outputs, name)) is not None:
-            x.copy_(x.float() * factor)
-
-    return with_outputs(change)
-
-
-def as_bytes(x):
-    return x.view(torch.uint8) if x.itemsize == 1 else x
-
-
-def rolled(x, axis):
-    return None if x is None or x.ndim == 0 else as_bytes(x).roll(1, axis).view(x.dtype)
-
-
-def swapped(name, axis=0):
-    """Each entry along the axis gets its neighbour's value."""
-
-    def change(call):
-        wrong = rolled(getattr(call, name), axis)
-        return call if wrong is None else call._replace(**{name: wrong})
-
-    return with_call(change)
-
-
-def swapped_output(name, axis=0):
-    def change(outputs):
-        if (x := getattr(outputs, name)) is not None:
-            x.copy_(rolled(x, axis))
-
-    return with_outputs(change)
-
-
-def stale_tail(*names):
-    """The last row is never written."""
-
-    def fault(run, call, outputs):
-        tensors = [as_bytes(x) for name in names if (x := getattr(outputs, name)) is not None]
-        before = [x.clone() for x in tensors]
-        run(call, outputs)
-        for x, old in zip(tensors, before, strict=True):
-            last = (-1,) * max(x.ndim - 1, 1)
-            x[last] = old[last]
-
-    return fault
-
-
-def lost_output_tile(*names):
-    def change(outputs):
-        for x in (getattr(outputs, name) for name in names):
-            if x is not None:
-                as_bytes(x)[..., :32, :32].zero_()
-
-    return with_outputs(change)
+from tests.support import DEVICE, HAS_GPU, Batch, ints
+from tests.support.faults import (
+    as_bytes,
+    lost_output_tile,
+    plant_fault,
+    rolled,
+    scaled,
+    stale_tail,
+    swapped,
+    swapped_output,
+    with_call,
+    with_forward,
+    with_outputs,
+)
 
 
 def without_values(call, lost):
@@ -350,19 +289,6 @@ CATALOGUE = {
 }
 
 
-def plant(monkeypatch, op, path, fault):
-    """Without a GPU, the reference stands in for the kernel, as the interpreter is slow."""
-
-    def faulty(kernel):
-        def run(arch, call, outputs):
-            right = kernel if HAS_GPU and not kernel.objections(arch, call) else op.reference
-            fault(lambda *given: right.run(arch, *given), call, outputs)
-
-        return dataclasses.replace(kernel, run=run)
-
-    replace_kernels(monkeypatch, op, [faulty(k) if k.path == path else k for k in op.kernels])
-
-
 def test_every_op_is_in_the_catalogue():
     assert set(CATALOGUE) == set(registry.OPS)
 
@@ -372,7 +298,7 @@ def test_every_op_is_in_the_catalogue():
 @pytest.mark.parametrize(("name", "fault"), [(x, y) for x in CATALOGUE for y in CATALOGUE[x]])
 def test_the_fault_is_caught(monkeypatch, name, fault):
     op, path = registry.find(name), "cute" if HAS_GPU else "triton"
-    plant(monkeypatch, op, path, CATALOGUE[name][fault])
+    plant_fault(monkeypatch, op, path, CATALOGUE[name][fault])
     cases = (sweep.Case(name, 0, i) for i in range(sweep.CASES_IN_A_ROUND))
     caught = next((x for x in cases if sweep.compare_cases([x], DEVICE)[0].mismatch), None)
     assert caught, "dualpath compare saw no mismatch"
@@ -383,7 +309,7 @@ def test_the_fault_is_caught(monkeypatch, name, fault):
 @pytest.mark.offline
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_the_stand_in_passes_without_a_fault(monkeypatch, name):
-    plant(monkeypatch, registry.find(name), "triton", with_call(lambda call: call))
+    plant_fault(monkeypatch, registry.find(name), "triton", with_call(lambda call: call))
     cases = [sweep.Case(name, 0, i) for i in range(sweep.CASES_IN_A_ROUND)]
     assert not any(result.mismatch for result in sweep.compare_cases(cases, DEVICE))
 
@@ -400,7 +326,7 @@ def test_the_stand_in_passes_without_a_fault(monkeypatch, name):
 )
 def test_a_fault_in_a_long_decode_is_caught(monkeypatch, kernel_path, fault, keys):
     batch = Batch.of([1], [keys], heads=(4, 1), dims=(128, 128))
-    plant(monkeypatch, registry.find("varlen_attention"), kernel_path, fault)
+    plant_fault(monkeypatch, registry.find("varlen_attention"), kernel_path, fault)
     with dualpath.cross_check(), pytest.raises(dualpath.CrossCheckError, match="\nout: "):
         dualpath.varlen_attention(*batch.qkv, seqlens_q=ints([1]), seqlens_k=ints([keys]))
 
@@ -408,6 +334,6 @@ def test_a_fault_in_a_long_decode_is_caught(monkeypatch, kernel_path, fault, key
 def test_a_small_fault_in_a_weight_gradient_over_many_rows_is_caught(monkeypatch, kernel_path):
     op, rows = registry.find("grouped_gemm_weight_gradient"), 131_072
     left, right = torch.randn(2, rows, 32, device=DEVICE).bfloat16()
-    plant(monkeypatch, op, kernel_path, scaled("out", 1.02))
+    plant_fault(monkeypatch, op, kernel_path, scaled("out", 1.02))
     with dualpath.cross_check(), pytest.raises(dualpath.CrossCheckError):
         op.function(left, right, ints([rows]))

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import dualpath
-from tests.ops.attention.test_features import RULES, path, ranges_of, slopes_of, slow  # noqa: F401
-from tests.support import HAS_GPU, assert_same, capture
+from tests.support import HAS_GPU, assert_same, capture, features, slow_on_cpu
+from tests.support.features import RULES, ranges_of, slopes_of
 from tests.support.guarded_memory import guarded
 from tests.support.serving import E4M3, E5M2, PLAIN, Flavour, paged
+
+path = features.path
 
 BF16, FP16 = torch.bfloat16, torch.float16
 CACHE = Flavour(E4M3, (128, 128), page_size=16, queries=BF16)
@@ -18,26 +20,26 @@ LONGEST = 9000 if HAS_GPU else 700
     ("flavour", "heads", "queries"),
     [
         (CACHE, (8, 2), [1, 2, 0, 1, 3]),
-        slow(Flavour(E5M2, (64, 64), queries=FP16), (7, 1), [8, 3, 8, 1, 21]),
-        slow(Flavour(E4M3, (256, 192), page_size=5, queries=FP16), (3, 3), [1] * 5),
-        slow(Flavour(E5M2, (80, 48), queries=BF16), (48, 1), [1, 2, 1, 0, 4]),
+        slow_on_cpu(Flavour(E5M2, (64, 64), queries=FP16), (7, 1), [8, 3, 8, 1, 21]),
+        slow_on_cpu(Flavour(E4M3, (256, 192), page_size=5, queries=FP16), (3, 3), [1] * 5),
+        slow_on_cpu(Flavour(E5M2, (80, 48), queries=BF16), (48, 1), [1, 2, 1, 0, 4]),
     ],
     ids=str,
 )
-def test_decodes_and_draft_tokens(path, flavour, heads, queries):  # noqa: F811
+def test_decodes_and_draft_tokens(path, flavour, heads, queries):
     case = flavour.case(queries, [LONGEST, 1, 40, 0, 333], heads)
     case.check(path, causal=True)
     case.check(path, window=(100, 0))
 
 
-@pytest.mark.parametrize("batch", [slow(1), slow(70)])
-def test_one_long_sequence_and_more_than_a_warp_of_short_ones(path, batch):  # noqa: F811
+@pytest.mark.parametrize("batch", [slow_on_cpu(1), slow_on_cpu(70)])
+def test_one_long_sequence_and_more_than_a_warp_of_short_ones(path, batch):
     keys = [4 * LONGEST] if batch == 1 else [i * 37 % 90 for i in range(batch)]
     CACHE.case([1] * batch, keys, (4, 1)).check(path)
 
 
-@pytest.mark.parametrize("flavour", [slow(CACHE)], ids=str)
-def test_every_option_of_the_scores(path, flavour):  # noqa: F811
+@pytest.mark.parametrize("flavour", [slow_on_cpu(CACHE)], ids=str)
+def test_every_option_of_the_scores(path, flavour):
     case = flavour.case([2, 1, 5], [300, 70, LONGEST], (8, 2))
     ranges = ranges_of(case.values, RULES["left padding"])
     case.check(path, causal=True, softcap=9.0, key_ranges=ranges, alibi_slopes=slopes_of(8))
@@ -51,8 +53,8 @@ def tight(flavour, queries, keys, room=None):
     return case
 
 
-@pytest.mark.parametrize("drafts", [slow(1), slow(8)])
-def test_a_small_16_bit_batch_has_the_same_bits_in_pages(path, drafts):  # noqa: F811
+@pytest.mark.parametrize("drafts", [slow_on_cpu(1), slow_on_cpu(8)])
+def test_a_small_16_bit_batch_has_the_same_bits_in_pages(path, drafts):
     case = tight(PLAIN, [drafts, 1, 0, drafts], [LONGEST, 1, 40, 0])
     expected = case.check(path, causal=True)
     case.given["k"], case.given["v"], pages = paged(case.values, 16)

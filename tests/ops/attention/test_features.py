@@ -7,64 +7,21 @@ import torch
 
 import dualpath
 from dualpath.runtime import architectures
-from tests.emulator import emulated
-from tests.emulator.calibration import forms
-from tests.support import DEVICE, HAS_GPU, Batch, assert_same, ints
+from tests.support import DEVICE, HAS_GPU, Batch, assert_same, features, ints, slow_on_cpu
+from tests.support.features import RULES, ranges_of, slopes_of
 from tests.support.serving import FP8, MXFP8, PLAIN, Flavour
+
+path = features.path
 
 QUERIES = [700, 1, 64, 193, 129, 0, 385, 17] if HAS_GPU else [150, 1, 0, 33]
 KEYS = [733, 2900, 64, 192, 0, 5, 1281, 81] if HAS_GPU else [290, 1100, 5, 20]
 HEADS = (8, 2) if HAS_GPU else (2, 1)
 STATE = [0x1234_5678_9ABC_DEF0, -(2**40) - 7]
-_EMULATED = [pytest.param(x, marks=pytest.mark.emulator) for x in ("sm_90", "sm_100", "sm_120")]
-
-
-@pytest.fixture(params=["reference", "triton", *(["cute", "sm_120"] if HAS_GPU else _EMULATED)])
-def path(request, allocations):
-    """A GPU's name stands for its CuTe kernel, on the emulator or played by Hopper."""
-    if not request.param.startswith("sm_"):
-        with dualpath.force(request.param):
-            yield request.param
-    elif HAS_GPU:
-        request.getfixturevalue("warp_mma")
-        yield "cute"
-    else:
-        with emulated(request.param, multiprocessors=2, schedule="random") as device:
-            yield "cute"
-        assert request.param != "sm_100" or not forms.uncalibrated(device)
 
 
 def check(batch, deterministic=False, **options):
     batch.check(**options)
     batch.check_gradients(deterministic=deterministic, **options)
-
-
-def ranges_of(batch, rule):
-    """`rule(positions, keys)` gives a sequence's starts and ends. Other rows hold junk."""
-    ranges = torch.full((len(batch.q), 2), -(2**31), dtype=torch.int32, device=DEVICE)
-    for (start, queries), (_, keys) in zip(batch.q_spans, batch.k_spans, strict=True):
-        for side, values in enumerate(rule(torch.arange(queries, device=DEVICE), keys)):
-            ranges[start : start + queries, side] = values
-    return ranges
-
-
-def anywhere(i, keys):
-    starts = torch.randint_like(i, -20, keys + 20)
-    return starts, starts + torch.randint_like(i, -30, 200)
-
-
-RULES = {
-    "prefix": lambda i, keys: (0, (i + 1 + keys - len(i)).clamp(min=keys // 4)),
-    "chunks": lambda i, keys: (i // 70 * 70, i // 70 * 70 + 70),
-    "left padding": lambda i, keys: (keys // 2, 2**31 - 1),
-    "reversed": lambda i, keys: (keys - 2 * i - 30, keys - 2 * i),
-    "empty": lambda i, keys: (2**31 - 1, -(2**31)),
-    "anywhere": anywhere,
-}
-
-
-def slopes_of(*shape):
-    return 2 ** (-8 * torch.rand(shape, device=DEVICE))
 
 
 def everything(batch):
@@ -76,18 +33,13 @@ def everything(batch):
     }
 
 
-def slow(*values):
-    """A case that the interpreter takes only when asked."""
-    return pytest.param(*values, marks=[pytest.mark.exhaustive] * (not HAS_GPU))
-
-
-@pytest.mark.parametrize("rule", [x if x == "reversed" else slow(x) for x in RULES])
+@pytest.mark.parametrize("rule", [x if x == "reversed" else slow_on_cpu(x) for x in RULES])
 def test_key_ranges(path, rule):
     batch = Batch.of(QUERIES, KEYS, heads=HEADS)
     check(batch, key_ranges=ranges_of(batch, RULES[rule]))
 
 
-@pytest.mark.parametrize("rule", [slow("anywhere"), slow("reversed")])
+@pytest.mark.parametrize("rule", [slow_on_cpu("anywhere"), slow_on_cpu("reversed")])
 def test_key_ranges_within_a_window_with_deterministic_gradients(path, rule):
     batch = Batch.of(QUERIES, KEYS, heads=(3, 1), dims=(128, 128))
     options = {"key_ranges": ranges_of(batch, RULES[rule]), "window": (200, 90)}
@@ -122,7 +74,9 @@ def test_dense_key_ranges_of_any_integer_type_and_strides(path):
         assert_same(out.flatten(0, 1), expected)
 
 
-@pytest.mark.parametrize("window", [(None, -1), slow((-3, 40)), slow((150, -100))], ids=str)
+@pytest.mark.parametrize(
+    "window", [(None, -1), slow_on_cpu((-3, 40)), slow_on_cpu((150, -100))], ids=str
+)
 def test_windows_that_leave_out_the_diagonal(path, window):
     batch = Batch.of(QUERIES, [n % 400 for n in KEYS], heads=HEADS)
     check(batch, deterministic=True, window=window, causal=window[0] is None)
@@ -132,8 +86,8 @@ def test_windows_that_leave_out_the_diagonal(path, window):
     ("heads", "options"),
     [
         (HEADS, {"causal": True}),
-        slow((3, 3), {"align": "top_left"}),
-        slow((16, 1), {"softcap": 5.0, "window": (300, 20)}),
+        slow_on_cpu((3, 3), {"align": "top_left"}),
+        slow_on_cpu((16, 1), {"softcap": 5.0, "window": (300, 20)}),
     ],
     ids=str,
 )
@@ -146,8 +100,8 @@ def test_alibi(path, heads, options):
     ("heads", "dims", "options"),
     [
         (HEADS, (64, 64), {"dropout": 0.1}),
-        slow((3, 3), (128, 128), {"dropout": 0.9, "causal": True}),
-        slow((14, 2), (96, 96), {"dropout": 0.5, "window": (101, 7)}),
+        slow_on_cpu((3, 3), (128, 128), {"dropout": 0.9, "causal": True}),
+        slow_on_cpu((14, 2), (96, 96), {"dropout": 0.5, "window": (101, 7)}),
     ],
     ids=str,
 )
@@ -165,7 +119,11 @@ def test_dropout_of_everything(path):
 
 @pytest.mark.parametrize(
     ("heads", "dims"),
-    [slow((8, 2), (128, 128)), slow((5, 1), (192, 128)), slow((2, 2), (256, 256))],
+    [
+        slow_on_cpu((8, 2), (128, 128)),
+        slow_on_cpu((5, 1), (192, 128)),
+        slow_on_cpu((2, 2), (256, 256)),
+    ],
     ids=str,
 )
 def test_everything_at_once(path, heads, dims):
@@ -178,9 +136,9 @@ def test_everything_at_once(path, heads, dims):
     "flavour",
     [
         PLAIN._replace(page_size=1),
-        slow(PLAIN._replace(page_size=48)),
-        slow(Flavour(torch.float16, (72, 200), page_size=1000)),
-        slow(FP8._replace(page_size=3)),
+        slow_on_cpu(PLAIN._replace(page_size=48)),
+        slow_on_cpu(Flavour(torch.float16, (72, 200), page_size=1000)),
+        slow_on_cpu(FP8._replace(page_size=3)),
     ],
     ids=str,
 )
@@ -191,7 +149,7 @@ def test_any_page_size(path, flavour):
 
 
 @pytest.mark.parametrize(
-    "flavour", [slow(x) for x in (PLAIN._replace(page_size=64), FP8, MXFP8)], ids=str
+    "flavour", [slow_on_cpu(x) for x in (PLAIN._replace(page_size=64), FP8, MXFP8)], ids=str
 )
 def test_key_ranges_and_alibi_when_serving(path, flavour):
     if flavour.microscaled and architectures.of(DEVICE).family.mma == "mma.sync":

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 import dualpath
 from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from tests.support import DEVICE, DTYPES, HAS_GPU, assert_same, ints
-from tests.support.gemm import E5M2, SQUARES, Problem, assert_rounded, check_every_code
+from tests.support.gemm import E5M2, SQUARES, Problem, check_every_code, check_gradients
 
 BF16, FP16 = DTYPES
 ONE_OF_EACH = ["rows", "columns", MXFP8(), NVFP4(), SQUARES]
@@ -192,25 +192,6 @@ def test_other_layouts_take_triton(pretend, view):
         check_gradients(problem)
     pretend("sm_90")
     assert dualpath.explain("grouped_gemm", problem.a, problem.b, problem.offsets).path == "triton"
-
-
-def check_gradients(problem, offsets=None):
-    """The output's gradient is NaN in the tail, as `a` is."""
-    used, plain = sum(problem.sizes), isinstance(problem.b, torch.Tensor)
-    leaves = [x.requires_grad_() for x in (problem.a, problem.b)[: 1 + plain]]
-    out = problem.run(offsets)
-    dout = torch.randn_like(out)
-    dout[used:] = math.nan
-    gradients = torch.autograd.grad(out, leaves, dout)
-    matrices = problem.exact_b.to(problem.dtype).double()
-    da, db = torch.zeros_like(problem.exact_a), torch.zeros_like(matrices)
-    for group, rows in enumerate(problem.spans):
-        da[rows] = dout[rows].double() @ matrices[group].T
-        db[group] = problem.exact_a[rows].T @ dout[rows].double()
-    for gradient, exact in zip(gradients, (da, db), strict=False):
-        assert_rounded(gradient, exact)
-        assert not gradient[exact == 0].any()
-    return gradients
 
 
 @pytest.mark.parametrize(("weights", "dtype"), [("rows", BF16), ("columns", FP16)], ids=str)

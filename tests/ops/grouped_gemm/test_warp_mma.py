@@ -13,9 +13,8 @@ from dualpath.cute_kernels.jit.cache import Build
 from dualpath.formats import encoding_of
 from dualpath.runtime import architectures
 from dualpath.specs.grouped_gemm import Storage
-from tests.ops.grouped_gemm.test_results import check_gradients
 from tests.support import DEVICE, offline, sanitize
-from tests.support.gemm import E5M2, SQUARES, Problem
+from tests.support.gemm import E5M2, SQUARES, Problem, check_gradients
 
 KERNEL = "cute_grouped_gemm_sm80"
 

@@ -11,7 +11,7 @@ from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from dualpath.ops.moe.api import FORWARD
 from dualpath.runtime import frontend
 from dualpath.specs.activations import GATED_KINDS
-from tests.support import DEVICE, HAS_GPU, assert_same, ints, on_gpu, paths
+from tests.support import DEVICE, assert_same, ints, on_gpu, paths, slow_on_cpu
 from tests.support.gemm import E5M2, SQUARES
 from tests.support.moe import DIFFERENTIABLE, GPT_OSS, ROUTINGS, Layer
 from tests.support.quantize import assert_within_a_step
@@ -26,7 +26,7 @@ def exhaustive(*values):
 
 
 # The Triton path has nearly the same code for both, and only the CuTe path needs a GPU.
-both_sizes = pytest.mark.parametrize("tokens", [DECODE if HAS_GPU else exhaustive(DECODE), PREFILL])
+both_sizes = pytest.mark.parametrize("tokens", [slow_on_cpu(DECODE), PREFILL])
 
 
 @pytest.fixture

@@ -13,11 +13,10 @@ from dualpath import MXFP4, NVFP4
 from dualpath.ops.moe.api import moe_backward
 from dualpath.specs.grouped_gemm import MAX_EXTENT
 from examples import expert_layer
-from tests.support import DEVICE, HAS_GPU, assert_same, ints, opcheck
+from tests.support import DEVICE, HAS_GPU, assert_same, ints, opcheck, slow_on_cpu
 from tests.support.moe import GPT_OSS, Layer
 
 BF16 = torch.bfloat16
-_INTERPRETED = [pytest.mark.exhaustive] * (not HAS_GPU)
 
 
 @pytest.fixture(autouse=True)
@@ -195,9 +194,7 @@ def test_flops_are_those_of_its_matmuls():
     assert counter.get_total_flops() == 18 * 12 * 64 * 32
 
 
-@pytest.mark.parametrize(
-    "path", ["cute", pytest.param("triton", marks=_INTERPRETED), "reference"], indirect=True
-)
+@pytest.mark.parametrize("path", ["cute", slow_on_cpu("triton"), "reference"], indirect=True)
 def test_opcheck(path):
     layer = small(3, ids="uniform", **GPT_OSS)
     given = layer.given | layer.options
@@ -206,7 +203,7 @@ def test_opcheck(path):
     opcheck("moe_backward", path, **backward_arguments(layer))
 
 
-@pytest.mark.parametrize("weights", ["rows", pytest.param(MXFP4(), marks=_INTERPRETED)], ids=str)
+@pytest.mark.parametrize("weights", ["rows", slow_on_cpu(MXFP4())], ids=str)
 def test_one_dynamic_graph_serves_every_size_and_routing(weights):
     def block(given):
         return dualpath.moe(**given, activation="clamped_swiglu", interleave=1) * 2

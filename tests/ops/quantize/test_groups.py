@@ -11,14 +11,13 @@ from torch.utils import _pytree as pytree
 import dualpath
 from dualpath import MXFP8, NVFP4, BlockFP8
 from dualpath.formats import BUFFERS
-from dualpath.verify.comparison import as_numbers
 from tests.support import DEVICE, capture, ints, on_gpu
+from tests.support.groups import assert_groups_stand_alone, grouped_rows
 from tests.support.quantize import (
     BOTH,
     E5M2,
     GRADIENT,
     WEIGHT,
-    assert_quantizes,
     assert_same_bits,
     coarse,
     name_of,
@@ -29,34 +28,9 @@ STRIPS, SQUARES = BlockFP8(columnwise=True), BlockFP8((128, 128), columnwise=Tru
 MAIN_FORMATS = [GRADIENT, BOTH, STRIPS]
 
 
-def paged(sizes, spare, columns):
-    """Groups of different magnitudes, then NaN and infinity."""
-    x = coarse(sum(sizes) + spare, columns)
-    for i, group in enumerate(x[: sum(sizes)].split(sizes)):
-        group *= 2.0 ** (i % 5)
-    x[sum(sizes) :], x[sum(sizes) :, ::3] = math.nan, math.inf
-    return x
-
-
 def quantize(x, fmt, sizes, **options):
     options |= random_state(fmt) if isinstance(fmt, NVFP4) else {"with_amax": True}
     return dualpath.quantize(x, fmt, group_sizes=sizes, **options)
-
-
-def assert_groups_stand_alone(qt, x, fmt, sizes):
-    assert (qt.shape, qt.group_sizes.tolist()) == (x.shape, sizes)
-    parts = qt.split()
-    for i, (part, rows) in enumerate(zip(parts, x[: sum(sizes)].split(sizes), strict=True)):
-        if isinstance(fmt, NVFP4):
-            assert_quantizes(part, rows, fmt, group=i)
-        else:
-            assert_quantizes(part, rows, fmt)
-            assert part.amax.item() == max([0, *rows.abs().amax(1).tolist()])
-    # Every byte that belongs to no group is 0.
-    for name in BUFFERS:
-        if getattr(qt, name) is not None:
-            nonzero = [int(as_numbers(getattr(q, name)).count_nonzero()) for q in (qt, *parts)]
-            assert nonzero[0] == sum(nonzero[1:])
 
 
 @pytest.mark.parametrize(
@@ -75,7 +49,7 @@ def assert_groups_stand_alone(qt, x, fmt, sizes):
     ids=name_of,
 )
 def test_each_group_equals_itself_alone(path, fmt, sizes, spare, columns):
-    x = paged(sizes, spare, columns)
+    x = grouped_rows(sizes, spare, columns)
     qt = quantize(x, fmt, ints(sizes))
     assert_groups_stand_alone(qt, x, fmt, sizes)
     for columnwise in (False, True):
@@ -88,7 +62,7 @@ def test_each_group_equals_itself_alone(path, fmt, sizes, spare, columns):
 @pytest.mark.parametrize("fmt", [WEIGHT, MXFP8(columnwise=True), SQUARES], ids=name_of)
 def test_other_layouts_on_the_reference(fmt):
     sizes = [130, 0, 17]
-    x = paged(sizes, 5, 141)
+    x = grouped_rows(sizes, 5, 141)
     with dualpath.force("reference"):
         assert_groups_stand_alone(quantize(x, fmt, ints(sizes)), x, fmt, sizes)
 
@@ -96,7 +70,7 @@ def test_other_layouts_on_the_reference(fmt):
 @pytest.mark.parametrize("fmt", [GRADIENT, BOTH], ids=name_of)
 def test_multiples_of_128_lie_back_to_back_as_in_transformer_engine(fmt):
     sizes = [256, 0, 128]
-    qt = quantize(paged(sizes, 128, 256), fmt, ints(sizes))
+    qt = quantize(grouped_rows(sizes, 128, 256), fmt, ints(sizes))
     for name in BUFFERS:
         joined = torch.cat([getattr(part, name).flatten() for part in qt.split()])
         assert torch.equal(getattr(qt, name).flatten()[: len(joined)], joined)
@@ -105,7 +79,7 @@ def test_multiples_of_128_lie_back_to_back_as_in_transformer_engine(fmt):
 
 @pytest.mark.parametrize("fmt", MAIN_FORMATS, ids=name_of)
 def test_split_has_the_strides_of_quantizing_alone(fmt):
-    x = paged([19, 33], 0, 272)
+    x = grouped_rows([19, 33], 0, 272)
     part, alone = quantize(x, fmt, ints([19, 33])).split()[1], quantize(x[19:], fmt, None)
     for a, b in zip(*map(pytree.tree_leaves, (part, alone)), strict=True):
         assert a.shape == b.shape
@@ -119,7 +93,7 @@ def test_split_has_the_strides_of_quantizing_alone(fmt):
 def test_thousands_of_groups_and_a_long_one(kernel_path, allocations, fmt):
     sizes = [0] * 2100
     sizes[::13], sizes[1000] = torch.randint(40, (162,)).tolist(), 128 * 140 + 3
-    x = paged(sizes, 3, 48)
+    x = grouped_rows(sizes, 3, 48)
     assert_groups_stand_alone(quantize(x, fmt, ints(sizes, torch.int64)), x, fmt, sizes)
 
 
@@ -128,7 +102,7 @@ def test_thousands_of_groups_and_a_long_one(kernel_path, allocations, fmt):
     ("sizes", "rows", "columns"), [([], 5, 48), ([], 0, 48), ([0], 0, 48), ([2], 5, 0)], ids=str
 )
 def test_nothing_to_quantize(path, fmt, sizes, rows, columns):
-    qt = quantize(paged([0], rows, columns), fmt, ints(sizes))
+    qt = quantize(grouped_rows([0], rows, columns), fmt, ints(sizes))
     *buffers, kept_sizes = pytree.tree_leaves(qt)
     assert kept_sizes.tolist() == sizes
     assert not any(buffer.float().any() for buffer in buffers)
@@ -154,7 +128,7 @@ def test_bad_sizes_are_clamped_and_debug_mode_names_them(path, given, dtype, cla
 
 @pytest.mark.parametrize("fmt", [NVFP4(), on_gpu(GRADIENT)], ids=name_of)
 def test_amax_alone_and_passed_in(path, fmt):
-    x, sizes = paged([19, 33], 9, 48), ints([19, 33])
+    x, sizes = grouped_rows([19, 33], 9, 48), ints([19, 33])
     amax = dualpath.amax(x, fmt, group_sizes=sizes)
     assert amax[0].tolist() == [x[:19].abs().max().item(), x[19:52].abs().max().item()]
     given = (2 * amax).T.contiguous().T if fmt.hadamard else 2 * amax[0]
@@ -172,11 +146,11 @@ def test_debug_mode_names_a_bad_amax():
 @pytest.mark.gpu
 @pytest.mark.parametrize("fmt", MAIN_FORMATS, ids=name_of)
 def test_graph_follows_new_sizes(kernel_path, allocations, fmt):
-    x, sizes = paged([100, 200, 0], 400, 272), ints([100, 200, 0])
+    x, sizes = grouped_rows([100, 200, 0], 400, 272), ints([100, 200, 0])
     options = random_state(fmt) or {"with_amax": True}
     graph, qt = capture(lambda: dualpath.quantize(x, fmt, group_sizes=sizes, **options))
     for new in ([0, 513, 187], [3, 0, 40], [0, 0, 0]):
-        x.copy_(paged(new, 700 - sum(new), 272))
+        x.copy_(grouped_rows(new, 700 - sum(new), 272))
         sizes.copy_(ints(new))
         graph.replay()
         assert_groups_stand_alone(qt, x, fmt, new)
@@ -197,6 +171,6 @@ def test_launches_do_not_depend_on_the_groups(kernel_path, fmt):
 
 
 def test_damaged_sizes_do_not_make_dequantize_read_outside(path):
-    qt = quantize(paged([19], 9, 48), STRIPS, ints([28]))
+    qt = quantize(grouped_rows([19], 9, 48), STRIPS, ints([28]))
     damaged = dataclasses.replace(qt, group_sizes=ints([10**6]))
     assert_same_bits(dualpath.dequantize(damaged), dualpath.dequantize(qt))

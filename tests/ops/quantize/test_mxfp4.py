@@ -11,8 +11,8 @@ from dualpath.cute_kernels.quantize import launch
 from dualpath.runtime import architectures, registry
 from tests.emulator import SCHEDULES, emulated
 from tests.emulator.cases import WITHOUT_GPU
-from tests.ops.quantize.test_groups import assert_groups_stand_alone, paged
 from tests.support import DEVICE, ROOT, ints, offline
+from tests.support.groups import assert_groups_stand_alone, grouped_rows
 from tests.support.quantize import (
     assert_quantizes,
     assert_same_bits,
@@ -50,7 +50,7 @@ def patterns():
 
 def groups(fmt, columns):
     sizes = [130, 0, 17]
-    x = paged(sizes, 5, columns)
+    x = grouped_rows(sizes, 5, columns)
     qt = dualpath.quantize(x, fmt, group_sizes=ints(sizes), with_amax=True)
     assert_groups_stand_alone(qt, x, fmt, sizes)
     for columnwise in (False, True):
