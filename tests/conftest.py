@@ -100,6 +100,11 @@ def _clean_state(monkeypatch):
 
 
 @pytest.fixture
+def fresh_compiler():
+    torch._dynamo.reset()
+
+
+@pytest.fixture
 def allocations(monkeypatch):
     """Fills every output and workspace with FF bytes, since fresh memory hides faults."""
     made = []

@@ -16,6 +16,7 @@ from tests.support import (
     back_to_back,
     capture,
     ints,
+    no_synchronisation,
     offline,
     opcheck,
     operand,
@@ -147,11 +148,8 @@ def test_no_synchronisation_and_a_replay_follows_the_lengths(kernel_path, alloca
     for values in ([64, 33], [0, 0], [700, 200]):
         lengths.copy_(ints(values))
         graph.replay()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
+        with no_synchronisation():
             eager = run(x, "v", seqlens=lengths)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
         assert_same([result, eager], [expected(x, "v", back_to_back(values))] * 2)
 
 

@@ -21,10 +21,7 @@ from tests.support.quantize import assert_same_bits
 
 BACKEND = "inductor" if HAS_GPU else "aot_eager"
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch._dynamo.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def normal(*shape, dtype=torch.bfloat16):

@@ -1,5 +1,6 @@
-"""Inputs, and an oracle that shares no code with the package."""
+"""What most tests use, and attention's inputs and oracle, which shares no code with the package."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -303,6 +304,16 @@ def capture(function, pool=None):
     with torch.cuda.graph(graph, pool=pool):
         result = function()
     return graph, result
+
+
+@contextlib.contextmanager
+def no_synchronisation():
+    """Within the block, any call that waits for the GPU raises."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def sanitize(tool, family, path):

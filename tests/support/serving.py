@@ -12,6 +12,7 @@ from dualpath.runtime import architectures
 from tests.support import DEVICE, Batch, back_to_back, ints, prefix
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+UNSCALED = dict.fromkeys(("q_descale", "k_descale", "v_descale"), torch.ones((), device=DEVICE))
 
 
 def paged(batch, page_size, room=None):
@@ -50,6 +51,11 @@ def in_fp8(batch, dtype=E4M3, per_head=True):
             values[-1][start : start + length] *= by_head[:, None]
     spans = batch.q_spans, batch.k_spans
     return Batch(*codes, *spans), descales, Batch(*values, *spans)
+
+
+def cast_to_fp8(batch):
+    """It goes with `UNSCALED`."""
+    return Batch(*(x.to(E4M3) for x in batch.qkv), batch.q_spans, batch.k_spans)
 
 
 def scale_places(name, spans, size):

@@ -12,9 +12,8 @@ from dualpath.runtime import architectures, registry
 from dualpath.verify import crosscheck
 from dualpath.verify.comparison import failures
 from tests.support import DEVICE, DTYPES, HAS_GPU, Batch, on_gpu, rounding_kernel
-from tests.support.serving import E4M3
+from tests.support.serving import UNSCALED, cast_to_fp8
 
-UNSCALED = dict.fromkeys(("q_descale", "k_descale", "v_descale"), torch.ones((), device=DEVICE))
 FORWARD, BACKWARD = (registry.find(x) for x in ("varlen_attention", "varlen_attention_backward"))
 LENGTHS = [1, 2, 7, 300, 4096, on_gpu(32_768), 131_072]
 
@@ -22,10 +21,6 @@ LENGTHS = [1, 2, 7, 300, 4096, on_gpu(32_768), 131_072]
 @pytest.fixture
 def quick_kernels(monkeypatch, kernel_path):
     rounding_kernel.stand_in_for_triton(monkeypatch)
-
-
-def in_fp8(batch):
-    return Batch(*(x.to(E4M3) for x in batch.qkv), batch.q_spans, batch.k_spans)
 
 
 def two_results(op, call, path):
@@ -79,7 +74,7 @@ def test_two_percent_is_caught_with_key_ranges_alibi_and_dropout(quick_kernels, 
 
 @pytest.mark.parametrize("keys", LENGTHS)
 def test_fifteen_percent_of_an_fp8_row_is_caught(quick_kernels, kernel_path, keys):
-    batch = in_fp8(Batch.of([8], [keys], heads=(4, 1), dims=(128, 128)))
+    batch = cast_to_fp8(Batch.of([8], [keys], heads=(4, 1), dims=(128, 128)))
     call = dispatch.prepare(FORWARD, *batch.qkv, **batch.prefixes, **UNSCALED)
     first, second = two_results(FORWARD, call, kernel_path)
     assert_sees(
@@ -167,7 +162,7 @@ def test_no_false_alarm_in_fp8(kernel_path, kind, queries, keys):
     batch = hard(kind, torch.bfloat16, queries, keys)[0]
     batch.q.clamp_(-448, 448)
     with dualpath.cross_check():
-        assert in_fp8(batch).run(**UNSCALED)[0].isfinite().all()
+        assert cast_to_fp8(batch).run(**UNSCALED)[0].isfinite().all()
 
 
 def test_only_the_ill_conditioned_rows_get_a_wide_tolerance(quick_kernels, kernel_path):
@@ -184,7 +179,7 @@ def test_a_lost_fp8_tail_is_caught():
     batch = Batch.of([2], [32_768], heads=(1, 1), dims=(128, 128))
     batch.q[..., 0], batch.k[..., 0], batch.k[0, :, 0] = 8, 0, 20
     batch.v.add_(1)[0] = 0
-    call = dispatch.prepare(FORWARD, *in_fp8(batch).qkv, **batch.prefixes, **UNSCALED)
+    call = dispatch.prepare(FORWARD, *cast_to_fp8(batch).qkv, **batch.prefixes, **UNSCALED)
     truth = crosscheck.result_of(FORWARD, architectures.of(DEVICE), call, FORWARD.reference)
     lossy = FORWARD.allocate(call)
     rounding_kernel.forward(None, call, lossy)

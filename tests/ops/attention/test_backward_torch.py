@@ -13,6 +13,7 @@ from tests.support import (
     Batch,
     assert_same,
     capture,
+    no_synchronisation,
     opcheck,
     plant,
     prefix,
@@ -134,11 +135,8 @@ def test_a_whole_step_is_one_graph_that_follows_new_lengths(kernel_path, allocat
         for gradient in gradients:
             gradient.fill_(torch.nan)
         graph.replay()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
+        with no_synchronisation():
             eager = step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
         assert_same(gradients, eager)
 
 

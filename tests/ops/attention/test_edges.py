@@ -9,9 +9,7 @@ import dualpath
 from dualpath.reference import attention as reference
 from dualpath.runtime import registry
 from tests.support import DEVICE, Batch, assert_same
-from tests.support.serving import E4M3
-
-UNSCALED = dict.fromkeys(("q_descale", "k_descale", "v_descale"), torch.ones((), device=DEVICE))
+from tests.support.serving import UNSCALED, cast_to_fp8
 
 
 def row_errors(ours, truth):
@@ -82,7 +80,7 @@ def test_a_sink_logit_beside_large_logits(path):
 
 def test_large_logits_in_fp8(path):
     batch = diverged(1)
-    fp8 = Batch(*(x.to(E4M3) for x in batch.qkv), batch.q_spans, batch.k_spans)
+    fp8 = cast_to_fp8(batch)
     out, _ = fp8.run(**UNSCALED, scale=1e9)
     assert (row_errors(out, fp8.oracle(scale=1e9)[0]) > 2**-7).float().mean() <= 0.02
 
@@ -110,7 +108,7 @@ def check_tail_behind_a_sink(queries, keys, lead, place):
     batch.q[..., 0], batch.k[..., 0], batch.k[place] = 8, 0, 0
     batch.k[place, :, 0] = lead * math.sqrt(128) / 8
     batch.v.add_(1)[place] = 0
-    fp8 = Batch(*(x.to(E4M3) for x in batch.qkv), batch.q_spans, batch.k_spans)
+    fp8 = cast_to_fp8(batch)
     with dualpath.cross_check():
         out, _ = fp8.run(**UNSCALED)
     assert row_errors(out, fp8.oracle()[0]).max() <= 0.05

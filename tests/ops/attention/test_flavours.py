@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.support import assert_same, capture, sanitize
+from tests.support import assert_same, capture, no_synchronisation, sanitize
 from tests.support.guarded_memory import guarded
 from tests.support.serving import FLAVOURS, KINDS, MXFP8, flavours
 
@@ -63,7 +63,7 @@ def test_no_keys(path, flavour, empty_buffer):
 
 
 @flavours(FLAVOURS)
-def test_more_units_than_one_wave(kernel_path, flavour, allocations):
+def test_more_work_tiles_than_one_wave(kernel_path, flavour, allocations):
     rng = random.Random(0)
     queries = [rng.choice([1, 1, 5, 70, 200]) for _ in range(60)]
     keys = [length + rng.randrange(400) for length in queries]
@@ -88,11 +88,8 @@ def test_a_replay_follows_every_tensor_rewritten_in_place(kernel_path, flavour, 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_no_synchronisation(kernel_path, flavour):
     case = flavour.case([1, 70], [2500, 70])
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_synchronisation():
         result = case.run()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     case.verify(kernel_path, result)
 
 

@@ -7,7 +7,17 @@ import torch
 
 import dualpath
 from dualpath.cute_kernels.jit import cache
-from tests.support import DEVICE, Batch, assert_same, capture, ints, prefix, python, sanitize
+from tests.support import (
+    DEVICE,
+    Batch,
+    assert_same,
+    capture,
+    ints,
+    no_synchronisation,
+    prefix,
+    python,
+    sanitize,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -17,12 +27,9 @@ def test_no_synchronisation(kernel_path):
     batch = Batch.of([200, 150], rows=(400, 400))
     lengths, sinks = batch.prefixes | {"seqlens_k": ints([200, 150])}, torch.randn(4, device=DEVICE)
     hint, dense = ints(200), [x[None, :350] for x in batch.qkv]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_synchronisation():
         result = batch.run(lengths, sinks=sinks, max_seqlen_q=hint)
         dualpath.attention(*dense, seqlens_q=hint[None])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     batch.verify(result, sinks=sinks)
 
 

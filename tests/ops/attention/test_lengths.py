@@ -194,7 +194,7 @@ def test_bad_dense_lengths_are_clamped(path):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, on_gpu(torch.float16)], ids=str)
 @pytest.mark.parametrize("dims", TUNED_HEAD_DIMS, ids=str)
-def test_more_units_than_one_wave(path, dims, dtype):
+def test_more_work_tiles_than_one_wave(path, dims, dtype):
     count, longest = (160, 420) if HAS_GPU else (7, 40)
     q_lengths, k_lengths = (torch.randint(longest, (count,)).tolist() for _ in range(2))
     k_lengths[::9] = [0] * len(k_lengths[::9])

@@ -1,4 +1,4 @@
-"""MXFP8 attention, beyond what `test_attention_flavours` asks of every flavour."""
+"""MXFP8 attention, beyond what test_flavours.py asks of every flavour."""
 
 import pytest
 import torch

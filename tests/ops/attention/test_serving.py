@@ -1,4 +1,4 @@
-"""Paged KV, FP8 and head size 512, beyond what `test_attention_flavours` asks of all three."""
+"""Paged KV, FP8 and head size 512, beyond what test_flavours.py asks of all three."""
 
 import pytest
 import torch
@@ -10,7 +10,15 @@ from dualpath.runtime import architectures, registry
 from dualpath.verify import crosscheck
 from dualpath.verify.comparison import failures
 from tests.support import DEVICE, Batch, assert_same, ints, plant
-from tests.support.serving import E4M3, E5M2, in_fp8, paged, rounded_weights_bounds, verify_fp8
+from tests.support.serving import (
+    E4M3,
+    E5M2,
+    cast_to_fp8,
+    in_fp8,
+    paged,
+    rounded_weights_bounds,
+    verify_fp8,
+)
 
 LENGTHS = [1, 40, 3, 2], [150, 64, 0, 17]
 ONE = torch.ones(1, device=DEVICE)
@@ -157,7 +165,7 @@ def hard_for_fp8(kind):
         batch.q.fill_(1)
         batch.k.mul_(0.01)[0] = 1.25
         batch.v.abs_()[0] = 0
-    return Batch(*(x.to(E4M3) for x in batch.qkv), batch.q_spans, batch.k_spans)
+    return cast_to_fp8(batch)
 
 
 HARD_KINDS = pytest.mark.parametrize("kind", ["random", "aligned", "one heavy key"])

@@ -32,8 +32,10 @@ from tests.support.serving import (
     FP8,
     MXFP8,
     PLAIN,
+    UNSCALED,
     WIDE,
     Flavour,
+    cast_to_fp8,
     in_fp8,
     rounded_weights_bounds,
     verify_fp8,
@@ -235,9 +237,8 @@ def test_fp8_keeps_the_tail_behind_a_sink(cross_check, flavour, keys, lead, plac
     batch.q[..., 0], batch.k[..., 0], batch.k[place] = 8, 0, 0
     batch.k[place, :, 0] = lead * math.sqrt(128) / 8
     batch.v.add_(1)[place] = 0
-    fp8 = Batch(*(x.to(E4M3) for x in batch.qkv), batch.q_spans, batch.k_spans)
-    ones = dict.fromkeys(("q_descale", "k_descale", "v_descale"), torch.ones((), device=DEVICE))
-    assert row_errors(fp8.run(**ones)[0], fp8.oracle()[0]).max() <= 0.05
+    fp8 = cast_to_fp8(batch)
+    assert row_errors(fp8.run(**UNSCALED)[0], fp8.oracle()[0]).max() <= 0.05
 
 
 @each([FP8])

@@ -80,13 +80,13 @@ def test_only_keys_in_sight_are_shared_out(kernel_path, flavour, shrink, splits)
 
 
 @pytest.mark.gpu
-def test_one_long_decode_is_cut_into_the_most_pieces(kernel_path, splits):
+def test_one_long_decode_is_cut_into_the_most_splits(kernel_path, splits):
     PLAIN.case([1], [131_072], heads=(4, 1)).check(kernel_path)
     assert splits(1) == [layout.MOST_SPLITS]
 
 
 @pytest.mark.gpu
-def test_pieces_with_far_apart_peaks(kernel_path):
+def test_splits_with_far_apart_row_maxima(kernel_path):
     case = PLAIN.case([2], [6000])
     case.values.k[1000:1500] *= 40
     case.values.k[4000:] *= 0.01
@@ -132,7 +132,7 @@ def test_kvcache_with_fixed_splits_ignores_the_rest_of_the_batch(kernel_path):
 
 
 @flavours([PLAIN, PAGED], without_gpu=[PLAIN])
-def test_a_deterministic_batch_goes_round_the_ring(kernel_path, flavour, shrink, splits):
+def test_a_deterministic_batch_reuses_its_slots(kernel_path, flavour, shrink, splits):
     rng, (sequences, heads) = random.Random(0), (100, (8, 2)) if HAS_GPU else (24, (1, 1))
     keys = [rng.randrange(4100, 12_000) // shrink for _ in range(sequences)]
     case = flavour.case([1] * sequences, keys, heads)

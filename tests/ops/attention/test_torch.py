@@ -7,10 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import dualpath
 from tests.support import DEVICE, HAS_GPU, Batch, assert_same, ints, opcheck
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch._dynamo.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 @pytest.mark.parametrize("return_lse", [False, True])

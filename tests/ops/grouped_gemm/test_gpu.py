@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 import dualpath
 from dualpath import MXFP8, NVFP4
 from dualpath.ops.grouped_gemm.api import grouped_gemm_weight_gradient
-from tests.support import DEVICE, assert_same, capture, ints, sanitize
+from tests.support import DEVICE, assert_same, capture, ints, no_synchronisation, sanitize
 from tests.support.gemm import SQUARES, Problem, assert_rounded
 from tests.support.guarded_memory import guarded
 
@@ -55,11 +55,8 @@ def test_two_streams_at_once(kernel_path, weights):
 def test_nothing_synchronises(kernel_path):
     problem = Problem.of([200, 150])
     offsets, leaves = problem.offsets, [x.requires_grad_() for x in (problem.a, problem.b)]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_synchronisation():
         gradients = torch.autograd.grad(problem.run(offsets).sum(), leaves)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 

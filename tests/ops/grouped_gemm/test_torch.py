@@ -12,10 +12,7 @@ from dualpath.cli import main
 from tests.support import DEVICE, HAS_GPU, assert_same, ints, opcheck, plant
 from tests.support.gemm import SQUARES, Problem, encoded
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch._dynamo.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def arguments(weights="rows", sizes=(5, 9), **changes):

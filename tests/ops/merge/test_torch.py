@@ -9,10 +9,7 @@ from dualpath.cli import main
 from dualpath.verify import dumps
 from tests.support import DEVICE, HAS_GPU, assert_same, opcheck, plant
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch._dynamo.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def leaves(count=2, tokens=9, dtype=torch.bfloat16):

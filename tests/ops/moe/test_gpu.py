@@ -7,7 +7,7 @@ import torch
 
 import dualpath
 from dualpath import MXFP4
-from tests.support import DEVICE, assert_same, capture, sanitize
+from tests.support import DEVICE, assert_same, capture, no_synchronisation, sanitize
 from tests.support.guarded_memory import guarded
 from tests.support.moe import GPT_OSS, ROUTINGS, Layer
 
@@ -56,11 +56,8 @@ def test_two_streams_at_once(kernel_path):
 def test_nothing_synchronises(kernel_path, tokens):
     layer = Layer.of(tokens, 2, 8, 256, 128, **GPT_OSS)
     dout = layer.upstream()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_synchronisation():
         _, gradients = layer.gradients(dout)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     layer.verify_gradients(gradients, dout)
 
 

@@ -18,10 +18,7 @@ from tests.support.moe import GPT_OSS, Layer
 
 BF16 = torch.bfloat16
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch._dynamo.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def small(tokens=6, **options):

@@ -196,7 +196,7 @@ def test_dbias(path, kind, dtype, shape, fmt):
     assert_within_a_step(dbias, terms.sum(0), 2**-20 * terms.abs().sum(0))
 
 
-def test_dbias_sums_before_rounding_and_over_many_bands(path):
+def test_dbias_sums_before_rounding_and_over_many_tiles(path):
     # Rows alternate between 1 + 7 / 512, which rounds to 1 + 8 / 512, and minus the latter.
     x, dy = (
         torch.tensor(pair, dtype=torch.bfloat16, device=DEVICE).repeat(8, 2048).T.contiguous()

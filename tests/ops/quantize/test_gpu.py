@@ -17,7 +17,7 @@ from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.target import target_of
 from dualpath.runtime import architectures
 from dualpath.triton_kernels.common.arithmetic import reciprocal
-from tests.support import DEVICE, capture, sanitize
+from tests.support import DEVICE, capture, no_synchronisation, sanitize
 from tests.support.quantize import BOTH, assert_same_bits, varied
 
 pytestmark = pytest.mark.gpu
@@ -95,11 +95,8 @@ def test_no_synchronisation_and_the_current_stream(kernel_path):
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(200_000_000)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
+        with no_synchronisation():
             results = everything(late.copy_(x))
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
         assert_same_bits(results, expected)
 
 

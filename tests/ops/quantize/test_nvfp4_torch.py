@@ -16,6 +16,7 @@ from tests.support import (
     ROOT,
     capture,
     ints,
+    no_synchronisation,
     offline,
     on_gpu,
     opcheck,
@@ -117,12 +118,9 @@ def test_no_synchronisation_and_the_current_stream(kernel_path):
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(200_000_000)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
+        with no_synchronisation():
             results = everything(late.copy_(x), *others)
             dualpath.quantize(x, GRADIENT)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
         assert_same_bits(results, expected)
 
 

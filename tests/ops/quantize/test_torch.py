@@ -17,10 +17,7 @@ from tests.support.quantize import BOTH, assert_quantizes, assert_same_bits, nam
 
 STRIPS = BlockFP8(columnwise=True)
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch._dynamo.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 @pytest.mark.parametrize(
