@@ -9,7 +9,7 @@ import torch
 import dualpath
 from dualpath import dispatch
 from dualpath.integrations import transformers as integration
-from tests.support import DEVICE, HAS_GPU, assert_same, capture, hub, on_gpu, prefix, python
+from tests.support import DEVICE, HAS_GPU, assert_same, capture, hub, ints, on_gpu, prefix, python
 from tests.support.models import (
     DECODERS,
     VOCABULARY,
@@ -272,13 +272,9 @@ def test_attention_dropout_follows_the_seed_and_checkpointing(kind):
     assert 20 * (run(0) - first).norm() < (run(1) - first).norm()
 
 
-@pytest.mark.parametrize(
-    ("kind", "cuda_graphs"), [("llama", False), ("gpt_oss", False), on_gpu("llama", True)]
-)
-def test_generate_batch(kind, cuda_graphs):
+def check_generate_batch(ours, exact, cuda_graphs=False):
     if not HAS_GPU and not hasattr(transformers.ContinuousBatchingConfig, "page_size"):
         pytest.importorskip("psutil", reason="this transformers sizes a CPU's cache with psutil")
-    ours, _, exact = build(kind)
     prompts = [tokens(n).tolist() for n in (9, 2, 14)]
     size = (
         "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
@@ -287,19 +283,53 @@ def test_generate_batch(kind, cuda_graphs):
         num_blocks=64, max_batch_tokens=16, use_cuda_graph=cuda_graphs, **{size: 4}
     )
     greedy = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
-    with attention_calls() as calls:
-        results = ours.generate_batch(prompts, greedy, batching, progress_bar=False)
+    results = ours.generate_batch(prompts, greedy, batching, progress_bar=False)
     assert ours.config._attn_implementation == "dualpath"
-    assert calls
-    if kind == "llama" and hasattr(transformers.generation.continuous_batching, "initialization"):
-        assert any(x.page_table is not None for x in calls)
-    assert len(results) == 3
+    assert [len(result.generated_tokens) for result in results.values()] == [6] * 3
     for result in results.values():
         made = torch.tensor(result.generated_tokens, device=DEVICE)
         whole = torch.cat([torch.tensor(result.prompt_ids, device=DEVICE), made])
         logits = exact(whole[None, :-1]).logits[0, -6:]
         # Each token is the likeliest, unless rounding broke a near tie the other way.
         assert (logits.amax(1) - logits.gather(1, made[:, None])[:, 0] < 0.02).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "cuda_graphs"), [("llama", False), ("gpt_oss", False), on_gpu("llama", True)]
+)
+def test_generate_batch(kind, cuda_graphs):
+    ours, _, exact = build(kind)
+    with attention_calls() as calls:
+        check_generate_batch(ours, exact, cuda_graphs)
+    assert calls
+    if kind == "llama" and hasattr(transformers.generation.continuous_batching, "initialization"):
+        assert any(x.page_table is not None for x in calls)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "reason"),
+    [(torch.float32, 16, "computes in torch.float32"), (torch.float16, 520, "larger than 512")],
+)
+def test_generate_batch_falls_back(dtype, head_dim, reason):
+    ours, _, exact = build("llama", head_dim=head_dim)
+    with pytest.warns(dualpath.FallbackWarning, match=reason):
+        check_generate_batch(ours.to(dtype), exact)
+
+
+def test_a_decode_that_falls_back_ignores_padding_rows_and_unused_slots():
+    q, k, v = torch.randn(3, 1, 2, 3, 16, device=DEVICE)  # The last of three requests is padding.
+    pages = torch.full((2, 4, 2, 2, 16), torch.nan, device=DEVICE)
+    pages[:, 1] = torch.randn(2, 2, 2, 16, device=DEVICE)
+    expected = pages.clone()
+    expected[:, 0, 0], expected[:, 2, 0] = torch.cat([k, v]).unbind(2)[:2]
+    batch = dict(block_table=ints([[1, 0], [2, -1], [-1, -1]]), k_cache=pages[0], v_cache=pages[1])
+    batch |= dict(cu_seq_lens_q=prefix([1, 1, 0]), cu_seq_lens_k=prefix([3, 1, 0]), write_index=[])
+    with pytest.warns(dualpath.FallbackWarning, match="float32"):
+        out, _ = transformers.AttentionInterface()["dualpath"](torch.nn.Module(), q, k, v, **batch)
+    torch.testing.assert_close(pages, expected, atol=0, rtol=0, equal_nan=True)
+    seen = expected[:, [1, 0]].flatten(1, 2)[:, :3].transpose(1, 2)
+    first = torch.nn.functional.scaled_dot_product_attention(q[0, :, :1], *seen)
+    torch.testing.assert_close(out[0, :2], torch.stack([first[:, 0], v[0, :, 1]]))
 
 
 @pytest.mark.parametrize(

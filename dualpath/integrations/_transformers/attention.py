@@ -11,9 +11,8 @@ from dualpath.integrations._transformers.keys import Keys, Window, is_readable, 
 from dualpath.integrations._transformers.mask import Mask
 from dualpath.ops.attention.api import DENSE, varlen_attention
 from dualpath.runtime import frontend
-from dualpath.specs.attention import MAX_HEAD_DIM, AttentionCall
+from dualpath.specs.attention import AttentionCall
 
-_HALVES = (torch.bfloat16, torch.float16)
 # A configuration with one of these describes an image or audio tower, whatever its vocabulary.
 _NOT_TEXT = ("patch_size", "num_mel_bins", "conv_dim")
 
@@ -50,7 +49,7 @@ def attend(
     if head_mask is not None or indices is not None or block_indices is not None:
         name = "head_mask" if head_mask is not None else "indices of sparse keys"
         raise UnsupportedError(f"this model's attention uses {name}, which dualpath does not")
-    if not (value.dtype in _HALVES and query.dtype is key.dtype is value.dtype):
+    if not (value.dtype in fallback.HALVES and query.dtype is key.dtype is value.dtype):
         query, key, value = _in_one_dtype(query, key, value)
 
     keys: Keys | str
@@ -79,20 +78,14 @@ def attend(
             keys = keys.changed(cu_seqlens_q=cu_seq_lens_q, cu_seqlens_k=cu_seq_lens_k)
             keys = keys.to(query.device)
 
+    lacking: str | None
     if position_bias is not None:
         lacking = "it adds a position bias"
     elif sinks is not None:
         lacking = "it has a sink for each query"
     elif isinstance(keys, str):
         lacking = keys
-    elif value.dtype not in _HALVES:
-        lacking = (
-            f"it computes in {value.dtype}; load the model with dtype=torch.bfloat16 or "
-            "torch.float16, or run it under torch.autocast"
-        )
-    elif query.shape[-1] > MAX_HEAD_DIM or value.shape[-1] > MAX_HEAD_DIM:
-        lacking = f"its heads are larger than {MAX_HEAD_DIM}"
-    else:
+    elif (lacking := fallback.obstacle(query, value)) is None:
         is_exact = bool(deterministic)
         return _run(query, key, value, keys, dropout, scaling, softcap, s_aux, is_exact), None
 

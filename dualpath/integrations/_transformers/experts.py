@@ -15,15 +15,13 @@ from dualpath.ops.moe.api import moe
 
 Weights = Tensor | QuantizedTensor
 
-_DTYPES = (torch.bfloat16, torch.float16)
-
 
 def forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     up, down = (getattr(module, name) for name in _projections(module))
     x = hidden_states
-    if up.dtype not in _DTYPES and not _autocasts(up) and _recipe(module) is None:
+    if up.dtype not in fallback.HALVES and not _autocasts(up) and _recipe(module) is None:
         reason = f"its weights are {up.dtype}; it needs BF16, FP16 or autocast"
         fallback.report(type(module).__name__, "grouped_mm", reason)
         return grouped_mm_experts_forward(module, x, top_k_index, top_k_weights)
@@ -57,7 +55,7 @@ def fp8_forward(
 
 def narrowed(x: Tensor) -> Tensor:
     """Quantized weights are decoded to 16 bits, so an FP32 model computes those layers in BF16."""
-    return x if x.dtype in _DTYPES or _autocasts(x) else x.bfloat16()
+    return x if x.dtype in fallback.HALVES or _autocasts(x) else x.bfloat16()
 
 
 def _layer(

@@ -1,4 +1,4 @@
-"""Attention in plain torch, for a layer that needs what dualpath lacks."""
+"""For a layer that needs what dualpath lacks: the warning, and attention in plain torch."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,21 @@ from torch.nn import functional
 from dualpath import dispatch
 from dualpath.errors import FallbackWarning, UnsupportedError
 from dualpath.runtime import settings
+from dualpath.specs.attention import MAX_HEAD_DIM
+
+HALVES = (torch.bfloat16, torch.float16)
+
+
+def obstacle(query: Tensor, value: Tensor) -> str | None:
+    """Why the kernels can't take these operands of attention, or None if they can."""
+    if value.dtype not in HALVES:
+        return (
+            f"it computes in {value.dtype}; load the model with dtype=torch.bfloat16 or "
+            "torch.float16, or run it under torch.autocast"
+        )
+    if query.shape[-1] > MAX_HEAD_DIM or value.shape[-1] > MAX_HEAD_DIM:
+        return f"its heads are larger than {MAX_HEAD_DIM}"
+    return None
 
 
 @torch.compiler.assume_constant_result  # It then runs while a graph is traced.

@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.generation import continuous_batching
 
-from dualpath.integrations._transformers import NAME, PAGED_NAME, loading
+from dualpath.integrations._transformers import NAME, PAGED_NAME, fallback, loading
+from dualpath.integrations._transformers.keys import Keys, Window, visible
 from dualpath.ops.attention.api import varlen_attention
 from dualpath.ops.rotary.api import append_kv
 
@@ -81,9 +83,34 @@ def decode(
     q, k, v = (x.permute(2, 0, 1, 3) for x in (query, key, value))
     requests = q.shape[0]
     lengths, table = cu_seqlens_k[: requests + 1].diff(), table[:requests]
+    if lacking := fallback.obstacle(q, v_pages):
+        fallback.report("an attention layer", "sdpa", lacking)
+        k, v = (_appended(*pair, table, lengths) for pair in ((k_pages, k), (v_pages, v)))
+        return _decode_in_torch(q, k, v, lengths, **options)
     append_kv(k_pages, v_pages, k, v, seqlens=lengths - 1, page_table=table)
     out = varlen_attention(
         q.squeeze(1), k_pages, v_pages, cu_seqlens_q=cu_seqlens_q[: requests + 1],
         seqlens_k=lengths, page_table=table, causal=True, **options,
     )  # fmt: skip
     return out[None]
+
+
+def _appended(pages: Tensor, new: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
+    """Writes each request's last token, and copies all its tokens to a row padded with zeros."""
+    # A row that only pads the batch has no page, so it repeats the first row's write.
+    rows = torch.arange(len(lengths), device=new.device).where(lengths > 0, 0)
+    last, page_size = lengths[rows] - 1, pages.shape[1]
+    pages[table[rows, last // page_size], last % page_size] = new[rows, 0].to(pages.dtype)
+    tokens = pages[table].flatten(1, 2)
+    is_filled = torch.arange(tokens.shape[1], device=new.device) < lengths[:, None]
+    return tokens.where(is_filled[..., None, None], 0)
+
+
+def _decode_in_torch(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, window: Window, **options: Any
+) -> Tensor:
+    """Takes `(requests, S, H, D)` operands, and returns `(1, requests, H, D)`."""
+    mask = visible(Keys(True, window, lengths), len(q), 1, k.shape[1], q.device)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out = fallback.attend(q, k, v, mask, None, is_causal=False, dropout=0.0, **options)
+    return out.transpose(0, 1)
