@@ -79,7 +79,7 @@ def forward(
             parts.append(Part(*varlen_attention(q, *_split(kv, q), return_lse=True, **options)))
             # Merging several parts at once moves far fewer bytes than updating an FP32 result.
             if is_last or len(parts) == MOST_PARTS:
-                parts = [_merged(parts)]
+                parts = [_merged(parts)]  # This frees them before any FP32 copy is made.
                 total = _merged_in_fp32(total, parts.pop())
             kv = finish().get(1, kv)
     assert total is not None

@@ -1,1 +1,1 @@
-"""Adapters for code written against flash-attn, `torch.nn.attention` or transformers."""
+"""Adapters for flash-attn, FlashMLA, `torch.nn.attention`, transformers and vLLM."""

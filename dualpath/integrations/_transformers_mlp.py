@@ -1,4 +1,7 @@
-"""Recognises transformers' gated MLPs, and routes their activation through dualpath."""
+"""Recognises transformers' gated MLPs, and routes their activation through dualpath.
+
+Pickled models name this module and its two classes, so it can't move into `_transformers`.
+"""
 
 import functools
 import inspect
