@@ -182,6 +182,7 @@ class Checks(Generic[Call]):
         variants: Fixed options for `sample` that reach every feature of the kernels, usual first.
         values: It reads tensors on the host, and raises ValueError for a value that kernels clamp.
         miniature: It makes a small call on made-up values that has the same `Kernel.build`.
+            The first-use check runs it, so no op can do without one.
     """
 
     differences: Callable[[Call, Result, Result], list[Difference]]
@@ -189,7 +190,7 @@ class Checks(Generic[Call]):
     sample: Callable[[Draw], dict[str, Any]]
     variants: Sequence[Mapping[str, Any]]
     values: Callable[[Call], None] = lambda _: None
-    miniature: Callable[[Call], Call] | None = None
+    miniature: Callable[[Call], Call] = field(kw_only=True)
 
 
 @dataclass(eq=False)

@@ -38,7 +38,7 @@ def objections(
     Unless the call is `running`, an untried kernel is presumed to pass.
     """
     apart = kernel.needs_isolation(arch)
-    if kernel.build is None or (kernel.workloads if apart else op.checks.miniature) is None:
+    if kernel.build is None or (apart and kernel.workloads is None):
         return (f"it has never run on {arch.name}, and has no first-use check",)
     build = kernel.build(arch, call)
     known = _verdicts.get(build)
@@ -109,7 +109,7 @@ def _try_here(
     op: AnyOp, kernel: Kernel, arch: Architecture, call: OnDevice, path: Path
 ) -> Verdict | None:
     """None if the miniature would take another kernel than the call."""
-    assert op.checks.miniature is not None and kernel.build is not None
+    assert kernel.build is not None
     small = op.checks.miniature(call)
     if kernel.objections(arch, small) or kernel.build(arch, small) != kernel.build(arch, call):
         return None

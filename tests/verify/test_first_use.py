@@ -192,10 +192,7 @@ def unproven_gpu(play):
     play("sm_120")
 
 
-_CHECKED = [family for family, (name, _) in CALLS.items() if registry.find(name).checks.miniature]
-
-
-@pytest.mark.parametrize("family", _CHECKED)
+@pytest.mark.parametrize("family", CALLS)
 def test_every_kernel_has_a_valid_miniature(family):
     (name, given), arch = CALLS[family], architectures.named("sm_120")
     op = registry.find(name)
@@ -209,7 +206,7 @@ def test_every_kernel_has_a_valid_miniature(family):
     assert takers or "512" in family or "attention mxfp8" in family
 
 
-@pytest.mark.parametrize("name", [x for x, op in registry.OPS.items() if op.checks.miniature])
+@pytest.mark.parametrize("name", registry.OPS)
 def test_random_calls_keep_their_kernel_in_miniature(name):
     op, arch, tried = registry.find(name), architectures.named("sm_89"), 0
     for seed in range(12):
@@ -235,7 +232,7 @@ def test_the_emulated_merge_passes(monkeypatch, family):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "family", [x for x in _CHECKED if "attention" not in CALLS[x][0] or "merge" in x]
+    "family", [x for x in CALLS if "attention" not in CALLS[x][0] or "merge" in x]
 )
 def test_real_quantizers_and_products_pass(play, monkeypatch, family):
     play("sm_120" if "gemm squares" in family or "gemm strips" in family else "sm_80")

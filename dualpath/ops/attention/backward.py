@@ -15,6 +15,7 @@ from dualpath.cute_kernels.attention.sm80.backward import launch as sm80
 from dualpath.cute_kernels.attention.sm90.backward import launch as sm90
 from dualpath.ops import kernels
 from dualpath.ops.attention import flops, samples, tolerance, validate, values
+from dualpath.ops.attention.miniature import backward_miniature
 from dualpath.ops.attention.workloads import BACKWARD_WORKLOADS
 from dualpath.reference import attention_backward as reference
 from dualpath.runtime import frontend, library, tracing
@@ -129,6 +130,7 @@ def _register(
                 sample=lambda draw: with_results(sample(draw), draw),
                 variants=variants,
                 values=lambda call: values.check(call.forward),
+                miniature=backward_miniature,
             ),
         )
     )

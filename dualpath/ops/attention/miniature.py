@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from dualpath.cute_kernels.attention.decode import launch as decode
-from dualpath.specs.attention import AttentionCall
+from dualpath.reference import attention as reference
+from dualpath.runtime import architectures
+from dualpath.specs.attention import AttentionCall, AttentionOutputs
+from dualpath.specs.attention_backward import BackwardCall
 from dualpath.specs.buffers import ceil_div
 from dualpath.specs.sequence_scales import scales_shape
 
@@ -29,6 +32,27 @@ def miniature(call: AttentionCall) -> AttentionCall:
         mean = min(decode.mean_queries(call), decode.MOST_QUERIES)
         queries, keys = (mean,) * len(_DECODE_KEYS), _DECODE_KEYS
     return made_up(call, queries, keys, torch.device("cpu"))._replace(window=(_LEFT, None))
+
+
+def backward_miniature(call: BackwardCall) -> BackwardCall:
+    """The forward results are the reference's, so no forward kernel is compiled or trusted."""
+    forward = partial_tiles(call.forward)._replace(deterministic=call.forward.deterministic)
+    out = forward.q.new_empty(forward.out_shape)
+    lse = forward.q.new_empty(forward.lse_shape, dtype=torch.float32)
+    reference.run(architectures.real(call.device), forward, AttentionOutputs(out, lse))
+    return with_upstream(forward, out, lse)
+
+
+def partial_tiles(call: AttentionCall) -> AttentionCall:
+    """Several key tiles add to one query tile. One sequence has no keys, and one no queries."""
+    return made_up(call, (150, 1, 5, 0), (170, 300, 0, 9), call.device)._replace(window=(140, None))
+
+
+def with_upstream(forward: AttentionCall, out: Tensor, lse: Tensor) -> BackwardCall:
+    """The backward call for random gradients of these results."""
+    generator = torch.Generator(forward.device).manual_seed(0)
+    dout, dlse = (torch.empty_like(x).normal_(generator=generator) for x in (out, lse))
+    return BackwardCall(dout, out, lse, forward, dlse)
 
 
 def other_sizes(call: AttentionCall) -> list[AttentionCall]:

@@ -4,9 +4,13 @@ import functools
 import itertools
 from collections.abc import Callable
 
-import torch
-
-from dualpath.ops.attention.miniature import kv_heads_for, made_up, miniature
+from dualpath.ops.attention.miniature import (
+    kv_heads_for,
+    made_up,
+    miniature,
+    partial_tiles,
+    with_upstream,
+)
 from dualpath.runtime import registry
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.registry import Workloads
@@ -87,7 +91,7 @@ WORKLOADS = Workloads(
 
 
 def _partial_tiles(call: AttentionCall, arch: Architecture) -> AttentionCall:
-    return made_up(call, (150, 1, 5, 0), (170, 300, 0, 9), call.device)._replace(window=(140, None))
+    return partial_tiles(call)
 
 
 def _narrow_window(call: AttentionCall, arch: Architecture) -> AttentionCall:
@@ -100,10 +104,9 @@ def _backward_of(
     arch: Architecture,
 ) -> BackwardCall:
     """The forward results are not from a CuTe kernel, which may be untried itself."""
-    forward, generator = make(call.forward, arch), torch.Generator(call.device).manual_seed(0)
+    forward = make(call.forward, arch)
     out, lse, _ = judge.opinion(registry.find("varlen_attention"), arch, forward).outputs
-    dout, dlse = (torch.empty_like(x).normal_(generator=generator) for x in (out, lse))
-    return BackwardCall(dout, out, lse, forward, dlse)
+    return with_upstream(forward, out, lse)
 
 
 def _conform_backward(made: BackwardCall, call: BackwardCall) -> BackwardCall:

@@ -186,7 +186,7 @@ FORWARD = library.register(
             samples.sample,
             samples.VARIANTS,
             tolerance.check_values,
-            miniature.forward,
+            miniature=miniature.forward,
         ),
     )
 )

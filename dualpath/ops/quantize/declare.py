@@ -93,7 +93,7 @@ def _checks(function: Function, differences: Any, small: Any) -> Checks:
         functools.partial(x, function.__name__) for x in (samples.typical, samples.sample)
     )
     variants = samples.variants(function.__name__)
-    return Checks(differences, typical, sample, variants, tolerance.check_values, small)
+    return Checks(differences, typical, sample, variants, tolerance.check_values, miniature=small)
 
 
 def with_rng_state(args: Any) -> Any:
