@@ -260,6 +260,15 @@ def test_the_real_kernel_passes(unproven_gpu, monkeypatch, flavour):
 
 
 @pytest.mark.gpu
+def test_the_real_decode_of_eight_queries_passes(unproven_gpu, monkeypatch):
+    monkeypatch.setenv("DUALPATH_ON_FALLBACK", "error")
+    Batch.of([8, 8], [70, 300]).check(causal=True)
+    assert [("decode" in build.module, x) for build, x in first_use._verdicts.items()] == [
+        (True, ())
+    ]
+
+
+@pytest.mark.gpu
 def test_the_real_kernel_with_a_planted_fault_gives_way(unproven_gpu, monkeypatch):
     plant(monkeypatch, "cute", wrong_row)
     with pytest.warns(dualpath.FallbackWarning, match="failed its first-use check"):

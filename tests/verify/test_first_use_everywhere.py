@@ -22,10 +22,11 @@ def trusting(monkeypatch):
 
 
 def calls_of(op):
-    """They reach each family of kernels, and each variant of the samples."""
+    """They reach each family of kernels, and each variant of the samples and each class of size."""
     given = [op.checks.typical(CPU), *(x for name, x in CALLS.values() if name == op.name)]
     given += [op.checks.sample(Draw(i, CPU, fixed=x)) for i, x in enumerate(op.checks.variants)]
-    return [dispatch.prepare(op, **x) for x in given]
+    calls = [dispatch.prepare(op, **x) for x in given]
+    return calls + [resized for call in calls for resized in op.other_sizes(call)]
 
 
 def unproven_takers(op, call):
@@ -57,3 +58,18 @@ def test_every_unproven_kernel_is_tried_as_the_call_would_compile_it(name):
                 assert not kernel.objections(arch, miniature), where
                 assert kernel.build(arch, miniature) == kernel.build(arch, call), where
     assert tried
+
+
+@pytest.mark.parametrize("group", [1, 2, 3, 8])
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_a_decode_of_any_length_is_tried_on_its_own_kernel(group, fp8_cache):
+    op, arch = registry.find("attention"), architectures.named("sm_89")
+    (kernel,) = (k for k in op.kernels if k.name == "cute_attention_decode")
+    kv = torch.ones(2, 64, 1, 64).to(torch.float8_e4m3fn if fp8_cache else torch.bfloat16)
+    descales = dict.fromkeys(("k_descale", "v_descale") if fp8_cache else (), torch.ones(1))
+    for queries in range(1, 21 if fp8_cache else 9):
+        q = torch.ones(2, queries, group, 64, dtype=torch.bfloat16)
+        call = dispatch.prepare(op, q, kv, kv, **descales)
+        miniature = op.checks.miniature(call)
+        assert not kernel.objections(arch, call) and not kernel.objections(arch, miniature), queries
+        assert kernel.build(arch, miniature) == kernel.build(arch, call), queries

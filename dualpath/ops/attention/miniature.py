@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dualpath.cute_kernels.attention.decode import launch as decode
+from dualpath.cute_kernels.attention.sm80.config import MMA_ROWS
 from dualpath.reference import attention as reference
 from dualpath.runtime import architectures
 from dualpath.specs.attention import AttentionCall, AttentionOutputs
@@ -28,9 +29,11 @@ _SCALE_BYTES = (125, 129)  # In E8M0, this range is from 1/4 to 2.
 def miniature(call: AttentionCall) -> AttentionCall:
     queries, keys = _QUERIES, _KEYS
     if not decode.call_objections(call):
-        # The decode kernel is compiled for the mean number of queries, which the spare rows keep.
-        mean = min(decode.mean_queries(call), decode.MOST_QUERIES)
-        queries, keys = (mean,) * len(_DECODE_KEYS), _DECODE_KEYS
+        # The decode kernel is compiled for whether a mean sequence's rows outgrow one MMA.
+        mean = min(decode.mean_queries(call), MMA_ROWS + 1)
+        # The spare rows must not take the call past that kernel's limit.
+        last = mean - _SPARE_ROWS if mean == decode.MOST_QUERIES else mean
+        queries, keys = (mean, mean, mean, last), _DECODE_KEYS
     return made_up(call, queries, keys, torch.device("cpu"))._replace(window=(_LEFT, None))
 
 
