@@ -1,10 +1,7 @@
 """Picks a kernel for each call, and says why."""
 
 import contextlib
-import re
-import sys
 import textwrap
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +12,7 @@ from torch import Tensor
 from dualpath.errors import BuildError, FallbackWarning, UnsupportedError
 from dualpath.runtime import (
     architectures,
+    notices,
     plans,
     records,
     registry,
@@ -35,7 +33,6 @@ _EVIDENCE = {
     Evidence.COMPILED: "compiled: it compiles for this part, and has never run on it",
 }
 
-_warned: set[str] = set()
 _watchers: list[Watcher] = []
 
 
@@ -252,7 +249,7 @@ def _report_fallback(op: AnyOp, kernel: Kernel, rejected: Rejections, on_fallbac
         raise UnsupportedError(
             f"{op.name} can't take the fast path, and DUALPATH_ON_FALLBACK is error:\n{why}"
         )
-    _warn_once(
+    notices.warn_once(
         f"{op.name} falls back to {kernel.path} (DUALPATH_ON_FALLBACK=ignore hides this):\n{why}",
         FallbackWarning,
     )
@@ -261,21 +258,7 @@ def _report_fallback(op: AnyOp, kernel: Kernel, rejected: Rejections, on_fallbac
 def skips_check(call: OnDevice) -> bool:
     capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     if capturing:
-        _warn_once("dualpath skips its debug checks while a CUDA graph is captured", UserWarning)
+        notices.warn_once(
+            "dualpath skips its debug checks while a CUDA graph is captured", UserWarning
+        )
     return capturing
-
-
-def _warn_once(message: str, category: type[Warning]) -> None:
-    # Reasons quote strides, which may change with every batch.
-    kind = re.sub(r"\d+", "", message)
-    if kind not in _warned:
-        warnings.warn(message, category, stacklevel=_levels_to_caller())
-        _warned.add(kind)
-
-
-def _levels_to_caller() -> int:
-    """The stack level of the first frame outside this package, seen from the calling function."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("dualpath."):
-        frame, level = frame.f_back, level + 1
-    return level

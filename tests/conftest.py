@@ -8,9 +8,8 @@ import torch
 from filelock import FileLock
 
 import dualpath
-from dualpath import dispatch
 from dualpath.cute_kernels.jit.support import WARP_MMA_FAMILIES
-from dualpath.runtime import architectures, registry
+from dualpath.runtime import architectures, notices, registry
 from dualpath.verify import first_use
 from tests.support import ALLOCATORS, DEVICE, HAS_GPU, forget_plans, replace_kernels
 from tests.support.limits import known_limit
@@ -94,7 +93,7 @@ def _clean_state(monkeypatch):
     for name in list(os.environ):
         if name.startswith("DUALPATH_") and name not in kept:
             monkeypatch.delenv(name)
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(notices, "_warned", set())
     forget_plans(monkeypatch)
     torch.manual_seed(0)
 

@@ -13,7 +13,7 @@ from dualpath.cute_kernels.attention.sm80 import launch as launch_sm80
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.errors import BuildError
-from dualpath.runtime import architectures, plans, registry
+from dualpath.runtime import architectures, notices, plans, registry
 from dualpath.verify import first_use
 from dualpath.verify.draw import Draw
 from tests.emulator import emulated
@@ -52,7 +52,7 @@ def ran(monkeypatch, pretend):
 def new_process(ran):
     first_use._verdicts.clear()
     plans.clear()
-    dispatch._warned.clear()
+    notices._warned.clear()
     ran.clear()
 
 

@@ -102,7 +102,7 @@ def is_gone(process):
 
 
 def new_process():
-    for state in (first_use._verdicts, first_use._times, dispatch._warned, plans):
+    for state in (first_use._verdicts, first_use._times, notices._warned, plans):
         state.clear()
 
 

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dualpath import dispatch
 from dualpath.errors import FallbackWarning, UnsupportedError
-from dualpath.runtime import settings
+from dualpath.runtime import notices, settings
 from dualpath.specs.attention import MAX_HEAD_DIM
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -32,7 +31,7 @@ def report(subject: str, substitute: str, reason: str) -> None:
             f"{subject} can't run on dualpath, and DUALPATH_ON_FALLBACK is error: {reason}"
         )
     if action == "warn":
-        dispatch._warn_once(
+        notices.warn_once(
             f"{subject} falls back to {substitute} (DUALPATH_ON_FALLBACK=ignore hides this): "
             f"{reason}",
             FallbackWarning,

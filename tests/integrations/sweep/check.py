@@ -16,6 +16,7 @@ from transformers.models.auto import modeling_auto
 
 import dualpath
 from dualpath import dispatch
+from dualpath.runtime import notices
 from tests.integrations.sweep import configs, inputs
 
 FAULTS = ("differs", "crashes")
@@ -49,7 +50,7 @@ def check(kind):
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            with mock.patch.object(dispatch, "_warned", set()):
+            with mock.patch.object(notices, "_warned", set()):
                 record = _check(kind, caught)
     except _TooSlow:
         record = {"verdict": "not built", "cause": f"it takes over {_SECONDS} CPU-seconds"}
