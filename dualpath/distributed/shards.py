@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dualpath.distributed import groups
-from dualpath.ops.checks import check_tensor, integer
+from dualpath.ops.checks import INTEGERS, check_tensor, integer
 from dualpath.specs.buffers import ceil_div
 
 
@@ -67,7 +67,7 @@ def shard_positions(
 
 
 def check_prefix(cu_seqlens: Tensor, device: torch.device | None = None) -> None:
-    check_tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64), device, "q")
+    check_tensor("cu_seqlens", cu_seqlens, INTEGERS, device, "q")
     if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
         raise ValueError(f"cu_seqlens has shape {tuple(cu_seqlens.shape)}; it must be (B + 1,)")
 

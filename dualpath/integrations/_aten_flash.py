@@ -18,6 +18,7 @@ from dualpath.integrations._flash import arguments
 from dualpath.integrations._flash.attend import attend, differentiate
 from dualpath.ops import rng
 from dualpath.ops.attention.validate_serving import needs_gradient
+from dualpath.ops.checks import HALVES
 from dualpath.specs.attention import MAX_ROWS
 
 _LARGEST_HEAD_DIM = 256  # This is torch's limit, so larger heads get torch's own error.
@@ -188,7 +189,7 @@ def can_serve(
         )
     return (
         batches_agree
-        and q.dtype in (torch.float16, torch.bfloat16)
+        and q.dtype in HALVES
         and q.dtype == k.dtype == v.dtype
         and q.device == k.device == v.device
         and k.shape == v.shape

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from dualpath.errors import UnsupportedError
-from dualpath.ops.checks import check_tensor
+from dualpath.ops.checks import HALVES, INTEGERS, check_tensor
 from dualpath.ops.latent_attention.api import latent_attention
-from dualpath.ops.latent_attention.validate import DTYPES
 
 __all__ = ["flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -83,7 +82,7 @@ def flash_mla_with_kvcache(
 
 
 def _check(q: Tensor, k_cache: Tensor, table: Tensor, lengths: Tensor, head_dim_v: int) -> None:
-    check_tensor("q", q, DTYPES, None, "q")
+    check_tensor("q", q, HALVES, None, "q")
     check_tensor("k_cache", k_cache, (q.dtype,), q.device, "q")
     if q.ndim != 4:
         raise ValueError(f"q has shape {tuple(q.shape)}; it must be (batch, tokens, heads, size)")
@@ -95,7 +94,7 @@ def _check(q: Tensor, k_cache: Tensor, table: Tensor, lengths: Tensor, head_dim_
     if not 0 < head_dim_v < q.shape[3]:
         raise ValueError(f"head_dim_v is {head_dim_v}; it must be from 1 to {q.shape[3] - 1}")
     for name, x, axes in (("block_table", table, 2), ("cache_seqlens", lengths, 1)):
-        check_tensor(name, x, (torch.int32, torch.int64), q.device, "q")
+        check_tensor(name, x, INTEGERS, q.device, "q")
         if x.ndim != axes or x.shape[0] != q.shape[0]:
             raise ValueError(
                 f"{name} has shape {tuple(x.shape)}; it must have one "

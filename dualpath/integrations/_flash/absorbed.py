@@ -9,8 +9,7 @@ from dualpath.errors import UnsupportedError
 from dualpath.integrations._flash import forward_only, latent, rows
 from dualpath.integrations._flash.attend import attend as attend_without_qv
 from dualpath.ops.attention.validate_serving import DESCALES, needs_gradient
-from dualpath.ops.checks import check_shape, check_tensor
-from dualpath.ops.latent_attention.validate import DTYPES
+from dualpath.ops.checks import HALVES, check_shape, check_tensor
 from dualpath.specs.attention import MAX_HEAD_DIM
 from dualpath.specs.latent_attention import LATENT_SIZE, ROPE_SIZE
 
@@ -95,7 +94,7 @@ def check(
         rows.check_side(name, x, "cu_seqlens_k", cu_seqlens_k)
     if q.itemsize == 1 or k.itemsize == 1:
         raise UnsupportedError("dualpath does not implement flash-attn's qv with FP8 operands")
-    check_tensor("q", q, DTYPES, None, "q")
+    check_tensor("q", q, HALVES, None, "q")
     for name, x in (("k", k), ("v", v), ("qv", qv)):
         check_tensor(name, x, (q.dtype,), q.device, "q")
     check_shape("qv", qv, (*q.shape[:-1], v.shape[-1]), "q's, with v's head size")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dualpath.ops.checks import check_shape, check_tensor
+from dualpath.ops.checks import FLOATS, check_shape, check_tensor
 from dualpath.ops.merge.api import merge_attention
 
 
@@ -15,7 +15,7 @@ def combine(
     lse = lse.mT.contiguous().mT
     if out is None:
         return merged.to(out_dtype or merged.dtype), lse
-    dtypes = (out_dtype,) if out_dtype else (torch.float32, torch.bfloat16, torch.float16)
+    dtypes = (out_dtype,) if out_dtype else FLOATS
     check_tensor("out", out, dtypes, merged.device, "out_dtype" if out_dtype else "out_partial")
     check_shape("out", out, tuple(merged.shape), "that of one part of out_partial")
     return out.copy_(merged), lse

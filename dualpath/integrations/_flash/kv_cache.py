@@ -7,10 +7,10 @@ from torch import Tensor
 
 from dualpath.formats import FP8_DTYPES
 from dualpath.integrations._flash import absorbed, arguments, rows
-from dualpath.ops.checks import check_tensor
+from dualpath.ops.checks import HALVES, check_tensor
 from dualpath.ops.rotary.api import append_kv
 
-_DTYPES = (torch.bfloat16, torch.float16, *FP8_DTYPES)
+_DTYPES = (*HALVES, *FP8_DTYPES)
 
 
 class NewTokens(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dualpath.integrations._flash import masks, rows
 from dualpath.integrations._flash.arguments import Bounds
-from dualpath.ops.checks import check_shape, check_tensor
+from dualpath.ops.checks import INTEGERS, check_shape, check_tensor
 from dualpath.ops.latent_attention.api import latent_attention
 
 # This bounds the memory of the page tables that list each query's keys.
@@ -91,10 +91,10 @@ def _check_sequences(
     if used_k is not None:
         rows.check_per_sequence("seqused_k", used_k, q, cu_q)
     if cu_k is not None:
-        check_tensor("cu_seqlens_k", cu_k, rows.INTEGERS, q.device, "q")
+        check_tensor("cu_seqlens_k", cu_k, INTEGERS, q.device, "q")
         check_shape("cu_seqlens_k", cu_k, (batch + 1,), f"q has {batch} sequences")
     if page_table is not None:
-        check_tensor("page_table", page_table, rows.INTEGERS, q.device, "q")
+        check_tensor("page_table", page_table, INTEGERS, q.device, "q")
         shape = batch, page_table.shape[-1]
         check_shape("page_table", page_table, shape, "one row for each sequence")
     elif cu_k is None:

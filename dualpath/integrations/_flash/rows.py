@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from dualpath.ops.checks import check_shape, check_tensor
-
-INTEGERS = (torch.int32, torch.int64)
+from dualpath.ops.checks import INTEGERS, check_shape, check_tensor
 
 
 def check_side(name: str, operand: Tensor, prefix_name: str, prefix: Tensor | None) -> None:

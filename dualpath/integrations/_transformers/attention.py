@@ -10,6 +10,7 @@ from dualpath.integrations._transformers import fallback, loading, packing, page
 from dualpath.integrations._transformers.keys import Keys, Window, is_readable, visible
 from dualpath.integrations._transformers.mask import Mask
 from dualpath.ops.attention.api import DENSE, varlen_attention
+from dualpath.ops.checks import HALVES
 from dualpath.runtime import frontend
 from dualpath.specs.attention import AttentionCall
 
@@ -49,7 +50,7 @@ def attend(
     if head_mask is not None or indices is not None or block_indices is not None:
         name = "head_mask" if head_mask is not None else "indices of sparse keys"
         raise UnsupportedError(f"this model's attention uses {name}, which dualpath does not")
-    if not (value.dtype in fallback.HALVES and query.dtype is key.dtype is value.dtype):
+    if not (value.dtype in HALVES and query.dtype is key.dtype is value.dtype):
         query, key, value = _in_one_dtype(query, key, value)
 
     keys: Keys | str

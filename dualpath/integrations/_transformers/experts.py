@@ -10,6 +10,7 @@ from transformers.integrations.moe import grouped_mm_experts_forward
 from dualpath import checkpoints
 from dualpath.formats import QuantizedTensor
 from dualpath.integrations._transformers import fallback, gates
+from dualpath.ops.checks import HALVES
 from dualpath.ops.grouped_gemm.api import grouped_gemm
 from dualpath.ops.moe.api import moe
 
@@ -21,7 +22,7 @@ def forward(
 ) -> Tensor:
     up, down = (getattr(module, name) for name in _projections(module))
     x = hidden_states
-    if up.dtype not in fallback.HALVES and not _autocasts(up) and _recipe(module) is None:
+    if up.dtype not in HALVES and not _autocasts(up) and _recipe(module) is None:
         reason = f"its weights are {up.dtype}; it needs BF16, FP16 or autocast"
         fallback.report(type(module).__name__, "grouped_mm", reason)
         return grouped_mm_experts_forward(module, x, top_k_index, top_k_weights)
@@ -55,7 +56,7 @@ def fp8_forward(
 
 def narrowed(x: Tensor) -> Tensor:
     """Quantized weights are decoded to 16 bits, so an FP32 model computes those layers in BF16."""
-    return x if x.dtype in fallback.HALVES or _autocasts(x) else x.bfloat16()
+    return x if x.dtype in HALVES or _autocasts(x) else x.bfloat16()
 
 
 def _layer(

@@ -5,10 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dualpath.errors import FallbackWarning, UnsupportedError
+from dualpath.ops.checks import HALVES
 from dualpath.runtime import notices, settings
 from dualpath.specs.attention import MAX_HEAD_DIM
-
-HALVES = (torch.bfloat16, torch.float16)
 
 
 def obstacle(query: Tensor, value: Tensor) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualpath.ops.latent_attention.validate import DTYPES
+from dualpath.ops.checks import HALVES
 from dualpath.specs.buffers import ceil_div
 from dualpath.specs.latent_attention import LATENT_SIZE, ROPE_SIZE, LatentCall
 from dualpath.verify.draw import Draw
@@ -38,7 +38,7 @@ def sample(draw: Draw) -> dict[str, Any]:
     equal = draw.flag("equal queries")
     given = _made_up(
         draw,
-        draw.option("dtype", DTYPES),
+        draw.option("dtype", HALVES),
         draw.option("sizes", [_USUAL, _USUAL, _USUAL, (72, 20)]),
         heads,
         [most_tokens] * batch if equal else [*queries],

@@ -18,7 +18,6 @@ from dualpath.runtime.schema import SymbolicFloat
 from dualpath.specs.attention import MAX_ROWS
 from dualpath.specs.latent_attention import LATENT_SIZE, ROPE_SIZE, LatentCall
 
-DTYPES = HALVES
 _LEAST_SCALE = 1e-30
 
 
@@ -50,7 +49,7 @@ def check(call: LatentCall) -> LatentCall:
 
 def _check_operands(call: LatentCall) -> None:
     q_latent, q_rope, latent, k_rope = call.q_latent, call.q_rope, call.latent, call.k_rope
-    check_tensor("q_latent", q_latent, DTYPES, None, "q_latent")
+    check_tensor("q_latent", q_latent, HALVES, None, "q_latent")
     for name, x in (("q_rope", q_rope), ("latent", latent), ("k_rope", k_rope)):
         check_tensor(name, x, (q_latent.dtype,), q_latent.device, "q_latent")
     for name, x, largest in (("q_latent", q_latent, LATENT_SIZE), ("q_rope", q_rope, ROPE_SIZE)):

@@ -8,13 +8,10 @@ from torch import Tensor
 
 from dualpath.formats import Format, QuantizedTensor
 from dualpath.ops import cut_gradient
-from dualpath.ops.checks import check_shape, check_tensor, check_writable
+from dualpath.ops.checks import FLOATS, HALVES, check_shape, check_tensor, check_writable
 from dualpath.ops.recipes.table import RECIPES, Recipe
 from dualpath.runtime import frontend, torch_private
 from dualpath.specs.grouped_gemm import GemmOutputs
-
-HALVES = (torch.bfloat16, torch.float16)
-FLOATS = (*HALVES, torch.float32)
 
 
 def autocast(x: Any, weight: Any) -> Any:
