@@ -129,6 +129,8 @@ def dequantize(args: DequantizeArguments) -> DequantizeArguments:
     data, scales = getattr(qt, f"{direction}_data"), getattr(qt, f"{direction}_scales")
     if data is None:
         raise ValueError(f"qt has no {direction} data; pass columnwise={not columnwise}")
+    if len(qt.shape) == 0:
+        raise ValueError("qt has shape (); it must have at least one dimension")
     rows, groups = math.prod(qt.shape[:-1]), None
     check_extents("qt", rows, qt.shape[-1])
     check_tensor(f"qt.{direction}_data", data, _STORED_DTYPES, None, "")

@@ -144,6 +144,7 @@ def damaged(fmt=None, **changes):
             "qt.rowwise_scales has shape",
         ),
         (lambda: dualpath.dequantize(X), TypeError, "qt is a Tensor"),
+        (lambda: dualpath.dequantize(damaged(shape=())), ValueError, r"qt has shape \(\); it must"),
         (lambda: dualpath.dequantize(damaged(), torch.int8), TypeError, "dtype is torch.int8"),
         (lambda: dualpath.dequantize(damaged(), columnwise=True), ValueError, "no columnwise data"),
         (
