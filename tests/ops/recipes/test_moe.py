@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dualpath
 from dualpath import BlockFP8
-from tests.support import DEVICE, HAS_GPU, assert_same, capture
+from tests.support import DEVICE, assert_same, capture, slow_on_cpu
 from tests.support.moe import DIFFERENTIABLE, GPT_OSS, Layer
 from tests.support.recipes import (
     RECIPES,
@@ -18,8 +18,6 @@ from tests.support.recipes import (
     three_gemms,
 )
 from tests.support.routed import check_sample
-
-_SLOW = [pytest.mark.exhaustive] * (not HAS_GPU)
 
 
 @torch.no_grad()
@@ -94,9 +92,7 @@ def test_all_six_gemms_take_the_recipes_operands(allocations, monkeypatch, recip
     assert all(gradients[x].stride() == layer.given[x].stride() for x in ("up", "down"))
 
 
-@pytest.mark.parametrize(
-    "recipe", ["blockfp8", *(pytest.param(x, marks=_SLOW) for x in RECIPES[1:])]
-)
+@pytest.mark.parametrize("recipe", ["blockfp8", *map(slow_on_cpu, RECIPES[1:])])
 def test_on_each_path(kernel_path, monkeypatch, recipe):
     fix_random_state(monkeypatch)
     check(Layer.of(tokens=12, experts=3, hidden=32, inner=32, recipe=recipe))
@@ -163,8 +159,8 @@ def test_autocast_with_fp32_weights_and_checkpointing():
     ("recipe", "backend"),
     [
         ("blockfp8", "aot_eager"),
-        pytest.param("nvfp4", "aot_eager", marks=_SLOW),
-        pytest.param("mxfp8", "inductor", marks=_SLOW),
+        slow_on_cpu("nvfp4", "aot_eager"),
+        slow_on_cpu("mxfp8", "inductor"),
     ],
 )
 def test_one_compiled_graph_serves_every_token_count(recipe, backend):

@@ -10,11 +10,10 @@ from dualpath.ops.quantize_routed import samples
 from dualpath.ops.quantize_routed.api import OP, quantize_routed
 from dualpath.runtime import architectures
 from dualpath.verify.draw import Draw
-from tests.support import DEVICE, HAS_GPU, offline, opcheck
+from tests.support import DEVICE, offline, opcheck, slow_on_cpu
 from tests.support.routed import check_routed
 
 _NAMES = [f"{x['mode']}-{i}" for i, x in enumerate(samples.VARIANTS)]
-_SLOW = [pytest.mark.exhaustive] * (not HAS_GPU)
 
 
 def sample(index, device=DEVICE, **fixed):
@@ -23,7 +22,8 @@ def sample(index, device=DEVICE, **fixed):
 
 @pytest.mark.parametrize(
     "index",
-    [pytest.param(i, id=x, marks=_SLOW * (i not in (0, 1, 2, 8))) for i, x in enumerate(_NAMES)],
+    [i if i in (0, 1, 2, 8) else slow_on_cpu(i) for i in range(len(_NAMES))],
+    ids=_NAMES,
 )
 def test_rows_and_bytes(path, index):
     if path == "cute" and samples.VARIANTS[index]["ragged"]:
