@@ -65,8 +65,8 @@ class Explanation:
 
 def explain(op: str | Callable[..., object], /, *args: object, **kwargs: object) -> Explanation:
     """Says which kernel `op(*args, **kwargs)` would take and why, without running it."""
-    found, name = registry.find(op), settings.architecture()
-    call = prepare(found, *args, **kwargs)
+    found, record = registry.resolve(op, *args, **kwargs)
+    call, name = found.lower(record), settings.architecture()
     arch = architectures.supposed(name, call.device) if name else architectures.of(call.device)
     return explain_on(arch, found, call)
 

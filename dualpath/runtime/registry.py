@@ -282,6 +282,9 @@ class Op(Generic[Args, Call, Outputs]):
 AnyOp = Op[Any, Any, Any]
 
 OPS: dict[str, AnyOp] = {}
+# Public functions that are no op, but call one. Each maps to a function of the same arguments that
+# returns the op and its valid arguments, or raises ValueError if there is no single op.
+WRAPPERS: dict[Callable[..., object], Callable[..., tuple[AnyOp, Any]]] = {}
 
 
 def find(op: str | Callable[..., object]) -> AnyOp:
@@ -289,3 +292,12 @@ def find(op: str | Callable[..., object]) -> AnyOp:
         if op == name or op is candidate.function:
             return candidate
     raise ValueError(f"op is {op!r}; it must be one of {', '.join(OPS)}, or that function")
+
+
+def resolve(op: str | Callable[..., object], /, *args: Any, **kwargs: Any) -> tuple[AnyOp, Any]:
+    """The op that this call of a public function runs, and that op's valid arguments."""
+    for function, unwrap in WRAPPERS.items():
+        if op == function.__name__ or op is function:
+            return unwrap(*args, **kwargs)
+    found = find(op)
+    return found, found.bind(*args, **kwargs)

@@ -10,7 +10,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import dualpath
+from dualpath import dispatch
 from dualpath.ops.recipes import reuse
+from dualpath.runtime import architectures
 from tests.support import DEVICE, HAS_GPU, assert_same, capture, ints, run_ranks
 from tests.support.recipes import RECIPES, normal, relative_error
 
@@ -180,3 +182,26 @@ def test_few_rows_are_captured_without_a_fill(kernel_path):
     x.normal_()
     graph.replay()
     assert_same(out, dualpath.grouped_gemm(x, weight, ints([3])))
+
+
+@pytest.mark.parametrize("shape", [(128,), (3, 128), (2, 150, 128)])
+@pytest.mark.parametrize("op", ["linear", dualpath.linear])
+def test_explain_describes_the_gemm_of_a_quantized_weight(monkeypatch, op, shape):
+    x, weight, bias = (torch.ones(size).bfloat16() for size in (shape, (64, 128), (64,)))
+    weight, calls = dualpath.quantize(weight, dualpath.MXFP8()), []
+    with dispatch.watching(lambda op, args: calls.append((op, op.lower(args)))):
+        dualpath.linear(x, weight, bias)
+    monkeypatch.setenv("DUALPATH_ARCH", "sm_90")
+    explanation = dualpath.explain(op, x, weight, bias=bias)
+    assert (explanation.op, explanation.path) == ("grouped_gemm", "cute")
+    assert [explanation] == [dispatch.explain_on(architectures.named("sm_90"), *x) for x in calls]
+
+
+def test_explain_says_why_another_linear_has_no_single_kernel():
+    x = torch.ones(32, 32).bfloat16()
+    with pytest.raises(ValueError, match="linear is torch's own"):
+        dualpath.explain(dualpath.linear, x, x)
+    with pytest.raises(ValueError, match="with a recipe, linear is several ops"):
+        dualpath.explain(dualpath.linear, x, x, recipe="mxfp8")
+    with pytest.raises(ValueError, match=r"x has shape \(32, 8\) and weight has"):
+        dualpath.explain(dualpath.linear, x[:, :8], dualpath.quantize(x, dualpath.MXFP8()))

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from dualpath.formats import QuantizedTensor
 from dualpath.ops.grouped_gemm.api import grouped_gemm
+from dualpath.ops.grouped_gemm.arguments import GemmArguments
 from dualpath.ops.linear.sharding import LinearArguments, Sharded
 from dualpath.ops.recipes import gemm, operands, table
-from dualpath.runtime import torch_private, tracing
+from dualpath.runtime import registry, torch_private, tracing
 
 _FEW_ROWS = 256
 # CUDA graphs read these, so they are never freed.
@@ -38,6 +39,32 @@ def linear(
     args = LinearArguments(operands.autocast(x, weight), weight, bias, name)
     _validate(args)
     return operands.on_shards(Sharded, args, _linear, x, weight, bias)
+
+
+def _as_grouped_gemm(
+    x: Tensor,
+    weight: Tensor | QuantizedTensor,
+    bias: Tensor | None = None,
+    *,
+    recipe: str | None = None,
+) -> tuple[registry.AnyOp, GemmArguments]:
+    """What `explain` describes. No support rule reads the offsets' values."""
+    if recipe is not None:
+        raise ValueError(
+            "with a recipe, linear is several ops; explain quantize or grouped_gemm instead"
+        )
+    if not isinstance(weight, QuantizedTensor):
+        raise ValueError(
+            "with a plain weight and no recipe, linear is torch's own and takes no dualpath kernel"
+        )
+    x = operands.autocast(x, weight)
+    _validate(LinearArguments(x, weight, bias, None))
+    op, rows = registry.find(grouped_gemm), x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    offsets = rows.new_empty(1, dtype=torch.int32)
+    return op, op.bind(rows, weight, offsets, bias=None if bias is None else bias[None])
+
+
+registry.WRAPPERS[linear] = _as_grouped_gemm
 
 
 def _validate(args: LinearArguments) -> None:
