@@ -8,16 +8,24 @@ whatever else the traced code branched on.
 import threading
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from dualpath.runtime import settings, torch_private, tracing
 from dualpath.runtime.plan_tree import MISS, PlanTree, compile_plans
 from dualpath.runtime.program import Plan
-from dualpath.runtime.registry import Op
+from dualpath.runtime.schema import Schema
 
-Args = TypeVar("Args")
+
+class Subject(Hashable, Protocol):
+    """What is planned: an op, or a check of a record's fields."""
+
+    name: str
+    schema: Schema
+
+
+Op = TypeVar("Op", bound=Subject)
 Outputs = TypeVar("Outputs")
 
 MOST_KEYS, MOST_PLANS_PER_KEY = 512, 32
@@ -27,11 +35,7 @@ _plans: dict[Hashable, PlanTree] = {}
 _lock = threading.Lock()
 
 
-def run(
-    function: Callable[[Op[Args, Any, Outputs], Args], Outputs],
-    op: Op[Args, Any, Outputs],
-    args: Any,
-) -> Outputs:
+def run(function: Callable[[Op, Any], Outputs], op: Op, args: Any) -> Outputs:
     """`function(op, args)`, by a plan if one fits."""
     key = (
         function,
@@ -57,7 +61,9 @@ def clear() -> None:
         _plans.clear()
 
 
-def _run_and_plan(function: Callable[..., Outputs], op: Op, args: Any, key: Hashable) -> Outputs:
+def _run_and_plan(
+    function: Callable[..., Outputs], op: Subject, args: Any, key: Hashable
+) -> Outputs:
     if not all(isinstance(args[index], tracing.CONSTANTS) for index in op.schema.option_fields):
         return function(op, args)
     trace, failure = tracing.Trace(), None

@@ -1,16 +1,14 @@
 """`flash_attn_with_kvcache` of versions 2 and 3. It copies no cache, and makes no host read."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from dualpath.formats import FP8_DTYPES
-from dualpath.integrations._flash import absorbed, arguments, rows
-from dualpath.ops.checks import HALVES, check_tensor
+from dualpath.integrations._flash import absorbed, arguments, kv_cache_checks
+from dualpath.integrations._flash.attend import attend
 from dualpath.ops.rotary.api import append_kv
-
-_DTYPES = (*HALVES, *FP8_DTYPES)
 
 
 class NewTokens(NamedTuple):
@@ -25,7 +23,6 @@ class NewTokens(NamedTuple):
     positions: Tensor | None = None
 
 
-@torch.no_grad()
 def append_and_attend(
     q: Tensor,
     k_cache: Tensor,
@@ -40,62 +37,40 @@ def append_and_attend(
     num_splits: int = 0,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    _check(q, k_cache, v_cache, new, cache_seqlens, cu_seqlens_q)
-    batch = rows.batch_size(q, cu_seqlens_q)
-    if cache_batch_idx is not None:
-        rows.check_per_sequence("cache_batch_idx", cache_batch_idx, q, cu_seqlens_q)
-        table = _table_of(cache_batch_idx, table)
-    elif table is None and k_cache.shape[0] > batch:  # A cache may have spare entries.
-        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    lengths = cache_seqlens
-    if isinstance(lengths, Tensor):
-        rows.check_per_sequence("cache_seqlens", lengths, q, cu_seqlens_q)
-    elif lengths is not None:
-        lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
     invariant_by = "num_splits" if num_splits > 0 else None
-    if new.k is not None and new.v is not None:
-        if qv is not None:  # A refused call must leave the cache as it was.
-            absorbed.check(q, k_cache, v_cache, qv, cu_seqlens_q, None, invariant_by, options)
-        descales = {}
-        if k_cache.dtype != q.dtype:
-            options |= arguments.missing_descales(q, options)
-            descales = {name: options[name] for name in ("k_descale", "v_descale")}
-        # Without a mask, flash-attn puts every query at the first new position.
-        masked = options["causal"] or options["window"] != (None, None) or options.get("chunk")
-        q, lengths = _append(
-            q, k_cache, v_cache, new.k, new.v, new, cu_seqlens_q, bool(masked), seqlens=lengths,
-            page_table=table, **descales,
-        )  # fmt: skip
-    return absorbed.attend(
-        q, k_cache, v_cache, cu_seqlens_q, seqused_k=lengths, page_table=table, qv=qv,
-        invariant_by=invariant_by, **options,
+    lengths = cache_seqlens if isinstance(cache_seqlens, Tensor) else None
+    step = kv_cache_checks.Step(
+        q, k_cache, v_cache, new.k, new.v, new.cos, new.sin, new.cu_seqlens, lengths,
+        cache_seqlens is not None, cache_batch_idx, table, cu_seqlens_q, qv, invariant_by,
+        **options,
     )  # fmt: skip
-
-
-def _check(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    new: NewTokens,
-    cache_seqlens: int | Tensor | None,
-    cu_seqlens_q: Tensor | None,
-) -> None:
-    rows.check_side("q", q, "cu_seqlens_q", cu_seqlens_q)
-    check_tensor("q", q, _DTYPES, None, "q")
-    dtypes, device = (q.dtype,), q.device
-    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        is_narrower = q.itemsize == 2 and isinstance(cache, Tensor) and cache.dtype in FP8_DTYPES
-        check_tensor(name, cache, FP8_DTYPES if is_narrower else dtypes, device, "q")
-        if cache.ndim != 4:
-            raise ValueError(f"{name} has shape {tuple(cache.shape)}; it must have four axes")
-    if (new.k is None) != (new.v is None) or (new.k is not None and cache_seqlens is None):
-        raise ValueError("to add to the caches, give all of k, v and cache_seqlens")
-    if (new.cos is None) != (new.sin is None) or (new.cos is not None and new.k is None):
-        raise ValueError("for rotary embeddings, give all of rotary_cos, rotary_sin, k and v")
-    for name, tokens in (("k", new.k), ("v", new.v)):
-        if tokens is not None:
-            rows.check_side(name, tokens, "cu_seqlens_k_new", new.cu_seqlens)
-            check_tensor(name, tokens, dtypes, device, "q")
+    with torch.set_grad_enabled(False):
+        batch = kv_cache_checks.check(step)
+        if cache_batch_idx is not None:
+            table = _table_of(cache_batch_idx, table)
+        elif table is None and k_cache.shape[0] > batch:  # A cache may have spare entries.
+            k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+        if lengths is None and cache_seqlens is not None:
+            length = cast(int, cache_seqlens)
+            lengths = torch.full((batch,), length, dtype=torch.int32, device=q.device)
+        if new.k is not None and new.v is not None:
+            descales = {}
+            if k_cache.dtype != q.dtype:
+                options |= arguments.missing_descales(q, options)
+                descales = {name: options[name] for name in ("k_descale", "v_descale")}
+            # Without a mask, flash-attn puts every query at the first new position.
+            masked = step.causal or step.window != (None, None) or step.chunk
+            q, lengths = _append(
+                q, k_cache, v_cache, new.k, new.v, new, cu_seqlens_q, bool(masked),
+                seqlens=lengths, page_table=table, **descales,
+            )  # fmt: skip
+        options["page_table"] = table
+        if qv is None and invariant_by is None:  # Each layer of keywords costs a microsecond.
+            return attend(q, k_cache, v_cache, cu_seqlens_q, None, None, lengths, **options)
+        return absorbed.attend(
+            q, k_cache, v_cache, cu_seqlens_q, seqused_k=lengths, qv=qv, invariant_by=invariant_by,
+            **options,
+        )  # fmt: skip
 
 
 def _table_of(entries: Tensor, table: Tensor | None) -> Tensor:

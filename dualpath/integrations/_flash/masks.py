@@ -9,6 +9,11 @@ from dualpath.ops.checks import integer
 from dualpath.specs.attention import MAX_ROWS
 
 
+def check_chunk(chunk: int) -> None:
+    if integer("attention_chunk", chunk) < 0:
+        raise ValueError(f"attention_chunk is {chunk}; it must be positive, or 0 for no chunks")
+
+
 def key_ranges(
     q: Tensor,
     cu_q: Tensor | None,
@@ -18,8 +23,7 @@ def key_ranges(
     chunk: int,
 ) -> Tensor:
     """A query sees the chunk that holds its diagonal. Chunks start after the left padding."""
-    if integer("attention_chunk", chunk) < 0:
-        raise ValueError(f"attention_chunk is {chunk}; it must be positive, or 0 for no chunks")
+    check_chunk(chunk)
     rows.check_per_sequence("seqused_k", keys, q, cu_q)
     shape = *q.shape[:-2], 2
     if keys.shape[0] == 0:

@@ -68,6 +68,13 @@ def dense(call: AttentionCall) -> AttentionCall:
     return _with_options_checked(call)
 
 
+def over_cache(call: AttentionCall) -> None:
+    """Checks all but the keys' lengths and pages, for dense or packed queries over a cache."""
+    _check_operands(call, ("batch", *_AXES) if call.dense else _AXES, ("pages", *_AXES))
+    check_lengths(call, ("cu_seqlens_q",), (), "q")
+    _with_options_checked(call)
+
+
 def backward(
     call: BackwardCall, validate_forward: Callable[[AttentionCall], AttentionCall]
 ) -> BackwardCall:

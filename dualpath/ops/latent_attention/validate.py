@@ -40,7 +40,7 @@ def check(call: LatentCall) -> LatentCall:
     floats = "q_latent", "q_rope", "latent", "k_rope", "out"
     refuse_gradients(call, floats, "latent attention has no gradients")
     return call._replace(
-        scale=_scale(call.scale),
+        scale=checked_scale(call.scale),
         rebase=bool(call.rebase),
         causal=bool(call.causal),
         return_lse=bool(call.return_lse),
@@ -84,7 +84,7 @@ def _check_pages(call: LatentCall, table: Tensor) -> None:
         )
 
 
-def _scale(given: Any) -> Any:
+def checked_scale(given: Any) -> Any:
     scale = number("scale", given)
     if not isinstance(scale, SymbolicFloat) and scale < _LEAST_SCALE:
         raise ValueError(f"scale is {scale}; it must be at least {_LEAST_SCALE}")
