@@ -92,13 +92,13 @@ def _check_sequences(
         rows.check_per_sequence("seqused_k", used_k, q, cu_q)
     if cu_k is not None:
         check_tensor("cu_seqlens_k", cu_k, INTEGERS, q.device, "q")
-        check_shape("cu_seqlens_k", cu_k, (batch + 1,), f"q has {batch} sequences")
+        check_shape("cu_seqlens_k", cu_k, (batch + 1,), "q gives the number of sequences")
     if page_table is not None:
         check_tensor("page_table", page_table, INTEGERS, q.device, "q")
         shape = batch, page_table.shape[-1]
         check_shape("page_table", page_table, shape, "one row for each sequence")
     elif cu_k is None:
-        check_shape("k", k, (batch, *k.shape[1:]), f"q has {batch} sequences")
+        check_shape("k", k, (batch, *k.shape[1:]), "q gives the number of sequences")
     return batch
 
 

@@ -170,12 +170,17 @@ def _check_sequences(name: str, x: Tensor, prefix_name: str, prefix: Any, batch:
     if x.ndim == 4:
         if prefix is not None:
             raise ValueError(f"{prefix_name} was given, but {name} is dense")
-        check_shape(name, x, (batch, *x.shape[1:]), f"seqlens gives {batch} sequences")
+        _check_for_batch(name, x, (batch, *x.shape[1:]), batch)
     elif prefix is None:
         raise ValueError(f"{prefix_name} is missing; with seqlens, a packed {name} needs it")
     else:
         check_tensor(prefix_name, prefix, INTEGERS, x.device, name)
-        check_shape(prefix_name, prefix, (batch + 1,), f"seqlens gives {batch} sequences")
+        _check_for_batch(prefix_name, prefix, (batch + 1,), batch)
+
+
+def _check_for_batch(name: str, x: Tensor, shape: tuple[int, ...], batch: int) -> None:
+    if x.shape != shape:  # Formatting a size would tie a compiled graph to its value.
+        check_shape(name, x, shape, f"seqlens gives {batch} sequences")
 
 
 def _check_descale(call: AppendCall, name: str) -> None:
