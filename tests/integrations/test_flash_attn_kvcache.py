@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dualpath
@@ -211,6 +212,55 @@ def test_bad_input_is_named(given, error, message):
         v3.flash_attn_with_kvcache(x, x, x, **given(x))
 
 
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (lambda q: {"attention_chunk": -1}, "attention_chunk is -1"),
+        (lambda q: {"attention_chunk": 1.5}, "attention_chunk is a float"),
+        (lambda q: {"cache_leftpad": ints([0])}, "cache_leftpad has shape"),
+        (lambda q: {"softmax_scale": math.inf}, "scale is inf"),
+        (lambda q: {"softcap": math.inf}, "softcap is inf"),
+        (lambda q: {"window_size": (1.5, 0)}, r"window\[0\] is a float"),
+        (lambda q: {"sinks": random(3)}, "sinks has shape"),
+        (lambda q: {"out": q.float()}, "out has dtype"),
+        (lambda q: {"out": q[:1].expand_as(q)}, "must not share memory"),
+        (lambda q: {"q": q[:, :, :3]}, "q has 3 heads"),
+        (lambda q: {"q": q[..., :32]}, "k has head size"),
+        (
+            lambda q: {"q": q[:, 0], "cu_seqlens_q": prefix([1, 1]).float()},
+            "cu_seqlens_q has dtype",
+        ),
+        (lambda q: {"qv": q, "page_table": ints([[1], [0]]), "softmax_scale": -1.0}, "scale is -1"),
+        (lambda q: {"qv": q, "out": q[:1]}, "out has shape"),
+        (lambda q: {"alibi_slopes": torch.ones(3, device=DEVICE)}, "alibi_slopes has shape"),
+    ],
+)
+def test_a_refused_call_appends_nothing(given, message, warm):
+    q, new, (k_cache, v_cache) = (
+        random(2, 1, 4, SIZE),
+        random(2, 1, 2, SIZE),
+        random(2, 2, ROOM, 2, SIZE),
+    )
+    valid = dict(q=q, k_cache=k_cache, v_cache=v_cache, k=new, v=new, cache_seqlens=ints(BEFORE))
+    module = v2 if "alibi" in message else v3
+    if warm:
+        module.flash_attn_with_kvcache(**valid | {"k": -new, "v": -new}, softmax_scale=0.1)
+    before = k_cache.clone(), v_cache.clone()
+    with pytest.raises((TypeError, ValueError), match=message):
+        module.flash_attn_with_kvcache(**valid | {"softmax_scale": 0.1} | given(q))
+    assert_same((k_cache, v_cache), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, E4M3])
+def test_a_descale_that_only_attention_refuses_appends_nothing(dtype):
+    new, caches = random(1, 1, 2, SIZE, dtype=dtype), random(2, 1, ROOM, 2, SIZE, dtype=E4M3)
+    before, per_head = caches.clone(), torch.ones(2, device=DEVICE)
+    with pytest.raises(ValueError, match="k_descale has shape"):
+        v3.flash_attn_with_kvcache(new, *caches, new, new, cache_seqlens=3, k_descale=per_head)
+    assert_same(caches, before)
+
+
 @pytest.mark.parametrize("descaled", [False, True])
 def test_16_bit_tokens_are_rotated_and_quantized_into_an_fp8_cache(descaled):
     q, (k, v) = random(2, 1, 4, SIZE), random(2, 2, 1, 2, SIZE)
@@ -266,6 +316,23 @@ def test_a_step_traces_whole():
     ours, theirs = ([x.clone() for x in caches] for _ in range(2))
     places = [ints(x) for x in (BEFORE, ENTRIES, PADS)]
     assert_same((compiled(q, *ours, *places), ours), (decode(q, *theirs, *places), theirs))
+
+
+def test_one_graph_checks_steps_of_any_batch_size_and_scale(fresh_compiler):
+    def step(q, caches, lengths, scale):
+        return v3.flash_attn_with_kvcache(
+            q, *caches, q, q, cache_seqlens=lengths, softmax_scale=scale
+        )
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend=counter)
+    counts = []
+    for batch, scale in ((3, 0.1), (5, 0.2)):
+        q, ours = random(batch, 1, 2, SIZE), [random(batch, ROOM, 2, SIZE) for _ in range(2)]
+        theirs, given = [x.clone() for x in ours], (ints([4] * batch), scale)
+        assert_same((compiled(q, ours, *given), ours), (step(q, theirs, *given), theirs))
+        counts.append(counter.frame_count)
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.gpu

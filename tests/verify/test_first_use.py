@@ -230,6 +230,19 @@ def test_the_emulated_merge_passes(monkeypatch, family):
     assert len(device.launches) == 2
 
 
+@pytest.mark.emulator
+@pytest.mark.offline
+def test_the_emulated_decode_of_eight_queries_passes(monkeypatch):
+    monkeypatch.setenv("DUALPATH_ON_FALLBACK", "error")
+    replace_kernels(monkeypatch, OP, [k for k in OP.kernels if k.path != "triton"])
+    q, kv = torch.randn(8, 2, 64).bfloat16(), torch.randn(70, 1, 64).bfloat16()
+    lengths = {"seqlens_q": torch.tensor([8]), "seqlens_k": torch.tensor([70])}
+    with emulated("sm_120"), dualpath.force("auto"):
+        dualpath.varlen_attention(q, kv, kv, **lengths)
+    found = [("decode" in build.module, x) for build, x in first_use._verdicts.items()]
+    assert found == [(True, ())]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "family", [x for x in CALLS if "attention" not in CALLS[x][0] or "merge" in x]
