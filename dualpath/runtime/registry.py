@@ -39,6 +39,10 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
+def _as_made(made: Any, call: Any) -> Any:
+    return made
+
+
 class Evidence(enum.Enum):
     """How much is known about a kernel on a GPU family. The values are the support table's."""
 
@@ -56,15 +60,15 @@ class Workloads(Generic[Call]):
         makers: Each makes a workload that is like the user's call, and sized for the GPU. They
             read that call's shapes and options alone, and run in this order.
         timed: The names of the workloads on which the kernel is timed against Triton.
-        conform: It gives a workload the options of the user's call. It is used if the workload
-            would otherwise have another `Kernel.build`.
         closest: It names the timed workload whose outcome decides a call. Plans are traced from it.
+        conform: It gives a workload the options of the user's call. It is used if the workload
+            would otherwise have another `Kernel.build`, so only some kernels need one.
     """
 
     makers: Mapping[str, Callable[[Call, Architecture], Call]]
     timed: Collection[str]
-    conform: Callable[[Call, Call], Call]
     closest: Callable[[Call], str]
+    conform: Callable[[Call, Call], Call] = _as_made
 
 
 def _is_available() -> None:
@@ -178,6 +182,7 @@ class Checks(Generic[Call]):
         variants: Fixed options for `sample` that reach every feature of the kernels, usual first.
         values: It reads tensors on the host, and raises ValueError for a value that kernels clamp.
         miniature: It makes a small call on made-up values that has the same `Kernel.build`.
+            The first-use check runs it, so no op can do without one.
     """
 
     differences: Callable[[Call, Result, Result], list[Difference]]
@@ -185,7 +190,7 @@ class Checks(Generic[Call]):
     sample: Callable[[Draw], dict[str, Any]]
     variants: Sequence[Mapping[str, Any]]
     values: Callable[[Call], None] = lambda _: None
-    miniature: Callable[[Call], Call] | None = None
+    miniature: Callable[[Call], Call] = field(kw_only=True)
 
 
 @dataclass(eq=False)
@@ -197,7 +202,7 @@ class Op(Generic[Args, Call, Outputs]):
         allocate: It makes the outputs. The torch op's fake is this function on fake tensors.
         kernels: The fastest comes first, so the reference is last.
         lower: It turns valid arguments into the call.
-        prepare: It runs first, on the user's side of the torch op, as drawing a random seed must.
+        prepare: It follows `validate`, on the user's side of the torch op, as drawing a seed must.
         writes: The field, if any, in which the caller may pass the buffer for the output of the
             same name.
         in_place: The input, if any, that the kernels let that buffer be.
@@ -277,6 +282,9 @@ class Op(Generic[Args, Call, Outputs]):
 AnyOp = Op[Any, Any, Any]
 
 OPS: dict[str, AnyOp] = {}
+# Public functions that are no op, but call one. Each maps to a function of the same arguments that
+# returns the op and its valid arguments, or raises ValueError if there is no single op.
+WRAPPERS: dict[Callable[..., object], Callable[..., tuple[AnyOp, Any]]] = {}
 
 
 def find(op: str | Callable[..., object]) -> AnyOp:
@@ -284,3 +292,12 @@ def find(op: str | Callable[..., object]) -> AnyOp:
         if op == name or op is candidate.function:
             return candidate
     raise ValueError(f"op is {op!r}; it must be one of {', '.join(OPS)}, or that function")
+
+
+def resolve(op: str | Callable[..., object], /, *args: Any, **kwargs: Any) -> tuple[AnyOp, Any]:
+    """The op that this call of a public function runs, and that op's valid arguments."""
+    for function, unwrap in WRAPPERS.items():
+        if op == function.__name__ or op is function:
+            return unwrap(*args, **kwargs)
+    found = find(op)
+    return found, found.bind(*args, **kwargs)

@@ -21,10 +21,7 @@ from tests.support.quantize import assert_same_bits
 
 BACKEND = "inductor" if HAS_GPU else "aot_eager"
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch._dynamo.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def normal(*shape, dtype=torch.bfloat16):
@@ -235,6 +232,15 @@ def test_autocast_casts_fp32_operands(name, compiled):
         assert_same(result, expected)
     with pytest.raises(TypeError, match=r"has dtype torch\.float32"):
         function(x)
+
+
+def test_autocast_casts_the_queries_over_an_fp8_cache():
+    q, cache = normal(1, 4, 2, 16), normal(1, 9, 2, 16, dtype=torch.float8_e5m2)
+    descales = dict.fromkeys(("k_descale", "v_descale"), torch.ones((), device=DEVICE))
+    with dualpath.force("reference"):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            out = dualpath.attention(q.float(), cache, cache, **descales)
+        assert_same(out, dualpath.attention(q, cache, cache, **descales))
 
 
 def test_autocast_gives_fp32_weights_an_fp32_gradient():

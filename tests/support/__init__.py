@@ -1,5 +1,6 @@
-"""Inputs, and an oracle that shares no code with the package."""
+"""What most tests use, and attention's inputs and oracle, which shares no code with the package."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -35,6 +36,11 @@ TUNED_HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
 def on_gpu(*values):
     """A case that would take the interpreter too long."""
     return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+def slow_on_cpu(*values):
+    """A case that the interpreter takes only when asked."""
+    return pytest.param(*values, marks=[pytest.mark.exhaustive] * (not HAS_GPU))
 
 
 def slow_on_gpu(*values):
@@ -298,6 +304,16 @@ def capture(function, pool=None):
     with torch.cuda.graph(graph, pool=pool):
         result = function()
     return graph, result
+
+
+@contextlib.contextmanager
+def no_synchronisation():
+    """Within the block, any call that waits for the GPU raises."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def sanitize(tool, family, path):

@@ -13,7 +13,7 @@ from dualpath.cute_kernels.attention.sm80 import launch as launch_sm80
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.target import SM90
 from dualpath.errors import BuildError
-from dualpath.runtime import architectures, plans, registry
+from dualpath.runtime import architectures, notices, plans, registry
 from dualpath.verify import first_use
 from dualpath.verify.draw import Draw
 from tests.emulator import emulated
@@ -52,7 +52,7 @@ def ran(monkeypatch, pretend):
 def new_process(ran):
     first_use._verdicts.clear()
     plans.clear()
-    dispatch._warned.clear()
+    notices._warned.clear()
     ran.clear()
 
 
@@ -192,10 +192,7 @@ def unproven_gpu(play):
     play("sm_120")
 
 
-_CHECKED = [family for family, (name, _) in CALLS.items() if registry.find(name).checks.miniature]
-
-
-@pytest.mark.parametrize("family", _CHECKED)
+@pytest.mark.parametrize("family", CALLS)
 def test_every_kernel_has_a_valid_miniature(family):
     (name, given), arch = CALLS[family], architectures.named("sm_120")
     op = registry.find(name)
@@ -209,7 +206,7 @@ def test_every_kernel_has_a_valid_miniature(family):
     assert takers or "512" in family or "attention mxfp8" in family
 
 
-@pytest.mark.parametrize("name", [x for x, op in registry.OPS.items() if op.checks.miniature])
+@pytest.mark.parametrize("name", registry.OPS)
 def test_random_calls_keep_their_kernel_in_miniature(name):
     op, arch, tried = registry.find(name), architectures.named("sm_89"), 0
     for seed in range(12):
@@ -233,9 +230,22 @@ def test_the_emulated_merge_passes(monkeypatch, family):
     assert len(device.launches) == 2
 
 
+@pytest.mark.emulator
+@pytest.mark.offline
+def test_the_emulated_decode_of_eight_queries_passes(monkeypatch):
+    monkeypatch.setenv("DUALPATH_ON_FALLBACK", "error")
+    replace_kernels(monkeypatch, OP, [k for k in OP.kernels if k.path != "triton"])
+    q, kv = torch.randn(8, 2, 64).bfloat16(), torch.randn(70, 1, 64).bfloat16()
+    lengths = {"seqlens_q": torch.tensor([8]), "seqlens_k": torch.tensor([70])}
+    with emulated("sm_120"), dualpath.force("auto"):
+        dualpath.varlen_attention(q, kv, kv, **lengths)
+    found = [("decode" in build.module, x) for build, x in first_use._verdicts.items()]
+    assert found == [(True, ())]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "family", [x for x in _CHECKED if "attention" not in CALLS[x][0] or "merge" in x]
+    "family", [x for x in CALLS if "attention" not in CALLS[x][0] or "merge" in x]
 )
 def test_real_quantizers_and_products_pass(play, monkeypatch, family):
     play("sm_120" if "gemm squares" in family or "gemm strips" in family else "sm_80")
@@ -260,6 +270,15 @@ def test_the_real_kernel_passes(unproven_gpu, monkeypatch, flavour):
     monkeypatch.setenv("DUALPATH_ON_FALLBACK", "error")
     flavour.case([70, 1], [70, 300]).check("cute", causal=True)
     assert list(first_use._verdicts.values()) == [()]
+
+
+@pytest.mark.gpu
+def test_the_real_decode_of_eight_queries_passes(unproven_gpu, monkeypatch):
+    monkeypatch.setenv("DUALPATH_ON_FALLBACK", "error")
+    Batch.of([8, 8], [70, 300]).check(causal=True)
+    assert [("decode" in build.module, x) for build, x in first_use._verdicts.items()] == [
+        (True, ())
+    ]
 
 
 @pytest.mark.gpu

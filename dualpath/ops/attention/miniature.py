@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from dualpath.cute_kernels.attention.decode import launch as decode
-from dualpath.ops.quantize.miniature import testing_values
-from dualpath.specs.attention import AttentionCall
+from dualpath.cute_kernels.attention.sm80.config import MMA_ROWS
+from dualpath.reference import attention as reference
+from dualpath.runtime import architectures
+from dualpath.specs.attention import AttentionCall, AttentionOutputs
+from dualpath.specs.attention_backward import BackwardCall
 from dualpath.specs.buffers import ceil_div
-from dualpath.specs.sequence_scales import SequencesCall, scales_shape
+from dualpath.specs.sequence_scales import scales_shape
 
 # A prefill of several tiles, a decode long enough to be split, and a sequence without keys.
 _QUERIES: tuple[int, ...] = (150, 1, 5)
@@ -26,10 +29,33 @@ _SCALE_BYTES = (125, 129)  # In E8M0, this range is from 1/4 to 2.
 def miniature(call: AttentionCall) -> AttentionCall:
     queries, keys = _QUERIES, _KEYS
     if not decode.call_objections(call):
-        # The decode kernel is compiled for the mean number of queries, which the spare rows keep.
-        mean = min(decode.mean_queries(call), decode.MOST_QUERIES)
-        queries, keys = (mean,) * len(_DECODE_KEYS), _DECODE_KEYS
+        # The decode kernel is compiled for whether a mean sequence's rows outgrow one MMA.
+        mean = min(decode.mean_queries(call), MMA_ROWS + 1)
+        # The spare rows must not take the call past that kernel's limit.
+        last = mean - _SPARE_ROWS if mean == decode.MOST_QUERIES else mean
+        queries, keys = (mean, mean, mean, last), _DECODE_KEYS
     return made_up(call, queries, keys, torch.device("cpu"))._replace(window=(_LEFT, None))
+
+
+def backward_miniature(call: BackwardCall) -> BackwardCall:
+    """The forward results are the reference's, so no forward kernel is compiled or trusted."""
+    forward = partial_tiles(call.forward)._replace(deterministic=call.forward.deterministic)
+    out = forward.q.new_empty(forward.out_shape)
+    lse = forward.q.new_empty(forward.lse_shape, dtype=torch.float32)
+    reference.run(architectures.real(call.device), forward, AttentionOutputs(out, lse))
+    return with_upstream(forward, out, lse)
+
+
+def partial_tiles(call: AttentionCall) -> AttentionCall:
+    """Several key tiles add to one query tile. One sequence has no keys, and one no queries."""
+    return made_up(call, (150, 1, 5, 0), (170, 300, 0, 9), call.device)._replace(window=(140, None))
+
+
+def with_upstream(forward: AttentionCall, out: Tensor, lse: Tensor) -> BackwardCall:
+    """The backward call for random gradients of these results."""
+    generator = torch.Generator(forward.device).manual_seed(0)
+    dout, dlse = (torch.empty_like(x).normal_(generator=generator) for x in (out, lse))
+    return BackwardCall(dout, out, lse, forward, dlse)
 
 
 def other_sizes(call: AttentionCall) -> list[AttentionCall]:
@@ -127,10 +153,3 @@ def made_up(
     if call.microscaled:
         factors |= {f"{name}_descale": scales(getattr(made, name)) for name in "qkv"}
     return made._replace(**factors)  # type: ignore[arg-type]
-
-
-def sequences_miniature(call: SequencesCall) -> SequencesCall:
-    rows, heads, size = sum(_QUERIES) + _SPARE_ROWS, 2, call.x.shape[-1]
-    x = testing_values(rows, heads * size, call.x).view(rows, heads, size)
-    lengths = torch.tensor(_QUERIES, device=x.device)
-    return call._replace(x=x, cu_seqlens=None, seqlens=lengths)

@@ -11,8 +11,8 @@ from dualpath.cute_kernels.grouped_gemm.moe.sm80 import launch as sm80
 from dualpath.cute_kernels.grouped_gemm.moe.sm90 import launch as sm90
 from dualpath.formats import QuantizedTensor
 from dualpath.ops import cut_gradient, kernels
-from dualpath.ops.grouped_gemm.arguments import stacked_shape
-from dualpath.ops.moe import made_up, samples, sharding, tolerance, validate
+from dualpath.ops.grouped_gemm.api import dequantize_stack
+from dualpath.ops.moe import samples, sharding, tolerance, validate
 from dualpath.ops.moe.arguments import (
     MoeArguments,
     MoeBackwardArguments,
@@ -20,7 +20,8 @@ from dualpath.ops.moe.arguments import (
     lower,
     lower_backward,
 )
-from dualpath.ops.quantize.api import dequantize
+from dualpath.ops.moe.miniature import miniature, other_sizes
+from dualpath.ops.moe.workloads import WORKLOADS
 from dualpath.ops.quantize.arguments import GatedParameters
 from dualpath.reference import moe as reference
 from dualpath.runtime import frontend, library, records
@@ -76,9 +77,9 @@ def moe(
 
         return with_recipe.moe(args, recipe)
     result = frontend.call(FORWARD, args).out
-    if type(up) is QuantizedTensor:
+    if type(up) is QuantizedTensor and out is None:
         result = cut_gradient.tied(result, up)
-    if type(down) is QuantizedTensor:
+    if type(down) is QuantizedTensor and out is None:
         result = cut_gradient.tied(result, down)
     return result
 
@@ -139,9 +140,7 @@ def _differentiate(
 
 
 def _plain(args: MoeArguments, weights: Weights) -> Tensor:
-    if isinstance(weights, Tensor):
-        return weights
-    return dequantize(weights, args.x.dtype).view(stacked_shape(weights))
+    return weights if isinstance(weights, Tensor) else dequantize_stack(weights, args.x.dtype)
 
 
 def _flops(call: MoeCall) -> int:
@@ -157,7 +156,7 @@ def _backward_flops(call: MoeBackwardCall) -> int:
 def _for_many_tokens(name: str) -> tuple[Kernel, Kernel]:
     return (
         kernels.cute(f"{name}_sm90", sm90, kernels.ON_HOPPER),
-        kernels.cute(f"{name}_sm80", sm80, kernels.OF_WARP_MMA, workloads=made_up.WORKLOADS),
+        kernels.cute(f"{name}_sm80", sm80, kernels.OF_WARP_MMA, workloads=WORKLOADS),
     )
 
 
@@ -180,14 +179,14 @@ FORWARD = library.register(
         autocast=lambda _: ("x", "up", "down"),
         flops=lambda call: 3 * _flops(call),
         splits=sharding.splits,
-        other_sizes=made_up.other_sizes,
+        other_sizes=other_sizes,
         checks=Checks(
             tolerance.differences,
             typical=samples.typical,
             sample=samples.sample,
             variants=samples.VARIANTS,
             values=validate.check_values,
-            miniature=made_up.miniature,
+            miniature=miniature,
         ),
     )
 )
@@ -214,7 +213,7 @@ BACKWARD = library.register(
             typical=samples.typical_backward,
             sample=samples.sample_backward,
             variants=samples.BACKWARD_VARIANTS,
-            miniature=made_up.miniature,
+            miniature=miniature,
         ),
     )
 )

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from dualpath.formats import FORMATS, QuantizedTensor, encoding_of
 from dualpath.ops import rng
-from dualpath.ops.checks import check_shape, check_tensor, integer, number
+from dualpath.ops.checks import (
+    FLOATS,
+    INTEGERS,
+    check_fixed_dtype,
+    check_shape,
+    check_tensor,
+    integer,
+    number,
+)
 from dualpath.ops.quantize.arguments import (
     ActivationArguments,
     ActivationBackwardArguments,
@@ -26,7 +34,6 @@ from dualpath.specs.buffers import GROUP_PADDING, buffers
 from dualpath.specs.encoding import Encoding
 from dualpath.specs.quantize import MAX_EXTENT
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _STORED_DTYPES = (torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
 _GATED_PARAMETERS = tuple(GatedParameters.__annotations__)
 # Kernels multiply by 2 * log2(e) / beta and by 2 * beta, in FP32.
@@ -116,12 +123,14 @@ def dequantize(args: DequantizeArguments) -> DequantizeArguments:
     qt, dtype, columnwise = args.qt, args.dtype, bool(args.columnwise)
     if not isinstance(qt, QuantizedTensor):
         raise TypeError(f"qt is a {type(qt).__name__}; it must be a QuantizedTensor")
-    if dtype not in DTYPES:
-        raise TypeError(f"dtype is {dtype}; it must be {' or '.join(map(str, DTYPES))}")
+    if dtype not in FLOATS:
+        raise TypeError(f"dtype is {dtype}; it must be {' or '.join(map(str, FLOATS))}")
     direction, encoding = "columnwise" if columnwise else "rowwise", _encoding(qt.format)
     data, scales = getattr(qt, f"{direction}_data"), getattr(qt, f"{direction}_scales")
     if data is None:
         raise ValueError(f"qt has no {direction} data; pass columnwise={not columnwise}")
+    if len(qt.shape) == 0:
+        raise ValueError("qt has shape (); it must have at least one dimension")
     rows, groups = math.prod(qt.shape[:-1]), None
     check_extents("qt", rows, qt.shape[-1])
     check_tensor(f"qt.{direction}_data", data, _STORED_DTYPES, None, "")
@@ -130,7 +139,7 @@ def dequantize(args: DequantizeArguments) -> DequantizeArguments:
         groups = qt.group_sizes.shape[0]
     if encoding.tensor_scale:
         name, amax = f"qt.{direction}_amax", getattr(qt, f"{direction}_amax")
-        check_tensor(name, amax, (torch.float32,), data.device, "a quantized one")
+        check_fixed_dtype(name, amax, torch.float32, data.device, "its data")
         shape: tuple[int, ...] = () if groups is None else (groups,)
         if groups is None and amax.ndim and len(qt.shape) == 3 and not columnwise:
             # Stacked matrices may have an amax each, or one for each equal run of their rows.
@@ -144,13 +153,13 @@ def dequantize(args: DequantizeArguments) -> DequantizeArguments:
     expected = buffers(encoding, rows, qt.shape[-1], columnwise, groups)
     for part, tensor, buffer in zip(("data", "scales"), (data, scales), expected, strict=True):
         name = f"qt.{direction}_{part}"
-        check_tensor(name, tensor, (buffer.dtype,), data.device, "a quantized one")
+        check_fixed_dtype(name, tensor, buffer.dtype, data.device, "its data")
         check_shape(name, tensor, buffer.shape, f"the format's, for shape {tuple(qt.shape)}")
     return args._replace(columnwise=columnwise)
 
 
 def _check_input(name: str, tensor: Any) -> Tensor:
-    check_tensor(name, tensor, DTYPES, None, name)
+    check_tensor(name, tensor, FLOATS, None, name)
     if tensor.ndim == 0:
         raise ValueError(f"{name} has shape (); it must have at least one dimension")
     check_extents(name, math.prod(tensor.shape[:-1]), tensor.shape[-1])
@@ -182,7 +191,7 @@ def _check_with_amax(encoding: Encoding | None, with_amax: object) -> None:
 
 
 def check_group_sizes(name: str, sizes: Any, rows: int, device: torch.device, like: str) -> None:
-    check_tensor(name, sizes, (torch.int32, torch.int64), device, like)
+    check_tensor(name, sizes, INTEGERS, device, like)
     if sizes.ndim != 1:
         raise ValueError(f"{name} has shape {tuple(sizes.shape)}; it must have one dimension")
     if rows + GROUP_PADDING * sizes.shape[0] > MAX_EXTENT:
@@ -195,7 +204,7 @@ def check_group_sizes(name: str, sizes: Any, rows: int, device: torch.device, li
 def _check_given_amax(args: QuantizeArguments, amax: Tensor, encoding: Encoding) -> None:
     if not encoding.tensor_scale:
         raise ValueError(f"amax was given, but {args.fmt} does not depend on one; only NVFP4 does")
-    check_tensor("amax", amax, (torch.float32,), args.x.device, "the amax of x")
+    check_fixed_dtype("amax", amax, torch.float32, args.x.device, "x")
     shape = () if args.group_sizes is None else (args.group_sizes.shape[0],)
     if amax.ndim == len(shape) and not encoding.hadamard:
         check_shape("amax", amax, shape, "one value for each group")
