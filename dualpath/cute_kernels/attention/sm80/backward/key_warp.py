@@ -79,7 +79,7 @@ class KeyWarp:
 
     def _share_ds(self, stage: Int32, dp: list[cute.Tensor]) -> Operands:
         """Returns dS as A operands, and writes it over P for dQ."""
-        block, gemms, slot = self.block, self.gemms, self.block.slot(self.gemms.warp)
+        block, slot = self.block, self.block.slot(self.gemms.warp)
         score_mod = ScoreMod.create(block.args.forward, block.config)
         deltas, ds = block.read_statistics(stage, DELTA), []
         for m_tile, fragment in enumerate(dp):
