@@ -43,7 +43,8 @@ def main() -> None:
     options = timing.parse_arguments(parser)
     specs = training_batches(options.seed, options.cases)
     timing.fill_caches(_first_calls, specs)
-    report = timing.environment() | {"seed": options.seed, "cases": {}, "skipped": {}}
+    report: dict[str, Any] = timing.environment() | {"seed": options.seed}
+    report |= {"cases": {}, "skipped": {}}
     for index, spec in enumerate(track(specs, "Timing", console=Console(stderr=True))):
         _, given, dout = backward.trainable(spec)
         passes, left_out = backward.contenders(_forwards(given), given, dout)

@@ -18,7 +18,7 @@ from dualpath.cute_kernels.jit.target import SM90
 from dualpath.runtime import architectures, registry
 from dualpath.specs import attention_backward
 from dualpath.specs.attention import Features
-from dualpath.triton_kernels.attention import tiles
+from dualpath.triton_kernels.attention import descriptors, tiles
 from tests.support import TUNED_HEAD_DIMS, offline
 from tests.support.kernel_families import CALLS
 from tests.support.quantize import E5M2
@@ -166,6 +166,11 @@ def test_triton_loads_by_tma_and_multiplies_in_fp8_on_hopper(name, dtype, first,
     code = offline.triton_kernels(name, **given)[1].asm["ptx"]
     assert ("cp.async.bulk.tensor" in code) == by_tma
     assert (".e4m3.e4m3" in code) == in_fp8
+
+
+@pytest.mark.parametrize(("size", "described"), [(136, False), (192, False), (200, True)])
+def test_no_box_of_tritons_lies_wholly_outside_the_features(size, described):
+    assert descriptors.can_describe(torch.ones(9, 2, size, dtype=BF16), 256) == described
 
 
 @pytest.mark.matrix

@@ -15,6 +15,7 @@ from dualpath.runtime.tracing import replayed
 from dualpath.specs.attention import dense_strides
 from dualpath.triton_kernels.common import runtime
 
+_PANEL_BYTES = 128
 _MAX_STRIDE_BYTES = 1 << 30  # A descriptor starts a tile's rows before its tensor.
 
 
@@ -28,7 +29,13 @@ class _Base(NamedTuple):
         return self.address
 
 
-def can_describe(tensor: Tensor) -> bool:
+def can_describe(tensor: Tensor, width: int) -> bool:
+    """A tile has `width` features. Triton loads it in panels, and each must hold a real feature.
+
+    For a box that is wholly out of bounds, TMA reads at the descriptor's start.
+    """
+    if (width - tensor.shape[-1]) * tensor.itemsize >= _PANEL_BYTES:
+        return False
     *strides, feature_stride = dense_strides(tensor)
     if feature_stride != 1 or not tensor.numel() or not all(tensor.stride()):
         return False

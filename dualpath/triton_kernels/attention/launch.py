@@ -106,7 +106,9 @@ def has_fp8_scores(arch: Architecture, call: AttentionCall) -> bool:
 def _suits_tma(arch: Architecture, call: AttentionCall) -> bool:
     if arch.family is not HOPPER or call.page_table is not None or call.microscaled:
         return False
-    return descriptors.can_describe(call.k) and descriptors.can_describe(call.v)
+    width, tail_width, width_v = tile_choice.feature_widths(*call.head_dims)
+    tiles = (call.k, width + tail_width), (call.v, width_v)
+    return all(descriptors.can_describe(*each) for each in tiles)
 
 
 def _run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs, tiles: Tiles) -> None:
