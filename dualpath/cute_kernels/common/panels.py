@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from cutlass import cute
 
-ROW_BYTES = 128  # The width of a swizzle atom, and so of a panel.
-PANEL = 64  # Columns per panel, for 16-bit elements.
+from dualpath.cute_kernels.common import limits
+
+ROW_BYTES, PANEL = limits.ROW_BYTES, limits.PANEL
 
 
 class Descriptor(NamedTuple):

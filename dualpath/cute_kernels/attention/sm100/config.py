@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from dualpath.cute_kernels.attention.common.page_rows import GATHERED, page_rows_of
-from dualpath.cute_kernels.common.limits import BLACKWELL_TILE_BYTES
+from dualpath.cute_kernels.common.limits import BLACKWELL_TILE_BYTES, ROW_BYTES
 from dualpath.specs import sequence_scales
 from dualpath.specs.attention import PLAIN, Features
 from dualpath.specs.attention_metadata import head_packs
@@ -16,7 +16,6 @@ from dualpath.specs.buffers import ceil_div, round_up
 WARP_ROWS, WARPGROUP_ROWS = 32, 128
 SPLIT_WARPS = 2  # A KV split has only the rows of this many warps.
 SCORE_BUFFERS = 2
-_ROW_BYTES = 128
 
 # Spare shared memory goes to these, in this order, wherever one more fits.
 _EXTRAS = (
@@ -65,7 +64,7 @@ class ForwardConfig:
 
     @property
     def panel_features(self) -> int:
-        return _ROW_BYTES // self.dtype.itemsize
+        return ROW_BYTES // self.dtype.itemsize
 
     @property
     def panels(self) -> int:
@@ -126,7 +125,7 @@ class ForwardConfig:
         rows += self.tile_keys * (
             self.k_stages * self.k_stage_panels + self.v_stages * self.slice_panels
         )
-        return rows * _ROW_BYTES + self.scale_atoms * sequence_scales.ATOM_BYTES
+        return rows * ROW_BYTES + self.scale_atoms * sequence_scales.ATOM_BYTES
 
     @property
     def split_warps(self) -> int:
@@ -151,12 +150,12 @@ def choose(
     page_size: int,
     features: Features = PLAIN,
 ) -> ForwardConfig:
-    sizes = round_up(head_dim, 32), ceil_div(head_dim_v * dtype.itemsize, _ROW_BYTES)
+    sizes = round_up(head_dim, 32), ceil_div(head_dim_v * dtype.itemsize, ROW_BYTES)
     config = ForwardConfig(dtype, out_dtype, microscaled, *head_packs(group), softcap, *sizes)
     config = dataclasses.replace(config, q_stages=config.warpgroups)
     if config.tile_bytes > BLACKWELL_TILE_BYTES:
         config = dataclasses.replace(config, tile_keys=96)
-    out_panels = config.slice_features * out_dtype.itemsize // _ROW_BYTES
+    out_panels = config.slice_features * out_dtype.itemsize // ROW_BYTES
     for name in _EXTRAS:
         larger = dataclasses.replace(config, **{name: getattr(config, name) + 1})
         if larger.tile_bytes <= BLACKWELL_TILE_BYTES and larger.staging_panels <= out_panels:

@@ -11,9 +11,9 @@ from dualpath.cute_kernels.attention.common.backward.config import (
     DqOrder,
     packed_heads_of,
 )
-from dualpath.cute_kernels.common.limits import HOPPER_TILE_BYTES
+from dualpath.cute_kernels.common.limits import HOPPER_TILE_BYTES, PANEL, ROW_BYTES
 from dualpath.specs.attention import PLAIN, Features
-from dualpath.specs.buffers import round_up
+from dualpath.specs.buffers import ceil_div, round_up
 
 TILE_ROWS = 64
 WARPGROUP_KEYS = 64
@@ -39,7 +39,7 @@ class BackwardConfig(CommonConfig):
 
     @property
     def last_panel_is_half(self) -> bool:
-        return 0 < self.columns % 64 <= 32
+        return 0 < self.columns % PANEL <= PANEL // 2
 
     @property
     def wide(self) -> bool:
@@ -61,7 +61,7 @@ class BackwardConfig(CommonConfig):
         key_side = self.kv_stages * (self.panels + self.panels_v) + self.ds_stages
         query_side = self.q_stages * self.panels + self.dout_stages * self.panels_v
         rest = DQ_WRITERS * TILE_ROWS * DQ_ACCUM_ROW_BYTES + 4 * self.q_stages * STATISTICS
-        return 128 * (key_side * self.tile_keys + query_side * TILE_ROWS) + rest
+        return ROW_BYTES * (key_side * self.tile_keys + query_side * TILE_ROWS) + rest
 
 
 # Each entry has the stages of K and V, of Q, of dO and of dS. The best comes first.
@@ -82,7 +82,7 @@ def choose(
     wide_window: bool = True,
 ) -> BackwardConfig:
     """With `many_keys` to a query, the passes over dQ's accumulator are a small part of a call."""
-    panels, panels_v = -(-head_dim // 64), -(-head_dim_v // 64)
+    panels, panels_v = ceil_div(head_dim, PANEL), ceil_div(head_dim_v, PANEL)
     # The tight kernel makes dS from the rounded P, which lacks what a softcap or dropout needs. In
     # FP16 it would also underflow where dS does not.
     may_be_tight = dtype == torch.bfloat16 and not softcap and features == PLAIN
@@ -91,7 +91,7 @@ def choose(
     # window, a third would add more masked scores than it saves.
     has_three = may_be_tight and wide_window and panels == panels_v == 1
     tile_keys = WARPGROUP_KEYS * (1 if wide else 3 if has_three else 2)
-    columns, columns_v = (max(round_up(size, 16), 64) for size in (head_dim, head_dim_v))
+    columns, columns_v = (max(round_up(size, 16), PANEL) for size in (head_dim, head_dim_v))
     options = dtype, panels, panels_v, packed_heads_of(group), softcap, deterministic, features
     # Taking turns slows every step, most of all the wide kernel's. An ordered sum has them anyway.
     turns_pay = deterministic or not (many_keys or wide)

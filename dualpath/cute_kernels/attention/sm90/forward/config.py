@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from dualpath.cute_kernels.attention.common.page_rows import GATHERED, page_rows_of
-from dualpath.cute_kernels.common.limits import HOPPER_TILE_BYTES
+from dualpath.cute_kernels.common.limits import HOPPER_TILE_BYTES, ROW_BYTES
 from dualpath.specs import sequence_scales
 from dualpath.specs.attention import PLAIN, Features
 from dualpath.specs.attention_metadata import head_packs
@@ -16,7 +16,6 @@ from dualpath.specs.buffers import round_up
 LARGEST_HEAD_DIM = 256  # The most features that one warpgroup can take.
 WARPGROUP_ROWS = 64
 TRANSPOSED_KEYS = 64  # Keys per panel of transposed FP8 values.
-_ROW_BYTES = 128
 _NARROW_KEYS = 80
 WIDE_WINDOW = 400
 
@@ -101,12 +100,12 @@ class ForwardConfig:
         panels = self.panels * (1 + self.microscaled)
         v_row_bytes = round_up(self.tile_keys, TRANSPOSED_KEYS) if self.fp8 else 2 * self.tile_keys
         v_rows = round_up(self.head_dim_v, 64)
-        stage = self.tile_keys * panels * _ROW_BYTES + v_rows * v_row_bytes
+        stage = self.tile_keys * panels * ROW_BYTES + v_rows * v_row_bytes
         rows = self.warpgroups * WARPGROUP_ROWS * (self.q_stages * panels + self.staging_panels)
         rows += self.tile_keys * (
             self.raw_k_stages * self.panels + self.raw_v_stages * self.panels_v
         )
-        tiles = rows * _ROW_BYTES + self.feature_splits * self.kv_stages * stage
+        tiles = rows * ROW_BYTES + self.feature_splits * self.kv_stages * stage
         return tiles + self.carry_bytes + self.exchange_bytes
 
     @property
@@ -121,7 +120,7 @@ class ForwardConfig:
 
 
 def _panels(columns: int, dtype: torch.dtype) -> int:
-    return -(-columns * dtype.itemsize // _ROW_BYTES)
+    return -(-columns * dtype.itemsize // ROW_BYTES)
 
 
 @functools.cache
