@@ -9,7 +9,7 @@ from dualpath.cute_kernels.attention.latent_attention.sm80 import launch as laun
 from dualpath.cute_kernels.attention.latent_attention.sm90 import launch
 from dualpath.cute_kernels.attention.latent_attention.sm90.config import (
     BOX_ROWS,
-    GATHERED,
+    NO_BOXES,
     LatentConfig,
 )
 from dualpath.cute_kernels.jit.cache import Build
@@ -20,12 +20,12 @@ from tests.support import offline
 pytestmark = [pytest.mark.offline, pytest.mark.matrix]
 
 
-@pytest.mark.parametrize("box_rows", [*BOX_ROWS, GATHERED])
+@pytest.mark.parametrize("box_rows", [*BOX_ROWS, NO_BOXES])
 def test_it_has_no_spills_and_its_wgmmas_run_back_to_back(box_rows):
     build = Build(launch.MODULE, LatentConfig(torch.bfloat16, box_rows), SM90)
     code, _, spilled, _ = offline.cute_kernel(build)
     assert not spilled
-    assert ("UTMALDG" in code) == (box_rows != GATHERED)
+    assert ("UTMALDG" in code) == (box_rows != NO_BOXES)
     # ptxas may wait after every wgmma. The GEMMs are QK for each stage, and each half of PV.
     assert len(re.findall(r"HGMMA.*gsb0", code)) == 4
 

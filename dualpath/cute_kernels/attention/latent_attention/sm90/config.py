@@ -8,9 +8,9 @@ from dualpath.specs.latent_attention import STEP_KEYS
 
 TILE_KEYS = STEP_KEYS
 BOX_ROWS = (TILE_KEYS, 16)
-GATHERED = 0
+NO_BOXES = 0
 
 
 class LatentConfig(NamedTuple):
     dtype: torch.dtype
-    box_rows: int  # Keys in one TMA copy, or `GATHERED` if each is copied on its own.
+    box_rows: int  # Keys in one TMA copy, or `NO_BOXES` if each is gathered without TMA.

@@ -3,7 +3,7 @@
 from dualpath.cute_kernels.attention.latent_attention.launch import launch, operand_objections
 from dualpath.cute_kernels.attention.latent_attention.sm90.config import (
     BOX_ROWS,
-    GATHERED,
+    NO_BOXES,
     TILE_KEYS,
     LatentConfig,
 )
@@ -25,7 +25,7 @@ def objections(arch: Architecture, call: LatentCall) -> list[str]:
 def build(arch: Architecture, call: LatentCall) -> Build:
     """A box of keys must not cross into another page."""
     page_size = TILE_KEYS if call.page_table is None else call.latent.shape[1]
-    box_rows = next((rows for rows in BOX_ROWS if page_size % rows == 0), GATHERED)
+    box_rows = next((rows for rows in BOX_ROWS if page_size % rows == 0), NO_BOXES)
     return Build(MODULE, LatentConfig(call.latent.dtype, box_rows), SM90)
 
 

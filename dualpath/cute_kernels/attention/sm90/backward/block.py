@@ -1,5 +1,6 @@
 """What the warps of one backward block share: TMA descriptors, shared memory and pipelines."""
 
+import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ _STAGED_BYTES = TILE_ROWS * DQ_ACCUM_ROW_BYTES
 STAGE_IN_FP32 = -1  # In place of a count of `staged_rows`, this asks for the term unrounded.
 
 
-class NamedBarrier:
+class NamedBarrier(enum.IntEnum):
     WRITERS = 1
     FIRST_CONSUMER = 2
 
