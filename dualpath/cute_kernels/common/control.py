@@ -45,3 +45,8 @@ def branch(condition: Boolean, action: cutlass.Constexpr) -> None:
 def repeat(start: Int32, end: Int32, step: Int32, action: cutlass.Constexpr) -> None:
     for index in cutlass.range(start, end, step, unroll=1):
         action(index)
+
+
+def unhoisted(value: Int32, count: Int32) -> Int32:
+    """Makes `value` seem to depend on a loop's `count`, or ptxas hoists and spills addresses."""
+    return value + (count >> 31)

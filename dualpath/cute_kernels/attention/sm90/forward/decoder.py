@@ -16,8 +16,9 @@ from dualpath.cute_kernels.attention.common.block_scales import row_scales, scal
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.sm90.forward.block import Block
 from dualpath.cute_kernels.attention.sm90.forward.config import WARPGROUP_ROWS, ForwardConfig
-from dualpath.cute_kernels.attention.sm90.forward.lookahead import loaded_ahead, unhoisted
+from dualpath.cute_kernels.attention.sm90.forward.lookahead import loaded_ahead
 from dualpath.cute_kernels.common import fp8, ptx
+from dualpath.cute_kernels.common.control import unhoisted
 from dualpath.cute_kernels.common.panels import ROW_BYTES, chunk_offset
 
 _THREADS = 128

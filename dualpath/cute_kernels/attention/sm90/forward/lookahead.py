@@ -1,10 +1,8 @@
-"""Steers ptxas through unrolled code that moves data within shared memory."""
+"""Issues loads ahead of their use, in unrolled code that moves data within shared memory."""
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
-
-from cutlass import Int32
 
 Step = TypeVar("Step")
 Loaded = TypeVar("Loaded")
@@ -18,8 +16,3 @@ def loaded_ahead(
     for i, step in enumerate(steps):
         loaded.extend(map(load, steps[i + distance : i + distance + 1]))
         yield step, loaded.popleft()
-
-
-def unhoisted(value: Int32, count: Int32) -> Int32:
-    """Makes `value` seem to depend on a loop's `count`, or ptxas hoists and spills addresses."""
-    return value + (count >> 31)

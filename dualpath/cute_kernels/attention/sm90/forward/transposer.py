@@ -8,8 +8,8 @@ from cutlass import Int32, cute
 from dualpath.cute_kernels.attention.common.scheduler import WorkTile
 from dualpath.cute_kernels.attention.sm90.forward.block import Block
 from dualpath.cute_kernels.attention.sm90.forward.config import TRANSPOSED_KEYS
-from dualpath.cute_kernels.attention.sm90.forward.lookahead import unhoisted
 from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.control import unhoisted
 from dualpath.cute_kernels.common.panels import ROW_BYTES, chunk_offset
 
 
