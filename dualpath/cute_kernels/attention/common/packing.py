@@ -15,6 +15,7 @@ from cutlass import Boolean, Float32, Int32, Uint32
 from dualpath.cute_kernels.attention.common import mask
 from dualpath.cute_kernels.attention.common.arguments import Problem
 from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.control import either
 from dualpath.cute_kernels.common.integers import divide, divide_up
 
 _NO_TOKEN = 1 << 16
@@ -60,6 +61,13 @@ class Packing:
         if not self.has_choice:
             return value(self.narrow)
         return ptx.select(self.is_wide(heads), Int32(value(self.wide)), value(self.narrow))
+
+    def branch(self, heads: Int32, narrow: Callable[[], None], wide: Callable[[], None]) -> None:
+        """Runs the action that is for a pack of `heads`."""
+        if self.has_choice:
+            either(self.is_wide(heads), wide, narrow)
+        else:
+            narrow()
 
     def is_wide(self, heads: Int32) -> Boolean:
         return heads == self.wide

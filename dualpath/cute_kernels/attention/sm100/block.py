@@ -7,7 +7,6 @@ one. MXFP8 keeps its scales in the last.
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import cutlass
@@ -25,7 +24,6 @@ from dualpath.cute_kernels.attention.sm100.config import (
     ForwardConfig,
 )
 from dualpath.cute_kernels.common import ptx
-from dualpath.cute_kernels.common.control import either
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.panels import ROW_BYTES, Descriptor
 from dualpath.cute_kernels.common.pipeline import Pipeline
@@ -153,12 +151,6 @@ class Block:
     def wide_q(self) -> Tiles:
         box = boxes_of(self.config).wide_q
         return dataclasses.replace(self.q.tiles, descriptor=self.wide_descriptor, partial_box=box)
-
-    def by_pack(self, work: WorkTile, narrow: Callable[[], None], wide: Callable[[], None]) -> None:
-        if self.packing.has_choice:
-            either(self.packing.is_wide(work.heads), wide, narrow)
-        else:
-            narrow()
 
     def first_token(self, work: WorkTile, warpgroup: Int32) -> Int32:
         return warpgroup * self.packing.per_pack(work.heads, lambda n: WARPGROUP_ROWS // n)

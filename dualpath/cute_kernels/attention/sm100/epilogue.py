@@ -128,7 +128,7 @@ class Epilogue:
         else:
             # In a wide pack a warp's rows don't form a TMA box.
             by_tma = partial(self._store_by_tma, block.out, work, features, words)
-            block.by_pack(work, by_tma, by_rows)
+            block.packing.branch(work.heads, by_tma, by_rows)
 
     def _store_by_rows(self, work: WorkTile, features: SliceFeatures, words: list[Int32]) -> None:
         args, size = self.block.args, self.block.config.out_dtype.itemsize

@@ -52,15 +52,17 @@ def _q_place(block: Block, work: WorkTile, warpgroup: Int32) -> Place:
 
 def _prefetch_queries(block: Block, work: WorkTile, warpgroup: Int32) -> None:
     place = _q_place(block, work, warpgroup)
-    block.by_pack(work, lambda: block.q.tiles.prefetch(place), lambda: block.wide_q.prefetch(place))
+    block.packing.branch(
+        work.heads, lambda: block.q.tiles.prefetch(place), lambda: block.wide_q.prefetch(place)
+    )
 
 
 def _load_queries(block: Block, work: WorkTile, warpgroup: Int32, count: Int32) -> None:
     atoms = scales.of_queries(block, work) if block.config.microscaled else []
     place = _q_place(block, work, warpgroup)
     source = (count, lambda _: place, range(block.config.panels), atoms)
-    block.by_pack(
-        work,
+    block.packing.branch(
+        work.heads,
         lambda: _fill(block, block.q, block.q.tiles, *source),
         lambda: _fill(block, block.q, block.wide_q, *source),
     )

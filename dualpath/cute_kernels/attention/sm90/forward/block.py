@@ -20,7 +20,6 @@ from dualpath.cute_kernels.attention.sm90.forward.config import (
     ForwardConfig,
 )
 from dualpath.cute_kernels.attention.sm90.forward.lookahead import loaded_ahead
-from dualpath.cute_kernels.common.control import either
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.panels import PANEL, Descriptor
 from dualpath.cute_kernels.common.pipeline import Pipeline
@@ -193,12 +192,6 @@ class Block:
     def wide_q(self) -> Tiles:
         box = _q_box(self.config, self.config.wide_heads)
         return dataclasses.replace(self.q, descriptor=self.wide_descriptor, partial_box=box)
-
-    def by_pack(self, work: WorkTile, narrow: Callable[[], None], wide: Callable[[], None]) -> None:
-        if self.packing.has_choice:
-            either(self.packing.is_wide(work.heads), wide, narrow)
-        else:
-            narrow()
 
     @property
     def ready_q(self) -> Tiles:

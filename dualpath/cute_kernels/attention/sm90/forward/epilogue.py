@@ -106,8 +106,10 @@ class Epilogue:
             cute.arch.fence_view_async_shared()
             cute.arch.sync_warp()
             staged = (work, offset + first, len(batch))
-            self.block.by_pack(
-                work, partial(self._store_by_tma, *staged), partial(self._store_by_rows, *staged)
+            self.block.packing.branch(
+                work.heads,
+                partial(self._store_by_tma, *staged),
+                partial(self._store_by_rows, *staged),
             )
 
     def _store_by_tma(self, work: WorkTile, first_panel: Int32, panels: int) -> None:

@@ -35,12 +35,14 @@ def _load_queries(block: Block, work: WorkTile, warpgroup: int, count: Int32) ->
         )
 
     block.q_pipeline(warpgroup).producer_acquire(count)
-    block.by_pack(work, lambda: load(block.q), lambda: load(block.wide_q))
+    block.packing.branch(work.heads, lambda: load(block.q), lambda: load(block.wide_q))
 
 
 def _prefetch_queries(block: Block, work: WorkTile, warpgroup: int) -> None:
     source = _q_source(block, work, warpgroup)
-    block.by_pack(work, lambda: block.q.prefetch(*source), lambda: block.wide_q.prefetch(*source))
+    block.packing.branch(
+        work.heads, lambda: block.q.prefetch(*source), lambda: block.wide_q.prefetch(*source)
+    )
 
 
 def _scheduler(block: Block) -> TileScheduler:
