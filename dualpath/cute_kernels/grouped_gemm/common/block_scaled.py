@@ -20,9 +20,9 @@ from dualpath.cute_kernels.grouped_gemm.common.groups import (
     Groups,
     round_up,
 )
+from dualpath.cute_kernels.grouped_gemm.common.memory import Region
 from dualpath.cute_kernels.grouped_gemm.common.scales import line_offset
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import TileScheduler, WorkTile
-from dualpath.cute_kernels.grouped_gemm.sm80.stages import Region
 from dualpath.specs.encoding import Encoding
 from dualpath.specs.scale_layout import TILE_BLOCKS, TILE_LINES
 

@@ -12,7 +12,8 @@ from cutlass import Int32, Int64, cute
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.grouped_gemm.common import decoding
 from dualpath.cute_kernels.grouped_gemm.common.block_scaled import Scales
-from dualpath.cute_kernels.grouped_gemm.sm80.stages import Panel, Region
+from dualpath.cute_kernels.grouped_gemm.common.memory import Region
+from dualpath.cute_kernels.grouped_gemm.sm80.stages import Panel
 from dualpath.specs.grouped_gemm import Storage
 from dualpath.specs.scale_layout import scale_offset
 

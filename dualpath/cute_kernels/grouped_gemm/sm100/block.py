@@ -5,6 +5,7 @@ accumulators. Block scales need columns too, so with them the accumulators overl
 Decoded weights take the columns after two narrower accumulators.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +22,11 @@ from dualpath.cute_kernels.grouped_gemm.common.block_scaled import (
     scheduler_of,
     tile_type,
 )
+from dualpath.cute_kernels.grouped_gemm.common.memory import Buffers
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import TileScheduler, WorkTile, result_rows
 from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
 from dualpath.cute_kernels.grouped_gemm.sm90 import block as hopper
-from dualpath.cute_kernels.grouped_gemm.sm90.block import TILE_STAGES, Buffers, Descriptors, out_box
+from dualpath.cute_kernels.grouped_gemm.sm90.block import TILE_STAGES, Descriptors, out_box
 from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES
 from dualpath.cute_kernels.grouped_gemm.sm90.tma import Box
 from dualpath.cute_kernels.grouped_gemm.sm100.config import (
@@ -92,11 +94,7 @@ class Block(hopper.Block):
     @staticmethod
     def create(config: GemmConfig, args: Arguments, descriptors: Descriptors) -> "Block":
         shared = cutlass.memory.SmemAllocator()
-
-        def buffers(count: int, size: int, alignment: int = 1024) -> Buffers:
-            base = shared.allocate(max(count * size, 16), byte_alignment=alignment)
-            return Buffers(Int32(base.toint()), size)
-
+        buffers = functools.partial(Buffers.allocate, shared)
         slices = (tcgen05.COLUMNS - 2 * config.tokens) // (config.slice_k // 2)
         return Block(
             config,

@@ -9,9 +9,9 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.control import when
 from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.grouped_gemm.common import block_scaled
+from dualpath.cute_kernels.grouped_gemm.common.memory import Region
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.cute_kernels.grouped_gemm.sm80 import stages as warp_mma
-from dualpath.cute_kernels.grouped_gemm.sm80.stages import Region
 from dualpath.specs.scale_layout import TILE_BLOCKS
 
 

@@ -12,11 +12,12 @@ from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.grouped_gemm.common import block_scaled, scales
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
 from dualpath.cute_kernels.grouped_gemm.common.groups import GradientScheduler
+from dualpath.cute_kernels.grouped_gemm.common.memory import Region
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import TileScheduler
 from dualpath.cute_kernels.grouped_gemm.sm80.config import GemmConfig
 from dualpath.cute_kernels.grouped_gemm.sm80.kernel import GemmKernel
 from dualpath.cute_kernels.grouped_gemm.sm80.mainloop import BlockFP8Warp, Warp
-from dualpath.cute_kernels.grouped_gemm.sm80.stages import Panel, Region, Stages
+from dualpath.cute_kernels.grouped_gemm.sm80.stages import Panel, Stages
 from dualpath.cute_kernels.jit.entry import entry_point_of
 
 

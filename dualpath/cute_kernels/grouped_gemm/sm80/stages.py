@@ -1,7 +1,7 @@
 """Loads the warp-MMA kernel's operands into shared memory, and reads them as MMA fragments."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 from cutlass import Int32, Int64, Uint32, cute
@@ -10,25 +10,13 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.grouped_gemm.common import scales
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments, Operand
+from dualpath.cute_kernels.grouped_gemm.common.memory import Region
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, count_steps
 from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
 from dualpath.cute_kernels.grouped_gemm.sm80.config import THREADS, GemmConfig
 
 _CHUNK = 16  # Bytes per `cp.async`, and per row of a matrix that `ldmatrix` reads.
 _BANK_BYTES = 128
-
-
-class Region(NamedTuple):
-    """The part of a matrix that lies below and to the right of one of its elements."""
-
-    address: Int64
-    row_stride: Int64
-    rows: Int32
-    bytes: Int32
-
-    def moved(self, rows: Any, bytes: Any) -> "Region":
-        address = self.address + Int64(rows) * self.row_stride + Int64(bytes)
-        return Region(address, self.row_stride, self.rows - rows, self.bytes - bytes)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What the warps of one Hopper block share: TMA descriptors, shared memory and pipelines."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.panels import Descriptor
 from dualpath.cute_kernels.common.pipeline import Pipeline
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments, Operand
+from dualpath.cute_kernels.grouped_gemm.common.memory import Buffers
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import (
     TileScheduler,
     WorkTile,
@@ -85,17 +87,6 @@ def describe_weights(config: GemmConfig, args: Arguments, load: Any) -> Descript
 
 
 @dataclass(frozen=True)
-class Buffers:
-    """An array of equal buffers in shared memory."""
-
-    base: Int32
-    bytes: int
-
-    def address(self, index: Int32) -> Int32:
-        return self.base + index * self.bytes
-
-
-@dataclass(frozen=True)
 class Block:
     config: GemmConfig
     args: Arguments
@@ -115,11 +106,7 @@ class Block:
     @staticmethod
     def allocate(config: GemmConfig, args: Arguments, descriptors: Descriptors) -> "Block":
         shared = cutlass.memory.SmemAllocator()
-
-        def buffers(count: int, size: int, alignment: int = 1024) -> Buffers:
-            base = shared.allocate(max(count * size, 16), byte_alignment=alignment)
-            return Buffers(Int32(base.toint()), size)
-
+        buffers = functools.partial(Buffers.allocate, shared)
         scale_words, staging = 0, 2 * out_box(config).bytes
         if config.storage.decoded:
             scale_words = FEATURES * config.scale_words

@@ -10,8 +10,9 @@ from cutlass import Int32, Int64, cute
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.control import repeat
 from dualpath.cute_kernels.common.integers import clamp, divide, divide_up
+from dualpath.cute_kernels.grouped_gemm.common.memory import Region
 from dualpath.cute_kernels.grouped_gemm.sm80.config import THREADS
-from dualpath.cute_kernels.grouped_gemm.sm80.stages import Panel, Region
+from dualpath.cute_kernels.grouped_gemm.sm80.stages import Panel
 from dualpath.cute_kernels.grouped_gemm.streaming.arguments import StreamArguments
 from dualpath.cute_kernels.grouped_gemm.streaming.config import (
     L2_LINE_BYTES,

@@ -8,13 +8,14 @@ from cutlass import Int32, Int64, cute
 from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
+from dualpath.cute_kernels.grouped_gemm.common.memory import Region
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.cute_kernels.grouped_gemm.moe.common.arguments import Hidden, Routing
 from dualpath.cute_kernels.grouped_gemm.moe.common.gate import Gate
 from dualpath.cute_kernels.grouped_gemm.moe.common.routing import word
 from dualpath.cute_kernels.grouped_gemm.moe.sm80.config import STRIP, GateConfig, GradientConfig
 from dualpath.cute_kernels.grouped_gemm.sm80.config import THREADS
-from dualpath.cute_kernels.grouped_gemm.sm80.stages import Panel, Region, Stages
+from dualpath.cute_kernels.grouped_gemm.sm80.stages import Panel, Stages
 
 _CHUNK = 16
 

@@ -1,5 +1,6 @@
 """What the warps of a block that gathers rows share."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +11,12 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide, divide_up
 from dualpath.cute_kernels.common.pipeline import Pipeline
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
+from dualpath.cute_kernels.grouped_gemm.common.memory import Buffers
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import TileScheduler, WorkTile
 from dualpath.cute_kernels.grouped_gemm.moe.common.arguments import Hidden, Routing
 from dualpath.cute_kernels.grouped_gemm.moe.common.gate import Gate
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.config import STRIPS, GateConfig
-from dualpath.cute_kernels.grouped_gemm.sm90.block import (
-    TILE_BYTES,
-    TILE_STAGES,
-    Block,
-    Buffers,
-    out_box,
-)
+from dualpath.cute_kernels.grouped_gemm.sm90.block import TILE_BYTES, TILE_STAGES, Block, out_box
 from dualpath.cute_kernels.grouped_gemm.sm90.config import (
     FEATURES,
     WARPGROUP_FEATURES,
@@ -42,11 +38,7 @@ class GatherBlock(Block):
         cls, config: Any, args: Arguments, descriptors: Any, routing: Routing, hidden: Hidden
     ) -> Any:
         shared, (features, staging) = cutlass.memory.SmemAllocator(), cls._sizes(config)
-
-        def buffers(count: int, size: int, alignment: int = 1024) -> Buffers:
-            base = shared.allocate(max(count * size, 16), byte_alignment=alignment)
-            return Buffers(Int32(base.toint()), size)
-
+        buffers = functools.partial(Buffers.allocate, shared)
         scale_words = features * config.scale_words if config.storage.decoded else 0
         return cls(
             config=config,

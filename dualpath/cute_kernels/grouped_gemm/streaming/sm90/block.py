@@ -1,5 +1,6 @@
 """What the warps of a block share: the stages of weights and tokens, and the planned runs."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.control import when
 from dualpath.cute_kernels.common.panels import ROW_BYTES, Descriptor
 from dualpath.cute_kernels.common.pipeline import Pipeline
-from dualpath.cute_kernels.grouped_gemm.sm90.block import Buffers
+from dualpath.cute_kernels.grouped_gemm.common.memory import Buffers
 from dualpath.cute_kernels.grouped_gemm.sm90.tma import Box
 from dualpath.cute_kernels.grouped_gemm.streaming.arguments import StreamArguments
 from dualpath.cute_kernels.grouped_gemm.streaming.config import TOKENS, StreamConfig
@@ -44,9 +45,7 @@ class Block:
     def allocate(
         shared: Any, config: StreamConfig, args: StreamArguments, boxes: Descriptor
     ) -> "Block":
-        def buffers(count: int, size: int, alignment: int = 1024) -> Buffers:
-            return Buffers(Int32(shared.allocate(count * size, alignment).toint()), size)
-
+        buffers = functools.partial(Buffers.allocate, shared)
         return Block(
             Weights(config, args),
             boxes,
