@@ -8,7 +8,11 @@ from dataclasses import dataclass
 
 import torch
 
+from dualpath.cute_kernels.common.limits import ROW_BYTES
 from dualpath.specs.grouped_gemm import Storage
+
+FEATURES = 128  # Features per block, in the kernels that have a `TmaTiling`.
+PANEL_BYTES = ROW_BYTES
 
 
 @dataclass(frozen=True)
@@ -38,3 +42,16 @@ class Tiling:
         """32-bit words of scales per feature in a stage, for weights that are decoded."""
         weights = self.storage.weights
         return -(-self.tile_k * weights.scale_bytes // (4 * weights.block))
+
+
+@dataclass(frozen=True)
+class TmaTiling(Tiling):
+    """What the Hopper and Blackwell kernels add, for their pipelines of TMA copies."""
+
+    stages: int
+    cluster: int = 1  # Blocks with neighbouring features, which share their tokens.
+
+    @property
+    def box_rows(self) -> int:
+        """Tokens per TMA box, for both loads and stores."""
+        raise NotImplementedError

@@ -12,9 +12,9 @@ from dualpath.cute_kernels.common import wgmma
 from dualpath.cute_kernels.grouped_gemm.common import decoding
 from dualpath.cute_kernels.grouped_gemm.common.epilogue import AccumulatorHook
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
+from dualpath.cute_kernels.grouped_gemm.common.tma import shared_pointer
 from dualpath.cute_kernels.grouped_gemm.sm80.mainloop import Action, Warp, b_operands
 from dualpath.cute_kernels.grouped_gemm.sm80.stages import Panel
-from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
 
 _WGMMA_ROWS = 64
 

@@ -22,13 +22,17 @@ from dualpath.cute_kernels.grouped_gemm.common.block_scaled import (
     scheduler_of,
     tile_type,
 )
+from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES
 from dualpath.cute_kernels.grouped_gemm.common.memory import Buffers
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import TileScheduler, WorkTile, result_rows
 from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
-from dualpath.cute_kernels.grouped_gemm.sm90 import block as hopper
-from dualpath.cute_kernels.grouped_gemm.sm90.block import TILE_STAGES, Descriptors, out_box
-from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES
-from dualpath.cute_kernels.grouped_gemm.sm90.tma import Box
+from dualpath.cute_kernels.grouped_gemm.common.tma import Box
+from dualpath.cute_kernels.grouped_gemm.common.tma_block import (
+    TILE_STAGES,
+    Descriptors,
+    TmaBlock,
+    out_box,
+)
 from dualpath.cute_kernels.grouped_gemm.sm100.config import (
     CHUNK_TOKENS,
     PAIR,
@@ -82,7 +86,7 @@ def describe(config: GemmConfig, args: Arguments) -> Descriptors:
 
 
 @dataclass(frozen=True)
-class Block(hopper.Block):
+class Block(TmaBlock):
     """`pipeline` is full when this block's loads have landed, and an MMA's commit releases it."""
 
     config: GemmConfig

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from dualpath.cute_kernels.common.limits import BLACKWELL_TILE_BYTES
-from dualpath.cute_kernels.grouped_gemm.sm90 import config as hopper
-from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, PANEL_BYTES
+from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES, PANEL_BYTES, TmaTiling
 from dualpath.specs.grouped_gemm import Storage
 from dualpath.specs.scale_layout import TILE_BLOCKS, TILE_LINES
 
@@ -26,7 +25,7 @@ _LEAST_STAGING = 3
 
 
 @dataclass(frozen=True)
-class GemmConfig(hopper.GemmConfig):
+class GemmConfig(TmaTiling):
     @property
     def box_rows(self) -> int:
         return BOX_ROWS

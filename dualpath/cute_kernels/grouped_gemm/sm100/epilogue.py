@@ -14,8 +14,8 @@ from dualpath.cute_kernels.common.panels import PANEL
 from dualpath.cute_kernels.common.tcgen05 import FRAGMENT_LANES
 from dualpath.cute_kernels.grouped_gemm.common.epilogue import AccumulatorHook, Fragment
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, result_rows
-from dualpath.cute_kernels.grouped_gemm.sm90.block import out_box
-from dualpath.cute_kernels.grouped_gemm.sm90.epilogue import write_transposed
+from dualpath.cute_kernels.grouped_gemm.common.tma import write_transposed
+from dualpath.cute_kernels.grouped_gemm.common.tma_block import out_box
 from dualpath.cute_kernels.grouped_gemm.sm100.block import Block, arrive_at_first_block
 from dualpath.cute_kernels.grouped_gemm.sm100.config import BOX_ROWS, CHUNK_TOKENS
 

@@ -12,8 +12,11 @@ from cutlass.cute.nvgpu import cpasync
 from dualpath.cute_kernels.common import ptx, tcgen05
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import clear_tail
-from dualpath.cute_kernels.grouped_gemm.sm90.block import Descriptors
-from dualpath.cute_kernels.grouped_gemm.sm90.producer import run_producer, schedule_tiles
+from dualpath.cute_kernels.grouped_gemm.common.tma_block import (
+    Descriptors,
+    run_producer,
+    schedule_tiles,
+)
 from dualpath.cute_kernels.grouped_gemm.sm100 import mma_warp, producer
 from dualpath.cute_kernels.grouped_gemm.sm100.block import Block, describe, setup_of
 from dualpath.cute_kernels.grouped_gemm.sm100.config import (

@@ -1,5 +1,6 @@
 """Which calls the Blackwell grouped GEMM takes, and its launch. It imports the DSL lazily."""
 
+from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES
 from dualpath.cute_kernels.grouped_gemm.common.launch import (
     Call,
     kind,
@@ -8,7 +9,6 @@ from dualpath.cute_kernels.grouped_gemm.common.launch import (
     operand_objections,
     scale_objections,
 )
-from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES
 from dualpath.cute_kernels.grouped_gemm.sm100 import config as configs
 from dualpath.cute_kernels.jit.cache import Build
 from dualpath.cute_kernels.jit.support import build_objections, tcgen05_objections

@@ -11,8 +11,8 @@ from cutlass import Boolean, Int32, cute
 from dualpath.cute_kernels.common import tcgen05
 from dualpath.cute_kernels.common.panels import PANEL
 from dualpath.cute_kernels.common.tcgen05 import SCALE_COLUMNS, Gemm, Panels, Scales
+from dualpath.cute_kernels.grouped_gemm.common.config import PANEL_BYTES
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
-from dualpath.cute_kernels.grouped_gemm.sm90.config import PANEL_BYTES
 from dualpath.cute_kernels.grouped_gemm.sm100.block import SCALE_COLUMN, Block
 from dualpath.cute_kernels.grouped_gemm.sm100.config import (
     ATOM_BYTES,

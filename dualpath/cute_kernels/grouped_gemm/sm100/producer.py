@@ -10,9 +10,9 @@ from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.common.panels import chunk_offset
 from dualpath.cute_kernels.grouped_gemm.common import scales
 from dualpath.cute_kernels.grouped_gemm.common.block_scaled import data_of, row_bytes, scales_of
+from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES, PANEL_BYTES
 from dualpath.cute_kernels.grouped_gemm.common.memory import Region
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
-from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, PANEL_BYTES
 from dualpath.cute_kernels.grouped_gemm.sm100.block import (
     Block,
     arrive_at_first_block,

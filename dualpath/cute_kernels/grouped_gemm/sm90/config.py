@@ -5,25 +5,20 @@ from dataclasses import dataclass
 
 import torch
 
-from dualpath.cute_kernels.grouped_gemm.common.config import Tiling
+from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES, TmaTiling
 from dualpath.specs.grouped_gemm import Storage
 
-WARPGROUPS, WARPGROUP_FEATURES = 2, 64  # These count only the consumers.
-FEATURES = WARPGROUPS * WARPGROUP_FEATURES
+WARPGROUPS = 2  # This counts only the consumers.
+WARPGROUP_FEATURES = FEATURES // WARPGROUPS
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
-PANEL_BYTES = 128  # The width of a swizzle atom.
 TENSOR_MAP_BYTES = 128
 HEIGHTS = (32, 128, 256)
 
 
 @dataclass(frozen=True)
-class GemmConfig(Tiling):
-    stages: int
-    cluster: int = 1  # Blocks with neighbouring features, which multicast their tokens.
-
+class GemmConfig(TmaTiling):
     @property
     def box_rows(self) -> int:
-        """Tokens per TMA box, for both loads and stores."""
         return min(2 * self.row_multiple, self.tokens // 2, 64)
 
 

@@ -15,16 +15,13 @@ from dualpath.cute_kernels.common import ptx, wgmma
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.panels import PANEL
 from dualpath.cute_kernels.grouped_gemm.common import decoding
+from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES, PANEL_BYTES
 from dualpath.cute_kernels.grouped_gemm.common.epilogue import AccumulatorHook, Fragment
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
+from dualpath.cute_kernels.grouped_gemm.common.tma import shared_pointer
 from dualpath.cute_kernels.grouped_gemm.sm90.block import Block
-from dualpath.cute_kernels.grouped_gemm.sm90.config import (
-    FEATURES,
-    PANEL_BYTES,
-    WARPGROUP_FEATURES,
-)
+from dualpath.cute_kernels.grouped_gemm.sm90.config import WARPGROUP_FEATURES
 from dualpath.cute_kernels.grouped_gemm.sm90.epilogue import Epilogue
-from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
 
 
 @dataclass(frozen=True)

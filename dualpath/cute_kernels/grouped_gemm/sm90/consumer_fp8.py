@@ -18,12 +18,13 @@ from dualpath.cute_kernels.common.control import when
 from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide_up
 from dualpath.cute_kernels.common.panels import PANEL, swizzled
+from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES, PANEL_BYTES
 from dualpath.cute_kernels.grouped_gemm.common.epilogue import AccumulatorHook, Fragment, Values
 from dualpath.cute_kernels.grouped_gemm.common.memory import Buffers
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, result_rows
+from dualpath.cute_kernels.grouped_gemm.common.tma import shared_pointer
 from dualpath.cute_kernels.grouped_gemm.sm90.block import WARP_STAGING_BYTES, Block
-from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, PANEL_BYTES, WARPGROUPS
-from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
+from dualpath.cute_kernels.grouped_gemm.sm90.config import WARPGROUPS
 
 # It gives the scales of this thread's two columns among the nth eight.
 ColumnScales = Callable[[int], list[Float32]]

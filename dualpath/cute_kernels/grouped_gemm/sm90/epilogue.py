@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Int32, cute
 
-from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, result_rows
-from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, out_box
-from dualpath.cute_kernels.grouped_gemm.sm90.config import PANEL_BYTES, WARPGROUP_FEATURES
-from dualpath.cute_kernels.grouped_gemm.sm90.tma import Place
+from dualpath.cute_kernels.grouped_gemm.common.tma import Place, write_transposed
+from dualpath.cute_kernels.grouped_gemm.common.tma_block import out_box
+from dualpath.cute_kernels.grouped_gemm.sm90.block import Block
+from dualpath.cute_kernels.grouped_gemm.sm90.config import WARPGROUP_FEATURES
 
 _BYTE, _ROW, _ROWS_LEFT, _STORED = range(4)
 
@@ -81,11 +81,3 @@ class Epilogue:
 
     def _place(self, byte: Int32, row: Int32, rows_left: Int32) -> Place:
         return out_box(self.block.config).clipped(byte, row, rows_left)
-
-
-def write_transposed(panel: Int32, warp: Int32, lane: Int32, words: list[Int32]) -> None:
-    """Writes a warp's rounded pairs to a panel that has a row for each token."""
-    chunk = (2 * warp + (lane >> 3 & 1)) ^ (lane & 7)
-    address = panel + ((lane >> 4) * 8 + (lane & 7)) * PANEL_BYTES + 16 * chunk
-    for token in range(0, 4 * len(words), 16):
-        ptx.stmatrix_trans(address + token * PANEL_BYTES, words[token // 4 : token // 4 + 4])

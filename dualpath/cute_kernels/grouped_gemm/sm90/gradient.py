@@ -20,6 +20,7 @@ from dualpath.cute_kernels.common.integers import divide, divide_up
 from dualpath.cute_kernels.common.panels import Descriptor
 from dualpath.cute_kernels.grouped_gemm.common import scales
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments, Operand
+from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES
 from dualpath.cute_kernels.grouped_gemm.common.groups import (
     GradientScheduler,
     GroupCursor,
@@ -27,13 +28,14 @@ from dualpath.cute_kernels.grouped_gemm.common.groups import (
     round_up,
 )
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import TileScheduler, WorkTile
+from dualpath.cute_kernels.grouped_gemm.common.tma import Box
+from dualpath.cute_kernels.grouped_gemm.common.tma_block import run_producer, schedule_tiles
 from dualpath.cute_kernels.grouped_gemm.sm90 import producer
 from dualpath.cute_kernels.grouped_gemm.sm90.block import Block
-from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, TENSOR_MAP_BYTES, GemmConfig
+from dualpath.cute_kernels.grouped_gemm.sm90.config import TENSOR_MAP_BYTES, GemmConfig
 from dualpath.cute_kernels.grouped_gemm.sm90.consumer_fp8 import BlockFP8Consumer, ColumnScales
 from dualpath.cute_kernels.grouped_gemm.sm90.kernel import GemmKernel
 from dualpath.cute_kernels.grouped_gemm.sm90.tensor_maps import TensorMap
-from dualpath.cute_kernels.grouped_gemm.sm90.tma import Box
 from dualpath.cute_kernels.jit.entry import entry_point_of
 
 _BOX = Box(FEATURES)
@@ -193,16 +195,16 @@ class GradientKernel(GemmKernel):
     def _produce(self, block: Block, warp: Int32) -> None:
         if warp == 0:
             if block.rank == 0:
-                producer.schedule_tiles(block)
+                schedule_tiles(block)
         elif warp == 3:
-            producer.run_producer(block, _load_scales)
+            run_producer(block, _load_scales)
         else:
             if cutlass.const_expr(self.config.storage.grouped_a):
                 ptx.griddepcontrol_wait()
             if warp == 1:
-                producer.run_producer(block, _load_right, _acquire_right)
+                run_producer(block, _load_right, _acquire_right)
             else:
-                producer.run_producer(block, _load_left, _acquire_left)
+                run_producer(block, _load_left, _acquire_left)
 
 
 def entry_point(config: GemmConfig) -> tuple[Any, ...]:

@@ -12,8 +12,13 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import clear_tail
 from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
+from dualpath.cute_kernels.grouped_gemm.common.tma_block import (
+    Descriptors,
+    run_producer,
+    schedule_tiles,
+)
 from dualpath.cute_kernels.grouped_gemm.sm90 import producer
-from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, Descriptors, describe
+from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, describe
 from dualpath.cute_kernels.grouped_gemm.sm90.config import (
     CONSUMER_REGISTERS,
     PRODUCER_REGISTERS,
@@ -80,16 +85,16 @@ class GemmKernel:
     def _produce(self, block: Block, warp: cutlass.Int32) -> None:
         if warp == 0:
             if block.rank == 0:
-                producer.schedule_tiles(block)
+                schedule_tiles(block)
         elif warp == 1:
-            producer.run_producer(block, producer.load_weights)
+            run_producer(block, producer.load_weights)
         elif warp == 2:
             if cutlass.const_expr(self.config.storage.decoded):
                 ptx.griddepcontrol_wait()
-            producer.run_producer(block, producer.load_tokens)
+            run_producer(block, producer.load_tokens)
         else:
             if cutlass.const_expr(self.config.storage.b is not None):
-                producer.run_producer(block, producer.load_scales)
+                run_producer(block, producer.load_scales)
 
     def _sync_cluster(self) -> None:
         if self.config.cluster == 1:

@@ -1,53 +1,17 @@
-"""The producer warpgroup: one warp claims tiles, and three load tokens, weights and scales."""
+"""The loads of tokens, weights and scales. Each has a warp of the producer warpgroup."""
 
 import cutlass
-from cutlass import Boolean, Int16, Int32, cute
+from cutlass import Int16, Int32, cute
 
-from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide_up
 from dualpath.cute_kernels.grouped_gemm.common import scales
-from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, claim_if
+from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES, PANEL_BYTES
+from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, token_box, weight_box
-from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, PANEL_BYTES
 
 # A tile claimed early can't go to a block that frees up sooner, but one claimed late stalls the
 # loads.
 _CLAIM_AHEAD_STEPS = 2
-
-
-@cute.jit
-def schedule_tiles(block: Block) -> None:
-    config, args, scheduler = block.config, block.args, block.scheduler()
-    # The first tile needs no claim, so it doesn't wait for the setup kernel.
-    index, cursor = cute.arch.block_idx()[0] // config.cluster, scheduler.first_cursor()
-    tile_count, running = Int32(0), Boolean(True)
-    while running:
-        tile, cursor = scheduler.locate(cursor, index)
-        block.send_tile(tile_count, tile)
-        ptx.griddepcontrol_wait()
-        running = tile.group >= 0
-        if running:
-            cute.arch.mbarrier_wait(block.claim_barrier, tile_count & 1)
-            before = claim_if(cute.arch.lane_idx() == 0, args)
-            index = args.blocks // config.cluster + cute.arch.shuffle_sync(before, 0)
-        tile_count += 1
-
-
-@cute.jit
-def run_producer(
-    block: Block, load_stage: cutlass.Constexpr, start_tile: cutlass.Constexpr = None
-) -> None:
-    tile_count, count = Int32(0), Int32(0)
-    tile = block.receive_tile(tile_count)
-    while tile.group >= 0:
-        if cutlass.const_expr(start_tile is not None):
-            start_tile(block, tile)
-        for step in cutlass.range(block.steps(tile), unroll=1):
-            block.pipeline.producer_acquire(count)
-            load_stage(block, tile, step, count)
-            count += 1
-        tile_count += 1
-        tile = block.receive_tile(tile_count)
 
 
 @cute.jit

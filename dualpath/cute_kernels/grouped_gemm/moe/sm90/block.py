@@ -11,14 +11,15 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.integers import divide, divide_up
 from dualpath.cute_kernels.common.pipeline import Pipeline
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
+from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES
 from dualpath.cute_kernels.grouped_gemm.common.memory import Buffers
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import TileScheduler, WorkTile
+from dualpath.cute_kernels.grouped_gemm.common.tma_block import TILE_STAGES, out_box
 from dualpath.cute_kernels.grouped_gemm.moe.common.arguments import Hidden, Routing
 from dualpath.cute_kernels.grouped_gemm.moe.common.gate import Gate
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.config import STRIPS, GateConfig
-from dualpath.cute_kernels.grouped_gemm.sm90.block import TILE_BYTES, TILE_STAGES, Block, out_box
+from dualpath.cute_kernels.grouped_gemm.sm90.block import TILE_BYTES, Block
 from dualpath.cute_kernels.grouped_gemm.sm90.config import (
-    FEATURES,
     WARPGROUP_FEATURES,
     WARPGROUPS,
     GemmConfig,

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
-from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES, PANEL_BYTES, GemmConfig
+from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES, PANEL_BYTES
+from dualpath.cute_kernels.grouped_gemm.sm90.config import GemmConfig
 from dualpath.specs.activations import Activation
 from dualpath.specs.grouped_gemm import Storage
 

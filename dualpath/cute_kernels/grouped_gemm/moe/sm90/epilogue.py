@@ -17,11 +17,11 @@ from dualpath.cute_kernels.common.control import when
 from dualpath.cute_kernels.common.integers import divide, divide_up
 from dualpath.cute_kernels.common.panels import PANEL, chunk_offset
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
+from dualpath.cute_kernels.grouped_gemm.common.tma import write_transposed
 from dualpath.cute_kernels.grouped_gemm.moe.common.config import VECTOR
 from dualpath.cute_kernels.grouped_gemm.moe.common.routing import word
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.block import GateBlock
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.config import STRIPS
-from dualpath.cute_kernels.grouped_gemm.sm90.epilogue import write_transposed
 
 _THREADS = 128
 # These are the next row of the layer, its place in the tile, and the warpgroup's hidden features.

@@ -15,6 +15,7 @@ from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.panels import Descriptor
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments, Operand
 from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
+from dualpath.cute_kernels.grouped_gemm.common.tma_block import out_box, schedule_tiles
 from dualpath.cute_kernels.grouped_gemm.moe.common import layer
 from dualpath.cute_kernels.grouped_gemm.moe.common.arguments import Hidden, Routing
 from dualpath.cute_kernels.grouped_gemm.moe.common.gate import clear_spare_rows
@@ -24,12 +25,11 @@ from dualpath.cute_kernels.grouped_gemm.moe.sm90.config import GateConfig, Gradi
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.consumer import GateConsumer
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.epilogue import BackwardEpilogue, ForwardEpilogue
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.transposed import TransposedEpilogue
-from dualpath.cute_kernels.grouped_gemm.sm90.block import describe_weights, out_box, token_box
+from dualpath.cute_kernels.grouped_gemm.sm90.block import describe_weights, token_box
 from dualpath.cute_kernels.grouped_gemm.sm90.config import WARPGROUPS
 from dualpath.cute_kernels.grouped_gemm.sm90.consumer import Consumer
 from dualpath.cute_kernels.grouped_gemm.sm90.epilogue import Epilogue
 from dualpath.cute_kernels.grouped_gemm.sm90.kernel import GemmKernel
-from dualpath.cute_kernels.grouped_gemm.sm90.producer import schedule_tiles
 
 
 class _GateDescriptors(NamedTuple):

@@ -11,6 +11,7 @@ from dualpath.cute_kernels.common.control import either, repeat, when
 from dualpath.cute_kernels.common.panels import ROW_BYTES, chunk_offset
 from dualpath.cute_kernels.grouped_gemm.common import scales
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Operand
+from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
 from dualpath.cute_kernels.grouped_gemm.moe.common.routing import word
@@ -18,7 +19,6 @@ from dualpath.cute_kernels.grouped_gemm.moe.sm90.block import GateBlock, GatherB
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.config import STRIPS
 from dualpath.cute_kernels.grouped_gemm.sm90 import producer
 from dualpath.cute_kernels.grouped_gemm.sm90.block import weight_box
-from dualpath.cute_kernels.grouped_gemm.sm90.config import FEATURES
 
 _ROWS = 64  # Each loader gathers this many rows of one panel for a stage.
 _STEPS_AHEAD = 2  # A weight gradient's tokens are loaded for this many steps at once.

@@ -6,11 +6,12 @@ import cutlass
 from cutlass import Int32, cute
 
 from dualpath.cute_kernels.common import wgmma
+from dualpath.cute_kernels.grouped_gemm.common.config import PANEL_BYTES
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
-from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, out_box
-from dualpath.cute_kernels.grouped_gemm.sm90.config import PANEL_BYTES
+from dualpath.cute_kernels.grouped_gemm.common.tma import Place, shared_pointer
+from dualpath.cute_kernels.grouped_gemm.common.tma_block import out_box
+from dualpath.cute_kernels.grouped_gemm.sm90.block import Block
 from dualpath.cute_kernels.grouped_gemm.sm90.epilogue import Epilogue
-from dualpath.cute_kernels.grouped_gemm.sm90.tma import Place, shared_pointer
 
 
 @dataclass(frozen=True)

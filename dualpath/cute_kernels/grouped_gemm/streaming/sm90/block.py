@@ -11,7 +11,7 @@ from dualpath.cute_kernels.common.control import when
 from dualpath.cute_kernels.common.panels import ROW_BYTES, Descriptor
 from dualpath.cute_kernels.common.pipeline import Pipeline
 from dualpath.cute_kernels.grouped_gemm.common.memory import Buffers
-from dualpath.cute_kernels.grouped_gemm.sm90.tma import Box
+from dualpath.cute_kernels.grouped_gemm.common.tma import Box
 from dualpath.cute_kernels.grouped_gemm.streaming.arguments import StreamArguments
 from dualpath.cute_kernels.grouped_gemm.streaming.config import TOKENS, StreamConfig
 from dualpath.cute_kernels.grouped_gemm.streaming.schedule import Run

@@ -14,7 +14,7 @@ from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide, divide_up
 from dualpath.cute_kernels.common.panels import PANEL, chunk_offset, swizzled
 from dualpath.cute_kernels.grouped_gemm.common import decoding
-from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
+from dualpath.cute_kernels.grouped_gemm.common.tma import shared_pointer
 from dualpath.cute_kernels.grouped_gemm.streaming import schedule
 from dualpath.cute_kernels.grouped_gemm.streaming.schedule import Run
 from dualpath.cute_kernels.grouped_gemm.streaming.sm90.block import (

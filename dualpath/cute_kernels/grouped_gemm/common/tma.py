@@ -10,9 +10,10 @@ import cutlass
 from cutlass import Int32, Int64, Uint8, cute
 from cutlass.cute.nvgpu import cpasync
 
+from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.common.panels import Descriptor, swizzle, swizzled
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Operand
-from dualpath.cute_kernels.grouped_gemm.sm90.config import PANEL_BYTES
+from dualpath.cute_kernels.grouped_gemm.common.config import PANEL_BYTES
 
 # A place is (byte in the row, row, matrix), or what `Box.clipped` returns.
 Place = tuple[Int32, ...]
@@ -91,3 +92,11 @@ class Box:
 def shared_pointer(dtype: Any, address: Int32) -> cute.Pointer:
     """Returns a pointer to the start of a box, which is aligned to 1 KiB."""
     return cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=1024)
+
+
+def write_transposed(panel: Int32, warp: Int32, lane: Int32, words: list[Int32]) -> None:
+    """Writes a warp's rounded pairs to a panel that has a row for each token."""
+    chunk = (2 * warp + (lane >> 3 & 1)) ^ (lane & 7)
+    address = panel + ((lane >> 4) * 8 + (lane & 7)) * PANEL_BYTES + 16 * chunk
+    for token in range(0, 4 * len(words), 16):
+        ptx.stmatrix_trans(address + token * PANEL_BYTES, words[token // 4 : token // 4 + 4])
