@@ -18,17 +18,20 @@ class RegisterA(NamedTuple):
     fragment: cute.Tensor
 
 
-def tiled_mma(dtype: Any, columns: int, a: str = "rows", b: str = "rows") -> cute.TiledMma:
+def tiled_mma(
+    dtype: Any, columns: int, a: str = "rows", b: str = "rows", a_dtype: Any = None
+) -> cute.TiledMma:
     """Describes an MMA of 64 x `columns`.
 
     An operand is in "registers", or in shared memory as "rows" (K-major) or "columns" (MN-major).
-    FP8 operands can't be "columns", and in registers they are E4M3.
+    FP8 operands can't be "columns", and in registers they are E4M3. With `a_dtype`, A is of
+    another FP8 type than B.
     """
     major = {"columns": OperandMajorMode.MN}
     source = warpgroup.OperandSource.RMEM if a == "registers" else warpgroup.OperandSource.SMEM
     modes = (major.get(operand, OperandMajorMode.K) for operand in (a, b))
     if dtype.width == 8:
-        a_dtype = Float8E4M3FN if a == "registers" else dtype
+        a_dtype = a_dtype or (Float8E4M3FN if a == "registers" else dtype)
         operation = warpgroup.MmaF8Op(a_dtype, dtype, Float32, (_ROWS, columns, 32), source, *modes)
     else:
         operation = warpgroup.MmaF16BF16Op(dtype, Float32, (_ROWS, columns, 16), source, *modes)

@@ -11,7 +11,7 @@ from typing import Any
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
-from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+from cutlass.cute.nvgpu import warpgroup
 
 from dualpath.cute_kernels.common import ptx, wgmma
 from dualpath.cute_kernels.common.control import when
@@ -30,7 +30,6 @@ from dualpath.cute_kernels.grouped_gemm.sm90.config import WARPGROUPS
 ColumnScales = Callable[[int], list[Float32]]
 
 _MMA_ROWS = 64
-_MMA_K = 32
 
 
 def _fp8(e5m2: bool) -> Any:
@@ -66,10 +65,9 @@ class BlockFP8Consumer:
         return (m_tile * WARPGROUPS + self.index) * _MMA_ROWS
 
     def _tiled_mma(self) -> cute.TiledMma:
-        config, major = self.block.config, OperandMajorMode.K
-        dtypes = _fp8(config.storage.activations.e5m2), _fp8(config.storage.weights.e5m2), Float32
-        shape, source = (_MMA_ROWS, FEATURES, _MMA_K), warpgroup.OperandSource.SMEM
-        return cute.make_tiled_mma(warpgroup.MmaF8Op(*dtypes, shape, source, major, major))
+        storage = self.block.config.storage
+        tokens, weights = _fp8(storage.activations.e5m2), _fp8(storage.weights.e5m2)
+        return wgmma.tiled_mma(weights, FEATURES, a_dtype=tokens)
 
     def _stages(self, buffers: Buffers, first_row: Any, rows: int, e5m2: bool) -> cute.Tensor:
         base = shared_pointer(_fp8(e5m2), buffers.base + first_row * PANEL_BYTES)

@@ -145,9 +145,8 @@ class _Warp:
 
     def _step(self, place: Place, count: Int32) -> None:
         block, loaded = self.block, [self.scales[i] for i in range(2 * _HALVES)]
-        scales = [
-            ptx.prmt(loaded[i], loaded[i + 1], 0x5410) for i in (0, 2)
-        ]  # Each has both rows'.
+        # Each word has the scales of both rows.
+        scales = [ptx.prmt(loaded[i], loaded[i + 1], 0x5410) for i in (0, 2)]
         self._load_scales(block.weights.after(place))
         block.pipeline.consumer_wait(count)
         stage = block.pipeline.stage(count)
