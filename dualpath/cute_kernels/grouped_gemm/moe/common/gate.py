@@ -41,6 +41,11 @@ class Gate:
         first = column + divide(column, run) * run
         return first, first + run
 
+    def operand_offsets(self, hidden: Hidden, row: Int32, feature: Int32) -> list[Int64]:
+        """Returns the byte offsets of the two vectors in the preactivation, or in its gradient."""
+        columns = self.operand_columns(feature, hidden.inner)
+        return [2 * elements.matrix_offset(row, column, 2 * hidden.inner) for column in columns]
+
     def forward(self, first: Words, second: Words) -> list[Int32]:
         values = self._values(first, second)
         hidden = [
@@ -70,6 +75,10 @@ class Gate:
         run = min(self.activation.interleave or VECTOR, VECTOR)
         gates = (first_operand_column(column, run) for column in range(VECTOR))
         return [(gate, gate + run) for gate in gates]
+
+
+def hidden_address(hidden: Hidden, row: Int32, feature: Int32) -> Int64:
+    return hidden.hidden + 2 * elements.matrix_offset(row, feature, hidden.inner)
 
 
 def clear_spare_rows(

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from dualpath.cute_kernels.common import elements, lanes, mma, ptx
 from dualpath.cute_kernels.common.control import repeat
@@ -17,6 +17,7 @@ from dualpath.cute_kernels.common.integers import divide, divide_up
 from dualpath.cute_kernels.grouped_gemm.common.epilogue import AccumulatorHook, Fragment
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.cute_kernels.grouped_gemm.moe.common.config import VECTOR
+from dualpath.cute_kernels.grouped_gemm.moe.common.gate import hidden_address
 from dualpath.cute_kernels.grouped_gemm.moe.common.routing import word
 from dualpath.cute_kernels.grouped_gemm.moe.sm80.config import UNIT
 from dualpath.cute_kernels.grouped_gemm.moe.sm80.stages import GateStages
@@ -64,16 +65,6 @@ class _GateWarp(Warp):
         """Stores this lane's vectors, which start `right` features into their units."""
         raise NotImplementedError
 
-    def _in_hidden(self, row: Int32, feature: Int32) -> Int64:
-        hidden = self.stages.hidden
-        return hidden.hidden + 2 * elements.matrix_offset(row, feature, hidden.inner)
-
-    def _in_preactivation(self, row: Int32, feature: Int32) -> list[Int64]:
-        """Returns the byte offsets of a vector's operands."""
-        inner = self.stages.hidden.inner
-        columns = self.stages.gate.operand_columns(feature, inner)
-        return [2 * elements.matrix_offset(row, column, 2 * inner) for column in columns]
-
 
 class _ForwardWarp(_GateWarp):
     """Each even unit of its features is followed by the one that has the other operands."""
@@ -99,10 +90,11 @@ class _ForwardWarp(_GateWarp):
             sources = ((a, c), (b, d)) if within_units else ((a, b), (c, d))
             operands, feature = [_own_vector(*each) for each in sources], first + UNIT * pair
             inside, kept = exists & (feature < hidden.inner), hidden.preactivation
-            for offset, words in zip(self._in_preactivation(row, feature), operands, strict=True):
+            offsets = self.stages.gate.operand_offsets(hidden, row, feature)
+            for offset, words in zip(offsets, operands, strict=True):
                 ptx.store_if(inside & (kept != 0), kept + offset, 16, words)
             results = self.stages.gate.forward(*operands)
-            ptx.store_if(inside, self._in_hidden(row, feature), 16, results)
+            ptx.store_if(inside, hidden_address(hidden, row, feature), 16, results)
 
 
 class _BackwardWarp(_GateWarp, PlainWarp):
@@ -113,10 +105,8 @@ class _BackwardWarp(_GateWarp, PlainWarp):
         width, kept = stages.config.dot_features, hidden.preactivation
         units = []
         for feature in (first + right + i for i in range(0, width, UNIT)):
-            inside, offsets = (
-                exists & (feature < hidden.inner),
-                self._in_preactivation(row, feature),
-            )
+            inside = exists & (feature < hidden.inner)
+            offsets = stages.gate.operand_offsets(hidden, row, feature)
             units.append(
                 (feature, inside, offsets, [ptx.load_if(inside, kept + x, 16) for x in offsets])
             )
@@ -128,7 +118,7 @@ class _BackwardWarp(_GateWarp, PlainWarp):
             for offset, words in zip(offsets, found.dpreactivation, strict=True):
                 ptx.store_if(inside, hidden.dpreactivation + offset, 16, words)
             weighted = inside & (hidden.hidden != 0)
-            ptx.store_if(weighted, self._in_hidden(row, feature), 16, found.weighted_hidden)
+            ptx.store_if(weighted, hidden_address(hidden, row, feature), 16, found.weighted_hidden)
             dot += ptx.select(inside, found.dot, 0)
         words = elements.narrow([lanes.reduce(dot, operator.add, [1])], torch.float32)
         part = elements.matrix_offset(row, divide(first, width), divide_up(hidden.inner, width))

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import cutlass
 import torch
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, cute
 
 from dualpath.cute_kernels.common import elements, lanes, ptx
 from dualpath.cute_kernels.common.control import when
@@ -19,6 +19,7 @@ from dualpath.cute_kernels.common.panels import PANEL, chunk_offset
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.cute_kernels.grouped_gemm.common.tma import write_transposed
 from dualpath.cute_kernels.grouped_gemm.moe.common.config import VECTOR
+from dualpath.cute_kernels.grouped_gemm.moe.common.gate import hidden_address
 from dualpath.cute_kernels.grouped_gemm.moe.common.routing import word
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.block import GateBlock
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.config import STRIPS
@@ -131,16 +132,6 @@ class _RowEpilogue:
         offset = chunk_offset(token, divide(column & PANEL - 1, VECTOR))
         return ptx.load_shared(self._panel(divide(column, PANEL)) + offset, 16)
 
-    def _in_hidden(self, row: Int32, feature: Int32) -> Int64:
-        hidden = self.block.hidden
-        return hidden.hidden + 2 * elements.matrix_offset(row, feature, hidden.inner)
-
-    def _in_preactivation(self, row: Int32, feature: Int32) -> list[Int64]:
-        """Returns the byte offsets of a vector's operands."""
-        inner = self.block.hidden.inner
-        columns = self.block.gate.operand_columns(feature, inner)
-        return [2 * elements.matrix_offset(row, column, 2 * inner) for column in columns]
-
     def _store_rows(self) -> None:
         raise NotImplementedError
 
@@ -152,16 +143,18 @@ class ForwardEpilogue(_RowEpilogue):
     ROW_THREADS = PANEL // VECTOR
 
     def _store_rows(self) -> None:
-        block, (lower, right) = self.block, self._own_vector()
+        block, hidden, (lower, right) = self.block, self.block.hidden, self._own_vector()
         columns = right, right + PANEL
         if not block.config.strips_are_operands:
             columns = block.gate.operand_columns(right, PANEL)
         operands = [self._read(lower, column) for column in columns]
         row, feature, exists = self._locate(lower, right)
-        kept = block.hidden.preactivation
-        for offset, words in zip(self._in_preactivation(row, feature), operands, strict=True):
+        offsets, kept = block.gate.operand_offsets(hidden, row, feature), hidden.preactivation
+        for offset, words in zip(offsets, operands, strict=True):
             ptx.store_if(exists & (kept != 0), kept + offset, 16, words)
-        ptx.store_if(exists, self._in_hidden(row, feature), 16, block.gate.forward(*operands))
+        ptx.store_if(
+            exists, hidden_address(hidden, row, feature), 16, block.gate.forward(*operands)
+        )
 
 
 class BackwardEpilogue(_RowEpilogue):
@@ -170,7 +163,8 @@ class BackwardEpilogue(_RowEpilogue):
 
     def _load_ahead(self) -> None:
         block, (row, feature, exists) = self.block, self._locate(*self._own_vector())
-        offsets, kept = self._in_preactivation(row, feature), block.hidden.preactivation
+        offsets = block.gate.operand_offsets(block.hidden, row, feature)
+        kept = block.hidden.preactivation
         words = [x for offset in offsets for x in ptx.load_if(exists, kept + offset, 16)]
         words += ptx.load_if(exists, word(block.routing.weight_of_row, row), 4)
         for i, value in enumerate(words):
@@ -183,11 +177,11 @@ class BackwardEpilogue(_RowEpilogue):
             operands[:4], operands[4:], self._read(lower, right), ptx.reinterpret(weight, Float32)
         )
         row, feature, exists = self._locate(lower, right)
-        offsets = self._in_preactivation(row, feature)
+        offsets = block.gate.operand_offsets(hidden, row, feature)
         for offset, words in zip(offsets, found.dpreactivation, strict=True):
             ptx.store_if(exists, hidden.dpreactivation + offset, 16, words)
         weighted = exists & (hidden.hidden != 0)
-        ptx.store_if(weighted, self._in_hidden(row, feature), 16, found.weighted_hidden)
+        ptx.store_if(weighted, hidden_address(hidden, row, feature), 16, found.weighted_hidden)
 
         dot = lanes.reduce(
             ptx.select(exists, found.dot, 0), add, lanes.neighbours(self.ROW_THREADS)
