@@ -6,6 +6,7 @@ import triton.language as tl
 from dualpath.specs import attention_metadata as layout
 from dualpath.specs.sequence_scales import TILE
 from dualpath.triton_kernels.attention import mask
+from dualpath.triton_kernels.common.scans import running_maximum
 
 NEXT_WORK_TILE = tl.constexpr(layout.NEXT_WORK_TILE)
 QUEUE_END = tl.constexpr(layout.QUEUE_END)
@@ -71,11 +72,6 @@ def locate(
 
 
 @triton.jit
-def _maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b)
-
-
-@triton.jit
 def _load_clamped(
     address: tl.tensor, live: tl.tensor, base: tl.tensor, rows: tl.tensor
 ) -> tl.tensor:
@@ -116,7 +112,7 @@ def clamp_spans(
     else:
         base = tl.load(prefix).to(tl.int64) * rebase
         start = _load_clamped(prefix + index * prefix_stride, live, base, rows)
-        start = tl.maximum(tl.associative_scan(start, 0, _maximum), carry)
+        start = tl.maximum(running_maximum(start), carry)
         end = tl.maximum(
             start, _load_clamped(prefix + (index + 1) * prefix_stride, live, base, rows)
         )

@@ -4,15 +4,11 @@ import triton
 import triton.language as tl
 
 from dualpath.specs.buffers import GROUP_PADDING
+from dualpath.triton_kernels.common.scans import running_maximum
 
 # A raster stripe has at most this many row tiles, which stay in L2 while the weights stream past.
 _STRIPE_TILES = tl.constexpr(8)
 _GROUP_PADDING = tl.constexpr(GROUP_PADDING)
-
-
-@triton.jit
-def _maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b)
 
 
 @triton.jit
@@ -38,7 +34,7 @@ def locate_tile(
         given = tl.load(pointers, lane < groups, rows)
         previous = tl.load(pointers - stride, (lane > 0) & (lane <= groups), rows)
         previous = tl.where(lane == chunk, row, previous)
-        starts = tl.minimum(tl.associative_scan(previous, 0, _maximum), rows)
+        starts = tl.minimum(running_maximum(previous), rows)
         ends = tl.minimum(tl.maximum(given, starts), rows)
         tiles = tl.cdiv(ends - starts, ROWS)
         firsts = tiles_before + tl.cumsum(tiles, 0) - tiles
@@ -85,7 +81,7 @@ def place_group(
         given = tl.minimum(tl.maximum(tl.load(pointers, wanted, 0), 0), rows)
         if ARE_ENDS:
             previous = tl.maximum(tl.load(pointers - stride, wanted & (lane > 0), 0), end)
-            starts = tl.minimum(tl.associative_scan(previous, 0, _maximum), rows)
+            starts = tl.minimum(running_maximum(previous), rows)
             sizes = tl.maximum(given - starts, 0)
         else:
             starts = tl.minimum(end + tl.cumsum(given.to(tl.int64), 0) - given, rows).to(tl.int32)
