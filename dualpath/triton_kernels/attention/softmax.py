@@ -6,7 +6,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-LOG2_E = tl.constexpr(math.log2(math.e))
+from dualpath.specs import activations
+
+LOG2_E = tl.constexpr(activations.LOG2_E)
 _LN_2 = tl.constexpr(math.log(2))
 # `row_max` is rounded, and the FMA that subtracts it is not, so at large sizes what is left over
 # would overflow P. From this size on, a row's scale is rounded up to a power of two, which makes

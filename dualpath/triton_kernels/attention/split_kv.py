@@ -1,7 +1,7 @@
 """The KV splits of a work tile meet in a buffer of slots, as `specs.attention_metadata` describes.
 
-A slot holds one split's accumulator, then its `row_max` and its `row_sum`. A slot's *turn* counts
-the splits that have left it, so split s may enter when the turn is `s // slots`. A work tile's
+A slot holds one split's accumulator, then its `row_max` and its `row_sum`. A slot's *generation*
+counts the splits that have left it, so split s may enter in generation `s // slots`. A work tile's
 splits count their arrivals at the slot of the first one.
 """
 
@@ -22,7 +22,7 @@ _MERGED_AT_ONCE = tl.constexpr(8)
 
 class SlotBuffer(NamedTuple):
     partials: tl.tensor
-    counters: tl.tensor  # Every slot's turn, followed by every slot's count of arrivals.
+    counters: tl.tensor  # Every slot's generation, followed by every slot's count of arrivals.
     slots: tl.tensor
 
 
@@ -54,10 +54,10 @@ def _slot(buffer: SlotBuffer, number: tl.tensor, SHAPE: tl.constexpr) -> softmax
 
 
 @triton.jit
-def _await_turn(buffer: SlotBuffer, number: tl.tensor) -> None:
-    turn = tl.full([], -1, tl.int32)
-    while turn != number // buffer.slots:
-        turn = tl.atomic_add(buffer.counters + number % buffer.slots, 0, sem="acquire")
+def _await_generation(buffer: SlotBuffer, number: tl.tensor) -> None:
+    generation = tl.full([], -1, tl.int32)
+    while generation != number // buffer.slots:
+        generation = tl.atomic_add(buffer.counters + number % buffer.slots, 0, sem="acquire")
 
 
 @triton.jit
@@ -67,8 +67,8 @@ def store_partial(
     """Stores `state` in this split's slot. Returns whether it was its work tile's last to do so."""
     # The first pass through the buffer finds every slot free.
     if split.first + split.rank >= buffer.slots:
-        _await_turn(buffer, split.first + split.rank)
-        _await_turn(buffer, split.first)
+        _await_generation(buffer, split.first + split.rank)
+        _await_generation(buffer, split.first)
     slot = _slot(buffer, split.first + split.rank, SHAPE)
     row, feature = tl.arange(0, SHAPE.rows), tl.arange(0, SHAPE.width_v)
     tl.store(slot.acc + row[:, None] * SHAPE.width_v + feature[None, :], state.acc, live[:, None])
@@ -104,5 +104,5 @@ def free_slots(buffer: SlotBuffer, split: Split) -> None:
     tl.store(buffer.counters + buffer.slots + split.first % buffer.slots, 0)
     tl.debug_barrier()  # Every thread has read the slots, and the count of arrivals is 0 again.
     rank = tl.arange(0, _MOST_SPLITS)
-    turns = buffer.counters + (split.first + rank) % buffer.slots
-    tl.atomic_add(turns, 1, rank < split.splits, sem="release")
+    generations = buffer.counters + (split.first + rank) % buffer.slots
+    tl.atomic_add(generations, 1, rank < split.splits, sem="release")

@@ -62,7 +62,7 @@ def _store_scales(
     ROWS: tl.constexpr = SHAPE.rows
     WIDTH: tl.constexpr = SHAPE.width
     if SHAPE.along_tokens:
-        block = first // 32 + tl.arange(0, ROWS // BLOCK)
+        block = first // BLOCK + tl.arange(0, ROWS // BLOCK)
         offsets = line_offset(tl.arange(0, WIDTH))[None, :] + block[:, None]
         rest = 4 * (WIDTH // 32)
     else:
