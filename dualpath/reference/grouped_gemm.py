@@ -10,13 +10,13 @@ from dualpath.runtime import architectures
 from dualpath.runtime.architectures import Architecture
 from dualpath.specs.encoding import Encoding
 from dualpath.specs.grouped_gemm import (
-    NVFP4_RANGE,
     AnyCall,
     GemmCall,
     GemmOutputs,
     QuantizedGradientCall,
     WeightGradientCall,
 )
+from dualpath.specs.nvfp4 import LARGEST_PRODUCT
 from dualpath.specs.quantize import DequantizeCall, DequantizeOutputs
 from dualpath.specs.scale_layout import scale_offset
 
@@ -104,6 +104,6 @@ def matrix_of(call: GemmCall, group: int, dtype: torch.dtype) -> Tensor:
     if call.amax is not None:
         runs = (call.amax if call.storage.split_amax else call.amax.expand(groups)[:, None])[group]
         amax = runs.repeat_interleave(features // len(runs)).to(dtype)
-        return decoded * (amax[:, None] / NVFP4_RANGE)
+        return decoded * (amax[:, None] / LARGEST_PRODUCT)
     # Kernels that decode these weights round them to the activations' type, by way of FP32.
     return decoded.float().to(call.dtype).to(dtype) if call.storage.decoded else decoded

@@ -15,8 +15,6 @@ from dualpath.specs.encoding import Encoding
 
 MAX_EXTENT = (1 << 29) - 1  # Kernels keep four times an extent in 32 bits.
 
-NVFP4_RANGE = 2688.0  # This is the largest element times the largest block scale.
-
 LEAST_SPLIT_DEPTH = 1024
 _NARROW_ROWS = 24
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from dualpath.specs.grouped_gemm import NVFP4_RANGE
+from dualpath.specs.nvfp4 import LARGEST_PRODUCT
 
-_PER_AMAX = tl.constexpr(1 / NVFP4_RANGE)
+_PER_AMAX = tl.constexpr(1 / LARGEST_PRODUCT)
 # NVFP4 is decoded to 2^-8 of its value, which this undoes too.
-_PER_DECODED_AMAX = tl.constexpr(2**8 / NVFP4_RANGE)
+_PER_DECODED_AMAX = tl.constexpr(2**8 / LARGEST_PRODUCT)
 
 
 class OutputTile(NamedTuple):

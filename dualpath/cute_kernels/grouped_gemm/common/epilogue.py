@@ -13,7 +13,8 @@ from dualpath.cute_kernels.grouped_gemm.common import decoding
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Arguments
 from dualpath.cute_kernels.grouped_gemm.common.config import Tiling
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
-from dualpath.specs.grouped_gemm import NVFP4_RANGE, Storage
+from dualpath.specs.grouped_gemm import Storage
+from dualpath.specs.nvfp4 import LARGEST_PRODUCT
 
 # A wgmma accumulator comes as one vector, and others as scalars. The two forms compile to different
 # schedules, so each keeps its own.
@@ -57,10 +58,10 @@ class AccumulatorHook:
         storage, gain = tiling.storage, None
         if storage.tensor_scale:
             if storage.decoded:
-                per_amax = decoding.nvfp4_shortfall(element_type(tiling.dtype)) / NVFP4_RANGE
+                per_amax = decoding.nvfp4_shortfall(element_type(tiling.dtype)) / LARGEST_PRODUCT
             else:
                 per_amax = decoding.load_amax(args.token_amax, tile.group)
-                per_amax *= shortfall / NVFP4_RANGE**2
+                per_amax *= shortfall / LARGEST_PRODUCT**2
             amax = Float32(1) if storage.split_amax else decoding.load_amax(args.amax, tile.group)
             gain = amax * per_amax
         by_feature = storage.split_amax or storage.bias is not None
