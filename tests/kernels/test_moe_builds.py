@@ -2,12 +2,12 @@
 
 import pytest
 
-from dualpath import MXFP4, NVFP4, BlockFP8, dispatch
+from dualpath import MXFP4, NVFP4, BlockFP8
 from dualpath.cute_kernels.grouped_gemm.moe.sm80 import launch as sm80
 from dualpath.cute_kernels.grouped_gemm.moe.sm90 import launch
 from dualpath.runtime import architectures, registry
 from tests.support import offline
-from tests.support.moe import GPT_OSS, Layer
+from tests.support.moe import GPT_OSS, call_of
 
 pytestmark = pytest.mark.offline
 
@@ -20,15 +20,6 @@ LAYERS = {
     "nvfp4": {"weights": NVFP4()},
     "block fp8": {"weights": BlockFP8((128, 128))},
 }
-
-
-def call_of(name, **options):
-    layer = Layer.of(**options)
-    given = layer.given | layer.options
-    if name == "moe_backward":
-        rows, width = given["expert_ids"].numel(), given["up"].shape[1]
-        given |= {"dout": given["x"], "preactivation": given["x"].new_zeros(rows, width)}
-    return dispatch.prepare(registry.find(name), **given)
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,9 @@ from dualpath.cute_kernels.grouped_gemm.streaming import blocks
 from dualpath.cute_kernels.grouped_gemm.streaming.config import FINISH_THREADS
 from dualpath.runtime import architectures
 from dualpath.specs.buffers import round_up
-from tests.kernels.test_moe_builds import call_of
 from tests.support import offline
 from tests.support.gemm import SQUARES
-from tests.support.moe import GPT_OSS
+from tests.support.moe import GPT_OSS, call_of
 
 pytestmark = [pytest.mark.offline, pytest.mark.matrix]
 

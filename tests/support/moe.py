@@ -9,7 +9,8 @@ import math
 import torch
 
 import dualpath
-from dualpath import BlockFP8
+from dualpath import BlockFP8, dispatch
+from dualpath.runtime import registry
 from tests.support import DEVICE
 from tests.support.gemm import encoded
 from tests.support.quantize import exact_function
@@ -196,3 +197,13 @@ def assert_near(ours, exact, dtype, name, size=None):
     )
     whole = max(exact.norm(), size.expand_as(exact).norm())
     assert error.norm() <= eps * whole, f"{name} is off by {error.norm() / whole:.2g} of its norm"
+
+
+def call_of(name, **options):
+    """The prepared call of the op `name`, on `Layer.of(**options)`."""
+    layer = Layer.of(**options)
+    given = layer.given | layer.options
+    if name == "moe_backward":
+        rows, width = given["expert_ids"].numel(), given["up"].shape[1]
+        given |= {"dout": given["x"], "preactivation": given["x"].new_zeros(rows, width)}
+    return dispatch.prepare(registry.find(name), **given)
