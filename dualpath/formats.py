@@ -5,7 +5,7 @@ Saved files name these classes by module and name, so they can't move.
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -247,6 +247,9 @@ class QuantizedTensor(_Saved):
 
         return checkpoints.read(tensors, name)
 
+    def __copy__(self) -> "QuantizedTensor":
+        return self._with_my_source(replace(self))
+
     def split(self) -> list["QuantizedTensor"]:
         """Each group as if it had been quantized alone. It reads `group_sizes` on the host.
 
@@ -268,8 +271,15 @@ class QuantizedTensor(_Saved):
                     views = group_views(encoding, group, columns, columnwise, data, scales)
                     alone = buffers(encoding, group.rows, columns, columnwise)
                     tensors |= dict(zip(names, map(laid_out, views, alone), strict=True))
-            parts.append(QuantizedTensor(self.format, torch.Size((group.rows, columns)), **tensors))
+            part = QuantizedTensor(self.format, torch.Size((group.rows, columns)), **tensors)
+            parts.append(self._with_my_source(part))
         return parts
+
+    def _with_my_source(self, derived: "QuantizedTensor") -> "QuantizedTensor":
+        """Makes a backward pass through `derived` report the gradient that it loses."""
+        if self._source is not None:
+            object.__setattr__(derived, "_source", self._source)
+        return derived
 
 
 def _flatten_with_keys(qt: QuantizedTensor) -> tuple[list[tuple[Any, Any]], Any]:

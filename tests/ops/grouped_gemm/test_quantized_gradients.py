@@ -49,6 +49,24 @@ def test_a_lost_gradient_is_an_error_in_backward(layer, compiled):
             out.sum().backward()
 
 
+@pytest.mark.parametrize("leaf", [True, False])
+def test_parts_and_shallow_copies_report_a_lost_gradient(leaf):
+    x, w = leaves()
+    w = w[0].detach().requires_grad_()
+
+    def derived(source):
+        grouped = dualpath.quantize(source, MXFP8(), group_sizes=ints([64, 64]))
+        return [*grouped.split(), copy.copy(dualpath.quantize(source, MXFP8()))]
+
+    for weights, frozen in zip(derived(w if leaf else w + 0), derived(w.detach()), strict=True):
+        out, expected = dualpath.linear(x, weights), dualpath.linear(x, frozen)
+        assert_same(out, expected)
+        assert weights.__getstate__().keys() == frozen.__getstate__().keys()
+        expected.sum().backward()
+        with pytest.raises(**REFUSED):
+            out.sum().backward()
+
+
 def test_a_compiled_function_may_return_a_quantized_tensor_that_goes_unused():
     def both(x, w):
         return 2 * x, dualpath.quantize(w, MXFP8()), weights_only(x, w)
