@@ -14,7 +14,7 @@ from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide, divide_up
 from dualpath.cute_kernels.common.panels import PANEL, chunk_offset, swizzled
 from dualpath.cute_kernels.grouped_gemm.common import decoding
-from dualpath.cute_kernels.grouped_gemm.sm90.tma import shared_pointer
+from dualpath.cute_kernels.grouped_gemm.common.tma import shared_pointer
 from dualpath.cute_kernels.grouped_gemm.streaming import schedule
 from dualpath.cute_kernels.grouped_gemm.streaming.schedule import Run
 from dualpath.cute_kernels.grouped_gemm.streaming.sm90.block import (
@@ -145,9 +145,8 @@ class _Warp:
 
     def _step(self, place: Place, count: Int32) -> None:
         block, loaded = self.block, [self.scales[i] for i in range(2 * _HALVES)]
-        scales = [
-            ptx.prmt(loaded[i], loaded[i + 1], 0x5410) for i in (0, 2)
-        ]  # Each has both rows'.
+        # Each word has the scales of both rows.
+        scales = [ptx.prmt(loaded[i], loaded[i + 1], 0x5410) for i in (0, 2)]
         self._load_scales(block.weights.after(place))
         block.pipeline.consumer_wait(count)
         stage = block.pipeline.stage(count)
