@@ -15,8 +15,8 @@ import dualpath
 from benchmarks import attention_cases as cases
 from benchmarks import timing
 from benchmarks.attention_peers import PEERS, Arguments, import_peers
+from benchmarks.markdown import PATHS
 
-PATHS = ("cute", "triton")
 _TWO_BF16_STEPS = 2 * torch.finfo(torch.bfloat16).eps
 
 

@@ -19,12 +19,13 @@ from benchmarks import attention as forward
 from benchmarks import attention_cases as cases
 from benchmarks import timing
 from benchmarks.attention_peers import PEERS, Arguments, import_peers
+from benchmarks.markdown import PATHS
 from dualpath.runtime import settings
 
 HEADLINE = ("long-causal", "finetune", "encoder")
 _COUNTED = (*HEADLINE, "long-full", "window-sinks", "mla", "d256")  # The means are over these.
 _DETERMINISTIC = "cute, deterministic"
-_OWN = (*forward.PATHS, _DETERMINISTIC, "auto")
+_OWN = (*PATHS, _DETERMINISTIC, "auto")
 
 
 def trainable(spec: dict[str, Any]) -> tuple[cases.Case, Arguments, Tensor]:

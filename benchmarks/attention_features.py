@@ -15,6 +15,8 @@ from benchmarks import attention_backward as backward
 from benchmarks import attention_cases as cases
 from benchmarks import serving_cases, timing
 from benchmarks.attention_peers import Arguments
+from benchmarks.markdown import PATHS, PEER
+from dualpath.cli.common import installed_version
 
 DROPOUT = 0.1
 _DOCUMENTS = [5000, 3100, 2600, 2200, 1500, 1100, 584, 300]
@@ -75,7 +77,8 @@ def _training(option: str, name: str) -> tuple[Arguments, Tensor, dict[str, timi
     heads, peers = given["q"].shape[1], {}
     if option == "prefix-LM":
         given["key_ranges"] = _prefix_lm_ranges()
-        peers["flash-attn-4"] = _flash_attn_4_mask_mod(given)
+        if installed_version(PEER):
+            peers[PEER] = _flash_attn_4_mask_mod(given)
     elif option == "ALiBi":
         given["alibi_slopes"] = 2 ** (-8 / heads * torch.arange(1.0, heads + 1, device="cuda"))
     else:
@@ -132,7 +135,7 @@ def main() -> None:
         prog="python -m benchmarks.attention_features", description=__doc__
     )
     options = timing.parse_arguments(parser)
-    jobs = [(*case, path) for case in (*TRAINING, *PAGES) for path in range(len(forward.PATHS))]
+    jobs = [(*case, path) for case in (*TRAINING, *PAGES) for path in range(len(PATHS))]
     timing.fill_caches(_first_calls, [(*TRAINING[-1], -1), *jobs])
     report: dict[str, Any] = timing.environment() | {"cases": {}}
     runs = [

@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks import attention as forward
 from benchmarks import attention_cases, serving_cases, timing
 from benchmarks.attention_peers import Arguments
+from benchmarks.markdown import PATHS
 
 SIZES = [(1, 1024), (1, 8192), (1, 32768), (4, 4096), (8, 1024), (8, 8192), (8, 32768)]
 SMALL = [(*heads, *size) for heads in ((8, 1), (64, 8)) for size in SIZES]
@@ -51,7 +52,7 @@ def _contenders(case: tuple[int, int, int, int]) -> dict[str, tuple[Layer, Argum
     forms = {"": given, f", pages of {_PAGE_SIZE}": paged}
     if case == _LARGE:
         forms |= {f"{name}, FP8 cache": _over_fp8_cache(each) for name, each in forms.items()}
-    paths = forward.PATHS if case == _LARGE else ["cute"]
+    paths = PATHS if case == _LARGE else ["cute"]
     ours = {
         path + name: (functools.partial(forward.on_path, path), each)
         for path in paths

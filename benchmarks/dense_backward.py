@@ -15,6 +15,7 @@ import dualpath
 from benchmarks import attention, timing
 from benchmarks.attention_backward import backward_of, check
 from benchmarks.attention_peers import import_peers
+from benchmarks.markdown import PATHS
 
 PEERS = ("flash-attn-4", "cuDNN")
 
@@ -78,7 +79,7 @@ def operands(shape: Shape) -> tuple[dict[str, Any], Tensor]:
 
 
 def forwards(given: dict[str, Any]) -> dict[str, timing.Function]:
-    found = {path: functools.partial(_on_path, path) for path in attention.PATHS}
+    found = {path: functools.partial(_on_path, path) for path in PATHS}
     if module := import_peers()[0].get(PEERS[0]):
         found[PEERS[0]] = functools.partial(_flash_attn_4, module)
     found[PEERS[1]] = functools.partial(_cudnn)
@@ -96,7 +97,7 @@ def measure(shape: Shape) -> tuple[dict[str, float], dict[str, str]]:
             check(name, [x.flatten(0, 1) for x in backward()], expected, [*map(len, expected)])
             functions[name] = backward
         except Exception as error:
-            skipped[name] = attention.reason_to_skip(name in attention.PATHS, error)
+            skipped[name] = attention.reason_to_skip(name in PATHS, error)
     return timing.device_times(functions, ms=30, graph=False), skipped
 
 
@@ -108,7 +109,8 @@ def _first_calls(shape: Shape) -> None:
 
 
 def against_the_better_peer(cases: dict[str, Any]) -> dict[str, float]:
-    times = [case["us"] for case in cases.values()]
+    """Over the shapes that CuTe and a peer both ran."""
+    times = [x["us"] for x in cases.values() if "cute" in x["us"] and x["us"].keys() & PEERS]
     ratios = [min(us[peer] for peer in PEERS if peer in us) / us["cute"] for us in times]
     mean = statistics.geometric_mean(ratios)
     return {"geometric_mean": mean, "worst": min(ratios), "cases": len(ratios)}
@@ -125,6 +127,7 @@ def main() -> None:
         times, skipped = measure(shape)
         report["cases"][f"{name}: {shape}"] = {"us": times}
         report["skipped"] |= {f"{who} on {name}": why for who, why in skipped.items()}
+        timing.save(report, options.json)  # A peer's crash then loses nothing.
     report["speedups"] = {"cute against the better peer": against_the_better_peer(report["cases"])}
     attention.show(report, Console())
     timing.save(report, options.json)

@@ -18,6 +18,7 @@ from torch.nn.functional import grouped_mm
 
 import dualpath
 from benchmarks import timing
+from benchmarks.markdown import PATHS
 from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from dualpath.formats import Format
 from dualpath.ops.grouped_gemm.api import grouped_gemm_weight_gradient, quantized_weight_gradient
@@ -37,7 +38,6 @@ STEPS: dict[str, tuple[Format, Format]] = {
 }
 PASSES = ("forward", "input gradient", "weight gradient")
 MORE_KINDS = (*DECODED, *(f"{name}: {each}" for name in STEPS for each in PASSES))
-PATHS = ("cute", "triton")
 
 Operands = tuple[Any, ...]
 

@@ -12,10 +12,10 @@ from rich.table import Table
 
 import dualpath
 from benchmarks import timing
+from benchmarks.markdown import PATHS
 from dualpath.specs.buffers import ceil_div
 from dualpath.specs.latent_attention import LATENT_SIZE, ROPE_SIZE
 
-PATHS = ("cute", "triton")
 _SIZES = [LATENT_SIZE, ROPE_SIZE]
 
 

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 import dualpath
 from benchmarks import moe_peers, timing
+from benchmarks.markdown import PATHS
 
 
 class Model(NamedTuple):
@@ -31,7 +32,7 @@ MODELS = {
     "mixtral": Model(8, 2, 4096, 14336),
 }
 GROUPS = ("uniform", "skewed", "decode", "host")
-PATHS, SONIC = ("cute", "triton"), "SonicMoE"
+SONIC = "SonicMoE"
 TOKENS, DECODE_TOKENS = 16384, (1, 16, 128)
 DEVICE = "cuda"
 

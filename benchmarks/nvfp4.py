@@ -11,13 +11,13 @@ from rich.table import Table
 
 import dualpath
 from benchmarks import WORKLOADS, timing
+from benchmarks.markdown import PATHS
 from benchmarks.quantize import available
 from benchmarks.quantize_cases import bytes_of
 from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from dualpath.formats import Format
 from dualpath.specs.buffers import round_up
 
-PATHS = ("cute", "triton")
 FORMATS: dict[str, Format] = {
     "NVFP4 rowwise": NVFP4(swizzle=True),
     "NVFP4 both, 2D": NVFP4(columnwise=True, swizzle=True, block_2d=True),
@@ -151,9 +151,8 @@ def main() -> None:
     environment, results = timing.environment(), []
     for case in CASES:
         results.append(measure(case))
-        timing.save(
-            environment | {"cases": results}, options.json
-        )  # An interruption loses nothing.
+        # An interruption then loses nothing.
+        timing.save(environment | {"cases": results}, options.json)
     show(results, environment["card"])
 
 

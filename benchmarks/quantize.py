@@ -13,9 +13,9 @@ from rich.table import Table
 
 import dualpath
 from benchmarks import timing
+from benchmarks.markdown import PATHS
 from benchmarks.quantize_cases import FORMATS, Case, all_cases, bytes_of
 
-PATHS = ("cute", "triton")
 GROUPS = ("headline", "activations", "formats", "other")
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -124,9 +124,8 @@ def main() -> None:
     for case in track(cases, "Timing", console=Console(stderr=True)):
         with_torchao = case.group == "headline" and case.shape == cases[0].shape
         results.append(measure(case, with_torchao and case.format == "both"))
-        timing.save(
-            environment | {"cases": results}, options.json
-        )  # An interruption loses nothing.
+        # An interruption then loses nothing.
+        timing.save(environment | {"cases": results}, options.json)
     show(results, environment["card"])
 
 

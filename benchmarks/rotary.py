@@ -11,10 +11,10 @@ from rich.table import Table
 
 import dualpath
 from benchmarks import timing
+from benchmarks.markdown import PATHS
 from dualpath.integrations.flash_attn import flash_attn_with_kvcache
 from dualpath.ops.rotary.samples import tables
 
-PATHS = ("cute", "triton")
 PREFILLS = ("rotary", "rotary, interleaved", "append_kv", "append_kv to FP8")
 DECODES = ((1, 2048), (8, 2048), (64, 1024))
 _TOKENS, _HEADS, _KV_HEADS, _SIZE, _PAGE = 16384, 32, 8, 128, 16

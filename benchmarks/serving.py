@@ -16,7 +16,6 @@ import dualpath
 from benchmarks import serving_cases as cases
 from benchmarks import timing
 from benchmarks.attention import (
-    PATHS,
     WrongResultError,
     check,
     extra_bytes,
@@ -24,6 +23,7 @@ from benchmarks.attention import (
     reason_to_skip,
 )
 from benchmarks.attention_peers import PEERS, Arguments, import_peers
+from benchmarks.markdown import PATHS
 
 _PEER = "flash-attn-4"
 # Rounding the weights to E4M3 moves each by up to 2^-4, on top of what BF16 is allowed.

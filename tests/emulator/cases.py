@@ -122,13 +122,14 @@ def many_sequences():
 
 
 def attention_backward(dims, heads=(2, 1), deterministic=False, short=False):
-    lengths = ([3, *[0] * 6], [5] * 7) if short else ([150, 0, 9, 70], [140, 5, 30, 270])
+    lengths = ([3, *[0] * 6], [5] * 7) if short else ([150, 0, 9, 70], [140, 5, 30, 400])
     Batch.of(*lengths, heads=heads, dims=dims).check_backward(deterministic, causal=True)
 
 
-def attention_backward_turns():
-    """Up to four key tiles add to a query tile. Some queries see no key, and rows are spare."""
-    Batch.of([530, 70], [400, 130], heads=(2, 1), rows=(610, 540)).check_backward(window=(330, 20))
+def attention_backward_turns(left=None):
+    """Four key tiles add to a query tile. Some queries see no key, and rows are spare."""
+    batch = Batch.of([700, 70], [590, 200], heads=(2, 1), rows=(780, 800))
+    batch.check_backward(window=(left, 20))
 
 
 def attention_backward_long(dims=(64, 64)):
@@ -327,6 +328,7 @@ CASES = {
     **_on([90], "attention backward peaked float16", attention_backward_peaked, FP16),
     **_on([90], "attention backward 80", attention_backward, (80, 96), heads=(3, 1)),
     **_on([90], "attention backward 64 turns", attention_backward_turns, multiprocessors=4),
+    **_on([90], "attention backward 64 window", attention_backward_turns, 330, multiprocessors=4),
     **_on((90, 120), "attention backward 512", attention_backward, (512, 512), heads=(1, 1)),
     **_on((90, 120), "attention backward options 72", attention_backward_options, (72, 40), (6, 1)),
     **_on([120], "attention backward options 200", attention_backward_options, (200, 256), (16, 1)),
