@@ -132,6 +132,8 @@ def test_each_replay_of_a_graph_has_a_fresh_mask(kernel_path):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = attend(*qkv)
+    # A capture writes the old seed on its own stream, which may run after the first replay's write.
+    torch.cuda.synchronize()
 
     def replay():
         graph.replay()

@@ -7,6 +7,7 @@ import dualpath
 from dualpath import dispatch
 from dualpath.integrations import flash_attn, flash_attn_3, flash_attn_4
 from dualpath.runtime import architectures, registry
+from dualpath.triton_kernels.attention.launch import has_fp8_scores
 from dualpath.verify import crosscheck
 from dualpath.verify.comparison import failures
 from tests.support import DEVICE, Batch, assert_same, ints, plant
@@ -158,9 +159,14 @@ def test_cross_check_covers_fp8_results(monkeypatch, name):
 
 
 def hard_for_fp8(kind):
-    batch = Batch.of([64], [64 if kind == "aligned" else 3000], heads=(1, 1), dims=(128, 128))
+    batch = Batch.of(
+        [64], [64 if kind in ("aligned", "flat") else 3000], heads=(1, 1), dims=(128, 128)
+    )
     if kind == "aligned":
         batch.k.copy_(batch.q)
+    if kind == "flat":  # logits of 0 are exact, even in FP8
+        batch.q.zero_()
+        batch.v.add_(1)
     if kind == "one heavy key":  # the others' weights underflow, and only they have a value
         batch.q.fill_(1)
         batch.k.mul_(0.01)[0] = 1.25
@@ -179,7 +185,7 @@ def test_fp8_raises_no_false_alarm(kernel_path, kind):
     assert out.isfinite().all()
 
 
-@pytest.mark.parametrize("kind", ["random", "aligned"])
+@pytest.mark.parametrize("kind", ["random", "aligned", "flat"])
 def test_debug_mode_allows_weights_in_fp8_to_the_cute_kernel_alone(kind):
     fp8, op = hard_for_fp8(kind), registry.find("varlen_attention")
     call = dispatch.prepare(op, *fp8.qkv, **fp8.prefixes, **UNSCALED)
@@ -195,7 +201,11 @@ def test_debug_mode_allows_weights_in_fp8_to_the_cute_kernel_alone(kind):
 
     assert not differs("cute", out)
     assert differs("cute", out + 0.25)
-    assert differs("triton", out) or kind == "random"  # there the roundings cancel
+    # Random roundings cancel, and logits in FP8 may move a dominant weight as far as E4M3 does.
+    hidden = kind == "random" or (
+        kind == "aligned" and has_fp8_scores(architectures.of(DEVICE), call)
+    )
+    assert differs("triton", out) or hidden
 
 
 @pytest.mark.parametrize("with_out", [False, True])
