@@ -141,8 +141,8 @@ def measure_passes(
     flops = 6 * TOKENS * model.top_k * model.hidden * model.inner
     for case, runs, passes in (("forward", forwards, 1), ("forward and backward", steps, 3)):
         floor = passes * flops / ceilings["flops_per_us"]
-        chosen, ms = {name: runs[name] for name in names}, max(30, int(3 * floor / 1000))
-        times = timing.device_times(chosen, ms=ms, graph=False)
+        chosen, ms = {name: runs[name] for name in names}, max(60, int(6 * floor / 1000))
+        times = timing.device_times(chosen, rounds=4, ms=ms, graph=False)
         yield {"case": case, "unit": "us", "values": times | {"floor": floor}}
     if not skewed:
         kept = {name: _kept_bytes(*training[name]) / 2**20 for name in names}

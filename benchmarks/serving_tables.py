@@ -10,9 +10,9 @@ _LARGE = "32/8 heads, 64 x 4096"
 _PAGED = ", pages of 16"
 
 
-def serving(results: str, group: str) -> str:
+def serving(group: str) -> str:
     """In brackets is the speed against the group's baseline."""
-    cases = load(results)[group]
+    cases = load("serving")[group]
     contenders = dict.fromkeys(name for case in cases.values() for name in case["us"])
 
     def cell(case: dict[str, Any], name: str) -> str:
@@ -86,12 +86,12 @@ def _against(cases: dict[str, Any], limit: str) -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    "fp8": lambda: serving("serving", "fp8"),
-    "paged": lambda: serving("serving-h200", "paged"),
-    "decode": lambda: serving("serving-h200", "decode"),
-    "fp8 decode": lambda: serving("serving", "fp8-decode"),
-    "mxfp8": lambda: serving("serving", "mxfp8"),
-    "sequences": lambda: serving("serving", "quantize"),
+    "fp8": lambda: serving("fp8"),
+    "paged": lambda: serving("paged"),
+    "decode": lambda: serving("decode"),
+    "fp8 decode": lambda: serving("fp8-decode"),
+    "mxfp8": lambda: serving("mxfp8"),
+    "sequences": lambda: serving("quantize"),
     "small pages": small_pages,
     "small decodes": small_decodes,
     "fp8 cache": fp8_cache,

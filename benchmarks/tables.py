@@ -78,6 +78,10 @@ def _by_case(name: str, columns: Sequence[str], peer: str) -> str:
     return markdown(["Case", *columns], rows) + _means(report, peer)
 
 
+def _mebibytes(size: int | None) -> str:
+    return "-" if size is None else str(size >> 20)
+
+
 def backward() -> str:
     report = load("attention_backward")
     columns = ("floor", "cute", "cute, deterministic", "triton", "auto", PEER, "torch")
@@ -85,12 +89,31 @@ def backward() -> str:
         [
             name,
             *_times(case["us"], columns, _CONTENDERS),
-            ", ".join(str(case["peak_bytes"][who] >> 20) for who in (*PATHS, PEER)),
+            ", ".join(_mebibytes(case["peak_bytes"].get(who)) for who in (*PATHS, PEER)),
         ]
         for name, case in report["cases"].items()
     ]
     head = ["Case", *columns, f"Peak: CuTe, Triton, {PEER}"]
     return markdown(head, rows) + _means(report, PEER)
+
+
+def against_the_better_peer() -> str:
+    return _speedup(load("dense_backward"), "cute", "the better peer")
+
+
+def dense_backward() -> str:
+    columns = (*PATHS, PEER, "cuDNN")
+    cases = load("dense_backward")["cases"].items()
+    rows = ([*name.split(": "), *_times(case["us"], columns, columns)] for name, case in cases)
+    table = markdown(["Model", "Batch", *columns], rows)
+    return f"{table}\n\nAs a geometric mean, CuTe is {against_the_better_peer()}."
+
+
+def random_backward() -> str:
+    report, columns = load("random_backward"), ("cute", PEER)
+    rows = ([name, *_times(x["us"], columns, columns)] for name, x in report["cases"].items())
+    table = markdown(["Case", *columns], rows)
+    return f"{table}\n\nAs a geometric mean, CuTe is {_speedup(report, 'cute', PEER)}."
 
 
 def features() -> str:
@@ -244,23 +267,23 @@ def headline() -> str:
     speedups = [case["speedup"] for case in load("models")["cases"].values()]
     rows = [
         [
-            "Whole transformers models (H200)",
+            "Whole transformers models",
             f"{statistics.geometric_mean(speedups):.2f}x sdpa over {len(speedups)} cases, "
             f"worst {min(speedups):.2f}x",
             "-",
         ],
         [
-            "An expert layer, forward and backward (H200)",
+            "An expert layer, forward and backward",
             *(layer_tables.experts_against(path, "forward and backward") for path in PATHS),
         ],
-        ["The same, trained in FP8 (H200)", layer_tables.against_bf16("moe", "blockfp8"), "-"],
+        ["The same, trained in FP8", layer_tables.against_bf16("moe", "blockfp8"), "-"],
         [
-            "A linear layer trained in FP8, in a CUDA graph (H200)",
+            "A linear layer trained in FP8, in a CUDA graph",
             layer_tables.against_bf16("linear", "blockfp8, graph"),
             "-",
         ],
         [
-            "A linear layer with NVFP4 weights, 1 to 64 rows (H200)",
+            "A linear layer with NVFP4 weights, 1 to 64 rows",
             layer_tables.against_bf16("few-rows", "nvfp4"),
             "-",
         ],
@@ -268,6 +291,11 @@ def headline() -> str:
         attention_row("Attention forward", "attention"),
         attention_row("The same on random batches", "random_batches"),
         attention_row("Attention backward", "attention_backward"),
+        [
+            "The same on dense batches, against flash-attn-4 and cuDNN",
+            against_the_better_peer(),
+            "-",
+        ],
         row("FP8 attention, long sequences", "x our BF16", fp8),
         [
             "Quantize and SwiGLU to MXFP8 in both directions, large inputs",
@@ -291,6 +319,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "attention": attention,
     "random batches": lambda: _by_case("random_batches", _CONTENDERS, PEER),
     "backward": backward,
+    "dense backward": dense_backward,
+    "random backward": random_backward,
     "features": features,
     **serving_tables.TABLES,
     **layer_tables.TABLES,
@@ -303,5 +333,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "grouped gemm": lambda: grouped_gemm("grouped_gemm"),
     "scale": scale,
     "attention as sm_120": lambda: _by_case("attention-sm_120", (*PATHS, "torch"), "torch"),
+    "backward as sm_120": lambda: _by_case("attention_backward-sm_120", (*PATHS, "torch"), "torch"),
     "grouped gemm as sm_120": lambda: grouped_gemm("grouped_gemm-sm_120"),
 }
