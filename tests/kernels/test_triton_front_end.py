@@ -28,9 +28,10 @@ def translated(monkeypatch):
         kernels.append(source.name)
         raise Translated
 
-    def front_end(*args, **kwargs):
+    def front_end(kernel, *args, **kwargs):
+        kernel.device_caches.clear()  # An earlier test may have compiled the same variant.
         with contextlib.suppress(Translated):
-            warmup(*args, **kwargs)
+            warmup(kernel, *args, **kwargs)
 
     monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
     monkeypatch.setattr(ASTSource, "make_ir", translate)
