@@ -1,6 +1,5 @@
 """Times attention's backward pass beside flash-attn-4 on seeded random batches. Needs a GPU."""
 
-import argparse
 import contextlib
 import itertools
 from typing import Any
@@ -13,7 +12,7 @@ from benchmarks import attention_backward as backward
 from benchmarks import attention_cases as cases
 from benchmarks.attention_peers import Arguments, import_peers
 from benchmarks.markdown import PEER
-from benchmarks.random_batches import draw
+from benchmarks.random_batches import draw, parse_arguments
 
 
 def training_batches(seed: int, count: int) -> list[dict[str, Any]]:
@@ -35,12 +34,7 @@ def _first_calls(spec: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.random_backward", description=__doc__
-    )
-    parser.add_argument("--seed", type=int, default=2, help="default: 2")
-    parser.add_argument("--cases", type=int, default=20, help="default: 20")
-    options = timing.parse_arguments(parser)
+    options = parse_arguments("random_backward", __doc__, seed=2)
     specs = training_batches(options.seed, options.cases)
     timing.fill_caches(_first_calls, specs)
     report: dict[str, Any] = timing.environment() | {"seed": options.seed}

@@ -47,13 +47,15 @@ def _first_calls(seed: int, index: int) -> None:
     attention.first_calls(draw(seed, index))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.random_batches", description=__doc__
-    )
-    parser.add_argument("--seed", type=int, default=1, help="default: 1")
+def parse_arguments(module: str, description: str, seed: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description)
+    parser.add_argument("--seed", type=int, default=seed, help=f"default: {seed}")
     parser.add_argument("--cases", type=int, default=20, help="default: 20")
-    options = timing.parse_arguments(parser)
+    return timing.parse_arguments(parser)
+
+
+def main() -> None:
+    options = parse_arguments("random_batches", __doc__, seed=1)
     timing.fill_caches(functools.partial(_first_calls, options.seed), range(options.cases))
     (peers, skipped), results = import_peers(), {}
     for index in track(range(options.cases), "Timing", console=Console(stderr=True)):

@@ -15,9 +15,8 @@ from dualpath.specs.attention_backward import BackwardCall, Gradients
 MODULE = "dualpath.cute_kernels.attention.sm90.backward.kernel"
 
 _NARROW_WINDOW = 512
-_MANY_KEYS = (
-    2048  # Rounding dQ in the main kernel wins at 1,200 keys a sequence, and loses at 4,096.
-)
+# Rounding dQ in the main kernel wins at 1,200 keys a sequence, and loses at 4,096.
+_MANY_KEYS = 2048
 
 
 def objections(arch: Architecture, call: BackwardCall) -> list[str]:
