@@ -227,6 +227,17 @@ def asm_load(count: int, instruction: str, *operands: Any) -> list[Int32]:
     return [Int32(llvm.extractvalue(word, loaded, [i])) for i in range(count)]
 
 
+def add_scaled(address: Int64, count: Int32, shift: int = 0) -> Int64:
+    """Returns `address + (count << shift)`, for an unsigned `count`.
+
+    ptxas would make that an IMAD.WIDE, which takes dozens of cycles while wgmma runs.
+    """
+    halves = f"shl.b32 low, $2, {shift}; shr.u32 high, $2, {32 - shift};"
+    addition = "mov.b64 wide, {low, high}; add.s64 $0, $1, wide;"
+    instruction = f"{{ .reg .b32 low, high; .reg .b64 wide; {halves} {addition} }}"
+    return asm(Int64, instruction, address, count, volatile=True)
+
+
 def load_if(condition: Boolean, address: Int64, size: int, fresh: bool = False) -> list[Int32]:
     """Loads `size` bytes of global memory, or returns zeros.
 

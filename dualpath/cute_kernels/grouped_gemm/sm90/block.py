@@ -1,7 +1,7 @@
 """What the warps of one Hopper block share: TMA descriptors, shared memory and pipelines."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import cutlass
@@ -29,7 +29,6 @@ from dualpath.cute_kernels.grouped_gemm.common.tma_block import (
 from dualpath.cute_kernels.grouped_gemm.sm90.config import WARPGROUPS, GemmConfig
 
 TILE_BYTES = 4 * len(WorkTile._fields)
-WARP_STAGING_BYTES = 16 * PANEL_BYTES
 
 
 def token_box(config: GemmConfig) -> Box:
@@ -43,15 +42,15 @@ def weight_box(config: GemmConfig) -> Box:
 
 
 def describe(config: GemmConfig, args: Arguments) -> Descriptors:
-    groups, rows, features, columns = args.problem
-    load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
+    _, rows, features, columns = args.problem
+    load = cpasync.CopyBulkTensorTileG2SOp()
     shared_load = cpasync.CopyBulkTensorTileG2SMulticastOp() if config.cluster > 1 else load
-    box, out = weight_box(config), Operand(args.out, Int64(2 * features), Int64(0))
+    box = weight_box(config)
     if config.order == "gradient":
         return Descriptors(
             box.describe_clipped(shared_load, args.tokens, 2 * columns, rows),
             box.describe_clipped(load, args.weights, 2 * features, rows),
-            out_box(config).describe_clipped(store, out, 2 * features, groups * columns),
+            describe_out(config, args),
         )
     tokens, token_bytes = args.tokens, columns * (config.token_row_bytes // config.tile_k)
     if config.storage.decoded:
@@ -63,8 +62,15 @@ def describe(config: GemmConfig, args: Arguments) -> Descriptors:
             shared_load, (tokens.address, tokens.row_stride), (token_bytes, rows)
         ),
         describe_weights(config, args, load),
-        out_box(config).describe_clipped(store, out, 2 * features, rows),
+        describe_out(config, args),
     )
+
+
+def describe_out(config: GemmConfig, args: Arguments) -> Descriptor:
+    groups, rows, features, columns = args.problem
+    store, out = cpasync.CopyBulkTensorTileS2GOp(), Operand(args.out, Int64(2 * features), Int64(0))
+    height = groups * columns if config.order == "gradient" else rows
+    return out_box(config).describe_clipped(store, out, 2 * features, height)
 
 
 def describe_weights(config: GemmConfig, args: Arguments, load: Any) -> Descriptor:
@@ -79,6 +85,8 @@ def describe_weights(config: GemmConfig, args: Arguments, load: Any) -> Descript
 @dataclass(frozen=True)
 class Block(TmaBlock):
     config: GemmConfig
+    # With FP8 MMAs, the consumers hand each tile's results to a warp that stores them.
+    results: Any = field(default=None, kw_only=True)
 
     @staticmethod
     def allocate(config: GemmConfig, args: Arguments, descriptors: Descriptors) -> "Block":
@@ -88,7 +96,7 @@ class Block(TmaBlock):
         if config.storage.decoded:
             scale_words = FEATURES * config.scale_words
         elif config.storage.fp8_mma:
-            scale_words, staging = config.tokens + FEATURES, 4 * WARP_STAGING_BYTES
+            scale_words, staging = config.tokens + FEATURES, out_box(config).bytes
         return Block(
             config,
             args,
@@ -101,6 +109,7 @@ class Block(TmaBlock):
             Pipeline.allocate(shared, config.stages),
             Pipeline.allocate(shared, TILE_STAGES),
             shared.allocate_array(Int64, 1),
+            results=Pipeline.allocate(shared, 1) if config.storage.fp8_mma else None,
         )
 
     def initialize(self) -> None:
@@ -110,6 +119,8 @@ class Block(TmaBlock):
         # Every lane of the warp that copies scales arrives by itself.
         self.pipeline.initialize(config.cluster * consumer_warps, 2 + 32 * has_scales)
         self.tile_pipeline.initialize(config.cluster * (consumer_warps + 2 + has_scales))
+        if self.results is not None:
+            self.results.initialize(1, consumer_warps)
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
 
@@ -118,11 +129,12 @@ class Block(TmaBlock):
         features = config.cluster * FEATURES
         return TileScheduler(self.args, config.tokens, config.row_multiple, features, gradient)
 
-    def release_stage(self, count: Int32) -> None:
-        """Every block of the cluster multicasts into the stage, so each of them gets an arrival."""
-        if self.config.cluster == 1:
+    def release_stage(self, count: Int32, warps: int = 1) -> None:
+        """Arrives for that many warps, at every block of the cluster, since each multicasts."""
+        cluster, lane = self.config.cluster, cute.arch.lane_idx()
+        if cluster * warps == 1:
             self.pipeline.consumer_release(count)
         else:
-            lane = cute.arch.lane_idx()
-            barrier = self.pipeline.empty_barrier(count)
-            ptx.mbarrier_arrive_cluster_if(lane < self.config.cluster, lane, Int32(barrier.toint()))
+            barrier = Int32(self.pipeline.empty_barrier(count).toint())
+            rank = lane if warps == 1 else lane & cluster - 1
+            ptx.mbarrier_arrive_cluster_if(lane < cluster * warps, rank, barrier)

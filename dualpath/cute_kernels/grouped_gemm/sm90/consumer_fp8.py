@@ -5,29 +5,25 @@ for the FP8 tensor cores' imprecise accumulation. Tokens are wgmma's A operand h
 thread has only two of their scales to apply.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from dualpath.cute_kernels.common import ptx, wgmma
-from dualpath.cute_kernels.common.control import when
-from dualpath.cute_kernels.common.dtypes import element_type
 from dualpath.cute_kernels.common.integers import divide_up
-from dualpath.cute_kernels.common.panels import PANEL, swizzled
+from dualpath.cute_kernels.common.panels import swizzled
 from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES, PANEL_BYTES
-from dualpath.cute_kernels.grouped_gemm.common.epilogue import AccumulatorHook, Fragment, Values
+from dualpath.cute_kernels.grouped_gemm.common.epilogue import AccumulatorHook, Fragment
 from dualpath.cute_kernels.grouped_gemm.common.memory import Buffers
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile, result_rows
 from dualpath.cute_kernels.grouped_gemm.common.tma import shared_pointer
-from dualpath.cute_kernels.grouped_gemm.sm90.block import WARP_STAGING_BYTES, Block
+from dualpath.cute_kernels.grouped_gemm.sm90.block import Block
 from dualpath.cute_kernels.grouped_gemm.sm90.config import WARPGROUPS
-
-# It gives the scales of this thread's two columns among the nth eight.
-ColumnScales = Callable[[int], list[Float32]]
+from dualpath.cute_kernels.grouped_gemm.sm90.results_fp8 import hand_over
+from dualpath.cute_kernels.grouped_gemm.sm90.scales_fp8 import FeatureScales, Scales, SquareScales
 
 _MMA_ROWS = 64
 
@@ -54,7 +50,7 @@ class BlockFP8Consumer:
             own = divide_up(rows - self.index * _MMA_ROWS, stride)
             for m_tiles in cutlass.range_constexpr(config.tokens // stride + 1):
                 if own == m_tiles:
-                    self._compute(tile, count, m_tiles)
+                    self._compute(tile, tile_count, count, m_tiles)
             count += block.steps(tile)
             tile_count += 1
             tile = block.receive_tile(tile_count)
@@ -76,81 +72,76 @@ class BlockFP8Consumer:
         return cute.make_tensor(swizzled(base), layout)
 
     @cute.jit
-    def _compute(self, tile: WorkTile, first: Int32, m_tiles: cutlass.Constexpr) -> None:
+    def _compute(
+        self, tile: WorkTile, tile_count: Int32, first: Int32, m_tiles: cutlass.Constexpr
+    ) -> None:
         block = self.block
         hook = AccumulatorHook.load(block.config, block.args, tile)
         acc = cute.make_rmem_tensor((FEATURES // 2, max(m_tiles, 1)), Float32)
-        acc.fill(0.0)
         partial = wgmma.accumulator(self._tiled_mma())
         partial.fill(0.0)
         last = first + block.steps(tile) - 1
+        scales = self._scales()
         block.pipeline.consumer_wait(first)
         if cutlass.const_expr(m_tiles > 0):
+            for n in cutlass.range_constexpr(FEATURES // 8):
+                scales.load_ahead(first, n)
             self._issue(partial, first, 0)
-        for count in cutlass.range(first, last + 1, unroll=1):
-            self._step(acc, partial, count, m_tiles, count < last)
-        warpgroup.wait_group(0)
-        for m_tile in cutlass.range_constexpr(m_tiles):
-            self._store(hook.apply(self._fragment(acc, m_tile)), tile, m_tile)
+        acc.fill(0.0)
+        for count in cutlass.range(first, last, unroll=1):
+            self._step(acc, partial, scales, count, m_tiles, has_next=True)
+        self._step(acc, partial, scales, last, m_tiles, has_next=False)
+        self._hand_over(hook, acc, m_tiles, tile_count, last)
+
+    def _hand_over(
+        self, hook: AccumulatorHook, acc: cute.Tensor, m_tiles: int, tile_count: Int32, last: Int32
+    ) -> None:
+        results = [hook.apply(self._fragment(acc, m_tile)) for m_tile in range(m_tiles)]
+        hand_over(self.block, tile_count, last, 4 * self.index + self.warp, results)
 
     def _fragment(self, acc: cute.Tensor, m_tile: int) -> Fragment:
         values = [acc[i, m_tile] for i in range(FEATURES // 2)]
         return Fragment(values, self._token(m_tile) + 16 * self.warp, Int32(0))
 
     def _step(
-        self, acc: cute.Tensor, partial: cute.Tensor, count: Int32, m_tiles: int, has_next: Boolean
+        self,
+        acc: cute.Tensor,
+        partial: cute.Tensor,
+        scales: Scales,
+        count: Int32,
+        m_tiles: int,
+        has_next: bool,
     ) -> None:
         """Its first GEMM has been issued, and it issues the next step's.
 
-        Only the scaling lies between two GEMMs. All else is done while one runs.
+        Only the scaling lies between two GEMMs. All else is done while one runs. The last stage is
+        not released, since it takes the results.
         """
-        block, reads_late = self.block, self._reads_scales_late
-
-        def wait_for_next() -> None:
-            when(has_next, lambda: block.pipeline.consumer_wait(count + 1))
-
-        def release() -> None:
+        block, warp_tokens = self.block, [self._token(m) + 16 * self.warp for m in range(m_tiles)]
+        for m_tile, rows in enumerate(scales.row_scales(count, warp_tokens)):
+            goes_on = has_next and m_tile == m_tiles - 1
+            if goes_on:
+                block.pipeline.consumer_wait(count + 1)
+            warpgroup.wait_group(0)
+            for first in range(0, cute.size(partial), 4):
+                pair = scales.pair(count, first // 4)
+                for i in range(first, first + 4):
+                    term = partial[i] * pair[i % 2] if pair else partial[i]
+                    acc[i, m_tile] = ptx.fma(term, rows[i // 2 % 2], acc[i, m_tile])
+                if goes_on:
+                    scales.load_ahead(count + 1, first // 4)
+            if goes_on:
+                self._issue(partial, count + 1, 0)
+            elif m_tile + 1 < m_tiles:
+                self._issue(partial, count, m_tile + 1)
+        if has_next:
             cute.arch.sync_warp()
             block.release_stage(count)
+            if not m_tiles:
+                block.pipeline.consumer_wait(count + 1)
 
-        if not m_tiles:
-            release()
-            wait_for_next()
-            return
-        scales = block.scales.address(block.pipeline.stage(count))
-        square, column_scale = self._feature_scales(scales + 4 * block.config.tokens)
-        for m_tile in range(m_tiles):
-            own = scales + 4 * (self._token(m_tile) + 16 * self.warp + cute.arch.lane_idx() // 4)
-            rows = [ptx.load_shared_floats(own + 4 * i, 1)[0] for i in (0, 8)]
-            rows = rows if square is None else [scale * square for scale in rows]
-            ends = m_tile == m_tiles - 1
-            if ends:
-                wait_for_next()
-            warpgroup.wait_group(0)
-            if ends and not reads_late:
-                release()
-            for first in range(0, cute.size(partial), 4):
-                columns = column_scale(first // 4)
-                for i in range(first, first + 4):
-                    term = partial[i] * columns[i % 2] if columns else partial[i]
-                    acc[i, m_tile] = ptx.fma(term, rows[i // 2 % 2], acc[i, m_tile])
-            if ends:
-                when(has_next, lambda: self._issue(partial, count + 1, 0))
-            else:
-                self._issue(partial, count, m_tile + 1)
-        if reads_late:
-            release()
-
-    @property
-    def _reads_scales_late(self) -> bool:
-        return self.block.config.scale_per_feature
-
-    def _feature_scales(self, address: Int32) -> tuple[Float32 | None, ColumnScales]:
-        """Returns the scale that all features share, or else those of their columns."""
-        if not self.block.config.scale_per_feature:
-            return ptx.load_shared_floats(address, 1)[0], lambda _: []
-        own = address + 8 * (cute.arch.lane_idx() % 4)
-        return None, lambda n: ptx.load_shared_floats(own + 32 * n, 2)
+    def _scales(self) -> Scales:
+        return (FeatureScales if self.block.config.scale_per_feature else SquareScales)(self.block)
 
     def _issue(self, partial: cute.Tensor, count: Int32, m_tile: int) -> None:
         block, config, mma = self.block, self.block.config, self._tiled_mma()
@@ -161,27 +152,3 @@ class BlockFP8Consumer:
         a, b = wgmma.fragment_a(mma, tokens), wgmma.fragment_b(mma, weights)
         in_stage = None, None, None, block.pipeline.stage(count)
         wgmma.gemm(mma, partial, a[in_stage], b[in_stage], config.tile_k, False)
-
-    def _store(self, values: Values, tile: WorkTile, m_tile: int) -> None:
-        """Each warp passes its 16 rows through shared memory, so that it stores whole lines.
-
-        It doesn't use TMA: there is room for one panel only, so the next would wait for TMA's read.
-        """
-        args, config, lane = self.block.args, self.block.config, ptx.lane_idx_volatile()
-        dtype, features = element_type(config.dtype), args.problem.features
-        staging = self.block.staging.address(self.index) + self.warp * WARP_STAGING_BYTES
-        token = self._token(m_tile) + 16 * self.warp + lane // 8
-        first_row, rows = result_rows(config, args, tile)
-        for first in range(0, FEATURES, PANEL):
-            starts = range(first // 2, (first + PANEL) // 2, 2)
-            words = [ptx.pack_pair(values[i], values[i + 1], dtype) for i in starts]
-            cute.arch.sync_warp()
-            wgmma.stmatrix_panel(shared_pointer(dtype, staging), words)
-            cute.arch.sync_warp()
-            feature = tile.feature + first + lane % 8 * 8
-            for lower in range(0, 16, 4):
-                row = lane // 8 + lower
-                line = ptx.load_shared(staging + row * PANEL_BYTES + 16 * (lane % 8 ^ row % 8), 16)
-                element = Int64(first_row + token + lower) * Int64(features) + Int64(feature)
-                inside = (token + lower < rows) & (feature < features)
-                ptx.store_if(inside, args.out + 2 * element, 16, line)

@@ -6,13 +6,12 @@ thread's 32 column scales cost more: reading them takes shared memory half as lo
 while the MMA's operands already take three quarters. So they stay in registers for both M tiles.
 """
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Int16, Int32, Int64, cute
+from cutlass import Float32, Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.common import ptx
@@ -31,10 +30,12 @@ from dualpath.cute_kernels.grouped_gemm.common.scheduler import TileScheduler, W
 from dualpath.cute_kernels.grouped_gemm.common.tma import Box
 from dualpath.cute_kernels.grouped_gemm.common.tma_block import run_producer, schedule_tiles
 from dualpath.cute_kernels.grouped_gemm.sm90 import producer
-from dualpath.cute_kernels.grouped_gemm.sm90.block import Block
+from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, describe_out
 from dualpath.cute_kernels.grouped_gemm.sm90.config import TENSOR_MAP_BYTES, GemmConfig
-from dualpath.cute_kernels.grouped_gemm.sm90.consumer_fp8 import BlockFP8Consumer, ColumnScales
+from dualpath.cute_kernels.grouped_gemm.sm90.consumer_fp8 import BlockFP8Consumer
 from dualpath.cute_kernels.grouped_gemm.sm90.kernel import GemmKernel
+from dualpath.cute_kernels.grouped_gemm.sm90.results_fp8 import run_storer
+from dualpath.cute_kernels.grouped_gemm.sm90.scales_fp8 import HeldScales, Scales
 from dualpath.cute_kernels.grouped_gemm.sm90.tensor_maps import TensorMap
 from dualpath.cute_kernels.jit.entry import entry_point_of
 
@@ -43,10 +44,11 @@ _LEFT, _RIGHT = range(2)
 
 
 class Descriptors(NamedTuple):
-    """With groups, these are only the patterns for each group's own."""
+    """With groups, the first two are only the patterns for each group's own."""
 
     left: Descriptor
     right: Descriptor
+    out: Descriptor
 
 
 def _operands(args: Arguments) -> tuple[tuple[Operand, Int32], ...]:
@@ -71,16 +73,8 @@ class _Block(Block):
         return _Scheduler.of(self.config, self.args, self.config.cluster * FEATURES)
 
 
-def _acquire_left(block: Block, tile: WorkTile) -> None:
-    _acquire(block, tile, _LEFT)
-
-
-def _acquire_right(block: Block, tile: WorkTile) -> None:
-    _acquire(block, tile, _RIGHT)
-
-
-def _acquire(block: Block, tile: WorkTile, side: int) -> None:
-    if block.config.storage.grouped_a:
+def _acquire_maps(block: Block, tile: WorkTile) -> None:
+    for side in (_LEFT, _RIGHT) if block.config.storage.grouped_a else ():
         _tensor_map(block.args, tile.group, side).acquire()
 
 
@@ -113,6 +107,11 @@ def _load_right(block: Block, tile: WorkTile, step: Int32, count: Int32) -> None
     producer.signal_claim(block, tile, step)
 
 
+def _load_operands(block: Block, tile: WorkTile, step: Int32, count: Int32) -> None:
+    _load_left(block, tile, step, count)
+    _load_right(block, tile, step, count)
+
+
 def _load_scales(block: Block, tile: WorkTile, step: Int32, count: Int32) -> None:
     """Of every 16 features, the four whose scales one thread needs become neighbours.
 
@@ -130,15 +129,8 @@ def _load_scales(block: Block, tile: WorkTile, step: Int32, count: Int32) -> Non
 
 
 class _Consumer(BlockFP8Consumer):
-    @property
-    def _reads_scales_late(self) -> bool:
-        return False
-
-    def _feature_scales(self, address: Int32) -> tuple[None, ColumnScales]:
-        own = address + 16 * (cute.arch.lane_idx() % 4)
-        starts = range(0, FEATURES, 16)
-        columns = [x for first in starts for x in ptx.load_shared_floats(own + 4 * first, 4)]
-        return None, lambda n: [columns[2 * n + 1], columns[2 * n]]
+    def _scales(self) -> Scales:
+        return HeldScales(self.block, cute.make_rmem_tensor(FEATURES // 4, Float32))
 
 
 @dataclass(frozen=True)
@@ -158,7 +150,8 @@ class GradientKernel(GemmKernel):
         for load, (operand, lines) in zip(loads, _operands(args), strict=True):
             stride = Int64(length) if storage.grouped_a else operand.row_stride
             described.append(_BOX.describe(load, (operand.address, stride), (length, lines)))
-        return Descriptors(*described)
+        left, right = described
+        return Descriptors(left, right, describe_out(self.config, args))
 
     @cute.kernel
     def gradient_setup(self, args: Arguments, descriptors: Descriptors) -> None:
@@ -186,7 +179,7 @@ class GradientKernel(GemmKernel):
 
     def _block(self, args: Arguments, descriptors: Any) -> Block:
         block = Block.allocate(self.config, args, descriptors)
-        return _Block(*(getattr(block, field.name) for field in dataclasses.fields(block)))
+        return _Block(**vars(block))
 
     def _consume(self, block: Block, index: Int32, warp: Int32) -> None:
         _Consumer(block, index, warp).run()
@@ -196,15 +189,14 @@ class GradientKernel(GemmKernel):
         if warp == 0:
             if block.rank == 0:
                 schedule_tiles(block)
+        elif warp == 1:
+            run_storer(block)
         elif warp == 3:
             run_producer(block, _load_scales)
         else:
             if cutlass.const_expr(self.config.storage.grouped_a):
                 ptx.griddepcontrol_wait()
-            if warp == 1:
-                run_producer(block, _load_right, _acquire_right)
-            else:
-                run_producer(block, _load_left, _acquire_left)
+            run_producer(block, _load_operands, _acquire_maps)
 
 
 def entry_point(config: GemmConfig) -> tuple[Any, ...]:

@@ -27,6 +27,7 @@ from dualpath.cute_kernels.grouped_gemm.sm90.config import (
 )
 from dualpath.cute_kernels.grouped_gemm.sm90.consumer import Consumer
 from dualpath.cute_kernels.grouped_gemm.sm90.consumer_fp8 import BlockFP8Consumer
+from dualpath.cute_kernels.grouped_gemm.sm90.results_fp8 import run_storer
 from dualpath.cute_kernels.jit.entry import entry_point_of
 
 
@@ -83,17 +84,21 @@ class GemmKernel:
 
     @cute.jit
     def _produce(self, block: Block, warp: cutlass.Int32) -> None:
+        storage = self.config.storage
         if warp == 0:
             if block.rank == 0:
                 schedule_tiles(block)
         elif warp == 1:
-            run_producer(block, producer.load_weights)
+            if cutlass.const_expr(storage.fp8_mma):
+                run_storer(block)
+            else:
+                run_producer(block, producer.load_weights)
         elif warp == 2:
-            if cutlass.const_expr(self.config.storage.decoded):
+            if cutlass.const_expr(storage.decoded):
                 ptx.griddepcontrol_wait()
-            run_producer(block, producer.load_tokens)
+            run_producer(block, producer.load_operands if storage.fp8_mma else producer.load_tokens)
         else:
-            if cutlass.const_expr(self.config.storage.b is not None):
+            if cutlass.const_expr(storage.b is not None):
                 run_producer(block, producer.load_scales)
 
     def _sync_cluster(self) -> None:

@@ -1,4 +1,4 @@
-"""The loads of tokens, weights and scales. Each has a warp of the producer warpgroup."""
+"""The loads of tokens, weights and scales. They run in the producer warpgroup."""
 
 import cutlass
 from cutlass import Int16, Int32, cute
@@ -55,6 +55,11 @@ def load_weights(block: Block, tile: WorkTile, step: Int32, count: Int32) -> Non
         address = target + panel * box.bytes
         box.load(block.descriptors.weights, place, address, barrier)
     signal_claim(block, tile, step)
+
+
+def load_operands(block: Block, tile: WorkTile, step: Int32, count: Int32) -> None:
+    load_tokens(block, tile, step, count)
+    load_weights(block, tile, step, count)
 
 
 @cute.jit

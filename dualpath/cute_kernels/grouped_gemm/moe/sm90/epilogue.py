@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import cutlass
 import torch
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from dualpath.cute_kernels.common import elements, lanes, ptx
 from dualpath.cute_kernels.common.control import when
@@ -19,8 +19,6 @@ from dualpath.cute_kernels.common.panels import PANEL, chunk_offset
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.cute_kernels.grouped_gemm.common.tma import write_transposed
 from dualpath.cute_kernels.grouped_gemm.moe.common.config import VECTOR
-from dualpath.cute_kernels.grouped_gemm.moe.common.gate import hidden_address
-from dualpath.cute_kernels.grouped_gemm.moe.common.routing import word
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.block import GateBlock
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.config import STRIPS
 
@@ -120,11 +118,25 @@ class _RowEpilogue:
         thread = 32 * self.warp + ptx.lane_idx_volatile()
         return divide(thread, self.ROW_THREADS), VECTOR * (thread & self.ROW_THREADS - 1)
 
-    def _locate(self, lower: Int32, right: Int32) -> tuple[Int32, Int32, cutlass.Boolean]:
-        """Returns the row of the layer, the hidden feature, and whether both exist."""
-        state, feature = self.state, self.state[_FEATURE] + right
-        exists = (lower < state[_ROWS_LEFT]) & (feature < self.block.hidden.inner)
-        return state[_ROW] + lower, feature, exists
+    def _locate(self, lower: Int32, right: Int32) -> tuple[Int32, cutlass.Boolean]:
+        """Returns the hidden feature, and whether both it and the row exist."""
+        feature = self.state[_FEATURE] + right
+        return feature, (lower < self.state[_ROWS_LEFT]) & (feature < self.block.hidden.inner)
+
+    def _address(self, matrix: Int64, row_bytes: Int32, lower: Int32, byte: Int32) -> Int64:
+        """Only the step's first row, which the whole warp shares, needs a 64-bit product."""
+        first = matrix + Int64(self.state[_ROW]) * Int64(row_bytes)
+        return ptx.add_scaled(first, lower * row_bytes + byte)
+
+    def _operand_addresses(self, matrix: Int64, lower: Int32, feature: Int32) -> list[Int64]:
+        """Locates the two vectors in the preactivation, or in its gradient."""
+        inner = self.block.hidden.inner
+        columns = self.block.gate.operand_columns(feature, inner)
+        return [self._address(matrix, 4 * inner, lower, 2 * column) for column in columns]
+
+    def _hidden_address(self, lower: Int32, feature: Int32) -> Int64:
+        hidden = self.block.hidden
+        return self._address(hidden.hidden, 2 * hidden.inner, lower, 2 * feature)
 
     def _read(self, lower: Int32, column: Int32) -> list[Int32]:
         """Reads a vector of results. The two M tiles' features count as lying side by side."""
@@ -148,13 +160,12 @@ class ForwardEpilogue(_RowEpilogue):
         if not block.config.strips_are_operands:
             columns = block.gate.operand_columns(right, PANEL)
         operands = [self._read(lower, column) for column in columns]
-        row, feature, exists = self._locate(lower, right)
-        offsets, kept = block.gate.operand_offsets(hidden, row, feature), hidden.preactivation
-        for offset, words in zip(offsets, operands, strict=True):
-            ptx.store_if(exists & (kept != 0), kept + offset, 16, words)
-        ptx.store_if(
-            exists, hidden_address(hidden, row, feature), 16, block.gate.forward(*operands)
-        )
+        (feature, exists), kept = self._locate(lower, right), hidden.preactivation
+        addresses = self._operand_addresses(kept, lower, feature)
+        for address, words in zip(addresses, operands, strict=True):
+            ptx.store_if(exists & (kept != 0), address, 16, words)
+        results = block.gate.forward(*operands)
+        ptx.store_if(exists, self._hidden_address(lower, feature), 16, results)
 
 
 class BackwardEpilogue(_RowEpilogue):
@@ -162,11 +173,12 @@ class BackwardEpilogue(_RowEpilogue):
     LOADED_WORDS = 9  # These are two vectors of the preactivation, and the routing weight.
 
     def _load_ahead(self) -> None:
-        block, (row, feature, exists) = self.block, self._locate(*self._own_vector())
-        offsets = block.gate.operand_offsets(block.hidden, row, feature)
-        kept = block.hidden.preactivation
-        words = [x for offset in offsets for x in ptx.load_if(exists, kept + offset, 16)]
-        words += ptx.load_if(exists, word(block.routing.weight_of_row, row), 4)
+        block, (lower, right) = self.block, self._own_vector()
+        feature, exists = self._locate(lower, right)
+        addresses = self._operand_addresses(block.hidden.preactivation, lower, feature)
+        words = [x for address in addresses for x in ptx.load_if(exists, address, 16)]
+        weight = self._address(block.routing.weight_of_row, Int32(4), lower, Int32(0))
+        words += ptx.load_if(exists, weight, 4)
         for i, value in enumerate(words):
             self.loaded[i] = value
 
@@ -176,17 +188,17 @@ class BackwardEpilogue(_RowEpilogue):
         found = block.gate.backward(
             operands[:4], operands[4:], self._read(lower, right), ptx.reinterpret(weight, Float32)
         )
-        row, feature, exists = self._locate(lower, right)
-        offsets = block.gate.operand_offsets(hidden, row, feature)
-        for offset, words in zip(offsets, found.dpreactivation, strict=True):
-            ptx.store_if(exists, hidden.dpreactivation + offset, 16, words)
+        feature, exists = self._locate(lower, right)
+        addresses = self._operand_addresses(hidden.dpreactivation, lower, feature)
+        for address, words in zip(addresses, found.dpreactivation, strict=True):
+            ptx.store_if(exists, address, 16, words)
         weighted = exists & (hidden.hidden != 0)
-        ptx.store_if(weighted, hidden_address(hidden, row, feature), 16, found.weighted_hidden)
+        ptx.store_if(weighted, self._hidden_address(lower, feature), 16, found.weighted_hidden)
 
         dot = lanes.reduce(
             ptx.select(exists, found.dot, 0), add, lanes.neighbours(self.ROW_THREADS)
         )
         width = block.config.dot_features
-        part = elements.matrix_offset(row, divide(feature, width), divide_up(hidden.inner, width))
-        words = elements.narrow([dot], torch.float32)
-        ptx.store_if(exists & (right == 0), hidden.dots + 4 * part, 4, words)
+        row_bytes, byte = 4 * divide_up(hidden.inner, width), 4 * divide(feature, width)
+        part = self._address(hidden.dots, row_bytes, lower, byte)
+        ptx.store_if(exists & (right == 0), part, 4, elements.narrow([dot], torch.float32))

@@ -23,6 +23,7 @@ MODULE = "dualpath.cute_kernels.grouped_gemm.moe.sm90.kernel"
 Call = MoeCall | MoeBackwardCall
 
 _, _MIDDLING, _TALL = plain.HEIGHTS
+_MAX_GATHERED_BYTES, _MAX_INNER = 1 << 35, 1 << 25
 
 
 def objections(arch: Architecture, call: Call) -> list[str]:
@@ -31,7 +32,20 @@ def objections(arch: Architecture, call: Call) -> list[str]:
     interleave = common.forward_of(call).activation.interleave
     if not configs.takes(interleave):
         return [f"interleave is {interleave}; it needs 1, 8, 16, 32, 64 or a multiple of 128"]
-    return common.layer_objections(call) or build_objections(lambda: build(arch, call))
+    reasons = common.layer_objections(call) or _size_objections(call)
+    return reasons or build_objections(lambda: build(arch, call))
+
+
+def _size_objections(call: Call) -> list[str]:
+    """The loaders and the epilogue keep offsets of 32 bits."""
+    forward = common.forward_of(call)
+    gathered = {"x": forward.x} | ({} if isinstance(call, MoeCall) else {"dout": call.dout})
+    reasons = [
+        f"{name} spans 2^35 bytes or more"
+        for name, matrix in gathered.items()
+        if matrix.shape[0] > 1 and 2 * matrix.shape[0] * matrix.stride(0) >= _MAX_GATHERED_BYTES
+    ]
+    return reasons + ["the inner size is 2^25 or more"] * bool(forward.inner >= _MAX_INNER)
 
 
 def build(arch: Architecture, call: Call) -> Build:

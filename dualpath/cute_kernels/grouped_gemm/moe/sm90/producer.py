@@ -1,7 +1,7 @@
 """The warps that gather rows with `cp.async`, and the one that hands them to the tensor cores."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int16, Int32, Int64, cute
@@ -15,15 +15,15 @@ from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES
 from dualpath.cute_kernels.grouped_gemm.common.scheduler import WorkTile
 from dualpath.cute_kernels.grouped_gemm.common.setup import SetupKernel
 from dualpath.cute_kernels.grouped_gemm.moe.common.routing import word
-from dualpath.cute_kernels.grouped_gemm.moe.sm90.block import GateBlock, GatherBlock
+from dualpath.cute_kernels.grouped_gemm.moe.sm90.block import LOADERS, GateBlock, GatherBlock
 from dualpath.cute_kernels.grouped_gemm.moe.sm90.config import STRIPS
 from dualpath.cute_kernels.grouped_gemm.sm90 import producer
 from dualpath.cute_kernels.grouped_gemm.sm90.block import weight_box
 
-_ROWS = 64  # Each loader gathers this many rows of one panel for a stage.
 _STEPS_AHEAD = 2  # A weight gradient's tokens are loaded for this many steps at once.
 _CHUNK = 16
 _ROW_LANES = ROW_BYTES // _CHUNK
+_ROWS_AT_ONCE = 32 // _ROW_LANES
 
 
 @cute.jit
@@ -57,86 +57,117 @@ def run_relay(block: GatherBlock) -> None:
 
 
 def _load_tile(block: GatherBlock, loader: Int32, tile: WorkTile, count: Int32) -> None:
-    """A load of tokens returns only after all earlier copies have, so none is used at once."""
-    steps, load = block.steps(tile), functools.partial(_load_stage, block, loader, tile, count)
-    if block.config.order != "gradient":
-        tokens = _tokens(block, tile, loader * _ROWS, _ROWS)
-        repeat(0, steps, 1, lambda step: load(step, tokens))
-        return
-    rows, each = _STEPS_AHEAD * _ROWS, _ROWS // 32
-    ahead = cute.make_rmem_tensor(_STEPS_AHEAD * each, Int32)
+    load = _load_gradient_tile if block.config.order == "gradient" else _load_gate_tile
+    load(block, loader, tile, count)
+
+
+def _load_gate_tile(block: Any, loader: Int32, tile: WorkTile, first: Int32) -> None:
+    """A loader has the same 64 tokens in every step."""
+    config, source, rows = block.config, block.args.tokens, block.config.tokens // LOADERS
+    row_bytes = 2 * block.args.problem.columns
+    if config.storage.decoded:
+        source = SetupKernel(config.storage, config.tile_k).reordered(block.args)
+        row_bytes = Int32(source.row_stride)
+    starts = range(0, rows, 32)
+    gather = _Gather.of([_token(block, tile, loader * rows + i) for i in starts], source, row_bytes)
+
+    def load(step: Int32) -> None:
+        count, stage = first + step, block.pipeline.stage(first + step)
+        _acquire(block, loader, tile, step, count, _load_weights)
+        gather.copy(step * ROW_BYTES, [block.tokens.address(stage) + loader * (rows * ROW_BYTES)])
+        if config.storage.decoded:
+            _load_scales(block, loader, tile, step, stage)
+        cute.arch.cp_async_mbarrier_arrive_noinc(block.copies.full_barrier(count))
+
+    repeat(0, block.steps(tile), 1, load)
+
+
+def _load_gradient_tile(block: GatherBlock, loader: Int32, tile: WorkTile, first: Int32) -> None:
+    """A loader has both panels of 32 new tokens in every step.
+
+    A load of tokens returns only after all earlier copies have, so none is used at once.
+    """
+    steps, tile_k = block.steps(tile), block.config.tile_k
+    ahead = cute.make_rmem_tensor(_STEPS_AHEAD, Int32)
 
     def fetch(step: Int32) -> None:
-        for i, token in enumerate(_tokens(block, tile, step * _ROWS, rows)):
-            ahead[i] = token
-
-    def load_some(first: Int32) -> None:
-        tokens = [ahead[i] for i in range(cute.size(ahead))]
-        fetch(first + _STEPS_AHEAD)
         for i in range(_STEPS_AHEAD):
-            own = tokens[i * each : (i + 1) * each]
-            when(first + i < steps, functools.partial(load, first + i, own))
+            ahead[i] = _token(block, tile, (step + i) * tile_k + 32 * loader)
+
+    def load(step: Int32, tokens: Int32) -> None:
+        count = first + step
+        gather = _Gather.of([tokens], block.args.weights, 2 * block.args.problem.features)
+        _acquire(block, loader, tile, step, count, producer.load_tokens)
+        target = block.weights.address(block.pipeline.stage(count)) + loader * (32 * ROW_BYTES)
+        gather.copy(2 * tile.feature, [target, target + tile_k * ROW_BYTES])
+        cute.arch.cp_async_mbarrier_arrive_noinc(block.copies.full_barrier(count))
+
+    def load_some(step: Int32) -> None:
+        tokens = [ahead[i] for i in range(_STEPS_AHEAD)]
+        fetch(step + _STEPS_AHEAD)
+        for i, own in enumerate(tokens):
+            when(step + i < steps, functools.partial(load, step + i, own))
 
     fetch(Int32(0))
     repeat(0, steps, _STEPS_AHEAD, load_some)
 
 
-def _load_stage(
-    block: Any, loader: Int32, tile: WorkTile, count: Int32, step: Int32, tokens: list[Int32]
+def _acquire(
+    block: GatherBlock, loader: Int32, tile: WorkTile, step: Int32, count: Int32, load_shared: Any
 ) -> None:
-    count += step
-    config, args, stage = block.config, block.args, block.pipeline.stage(count)
-    if config.order == "gradient":
-        source, row_bytes, buffers = args.weights, 2 * args.problem.features, block.weights
-        byte = 2 * tile.feature + loader * ROW_BYTES
-        load_shared_operand = producer.load_tokens
-    else:
-        source, row_bytes, buffers = args.tokens, 2 * args.problem.columns, block.tokens
-        byte = step * ROW_BYTES
-        load_shared_operand = _load_weights
-    if config.storage.decoded:
-        source = SetupKernel(config.storage, config.tile_k).reordered(args)
-        row_bytes = Int32(source.row_stride)
-
+    """Waits for a stage. One loader then starts the copy of the operand that a cluster shares."""
     block.pipeline.producer_acquire(count)
     either(
         loader == 0,
-        lambda: load_shared_operand(block, tile, step, count),
+        lambda: load_shared(block, tile, step, count),
         lambda: producer.signal_claim(block, tile, step),
     )
-    target = buffers.address(stage) + loader * (_ROWS * ROW_BYTES)
-    _gather(tokens, source, byte, row_bytes, target)
-    if config.storage.decoded:
-        _load_scales(block, loader, tile, step, stage)
-    cute.arch.cp_async_mbarrier_arrive_noinc(block.copies.full_barrier(count))
 
 
-def _tokens(block: GatherBlock, tile: WorkTile, first: Int32, count: int) -> list[Int32]:
-    """Returns this lane's among those of `count` rows, with -1 past the tile's rows."""
-    rows = [first + lower + cute.arch.lane_idx() for lower in range(0, count, 32)]
+def _token(block: GatherBlock, tile: WorkTile, first: Int32) -> Int32:
+    """Returns this lane's among those of 32 rows, with -1 past the tile's rows."""
+    row = first + cute.arch.lane_idx()
     load = "mov.b32 $0, -1; { .reg .pred p; setp.lt.s32 p, $1, $2; @p ld.global.nc.b32 $0, [$3]; }"
     # A `select` of the loaded value would wait for it.
-    return [
-        ptx.asm_load(1, load, row, tile.rows, word(block.routing.token_of_row, tile.row + row))[0]
-        for row in rows
-    ]
+    address = word(block.routing.token_of_row, tile.row + row)
+    return ptx.asm_load(1, load, row, tile.rows, address)[0]
 
 
-def _gather(
-    tokens: list[Int32], source: Operand, byte: Int32, row_bytes: Int32, target: Int32
-) -> None:
-    """Copies a panel's width of each lane's tokens. What doesn't exist arrives as zeros."""
-    lane = cute.arch.lane_idx()
-    row, chunk = lane >> 3, lane & _ROW_LANES - 1
-    byte += _CHUNK * chunk
-    start, least = source.address + Int64(byte), ptx.select(byte < row_bytes, Int32(0), 2**31 - 1)
-    offset, stride = chunk_offset(row, chunk), Int32(source.row_stride)
-    for lower in range(0, _ROWS, 32 // _ROW_LANES):
-        token = cute.arch.shuffle_sync(tokens[lower // 32], lower % 32 + row)
-        address = ptx.asm(Int64, "mad.wide.s32 $0, $1, $2, $3;", token, stride, start)
-        place = target + (offset ^ lower % 8 * _CHUNK) + lower * ROW_BYTES
-        # Rows lie far apart, so taking the next panel along halves the trips to memory.
-        ptx.cp_async_if(token >= least, place, address, l2_prefetch=2 * ROW_BYTES)
+class _Gather(NamedTuple):
+    """Copies rows that lie anywhere, eight lanes to a row. What doesn't exist arrives as zeros.
+
+    While wgmma runs, a warp issues slowly, and a multiplication with a 64-bit result takes dozens
+    of cycles. So a copy's address is only a shift and an addition.
+    """
+
+    address: Int64
+    row_bytes: Int32
+    offsets: list[Int32]  # This lane's rows start at these chunks. An absent one has -1.
+
+    @staticmethod
+    def of(tokens: list[Int32], source: Operand, row_bytes: Int32) -> "_Gather":
+        stride, row = Int32(source.row_stride >> 4), cute.arch.lane_idx() >> 3
+        own = [token * stride | token >> 31 for token in tokens]
+        lowers = range(0, 32, _ROWS_AT_ONCE)
+        offsets = [cute.arch.shuffle_sync(x, lower + row) for x in own for lower in lowers]
+        return _Gather(source.address, row_bytes, offsets)
+
+    def copy(self, byte: Int32, panels: list[Int32]) -> None:
+        """Fills each of `panels` with the next 128 bytes of every row."""
+        lane = cute.arch.lane_idx()
+        row, chunk = lane >> 3, lane & _ROW_LANES - 1
+        byte += _CHUNK * chunk
+        start, place = self.address + Int64(byte), chunk_offset(row, chunk)
+        for i, offset in enumerate(self.offsets):
+            address, lower = ptx.add_scaled(start, offset, 4), i * _ROWS_AT_ONCE
+            for panel, target in enumerate(panels):
+                # Rows lie far apart, so taking the next panel along halves the trips to memory.
+                ptx.cp_async_if(
+                    (offset != -1) & (byte + panel * ROW_BYTES < self.row_bytes),
+                    target + (place ^ lower % 8 * _CHUNK) + lower * ROW_BYTES,
+                    address + panel * ROW_BYTES,
+                    l2_prefetch=2 * ROW_BYTES,
+                )
 
 
 def _load_weights(block: GateBlock, tile: WorkTile, step: Int32, count: Int32) -> None:
