@@ -6,17 +6,18 @@ registered on the first call after something else has imported it.
 
 import functools
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dualpath.runtime import torch_private
-from dualpath.runtime.registry import AnyOp
 
-_pending: dict[Any, AnyOp] = {}
+Formula = Callable[[Sequence[Any]], int]  # It takes the torch op's arguments.
+
+_pending: dict[Any, Formula] = {}
 
 
-def declare(op: AnyOp, function: Any) -> None:
-    if op.flops is not None:
-        _pending[function.overloadpacket] = op
+def declare(function: Any, formula: Formula) -> None:
+    _pending[function.overloadpacket] = formula
 
 
 def inform_counters() -> None:
@@ -24,8 +25,8 @@ def inform_counters() -> None:
     if counting is None:
         return
     while _pending:
-        packet, op = _pending.popitem()
-        counting.register_flop_formula(packet, get_raw=True)(functools.partial(_count, op))
+        packet, formula = _pending.popitem()
+        counting.register_flop_formula(packet, get_raw=True)(functools.partial(_count, formula))
     # A counter copies the table of formulas when it is made, which may have been earlier.
     for mode in torch_private.dispatch_modes():
         counter = getattr(mode, "counter", None)
@@ -33,6 +34,5 @@ def inform_counters() -> None:
             counter.flop_registry = counting.flop_registry | counter.flop_registry
 
 
-def _count(op: AnyOp, *values: Any, out_val: Any = None) -> int:
-    assert op.flops is not None
-    return op.flops(op.lower(op.schema.unflatten(values)))
+def _count(formula: Formula, *values: Any, out_val: Any = None) -> int:
+    return formula(values)

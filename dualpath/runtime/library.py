@@ -40,14 +40,39 @@ def call(op: AnyOp, args: Any, overrides: settings.Overrides) -> Any:
 
 def define_composite(name: str, schema: Schema, function: Callable[[Any], Tensor]) -> None:
     """Defines a torch op that compilers trace through, to the ops that `function` calls."""
+    _define_function(name, schema, function, "CompositeImplicitAutograd")
 
+
+def define_opaque(
+    name: str,
+    schema: Schema,
+    function: Callable[[Any], Tensor],
+    allocate: Callable[[Any], Tensor],
+    count_flops: Callable[[Any], int],
+) -> Callable[[Any], Tensor]:
+    """Defines a torch op, without a gradient, that calls `function` whenever compiled code runs."""
+    _define_function(name, schema, function, "CompositeExplicitAutograd")
+    defined: Any = getattr(torch.ops.dualpath, name).default
+    torch.library.register_fake(defined, lambda *x: allocate(schema.unflatten(x)), lib=LIBRARY)
+    flops.declare(defined, lambda values: count_flops(schema.unflatten(values)))
+
+    def call(args: Any) -> Tensor:
+        out: Tensor = defined(*schema.flatten(args), *settings.current_overrides())
+        return out
+
+    return call
+
+
+def _define_function(
+    name: str, schema: Schema, function: Callable[[Any], Tensor], dispatch_key: str
+) -> None:
     def run(*values: Any) -> Tensor:
         with settings.overridden(*_overrides(schema, values)):
             return function(schema.unflatten(values))
 
     listed = ", ".join([*map(str, schema.parameters), *_OVERRIDES])
     LIBRARY.define(f"{name}({listed}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
-    LIBRARY.impl(name, run, "CompositeImplicitAutograd")
+    LIBRARY.impl(name, run, dispatch_key)
 
 
 def _define(op: AnyOp, name: str, written: Sequence[str]) -> None:
@@ -63,7 +88,8 @@ def _define(op: AnyOp, name: str, written: Sequence[str]) -> None:
     LIBRARY.impl(name, functools.partial(_autograd, op, function), "Autograd", with_keyset=True)
     torch.library.register_fake(function, functools.partial(_fake, op), lib=LIBRARY)
     torch.library.register_vmap(function, functools.partial(_batched, op, function), lib=LIBRARY)
-    flops.declare(op, function)
+    if (count := op.flops) is not None:
+        flops.declare(function, lambda values: count(op.lower(op.schema.unflatten(values))))
 
 
 def _real(op: AnyOp, *values: Any) -> Any:
