@@ -1,6 +1,8 @@
 """Every private torch call that the runtime makes, so that a new torch is checked in one place."""
 
 import contextlib
+import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +10,8 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import guards
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
@@ -24,10 +28,13 @@ any_autocast = torch._C._is_any_autocast_enabled
 dispatch_modes = _get_current_dispatch_mode_stack
 without_dispatch_modes = _disable_current_modes
 single_level_autograd = enable_single_level_autograd_function
+# A compiler traces with these in the place of plain tensors.
+TRACED_TENSORS = (FakeTensor, FunctionalTensor)
 
 _mode_count = torch._C._len_torch_dispatch_stack
 is_transforming = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
+_TREES = "tree_manager_containers"
 
 
 def is_watching() -> bool:
@@ -42,6 +49,22 @@ def is_captured(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
 
 
+def is_in_inductor_pool(tensor: Tensor) -> bool:
+    """Whether `mode="reduce-overhead"` is warming up or recording a graph on this tensor's device.
+
+    Both run on a stream of their own, and allocate from a pool in which only outputs may survive.
+    """
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or not tensor.is_cuda:
+        return False
+    device = tensor.get_device()
+    stream = current_stream(device)
+    # A thread that neither imported the module nor runs a backward pass may lack its state.
+    has_state = hasattr(trees.local, _TREES) or torch._C._is_key_in_tls(_TREES)
+    manager = trees.get_manager(device, False) if stream and has_state else None
+    return manager is not None and manager.stream.cuda_stream == stream
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -49,6 +72,41 @@ def is_in_backward() -> bool:
 def local_shard(tensor: Tensor) -> Tensor:
     """A DTensor's own memory, outside autograd. Any other tensor is returned as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+class GatheredParameter:
+    """One of FSDP2's parameters. FSDP frees and refills the storage of one unsharded tensor."""
+
+    def __init__(self, group: Any, parameter: Any) -> None:
+        self._group, self._parameter = weakref.ref(group), weakref.ref(parameter)
+
+    @staticmethod
+    def all() -> "Iterator[tuple[Tensor, Tensor, GatheredParameter]]":
+        """Those that have been gathered before, each after its sharded and unsharded tensors."""
+        states = sys.modules.get("torch.distributed._composable_state")
+        references = [] if states is None else list(states._module_state_mapping.values())
+        for state in {reference() for reference in references}:
+            groups = getattr(state, "_fsdp_param_groups", None)
+            # Older versions of torch have one group at most.
+            for group in groups or [getattr(state, "_fsdp_param_group", None)]:
+                for each in getattr(group, "fsdp_params", ()):
+                    if hasattr(each, "_unsharded_param") and hasattr(each, "free_unsharded_param"):
+                        gathered = GatheredParameter(group, each)
+                        yield each.sharded_param, each._unsharded_param, gathered
+
+    def lasts_until_backward(self) -> bool:
+        return not getattr(self._group(), "_reshard_after_forward", True)
+
+    def on_free(self, callback: Callable[[], None]) -> None:
+        """Replaces any earlier callback. FSDP has no hook for this, so this wraps its method."""
+        reference: Any = self._parameter  # A cycle would delay freeing the parameter.
+
+        def free() -> None:
+            callback()
+            parameter = reference()
+            type(parameter).free_unsharded_param(parameter)
+
+        reference().free_unsharded_param = free
 
 
 def has_tangent(tensor: Tensor) -> bool:

@@ -8,8 +8,9 @@ from torch import Tensor
 from dualpath.formats import Format, QuantizedTensor, encoding_of
 from dualpath.ops.grouped_gemm.api import grouped_gemm, quantized_weight_gradient
 from dualpath.ops.quantize.api import quantize
-from dualpath.ops.recipes import reuse
+from dualpath.ops.recipes import opaque, reuse
 from dualpath.ops.recipes.table import RECIPES
+from dualpath.runtime import torch_private
 from dualpath.specs.buffers import GROUP_PADDING
 
 
@@ -44,6 +45,9 @@ class Weight(NamedTuple):
         b = self.given
         if plain is not None:
             if self.is_trained:
+                if type(plain) in torch_private.TRACED_TENSORS:
+                    gemm = opaque.WeightGemm(x, plain, offsets, bias, dtype, self.recipe, False)
+                    return _as_one_op(gemm)
                 both = RECIPES[self.recipe].weights.both
                 b = reuse.for_forward(plain, self.recipe, lambda: self._quantized(plain, both))
             b = b or self._one_direction(plain, self.by_column)
@@ -56,6 +60,9 @@ class Weight(NamedTuple):
         """`dy @ weight`."""
         b, columnwise = self.given, not self.by_column
         if plain is not None:
+            if self.is_trained and type(plain) in torch_private.TRACED_TENSORS:
+                gemm = opaque.WeightGemm(dy, plain, offsets, None, dtype, self.recipe, True)
+                return _as_one_op(gemm)
             b = reuse.for_backward(plain, self.recipe) if self.is_trained else None
             b = b or self._one_direction(plain, columnwise)
         assert b is not None
@@ -84,3 +91,14 @@ class Weight(NamedTuple):
 
 def plain_part(weight: Tensor | QuantizedTensor) -> Tensor | None:
     return weight if isinstance(weight, Tensor) else None
+
+
+def _run_compiled(gemm: opaque.WeightGemm) -> Tensor:
+    may_keep = not torch_private.is_in_inductor_pool(gemm.weight)
+    weight = Weight.of(gemm.weight, gemm.recipe, is_trained=may_keep)
+    if gemm.is_input_gradient:
+        return weight.input_gradient(gemm.a, gemm.weight, gemm.offsets, gemm.out_dtype)
+    return weight.forward(gemm.a, gemm.weight, gemm.offsets, gemm.bias, gemm.out_dtype)
+
+
+_as_one_op = opaque.define(_run_compiled)

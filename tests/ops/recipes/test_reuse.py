@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import weakref
 
 import pytest
 import torch
@@ -10,25 +9,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import dualpath
-from dualpath.ops.recipes import reuse, weights
 from tests.support import DEVICE, assert_same, capture, ints
 from tests.support.moe import Layer
 from tests.support.recipes import RECIPES, fix_random_state, normal
-
-
-@pytest.fixture
-def copies(monkeypatch):
-    """The formats that weights were quantized to, and weak references to the results."""
-    made = []
-
-    def quantize(x, fmt, **options):
-        quantized = dualpath.quantize(x, fmt, **options)
-        made.append((fmt, weakref.ref(quantized)))
-        return quantized
-
-    monkeypatch.setattr(weights, "quantize", quantize)
-    monkeypatch.setattr(reuse, "_step_was_captured", False)
-    return made
 
 
 def trained(make=torch.optim.SGD, recipe="mxfp8", **options):
