@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 import dualpath
 from dualpath.cute_kernels.jit import sources
 from dualpath.ops.latent_attention.api import LatentOptions
-from dualpath.ops.quantize.arguments import GatedArguments, GatedParameters
+from dualpath.ops.quantize.arguments import AmaxArguments, GatedArguments, GatedParameters
 from dualpath.runtime import records, registry
 from dualpath.specs.attention import AttentionCall, PackedOptions
 from dualpath.specs.latent_attention import LatentCall
@@ -58,7 +58,8 @@ def test_every_op_has_a_record_with_its_functions_arguments():
     [
         (PackedOptions, AttentionCall, {"return_lse", "return_amax"}),
         (LatentOptions, LatentCall, {"return_lse"}),
-        (GatedParameters, GatedArguments, {"fmt", "with_amax"}),
+        (GatedParameters, GatedArguments, {"fmt", "with_amax", "amax", "rng_state"}),
+        (GatedParameters, AmaxArguments, {"group_sizes", "kind", "dy"}),
     ],
 )
 def test_typed_keywords_are_the_records_fields(options, record, named):

@@ -32,7 +32,7 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
     )
     if outputs.dbias is not None:
         outputs.dbias.copy_(exact.sum(0))
-    _write(exact.to(call.x.dtype).float(), call, outputs, 0)
+    _write(exact.to(call.x.dtype).to(call.rounded_dtype).float(), call, outputs, 0)
 
 
 def _write(values: Tensor, call: FusedCall, outputs: FusedOutputs, group: int) -> None:
@@ -42,7 +42,7 @@ def _write(values: Tensor, call: FusedCall, outputs: FusedOutputs, group: int) -
         outputs.values.view(values.shape).copy_(values)
         return
     if encoding.hadamard:
-        by_direction[1] = nvfp4.hadamard(values.T).to(call.x.dtype).float()
+        by_direction[1] = nvfp4.hadamard(values.T).to(call.rounded_dtype).float()
     if outputs.amax is not None:
         found = torch.stack([pad(_magnitude(x).flatten(), (0, 1)).max() for x in by_direction])
         found = found if call.given_amax is None else call.given_amax

@@ -26,9 +26,9 @@ class FusedCall(NamedTuple):
     amax: bool = False
     dbias: bool = False
     leading: tuple[int, ...] | None = None  # The shape that the rows of plain values unfold to.
-    # The rest come only without an activation. The last two need a tensor scale, whose encoding may
-    # have no direction. The amax is then the only result.
-    group_sizes: Tensor | None = None
+    group_sizes: Tensor | None = None  # Groups come only without an activation.
+    # These two need a tensor scale, whose encoding may have no direction. The amax is then the only
+    # result.
     given_amax: Tensor | None = None  # It is (2,) or (2, G), with any strides.
     rng_state: Tensor | None = None  # It holds an int64 seed and offset.
 
@@ -39,6 +39,17 @@ class FusedCall(NamedTuple):
     @property
     def tensor_scale(self) -> bool:
         return self.encoding is not None and self.encoding.tensor_scale
+
+    @property
+    def rounded_dtype(self) -> torch.dtype:
+        """The type that results are rounded to before they are quantized."""
+        return torch.bfloat16 if self.encoding and self.encoding.hadamard else self.x.dtype
+
+    @property
+    def only_quantizes(self) -> bool:
+        """Whether `x` is quantized as it is, with nothing else to compute."""
+        identity = self.activation.function == "identity"
+        return identity and not self.dbias and self.rounded_dtype == self.x.dtype
 
     @property
     def groups(self) -> int | None:
@@ -64,6 +75,10 @@ class FusedCall(NamedTuple):
     def splits_into_blocks(self) -> bool:
         """Whether no block of a gated backward's result mixes the two gradients."""
         return self.encoding is None or self.run % self.encoding.block == 0
+
+    def splits_into_tiles(self, tile_columns: int) -> bool:
+        """Whether this is a gated backward, and no tile of its result mixes the two gradients."""
+        return self.activation.gated and self.dy is not None and self.run % tile_columns == 0
 
     def tiles(self, tile_rows: int, tile_columns: int, paired: bool) -> tuple[int, int]:
         """How many tiles, down and across, cover the result and its scales' padding.

@@ -18,7 +18,16 @@ from dualpath.ops.merge.api import merge_attention_backward
 from dualpath.runtime import registry
 from dualpath.specs import attention_metadata
 from tests.emulator import emulated
-from tests.support import HAS_GPU, Batch, ints, latent, replace_kernels, rotary, serving
+from tests.support import (
+    HAS_GPU,
+    Batch,
+    activated_nvfp4,
+    ints,
+    latent,
+    replace_kernels,
+    rotary,
+    serving,
+)
 from tests.support.gemm import SQUARES, Problem, Step, assert_rounded, check_every_code, encoded
 from tests.support.quantize import (
     BOTH,
@@ -395,6 +404,11 @@ CASES = {
     **_on((100, 120), "nvfp4 groups", quantize_groups, GRADIENT),
     **_on([100], "nvfp4 groups with amax", quantize_groups, GRADIENT, amax=torch.full((2, 3), 9.0)),
     **_on((100, 120), "activations", activations),
+    **{
+        key: case
+        for name, each in activated_nvfp4.CASES.items()
+        for key, case in _on((80, 90, 100, 120), f"activated nvfp4 {name}", each.check).items()
+    },
     **_routed((90, 120), "gathered", 0),
     **_routed((80, 90), "gradient", 1),
     **_routed([90], "paired gradient", 1, whole_runs=True),

@@ -28,6 +28,7 @@ _BY_DEFAULT = [
     "sm_100 nvfp4 every pattern",
     "sm_120 mxfp8 every pattern",
     "sm_120 nvfp4 every pattern",
+    "sm_90 activated nvfp4 paired",
     "sm_100 sequences",
     "sm_100 append",
 ]

@@ -242,6 +242,28 @@ def nvfp4_reduces_only_its_amax():
 
 
 @case
+def activations_to_nvfp4_reduce_only_their_amax():
+    x, dy, fmt = normal(512, 64), normal(512, 32), NVFP4(columnwise=True, hadamard=True)
+    for function in (
+        lambda x, dy: dualpath.activation(x, "gelu", fmt),
+        lambda x, dy: dualpath.activation_backward(dy, None, "identity", fmt),
+        lambda x, dy: dualpath.activation_backward(x, x, "silu", fmt, dbias=True)[0],
+        lambda x, dy: dualpath.gated_activation(x, "clamped_swiglu", fmt, limit=1, interleave=4),
+        lambda x, dy: dualpath.gated_activation_backward(dy, x, "swiglu", fmt),
+    ):
+        qt = check(function, [x, dy], [[0], [0]], messages=1)
+        assert qt.rowwise_data.placements == (Shard(0),)
+    dbias = dualpath.activation_backward(placed(dy, [0]), None, "identity", fmt, dbias=True)[1]
+    assert_same(dbias.full_tensor(), dy.float().sum(0).bfloat16(), exact=False)
+    drawn = {"fmt": NVFP4(stochastic=True), "rng_state": torch.tensor([1, 2])}
+    check(lambda x: dualpath.gated_activation(x, "swiglu", **drawn), [x], [[0]], messages=1)
+    compiled = torch.compile(dualpath.gated_activation, fullgraph=True, backend="aot_eager")
+    assert_same(
+        whole(compiled(placed(x, [0]), "glu", fmt)), dualpath.gated_activation(x, "glu", fmt)
+    )
+
+
+@case
 def quantizers_gather_rows_whose_scales_would_be_padded():
     check(lambda x: dualpath.quantize(x, MXFP8()), [normal(64, 64)], [[0]], messages=1)
     swizzled = MXFP8(columnwise=True, swizzle=True)

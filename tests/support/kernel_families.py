@@ -164,6 +164,10 @@ def _calls():
     random = {"x": x, "fmt": GRADIENT, "group_sizes": _SIZES, "rng_state": _SIZES}
     yield "nvfp4 gradient", "quantize", random
     yield "nvfp4 general", "fake_quantize", {"x": x.float()[:, :45], "fmt": NVFP4(block_2d=True)}
+    yield "nvfp4 gated", "gated_activation", {"x": x, "kind": "swiglu", "fmt": NVFP4()}
+    drawn = {"fmt": GRADIENT, "rng_state": _SIZES}
+    yield "nvfp4 gated backward", "gated_activation_backward", gated | drawn
+    yield "nvfp4 dbias", "activation_backward", wide | {"fmt": NVFP4(columnwise=True)}
     yield "mxfp4", "quantize", {"x": x, "fmt": MXFP4(columnwise=True), "group_sizes": _SIZES}
     yield "mxfp4 general", "quantize", {"x": x.float()[:, :45], "fmt": MXFP4(columnwise=True)}
     yield "dequantize", "dequantize", _dequantize(BOTH)

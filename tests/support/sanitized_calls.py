@@ -6,7 +6,7 @@ import torch
 
 import dualpath
 from dualpath import MXFP8, NVFP4, BlockFP8
-from tests.support import TUNED_HEAD_DIMS, Batch, ints
+from tests.support import TUNED_HEAD_DIMS, Batch, activated_nvfp4, ints
 from tests.support.gemm import Problem
 from tests.support.moe import GPT_OSS, Layer
 from tests.support.quantize import BOTH, GRADIENT, WEIGHT, varied
@@ -130,6 +130,8 @@ def nvfp4():
         qt = dualpath.quantize(varied(*shape), fmt)
         dualpath.dequantize(qt, columnwise=True)
     dualpath.fake_quantize(varied(37, 48), NVFP4())
+    for case in map(activated_nvfp4.CASES.get, ("swiglu", "paired", "dbias", "general")):
+        getattr(dualpath, case.name)(**case.arguments(), fmt=case.fmt)
     for fmt in (GRADIENT, BOTH, BlockFP8(columnwise=True)):
         for sizes in ([130, 0, 17, 1], [-5, 2**31 - 1, 7], [299, 1], []):
             qt = dualpath.quantize(varied(300, 144), fmt, group_sizes=ints(sizes))

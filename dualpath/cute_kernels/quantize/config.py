@@ -27,6 +27,7 @@ class FusedConfig:
     blocks_per_sm: int  # The compiler must leave registers for this many blocks.
     prefetch_rows: int  # How many of its rows in the next wave's tile a thread prefetches into L2.
     grouped: bool = False
+    may_pair: bool = True  # Without it, a thread computes only one of a pair's two gradients.
 
     @property
     def tile_columns(self) -> int:
@@ -43,8 +44,8 @@ class FusedConfig:
     @property
     def paired(self) -> bool:
         """Says whether a thread computes both gradients of a gated backward, as two tiles."""
-        activation = self.activation
-        return self.vectorized and self.backward and activation.gated and activation.interleave != 1
+        in_runs = self.activation.gated and self.activation.interleave != 1
+        return self.may_pair and self.vectorized and self.backward and in_runs
 
 
 @functools.cache
@@ -122,6 +123,35 @@ def choose_nvfp4(
     needs_registers = dtype == torch.float32 or not vectorized or (fake and encoding.columnwise)
     blocks_per_sm = 6 if needs_registers else 7 if encoding.hadamard else 8
     return NVFP4Config(*options, blocks_per_sm)
+
+
+@dataclass(frozen=True)
+class ActivatedNVFP4Config:
+    source: FusedConfig  # It is that of computing the plain result.
+    blocks: NVFP4Config
+
+    @property
+    def tiles(self) -> int:
+        return 2 if self.source.paired else 1
+
+    @property
+    def tile_bytes(self) -> int:
+        return NVFP4_TILE[0] * NVFP4_TILE[1] * self.blocks.dtype.itemsize
+
+
+@functools.cache
+def choose_activated_nvfp4(
+    source: FusedConfig, blocks: NVFP4Config, whole_runs: bool
+) -> ActivatedNVFP4Config:
+    """With `whole_runs`, no tile mixes the two gradients of a gated backward."""
+    source = dataclasses.replace(source, may_pair=whole_runs, prefetch_rows=0)
+    wide, operands = source.dtype == torch.float32, 1 + source.activation.gated + source.backward
+    thread_rows = 4 if operands < 3 and source.vectorized and not wide else 2
+    blocks_per_sm = 4 if wide or source.paired else 6
+    return ActivatedNVFP4Config(
+        dataclasses.replace(source, thread_rows=thread_rows),
+        dataclasses.replace(blocks, blocks_per_sm=blocks_per_sm),
+    )
 
 
 @dataclass(frozen=True)

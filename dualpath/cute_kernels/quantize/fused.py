@@ -46,11 +46,13 @@ class FusedKernel:
             use_pdl=self.config.grouped and traced().overlaps_launches,
         )
         if cutlass.const_expr(self.config.dbias):
-            self.sum_row_tiles(args).launch(
-                grid=[cute.ceil_div(args.columns, 32), 1, 1],
-                block=[32, _DBIAS_WARPS, 1],
-                stream=stream,
-            )
+            self.launch_sums(args, stream)
+
+    @cute.jit
+    def launch_sums(self, args: Arguments, stream: CUstream) -> None:
+        self.sum_row_tiles(args).launch(
+            grid=[cute.ceil_div(args.columns, 32), 1, 1], block=[32, _DBIAS_WARPS, 1], stream=stream
+        )
 
     def _place_groups(self, args: Arguments, stream: CUstream) -> None:
         assert self.config.encoding is not None

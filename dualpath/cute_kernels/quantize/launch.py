@@ -1,5 +1,7 @@
 """Which quantization calls the CuTe kernels take, and their launches. It imports the DSL lazily."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from dualpath.cute_kernels.quantize import config as configs
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.tracing import inlined, maximum
 from dualpath.specs.buffers import GROUP_PADDING, ceil_div, round_up
-from dualpath.specs.groups import allocate_table
+from dualpath.specs.groups import Table, allocate_table
 from dualpath.specs.quantize import (
     DequantizeCall,
     DequantizeOutputs,
@@ -23,6 +25,7 @@ from dualpath.specs.quantize import (
 
 FUSED = "dualpath.cute_kernels.quantize.fused"
 NVFP4 = "dualpath.cute_kernels.quantize.nvfp4"
+ACTIVATED_NVFP4 = "dualpath.cute_kernels.quantize.activated_nvfp4"
 DEQUANTIZE = "dualpath.cute_kernels.quantize.dequantize"
 
 
@@ -36,11 +39,19 @@ def general_build(arch: Architecture, call: FusedCall) -> Build:
 
 def _build(arch: Architecture, call: FusedCall, vectorized: bool) -> Build:
     dtype, encoding, grouped = call.x.dtype, call.encoding, call.group_sizes is not None
+    backward = call.dy is not None
     if encoding is not None and encoding.tensor_scale:
         whole = encoding.columnwise and (grouped or call.x.shape[0] % encoding.block == 0)
         options = call.fake, grouped, vectorized, whole
-        return Build(NVFP4, configs.choose_nvfp4(dtype, encoding, *options), target_of(arch))
-    backward = call.dy is not None
+        blocks = configs.choose_nvfp4(call.rounded_dtype, encoding, *options)
+        if call.only_quantizes:
+            return Build(NVFP4, blocks, target_of(arch))
+        plain = configs.choose(
+            dtype, call.activation, backward, None, False, call.dbias, vectorized
+        )
+        whole_runs = vectorized and bool(call.splits_into_tiles(configs.NVFP4_TILE[1]))
+        activated = configs.choose_activated_nvfp4(plain, blocks, whole_runs)
+        return Build(ACTIVATED_NVFP4, activated, target_of(arch))
     config = configs.choose(
         dtype, call.activation, backward, encoding, call.fake, call.dbias, vectorized, grouped
     )
@@ -108,30 +119,48 @@ def _run(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chosen: Bui
 
 
 def _run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chosen: Build) -> None:
-    from dualpath.cute_kernels.quantize.arguments import Arguments, Grouping, Matrix, Outputs
-
-    x, config = call.x, chosen.config
+    config = chosen.config
     if not start_reductions(call, outputs) and not call.groups:
         return
     row_tiles, across = call.tiles(config.tile_rows, config.tile_columns, config.paired)
-    row_tile_sums = (
-        x.new_empty((row_tiles, call.columns), dtype=torch.float32) if call.dbias else None
+    table = allocate_table(call.encoding, call.x.shape[0], call.group_sizes)
+    row_tile_sums, wave = (
+        _allocate_sums(call, row_tiles),
+        arch.multiprocessors * config.blocks_per_sm,
     )
-    table = allocate_table(call.encoding, x.shape[0], call.group_sizes)
-    arguments = Arguments(
-        x=Matrix.of(x),
+    arguments = _tile_arguments(call, outputs, row_tile_sums, table, row_tiles, across, wave)
+    launcher.launch(chosen, call.device, arguments)
+
+
+def _allocate_sums(call: FusedCall, row_tiles: int) -> Tensor | None:
+    return call.x.new_empty((row_tiles, call.columns), dtype=torch.float32) if call.dbias else None
+
+
+def _tile_arguments(
+    call: FusedCall,
+    outputs: FusedOutputs,
+    row_tile_sums: Tensor | None,
+    table: Table | None,
+    row_tiles: int,
+    across: int,
+    wave: int,
+) -> Any:
+    """The result has only addresses, so the caller must keep the tensors until it has launched."""
+    from dualpath.cute_kernels.quantize.arguments import Arguments, Grouping, Matrix, Outputs
+
+    return Arguments(
+        x=Matrix.of(call.x),
         dy=Matrix.of(call.dy),
         outputs=Outputs.of(outputs),
         row_tile_sums=address(row_tile_sums),
-        rows=x.shape[0],
+        rows=call.x.shape[0],
         columns=call.columns,
         run=call.run,
         row_tiles=row_tiles,
         tiles_across=maximum(across, 1),  # Without columns, the sizes still have to be written.
-        wave=arch.multiprocessors * config.blocks_per_sm,
+        wave=wave,
         grouping=Grouping.of(call.group_sizes, outputs.group_sizes, table),
     )
-    launcher.launch(chosen, call.device, arguments)
 
 
 def _run_nvfp4(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chosen: Build) -> None:
@@ -140,7 +169,7 @@ def _run_nvfp4(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chose
     if not call.has_work and not call.groups:
         start_reductions(call, outputs)
         return
-    rows, columns = call.x.shape
+    rows, columns = call.x.shape[0], call.columns
     table = allocate_table(call.encoding, rows, call.group_sizes)
     arguments = NVFP4Arguments(
         x=Matrix.of(call.x),
@@ -153,7 +182,15 @@ def _run_nvfp4(arch: Architecture, call: FusedCall, outputs: FusedOutputs, chose
         groups=1 if call.groups is None else call.groups,
         grouping=Grouping.of(call.group_sizes, outputs.group_sizes, table),
     )
-    launcher.launch(chosen, call.device, arguments)
+    if call.only_quantizes:
+        launcher.launch(chosen, call.device, arguments)
+        return
+    tile_rows, tile_columns = configs.NVFP4_TILE
+    row_tiles = ceil_div(rows, tile_rows)
+    across = ceil_div(columns, tile_columns * chosen.config.tiles)
+    row_tile_sums = _allocate_sums(call, row_tiles)
+    inputs = _tile_arguments(call, outputs, row_tile_sums, None, row_tiles, across, wave=0)
+    launcher.launch(chosen, call.device, arguments, inputs)
 
 
 def dequantize_build(arch: Architecture, call: DequantizeCall) -> Build:

@@ -4,7 +4,6 @@ From sm_90 on they use programmatic dependent launch: each starts before the pre
 and waits only when it needs that one's results.
 """
 
-import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +24,7 @@ _ROWS, _COLUMNS = NVFP4_TILE
 _WARPS = _ROWS // 16
 
 
-def _warp_max(magnitude: Float32) -> Int32:
+def warp_max(magnitude: Float32) -> Int32:
     """Returns the bits of the warp's largest. Non-negative floats order as their bits do."""
     return cute.arch.warp_redux_sync(ptx.reinterpret(magnitude, Int32), "max")
 
@@ -81,7 +80,7 @@ class NVFP4Kernel:
         maxima = cutlass.memory.SmemAllocator().allocate_tensor(
             Int32, cute.make_layout((_WARPS, 2))
         )
-        self.find_amax(args, tiles_across, thread, maxima, operator.attrgetter("load"))
+        self.find_amax(args, tiles_across, thread, maxima, self.warp_maxima)
 
     @cute.jit
     def find_amax(
@@ -90,9 +89,9 @@ class NVFP4Kernel:
         tiles_across: Int32,
         thread: Int32,
         maxima: cute.Tensor,
-        loader: cutlass.Constexpr,
+        measure: cutlass.Constexpr,
     ) -> None:
-        """`loader` takes a live tile, and returns a function like its `load`."""
+        """`measure` takes a live tile and the thread, and returns what `warp_maxima` does."""
         if cutlass.const_expr(self.config.grouped):
             ptx.griddepcontrol_wait()
         # From here on the table is complete, for the next kernel too.
@@ -100,7 +99,7 @@ class NVFP4Kernel:
         tile = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
         source = self._input_tile(args, tile, tiles_across)
         if source.row < source.group.live_rows:
-            found = self._thread_maxima(source, thread, loader(source))
+            found = measure(source, thread)
             for direction in cutlass.range_constexpr(2):
                 maxima[thread >> 5, direction] = found[direction]
             cute.arch.sync_threads()
@@ -113,19 +112,22 @@ class NVFP4Kernel:
                 ptx.griddepcontrol_wait()
                 cute.arch.atomic_max(target, bits, sem="relaxed", scope="gpu")
 
-    def _thread_maxima(self, source: InputTile, thread: Int32, load: Any) -> list[Int32]:
-        """Returns the bits of the warp's rowwise and columnwise amax."""
-        config, dtype = self.config, self.config.dtype
+    def warp_maxima(self, source: InputTile, thread: Int32, load: Any = None) -> list[Int32]:
+        """Returns the bits of the warp's rowwise and columnwise amax.
+
+        `load` stands in for `source.load`, if the tile is not in global memory.
+        """
+        config, dtype, load = self.config, self.config.dtype, load or source.load
         row, column = 16 * (thread >> 5), 4 * (thread & 31)
         rows = [load(row + i, column, 4) for i in range(16)]
         plain = e2m1.largest(e2m1.largest_of_each([word for row in rows for word in row], dtype))
         if not config.encoding.hadamard:
-            return [_warp_max(plain)] * 2
+            return [warp_max(plain)] * 2
         blocks = zip(*(elements.widen(words, dtype) for words in rows), strict=True)
         exact = e2m1.largest([Float32(0), *map(e2m1.hadamard_amax, blocks)])
         rounded = elements.widen(elements.narrow([exact, exact], dtype), dtype)[0]
         transformed = ptx.select(source.has_block(row), rounded, plain)
-        return [_warp_max(plain), _warp_max(transformed)]
+        return [warp_max(plain), warp_max(transformed)]
 
     @cute.kernel
     def nvfp4_quantize(self, args: NVFP4Arguments, tiles_across: Int32) -> None:

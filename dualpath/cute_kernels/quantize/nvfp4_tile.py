@@ -154,6 +154,14 @@ class TileQuantizer:
         byte ^= ((byte >> 3) & 48) ^ ((row_block & 3) << 5)
         return self.shared + byte + (16 * row_block + row) * (_COLUMNS * size)
 
+    def load_staged(self, row: Int32, column: Int32, count: int) -> list[Int32]:
+        """As `InputTile.load`, for one of this warp's rows in shared memory."""
+        address = self._shared_address(self.warp, row & 15, column)
+        return ptx.load_shared(address, count * self.config.dtype.itemsize)
+
+    def store_staged(self, row: Int32, column: Int32, words: Sequence[Int32]) -> None:
+        ptx.store_shared(self._shared_address(self.warp, row & 15, column), words)
+
     def _start_loads(self) -> None:
         """Starts loading this warp's 16 rows."""
         if not self.config.vectorized:

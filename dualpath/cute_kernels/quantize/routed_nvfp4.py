@@ -35,10 +35,6 @@ class RowQuantizer(TileQuantizer):
         for step in cutlass.range(0, _HALF_WARP_ROWS, self.routed.rows.tile.thread_rows, unroll=1):
             self._stage_rows(step, with_dots)
 
-    def load(self, row: Int32, column: Int32, count: int) -> list[Int32]:
-        """As `InputTile.load`, for one of this warp's staged rows."""
-        return ptx.load_shared(self._shared_address(self.warp, row & 15, column), 2 * count)
-
     def _stage_rows(self, step: Int32, with_dots: bool) -> None:
         first = _HALF_WARP_ROWS * (self.lane >> 4) + step
         for i, words in enumerate(self._source(first).words(with_dots)):
@@ -93,13 +89,12 @@ class RoutedNVFP4Kernel(NVFP4Kernel):
         shared = Int32(allocator.allocate(2 * _ROWS * _COLUMNS, byte_alignment=128).toint())
         maxima = allocator.allocate_tensor(Int32, cute.make_layout((_WARPS, 2)))
 
-        def staged(source: InputTile) -> Any:
-            thread = cute.arch.thread_idx()[0]
+        def staged(source: InputTile, thread: Int32) -> list[Int32]:
             place = self.config, args, source, shared, thread >> 5, thread & 31
             quantizer = RowQuantizer(*place, self.routed, inputs)
             quantizer.stage(False)
             cute.arch.sync_warp()
-            return quantizer.load
+            return self.warp_maxima(source, thread, quantizer.load_staged)
 
         self.find_amax(args, inputs.tile.tiles_across, cute.arch.thread_idx()[0], maxima, staged)
 

@@ -77,6 +77,8 @@ class Source:
             pairs = self._load_vector(args.x, row, 2 * column, input_columns)
             pairs += self._load_vector(args.x, row, 2 * column + config.width, input_columns)
             return [pairs[::2], pairs[1::2]]
+        if backward and not config.paired:
+            column = self._pair_of(column)
         first = self._first_operand(column)
         operands = [
             self._load_vector(args.x, row, first + shift, input_columns) for shift in (0, args.run)
@@ -94,8 +96,7 @@ class Source:
             valid = (row < args.rows) & (column < args.columns)
             if self.config.backward:
                 # Both gradients of a pair need the same three inputs.
-                pair, within = Int32(Uint32(column) // (2 * args.run)), self._within_run(column)
-                column = pair * args.run + within
+                column = self._pair_of(column)
             first = self._first_operand(column)
             sources = [(args.x, first), (args.x, first + args.run), (args.dy, column)]
             operands.append(
@@ -121,8 +122,11 @@ class Source:
         pairs = [activations.gated_gradients(*values) for values in inputs]
         if config.paired:
             return [[da for da, _ in pairs], [db for _, db in pairs]]
-        if config.vectorized:
+        if config.vectorized and activation.interleave == 1:
             return [[gradient for pair in pairs for gradient in pair]]
+        if config.vectorized:
+            is_first = self._is_first(self.column)
+            return [[ptx.select(is_first, *pair) for pair in pairs]]
         return [
             [ptx.select(self._is_first(self.column + i), *pair) for i, pair in enumerate(pairs)]
         ]
@@ -131,8 +135,11 @@ class Source:
         """Returns a pair's first input column. Past the last pair, that is past the input."""
         return Int32(first_operand_column(Uint32(column), Uint32(self.args.run)))
 
-    def _within_run(self, column: Int32) -> Int32:
-        return Int32(Uint32(column) % Uint32(self.args.run))
+    def _pair_of(self, column: Int32) -> Int32:
+        """Returns the pair that has a gradient in this column."""
+        run = self.args.run
+        runs, within = Int32(Uint32(column) // (2 * run)), Int32(Uint32(column) % Uint32(run))
+        return runs * run + within
 
     def _is_first(self, column: Int32) -> Boolean:
         return (Uint32(column) // Uint32(self.args.run)) & 1 == 0

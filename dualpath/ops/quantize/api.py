@@ -21,6 +21,7 @@ from dualpath.ops.quantize.arguments import (
     QuantizeArguments,
 )
 from dualpath.runtime import frontend
+from dualpath.runtime.registry import AnyOp
 from dualpath.specs.quantize import FusedOutputs
 
 Result = Tensor | QuantizedTensor
@@ -55,12 +56,27 @@ def quantize(
     return quantized
 
 
-def amax(x: Tensor, fmt: NVFP4, *, group_sizes: Tensor | None = None) -> Tensor:
+def amax(
+    x: Tensor,
+    fmt: NVFP4,
+    *,
+    group_sizes: Tensor | None = None,
+    kind: str | None = None,
+    dy: Tensor | None = None,
+    **params: Unpack[GatedParameters],
+) -> Tensor:
     """What `quantize` would find, so that ranks can reduce it and pass it in.
 
     It is FP32, `(2,)` or `(2, G)`: rowwise, then columnwise. They differ only with `hadamard`.
+
+    Args:
+        kind: Find the amax of this activation of `x`, plain or gated, without writing its result.
+        dy: With a `kind`, find the amax of the activation's gradient instead.
+        **params: Those of `gated_activation`.
     """
-    found = frontend.call(_AMAX, AmaxArguments(x, fmt, group_sizes)).amax
+    if kind is not None and type(fmt) is NVFP4 and fmt.hadamard:
+        validate.check_autocast(x)
+    found = frontend.call(_AMAX, AmaxArguments(x, fmt, group_sizes, kind, dy, **params)).amax
     assert found is not None
     return found
 
@@ -88,16 +104,31 @@ def fake_quantize(
 def activation(x: Tensor, kind: str, fmt: None = None, *, with_amax: bool = False) -> Tensor: ...
 @overload
 def activation(
-    x: Tensor, kind: str, fmt: Format, *, with_amax: bool = False
+    x: Tensor,
+    kind: str,
+    fmt: Format,
+    *,
+    with_amax: bool = False,
+    amax: Tensor | None = None,
+    rng_state: Tensor | None = None,
 ) -> QuantizedTensor: ...
 def activation(
-    x: Tensor, kind: str, fmt: Format | None = None, *, with_amax: bool = False
+    x: Tensor,
+    kind: str,
+    fmt: Format | None = None,
+    *,
+    with_amax: bool = False,
+    amax: Tensor | None = None,
+    rng_state: Tensor | None = None,
 ) -> Result:
     """Applies "gelu" (tanh form), "silu", "qgelu", "relu" or "srelu".
 
     Returns a differentiable tensor, or with `fmt` exactly what quantizing that tensor gives.
+    `with_amax`, `amax` and `rng_state` are as in `quantize`, for all four activation functions.
     """
-    return _result(frontend.call(_ACTIVATION, ActivationArguments(x, kind, fmt, with_amax)), fmt, x)
+    args = ActivationArguments(x, kind, fmt, with_amax, amax, rng_state)
+    result: Result = _activate(_ACTIVATION, args, fmt, x)
+    return result
 
 
 @overload
@@ -119,6 +150,8 @@ def activation_backward(
     *,
     dbias: Literal[False] = False,
     with_amax: bool = False,
+    amax: Tensor | None = None,
+    rng_state: Tensor | None = None,
 ) -> QuantizedTensor: ...
 @overload
 def activation_backward(
@@ -139,6 +172,8 @@ def activation_backward(
     *,
     dbias: Literal[True],
     with_amax: bool = False,
+    amax: Tensor | None = None,
+    rng_state: Tensor | None = None,
 ) -> tuple[QuantizedTensor, Tensor]: ...
 @overload
 def activation_backward(
@@ -149,6 +184,8 @@ def activation_backward(
     *,
     dbias: bool,
     with_amax: bool = False,
+    amax: Tensor | None = None,
+    rng_state: Tensor | None = None,
 ) -> Result | tuple[Result, Tensor]: ...
 def activation_backward(
     dy: Tensor,
@@ -158,16 +195,17 @@ def activation_backward(
     *,
     dbias: bool = False,
     with_amax: bool = False,
+    amax: Tensor | None = None,
+    rng_state: Tensor | None = None,
 ) -> Result | tuple[Result, Tensor]:
     """The gradient `dx` of `activation`, quantized if `fmt` is given.
 
     With `dbias` it returns `(dx, dbias)`: the column sums of `dx` before rounding, the same on
     every run. For the kind "identity", `dx` is `dy` and `x` may be None.
     """
-    args = ActivationBackwardArguments(dy, x, kind, fmt, dbias, with_amax)
-    outputs = frontend.call(_ACTIVATION_BACKWARD, args)
-    dx = _result(outputs, fmt, dy)
-    return dx if outputs.dbias is None else (dx, outputs.dbias)
+    args = ActivationBackwardArguments(dy, x, kind, fmt, dbias, with_amax, amax, rng_state)
+    result: Result | tuple[Result, Tensor] = _activate(_ACTIVATION_BACKWARD, args, fmt, dy)
+    return result
 
 
 @overload
@@ -181,7 +219,14 @@ def gated_activation(
 ) -> Tensor: ...
 @overload
 def gated_activation(
-    x: Tensor, kind: str, fmt: Format, *, with_amax: bool = False, **params: Unpack[GatedParameters]
+    x: Tensor,
+    kind: str,
+    fmt: Format,
+    *,
+    with_amax: bool = False,
+    amax: Tensor | None = None,
+    rng_state: Tensor | None = None,
+    **params: Unpack[GatedParameters],
 ) -> QuantizedTensor: ...
 def gated_activation(
     x: Tensor,
@@ -189,6 +234,8 @@ def gated_activation(
     fmt: Format | None = None,
     *,
     with_amax: bool = False,
+    amax: Tensor | None = None,
+    rng_state: Tensor | None = None,
     **params: Unpack[GatedParameters],
 ) -> Result:
     """`f(a) * g(b)`, where `a` is the first half of the last axis of `x` and `b` the second.
@@ -202,8 +249,9 @@ def gated_activation(
     """
     if params:
         validate.check_parameter_names(kind, params)
-    outputs = frontend.call(_GATED, GatedArguments(x, kind, fmt, with_amax, **params))
-    return _result(outputs, fmt, x, halved=True)
+    args = GatedArguments(x, kind, fmt, with_amax, amax=amax, rng_state=rng_state, **params)
+    result: Result = _activate(_GATED, args, fmt, x, halved=True)
+    return result
 
 
 @overload
@@ -224,6 +272,8 @@ def gated_activation_backward(
     fmt: Format,
     *,
     with_amax: bool = False,
+    amax: Tensor | None = None,
+    rng_state: Tensor | None = None,
     **params: Unpack[GatedParameters],
 ) -> QuantizedTensor: ...
 def gated_activation_backward(
@@ -233,31 +283,31 @@ def gated_activation_backward(
     fmt: Format | None = None,
     *,
     with_amax: bool = False,
+    amax: Tensor | None = None,
+    rng_state: Tensor | None = None,
     **params: Unpack[GatedParameters],
 ) -> Result:
     """The gradient of `gated_activation`, laid out like `x`, and quantized as one tensor."""
     if params:
         validate.check_parameter_names(kind, params)
-    args = GatedBackwardArguments(dy, GatedArguments(x, kind, fmt, with_amax, **params))
-    return _result(frontend.call(_GATED_BACKWARD, args), fmt, x)
+    forward = GatedArguments(x, kind, fmt, with_amax, amax=amax, rng_state=rng_state, **params)
+    result: Result = _activate(_GATED_BACKWARD, GatedBackwardArguments(dy, forward), fmt, x)
+    return result
 
 
-def _result(
-    outputs: FusedOutputs, fmt: Format | None, like: Tensor, halved: bool = False
-) -> Result:
-    """An activation's result. A format that could not be fused with it is applied here."""
-    if fmt is None:
-        assert outputs.values is not None
-        return outputs.values
-    if outputs.values is not None:
-        quantized = quantize(outputs.values, fmt)
-    else:
+def _activate(op: AnyOp, args: Any, fmt: Format | None, like: Tensor, halved: bool = False) -> Any:
+    """Runs an activation. The result has the shape of `like`, unless it is `halved`."""
+    if type(fmt) is NVFP4 and fmt.hadamard:
+        validate.check_autocast(like)
+    outputs = frontend.call(op, args)
+    result = outputs.values
+    if fmt is not None:
         shape = like.shape
         shape = torch.Size((*shape[:-1], shape[-1] // 2)) if halved else shape
-        quantized = as_quantized(outputs, fmt, shape)
-    if like.requires_grad:
-        cut_gradient.remember(quantized, like)
-    return quantized
+        result = as_quantized(outputs, fmt, shape)
+        if like.requires_grad:
+            cut_gradient.remember(result, like)
+    return result if outputs.dbias is None else (result, outputs.dbias)
 
 
 def as_quantized(outputs: FusedOutputs, fmt: Format, shape: torch.Size) -> QuantizedTensor:

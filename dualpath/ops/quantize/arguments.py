@@ -1,6 +1,6 @@
 """The records of the quantization family. Their fields are the public functions' arguments."""
 
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -18,9 +18,19 @@ class QuantizeArguments(NamedTuple):
 
 
 class AmaxArguments(NamedTuple):
+    """With a `kind`, the amax is that of an activation's result, and with `dy` of its gradient."""
+
     x: Tensor
     fmt: Format
     group_sizes: Tensor | None = None
+    kind: str | None = None
+    dy: Tensor | None = None
+    interleave: int | None = None
+    limit: float | None = None
+    alpha: float | None = None
+    offset: float | None = None
+    beta1: float | None = None
+    beta2: float | None = None
 
 
 class FakeQuantizeArguments(NamedTuple):
@@ -41,6 +51,8 @@ class ActivationArguments(NamedTuple):
     kind: str
     fmt: Format | None = None
     with_amax: bool = False
+    amax: Tensor | None = None
+    rng_state: Tensor | None = None
 
 
 class ActivationBackwardArguments(NamedTuple):
@@ -50,6 +62,8 @@ class ActivationBackwardArguments(NamedTuple):
     fmt: Format | None = None
     dbias: bool = False
     with_amax: bool = False
+    amax: Tensor | None = None
+    rng_state: Tensor | None = None
 
 
 class GatedArguments(NamedTuple):
@@ -65,6 +79,8 @@ class GatedArguments(NamedTuple):
     offset: float | None = None
     beta1: float | None = None
     beta2: float | None = None
+    amax: Tensor | None = None
+    rng_state: Tensor | None = None
 
 
 class GatedParameters(TypedDict, total=False):
@@ -78,6 +94,9 @@ class GatedParameters(TypedDict, total=False):
     beta2: float
 
 
+_GATED_PARAMETERS = tuple(GatedParameters.__annotations__)
+
+
 class GatedBackwardArguments(NamedTuple):
     dy: Tensor
     forward: GatedArguments
@@ -85,3 +104,13 @@ class GatedBackwardArguments(NamedTuple):
     @property
     def fmt(self) -> Format | None:
         return self.forward.fmt
+
+
+# These records say how their result is quantized, in fields of the same names.
+Quantizing = QuantizeArguments | ActivationArguments | ActivationBackwardArguments | GatedArguments
+
+
+def parameters_of(args: object) -> dict[str, Any]:
+    """The gated parameters that a record was given."""
+    given = {name: getattr(args, name, None) for name in _GATED_PARAMETERS}
+    return {name: value for name, value in given.items() if value is not None}

@@ -11,7 +11,7 @@ from dualpath.cute_kernels.quantize import launch as cute
 from dualpath.formats import FORMATS, encoding_of
 from dualpath.ops import kernels, rng
 from dualpath.ops.quantize import lower, miniature, samples, sharding, tolerance, validate
-from dualpath.ops.quantize.arguments import DequantizeArguments
+from dualpath.ops.quantize.arguments import DequantizeArguments, GatedBackwardArguments
 from dualpath.reference import quantize as reference
 from dualpath.runtime import library
 from dualpath.runtime.registry import Checks, Gradient, Kernel, Op
@@ -60,7 +60,8 @@ def quantizer(
 def activation(
     function: Function, arguments: type[Args], gradient: Gradient
 ) -> Op[Args, FusedCall, FusedOutputs]:
-    return fused(function, arguments, gradient=gradient, splits=sharding.fused_splits)
+    hooks = dict(prepare=_with_result_rng_state, prepare_shards=sharding.with_global_result_amax)
+    return fused(function, arguments, gradient=gradient, splits=sharding.fused_splits, **hooks)
 
 
 def dequantize(function: Function) -> Op[DequantizeArguments, DequantizeCall, DequantizeOutputs]:
@@ -76,7 +77,12 @@ def dequantize(function: Function) -> Op[DequantizeArguments, DequantizeCall, De
 
 
 def autocast(args: Any) -> tuple[str, ...]:
-    """The quantizers take FP32 as it is, except for the Hadamard transform."""
+    """The quantizers take FP32 as it is, except for the Hadamard transform.
+
+    An activation is computed in FP32 even then, and its kernel rounds the result.
+    """
+    if getattr(args, "kind", None) is not None:
+        return ()
     return ("x",) if isinstance(args.fmt, FORMATS) and encoding_of(args.fmt).hadamard else ()
 
 
@@ -99,4 +105,11 @@ def _checks(function: Function, differences: Any, small: Any) -> Checks:
 def with_rng_state(args: Any) -> Any:
     if args.rng_state is not None or args.fmt is None or not encoding_of(args.fmt).stochastic:
         return args
-    return args._replace(rng_state=rng.draw_state(args.x.device))
+    x = args.dy if args.x is None else args.x
+    return args._replace(rng_state=rng.draw_state(x.device))
+
+
+def _with_result_rng_state(args: Any) -> Any:
+    if isinstance(args, GatedBackwardArguments):
+        return args._replace(forward=with_rng_state(args.forward))
+    return with_rng_state(args)

@@ -15,6 +15,8 @@ from dualpath.ops.quantize.arguments import (
     GatedArguments,
     GatedBackwardArguments,
     QuantizeArguments,
+    Quantizing,
+    parameters_of,
 )
 from dualpath.runtime.tracing import replayed
 from dualpath.specs.activations import GATED_KINDS, PARAMETERS, Activation
@@ -25,17 +27,21 @@ from dualpath.specs.scale_layout import TILE_BLOCKS, TILE_LINES
 
 
 def quantize(args: QuantizeArguments) -> FusedCall:
-    call = _call(args.x, encoding_of(args.fmt), args.with_amax)._replace(
-        group_sizes=args.group_sizes
-    )
-    if args.amax is not None:
-        shape = (2,) if call.groups is None else (2, call.groups)
-        call = call._replace(given_amax=args.amax.detach().expand(shape))
-    return call if args.rng_state is None else call._replace(rng_state=args.rng_state.contiguous())
+    return _call(args.x, args, args.group_sizes)
 
 
 def amax(args: AmaxArguments) -> FusedCall:
-    return _call(args.x, encoding_of(args.fmt).amax_only)._replace(group_sizes=args.group_sizes)
+    if args.kind is None:
+        function = Activation()
+    elif args.kind in GATED_KINDS:
+        function = gated(GatedArguments(args.x, args.kind, **parameters_of(args)))
+    else:
+        function = Activation(args.kind)
+    return _call(args.x, QuantizeArguments(args.x, args.fmt), args.group_sizes)._replace(
+        dy=None if args.dy is None else _matrix(args.dy),
+        activation=function,
+        encoding=encoding_of(args.fmt).amax_only,
+    )
 
 
 def fake_quantize(args: FakeQuantizeArguments) -> FusedCall:
@@ -50,20 +56,18 @@ def fake_encoding(fmt: Format) -> Encoding:
 
 
 def activation(args: ActivationArguments) -> FusedCall:
-    return _call(args.x, _fused(args.fmt), args.with_amax)._replace(
-        activation=Activation(args.kind)
-    )
+    return _call(args.x, args)._replace(activation=Activation(args.kind))
 
 
 def activation_backward(args: ActivationBackwardArguments) -> FusedCall:
     if args.kind == "identity" or args.x is None:
-        return _call(args.dy, _fused(args.fmt), args.with_amax)._replace(dbias=args.dbias)
-    call = activation(ActivationArguments(args.x, args.kind, args.fmt, args.with_amax))
+        return _call(args.dy, args)._replace(dbias=args.dbias)
+    call = _call(args.x, args)._replace(activation=Activation(args.kind))
     return call._replace(dy=_matrix(args.dy), dbias=args.dbias)
 
 
 def gated_activation(args: GatedArguments) -> FusedCall:
-    return _call(args.x, _fused(args.fmt), args.with_amax)._replace(activation=gated(args))
+    return _call(args.x, args)._replace(activation=gated(args))
 
 
 def gated(args: GatedArguments) -> Activation:
@@ -170,8 +174,17 @@ def allocate_dequantized(call: DequantizeCall) -> DequantizeOutputs:
     return DequantizeOutputs(call.data.new_empty(shape, dtype=call.dtype))
 
 
-def _call(x: Tensor, encoding: Encoding | None, with_amax: bool = False) -> FusedCall:
-    return FusedCall(_matrix(x), encoding=encoding, amax=with_amax, leading=tuple(x.shape[:-1]))
+def _call(x: Tensor, args: Quantizing, group_sizes: Tensor | None = None) -> FusedCall:
+    shape = (2,) if group_sizes is None else (2, group_sizes.shape[0])
+    return FusedCall(
+        _matrix(x),
+        encoding=None if args.fmt is None else encoding_of(args.fmt),
+        amax=args.with_amax,
+        leading=tuple(x.shape[:-1]),
+        group_sizes=group_sizes,
+        given_amax=None if args.amax is None else args.amax.detach().expand(shape),
+        rng_state=None if args.rng_state is None else args.rng_state.contiguous(),
+    )
 
 
 def _matrix(tensor: Tensor) -> Tensor:
@@ -179,12 +192,6 @@ def _matrix(tensor: Tensor) -> Tensor:
     if tensor.ndim == 2:
         return tensor
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
-
-
-def _fused(fmt: Format | None) -> Encoding | None:
-    """A tensor scale needs the whole result's amax first, so it takes a second call."""
-    encoding = None if fmt is None else encoding_of(fmt)
-    return None if encoding is None or encoding.tensor_scale else encoding
 
 
 def _unfolded(leading: tuple[int, ...] | None, rows: int, columns: int) -> tuple[int, ...]:

@@ -33,6 +33,8 @@ def fused(call: FusedCall) -> FusedCall:
     if activation.gated:
         # Runs must be whole, and as wide as a block.
         run = activation.interleave or 256
+        if call.tensor_scale and not activation.interleave and call.run % 128:
+            run = 288  # NVFP4 has another kernel for halves that are no whole tiles.
         columns = 2 * run * -(-_COLUMNS // run)
     small = call._replace(x=testing_values(rows, columns, x), leading=None)
     if call.dy is not None:

@@ -32,6 +32,8 @@ _OF_ACTIVATIONS = (
     _variant(MXFP8(torch.float8_e5m2), torch.float32),
     _variant(BlockFP8(columnwise=True), torch.float32),
     _variant(MXFP8(columnwise=True), **_RAGGED),
+    _variant(_RECIPE, dbias=True),
+    _variant(NVFP4(columnwise=True, block_2d=True), torch.float16, **_RAGGED),
 )
 _OF_QUANTIZERS = (
     _variant(_BOTH, extra_rows=37, columnwise=False),
@@ -67,7 +69,7 @@ def sample(name: str, draw: Draw) -> dict[str, Any]:
     rows, columns = _extent(draw, "rows"), _extent(draw, "columns")
     formats: list[Format | None] = [_fp8(draw)] * 3
     formats.append(MXFP4(*draw.option("directions", _DIRECTIONS), draw.flag("swizzle")))
-    formats += [None] if "activation" in name else [_nvfp4(draw)] * 2
+    formats += [None, _nvfp4(draw)] if "activation" in name else [_nvfp4(draw)] * 2
     fmt = draw.option("fmt", [_nvfp4(draw)] if name == "amax" else formats)
     dtype = torch.bfloat16 if getattr(fmt, "hadamard", False) else draw.option("dtype", FLOATS)
     if name in ("quantize", "amax", "dequantize") and draw.flag("grouped", 3):

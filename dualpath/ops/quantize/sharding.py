@@ -13,7 +13,12 @@ import torch
 from torch import Tensor
 
 from dualpath.formats import FORMATS, QuantizedTensor, encoding_of
-from dualpath.ops.quantize.arguments import AmaxArguments, DequantizeArguments, GatedArguments
+from dualpath.ops.quantize.arguments import (
+    AmaxArguments,
+    DequantizeArguments,
+    GatedArguments,
+    parameters_of,
+)
 from dualpath.runtime import frontend
 from dualpath.runtime.registry import OPS, Split
 from dualpath.specs.encoding import Encoding
@@ -29,7 +34,7 @@ def fused_splits(args: Any) -> list[Split]:
     if not isinstance(x, Tensor) or getattr(args, "group_sizes", None) is not None:
         return []
     encoding = encoding_of(args.fmt) if isinstance(args.fmt, FORMATS) else None
-    if encoding is None or (encoding.tensor_scale and hasattr(forward, "kind")):
+    if encoding is None:
         return _plain_splits(forward, x.ndim)
     axes = _buffer_axes(encoding)
     if axes is None or encoding.stochastic or x.ndim < 2:
@@ -49,8 +54,8 @@ def value_splits(args: Any) -> list[Split]:
         return []
     outputs: dict[str, int | str] = {"values": 0, "amax": "max"}
     if not (encoding.square or encoding.columnwise):
-        return [Split({"x": 0}, outputs, multiple=0)]
-    return [Split({"x": 0}, outputs, _multiple(encoding.block, args.x.shape))]
+        return [Split({"x": 0, "dy": 0}, outputs, multiple=0)]
+    return [Split({"x": 0, "dy": 0}, outputs, _multiple(encoding.block, args.x.shape))]
 
 
 def dequantize_splits(args: DequantizeArguments) -> list[Split]:
@@ -70,6 +75,21 @@ def with_global_amax(args: Any) -> Any:
     if not isinstance(args.fmt, FORMATS) or not encoding_of(args.fmt).tensor_scale:
         return args
     return args._replace(amax=frontend.call(OPS["amax"], AmaxArguments(args.x, args.fmt)).amax)
+
+
+def with_global_result_amax(args: Any) -> Any:
+    """As `with_global_amax`, for an activation. Each rank runs the first pass on its own rows."""
+    forward, dy = getattr(args, "forward", args), getattr(args, "dy", None)
+    if forward.amax is not None or not isinstance(args.fmt, FORMATS):
+        return args
+    if not encoding_of(args.fmt).tensor_scale or not fused_splits(args):
+        return args
+    if dy is not None and (forward.kind == "identity" or forward.x is None):
+        of = AmaxArguments(dy, args.fmt)
+    else:
+        of = AmaxArguments(forward.x, args.fmt, None, forward.kind, dy, **parameters_of(forward))
+    found = forward._replace(amax=frontend.call(OPS["amax"], of).amax)
+    return found if forward is args else args._replace(forward=found)
 
 
 def quantized_inputs(name: str, qt: QuantizedTensor) -> dict[str, int] | None:

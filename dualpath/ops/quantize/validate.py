@@ -26,16 +26,17 @@ from dualpath.ops.quantize.arguments import (
     FakeQuantizeArguments,
     GatedArguments,
     GatedBackwardArguments,
-    GatedParameters,
     QuantizeArguments,
+    Quantizing,
+    parameters_of,
 )
+from dualpath.runtime.frontend import autocast_dtype
 from dualpath.specs.activations import GATED_KINDS, PARAMETERS, PLAIN_KINDS
 from dualpath.specs.buffers import GROUP_PADDING, buffers
 from dualpath.specs.encoding import Encoding
 from dualpath.specs.quantize import MAX_EXTENT
 
 _STORED_DTYPES = (torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
-_GATED_PARAMETERS = tuple(GatedParameters.__annotations__)
 # Kernels multiply by 2 * log2(e) / beta and by 2 * beta, in FP32.
 _BETA_RANGE = (2.0**-100, 2.0**100)
 
@@ -45,26 +46,48 @@ def quantize(args: QuantizeArguments) -> QuantizeArguments:
     _check_input("x", x)
     encoding = _encoding(fmt)
     _check_with_amax(encoding, args.with_amax)
-    if encoding.hadamard and x.dtype != torch.bfloat16:
-        raise TypeError(f"the input has dtype {x.dtype}; hadamard needs {torch.bfloat16}")
+    if encoding.hadamard:
+        _check_transformable(x.dtype)
     if sizes is not None:
         check_group_sizes("group_sizes", sizes, math.prod(x.shape[:-1]), x.device, "x")
-    if args.amax is not None:
-        _check_given_amax(args, args.amax, encoding)
-    if args.rng_state is not None:
-        if not encoding.stochastic:
-            raise ValueError(f"rng_state was given, but {fmt} does not round stochastically")
-        rng.check_state(args.rng_state, x.device, "x")
+    _check_nvfp4_inputs(args, encoding, x, sizes)
     return args._replace(with_amax=bool(args.with_amax))
 
 
 def amax(args: AmaxArguments) -> AmaxArguments:
-    quantize(QuantizeArguments(args.x, args.fmt, args.group_sizes))
+    parameters = parameters_of(args)
+    if args.kind is None:
+        for name in ("dy",) if args.dy is not None else parameters:
+            raise TypeError(f"{name} was given without a kind of activation")
+        quantize(QuantizeArguments(args.x, args.fmt, args.group_sizes))
+    else:
+        args = args._replace(**_check_activation_of(args, args.kind, parameters))
     if not encoding_of(args.fmt).tensor_scale:
         raise ValueError(
             f"fmt is {args.fmt}; only NVFP4 takes an amax. For this format use with_amax"
         )
     return args
+
+
+def _check_activation_of(
+    args: AmaxArguments, kind: str, parameters: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns the gated parameters in their declared types."""
+    _check_kind(kind, (*PLAIN_KINDS, *GATED_KINDS))
+    _encoding(args.fmt)
+    if args.group_sizes is not None:
+        raise ValueError("group_sizes was given with a kind; an activation takes no groups")
+    if kind in GATED_KINDS:
+        parameters = parameters_of(
+            gated_activation(GatedArguments(args.x, kind, args.fmt, **parameters))
+        )
+    elif parameters:
+        raise TypeError(f"{kind} has no parameter {next(iter(parameters))}; it takes none")
+    else:
+        activation(ActivationArguments(args.x, kind, args.fmt))
+    if args.dy is not None:
+        _check_gradient(args.dy, args.x, args.x.shape[-1] // (2 if kind in GATED_KINDS else 1))
+    return parameters
 
 
 def fake_quantize(args: FakeQuantizeArguments) -> FakeQuantizeArguments:
@@ -75,18 +98,17 @@ def fake_quantize(args: FakeQuantizeArguments) -> FakeQuantizeArguments:
 def activation(args: ActivationArguments) -> ActivationArguments:
     _check_kind(args.kind, PLAIN_KINDS)
     _check_input("x", args.x)
-    return args._replace(with_amax=_check_result(args.fmt, args.with_amax))
+    return args._replace(with_amax=_check_result(args, args.x))
 
 
 def activation_backward(args: ActivationBackwardArguments) -> ActivationBackwardArguments:
     _check_kind(args.kind, (*PLAIN_KINDS, "identity"))
     if args.kind == "identity" and args.x is None:
-        _check_input("dy", args.dy)
+        x = _check_input("dy", args.dy)
     else:
         x = _check_input("x", args.x)
         _check_gradient(args.dy, x, x.shape[-1])
-    with_amax = _check_result(args.fmt, args.with_amax)
-    return args._replace(dbias=bool(args.dbias), with_amax=with_amax)
+    return args._replace(dbias=bool(args.dbias), with_amax=_check_result(args, x))
 
 
 def gated_activation(args: GatedArguments) -> GatedArguments:
@@ -94,13 +116,12 @@ def gated_activation(args: GatedArguments) -> GatedArguments:
     if width % 2:
         raise ValueError(f"x has {width} columns; a gated activation needs an even number")
     checked = gated_parameters(args, width, "half of x's columns")
-    return args._replace(with_amax=_check_result(args.fmt, args.with_amax), **checked)
+    return args._replace(with_amax=_check_result(args, args.x), **checked)
 
 
 def gated_parameters(args: GatedArguments, width: int, half: str) -> dict[str, Any]:
     """Those that were given, for an input of `width`. `half` says what half of that is."""
-    given = {name: getattr(args, name) for name in _GATED_PARAMETERS}
-    given = {name: value for name, value in given.items() if value is not None}
+    given = parameters_of(args)
     check_parameter_names(args.kind, given)
     return {name: _parameter(name, value, width, half) for name, value in given.items()}
 
@@ -176,10 +197,42 @@ def _check_gradient(dy: Tensor, x: Tensor, columns: int) -> None:
     check_shape("dy", dy, (*x.shape[:-1], columns), "that of the forward result")
 
 
-def _check_result(fmt: Any, with_amax: object) -> bool:
+def _check_result(args: Quantizing, x: Tensor) -> bool:
     """Checks an activation's optional format. Returns `with_amax` as a bool."""
-    _check_with_amax(None if fmt is None else _encoding(fmt), with_amax)
-    return bool(with_amax)
+    encoding = None if args.fmt is None else _encoding(args.fmt)
+    _check_with_amax(encoding, args.with_amax)
+    if encoding is not None and encoding.hadamard and x.dtype != torch.float32:
+        _check_transformable(x.dtype)
+    _check_nvfp4_inputs(args, encoding, x, None)
+    return bool(args.with_amax)
+
+
+def check_autocast(x: Any) -> None:
+    """An activation's FP32 result may be transformed if autocast would round it to BF16 first.
+
+    Only the public functions call this, since a compiled graph runs its ops without autocast.
+    """
+    if isinstance(x, Tensor) and x.dtype == torch.float32:
+        _check_transformable(autocast_dtype(x.device.type))
+
+
+def _check_transformable(dtype: torch.dtype) -> None:
+    if dtype != torch.bfloat16:
+        raise TypeError(f"the input has dtype {dtype}; hadamard needs {torch.bfloat16}")
+
+
+def _check_nvfp4_inputs(
+    args: Quantizing, encoding: Encoding | None, x: Tensor, sizes: Tensor | None
+) -> None:
+    fmt = args.fmt or "a plain result"
+    if args.amax is not None:
+        if encoding is None or not encoding.tensor_scale:
+            raise ValueError(f"amax was given, but {fmt} does not depend on one; only NVFP4 does")
+        _check_given_amax(args.amax, encoding, x, sizes)
+    if args.rng_state is not None:
+        if encoding is None or not encoding.stochastic:
+            raise ValueError(f"rng_state was given, but {fmt} does not round stochastically")
+        rng.check_state(args.rng_state, x.device, "x")
 
 
 def _check_with_amax(encoding: Encoding | None, with_amax: object) -> None:
@@ -201,11 +254,9 @@ def check_group_sizes(name: str, sizes: Any, rows: int, device: torch.device, li
         )
 
 
-def _check_given_amax(args: QuantizeArguments, amax: Tensor, encoding: Encoding) -> None:
-    if not encoding.tensor_scale:
-        raise ValueError(f"amax was given, but {args.fmt} does not depend on one; only NVFP4 does")
-    check_fixed_dtype("amax", amax, torch.float32, args.x.device, "x")
-    shape = () if args.group_sizes is None else (args.group_sizes.shape[0],)
+def _check_given_amax(amax: Tensor, encoding: Encoding, x: Tensor, sizes: Tensor | None) -> None:
+    check_fixed_dtype("amax", amax, torch.float32, x.device, "x")
+    shape = () if sizes is None else (sizes.shape[0],)
     if amax.ndim == len(shape) and not encoding.hadamard:
         check_shape("amax", amax, shape, "one value for each group")
     else:

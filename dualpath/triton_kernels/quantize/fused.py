@@ -88,6 +88,59 @@ def _gated(
     return f, df, g, dg
 
 
+@triton.jit
+def paired_gradients(
+    x: Matrix, dy: Matrix, row: tl.tensor, pair: tl.tensor, rows: tl.tensor, pairs: tl.tensor,
+    run: tl.tensor, ACTIVATION: tl.constexpr, SHAPE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Returns a tile of each of a gated backward's two gradients."""
+    mask = (row[:, None] < rows) & (pair[None, :] < pairs)
+    upstream = load_tile(dy, row, pair, mask)
+    f, df, g, dg = _gated(x, row, pair, run, mask, ACTIVATION, SHAPE.ptx)
+    return df * upstream * g, dg * f * upstream
+
+
+@triton.jit
+def activate(
+    x: Matrix, dy: Matrix, row: tl.tensor, across: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    pairs: tl.tensor, run: tl.tensor, ACTIVATION: tl.constexpr, SHAPE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Returns a tile of the result in FP32. `across` counts the tiles to its left."""
+    first_column = across * SHAPE.columns
+    column = first_column + tl.arange(0, SHAPE.columns)
+    mask = (row[:, None] < rows) & (column[None, :] < columns)
+    if ACTIVATION.function == "identity":
+        tile = load_tile(x, row, column, mask)
+    elif not ACTIVATION.gated:
+        tile, df = function(load_tile(x, row, column, mask), ACTIVATION, SHAPE.ptx)
+        if SHAPE.backward:
+            tile = load_tile(dy, row, column, mask) * df
+    elif ACTIVATION.interleave == 1 and not SHAPE.backward:
+        both = 2 * first_column + tl.arange(0, 2 * SHAPE.columns)
+        a, b = _load_alternating(x, row, both, rows, 2 * columns)
+        f, df = function(a, ACTIVATION, SHAPE.ptx)
+        g, dg = factor(b, ACTIVATION, SHAPE.ptx)
+        tile = f * g
+    elif ACTIVATION.interleave == 1:
+        a, b = _load_alternating(x, row, column, rows, columns)
+        pair = across * (SHAPE.columns // 2) + tl.arange(0, SHAPE.columns // 2)
+        live = (row[:, None] < rows) & (pair[None, :] < pairs)
+        upstream = load_tile(dy, row, pair, live)
+        f, df = function(a, ACTIVATION, SHAPE.ptx)
+        g, dg = factor(b, ACTIVATION, SHAPE.ptx)
+        tile = tl.interleave(df * upstream * g, dg * f * upstream)
+    elif not SHAPE.backward:
+        f, df, g, dg = _gated(x, row, column, run, mask, ACTIVATION, SHAPE.ptx)
+        tile = f * g
+    else:
+        # A block mixes both gradients, so each result gathers its own three inputs.
+        pair = column // (2 * run) * run + column % run
+        f, df, g, dg = _gated(x, row, pair, run, mask, ACTIVATION, SHAPE.ptx)
+        upstream = load_tile(dy, row, pair, mask)
+        tile = tl.where((column // run % 2 == 0)[None, :], df * upstream * g, dg * f * upstream)
+    return tile.to(tl.float32)
+
+
 @triton.jit(
     do_not_specialize=[
         "x_row",
@@ -115,10 +168,11 @@ def fused_quantize(
     x = Matrix(x_data, x_row.to(tl.int64) * SHAPE.unit, tl.cast(x_column, tl.int64))
     dy = Matrix(dy_data, dy_row.to(tl.int64) * SHAPE.unit, tl.cast(dy_column, tl.int64))
     rows, columns = row_units * SHAPE.row_unit, column_units * SHAPE.unit
-    run = ACTIVATION.interleave if ACTIVATION.interleave else pair_units * SHAPE.unit
+    pairs = pair_units * SHAPE.unit
+    run = ACTIVATION.interleave if ACTIVATION.interleave else pairs
 
-    row_tile = tl.program_id(0) // tiles_across
-    first_column = tl.program_id(0) % tiles_across * SHAPE.columns
+    row_tile, across = tl.program_id(0) // tiles_across, tl.program_id(0) % tiles_across
+    first_column = across * SHAPE.columns
     first_row, live_rows = row_tile * SHAPE.rows, rows
     grouping: tl.tuple = ()
     if table is not None:
@@ -141,49 +195,14 @@ def fused_quantize(
             return
 
     if SHAPE.paired:
-        pairs = pair_units * SHAPE.unit
-        mask = (row[:, None] < rows) & (column[None, :] < pairs)
-        upstream = load_tile(dy, row, column, mask)
-        f, df, g, dg = _gated(x, row, column, run, mask, ACTIVATION, SHAPE.ptx)
+        gradients = paired_gradients(x, dy, row, column, rows, pairs, run, ACTIVATION, SHAPE)
         targets = _gradient_columns(column, pairs, run, ACTIVATION.interleave, SHAPE.run_unit)
         block_targets = _gradient_columns(block_column, pairs, run, ACTIVATION.interleave, 1)
-        gradients = (df * upstream * g, dg * f * upstream)
         for i in tl.static_range(2):
             position = Position(first_row, targets[i], block_targets[i], rows, columns)
             write_tile(gradients[i].to(tl.float32), position, outputs, DTYPE, ENCODING, SHAPE)
     else:
-        mask = (row[:, None] < rows) & (column[None, :] < columns)
-        if ACTIVATION.function == "identity":
-            tile = load_tile(x, row, column, mask)
-        elif not ACTIVATION.gated:
-            tile, df = function(load_tile(x, row, column, mask), ACTIVATION, SHAPE.ptx)
-            if SHAPE.backward:
-                tile = load_tile(dy, row, column, mask) * df
-        elif ACTIVATION.interleave == 1 and not SHAPE.backward:
-            both = 2 * first_column + tl.arange(0, 2 * SHAPE.columns)
-            a, b = _load_alternating(x, row, both, rows, 2 * columns)
-            f, df = function(a, ACTIVATION, SHAPE.ptx)
-            g, dg = factor(b, ACTIVATION, SHAPE.ptx)
-            tile = f * g
-        elif ACTIVATION.interleave == 1:
-            a, b = _load_alternating(x, row, column, rows, columns)
-            pair = tl.program_id(0) % tiles_across * (SHAPE.columns // 2)
-            pair += tl.arange(0, SHAPE.columns // 2)
-            live = (row[:, None] < rows) & (pair[None, :] < pair_units * SHAPE.unit)
-            upstream = load_tile(dy, row, pair, live)
-            f, df = function(a, ACTIVATION, SHAPE.ptx)
-            g, dg = factor(b, ACTIVATION, SHAPE.ptx)
-            tile = tl.interleave(df * upstream * g, dg * f * upstream)
-        elif not SHAPE.backward:
-            f, df, g, dg = _gated(x, row, column, run, mask, ACTIVATION, SHAPE.ptx)
-            tile = f * g
-        else:
-            # A block mixes both gradients, so each result gathers its own three inputs.
-            pair = column // (2 * run) * run + column % run
-            f, df, g, dg = _gated(x, row, pair, run, mask, ACTIVATION, SHAPE.ptx)
-            upstream = load_tile(dy, row, pair, mask)
-            tile = tl.where((column // run % 2 == 0)[None, :], df * upstream * g, dg * f * upstream)
-        tile = tile.to(tl.float32)
+        tile = activate(x, dy, row, across, rows, columns, pairs, run, ACTIVATION, SHAPE)
         if tile_sums is not None:
             partial_dbias = tile_sums + row_tile.to(tl.int64) * columns + column
             tl.store(partial_dbias, tl.sum(tile, 0), column < columns)

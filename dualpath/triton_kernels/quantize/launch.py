@@ -1,5 +1,6 @@
 """Launches of the Triton quantization kernels, which take any call. It imports Triton lazily."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -77,6 +78,13 @@ def choose_nvfp4_tiles(arch: Architecture, encoding: Encoding) -> tuple[Tiles, T
     return Tiles(64, 128, 4), Tiles(32, 128 if encoding.columnwise else 256, 4)
 
 
+def choose_activated_nvfp4_tiles(arch: Architecture, call: FusedCall) -> Tiles:
+    """Both passes take these."""
+    if arch.family is CPU:
+        return Tiles(128, 128, 4)
+    return Tiles(32, 128, 8 if call.x.dtype == torch.float32 else 4)
+
+
 def choose_tiles(arch: Architecture, call: FusedCall) -> Tiles:
     encoding = call.encoding
     if encoding and encoding.tall_block:
@@ -97,7 +105,7 @@ def choose_tiles(arch: Architecture, call: FusedCall) -> Tiles:
 
 @inlined
 def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
-    from dualpath.triton_kernels.quantize.fused import fused_quantize, sum_row_tiles
+    from dualpath.triton_kernels.quantize.fused import fused_quantize
 
     has_work, table = start_reductions(call, outputs), None
     if call.encoding is not None and call.group_sizes is not None:
@@ -107,7 +115,10 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
     if not has_work:
         return
     if call.tensor_scale:
-        _run_nvfp4(arch, call, outputs, table)
+        if call.only_quantizes:
+            _run_nvfp4(arch, call, outputs, table)
+        else:
+            _run_activated_nvfp4(arch, call, outputs)
         return
     x, dy = call.x, call.x if call.dy is None else call.dy
     encoding = call.encoding or encoding_of(MXFP8())  # A call without one doesn't use it.
@@ -159,9 +170,16 @@ def run_fused(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> Non
         **tiles.options(early),
     )
     if tile_sums is not None:
-        programs = ceil_div(call.columns, _DBIAS_COLUMNS)
-        arguments = (tile_sums, outputs.dbias, row_tiles, call.columns, _DBIAS_COLUMNS)
-        runtime.launch(arch, sum_row_tiles, programs, *arguments, enable_fp_fusion=False)
+        _sum_row_tiles(arch, tile_sums, outputs.dbias)
+
+
+def _sum_row_tiles(arch: Architecture, tile_sums: Tensor, dbias: Tensor | None) -> None:
+    from dualpath.triton_kernels.quantize.fused import sum_row_tiles
+
+    row_tiles, columns = tile_sums.shape
+    programs = ceil_div(columns, _DBIAS_COLUMNS)
+    arguments = (tile_sums, dbias, row_tiles, columns, _DBIAS_COLUMNS)
+    runtime.launch(arch, sum_row_tiles, programs, *arguments, enable_fp_fusion=False)
 
 
 def make_table(
@@ -228,6 +246,63 @@ def _run_nvfp4(
         launch(nvfp4.find_amax, amax_tiles, encoding.amax_only)
     if encoding.rowwise or encoding.columnwise:
         launch(nvfp4.quantize, tiles, encoding, call.rng_state, *results_of(outputs))
+
+
+def _run_activated_nvfp4(arch: Architecture, call: FusedCall, outputs: FusedOutputs) -> None:
+    from dualpath.triton_kernels.quantize.activated_nvfp4 import activated_nvfp4
+
+    x, dy, encoding = call.x, call.x if call.dy is None else call.dy, call.encoding
+    assert encoding is not None
+    tiles = choose_activated_nvfp4_tiles(arch, call)
+    paired = bool(call.splits_into_tiles(tiles.columns))
+    row_tiles, across = call.tiles(tiles.rows, tiles.columns, paired)
+    pairs = x.shape[1] // 2 if call.activation.gated else 0
+    unit = unit_of(call.columns, pairs, x.stride(0), dy.stride(0))
+
+    def launch(options: Encoding, buffers: Sequence[Tensor | None], *others: Tensor | None) -> None:
+        shared: dict[str, Any] = dict(
+            rows=tiles.rows,
+            columns=tiles.columns,
+            unit=unit,
+            fake=False,
+            row_layout=options.scale_layout(False),
+            column_layout=options.scale_layout(True),
+            ptx=arch.name.startswith("sm_"),
+            fp8_conversion=arch.converts_fp8,
+            early=False,
+        )
+        whole = options.columnwise and x.shape[0] % 16 == 0
+        runtime.launch(
+            arch,
+            activated_nvfp4,
+            row_tiles * across,
+            *(x, x.stride(0) // unit, x.stride(1)),
+            *(dy, dy.stride(0) // unit, dy.stride(1)),
+            # Triton can't put None in a tuple, so x stands in for what isn't written.
+            *(x if buffer is None else buffer for buffer in buffers),
+            *(outputs.amax, *others),
+            *(x.shape[0], call.columns // unit, pairs // unit, across),
+            ACTIVATION=call.activation,
+            ENCODING=options,
+            SHAPE=Shape(
+                run_unit=unit_of(unit, call.activation.interleave),
+                row_unit=1,
+                backward=call.dy is not None,
+                paired=paired,
+                quantized=True,
+                **shared,
+            ),
+            NVFP4_SHAPE=NVFP4Shape(whole_columns=whole, **shared),
+            **tiles.options(False),
+        )
+
+    if call.given_amax is None:
+        launch(encoding.amax_only, [None] * 4, None, None)
+    if encoding.rowwise or encoding.columnwise:
+        sums = x.new_empty((row_tiles, call.columns), dtype=torch.float32) if call.dbias else None
+        launch(encoding, results_of(outputs)[1:], call.rng_state, sums)
+        if sums is not None:
+            _sum_row_tiles(arch, sums, outputs.dbias)
 
 
 @inlined

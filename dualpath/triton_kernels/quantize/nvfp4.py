@@ -52,7 +52,7 @@ class Outputs(NamedTuple):
 
 
 @triton.jit
-def _locate(
+def locate(
     x_data: tl.tensor, x_row: tl.tensor, x_column: tl.tensor, table: tl.tensor, rows: tl.tensor,
     column_units: tl.tensor, tiles_across: tl.tensor, STEP: tl.constexpr, SHAPE: tl.constexpr,
 ) -> tuple[Input, Tile]:  # fmt: skip
@@ -165,7 +165,7 @@ def find_amax(
     ENCODING: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     """This pass runs backwards, so that what it leaves in L2 is what the next one reads first."""
-    x, tile = _locate(x_data, x_row, x_column, table, rows, column_units, tiles_across, -1, SHAPE)
+    x, tile = locate(x_data, x_row, x_column, table, rows, column_units, tiles_across, -1, SHAPE)
     first_row, first_column = tile.first_row, tile.first_column
     live, group = tile.entry.live_rows, tile.entry.group
     if first_row < live:
@@ -410,7 +410,7 @@ def quantize(
     rng_state: tl.tensor, decoded: tl.tensor, row_data: tl.tensor, row_scales: tl.tensor,
     column_data: tl.tensor, column_scales: tl.tensor, ENCODING: tl.constexpr, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    x, tile = _locate(x_data, x_row, x_column, table, rows, column_units, tiles_across, 1, SHAPE)
+    x, tile = locate(x_data, x_row, x_column, table, rows, column_units, tiles_across, 1, SHAPE)
     if ENCODING.rowwise:
         outputs = Outputs(decoded, decoded) if SHAPE.fake else Outputs(row_data, row_scales)
         quantize_direction(x, tile, amax, rng_state, outputs, False, ENCODING, SHAPE)
