@@ -147,7 +147,8 @@ def choose_activated_nvfp4(
     source = dataclasses.replace(source, may_pair=whole_runs, prefetch_rows=0)
     wide, operands = source.dtype == torch.float32, 1 + source.activation.gated + source.backward
     thread_rows = 4 if operands < 3 and source.vectorized and not wide else 2
-    blocks_per_sm = 4 if wide or source.paired else 6
+    # With more blocks, the common activations would spill.
+    blocks_per_sm = 4 if wide or source.paired else 5 if thread_rows == 4 else 6
     return ActivatedNVFP4Config(
         dataclasses.replace(source, thread_rows=thread_rows),
         dataclasses.replace(blocks, blocks_per_sm=blocks_per_sm),

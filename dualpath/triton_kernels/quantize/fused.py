@@ -76,13 +76,12 @@ def _gradient_columns(
 def _gated(
     x: Matrix,
     row: tl.tensor,
-    pair: tl.tensor,
+    first: tl.tensor,
     run: tl.tensor,
     mask: tl.tensor,
     ACTIVATION: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tuple:
-    first = first_operand(pair, ACTIVATION.interleave)
     f, df = function(load_tile(x, row, first, mask), ACTIVATION, PTX)
     g, dg = factor(load_tile(x, row, first + run, mask), ACTIVATION, PTX)
     return f, df, g, dg
@@ -96,7 +95,8 @@ def paired_gradients(
     """Returns a tile of each of a gated backward's two gradients."""
     mask = (row[:, None] < rows) & (pair[None, :] < pairs)
     upstream = load_tile(dy, row, pair, mask)
-    f, df, g, dg = _gated(x, row, pair, run, mask, ACTIVATION, SHAPE.ptx)
+    first = first_operand(pair, ACTIVATION.interleave)
+    f, df, g, dg = _gated(x, row, first, run, mask, ACTIVATION, SHAPE.ptx)
     return df * upstream * g, dg * f * upstream
 
 
@@ -130,12 +130,15 @@ def activate(
         g, dg = factor(b, ACTIVATION, SHAPE.ptx)
         tile = tl.interleave(df * upstream * g, dg * f * upstream)
     elif not SHAPE.backward:
-        f, df, g, dg = _gated(x, row, column, run, mask, ACTIVATION, SHAPE.ptx)
+        first = first_operand(column, ACTIVATION.interleave)
+        f, df, g, dg = _gated(x, row, first, run, mask, ACTIVATION, SHAPE.ptx)
         tile = f * g
     else:
         # A block mixes both gradients, so each result gathers its own three inputs.
         pair = column // (2 * run) * run + column % run
-        f, df, g, dg = _gated(x, row, pair, run, mask, ACTIVATION, SHAPE.ptx)
+        # From `pair`, the compiler would not see that a run's operands are adjacent.
+        first = column - column // run % 2 * run if ACTIVATION.interleave else pair
+        f, df, g, dg = _gated(x, row, first, run, mask, ACTIVATION, SHAPE.ptx)
         upstream = load_tile(dy, row, pair, mask)
         tile = tl.where((column // run % 2 == 0)[None, :], df * upstream * g, dg * f * upstream)
     return tile.to(tl.float32)

@@ -82,7 +82,9 @@ def choose_activated_nvfp4_tiles(arch: Architecture, call: FusedCall) -> Tiles:
     """Both passes take these."""
     if arch.family is CPU:
         return Tiles(128, 128, 4)
-    return Tiles(32, 128, 8 if call.x.dtype == torch.float32 else 4)
+    # FP64 values, or two tiles of gradients, would take too many registers in four warps.
+    heavy = call.x.dtype == torch.float32 or call.splits_into_tiles(128)
+    return Tiles(32, 128, 8 if heavy else 4)
 
 
 def choose_tiles(arch: Architecture, call: FusedCall) -> Tiles:
