@@ -290,6 +290,11 @@ def _routed(gpus, name, sample, **options):
     return _on(gpus, f"routed {name}", check_sample, "quantize_routed", sample, **options)
 
 
+def _activated(gpus, family, cases):
+    each = (_on(gpus, f"{family} {name}", case.check) for name, case in cases.items())
+    return {name: case for on_gpus in each for name, case in on_gpus.items()}
+
+
 _SMALL = Flavour(BF16, (64, 64))
 _FP8_CACHE = Flavour(E4M3, (64, 64), page_size=16, queries=BF16)
 _SPARSE = [200, 0, 1, *[0] * 31, 41]  # These are more groups than a warp has lanes.
@@ -404,11 +409,8 @@ CASES = {
     **_on((100, 120), "nvfp4 groups", quantize_groups, GRADIENT),
     **_on([100], "nvfp4 groups with amax", quantize_groups, GRADIENT, amax=torch.full((2, 3), 9.0)),
     **_on((100, 120), "activations", activations),
-    **{
-        key: case
-        for name, each in activated_nvfp4.CASES.items()
-        for key, case in _on((80, 90, 100, 120), f"activated nvfp4 {name}", each.check).items()
-    },
+    **_activated((80, 90, 100, 120), "activated nvfp4", activated_nvfp4.CASES),
+    **_activated([90], "activated nvfp4 kind", activated_nvfp4.EVERY_KIND),
     **_routed((90, 120), "gathered", 0),
     **_routed((80, 90), "gradient", 1),
     **_routed([90], "paired gradient", 1, whole_runs=True),

@@ -10,6 +10,7 @@ from dualpath import NVFP4
 from tests.support.quantize import (
     GATED_KINDS,
     GRADIENT,
+    PLAIN_KINDS,
     WEIGHT,
     assert_same_bits,
     assert_within_a_step,
@@ -86,4 +87,9 @@ CASES = {
     "general": Activated("clamped_swiglu", GRADIENT, (37, 45), strided=True, options=_SIGNED),
     "general gradients": _backward("reglu", WEIGHT, (21, 69), strided=True, interleave=3),
     "general dbias": _backward("silu", NVFP4(stochastic=True), (67, 131), FP32, dbias=True),
+}
+EVERY_KIND = {
+    kind + " backward" * backward: Activated(kind, NVFP4(), (20, 128), backward=backward)
+    for kind in PLAIN_KINDS + GATED_KINDS
+    for backward in (False, True)
 }

@@ -24,11 +24,9 @@ from tests.support import (
     opcheck,
     plant,
 )
-from tests.support.activated_nvfp4 import CASES, Activated
+from tests.support.activated_nvfp4 import CASES, EVERY_KIND
 from tests.support.quantize import (
-    GATED_KINDS,
     GRADIENT,
-    PLAIN_KINDS,
     assert_same_bits,
     random_state,
     varied,
@@ -48,10 +46,11 @@ def test_fused_equals_quantizing_the_plain_result(path, name):
     CASES[name].check()
 
 
-@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-@pytest.mark.parametrize("kind", PLAIN_KINDS + GATED_KINDS)
-def test_every_kind(kernel_path, allocations, kind, backward):
-    Activated(kind, ROWWISE, (20, 128), backward=backward).check()
+@pytest.mark.parametrize("kernel_path", ["triton"], indirect=True)
+@pytest.mark.parametrize("name", EVERY_KIND)
+def test_every_kind(kernel_path, allocations, name):
+    """The emulator runs these on the CuTe path, where each is a build of its own."""
+    EVERY_KIND[name].check()
 
 
 @pytest.mark.parametrize("special", [math.nan, math.inf, -0.0, 1e-39])
@@ -137,7 +136,7 @@ def test_only_the_outputs_and_the_partial_sums_are_allocated(monkeypatch, forced
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", COMMON)
 def test_peak_memory_is_below_that_of_the_plain_result(kernel_path, name):
-    call = call_of(name, shape=(1024 + CASES[name].shape[-2] % 16, 2048))
+    call = call_of(name, shape=(4096 + CASES[name].shape[-2] % 16, 4096))
     plain = quantized(call(fmt=None)).nbytes
     call()
     torch.cuda.reset_peak_memory_stats()
