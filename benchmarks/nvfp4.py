@@ -1,4 +1,4 @@
-"""Times FP4 beside a copy of the same bytes, and grouped beside ungrouped. Needs a GPU."""
+"""Times FP4 beside a copy, grouped beside ungrouped, and fused beside two calls. Needs a GPU."""
 
 import argparse
 import functools
@@ -66,6 +66,10 @@ class Case(NamedTuple):
         elif self.operation == "quantize, amax given":
             amax = x.abs().max().float().repeat(2)
             variants[""], reads = functools.partial(function, amax=amax), [x]
+        elif self.operation == "swiglu":
+            swiglu = functools.partial(dualpath.gated_activation, x, "swiglu")
+            variants[""] = functools.partial(swiglu, fmt)
+            variants[" two calls"] = lambda: dualpath.quantize(swiglu(), fmt)
         elif self.operation == "fake_quantize":
             variants[""] = functools.partial(dualpath.fake_quantize, x, fmt)
         elif self.operation.startswith("dequantize"):
@@ -84,6 +88,7 @@ CASES = [
     *(Case("quantize", fmt, "wide") for fmt in (ROWWISE, SQUARES, ACTIVATION, GRADIENT)),
     *(Case("quantize", fmt, "small") for fmt in (ROWWISE, GRADIENT)),
     *(Case("quantize, amax given", fmt, "wide") for fmt in (ROWWISE, GRADIENT)),
+    *(Case("swiglu", fmt, "wide") for fmt in (ROWWISE, ACTIVATION)),
     Case("fake_quantize", ROWWISE, "wide"),
     Case("dequantize", ROWWISE, "wide"),
     Case("dequantize columnwise", SQUARES, "wide"),
@@ -140,6 +145,10 @@ def show(results: list[dict[str, Any]], card: str) -> None:
         )
         shape = "x".join(map(str, result["shape"]))
         table.add_row(result["operation"], result["format"], shape, *cells)
+        apart = [us.get(f"{path} two calls") for path in PATHS]
+        if any(apart):
+            cells = ("-" if x is None else f"{x:.0f} ({us['copy'] / x:.2f})" for x in apart)
+            table.add_row(f"{result['operation']}, then quantize", result["format"], shape, *cells)
     Console().print(table)
 
 

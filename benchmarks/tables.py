@@ -179,15 +179,19 @@ def nvfp4(grouped: bool) -> str:
             return f"{us[f'{path} grouped']:.0f} ({us[f'{path} grouped'] / us[path]:.2f}x)"
         return f"{us[path]:.0f} ({us['copy'] / us[path]:.2f})"
 
+    # A fused activation has a second row, for the two calls that it replaces.
+    variants = {"": "", " two calls": ", then quantize"}
     rows = [
         [
-            case["workload" if grouped else "operation"],
+            case["workload" if grouped else "operation"] + label,
             case["format"],
             " x ".join(map(str, case["shape"])),
-            *(cell(case["us"], path) for path in PATHS),
+            *(cell(case["us"], path + variant) for path in PATHS),
         ]
         for case in load("nvfp4")["cases"]
+        for variant, label in variants.items()
         if (case["operation"] == "grouped") == grouped
+        and (not variant or all(path + variant in case["us"] for path in PATHS))
     ]
     return markdown(["Case", "Format", "Shape", *PATHS], rows)
 
