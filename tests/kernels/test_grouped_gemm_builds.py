@@ -69,9 +69,8 @@ def check_hopper_code(build):
     code, registers, spilled, _ = offline.cute_kernel(build)
     assert not spilled
     # With fewer at launch, the consumer warps would wait for ever for theirs.
-    needed = (
-        config_sm90.PRODUCER_REGISTERS + config_sm90.WARPGROUPS * config_sm90.CONSUMER_REGISTERS
-    )
+    producer, consumer = build.config.registers
+    needed = producer + config_sm90.WARPGROUPS * consumer
     assert max(registers) * (1 + config_sm90.WARPGROUPS) >= needed
     assert code.count("GMMA") >= 4 * code.count("WARPGROUP.ARRIVE") > 0
     assert "UTMALDG" in code

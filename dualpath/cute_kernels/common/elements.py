@@ -30,11 +30,16 @@ def load_one(address: Int64, valid: Boolean, dtype: torch.dtype) -> Float32:
 
 
 def store_vector(
-    address: Int64, words: Sequence[Int32], element_bytes: int, room: Int32, whole: bool
+    address: Int64,
+    words: Sequence[Int32],
+    element_bytes: int,
+    room: Int32,
+    whole: bool,
+    streaming: bool = False,
 ) -> None:
     """Stores the first `room` elements of `words`. If `whole`, `room` covers all or none."""
     if whole:
-        ptx.store_if(room > 0, address, 4 * len(words), words)
+        ptx.store_if(room > 0, address, 4 * len(words), words, streaming)
         return
     for i, offset in enumerate(range(0, 4 * len(words), element_bytes)):
         element = words[offset // 4] >> (8 * (offset % 4))

@@ -383,8 +383,11 @@ def prefetch_l1(address: Int64) -> None:
     asm_with_effect("prefetch.global.L1 [$0];", address)
 
 
-def store_if(condition: Any, address: Int64, size: int, words: Sequence[Int32]) -> None:
-    store = f"st.global.{_ACCESS[size]} [$1], {operand_list(2, len(words))};"
+def store_if(
+    condition: Any, address: Int64, size: int, words: Sequence[Int32], streaming: bool = False
+) -> None:
+    """What is `streaming` leaves L2 before other lines do."""
+    store = f"st.global{'.cs' * streaming}.{_ACCESS[size]} [$1], {operand_list(2, len(words))};"
     asm_with_effect(_predicated(0, store), Int32(condition), address, *words)
 
 
@@ -437,6 +440,14 @@ def cp_async_word(shared_address: Int32, address: Int64, *size: Int32) -> None:
 
 def _mapa(rank: Int32, shared_address: Int32) -> Int32:
     return asm(Int32, "mapa.shared::cluster.u32 $0, $1, $2;", shared_address, rank)
+
+
+def bar_sync_if(condition: Boolean, barrier: Int32 | int, threads: int) -> None:
+    asm_with_effect(_predicated(0, f"bar.sync $1, {threads};"), Int32(condition), Int32(barrier))
+
+
+def bar_arrive_if(condition: Boolean, barrier: Int32 | int, threads: int) -> None:
+    asm_with_effect(_predicated(0, f"bar.arrive $1, {threads};"), Int32(condition), Int32(barrier))
 
 
 def mbarrier_arrive_cluster_if(condition: Any, rank: Int32, barrier: Int32) -> None:

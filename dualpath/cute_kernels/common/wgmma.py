@@ -111,9 +111,9 @@ def acc_to_operand(acc: cute.Tensor, operand: cute.Tensor) -> None:
             words[i] = ptx.pack_pair(acc[2 * i], acc[2 * i + 1], operand.element_type)
 
 
-def stmatrix_panel(first_row: cute.Pointer, words: list[Int32]) -> None:
+def stmatrix_panel(first_row: cute.Pointer, words: list[Int32], lane: Int32 | None = None) -> None:
     """Writes a warp's 16 rows of a panel, given as converted pairs in accumulator order."""
-    lane = cute.arch.lane_idx()
+    lane = cute.arch.lane_idx() if lane is None else lane
     row_address = Int32(first_row.toint()) + lane % 16 * 128
     for chunk in range(0, len(words) // 2, 2):
         swizzled_chunk = (chunk + lane // 16) ^ (lane % 8)

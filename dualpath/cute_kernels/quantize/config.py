@@ -28,6 +28,7 @@ class FusedConfig:
     prefetch_rows: int  # How many of its rows in the next wave's tile a thread prefetches into L2.
     grouped: bool = False
     may_pair: bool = True  # Without it, a thread computes only one of a pair's two gradients.
+    streams: bool = False  # Its stores must not push inputs, which are read again, out of L2.
 
     @property
     def tile_columns(self) -> int:
@@ -218,6 +219,7 @@ def choose_routed(
         return RoutedConfig(tile, mode, activation, weighted)
     blocks_per_sm = 2 if mode != "gathered" or weighted else 3 if encoding.columnwise else 4
     tile = dataclasses.replace(tile, thread_rows=8, tile_rows=128, blocks_per_sm=blocks_per_sm)
+    tile = dataclasses.replace(tile, streams=mode == "gathered")
     paired = whole_runs and mode == "gradient"
     tiles = _GATHERED_TILES if mode == "gathered" else 1
     return RoutedConfig(tile, mode, activation, weighted, True, paired, companion, tiles)

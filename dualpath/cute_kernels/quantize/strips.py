@@ -113,7 +113,7 @@ class StripWriter(TileWriter):
             exists = (column + _OWN * i < args.columns) & (row < pitch)
             swapped = 2 * (i % 2)
             target = data + _OWN * i * Int64(pitch)
-            ptx.store_if(exists, target, 16, words[swapped:] + words[:swapped])
+            ptx.store_if(exists, target, 16, words[swapped:] + words[:swapped], self.config.streams)
 
 
 def unshared(rows: Rows) -> Rows:

@@ -277,7 +277,9 @@ class TileWriter:
             room = ptx.select(row < self.group.rows, args.columns - column, 0)
             offset = elements.matrix_offset(self.group.first + row, column, args.columns)
             target = address + offset * element_bytes
-            elements.store_vector(target, words, element_bytes, room, self.config.vectorized)
+            elements.store_vector(
+                target, words, element_bytes, room, self.config.vectorized, self.config.streams
+            )
 
     def _store_transposed(self, encoding: Encoding, scaled: Grid, to_column: ColumnMap) -> None:
         """Transposes in shared memory, so that a warp writes one column's 128 bytes at once."""

@@ -137,19 +137,24 @@ class ScoreMod:
                 scores[i] = ptx.select(kept, scores[i], 0.0)
 
     def recompute_probs(
-        self, scores: cute.Tensor, tile: TransposedScoreTile, lses: Sequence[Float32]
+        self,
+        scores: cute.Tensor,
+        tile: TransposedScoreTile,
+        lses: Sequence[Float32],
+        capped: bool = True,
     ) -> cute.Tensor:
         """Returns the P that multiplies dO, given masked scores and each one's LSE in base 2.
 
-        P is capped at 1, as `LSE_MARGIN` explains. It leaves in `scores` what `gradient` needs: P
-        times the derivative of `apply`, negated where P was dropped.
+        P is `capped` at 1 here or by the caller, as `LSE_MARGIN` explains. It leaves in `scores`
+        what `gradient` needs: P times the derivative of `apply`, negated where P was dropped.
         """
         if self.features.alibi:
             lses = self._with_bias(scores, tile, lses)
         probs = cute.make_fragment_like(scores)
         for i, lse in enumerate(lses):
             exponent = ptx.fma(scores[i], self.scale_log2, -lse)
-            probs[i] = ptx.exp2(ptx.minimum_or_nan(exponent, Float32(0)), volatile=False)
+            exponent = ptx.minimum_or_nan(exponent, Float32(0)) if capped else exponent
+            probs[i] = ptx.exp2(exponent, volatile=False)
             if self.cap_scale is None:
                 scores[i] = probs[i]
             else:

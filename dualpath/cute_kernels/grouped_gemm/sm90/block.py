@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.common import ptx
@@ -129,12 +129,15 @@ class Block(TmaBlock):
         features = config.cluster * FEATURES
         return TileScheduler(self.args, config.tokens, config.row_multiple, features, gradient)
 
-    def release_stage(self, count: Int32, warps: int = 1) -> None:
-        """Arrives for that many warps, at every block of the cluster, since each multicasts."""
-        cluster, lane = self.config.cluster, cute.arch.lane_idx()
-        if cluster * warps == 1:
+    def release_stage(self, count: Int32) -> None:
+        """Every block of the cluster multicasts into the stage, so each of them gets an arrival."""
+        if self.config.cluster == 1:
             self.pipeline.consumer_release(count)
         else:
-            barrier = Int32(self.pipeline.empty_barrier(count).toint())
-            rank = lane if warps == 1 else lane & cluster - 1
-            ptx.mbarrier_arrive_cluster_if(lane < cluster * warps, rank, barrier)
+            lane = cute.arch.lane_idx()
+            self.release_stage_if(lane < self.config.cluster, lane, count)
+
+    def release_stage_if(self, condition: Boolean, rank: Int32, count: Int32) -> None:
+        """Each lane for which `condition` holds arrives as one warp, at the block of `rank`."""
+        barrier = Int32(self.pipeline.empty_barrier(count).toint())
+        ptx.mbarrier_arrive_cluster_if(condition, rank, barrier)

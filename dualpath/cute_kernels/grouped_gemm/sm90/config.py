@@ -10,13 +10,17 @@ from dualpath.specs.grouped_gemm import Storage
 
 WARPGROUPS = 2  # This counts only the consumers.
 WARPGROUP_FEATURES = FEATURES // WARPGROUPS
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 TENSOR_MAP_BYTES = 128
 HEIGHTS = (32, 128, 256)
 
 
 @dataclass(frozen=True)
 class GemmConfig(TmaTiling):
+    @property
+    def registers(self) -> tuple[int, int]:
+        """Those of a producer's thread and of a consumer's, which may have to hold scales."""
+        return (24, 240) if self.storage.fp8_mma and self.order == "gradient" else (40, 232)
+
     @property
     def box_rows(self) -> int:
         return min(2 * self.row_multiple, self.tokens // 2, 64)

@@ -130,7 +130,7 @@ def _load_scales(block: Block, tile: WorkTile, step: Int32, count: Int32) -> Non
 
 class _Consumer(BlockFP8Consumer):
     def _scales(self) -> Scales:
-        return HeldScales(self.block, cute.make_rmem_tensor(FEATURES // 4, Float32))
+        return HeldScales(self.block, self.lane, cute.make_rmem_tensor(FEATURES // 4, Float32))
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class GradientKernel(GemmKernel):
         return _Block(**vars(block))
 
     def _consume(self, block: Block, index: Int32, warp: Int32) -> None:
-        _Consumer(block, index, warp).run()
+        _Consumer.create(block, index, warp).run()
 
     @cute.jit
     def _produce(self, block: Block, warp: Int32) -> None:

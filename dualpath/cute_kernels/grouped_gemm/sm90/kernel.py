@@ -20,8 +20,6 @@ from dualpath.cute_kernels.grouped_gemm.common.tma_block import (
 from dualpath.cute_kernels.grouped_gemm.sm90 import producer
 from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, describe
 from dualpath.cute_kernels.grouped_gemm.sm90.config import (
-    CONSUMER_REGISTERS,
-    PRODUCER_REGISTERS,
     WARPGROUPS,
     GemmConfig,
 )
@@ -66,19 +64,20 @@ class GemmKernel:
                 cpasync.prefetch_descriptor(descriptor.atom)
         self._sync_cluster()
 
+        producer_registers, consumer_registers = self.config.registers
         if warp < 4:
-            cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+            cute.arch.setmaxregister_decrease(producer_registers)
             self._produce(block, warp)
         else:
-            cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+            cute.arch.setmaxregister_increase(consumer_registers)
             self._consume(block, warp // 4 - 1, warp % 4)
         if cutlass.const_expr(self.config.cluster > 1):
             # A block's barriers must outlive the arrivals that other blocks send them.
             self._sync_cluster()
 
     def _consume(self, block: Block, index: cutlass.Int32, warp: cutlass.Int32) -> None:
-        consumer = BlockFP8Consumer if self.config.storage.fp8_mma else Consumer.create
-        end = consumer(block, index, warp).run()
+        consumer = BlockFP8Consumer if self.config.storage.fp8_mma else Consumer
+        end = consumer.create(block, index, warp).run()
         if self.config.order != "gradient":
             clear_tail(block.args, end.row, cute.arch.thread_idx()[0] - 128, 128 * WARPGROUPS)
 

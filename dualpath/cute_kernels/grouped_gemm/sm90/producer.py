@@ -3,6 +3,7 @@
 import cutlass
 from cutlass import Int16, Int32, cute
 
+from dualpath.cute_kernels.common.control import when
 from dualpath.cute_kernels.common.integers import divide_up
 from dualpath.cute_kernels.grouped_gemm.common import scales
 from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES, PANEL_BYTES
@@ -11,7 +12,7 @@ from dualpath.cute_kernels.grouped_gemm.sm90.block import Block, token_box, weig
 
 # A tile claimed early can't go to a block that frees up sooner, but one claimed late stalls the
 # loads.
-_CLAIM_AHEAD_STEPS = 2
+_CLAIM_AHEAD_STEPS, _FP8_CLAIM_AHEAD_STEPS = 2, 4
 
 
 @cute.jit
@@ -60,12 +61,25 @@ def load_weights(block: Block, tile: WorkTile, step: Int32, count: Int32) -> Non
 def load_operands(block: Block, tile: WorkTile, step: Int32, count: Int32) -> None:
     load_tokens(block, tile, step, count)
     load_weights(block, tile, step, count)
+    # That step's stage is free only once the previous tile's results have left it.
+    late = block.config.stages - 1
+    when((step == late - 1) & (late < block.steps(tile)), lambda: _prefetch(block, tile, late))
+
+
+def _prefetch(block: Block, tile: WorkTile, step: int) -> None:
+    """Brings a step of FP8 operands to L2."""
+    config, box, byte = block.config, token_box(block.config), Int32(step * PANEL_BYTES)
+    weight_box(config).prefetch(block.descriptors.weights, (byte, tile.feature, tile.group))
+    for first in range(0, config.tokens, config.cluster * box.rows):
+        row = cutlass.min(first + block.rank * box.rows, tile.rows - 1)
+        box.prefetch(block.descriptors.tokens, (byte, tile.row + row))
 
 
 @cute.jit
 def signal_claim(block: Block, tile: WorkTile, step: Int32) -> None:
     """Near a tile's last step, this tells the scheduler to claim the next."""
-    if (step == cutlass.max(block.steps(tile) - _CLAIM_AHEAD_STEPS, 0)) & (block.rank == 0):
+    ahead = _FP8_CLAIM_AHEAD_STEPS if block.config.storage.fp8_mma else _CLAIM_AHEAD_STEPS
+    if (step == cutlass.max(block.steps(tile) - ahead, 0)) & (block.rank == 0):
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(block.claim_barrier)
 

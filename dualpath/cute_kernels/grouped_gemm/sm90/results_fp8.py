@@ -39,14 +39,15 @@ def hand_over(
     block: Block, tile_count: Int32, last: Int32, warp: Int32, m_tiles: Sequence[Values]
 ) -> None:
     """Every consumer `warp` calls this for every tile, once its MMAs are done."""
-    dtype = element_type(block.config.dtype)
+    # Addresses kept from one tile to the next would be spilled.
+    dtype, lane = element_type(block.config.dtype), ptx.lane_idx_volatile()
 
     def write(m_tile: int, panel: int) -> None:
         if m_tile < len(m_tiles):
             values, starts = m_tiles[m_tile], range(panel * PANEL // 2, (panel + 1) * PANEL // 2, 2)
             words = [ptx.pack_pair(values[i], values[i + 1], dtype) for i in starts]
             rows = _address(block, last, warp >> 2, m_tile, panel) + (warp & 3) * (16 * PANEL_BYTES)
-            wgmma.stmatrix_panel(shared_pointer(dtype, rows), words)
+            wgmma.stmatrix_panel(shared_pointer(dtype, rows), words, lane)
 
     block.results.producer_acquire(tile_count)
     write(*_STAGED)
@@ -58,6 +59,7 @@ def hand_over(
 
 @cute.jit
 def run_storer(block: Block) -> None:
+    lane, cluster = cute.arch.lane_idx(), block.config.cluster
     tile_count, count = Int32(0), Int32(0)
     tile = block.receive_tile(tile_count)
     while tile.group >= 0:
@@ -68,7 +70,7 @@ def run_storer(block: Block) -> None:
         _store(block, tile, count - 1, [_STAGED])
         cute.arch.cp_async_bulk_wait_group(1, read=True)
         cute.arch.sync_warp()
-        block.release_stage(count - 1, warps=4 * WARPGROUPS)
+        block.release_stage_if(lane < cluster * 4 * WARPGROUPS, lane % cluster, count - 1)
         cute.arch.cp_async_bulk_wait_group(0, read=True)
         cute.arch.sync_warp()
         block.results.consumer_release(tile_count)

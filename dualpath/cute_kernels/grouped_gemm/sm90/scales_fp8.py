@@ -18,11 +18,12 @@ class Scales:
     """A stage has the scales of a tile's tokens, and then those of its features."""
 
     block: Block
+    lane: Int32
 
     def row_scales(self, count: Int32, first_tokens: Sequence[Int32]) -> Iterable[list[Float32]]:
         """Gives the scales of this thread's two rows, in each of the warp's runs of 16."""
         for first in first_tokens:
-            own = self._stage(count) + 4 * (first + cute.arch.lane_idx() // 4)
+            own = self._stage(count) + 4 * (first + (self.lane >> 2))
             yield [ptx.load_shared_floats(own + 4 * i, 1)[0] for i in (0, 8)]
 
     def pair(self, count: Int32, n: int) -> list[Float32]:
@@ -54,7 +55,7 @@ class FeatureScales(Scales):
     """Each feature has a scale of its own, which is read as it is used."""
 
     def pair(self, count: Int32, n: int) -> list[Float32]:
-        own = self._features(count) + 8 * (cute.arch.lane_idx() % 4)
+        own = self._features(count) + 8 * (self.lane & 3)
         return ptx.load_shared_floats(own + 32 * n, 2)
 
 
@@ -72,6 +73,6 @@ class HeldScales(Scales):
 
     def load_ahead(self, count: Int32, n: int) -> None:
         if n % 2:
-            address = self._features(count) + 16 * (cute.arch.lane_idx() % 4) + 32 * (n - 1)
+            address = self._features(count) + 16 * (self.lane & 3) + 32 * (n - 1)
             for i, scale in enumerate(ptx.load_shared_floats(address, 4), 2 * (n - 1)):
                 self.columns[i] = scale

@@ -57,6 +57,11 @@ class BackwardConfig(CommonConfig):
         return self.warpgroups > 2 or self.shares_a_panel
 
     @property
+    def loads_early(self) -> bool:
+        """Registers have room for a step's LSEs and deltas while MMAs run."""
+        return not (self.tight or self.softcap) and self.features == PLAIN
+
+    @property
     def tile_bytes(self) -> int:
         key_side = self.kv_stages * (self.panels + self.panels_v) + self.ds_stages
         query_side = self.q_stages * self.panels + self.dout_stages * self.panels_v

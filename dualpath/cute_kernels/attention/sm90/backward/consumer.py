@@ -5,7 +5,7 @@ computed one step late, when the others' dS has long arrived, so they drift apar
 overlaps another's MMAs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import cutlass
@@ -20,6 +20,7 @@ from dualpath.cute_kernels.attention.common.score_tile import TransposedScoreTil
 from dualpath.cute_kernels.attention.common.tma import Tiles
 from dualpath.cute_kernels.attention.sm90.backward.block import STAGE_IN_FP32, Block
 from dualpath.cute_kernels.attention.sm90.backward.config import (
+    STATISTICS,
     TILE_ROWS,
     WARPGROUP_KEYS,
 )
@@ -29,6 +30,8 @@ from dualpath.cute_kernels.common.control import either, when
 from dualpath.cute_kernels.common.panels import PANEL
 
 _SQUARE = 64 * PANEL  # An operand is picked by the 64 x 64 square at which it starts.
+_EARLY_DELTAS = 48  # With those of all rows, ptxas spills.
+_TWO_ONES = 0x3F803F80
 
 
 class KeyGradient(NamedTuple):
@@ -54,6 +57,13 @@ def _squares(tiles: Tiles, rows: int, panels: int, transposed: bool = False) -> 
     return wgmma.matrices(tiles.base, rows, (panels, tiles.box.elements), choices, transposed)
 
 
+def _cap_at_one(operand: cute.Tensor) -> None:
+    """Where only the rounded P is used, one instruction caps two BF16 values."""
+    words = cute.recast_tensor(operand, Int32)
+    for i in range(cute.size(words)):
+        words[i] = ptx.asm(Int32, "min.NaN.bf16x2 $0, $1, $2;", words[i], Int32(_TWO_ONES))
+
+
 def _widened(operand: cute.Tensor) -> list[Float32]:
     words = cute.recast_tensor(operand, Int32)
     pairs = (ptx.unpack_pair(words[i], operand.element_type) for i in range(cute.size(words)))
@@ -67,13 +77,20 @@ class Consumer:
     first_key: Int32  # The warp's first key within the work tile.
     dk: KeyGradient | None
     dv: KeyGradient | None
+    score_mod: ScoreMod
 
     @staticmethod
     def create(block: Block, warp: Int32, with_dk: bool, with_dv: bool) -> "Consumer":
         first_key = 16 * (warp & 3 if block.config.wide else warp)
         dk = KeyGradient.over(block.q, block.config.columns) if with_dk else None
         dv = KeyGradient.over(block.dout, block.config.columns_v) if with_dv else None
-        return Consumer(block, warp, first_key, dk, dv)
+        score_mod = ScoreMod.create(block.args.forward, block.config)
+        if block.config.tight or block.config.loads_early:
+            # ptxas would otherwise load the scale again in every step.
+            score_mod = replace(
+                score_mod, scale_log2=cute.arch.shuffle_sync(score_mod.scale_log2, 0)
+            )
+        return Consumer(block, warp, first_key, dk, dv, score_mod)
 
     @cute.jit
     def run(self) -> None:
@@ -118,18 +135,21 @@ class Consumer:
     ) -> None:
         """Issues S, dP, dV, the previous step's dQ, and dK, in that order.
 
-        The argument of each `wait_group` is the number of GEMMs that may still be running.
+        The argument of each `wait_group` is the number of GEMMs that may still be running. A load
+        from shared memory waits for the GEMMs that were issued before it, so it best goes first.
         """
-        block, dk, dv = self.block, self.dk, self.dv
+        block, dk, dv, score_mod = self.block, self.dk, self.dv, self.score_mod
         block.q_pipeline.consumer_wait(count)
         config, q_stage = block.config, block.q_pipeline.stage(count)
+        lses = self._statistic(count, 0, TILE_ROWS) if config.loads_early else None
         scores = self._issue_scores(block.k, block.q, kv_count, q_stage, config.columns)
         if not config.tight:
             dp = self._issue_dp(kv_count, count)
-        score_mod = ScoreMod.create(block.args.forward, block.config)
         tile = block.scheduler.score_tile(work, step, self.first_key)
         warpgroup.wait_group(1 if dk and not config.tight else 0)
-        probs = self._softmax(score_mod, scores, tile, count)
+        probs = self._softmax(scores, tile, count, lses)
+        late = TILE_ROWS + (_EARLY_DELTAS if config.loads_early and dk else 0)
+        deltas = self._statistic(count, TILE_ROWS, late)
         if config.tight:
             if with_dq:
                 self._write_extra_dq(work, kv_count, count - 1)
@@ -141,7 +161,7 @@ class Consumer:
             warpgroup.wait_group(1 if dv and not config.tight else 0)
             if config.tight:
                 scores = _widened(probs)
-            score_mod.gradient(scores, dp, self._statistic(count, TILE_ROWS))
+            score_mod.gradient(scores, dp, deltas + self._statistic(count, late, STATISTICS))
             ds = self._share_ds(dp, count)
         if with_dq:
             dq = self._start_dq(kv_count, count - 1)
@@ -195,21 +215,29 @@ class Consumer:
         wgmma.acc_to_operand(values, operand)
         return operand
 
-    def _statistic(self, count: Int32, first: int) -> list[Float32]:
-        """Returns the LSE or the delta that goes with each of this thread's scores."""
-        offset = cute.assume(first + 4 * (cute.arch.lane_idx() % 4), 4)
-        layout = cute.make_layout((4, TILE_ROWS // 16), stride=(1, 16))
-        values = cute.make_tensor(self.block.tile_statistics(count) + offset, layout).load()
-        return [values[i // 4 * 2 + i % 2] for i in range(TILE_ROWS // 2)]
+    def _statistic(self, count: Int32, first: int, end: int) -> list[Float32]:
+        """Returns the LSE or the delta of each of this thread's scores, from those statistics."""
+        own = Int32(self.block.tile_statistics(count).toint()) + 16 * (cute.arch.lane_idx() % 4)
+        starts = range(first, end, 16)
+        values = [x for start in starts for x in ptx.load_shared_floats(own + 4 * start, 4)]
+        return [values[i // 4 * 2 + i % 2] for i in range(2 * len(values))]
 
     def _softmax(
-        self, score_mod: ScoreMod, scores: cute.Tensor, tile: TransposedScoreTile, count: Int32
+        self,
+        scores: cute.Tensor,
+        tile: TransposedScoreTile,
+        count: Int32,
+        lses: list[Float32] | None,
     ) -> cute.Tensor:
         """Returns P as an A operand, and leaves `scores` ready for `score_mod.gradient`."""
-        args = self.block.args.forward
+        args, score_mod = self.block.args.forward, self.score_mod
         score_mod.apply(scores, tile)
         when(mask.is_needed(args, tile), lambda: mask.apply(args, scores, tile))
-        return self._converted(score_mod.recompute_probs(scores, tile, self._statistic(count, 0)))
+        lses, tight = lses or self._statistic(count, 0, TILE_ROWS), self.block.config.tight
+        probs = self._converted(score_mod.recompute_probs(scores, tile, lses, capped=not tight))
+        if tight:
+            _cap_at_one(probs)
+        return probs
 
     def _share_ds(self, values: cute.Tensor, count: Int32) -> cute.Tensor:
         """Returns dS as an A operand, and writes it to shared memory for dQ."""
@@ -286,7 +314,6 @@ class Consumer:
             either(unrounded, lambda: staged.store(dq), lambda: staged.round(dq, loaded_rows))
         else:
             staged.store(dq)
-        cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
         block.dq_pipeline.consumer_release(count)
 
