@@ -84,11 +84,11 @@ def _contenders(names: Sequence[str], given: Arguments) -> Contenders:
     return found
 
 
-def _trained(given: Arguments) -> Arguments:
+def trained(given: Arguments) -> Arguments:
     return given | {name: given[name].detach().requires_grad_() for name in _TRAINED}
 
 
-def _both_passes(layer: Layer, given: Arguments, dout: Tensor) -> list[Tensor]:
+def both_passes(layer: Layer, given: Arguments, dout: Tensor) -> list[Tensor]:
     out = layer(**given)
     return [out.detach(), *torch.autograd.grad(out, [given[name] for name in _TRAINED], dout)]
 
@@ -133,9 +133,9 @@ def measure_passes(
     """These calls are long enough to hide their host time, so they are timed eagerly."""
     given = arguments(model, TOKENS, skewed)
     dout, inferring = torch.randn_like(given["x"]), _contenders(names, given)
-    training = {name: (layer, _trained(each)) for name, (layer, each) in inferring.items()}
-    steps = {name: functools.partial(_both_passes, *each, dout) for name, each in training.items()}
-    names = _checked({**steps}, _both_passes(moe_peers.torch_layer, _trained(given), dout))
+    training = {name: (layer, trained(each)) for name, (layer, each) in inferring.items()}
+    steps = {name: functools.partial(both_passes, *each, dout) for name, each in training.items()}
+    names = _checked({**steps}, both_passes(moe_peers.torch_layer, trained(given), dout))
     forwards = {name: functools.partial(inferring[name][0], **inferring[name][1]) for name in names}
 
     flops = 6 * TOKENS * model.top_k * model.hidden * model.inner
@@ -231,7 +231,7 @@ def _first_call(job: tuple[str, Model, int, bool]) -> None:
     ((layer, given),) = _contenders([name], given).values()
     with contextlib.suppress(dualpath.UnsupportedError):
         if tokens == TOKENS:
-            _both_passes(layer, _trained(given), given["x"])
+            both_passes(layer, trained(given), given["x"])
         layer(**given)
 
 

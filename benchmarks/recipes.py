@@ -1,9 +1,8 @@
 """Times training with a recipe, and `linear` with FP4 weights, beside BF16. Needs a GPU.
 
-A step is the forward and the backward pass, with all quantizing. Run eagerly, it quantizes the
-weights once, in both directions. In a CUDA graph it quantizes them in each pass. "reused" is a
-later micro-batch of an eager step, which finds them quantized. "one thread" is an eager step
-without autograd's own thread. BF16 replays from a graph.
+A step is the forward and the backward pass, with all quantizing. It quantizes the weights once, in
+both directions. "reused" is a later micro-batch of an eager step, which finds them quantized. "one
+thread" is an eager step without autograd's own thread. BF16 replays from a graph.
 """
 
 import argparse
@@ -73,11 +72,11 @@ def time_steps(
     named = {"bf16": None} | {recipe: recipe for recipe in recipes}
     kept = {x: kept_bytes(functools.partial(layer, recipe=y), weights) for x, y in named.items()}
     steps = {"bf16": timing.captured(functools.partial(step, None))}
+    torch.optim.SGD(weights, lr=0.0).step()
     for recipe in recipes:
         steps[recipe] = functools.partial(step, recipe)
         steps[f"{recipe}, one thread"] = timing.on_one_thread(steps[recipe])
         steps[f"{recipe}, graph"] = timing.captured(steps[recipe])
-    torch.optim.SGD(weights, lr=0.0).step()
     us = timing.device_times(steps, graph=False)
     for recipe in recipes:
         layer(recipe=recipe).backward(dout)

@@ -17,7 +17,7 @@ from dualpath.ops.rotary.samples import tables
 
 PREFILLS = ("rotary", "rotary, interleaved", "append_kv", "append_kv to FP8")
 DECODES = ((1, 2048), (8, 2048), (64, 1024))
-_TOKENS, _HEADS, _KV_HEADS, _SIZE, _PAGE = 16384, 32, 8, 128, 16
+TOKENS, _HEADS, _KV_HEADS, _SIZE, _PAGE = 16384, 32, 8, 128, 16
 
 
 def _normal(*shape: int) -> torch.Tensor:
@@ -37,19 +37,19 @@ def _on(path: str, function: timing.Function) -> timing.Function:
     return run
 
 
-def prefill(name: str) -> tuple[timing.Function, int]:
+def prefill(name: str, tokens: int = TOKENS) -> tuple[timing.Function, int]:
     """The call, and the bytes of tokens that it reads and writes."""
-    q, (k, v) = _normal(_TOKENS, _HEADS, _SIZE), _normal(2, _TOKENS, _KV_HEADS, _SIZE)
-    given = _tables(_TOKENS)
-    given["positions"] = torch.arange(_TOKENS, device="cuda")
+    q, (k, v) = _normal(tokens, _HEADS, _SIZE), _normal(2, tokens, _KV_HEADS, _SIZE)
+    given = _tables(tokens)
+    given["positions"] = torch.arange(tokens, device="cuda")
     if name.startswith("rotary"):
         interleaved = name.endswith("interleaved")
         return lambda: dualpath.rotary(q, **given, interleaved=interleaved), 2 * q.nbytes
-    caches = _normal(2, _TOKENS // _PAGE, _PAGE, _KV_HEADS, _SIZE)
+    caches = _normal(2, tokens // _PAGE, _PAGE, _KV_HEADS, _SIZE)
     if name.endswith("FP8"):
         caches = caches.to(torch.float8_e4m3fn)
         given |= dict.fromkeys(("k_descale", "v_descale"), torch.tensor(0.05, device="cuda"))
-    pages = torch.randperm(_TOKENS // _PAGE, device="cuda")
+    pages = torch.randperm(tokens // _PAGE, device="cuda")
     slots = (pages[:, None] * _PAGE + torch.arange(_PAGE, device="cuda")).flatten()
     size = 2 * (q.nbytes + k.nbytes) + caches.nbytes
     return lambda: dualpath.append_kv(caches[0], caches[1], k, v, slots, q=q, **given), size

@@ -188,7 +188,7 @@ def train(config: Config, kind: str, run: str, text: Tensor, steps: int) -> list
         batch.copy_(own_starts)
         decay = 0.55 + 0.45 * math.cos(math.pi * i / steps)
         rate.fill_(config.learning_rate * min((i + 1) * 20 / steps, decay))
-        if i == 1 and text.is_cuda:
+        if i == 2 and text.is_cuda:  # By now, every kernel has been compiled.
             take_step = captured(step)
         losses.append(take_step())
     return torch.stack(losses).tolist()

@@ -1,5 +1,6 @@
 """Long runs: random calls, replays, threads and processes. `scripts/test -m soak` runs them."""
 
+import functools
 import math
 import os
 import random
@@ -56,7 +57,11 @@ def layer(batch, q_prefix, k_prefix, weights):
     gates = dualpath.grouped_gemm(out.flatten(1), weights, q_prefix[1:])
     sizes = q_prefix.diff()
     fused = dualpath.gated_activation(gates, "swiglu", MXFP8(columnwise=True))
-    return out, gates, fused, dualpath.quantize(gates, NVFP4(), group_sizes=sizes)
+    ids = (torch.arange(2 * len(out), device=DEVICE) * q_prefix[-1] // 7 % 9).view(-1, 2)
+    down = weights.mT.reshape(len(weights), -1, 128)[:, :1024].contiguous()
+    experts = functools.partial(dualpath.moe, out.flatten(1), weights.mT, down, ids, ids / 8)
+    quantized = dualpath.quantize(gates, NVFP4(), group_sizes=sizes)
+    return out, gates, fused, quantized, experts(), experts(recipe="blockfp8")
 
 
 def operands(sequences=8):

@@ -1,6 +1,7 @@
 """The expert layer for many tokens builds on a machine with no GPU."""
 
 import pytest
+import torch
 
 from dualpath import MXFP4, NVFP4, BlockFP8
 from dualpath.cute_kernels.grouped_gemm.moe.sm80 import launch as sm80
@@ -64,6 +65,16 @@ def test_the_spills_of_the_warp_mma_layer(name, layer, gpu, most_spilled):
 )
 def test_what_the_warp_mma_layer_leaves_to_triton(options, reason):
     assert reason in sm80.objections(architectures.named("sm_80"), call_of("moe", **options))[0]
+
+
+@pytest.mark.parametrize(("tokens", "fits"), [(31, True), (32, False)])
+def test_hopper_gathers_only_from_what_its_offsets_reach(tokens, fits):
+    call, wide = call_of("moe_backward", tokens=tokens), 1 << 29
+    far = torch.empty_strided(call.dout.shape, (wide, 1), dtype=call.dout.dtype, device="meta")
+    cases = {"dout": call._replace(dout=far), "x": call.forward._replace(x=far)}
+    for name, each in cases.items():
+        reasons = [] if fits else [f"{name} spans 2^35 bytes or more"]
+        assert launch.objections(HOPPER, each) == reasons
 
 
 def test_sizes_choose_only_the_height_of_the_down_projection():
