@@ -61,7 +61,8 @@ class Model(nn.Module):
         weight, rows = self.weights[0], x.shape[0]
         if self.kind == "linear":
             # The square needs the result again, so checkpointing has to run the GEMM twice.
-            return dualpath.linear(x, weight, recipe=self.recipe).square()
+            out = dualpath.linear(x, weight, recipe=self.recipe)
+            return out * out
         if self.kind == "grouped":
             offsets = torch.arange(1, 3, dtype=torch.int32, device=x.device) * rows // 2
             return dualpath.grouped_gemm(x, weight, offsets, recipe=self.recipe)

@@ -312,8 +312,9 @@ class Consumer:
         if block.config.rounds_dq:
             unrounded = loaded_rows == STAGE_IN_FP32
             either(unrounded, lambda: staged.store(dq), lambda: staged.round(dq, loaded_rows))
+            cute.arch.fence_view_async_shared()
         else:
-            staged.store(dq)
+            staged.store(dq)  # A writer that takes no turns has the time to make the proxy fence.
         cute.arch.sync_warp()
         block.dq_pipeline.consumer_release(count)
 

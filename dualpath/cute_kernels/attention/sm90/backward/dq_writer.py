@@ -90,8 +90,8 @@ class Panel:
                 self._offer(block.scheduler.live_rows(self._work, self.step))
             semaphore = ptx.select(turn.is_last, Int64(0), self._semaphore())
         block.dq_pipeline.producer_acquire(self.count + DQ_WRITERS)
-        # In the consumer, this would wait for the stores of the whole panel.
-        cute.arch.fence_view_async_shared()
+        if cutlass.const_expr(not config.rounds_dq):
+            cute.arch.fence_view_async_shared()
         if turn.is_last:
             self._store_dq()
         else:
