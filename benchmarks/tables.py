@@ -291,7 +291,7 @@ def headline() -> str:
             layer_tables.against_bf16("few-rows", "nvfp4"),
             "-",
         ],
-        ["Small decodes (H200)", serving_tables.against_cudnn(), "-"],
+        ["Small decodes", serving_tables.against_cudnn(), "-"],
         attention_row("Attention forward", "attention"),
         attention_row("The same on random batches", "random_batches"),
         attention_row("Attention backward", "attention_backward"),
