@@ -16,6 +16,7 @@ from benchmarks import attention_cases as cases
 from benchmarks import timing
 from benchmarks.attention_peers import PEERS, Arguments, import_peers
 from benchmarks.markdown import PATHS
+from benchmarks.paths import forced
 
 _TWO_BF16_STEPS = 2 * torch.finfo(torch.bfloat16).eps
 
@@ -25,8 +26,7 @@ class WrongResultError(Exception):
 
 
 def on_path(path: str, given: Arguments) -> Any:
-    with dualpath.force(path):
-        return dualpath.varlen_attention(**given)
+    return forced(path, dualpath.varlen_attention, **given)
 
 
 def bound(given: Arguments, peers: dict[str, Any]) -> dict[str, Any]:

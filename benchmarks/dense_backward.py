@@ -16,6 +16,7 @@ from benchmarks import attention, timing
 from benchmarks.attention_backward import backward_of, check
 from benchmarks.attention_peers import import_peers
 from benchmarks.markdown import PATHS
+from benchmarks.paths import forced
 
 PEERS = ("flash-attn-4", "cuDNN")
 
@@ -48,11 +49,6 @@ SHAPES = {
 }
 
 
-def _on_path(path: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    with dualpath.force(path):
-        return dualpath.attention(q, k, v, causal=causal)
-
-
 def _cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
@@ -79,7 +75,7 @@ def operands(shape: Shape) -> tuple[dict[str, Any], Tensor]:
 
 
 def forwards(given: dict[str, Any]) -> dict[str, timing.Function]:
-    found = {path: functools.partial(_on_path, path) for path in PATHS}
+    found = {path: functools.partial(forced, path, dualpath.attention) for path in PATHS}
     if module := import_peers()[0].get(PEERS[0]):
         found[PEERS[0]] = functools.partial(_flash_attn_4, module)
     found[PEERS[1]] = functools.partial(_cudnn)
@@ -89,7 +85,9 @@ def forwards(given: dict[str, Any]) -> dict[str, timing.Function]:
 def measure(shape: Shape) -> tuple[dict[str, float], dict[str, str]]:
     """(the times, why the other contenders were left out)."""
     given, dout = operands(shape)
-    reference = backward_of(functools.partial(_on_path, "reference", **given), given, dout)
+    reference = backward_of(
+        functools.partial(forced, "reference", dualpath.attention, **given), given, dout
+    )
     expected, functions, skipped = [x.flatten(0, 1) for x in reference()], {}, {}
     for name, function in forwards(given).items():
         try:

@@ -19,6 +19,7 @@ from torch.nn.functional import grouped_mm
 import dualpath
 from benchmarks import timing
 from benchmarks.markdown import PATHS
+from benchmarks.paths import available, forced
 from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from dualpath.formats import Format
 from dualpath.ops.grouped_gemm.api import grouped_gemm_weight_gradient, quantized_weight_gradient
@@ -78,21 +79,7 @@ def function_of(kind: str) -> Callable[..., Tensor]:
 
 
 def runner(kind: str, path: str, given: Operands) -> Callable[[], Tensor]:
-    function = function_of(kind)
-
-    def run() -> Tensor:
-        with dualpath.force(path):
-            return function(*given)
-
-    return run
-
-
-def available(run: Callable[[], Tensor]) -> bool:
-    try:
-        run()
-    except dualpath.UnsupportedError:
-        return False
-    return True
+    return functools.partial(forced, path, function_of(kind), *given)
 
 
 def _first_calls(job: tuple[str, int]) -> None:

@@ -13,6 +13,7 @@ from rich.table import Table
 import dualpath
 from benchmarks import timing
 from benchmarks.markdown import PATHS
+from benchmarks.paths import forced
 from dualpath.specs.buffers import ceil_div
 from dualpath.specs.latent_attention import LATENT_SIZE, ROPE_SIZE
 
@@ -62,12 +63,8 @@ def on_new_operands(path: str, case: Case) -> timing.Function:
         "page_table": torch.randperm(len(cache), device="cuda", dtype=torch.int32).view(batch, -1),
         "seqlens_k": torch.tensor(case.keys, device="cuda", dtype=torch.int32),
     }
-
-    def run() -> None:
-        with dualpath.force(path):
-            dualpath.latent_attention(*operands, scale=192**-0.5, causal=True, **given)
-
-    return run
+    attend = partial(dualpath.latent_attention, *operands, scale=192**-0.5, causal=True, **given)
+    return partial(forced, path, attend)
 
 
 def first_call(job: tuple[str, Case]) -> None:

@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 import dualpath
 from benchmarks import moe_peers, timing
 from benchmarks.markdown import PATHS
+from benchmarks.paths import forced
 
 
 class Model(NamedTuple):
@@ -67,11 +68,6 @@ def arguments(model: Model, tokens: int, skewed: bool = False, mxfp4: bool = Fal
     return given
 
 
-def _on_path(path: str, **given: Any) -> Tensor:
-    with dualpath.force(path):
-        return dualpath.moe(**given)
-
-
 def _contenders(names: Sequence[str], given: Arguments) -> Contenders:
     found: Contenders = {}
     for name in names:
@@ -80,7 +76,7 @@ def _contenders(names: Sequence[str], given: Arguments) -> Contenders:
         elif name == "torch":
             found[name] = moe_peers.torch_layer, given
         else:
-            found[name] = functools.partial(_on_path, name), given
+            found[name] = functools.partial(forced, name, dualpath.moe), given
     return found
 
 

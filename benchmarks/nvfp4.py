@@ -12,7 +12,7 @@ from rich.table import Table
 import dualpath
 from benchmarks import WORKLOADS, timing
 from benchmarks.markdown import PATHS
-from benchmarks.quantize import available
+from benchmarks.paths import available, forced
 from benchmarks.quantize_cases import bytes_of
 from dualpath import MXFP4, MXFP8, NVFP4, BlockFP8
 from dualpath.formats import Format
@@ -77,7 +77,7 @@ class Case(NamedTuple):
             variants[""] = functools.partial(dualpath.dequantize, qt, columnwise=columnwise)
             reads = [x for x in (qt.rowwise_data, qt.rowwise_scales) if x is not None]
         runs: dict[str, Callable[[], Any]] = {
-            path + name: functools.partial(_forced, path, variant)
+            path + name: functools.partial(forced, path, variant)
             for path in PATHS
             for name, variant in variants.items()
         }
@@ -100,11 +100,6 @@ CASES = [
         for workload in ("few-large", "many-small")
     ),
 ]
-
-
-def _forced(path: str, function: Callable[[], Any]) -> Any:
-    with dualpath.force(path):
-        return function()
 
 
 def _available(runs: dict[str, Callable[[], Any]]) -> dict[str, Callable[[], Any]]:

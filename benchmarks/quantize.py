@@ -14,6 +14,7 @@ from rich.table import Table
 import dualpath
 from benchmarks import timing
 from benchmarks.markdown import PATHS
+from benchmarks.paths import available, forced
 from benchmarks.quantize_cases import FORMATS, Case, all_cases, bytes_of
 
 GROUPS = ("headline", "activations", "formats", "other")
@@ -22,20 +23,7 @@ DTYPES = ("bfloat16", "float16", "float32")
 
 def runner(case: Case, path: str) -> Callable[[], Any]:
     function, args, options = case.bind()
-
-    def run() -> Any:
-        with dualpath.force(path):
-            return function(*args, **options)
-
-    return run
-
-
-def available(run: Callable[[], Any]) -> bool:
-    try:
-        run()
-    except dualpath.UnsupportedError:
-        return False
-    return True
+    return functools.partial(forced, path, function, *args, **options)
 
 
 def _first_calls(case: Case) -> None:

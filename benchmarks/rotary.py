@@ -12,6 +12,7 @@ from rich.table import Table
 import dualpath
 from benchmarks import timing
 from benchmarks.markdown import PATHS
+from benchmarks.paths import forced
 from dualpath.integrations.flash_attn import flash_attn_with_kvcache
 from dualpath.ops.rotary.samples import tables
 
@@ -27,14 +28,6 @@ def _normal(*shape: int) -> torch.Tensor:
 def _tables(positions: int) -> dict[str, Any]:
     cos, sin = tables(positions, _SIZE)
     return {"cos": cos.cuda(), "sin": sin.cuda()}
-
-
-def _on(path: str, function: timing.Function) -> timing.Function:
-    def run() -> None:
-        with dualpath.force(path):
-            function()
-
-    return run
 
 
 def prefill(name: str, tokens: int = TOKENS) -> tuple[timing.Function, int]:
@@ -59,7 +52,7 @@ def decode(path: str, batch: int, keys: int, appends: bool) -> timing.Function:
     """One layer's `flash_attn_with_kvcache`, on a cache of its own."""
     pages = batch * keys // _PAGE
     caches, q = _normal(2, pages, _PAGE, _KV_HEADS, _SIZE), _normal(batch, 1, _HEADS, _SIZE)
-    return _on(path, partial(flash_attn_with_kvcache, q, *caches, **_step(batch, keys, appends)))
+    return partial(forced, path, flash_attn_with_kvcache, q, *caches, **_step(batch, keys, appends))
 
 
 @cache
@@ -76,14 +69,17 @@ def _step(batch: int, keys: int, appends: bool) -> dict[str, Any]:
 
 def first_call(case: tuple[str, Any]) -> None:
     path, what = case
-    (_on(path, prefill(what)[0]) if what in PREFILLS else decode(path, what[0], what[1], True))()
+    if what in PREFILLS:
+        forced(path, prefill(what)[0])
+    else:
+        decode(path, what[0], what[1], True)()
 
 
 def measure(ms: int) -> dict[str, Any]:
     prefills, decodes = {}, {}
     for name in PREFILLS:
         function, size = prefill(name)
-        functions = {path: _on(path, function) for path in PATHS} | timing.copies(size)
+        functions = {path: partial(forced, path, function) for path in PATHS} | timing.copies(size)
         prefills[name] = timing.with_best_copy(timing.device_times(functions, ms=ms))
     for batch, keys in DECODES:
         size = 4 * batch * keys * _KV_HEADS * _SIZE

@@ -22,6 +22,7 @@ from benchmarks import (
     timing,
 )
 from benchmarks.markdown import PATHS
+from benchmarks.paths import forced
 from benchmarks.quantize_cases import Case
 
 _FACTORS = (1, 10)
@@ -44,12 +45,12 @@ def _backward(factor: int, path: str) -> timing.Function:
 
 def _swiglu(factor: int, path: str) -> timing.Function:
     function, args, _ = Case("", "swiglu", "both", shape=(4096 * factor, 18432)).bind()
-    return lambda: _forced(path, function, *args)
+    return lambda: forced(path, function, *args)
 
 
 def _nvfp4(factor: int, path: str) -> timing.Function:
     x = _normal(4096 * factor, 18432)
-    return lambda: _forced(path, dualpath.quantize, x, dualpath.NVFP4(swizzle=True))
+    return lambda: forced(path, dualpath.quantize, x, dualpath.NVFP4(swizzle=True))
 
 
 def _experts(factor: int, path: str) -> timing.Function:
@@ -61,7 +62,7 @@ def _experts(factor: int, path: str) -> timing.Function:
 def _expert_layer(recipe: str | None, factor: int, path: str) -> timing.Function:
     given = moe.trained(moe.arguments(moe.MODELS["qwen3"], moe.TOKENS * factor))
     layer, dout = functools.partial(dualpath.moe, recipe=recipe), torch.randn_like(given["x"])
-    return lambda: _forced(path, moe.both_passes, layer, given, dout)
+    return lambda: forced(path, moe.both_passes, layer, given, dout)
 
 
 def _linear(factor: int, path: str) -> timing.Function:
@@ -72,7 +73,7 @@ def _linear(factor: int, path: str) -> timing.Function:
     )
     leaves = x.requires_grad_(), weight.requires_grad_()
     layer = functools.partial(dualpath.linear, *leaves, recipe="blockfp8")
-    return lambda: torch.autograd.grad(_forced(path, layer), leaves, dout)
+    return lambda: torch.autograd.grad(forced(path, layer), leaves, dout)
 
 
 def _latent(factor: int, path: str) -> timing.Function:
@@ -81,21 +82,16 @@ def _latent(factor: int, path: str) -> timing.Function:
 
 
 def _append(factor: int, path: str) -> timing.Function:
-    return functools.partial(_forced, path, rotary.prefill("append_kv", rotary.TOKENS * factor)[0])
+    return functools.partial(forced, path, rotary.prefill("append_kv", rotary.TOKENS * factor)[0])
 
 
 def _merge(factor: int, path: str) -> timing.Function:
     outs, lses = _normal(2, 16384 * factor, 32, 128), _normal(2, 32, 16384 * factor).float()
-    return lambda: _forced(path, dualpath.merge_attention, outs, lses)
+    return lambda: forced(path, dualpath.merge_attention, outs, lses)
 
 
 def _normal(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-
-
-def _forced(path: str, function: Callable[..., Any], *args: Any) -> Any:
-    with dualpath.force(path):
-        return function(*args)
 
 
 CASES: dict[str, Callable[[int, str], timing.Function]] = {
