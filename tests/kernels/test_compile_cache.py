@@ -169,3 +169,16 @@ def test_sm_107_names_the_extra_that_it_needs(monkeypatch):
     monkeypatch.setattr("cutlass.CUDA_VERSION", types.SimpleNamespace(major=12))
     with pytest.raises(RuntimeError, match=r"install dualpath\[cu13\]"):
         cache.compile_kernel(Build(__name__, 2, architectures.named("sm_107")))
+
+
+def test_a_remainder_truncates_and_compiles_quietly(monkeypatch, capfd):
+    @cute.jit
+    def remainder(address: Int64):
+        value = cute.make_tensor(cute.make_ptr(Int64, address), cute.make_layout(1))
+        value[0] %= 4
+
+    monkeypatch.setitem(globals(), "entry_point", lambda _: (remainder, Int64(0)))
+    value = torch.tensor(-7)
+    cache.compile_kernel(Build(__name__, None, SM90))(value.data_ptr())
+    assert value == -3
+    assert "warning" not in "".join(capfd.readouterr())

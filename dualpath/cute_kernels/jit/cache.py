@@ -127,7 +127,13 @@ def compile_kernel(build: Build, options: str = "") -> Any:
 
 
 def _options(build: Build) -> str:
-    return f"--enable-tvm-ffi --gpu-arch {compiler_name(build.target)}"
+    import cutlass
+
+    options = f"--enable-tvm-ffi --gpu-arch {compiler_name(build.target)}"
+    # The kernels are written for a `%` that truncates, as C's does. From 4.9 on the DSL warns that
+    # its default will change, and earlier releases refuse the flag.
+    has_flag = tuple(map(int, cutlass.__version__.split(".")[:2])) >= (4, 9)
+    return options + " --divmod-semantics=legacy" * has_flag
 
 
 def entry_path(build: Build) -> Path:
