@@ -79,9 +79,13 @@ def measure(ms: int) -> dict[str, Any]:
     prefills, decodes = {}, {}
     for name in PREFILLS:
         function, size = prefill(name)
+        with dualpath.cross_check():
+            forced("cute", function)
         functions = {path: partial(forced, path, function) for path in PATHS} | timing.copies(size)
         prefills[name] = timing.with_best_copy(timing.device_times(functions, ms=ms))
     for batch, keys in DECODES:
+        with dualpath.cross_check():
+            decode("cute", batch, keys, appends=True)()
         size = 4 * batch * keys * _KV_HEADS * _SIZE
         decodes[f"{batch} x {keys}"] = {
             f"{path} {name}": timing.time_per_layer(
