@@ -70,7 +70,7 @@ class Case(NamedTuple):
 
 
 @contextlib.contextmanager
-def _against_reference():
+def against_reference():
     """Debug mode holds each call to its op's tolerance. Without Triton, the reference judges."""
     with pytest.MonkeyPatch.context() as patch, dualpath.cross_check():
         for op in registry.OPS.values():
@@ -151,7 +151,7 @@ def attention_backward_peaked(dtype):
     batch.q *= 20
     with dualpath.force("reference"):
         results = batch.run()
-    with _against_reference():
+    with against_reference():
         given = batch.upstream()[0], *batch.qkv, *results
         dualpath.varlen_attention_backward(*given, **batch.prefixes)
 
@@ -178,7 +178,7 @@ def attention_backward_options(dims, heads):
 def merge(parts=3, size=64, dtype=BF16):
     outs, lses = varied(parts, 37, 3, size).to(dtype), torch.randn(parts, 3, 37)
     outs[1, :5], lses[1, :, :5] = torch.nan, -torch.inf
-    with _against_reference():
+    with against_reference():
         out, lse = dualpath.merge_attention(outs, lses)
         merge_attention_backward(torch.randn_like(out), torch.randn_like(lse), outs, lses)
 
@@ -219,26 +219,26 @@ def quantize(fmt, shape=(160, 288), dtype=BF16):
     x = coarse(*shape, dtype=dtype)
     quantized = dualpath.quantize(x, fmt, **random_state(fmt))
     assert_quantizes(quantized, x, fmt)
-    with _against_reference():
+    with against_reference():
         dualpath.dequantize(quantized, columnwise=fmt.columnwise)
 
 
 def quantize_every_pattern(fmt):
     """Blocks hold neighbouring values, so every scale and every tie comes up."""
     x = every_pattern(BF16)
-    with _against_reference():
+    with against_reference():
         dualpath.quantize(x, fmt, **({"amax": torch.tensor(64.0)} if fmt == NVFP4() else {}))
 
 
 def quantize_groups(fmt, **given):
-    with _against_reference():
+    with against_reference():
         sizes = ints([130, 0, 17])
         dualpath.quantize(coarse(160, 144), fmt, group_sizes=sizes, **random_state(fmt), **given)
 
 
 def activations():
     x, dy = varied(140, 512), varied(140, 256)
-    with _against_reference():
+    with against_reference():
         dualpath.gated_activation(x, "swiglu", BlockFP8((128, 128), columnwise=True))
         dualpath.gated_activation_backward(dy, x, "geglu", BOTH, with_amax=True)
         dualpath.activation_backward(dy[:, :45], x[:, :45], "silu", MXFP8(E5M2), dbias=True)
@@ -246,7 +246,7 @@ def activations():
 
 def quantize_sequences():
     x = Batch.of([130, 0, 67], heads=(2, 2), dims=(128, 128), rows=(200, 200)).q
-    with _against_reference():
+    with against_reference():
         for operand in "kv":
             dualpath.quantize_sequences(x, operand, seqlens=ints([130, 0, 67]))
 
@@ -355,6 +355,8 @@ CASES = {
     **_on([90], "gemm bf16 short", gemm, "rows", _ALTERNATING, 64),
     **_on((90, 120), "gemm bf16 few", gemm, "columns", _FEW, 328, multiprocessors=1),
     **_on((90, 120), "gemm fp8", gemm, SQUARES, _MANY, 384),
+    # Only the taller tile's warpgroups take turns, whose barrier also gathers a warp's lanes.
+    **_on([90], "gemm fp8 turns", gemm, SQUARES, [150, 250, 150], 384),
     **_on([90], "gemm fp8 short", gemm, SQUARES, _ALTERNATING, 128),
     **_on([90], "gemm mxfp8 few short", gemm, MXFP8(), [5, 20, 1] * 3, 32, multiprocessors=1),
     **_on((90, 120), "gemm mxfp8 few", gemm, MXFP8(), _FEW, 288, multiprocessors=1),

@@ -75,8 +75,14 @@ MUTATED = {
     "sm_90 gemm fp8": [
         _CONVERGES,
         _SENT_TILE,
-        Left(_WARP, 1, "A warpgroup without rows has read nothing from the stage."),
-        Left(_WARP, 2, "The tile's last step has just synchronised the warp."),
+        Left(_WARP, 3, "A warpgroup without rows has read and written nothing."),
+        Left(_WARP, 1, "One elected lane starts the storer's copies, waits for them and signals."),
+        Left(
+            _MBARRIER, 1, "A warpgroup without rows releases a stage only after the next is full."
+        ),
+        Left(
+            _MBARRIER, 1, "With no results to write, it commits behind the warpgroup that waited."
+        ),
     ],
     "sm_90 gemm mxfp8 few": [
         _SENT_TILE,
