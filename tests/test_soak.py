@@ -1,7 +1,6 @@
 """Long runs: random calls, replays, threads and processes. `scripts/test -m soak` runs them."""
 
 import functools
-import math
 import os
 import random
 import subprocess
@@ -16,23 +15,13 @@ from torch.utils import _pytree as pytree
 import dualpath
 from dualpath import MXFP8, NVFP4
 from dualpath.runtime import registry
-from dualpath.verify.draw import Draw
 from tests.support import DEVICE, ROOT, Batch, capture, ints, prefix
 from tests.support.quantize import assert_same_bits
+from tests.support.random_calls import KINDS, random_call
 
 pytestmark = [pytest.mark.soak, pytest.mark.gpu]
 
-KINDS, CALLS_OF_A_KIND = 4, 80  # These counts are for each op.
-
-
-def spread_out(value, gap):
-    """The same values, with `gap` NaNs after each row."""
-    if not isinstance(value, torch.Tensor) or value.ndim < 2 or value.itemsize == 1:
-        return value
-    if not value.is_floating_point() or value.stride(-1) != 1:
-        return value
-    wider = value.new_full((*value.shape[:-1], value.shape[-1] + gap), math.nan)
-    return wider[..., :-gap].copy_(value)
+CALLS_OF_A_KIND = 80  # This count is for each op.
 
 
 def test_there_are_enough_random_calls():
@@ -43,11 +32,9 @@ def test_there_are_enough_random_calls():
 @pytest.mark.parametrize("kind", range(KINDS))
 @pytest.mark.parametrize("name", registry.OPS)
 def test_random_calls_in_debug_mode(allocations, name, kind):
-    op, gap = registry.find(name), (8, 24, 8, 3)[kind]
+    op = registry.find(name)
     for index in range(CALLS_OF_A_KIND):
-        given = op.checks.sample(Draw(f"{kind} {index}", DEVICE, f"{name} {kind}"))
-        if index % 2:
-            given = {key: spread_out(value, gap) for key, value in given.items()}
+        given = random_call(op, kind, index)
         with dualpath.cross_check():
             assert pytree.tree_leaves(op.function(**given))
 
