@@ -5,7 +5,7 @@ time than all the rest. A call that something in torch has to see goes through t
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,7 +22,10 @@ from dualpath.runtime import (
     tracing,
 )
 from dualpath.runtime.registry import AnyOp, Args, Op, Outputs
+from dualpath.runtime.schema import Schema
 from dualpath.runtime.stand_ins import TracedTensor
+
+Result = TypeVar("Result")
 
 _is_compiling, _is_watching = torch.compiler.is_compiling, torch_private.is_watching
 _PLAIN = (*tracing.PLAIN_TENSORS, TracedTensor)
@@ -33,6 +36,8 @@ def call(op: Op[Args, Any, Outputs], args: Args) -> Outputs:
     outputs: Outputs
     if _is_compiling() or _is_watching():
         outputs = _through_torch(op, args)
+    elif tracing.active.trace is not None:
+        outputs = _inlined(op, args)
     else:
         outputs = plans.run(_eager, op, args)
     return outputs
@@ -52,6 +57,34 @@ def on_views(
         return plans.run(eager, op, args)
 
     return run
+
+
+class Steps(Generic[Args, Result]):
+    """A function that calls several ops, and runs as one plan.
+
+    That plan needn't check what one op passes to the next. The function keeps to the rules of
+    `tracing`, and needs no gradients. It may run twice, so it must draw no random numbers.
+    """
+
+    def __init__(self, function: Callable[[Args], Result], arguments: type[Args]) -> None:
+        self.function, self.name, self.schema = function, function.__name__, Schema(arguments)
+
+    def __call__(self, args: Args) -> Result:
+        if _is_compiling() or _is_watching():
+            return self.function(args)
+        result: Result = plans.run(_take_steps, self, args)
+        return result
+
+
+def _take_steps(steps: Steps[Any, Any], args: Any) -> Any:
+    return steps.function(args)
+
+
+def _inlined(op: AnyOp, args: Any) -> Any:
+    """An op that is one of `Steps`, while those are traced."""
+    if any(map(_needs_torch, records.tensors(args).values())):
+        tracing.stop()
+    return dispatch.run(op, prepared(op, args))
 
 
 def _eager(op: AnyOp, args: Any) -> Any:

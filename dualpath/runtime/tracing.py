@@ -51,18 +51,18 @@ class _Active(threading.local):
     trace: "Trace | None" = None
 
 
-_active = _Active()
+active = _Active()
 
 
 def stop() -> None:
     """Every call that gets this far runs without a plan. Outside a trace, this does nothing."""
-    if _active.trace is not None:
+    if active.trace is not None:
         raise Stopped(lasting=True)
 
 
 def postpone() -> None:
     """This call runs without a plan, and the next one like it is traced again."""
-    if _active.trace is not None:
+    if active.trace is not None:
         raise Stopped(lasting=False)
 
 
@@ -71,8 +71,8 @@ def resume_from(args: Record, function: Callable[..., Any]) -> Record:
 
     So what led to them, such as drawing a random seed, doesn't happen twice.
     """
-    if _active.trace is not None:
-        _active.trace.resumed = function, args
+    if active.trace is not None:
+        active.trace.resumed = function, args
     return args
 
 
@@ -84,7 +84,7 @@ def replayed(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        trace = _active.trace
+        trace = active.trace
         if trace is None:
             return function(*args, **kwargs)
         return trace.call(trace.program.constant(function), function, args, kwargs, effect=True)
@@ -131,11 +131,11 @@ class Trace:
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Traces `function`, whose result becomes the plan's. Returns the real result."""
-        outer, _active.trace = _active.trace, self
+        outer, active.trace = active.trace, self
         try:
             result = function(*args)
         finally:
-            _active.trace = outer
+            active.trace = outer
         self.program.finish(self.code(result))
         return self.real(result)
 
@@ -204,6 +204,7 @@ class Trace:
         code, value = self._run_call(self.program.constant(function), function, args, kwargs)
         name = self.program.assign(code, phase=Phase.ALLOCATE)
         facts = {"shape": layout[0], "stride()": layout[1], "dtype": dtype, "device": like.device}
+        facts |= {"is_neg()": False, "requires_grad": False}
         self._known |= {f"{name}.{fact}": known for fact, known in facts.items()}
         return TracedTensor.of(self, name, value)
 
@@ -252,11 +253,11 @@ class Trace:
     ) -> tuple[str, Any]:
         """The call's code, and its result on the real values."""
         listed = [*map(self.code, args), *(f"{key}={self.code(x)}" for key, x in kwargs.items())]
-        _active.trace, self.in_call = None, True
+        active.trace, self.in_call = None, True
         try:
             value = function(*map(self.real, args), **{k: self.real(x) for k, x in kwargs.items()})
         finally:
-            _active.trace = self
+            active.trace = self
         self.in_call = False
         return f"{callee}({', '.join(listed)})", value
 

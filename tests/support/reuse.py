@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dualpath
 from dualpath.ops.recipes import reuse, weights
+from dualpath.runtime import plans, tracing
 from tests.support import DEVICE, assert_same
 from tests.support.moe import Layer
 from tests.support.recipes import normal
@@ -21,10 +22,12 @@ def recording_copies():
     made = []
 
     def quantize(x, fmt, **options):
+        tracing.postpone()  # A plan that held this call would repeat it unseen.
         quantized = dualpath.quantize(x, fmt, **options)
         made.append((fmt, weakref.ref(quantized)))
         return quantized
 
+    plans.clear()
     with mock.patch.object(weights, "quantize", quantize):
         yield made
 

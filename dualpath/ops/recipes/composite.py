@@ -61,7 +61,7 @@ class Composite(Generic[Args]):
         return out
 
 
-class _Node(torch.autograd.Function):
+class _Node(torch_private.SingleLevelFunction):
     @staticmethod
     def forward(
         ctx: Any, state: tuple[Callable[..., Forward], Any, str, Any], *_: Tensor

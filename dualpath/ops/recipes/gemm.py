@@ -2,19 +2,21 @@
 
 import functools
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from dualpath.formats import NVFP4, QuantizedTensor
+from dualpath.ops import rng
 from dualpath.ops.grouped_gemm.api import sum_groups
 from dualpath.ops.quantize.api import activation_backward, quantize
 from dualpath.ops.recipes import operands
 from dualpath.ops.recipes.composite import Composite, Forward, Gradients
 from dualpath.ops.recipes.table import RECIPES
 from dualpath.ops.recipes.weights import Weight, plain_part
+from dualpath.runtime.frontend import Steps
 
 # Transposed data has lines as long as the row count, and fast kernels need them 16-byte aligned.
 _ALIGNED_ROWS = 32
@@ -33,7 +35,7 @@ class _Layer(NamedTuple):
 
     weight: Weight
     needed: Collection[str]
-    shape: torch.Size
+    columns: int
     dtype: torch.dtype
     is_dense: bool
 
@@ -44,7 +46,7 @@ def one_group(x: Tensor) -> Tensor:
 
 
 def _forward(args: Arguments, name: str, needed: Collection[str]) -> Forward:
-    x, recipe, bias, offsets = args.x, RECIPES[name], args.bias, args.offsets
+    x, bias, offsets = args.x, args.bias, args.offsets
     weight, plain = Weight.of(args.weight, name, "weight" in needed), plain_part(args.weight)
     if offsets is None:
         offsets, bias, rows = one_group(x), None if bias is None else bias[None], x.shape[0]
@@ -53,36 +55,91 @@ def _forward(args: Arguments, name: str, needed: Collection[str]) -> Forward:
         sizes = offsets if weight.is_trained and not is_aligned else None
     else:
         sizes = pad(offsets, (1, 0)).cummax(0).values.diff()
-    fmt = recipe.activations.pick(True, weight.is_trained)
-    quantized = quantize(operands.cast(x, recipe), fmt, group_sizes=sizes)
-    out = weight.forward(quantized, plain, offsets, bias, args.out_dtype)
-    layer = _Layer(weight, needed, x.shape, x.dtype, args.offsets is None)
-    saved = plain if "x" in needed else None, offsets, *operands.columnwise_parts(quantized)
+    operand = weight.looked_up(plain, backward=False)
+    out, *parts = _FORWARD(
+        _Operands(x, *operand, offsets, sizes, bias, args.out_dtype, weight.is_trained)
+    )
+    layer = _Layer(weight, needed, x.shape[1], x.dtype, args.offsets is None)
+    saved = plain if "x" in needed else None, offsets, *parts
     return Forward(out, saved, functools.partial(_backward, layer))
 
 
 def _backward(
     layer: _Layer, dout: Tensor, plain: Tensor | None, offsets: Tensor, *parts: Tensor | None
 ) -> Gradients:
-    weight, needed, sizes = layer.weight, layer.needed, parts[-1]
-    recipe = RECIPES[weight.recipe]
+    (weight, needed, columns, dtype, is_dense), sizes = layer, parts[-1]
     # The gradient of a sum is an expanded scalar, which the fast kernels don't read.
-    dout, gradients = dout.contiguous(), {}
+    dout, fmt = dout.contiguous(), RECIPES[weight.recipe].gradients.both
+    dx = dweight = dbias = None
     if "x" in needed or weight.is_trained:
-        fmt = recipe.gradients.pick("x" in needed, weight.is_trained)
-        if "bias" in needed and sizes is None and not isinstance(fmt, NVFP4):
-            dy, gradients["bias"] = activation_backward(dout, None, "identity", fmt, dbias=True)
-        else:
-            dy = quantize(operands.cast(dout, recipe), fmt, group_sizes=sizes)
-    if "x" in needed:
-        gradients["x"] = weight.input_gradient(dy, plain, offsets, layer.dtype)
-    if weight.is_trained:
-        x = operands.from_columnwise(recipe.activations.columnwise, layer.shape, *parts)
-        gradient = weight.gradient(dy, x, layer.dtype)
-        gradients["weight"] = gradient[0] if layer.is_dense else gradient
-    if "bias" in needed and "bias" not in gradients:
-        gradients["bias"] = dout.sum(0) if layer.is_dense else sum_groups(dout, offsets)
-    return gradients
+        is_fp4 = isinstance(fmt, NVFP4)
+        wanted = "x" in needed, weight.is_trained, "bias" in needed and sizes is None and not is_fp4
+        rng_state = rng.draw_state(dout.device) if is_fp4 else None
+        operand = weight.looked_up(plain, backward=True)
+        dx, dweight, dbias = _BACKWARD(
+            _Upstream(dout, *operand, offsets, rng_state, columns, dtype, *wanted, *parts)
+        )
+    if "bias" in needed and dbias is None:
+        dbias = dout.sum(0) if is_dense else sum_groups(dout, offsets)
+    dweight = dweight[0] if is_dense and dweight is not None else dweight
+    return {"x": dx, "weight": dweight, "bias": dbias}
 
 
+class _Operands(NamedTuple):
+    x: Tensor
+    weight: Weight
+    plain: Tensor | None
+    offsets: Tensor
+    sizes: Tensor | None
+    bias: Tensor | None
+    out_dtype: torch.dtype
+    saves_x: bool
+
+
+def _recipe_forward(args: _Operands) -> tuple[Any, ...]:
+    """Returns the result, and then the parts of `x` that the weight gradient needs."""
+    recipe = RECIPES[args.weight.recipe]
+    fmt = recipe.activations.pick(True, args.saves_x)
+    x = quantize(operands.cast(args.x, recipe), fmt, group_sizes=args.sizes)
+    out = args.weight.forward(x, args.plain, args.offsets, args.bias, args.out_dtype)
+    return out, *operands.columnwise_parts(x)
+
+
+class _Upstream(NamedTuple):
+    dout: Tensor
+    weight: Weight
+    plain: Tensor | None
+    offsets: Tensor
+    rng_state: Tensor | None
+    columns: int
+    dtype: torch.dtype
+    wants_dx: bool
+    wants_dweight: bool
+    wants_dbias: bool
+    x_data: Tensor | None
+    x_scales: Tensor | None
+    x_amax: Tensor | None
+    sizes: Tensor | None
+
+
+def _recipe_backward(args: _Upstream) -> tuple[Tensor | None, ...]:
+    dout, weight, recipe = args.dout, args.weight, RECIPES[args.weight.recipe]
+    fmt = recipe.gradients.pick(args.wants_dx, args.wants_dweight)
+    dx = dweight = dbias = None
+    if args.wants_dbias:
+        dy, dbias = activation_backward(dout, None, "identity", fmt, dbias=True)
+    else:
+        cast = operands.cast(dout, recipe)
+        dy = quantize(cast, fmt, group_sizes=args.sizes, rng_state=args.rng_state)
+    if args.wants_dx:
+        dx = weight.input_gradient(dy, args.plain, args.offsets, args.dtype)
+    if args.wants_dweight:
+        shape: Any = dout.shape[0], args.columns
+        parts = args.x_data, args.x_scales, args.x_amax, args.sizes
+        x = operands.from_columnwise(recipe.activations.columnwise, shape, *parts)
+        dweight = weight.gradient(dy, x, args.dtype)
+    return dx, dweight, dbias
+
+
+_FORWARD, _BACKWARD = Steps(_recipe_forward, _Operands), Steps(_recipe_backward, _Upstream)
 multiply = Composite("recipe_gemm", Arguments, ("x", "weight", "bias"), _forward)

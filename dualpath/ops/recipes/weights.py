@@ -33,6 +33,20 @@ class Weight(NamedTuple):
         by_column = bool(weight.stride(-2) == 1 and weight.stride(-1) != 1)
         return Weight(recipe, is_trained, by_column, None)
 
+    def looked_up(self, plain: Tensor | None, backward: bool) -> tuple["Weight", Tensor | None]:
+        """This weight as one that is not trained: its kept copy, or else `plain`.
+
+        Under a compiler it stays as it is, and is looked up when the graph runs.
+        """
+        if plain is None or not self.is_trained or type(plain) in torch_private.TRACED_TENSORS:
+            return self, plain
+        if backward:
+            copy = reuse.for_backward(plain, self.recipe)
+        else:
+            both = RECIPES[self.recipe].weights.both
+            copy = reuse.for_forward(plain, self.recipe, lambda: self._quantized(plain, both))
+        return Weight(self.recipe, False, self.by_column, copy), None if copy else plain
+
     def forward(
         self,
         x: QuantizedTensor,
@@ -42,30 +56,22 @@ class Weight(NamedTuple):
         dtype: torch.dtype,
     ) -> Tensor:
         """`x @ weight.T + bias`."""
-        b = self.given
-        if plain is not None:
-            if self.is_trained:
-                if type(plain) in torch_private.TRACED_TENSORS:
-                    gemm = opaque.WeightGemm(x, plain, offsets, bias, dtype, self.recipe, False)
-                    return _as_one_op(gemm)
-                both = RECIPES[self.recipe].weights.both
-                b = reuse.for_forward(plain, self.recipe, lambda: self._quantized(plain, both))
-            b = b or self._one_direction(plain, self.by_column)
-        assert b is not None
+        weight, plain = self.looked_up(plain, backward=False)
+        if weight.is_trained and plain is not None:
+            gemm = opaque.WeightGemm(x, plain, offsets, bias, dtype, self.recipe, False)
+            return _as_one_op(gemm)
+        b = weight._operand(plain, self.by_column)
         return grouped_gemm(x, b, offsets, bias=bias, out_dtype=dtype, columnwise=self.by_column)
 
     def input_gradient(
         self, dy: QuantizedTensor, plain: Tensor | None, offsets: Tensor, dtype: torch.dtype
     ) -> Tensor:
         """`dy @ weight`."""
-        b, columnwise = self.given, not self.by_column
-        if plain is not None:
-            if self.is_trained and type(plain) in torch_private.TRACED_TENSORS:
-                gemm = opaque.WeightGemm(dy, plain, offsets, None, dtype, self.recipe, True)
-                return _as_one_op(gemm)
-            b = reuse.for_backward(plain, self.recipe) if self.is_trained else None
-            b = b or self._one_direction(plain, columnwise)
-        assert b is not None
+        (weight, plain), columnwise = self.looked_up(plain, backward=True), not self.by_column
+        if weight.is_trained and plain is not None:
+            gemm = opaque.WeightGemm(dy, plain, offsets, None, dtype, self.recipe, True)
+            return _as_one_op(gemm)
+        b = weight._operand(plain, columnwise)
         return grouped_gemm(dy, b, offsets, out_dtype=dtype, columnwise=columnwise)
 
     def gradient(self, dy: QuantizedTensor, x: QuantizedTensor, dtype: torch.dtype) -> Tensor:
@@ -74,7 +80,10 @@ class Weight(NamedTuple):
             return quantized_weight_gradient(x, dy, out_dtype=dtype).mT
         return quantized_weight_gradient(dy, x, out_dtype=dtype)
 
-    def _one_direction(self, plain: Tensor, columnwise: bool) -> QuantizedTensor:
+    def _operand(self, plain: Tensor | None, columnwise: bool) -> QuantizedTensor:
+        if plain is None:
+            assert self.given is not None
+            return self.given
         return self._quantized(plain, RECIPES[self.recipe].weights.pick(not columnwise, columnwise))
 
     def _quantized(self, plain: Tensor, fmt: Format) -> QuantizedTensor:
