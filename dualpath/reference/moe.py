@@ -16,6 +16,8 @@ from dualpath.specs.moe import (
     MoeGradients,
     MoeOutputs,
     Projection,
+    RouteCall,
+    Routing,
 )
 
 _MOST_ROWS = 4096  # This bounds the temporaries when one expert has most of the tokens.
@@ -36,9 +38,26 @@ class Batch(NamedTuple):
     down_bias: Tensor
 
 
-def batches(call: MoeCall) -> Iterator[Batch]:
-    wide, ids = widest_dtype(call.device), call.expert_ids.flatten()
+def _sorted(call: MoeCall | RouteCall) -> tuple[Tensor, Tensor]:
+    """Each row's expert and choice. An id of no expert becomes the number of experts."""
+    ids = call.expert_ids.flatten()
     ids, order = ids.where((ids >= 0) & (ids < call.experts), call.experts).sort(stable=True)
+    return ids, order
+
+
+def run_route(arch: Architecture, call: RouteCall, outputs: Routing) -> None:
+    if not call.has_work(outputs):
+        return
+    ids, order = _sorted(call)
+    experts = torch.arange(call.experts, dtype=ids.dtype, device=call.device)
+    outputs.offsets.copy_(torch.searchsorted(ids, experts, right=True))
+    outputs.rows.copy_(order.argsort().view_as(outputs.rows))
+    outputs.tokens.copy_(order // outputs.rows.shape[1])
+    outputs.weights.copy_(call.expert_weights.flatten()[order].where(ids < call.experts, 0))
+
+
+def batches(call: MoeCall) -> Iterator[Batch]:
+    wide, (ids, order) = widest_dtype(call.device), _sorted(call)
     weights, end = call.expert_weights.flatten(), 0
     for expert, count in enumerate(ids.bincount().tolist()[: call.experts]):
         start, end = end, end + count

@@ -133,6 +133,42 @@ def has_work(call: MoeCall, outputs: MoeOutputs | MoeGradients) -> bool:
     return False
 
 
+class Routing(NamedTuple):
+    """The sorted choices. All but `weights` are int32, and every element is written."""
+
+    offsets: Tensor  # (E,). An expert's rows end here.
+    rows: Tensor  # (T, K). This is each choice's row.
+    tokens: Tensor  # (T * K,). This is each row's token, also in the rows left over.
+    weights: Tensor  # (T * K,), FP32. It is 0 in the rows left over.
+
+
+class RouteCall(NamedTuple):
+    expert_ids: Tensor
+    expert_weights: Tensor
+    experts: int
+
+    @property
+    def device(self) -> torch.device:
+        return self.expert_ids.device
+
+    def allocate(self) -> Routing:
+        ids = self.expert_ids
+        return Routing(
+            offsets=ids.new_empty((self.experts,), dtype=torch.int32),
+            rows=ids.new_empty(ids.shape, dtype=torch.int32),
+            tokens=ids.new_empty((ids.numel(),), dtype=torch.int32),
+            weights=ids.new_empty((ids.numel(),), dtype=torch.float32),
+        )
+
+    def has_work(self, outputs: Routing) -> bool:
+        """False if there is no choice or no expert. The outputs are then zeroed here."""
+        if self.expert_ids.numel() and self.experts:
+            return True
+        for output in outputs:
+            output.zero_()
+        return False
+
+
 class CombineCall(NamedTuple):
     """`out[token] += row_weights[row] * terms[row]` for each of the token's rows, in FP32.
 

@@ -426,6 +426,8 @@ CASES = {
     **_routed([90], "nvfp4 hidden", 8),
     **_routed([120], "nvfp4 activated", 9),
     **_routed([80], "nvfp4 gathered", 10),
+    **_on((80, 90), "route", check_sample, "moe_route", 0),
+    **_on((100, 120), "route int32", check_sample, "moe_route", 1),
     **_on((80, 90), "combine", check_sample, "moe_combine", 0),
     **_on((100, 120), "combine unweighted", check_sample, "moe_combine", 1),
     **_on((90, 100, 120), "sequences", quantize_sequences),

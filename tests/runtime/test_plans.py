@@ -50,6 +50,7 @@ def arguments(name, tokens):
     layer |= {"expert_ids": zeros(tokens, 2, dtype=torch.int64), "expert_weights": zeros(tokens, 2)}
     return {
         "moe": layer,
+        "moe_route": {x: layer[x] for x in ("expert_ids", "expert_weights")} | {"experts": 2},
         "moe_combine": {"terms": x, "rows": ints(*[0] * tokens)[:, None], "offsets": ints(tokens)},
         "quantize_routed": {
             "x": x,
@@ -140,6 +141,7 @@ BUDGETS = {
     "gated_activation": ((13, 25), (17, 27)),
     "gated_activation_backward": ((14, 30), None),
     "grouped_gemm": ((12, 33), (16, 35)),
+    "moe_route": ((12, 34), None),
     "moe_combine": ((12, 30), None),
     "quantize_routed": ((12, 40), None),
     "moe": ((12, 50), (16, 54)),
@@ -161,6 +163,31 @@ def test_a_warm_call_keeps_to_its_budget_at_a_new_size(monkeypatch, name):
             function(**first)
             python, builtin = calls_in(lambda: function(**second))  # noqa: B023
             assert python <= budget[0] and builtin <= budget[1]
+
+
+@pytest.mark.parametrize("recipe", ["blockfp8", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("path", ["cute", "triton"])
+def test_each_pass_of_a_recipe_is_one_plan_with_the_same_launches(monkeypatch, path, recipe):
+    launched = launches.record_launches(monkeypatch)
+    weight, bias = zeros(256, 128).requires_grad_(), zeros(256).requires_grad_()
+
+    def step(x, dout):
+        launched.clear()
+        torch.manual_seed(0)
+        with dualpath.force(path):
+            torch.autograd.grad(
+                dualpath.linear(x, weight, bias, recipe=recipe), [x, weight, bias], dout
+            )
+        return launches.comparable(launched, [x, weight, dout]), torch.get_rng_state().tolist()
+
+    for rows in (256, 320, 333, 256):
+        given = zeros(rows, 128).requires_grad_(), zeros(rows, 256)
+        planned = step(*given)
+        assert {key[1].name for key in plans._plans} == {"_recipe_forward", "_recipe_backward"}
+        with pytest.MonkeyPatch.context() as unplanned:
+            unplanned.setattr(plans, "run", lambda function, *args: function(*args))
+            assert planned == step(*given)
+    assert plan_count() == 4  # A row count that needs padding has plans of its own.
 
 
 def test_other_plans_of_the_same_key_cost_a_call_nothing(monkeypatch):

@@ -101,6 +101,7 @@ def _layers():
         saved = {"dout": given["x"], "preactivation": given["x"].repeat(2, 2)}
         yield f"moe backward {name}", "moe_backward", given | saved
     cpu, routed = torch.device("cpu"), registry.find("quantize_routed").checks
+    yield "route", "moe_route", registry.find("moe_route").checks.typical(cpu)
     yield "combine", "moe_combine", registry.find("moe_combine").checks.typical(cpu)
     for fixed in routed.variants[:3]:
         yield f"routed {fixed['mode']}", "quantize_routed", routed.sample(Draw(0, cpu, fixed=fixed))

@@ -1,5 +1,7 @@
 """Checks the two ops that only `moe` with a recipe calls."""
 
+import collections
+import itertools
 import math
 
 import torch
@@ -8,6 +10,7 @@ import dualpath
 from dualpath import BlockFP8
 from dualpath.formats import BUFFERS
 from dualpath.ops.moe.combine import moe_combine
+from dualpath.ops.moe.route import moe_route
 from dualpath.ops.quantize_routed.api import quantize_routed
 from dualpath.runtime import registry
 from dualpath.verify.draw import Draw
@@ -78,6 +81,20 @@ def check_routed(given):
         torch.testing.assert_close(outputs.dots.sum(1), dots, rtol=1e-4, atol=1e-3)
 
 
+def check_route(expert_ids, expert_weights, experts):
+    keys = [x if 0 <= x < experts else experts for x in expert_ids.flatten().tolist()]
+    order, weights = (
+        sorted(range(len(keys)), key=keys.__getitem__),
+        expert_weights.flatten().tolist(),
+    )
+    found = moe_route(expert_ids, expert_weights, experts)
+    counts = collections.Counter(keys)
+    assert found.offsets.tolist() == list(itertools.accumulate(counts[x] for x in range(experts)))
+    assert found.rows.flatten()[order].tolist() == list(range(len(keys)))
+    assert found.tokens.tolist() == [choice // expert_ids.shape[1] for choice in order]
+    assert found.weights.tolist() == [weights[x] if keys[x] < experts else 0 for x in order]
+
+
 def check_combine(terms, rows, offsets, row_weights=None):
     """The rows that add nothing hold NaN."""
     end, rows = offsets[-1].item(), rows.clone()
@@ -90,10 +107,12 @@ def check_combine(terms, rows, offsets, row_weights=None):
 
 
 def check_sample(name, variant, **fixed):
-    """Checks one of the two ops on its sample for that variant."""
+    """Checks one of the three ops on its sample for that variant."""
     checks = registry.find(name).checks
     given = checks.sample(Draw(variant, DEVICE, fixed=checks.variants[variant] | fixed, small=True))
-    if name == "moe_combine":
+    if name == "moe_route":
+        check_route(**given)
+    elif name == "moe_combine":
         check_combine(**given)
     else:
         check_routed(given)

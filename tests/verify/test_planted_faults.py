@@ -242,6 +242,10 @@ CATALOGUE = {
         **{f"stale tail of {name}": stale_tail(name) for name in LAYER_GRADIENTS},
         "rows out of order": swapped("preactivation"),
     },
+    "moe_route": {
+        **{f"swapped {x}": swapped(x) for x in ("expert_ids", "expert_weights")},
+        **{f"{x} out of order": swapped_output(x) for x in ("offsets", "rows", "tokens")},
+    },
     "moe_combine": {
         **{f"swapped {x}": swapped(x) for x in ("rows", "offsets", "row_weights")},
         "2% too large": scaled("out", 1.02),

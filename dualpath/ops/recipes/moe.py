@@ -19,6 +19,7 @@ from dualpath.ops.moe import validate
 from dualpath.ops.moe.api import DIFFERENTIABLE, FORWARD
 from dualpath.ops.moe.arguments import MoeArguments
 from dualpath.ops.moe.combine import moe_combine
+from dualpath.ops.moe.route import moe_route
 from dualpath.ops.quantize.api import as_quantized, gated_activation, quantize
 from dualpath.ops.quantize.arguments import GatedParameters
 from dualpath.ops.quantize_routed.api import quantize_routed
@@ -69,8 +70,7 @@ def _forward(args: MoeArguments, name: str, needed: Collection[str]) -> Forward:
     gate = {each: getattr(args, each) for each in GatedParameters.__annotations__}
     gate = {"kind": args.activation} | {key: x for key, x in gate.items() if x is not None}
     shape = args.up.shape if isinstance(args.up, Tensor) else stacked_shape(args.up)
-    ids = args.expert_ids.clamp(-1, shape[0]).remainder(shape[0] + 1)  # No expert is now expert E.
-    routing, fmt = _sort(ids, args.expert_weights, shape[0]), recipe.activations.rowwise
+    routing, fmt = _route(args, shape[0]), recipe.activations.rowwise
 
     rows = _make_rows(recipe, fmt, routing, x, tokens=routing.tokens).quantized
     preactivation = up.forward(rows, plain_part(args.up), routing.offsets, args.up_bias, x.dtype)
@@ -88,13 +88,14 @@ def _forward(args: MoeArguments, name: str, needed: Collection[str]) -> Forward:
     out = moe_combine(terms, routing.rows, routing.offsets, routing.weights)
     if not needed:
         return Forward(out)
-    bias_matters = args.down_bias is not None and "expert_weights" in needed
+    bias = ids = None
+    if args.down_bias is not None and "expert_weights" in needed:
+        bias, ids = args.down_bias, _with_none_last(args.expert_ids, shape[0])
     saved = (
         x if up.is_trained else None,
         plain_part(args.up) if "x" in needed else None,
         plain_part(args.down),
-        *((args.down_bias, ids) if bias_matters else (None, None)),
-        *(*kept, *routing),
+        *(bias, ids, *kept, *routing),
     )
     return Forward(out, saved, functools.partial(_backward, _Layer(up, down, needed, gate)))
 
@@ -170,15 +171,14 @@ def _backward(
     return gradients
 
 
-def _sort(ids: Tensor, weights: Tensor, experts: int) -> _Routing:
-    counting = functools.partial(torch.arange, dtype=torch.int32, device=ids.device)
-    # A radix sort makes one pass for each byte of its keys.
-    key = next(x for x in (torch.uint8, torch.int16, torch.int32) if experts < torch.iinfo(x).max)
-    sorted_ids, order = ids.flatten().to(key).sort(stable=True)
-    edges = torch.searchsorted(sorted_ids, counting(experts + 1, dtype=key), out_int32=True)
-    rows = edges.new_empty(ids.numel()).scatter_(0, order, counting(ids.numel())).view(ids.shape)
-    tokens = (order // ids.shape[1]).int()
-    return _Routing(edges[1:], edges.diff(), rows, tokens, weights.flatten()[order].float())
+def _with_none_last(ids: Tensor, experts: int) -> Tensor:
+    """An id of no expert becomes the number of experts."""
+    return ids.clamp(-1, experts).remainder(experts + 1)
+
+
+def _route(args: MoeArguments, experts: int) -> _Routing:
+    offsets, *by_choice_and_row = moe_route(args.expert_ids, args.expert_weights, experts)
+    return _Routing(offsets, pad(offsets, (1, 0)).diff(), *by_choice_and_row)
 
 
 class _Rows(NamedTuple):

@@ -17,7 +17,7 @@ from tests.support.recipes import (
     saved_by,
     three_gemms,
 )
-from tests.support.routed import check_sample
+from tests.support.routed import check_route, check_sample
 
 
 @torch.no_grad()
@@ -196,6 +196,20 @@ def test_out_and_bad_input():
         layer.run(down=layer.given["down"].mT)
     with pytest.raises(TypeError, match="swiglu has no parameter limit"):
         layer.run(limit=1.0)
+
+
+@pytest.mark.parametrize("variant", range(2))
+def test_routing(path, variant):
+    check_sample("moe_route", variant)
+
+
+@pytest.mark.parametrize("experts", [1, 4096])
+def test_routing_takes_any_id_and_strides(path, experts):
+    ids = torch.randint(experts, (3, 90), device=DEVICE).T
+    ids[::5, 1], ids[1::7, 0], ids[3, 2] = -1, 1 << 32, experts
+    weights = torch.rand(90, 6, device=DEVICE).half()[:, ::2]
+    weights[::5, 1] = torch.nan
+    check_route(ids, weights, experts)
 
 
 @pytest.mark.parametrize("variant", range(2))

@@ -1,6 +1,6 @@
 """The launches of an expert layer's two passes, which take any call. It imports Triton lazily."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from dualpath.specs.moe import (
     MoeCall,
     MoeGradients,
     MoeOutputs,
+    RouteCall,
+    Routing,
     has_work,
 )
 from dualpath.triton_kernels.common import runtime
@@ -24,15 +26,6 @@ from dualpath.triton_kernels.grouped_gemm.moe import tiles
 from dualpath.triton_kernels.grouped_gemm.tiles import gradient_slice
 
 _VECTOR = 8  # This many 16-bit values move in one access.
-
-
-class Routing(NamedTuple):
-    """The sorted choices. All but `weights` are int32, and every element is written."""
-
-    offsets: Tensor  # (E,). An expert's rows end here.
-    rows: Tensor  # (T, K). This is each choice's row.
-    tokens: Tensor  # (T * K,). This is each row's token, also in the rows left over.
-    weights: Tensor  # (T * K,), FP32. It is 0 in the rows left over.
 
 
 @inlined
@@ -80,16 +73,19 @@ def run_backward(arch: Architecture, call: MoeBackwardCall, outputs: MoeGradient
 
 
 def sort(arch: Architecture, ids: Tensor, weights: Tensor, experts: int) -> Routing:
-    """Gives each choice its row. There must be a choice and an expert."""
+    call = RouteCall(ids, weights, experts)
+    run_route(arch, call, routing := call.allocate())
+    return routing
+
+
+@inlined
+def run_route(arch: Architecture, call: RouteCall, routing: Routing) -> None:
     from dualpath.triton_kernels.grouped_gemm.moe.routing import rank, scan_spans
 
+    if not call.has_work(routing):
+        return
+    ids, weights, experts = call
     choices, top_k = ids.numel(), ids.shape[1]
-    routing = Routing(
-        offsets=ids.new_empty((experts,), dtype=torch.int32),
-        rows=ids.new_empty(ids.shape, dtype=torch.int32),
-        tokens=ids.new_empty((choices,), dtype=torch.int32),
-        weights=ids.new_empty((choices,), dtype=torch.float32),
-    )
     one_span = choices <= tiles.longest_span(arch.family)
     lanes, step, warps = tiles.of_ranks(arch.family, one_span)
     # With a span as long as there are experts, the tables have about one entry for each choice.
@@ -104,13 +100,12 @@ def sort(arch: Architecture, ids: Tensor, weights: Tensor, experts: int) -> Rout
 
     if one_span:
         launch_ranks(routing.offsets, None, placing, counting)
-        return routing
+        return
     ends, shifts = (ids.new_empty((experts + 1, spans), dtype=torch.int32) for _ in range(2))
     launch_ranks(ends, shifts, 0, counting)
     arguments = ends, shifts, routing.offsets, experts, spans, span, tiles.of_scan(arch.family)
     _launch(arch, scan_spans, experts + 1, *arguments)
     launch_ranks(ends, shifts, placing, 0)
-    return routing
 
 
 def combine(

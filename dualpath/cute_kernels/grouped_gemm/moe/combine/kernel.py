@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, cute
+from cutlass import Int32, cute
 
-from dualpath.cute_kernels.common import elements, ptx
+from dualpath.cute_kernels.common import ptx
 from dualpath.cute_kernels.grouped_gemm.moe.combine.launch import CombineConfig
 from dualpath.cute_kernels.grouped_gemm.moe.common.arguments import Routing, Rows
 from dualpath.cute_kernels.grouped_gemm.moe.common.routing import word
@@ -17,7 +16,7 @@ from dualpath.cute_kernels.jit.entry import entry_point_of
 
 
 class Arguments(NamedTuple):
-    routing: Routing  # Its scratch is each choice's row alone, and its weights are by row.
+    routing: Routing
     terms: Rows
     out: Rows
     columns: Int32
@@ -33,9 +32,6 @@ class CombineKernel(Combine):
         row = super()._row(routing, token, rank)
         (end,) = ptx.load_if(True, word(routing.offsets, routing.experts - 1), 4)
         return ptx.select(row < cutlass.min(end, routing.choices), row, -1)
-
-    def _weight(self, routing: Routing, row: Int32) -> Float32:
-        return elements.load_one(word(routing.weights.address, row), row >= 0, torch.float32)
 
 
 def entry_point(config: CombineConfig) -> tuple[Any, ...]:

@@ -46,13 +46,17 @@ def run(arch: Architecture, call: CombineCall, outputs: GemmOutputs) -> None:
         return
     routing = Routing(
         ids=table_of(None),
-        weights=table_of(None)._replace(address=launcher.address(call.row_weights)),
+        weights=table_of(None),
         tokens=call.rows.shape[0],
         top_k=call.rows.shape[1],
         experts=call.offsets.shape[0],
+        no_expert=0,
         chunks=0,
         offsets=call.offsets.data_ptr(),
-        scratch=call.rows.data_ptr(),
+        row_of_choice=call.rows.data_ptr(),
+        token_of_row=0,
+        weight_of_row=launcher.address(call.row_weights),
+        counts=0,
     )
     arguments = Arguments(routing, rows_of(call.terms), rows_of(outputs.out), call.terms.shape[1])
     launcher.launch(build(arch, call), call.device, arguments)

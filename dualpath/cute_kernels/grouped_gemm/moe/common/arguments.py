@@ -26,31 +26,18 @@ class Routing(NamedTuple):
     tokens: Int32
     top_k: Int32
     experts: Int32
+    # An id of no expert counts as this one. If it is among `experts`, such choices get rows too.
+    no_expert: Int32
     chunks: Int32
     offsets: Int64
-    scratch: Int64  # It holds the arrays of 32-bit words below.
+    row_of_choice: Int64  # It is -1 for a choice without a row.
+    token_of_row: Int64
+    weight_of_row: Int64
+    counts: Int64  # A row for each chunk has the number of its choices of each expert.
 
     @property
     def choices(self) -> Int32:
         return self.tokens * self.top_k
-
-    @property
-    def row_of_choice(self) -> Int64:
-        """It is -1 for a choice of no expert."""
-        return self.scratch
-
-    @property
-    def token_of_row(self) -> Int64:
-        return self.scratch + 4 * Int64(self.choices)
-
-    @property
-    def weight_of_row(self) -> Int64:
-        return self.scratch + 8 * Int64(self.choices)
-
-    @property
-    def counts(self) -> Int64:
-        """A row for each chunk has the number of its choices of each expert."""
-        return self.scratch + 12 * Int64(self.choices)
 
 
 class Rows(NamedTuple):

@@ -72,6 +72,16 @@ def backward_config(
     )
 
 
+def expert_objections(experts: int) -> list[str]:
+    if experts > MOST_EXPERTS:
+        return [f"there are {experts} experts; it takes up to {MOST_EXPERTS}"]
+    return []
+
+
+def chunks_of(choices: int) -> int:
+    return minimum(ceil_div(choices, SHORTEST_CHUNK), MOST_CHUNKS)
+
+
 def layer_objections(call: MoeCall | MoeBackwardCall) -> list[str]:
     forward = forward_of(call)
     if not (forward.rows and forward.experts):
@@ -82,8 +92,7 @@ def layer_objections(call: MoeCall | MoeBackwardCall) -> list[str]:
         for name, size in sizes.items()
         if size % VECTOR
     ]
-    if forward.experts > MOST_EXPERTS:
-        reasons.append(f"there are {forward.experts} experts; it takes up to {MOST_EXPERTS}")
+    reasons += expert_objections(forward.experts)
     matrices = {"x": forward.x, "out": forward.out}
     if isinstance(call, MoeBackwardCall):
         matrices |= {"dout": call.dout, "preactivation": call.preactivation}
@@ -104,19 +113,23 @@ def routing_of(call: MoeCall) -> tuple["Routing", Tensor, Tensor]:
     """Returns the routing kernels' arguments, the offsets that they write, and their scratch."""
     from dualpath.cute_kernels.grouped_gemm.moe.common.arguments import Routing, table_of
 
-    x, experts = call.x, call.experts
-    chunks = minimum(ceil_div(call.rows, SHORTEST_CHUNK), MOST_CHUNKS)
+    x, experts, chunks = call.x, call.experts, chunks_of(call.rows)
     offsets = x.new_empty((experts,), dtype=torch.int32)
     scratch = x.new_empty((3 * call.rows + chunks * experts,), dtype=torch.int32)
+    first, apart = scratch.data_ptr(), 4 * call.rows
     routing = Routing(
         ids=table_of(call.expert_ids),
         weights=table_of(call.expert_weights),
         tokens=x.shape[0],
         top_k=call.top_k,
         experts=experts,
+        no_expert=experts,
         chunks=chunks,
         offsets=offsets.data_ptr(),
-        scratch=scratch.data_ptr(),
+        row_of_choice=first,
+        token_of_row=first + apart,
+        weight_of_row=first + 2 * apart,
+        counts=first + 3 * apart,
     )
     return routing, offsets, scratch
 

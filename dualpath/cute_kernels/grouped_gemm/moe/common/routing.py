@@ -40,9 +40,10 @@ def token_and_rank(routing: Routing, choice: Int32) -> tuple[Int32, Int32]:
 
 
 def expert_of(routing: Routing, choice: Int32, end: Int32) -> Int32:
-    """Returns the number of experts for a choice of none, or one from `end` on."""
+    """Returns the number of experts for a choice from `end` on."""
     token, rank = token_and_rank(routing, choice)
-    return tables.load_index(choice < end, routing.ids, token, rank, routing.experts)
+    expert = tables.load_index(choice < end, routing.ids, token, rank, routing.no_expert)
+    return ptx.select(choice < end, expert, routing.experts)
 
 
 def _own_chunk(routing: Routing) -> tuple[Int32, Int32]:
@@ -56,7 +57,7 @@ def moe_count(routing: Routing) -> None:
     """One warp ranks each choice among its chunk's choices of the same expert."""
     ptx.griddepcontrol_launch_dependents()
     # The counter after the last expert's takes the choices of none.
-    counters = cutlass.memory.SmemAllocator().allocate_tensor(Int32, MOST_EXPERTS + 1)
+    counters = cutlass.memory.SmemAllocator().allocate_tensor(Int32, MOST_EXPERTS + 2)
     lane, (start, end) = cute.arch.lane_idx(), _own_chunk(routing)
     for expert in cutlass.range(lane, routing.experts + 1, 32):
         counters[expert] = 0
@@ -100,7 +101,8 @@ def moe_place(routing: Routing) -> None:
             before, total = before + earlier, total + every
         scan = block_scan(total, rows, operator.add, warp_totals)
         firsts[expert], rows = scan.exclusive + before, scan.total
-        ptx.store_if(exists & (chunk == 0), word(routing.offsets, expert), 4, [scan.inclusive])
+        reports = (expert < routing.no_expert) & (chunk == 0)
+        ptx.store_if(reports, word(routing.offsets, expert), 4, [scan.inclusive])
     cute.arch.sync_threads()
     start, end = _own_chunk(routing)
     for first in cutlass.range(start + thread, end, _PLACED_AT_ONCE * _THREADS, unroll=1):
@@ -130,4 +132,5 @@ def _place(routing: Routing, firsts: cute.Tensor, choices: list[Int32], end: Int
         own = word(routing.row_of_choice, choice)
         ptx.store_if(choice < end, own, 4, [ptx.select(is_real, row, -1)])
         ptx.store_if(is_real, word(routing.token_of_row, row), 4, [token])
+        weight = ptx.select(expert < routing.no_expert, weight, 0)
         ptx.store_if(is_real, word(routing.weight_of_row, row), 4, [weight])

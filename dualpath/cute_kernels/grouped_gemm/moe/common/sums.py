@@ -71,9 +71,6 @@ class Combine:
         (row,) = ptx.load_if(rank < routing.top_k, address, 4)
         return ptx.select(rank < routing.top_k, row, -1)
 
-    def _weight(self, routing: Routing, row: Int32) -> Float32:
-        return _load_weight(row >= 0, routing, row)
-
     def _rounded(self, sums: cute.Tensor) -> list[Int32]:
         return elements.narrow([sums[i] for i in range(VECTOR)], self.dtype)
 
@@ -88,7 +85,7 @@ class Combine:
     ) -> None:
         found, terms = [self._row(routing, token, first + i) for i in range(_LOADS_AHEAD)], []
         for row in found:
-            weight = self._weight(routing, row) if self.weighted else Float32(1)
+            weight = _load_weight(row >= 0, routing, row) if self.weighted else Float32(1)
             terms.append((_load_vector(row >= 0, rows, row, column), weight))
         for words, weight in terms:
             _add(sums, elements.widen(words, self.dtype), weight)

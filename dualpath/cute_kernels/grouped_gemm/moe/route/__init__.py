@@ -1,0 +1,1 @@
+"""The routing kernels of an expert layer, launched by themselves."""
