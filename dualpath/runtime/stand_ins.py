@@ -122,6 +122,9 @@ class TracedTensor(Tensor):
     def transpose(self, first: int, second: int) -> Tensor:
         return self.owner.transpose(self, first, second)
 
+    def as_strided(self, shape: Sequence[int], strides: Sequence[int]) -> Tensor:  # type: ignore[override]
+        return self.owner.as_strided(self, shape, strides)
+
     def new_empty(self, shape: Sequence[int], *, dtype: torch.dtype | None = None) -> Tensor:  # type: ignore[override]
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         return self.new_empty_strided(shape, strides, dtype=dtype)
@@ -133,7 +136,7 @@ class TracedTensor(Tensor):
 
 
 _OWN = {"owner", "variable", "value", "stride", "numel", "transpose"}
-_OWN |= {"new_empty", "new_empty_strided"}
+_OWN |= {"as_strided", "new_empty", "new_empty_strided"}
 # These follow from facts that a plan reads anyway.
 _DERIVED: dict[str, Callable[[Tensor], Any]] = {
     "ndim": lambda tensor: len(tensor.shape),

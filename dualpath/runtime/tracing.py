@@ -36,7 +36,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Values of these types can't change, so comparing one is a sound guard.
 CONSTANTS = (type(None), bool, str, torch.dtype, torch.device, numbers.Number, np.generic, *FORMATS)
-_VIEWS = (".view", ".__getitem__", ".transpose")
+_VIEWS = (".view", ".__getitem__", ".transpose", ".as_strided")
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
@@ -209,14 +209,24 @@ class Trace:
         return TracedTensor.of(self, name, value)
 
     def transpose(self, tensor: TracedTensor, first: int, second: int) -> Tensor:
-        """A plan that only reads the view's layout and address never makes it."""
         callee = f"{tensor.variable}.transpose"
         view = self.call(callee, tensor.value.transpose, [first, second], {}, effect=False)
-        facts: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
-        facts |= {"data_ptr()": tensor.data_ptr(), "is_neg()": tensor.is_neg()}
-        for fact, (*sizes,) in (("shape", tensor.shape), ("stride()", tensor.stride())):
+        layout = [[*tensor.shape], [*tensor.stride()]]
+        for sizes in layout:
             sizes[first], sizes[second] = sizes[second], sizes[first]
-            facts[fact] = tuple(sizes)
+        return self._with_layout(view, tensor, *map(tuple, layout))
+
+    def as_strided(
+        self, tensor: TracedTensor, shape: Sequence[Any], strides: Sequence[Any]
+    ) -> Tensor:
+        callee, layout = f"{tensor.variable}.as_strided", [(*shape,), (*strides,)]
+        view = self.call(callee, tensor.value.as_strided, layout, {}, effect=False)
+        return self._with_layout(view, tensor, *layout)
+
+    def _with_layout(self, view: Any, base: Tensor, shape: Any, strides: Any) -> Tensor:
+        """A plan that only reads a view's layout and address never makes it."""
+        facts = {"shape": shape, "stride()": strides, "dtype": base.dtype, "device": base.device}
+        facts |= {"data_ptr()": base.data_ptr(), "is_neg()": base.is_neg()}
         self._known |= {f"{view.variable}.{fact}": known for fact, known in facts.items()}
         return cast(Tensor, view)
 
@@ -274,7 +284,9 @@ class Trace:
         if kind in PLAIN_TENSORS:
             return TracedTensor.of(self, name, value)
         if isinstance(value, CONSTANTS):
-            program.guard(f"{name} == {program.constant(value)}")
+            known = program.constant(value)
+            # Comparing two formats runs Python code, and they are usually the same object.
+            program.guard(f"{name} is {known} or " * (kind in FORMATS) + f"{name} == {known}")
             return value
         if kind in (tuple, list, torch.Size) or (
             isinstance(value, tuple) and records.field_names(kind)

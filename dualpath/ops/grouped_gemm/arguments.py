@@ -134,11 +134,13 @@ def as_matrices(
     """One direction's data of (G, N, K) weights, as (group, feature, byte of the depth)."""
     groups, rows, columns = shape
     if not (columnwise and encoding.transposes):
-        matrices = data.view(groups, rows, data.shape[1])
+        down, along = data.stride()
+        matrices = data.as_strided((groups, rows, data.shape[1]), (rows * down, down, along))
         return matrices.mT if columnwise else matrices
     live = ceil_div(rows, encoding.per_byte)
     if not grouped:
-        return data.view(columns, groups, live).transpose(0, 1)
+        down, along = data.stride()
+        return data.as_strided((groups, columns, live), (live * along, down, along))
     packed = round_up(rows, encoding.packing) // encoding.per_byte
     matrices = data.narrow(0, 0, groups * columns * packed).view(groups, columns, packed)
     return matrices.narrow(2, 0, live)

@@ -16,10 +16,13 @@ from dualpath.ops.recipes import operands
 from dualpath.ops.recipes.composite import Composite, Forward, Gradients
 from dualpath.ops.recipes.table import RECIPES
 from dualpath.ops.recipes.weights import Weight, plain_part
+from dualpath.runtime import captures, torch_private
 from dualpath.runtime.frontend import Steps
+from dualpath.runtime.tracing import PLAIN_TENSORS
 
 # Transposed data has lines as long as the row count, and fast kernels need them 16-byte aligned.
 _ALIGNED_ROWS = 32
+_MOST_KEPT_COUNTS = 64
 
 
 class Arguments(NamedTuple):
@@ -42,7 +45,18 @@ class _Layer(NamedTuple):
 
 def one_group(x: Tensor) -> Tensor:
     """The offsets, and the sizes, that put all of a matrix's rows in one group."""
-    return x.new_full((1,), x.shape[0], dtype=torch.int32)
+    rows, is_traced = x.shape[0], torch.compiler.is_compiling() or torch_private.is_watching()
+    queue = None if is_traced or type(x) not in PLAIN_TENSORS else captures.queue_of(x)
+    if queue is None or queue.capture is not None:
+        return x.new_full((1,), rows, dtype=torch.int32)
+    return _kept_count(rows, x.device, queue)
+
+
+@functools.lru_cache(_MOST_KEPT_COUNTS)
+def _kept_count(rows: int, device: torch.device, queue: captures.Queue) -> Tensor:
+    """It serves only the queue that filled it, so no graph reads it and it may be freed."""
+    with torch.inference_mode(False):
+        return torch.full((1,), rows, dtype=torch.int32, device=device)
 
 
 def _forward(args: Arguments, name: str, needed: Collection[str]) -> Forward:
