@@ -9,6 +9,7 @@ from torch import Tensor
 from dualpath.formats import MXFP8, encoding_of
 from dualpath.runtime.architectures import CPU, HOPPER, Architecture
 from dualpath.runtime.tracing import inlined
+from dualpath.specs.activations import Activation
 from dualpath.specs.buffers import ceil_div
 from dualpath.specs.encoding import Encoding
 from dualpath.specs.groups import Table, allocate_table
@@ -69,6 +70,32 @@ class NVFP4Shape(NamedTuple):
     ptx: bool
     fp8_conversion: bool
     early: bool
+
+
+def shapes_of(
+    arch: Architecture,
+    tiles: Tiles,
+    unit: int,
+    activation: Activation,
+    encoding: Encoding,
+    whole_columns: bool,
+    early: bool,
+    **fields: bool,
+) -> dict[str, Any]:
+    """The two shapes of a kernel that computes values and may quantize them to NVFP4."""
+    shared: dict[str, Any] = dict(
+        rows=tiles.rows,
+        columns=tiles.columns,
+        unit=unit,
+        fake=False,
+        row_layout=encoding.scale_layout(False),
+        column_layout=encoding.scale_layout(True),
+        ptx=arch.name.startswith("sm_"),
+        fp8_conversion=arch.converts_fp8,
+        early=early,
+    )
+    shape = Shape(run_unit=unit_of(unit, activation.interleave), row_unit=1, **fields, **shared)
+    return {"SHAPE": shape, "NVFP4_SHAPE": NVFP4Shape(whole_columns=whole_columns, **shared)}
 
 
 def choose_nvfp4_tiles(arch: Architecture, encoding: Encoding) -> tuple[Tiles, Tiles]:
@@ -262,17 +289,6 @@ def _run_activated_nvfp4(arch: Architecture, call: FusedCall, outputs: FusedOutp
     unit = unit_of(call.columns, pairs, x.stride(0), dy.stride(0))
 
     def launch(options: Encoding, buffers: Sequence[Tensor | None], *others: Tensor | None) -> None:
-        shared: dict[str, Any] = dict(
-            rows=tiles.rows,
-            columns=tiles.columns,
-            unit=unit,
-            fake=False,
-            row_layout=options.scale_layout(False),
-            column_layout=options.scale_layout(True),
-            ptx=arch.name.startswith("sm_"),
-            fp8_conversion=arch.converts_fp8,
-            early=False,
-        )
         whole = options.columnwise and x.shape[0] % 16 == 0
         runtime.launch(
             arch,
@@ -286,15 +302,18 @@ def _run_activated_nvfp4(arch: Architecture, call: FusedCall, outputs: FusedOutp
             *(x.shape[0], call.columns // unit, pairs // unit, across),
             ACTIVATION=call.activation,
             ENCODING=options,
-            SHAPE=Shape(
-                run_unit=unit_of(unit, call.activation.interleave),
-                row_unit=1,
+            **shapes_of(
+                arch,
+                tiles,
+                unit,
+                call.activation,
+                options,
+                whole_columns=whole,
+                early=False,
                 backward=call.dy is not None,
                 paired=paired,
                 quantized=True,
-                **shared,
             ),
-            NVFP4_SHAPE=NVFP4Shape(whole_columns=whole, **shared),
             **tiles.options(False),
         )
 

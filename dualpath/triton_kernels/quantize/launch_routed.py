@@ -1,7 +1,5 @@
 """The launch of the Triton kernel for an expert layer's rows. It imports Triton lazily."""
 
-from typing import Any
-
 from dualpath.formats import MXFP8, encoding_of
 from dualpath.runtime.architectures import HOPPER, Architecture
 from dualpath.runtime.tracing import inlined
@@ -9,13 +7,12 @@ from dualpath.specs.groups import Table
 from dualpath.specs.routed import TILE_COLUMNS, RoutedCall, RoutedOutputs, run_apart
 from dualpath.triton_kernels.common import runtime
 from dualpath.triton_kernels.quantize.launch import (
-    NVFP4Shape,
-    Shape,
     Tiles,
     as_bytes,
     make_table,
     results_of,
     run_fused,
+    shapes_of,
     unit_of,
 )
 
@@ -55,17 +52,6 @@ def _launch(
     dhidden = x if call.dhidden is None else call.dhidden
     pairs = x.shape[1] // 2 if call.tokens is None else 0
     unit = unit_of(call.columns, pairs, x.stride(0), dhidden.stride(0))
-    shared: dict[str, Any] = dict(
-        rows=tiles.rows,
-        columns=tiles.columns,
-        unit=unit,
-        fake=False,
-        row_layout=encoding.scale_layout(False),
-        column_layout=encoding.scale_layout(True),
-        ptx=arch.name.startswith("sm_"),
-        fp8_conversion=arch.converts_fp8,
-        early=early,
-    )
     runtime.launch(
         arch,
         quantize_routed,
@@ -88,15 +74,18 @@ def _launch(
         tiles_across=across,
         ACTIVATION=call.activation,
         ENCODING=encoding,
-        SHAPE=Shape(
-            run_unit=unit_of(unit, call.activation.interleave),
-            row_unit=1,
+        **shapes_of(
+            arch,
+            tiles,
+            unit,
+            call.activation,
+            encoding,
+            whole_columns=True,
+            early=early,
             backward=call.gradient,
             paired=False,
             quantized=call.encoding is not None,
-            **shared,
         ),
-        NVFP4_SHAPE=NVFP4Shape(whole_columns=True, **shared),
         FINDS_AMAX=finds_amax,
         **tiles.options(early),
     )
