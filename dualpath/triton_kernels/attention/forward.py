@@ -25,6 +25,9 @@ from dualpath.triton_kernels.attention.operands import (
 from dualpath.triton_kernels.attention.padding import clear_padding
 from dualpath.triton_kernels.attention.work_tile import Rows
 
+# At head size 256, the rows' addresses don't fit in registers beside the loop over keys.
+_SPILLING_WIDTHS = tl.constexpr(512)
+
 
 class Outputs(NamedTuple):
     out: Operand
@@ -178,12 +181,14 @@ def attention_forward(
             inputs = mainloop.Inputs(q_tile, k, v, descriptors, pages, k_scales, v_scales, qk_scale)
             state = mainloop.run(inputs, work, tile_mask, key_range, SHAPE)
             claimed = scheduler.claim(counter)
+            if SHAPE.width + SHAPE.width_v == _SPILLING_WIDTHS:
+                rows = scheduler.rows_again(work, group, claimed, SHAPE.rows)
 
             if split.splits == 1:
                 _epilogue(
                     state, rows, outputs, v_factor, sinks, sinks_stride, out_scale, amax, SHAPE
                 )
-            elif split_kv.store_partial(buffer, split, state, live, SHAPE):
+            elif split_kv.store_partial(buffer, split, state, rows.live, SHAPE):
                 for first in range(0, tl.load(span + metadata.Q_LENGTH) * group, MERGED_ROWS):
                     tile_row = first + tl.arange(0, MERGED_ROWS)
                     merged_rows = scheduler.rows_of_first_tile(workspace, problem, work, tile_row)

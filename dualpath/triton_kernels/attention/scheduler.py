@@ -91,6 +91,14 @@ def find_split(
 
 
 @triton.jit
+def rows_again(work: WorkTile, group: tl.tensor, later: tl.tensor, ROWS: tl.constexpr) -> Rows:
+    """Works out a tile's rows after the non-negative `later`, so no register holds them before."""
+    pair = work.skipped_heads + (later >> 31) + tl.arange(0, ROWS)
+    token, head = work.first_token + pair // group, work.kv_head * group + pair % group
+    return Rows(work.entry, work.q_row + token, head, token < work.q_length)
+
+
+@triton.jit
 def rows_of_first_tile(
     workspace: tl.tensor, problem: Problem, work: WorkTile, tile_row: tl.tensor
 ) -> Rows:
@@ -156,6 +164,7 @@ def _work_tile(
         token=token,
         first_token=first_token,
         last_token=last_token,
+        skipped_heads=skipped_heads,
     )
     key_range, tile_mask = mask.for_tile(problem.mask_options, work, TRANSPOSED, SHAPE)
     return work, Rows(entry, q_row + token, head, token < q_length), key_range, tile_mask

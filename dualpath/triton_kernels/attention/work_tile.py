@@ -23,6 +23,7 @@ class WorkTile(NamedTuple):
     token: tl.tensor  # Each row's token.
     first_token: tl.tensor
     last_token: tl.tensor  # The token of the last row that is in the sequence.
+    skipped_heads: tl.tensor  # Earlier tiles have this many heads of the first token.
 
 
 class Rows(NamedTuple):
