@@ -27,7 +27,7 @@ from dualpath.specs.activations import first_operand_column
 from dualpath.specs.routed import TILE_COLUMNS
 
 _PARKING_PERCENT = 57  # Two blocks that park a tile then fit in shared memory.
-_BAND_BYTES = 16 << 20
+_BAND_BYTES = 8 << 20  # Each half of L2 keeps a copy, and the stores need room too.
 _NARROWEST_BAND = 2  # In tiles. DRAM is slow on shorter pieces of a row.
 
 
