@@ -306,6 +306,7 @@ CASES = {
     **_attention([120], _SMALL, heads=(1, 1)),
     **_attention((90, 120), serving.PAGED, heads=(3, 1)),
     **_attention((90, 120), serving.FP8),
+    **_on([90], "unused rows", serving.check_earlier_queries_change_nothing, 2, multiprocessors=1),
     **_attention([90], serving.MXFP8),
     **_attention([90], Flavour(FP16, (192, 128))),
     **_attention([90], serving.WIDE),

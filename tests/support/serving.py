@@ -9,7 +9,7 @@ import torch
 
 import dualpath
 from dualpath.runtime import architectures
-from tests.support import DEVICE, Batch, back_to_back, ints, prefix
+from tests.support import DEVICE, Batch, assert_same, back_to_back, ints, prefix
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 UNSCALED = dict.fromkeys(("q_descale", "k_descale", "v_descale"), torch.ones((), device=DEVICE))
@@ -236,3 +236,12 @@ def flavours(chosen, without_gpu=()):
         for x in chosen
     ]
     return pytest.mark.parametrize("flavour", marked)
+
+
+def check_earlier_queries_change_nothing(prefills):
+    """Seven heads leave a row of a short sequence's tile unused, where a prefill's query was."""
+    case = FP8.case([192] * prefills + [54] * prefills, [900] * prefills + [600] * prefills, (7, 1))
+    first = case.values.q_spans[prefills][0]
+    before = dualpath.varlen_attention(**case.given, deterministic=True)
+    case.given["q"][:first] = (case.given["q"][:first].float() * -4).to(E4M3)
+    assert_same(dualpath.varlen_attention(**case.given, deterministic=True)[first:], before[first:])

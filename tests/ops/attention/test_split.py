@@ -12,7 +12,15 @@ from dualpath.integrations import flash_attn
 from dualpath.runtime import architectures, registry
 from dualpath.specs import attention_metadata as layout
 from tests.support import ALLOCATORS, DEVICE, HAS_GPU, Batch, assert_same, ints
-from tests.support.serving import FLAVOURS, KINDS, MXFP8, PAGED, PLAIN, flavours
+from tests.support.serving import (
+    FLAVOURS,
+    KINDS,
+    MXFP8,
+    PAGED,
+    PLAIN,
+    check_earlier_queries_change_nothing,
+    flavours,
+)
 
 pytestmark = pytest.mark.usefixtures("general_kernels")
 
@@ -120,6 +128,11 @@ def test_a_deterministic_result_ignores_the_rest_of_the_batch(kernel_path, flavo
         )
         rows = slice(start, start + length)
         assert_same((own[0][rows], own[1][:, rows]), (out[rows], lse[:, rows]))
+
+
+@pytest.mark.gpu
+def test_in_fp8_that_holds_for_a_tile_with_unused_rows(kernel_path):
+    check_earlier_queries_change_nothing(prefills=60)
 
 
 @pytest.mark.gpu

@@ -44,9 +44,9 @@ def thread_maxima(scores: cute.Tensor, layout: RowLayout = QUADS) -> list[Float3
     return [_reduce(values, cute.arch.fmax, 4 // layout.rows) for values in rows]
 
 
-def _largest_or_zero(values: Sequence[Float32]) -> Float32:
-    """Compares as integers, since non-negative floats order as their bits do."""
-    words = [Int32(0), *(ptx.reinterpret(value, Int32) for value in values)]
+def _largest(values: Sequence[Float32], floor: Float32) -> Float32:
+    """`floor` is not negative. This compares integers, which then order as their floats do."""
+    words = [ptx.reinterpret(value, Int32) for value in (floor, *values)]
     while len(words) > 1:
         words = [*words[3:], functools.reduce(ptx.maximum, words[:3])]
     return ptx.reinterpret(words[0], Float32)
@@ -161,11 +161,23 @@ class Softmax:
 
         rarely(functools.reduce(operator.or_, large), subtract)
 
-    def update_row_max_by_integers(self, scores: cute.Tensor, scale_log2: Float32) -> None:
-        """Updates `row_max` if needed. Hopper compares three integers at once, but two floats."""
-        maxima = cute.make_rmem_tensor(2, Float32)
+    def update_row_max_by_integers(
+        self, scores: cute.Tensor, scale_log2: Float32, peaks: cute.Tensor | None = None
+    ) -> None:
+        """Updates `row_max` if needed. Hopper compares three integers at once, but two floats.
+
+        `peaks` start a work tile as 0, and keep this thread's largest scores. With them, all of a
+        warp's rows catch up when one has to, so that the others seldom call for an update later.
+        """
+        maxima = cute.make_rmem_tensor(2, Float32) if peaks is None else peaks
         for row in self.rows:
-            maxima[row] = _largest_or_zero(self.layout.values(scores, row))
+            floor = Float32(0) if peaks is None else peaks[row]
+            maxima[row] = _largest(self.layout.values(scores, row), floor)
+
+        def update_exactly() -> None:
+            self.update_row_max(scores, thread_maxima(scores), scale_log2)
+            if peaks is not None:
+                peaks.fill(0.0)  # `row_max` may have moved below them.
 
         def update() -> None:
             # A 0 in place of a negative maximum matters only if it would update `row_max`.
@@ -173,11 +185,24 @@ class Softmax:
             largest = self._as_row_max(cute.arch.fmax(maxima[0], maxima[1]), scale_log2)
             either(
                 cute.arch.vote_any_sync(unusual | ~_is_moderate(largest)),
-                lambda: self.update_row_max(scores, thread_maxima(scores), scale_log2),
-                lambda: self._move_row_max(maxima, scale_log2, may_lower=False),
+                update_exactly,
+                lambda: (
+                    self._move_row_max(maxima, scale_log2, may_lower=False)
+                    if peaks is None
+                    else self._catch_up(peaks, scale_log2)
+                ),
             )
 
         rarely(self.needs_update(maxima, scale_log2), update)
+
+    def _catch_up(self, peaks: cute.Tensor, scale_log2: Float32) -> None:
+        """A peak of 0 may stand for a negative one, so it moves nothing."""
+        for row in self.rows:
+            old, peak = self.row_max[row], self.layout.reduce(peaks[row], cute.arch.fmax)
+            found = cute.arch.fmax(old, self._as_row_max(peak, scale_log2))
+            self.row_max[row] = row_max = ptx.select(peak > 0.0, found, old)
+            self.row_scale[row] = ptx.exp2(old - row_max)
+            self.row_sum[row] *= self.row_scale[row]
 
     def rescale_output(self, acc_o: cute.Tensor) -> None:
         for row in self.rows:

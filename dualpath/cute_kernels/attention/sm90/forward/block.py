@@ -161,15 +161,16 @@ class Block:
     def initialize(self) -> None:
         """One thread calls this, before a block-wide barrier."""
         config, consumer_warps = self.config, 4 * self.config.warpgroups
-        converter_warps = 1 if config.fp8 else 4
+        converter_warps = config.transposers or 4
         for warpgroup in range(config.warpgroups):
             self.q_pipeline(warpgroup).initialize(4, 2 if config.microscaled else 1)
             if config.microscaled:
                 self.raw_q_pipeline(warpgroup).initialize(1)
         self.k.initialize(consumer_warps, converter_warps)
         self.v.initialize(consumer_warps, converter_warps)
-        # Two producer warps and any decoders read work tiles too.
-        self.work_tiles.pipeline.initialize(consumer_warps + 2 + 4 * config.decoders)
+        # K's warp, V's warps and any decoders read work tiles too.
+        readers = consumer_warps + 1 + (config.transposers or 1) + 4 * config.decoders
+        self.work_tiles.pipeline.initialize(readers)
         cute.arch.mbarrier_init(self.claim_barrier, 1)
         cute.arch.mbarrier_init_fence()
 

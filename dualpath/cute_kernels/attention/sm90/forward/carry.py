@@ -8,12 +8,17 @@ as BF16, and the exact remainder stays. That takes half the room of an FP32 sum,
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import BFloat16, Int32, cute
+from cutlass import BFloat16, Float32, Int32, cute
 
 from dualpath.cute_kernels.common import ptx
 
 # Keys between two promotions, a multiple of every key tile. Values of one sign then lose under 1%.
 _PROMOTION_KEYS = 768
+
+
+def _values(word: Int32) -> tuple[Float32, Float32]:
+    """The second keeps the first's bits as its last places, which the remainder makes up for."""
+    return ptx.reinterpret(word << 16, Float32), ptx.reinterpret(word, Float32)
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,7 @@ class Carry:
     def _add_to(self, acc_o: cute.Tensor) -> None:
         for vector in range(cute.size(acc_o) // 8):
             for i, word in enumerate(ptx.load_shared(self.address + vector * self.stride, 16)):
-                for element, value in enumerate(
-                    ptx.unpack_pair(word, BFloat16), 8 * vector + 2 * i
-                ):
+                for element, value in enumerate(_values(word), 8 * vector + 2 * i):
                     acc_o[element] = ptx.fma(value, self.factors[i % 2], acc_o[element])
 
     def _take_from(self, acc_o: cute.Tensor) -> None:
@@ -54,6 +57,6 @@ class Carry:
             words = []
             for first in range(8 * vector, 8 * vector + 8, 2):
                 words.append(ptx.pack_pair(acc_o[first], acc_o[first + 1], BFloat16))
-                for element, value in enumerate(ptx.unpack_pair(words[-1], BFloat16), first):
+                for element, value in enumerate(_values(words[-1]), first):
                     acc_o[element] -= value
             ptx.store_shared(self.address + vector * self.stride, words)

@@ -60,6 +60,11 @@ class ForwardConfig:
         return self.dtype.itemsize == 1 and not self.microscaled
 
     @property
+    def transposers(self) -> int:
+        """The number of producer warps that transpose V. One alone would keep the MMAs waiting."""
+        return 2 * self.fp8
+
+    @property
     def decoders(self) -> int:
         """The number of warpgroups that decode MXFP8 tiles."""
         return 2 * self.microscaled

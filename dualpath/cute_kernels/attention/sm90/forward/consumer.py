@@ -64,6 +64,7 @@ class Consumer:
     acc_o: cute.Tensor
     carry: Carry | None
     q_registers: wgmma.RegisterA | None
+    peaks: cute.Tensor | None  # FP8's short range would otherwise move `row_max` in most steps.
 
     @staticmethod
     def create(block: Block, warp: Int32) -> "Consumer":
@@ -103,6 +104,7 @@ class Consumer:
             wgmma.accumulator(pv, config.head_dim_v),
             carry,
             q_registers,
+            cute.make_rmem_tensor(2, Float32) if config.fp8 else None,
         )
 
     @cute.jit
@@ -304,8 +306,10 @@ class Consumer:
         softmax.row_scale.fill(1.0)
         if first:
             softmax.begin(scores, scale_log2)
+            if self.peaks is not None:
+                self.peaks.fill(0.0)
         else:
-            softmax.update_row_max_by_integers(scores, scale_log2)
+            softmax.update_row_max_by_integers(scores, scale_log2, self.peaks)
         # An FP8 PV GEMM is done by now, so the conversions can interleave with the exponentials.
         if overlaps_pv and config.fp8:
             self._wait_pv(kv_count - 1, end_basic_block=first)

@@ -105,13 +105,17 @@ def _produce(block: Block, warp: Int32) -> None:
     elif warp == 1:
         block.work_tiles.for_each(partial(producer.load_keys, block), Int32(0))
     elif warp == 2:
-        block.work_tiles.for_each(partial(_value_job(block.config), block), Int32(0))
+        block.work_tiles.for_each(_value_job(block, 0), Int32(0))
     else:
+        if cutlass.const_expr(block.config.fp8):
+            block.work_tiles.for_each(_value_job(block, 1), Int32(0))
         clear_padding(block.args, Metadata.of(block.args), block.config.out_dtype.itemsize)
 
 
-def _value_job(config: ForwardConfig) -> Any:
-    return transpose_values if config.fp8 else producer.load_values
+def _value_job(block: Block, index: int) -> Any:
+    if block.config.fp8:
+        return partial(transpose_values, block, index)
+    return partial(producer.load_values, block)
 
 
 @cute.jit

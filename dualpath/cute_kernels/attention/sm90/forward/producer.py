@@ -10,6 +10,8 @@ from dualpath.cute_kernels.attention.common.scheduler import Cursor, TileSchedul
 from dualpath.cute_kernels.attention.common.tma import Place, Tiles
 from dualpath.cute_kernels.attention.common.tma_operands import key_places
 from dualpath.cute_kernels.attention.sm90.forward.block import Block, KVStages
+from dualpath.cute_kernels.attention.sm90.forward.config import WARPGROUP_ROWS
+from dualpath.cute_kernels.common import ptx
 from dualpath.specs.attention_metadata import L2_BYTES_IN_USE
 
 # A work tile claimed early can't go to a block that frees up sooner, but one claimed late stalls
@@ -34,8 +36,25 @@ def _load_queries(block: Block, work: WorkTile, warpgroup: int, count: Int32) ->
             pipeline.full_barrier(count), block.q_tile(warpgroup, count), place, 0, panels
         )
 
+    def load_wide() -> None:
+        if block.config.fp8 and WARPGROUP_ROWS % block.config.wide_heads:
+            _clear_unused_rows(block, block.q_tile(warpgroup, count))
+        load(block.wide_q)
+
     block.q_pipeline(warpgroup).producer_acquire(count)
-    block.packing.branch(work.heads, lambda: load(block.q), lambda: load(block.wide_q))
+    block.packing.branch(work.heads, lambda: load(block.q), load_wide)
+
+
+@cute.jit
+def _clear_unused_rows(block: Block, tile: Int32) -> None:
+    """In FP8 a warp's rows move their maxima together, so an earlier query would change bits."""
+    tiles, own = block.q, block.wide_q.copy_box.bytes + 16 * cute.arch.lane_idx()
+    for offset in cutlass.range(own, tiles.panel_bytes, 16 * 32, unroll=1):
+        for panel in cutlass.range_constexpr(tiles.panels):
+            address = tiles.address(tile) + panel * tiles.panel_bytes + offset
+            ptx.store_shared(address, [Int32(0)] * 4)
+    cute.arch.fence_view_async_shared()
+    cute.arch.sync_warp()
 
 
 def _prefetch_queries(block: Block, work: WorkTile, warpgroup: int) -> None:
@@ -114,7 +133,7 @@ def _gather_tiles(
 
 def _load_tiles(block: Block, values: bool, work: WorkTile, key: Int32, count: Int32) -> None:
     operands = [block.v if values else block.k]
-    if block.config.fp8:  # V's warp is busy transposing.
+    if block.config.fp8:  # V's warps are busy transposing.
         operands.append(block.v)
     if block.config.page_rows == GATHERED:
         _gather_tiles(block, operands, work, key, count)

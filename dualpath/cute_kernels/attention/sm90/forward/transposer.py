@@ -1,4 +1,4 @@
-"""FP8 wgmma needs V's keys contiguous, so one warp transposes each tile in shared memory."""
+"""FP8 wgmma needs V's keys contiguous, so two warps transpose each tile in shared memory."""
 
 import itertools
 
@@ -13,7 +13,7 @@ from dualpath.cute_kernels.common.control import unhoisted
 from dualpath.cute_kernels.common.panels import ROW_BYTES, chunk_offset
 
 
-def _transpose(block: Block, kv_count: Int32) -> None:
+def _transpose(block: Block, index: int, kv_count: Int32) -> None:
     """Moves blocks of 16 features x 32 keys, leaving keys in `wgmma.acc_to_operand`'s order.
 
     `ldmatrix` transposes pairs of bytes, so a thread gets two features, which `prmt` separates.
@@ -34,7 +34,9 @@ def _transpose(block: Block, kv_count: Int32) -> None:
         return ptx.ldmatrix((source ^ chunk % 8 << 4) + offset, transposed=True)
 
     squares = list(itertools.product(range(config.head_dim_v // 16), range(config.tile_keys // 32)))
-    for (chunk, key_block), words in v.convert(kv_count, squares, load, ahead=3):
+    share = len(squares) // config.transposers
+    own = squares[index * share : (index + 1) * share]
+    for (chunk, key_block), words in v.convert(kv_count, own, load, ahead=3):
         separated = [
             ptx.prmt(words[i], words[i + 1], selector) for i in (0, 2) for selector in selectors
         ]
@@ -43,8 +45,10 @@ def _transpose(block: Block, kv_count: Int32) -> None:
 
 
 @cute.jit
-def transpose_values(block: Block, work: WorkTile, kv_count: Int32) -> Int32:
+def transpose_values(
+    block: Block, index: cutlass.Constexpr, work: WorkTile, kv_count: Int32
+) -> Int32:
     for _ in cutlass.range(0, work.keys, block.config.tile_keys, unroll=1):
-        _transpose(block, kv_count)
+        _transpose(block, index, kv_count)
         kv_count += 1
     return kv_count
