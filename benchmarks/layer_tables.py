@@ -90,6 +90,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "skewed experts": lambda: experts("skewed"),
     "expert decodes": expert_decodes,
     "linear recipe": lambda: recipes("linear"),
+    "stack recipe": lambda: recipes("stack"),
     "expert recipe": lambda: recipes("moe"),
     "few rows": lambda: recipes("few-rows", digits=1),
 }

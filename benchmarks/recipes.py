@@ -26,6 +26,7 @@ from dualpath.ops.recipes.table import RECIPES
 DEVICE = "cuda"
 DENSE = ((8192, 14336, 4096), (8192, 4096, 14336), (4096, 7168, 2048))  # M, N and K
 WEIGHTS = ((4096, 4096), (4096, 14336), (28672, 4096), (1280, 8192))  # N and K
+LAYERS = 16
 FEW_ROWS = (1, 16, 64)
 FP4: dict[str, Format] = {"nvfp4": dualpath.NVFP4(), "mxfp4": dualpath.MXFP4()}
 
@@ -95,6 +96,29 @@ def time_linear(recipes: list[str], ceilings: Ceilings) -> Iterator[Result]:
         yield result | {"case": f"{m} x {n} x {k}", "floor": floor}
 
 
+def time_stack(recipes: list[str], ceilings: Ceilings) -> Iterator[Result]:
+    """A layer's share of an eager step of several, which share one backward pass as in a model."""
+    for m, n, k in DENSE:
+        xs = [random(m, k) for _ in range(LAYERS)]
+        weights = [random(n, k, scale=k**-0.5) for _ in xs]
+        step = functools.partial(_step_of_stack, xs, weights, random(m, n).detach())
+        for recipe in recipes:
+            check(step(recipe), step(None), recipe)
+        steps = {"bf16": timing.captured(functools.partial(step, None))}
+        torch.optim.SGD(weights, lr=0.0).step()
+        steps |= {recipe: functools.partial(step, recipe) for recipe in recipes}
+        us = {x: time / LAYERS for x, time in timing.device_times(steps, graph=False).items()}
+        floor = 3 * m * n * k / ceilings["flops_per_us"]
+        yield {"case": f"{m} x {n} x {k}", "us": us, "floor": floor}
+
+
+def _step_of_stack(
+    xs: list[Tensor], weights: list[Tensor], dout: Tensor, recipe: str | None
+) -> tuple[Tensor, ...]:
+    outs = [dualpath.linear(x, w, recipe=recipe) for x, w in zip(xs, weights, strict=True)]
+    return torch.autograd.grad(outs, xs + weights, [dout] * len(outs))
+
+
 def time_moe(recipes: list[str], ceilings: Ceilings) -> Iterator[Result]:
     """BF16 is `moe` without a recipe. The floor is as for `linear`."""
     for name, (experts, top_k, hidden, inner) in MODELS.items():
@@ -128,7 +152,7 @@ def _on_a_copy(x: Tensor, weight: Any) -> Callable[[], Tensor]:
     return functools.partial(dualpath.linear, x, pytree.tree_map(Tensor.clone, weight))
 
 
-PARTS = {"linear": time_linear, "moe": time_moe, "few-rows": time_few_rows}
+PARTS = {"linear": time_linear, "stack": time_stack, "moe": time_moe, "few-rows": time_few_rows}
 
 
 def show(part: str, results: list[Result], card: str) -> None:

@@ -9,6 +9,7 @@ _SMALL = {
     "DEVICE": DEVICE,
     "DENSE": [(32, 64, 128)],
     "MODELS": {"tiny": (2, 2, 64, 64)},
+    "LAYERS": 2,
     "TOKENS": 32,
     "WEIGHTS": [(64, 128)],
 }
@@ -25,6 +26,8 @@ def test_each_part_checks_and_shows_its_cases(monkeypatch, capsys, part):
     for name, value in _SMALL.items():
         monkeypatch.setattr(recipes, name, value)
     results = list(recipes.PARTS[part](["blockfp8"], {"flops_per_us": 1, "bytes_per_us": 1}))
-    assert all(x["kept"]["blockfp8"] < x["kept"]["bf16"] for x in results if part != "few-rows")
+    assert all(
+        x["kept"]["blockfp8"] < x["kept"]["bf16"] for x in results if part in ("linear", "moe")
+    )
     recipes.show(part, results, "no card")
     assert "(1.00)" in capsys.readouterr().out
