@@ -2,9 +2,9 @@
 
     python examples/train_recipes.py --plot losses.svg
 
-The text is Python's standard library, byte by byte. Every recipe gets the first BF16 run's initial
-weights and batches. A second seed shows how far BF16 runs differ among themselves. Without a GPU
-the models are tiny. The plot needs matplotlib.
+The text is Python's standard library, byte by byte. A recipe is compared with the BF16 run that has
+its initial weights and batches. A second seed shows how far BF16 runs differ among themselves.
+Without a GPU the models are tiny. The plot needs matplotlib.
 """
 
 import argparse
@@ -24,17 +24,31 @@ from torch.nn import functional
 import dualpath
 
 MODELS = ("dense", "experts")
-# Each run's recipe and seed.
-RUNS = {
-    "bf16": (None, 0),
-    "bf16, seed 1": (None, 1),
-    "blockfp8": ("blockfp8", 0),
-    "mxfp8": ("mxfp8", 0),
-    "nvfp4": ("nvfp4", 0),
-}
 BYTES = 256
 
 Curves = dict[str, list[float]]
+
+
+class Run(NamedTuple):
+    recipe: str | None
+    seed: int = 0
+    spares_last: bool = False  # The last layer's MLP or experts stay in BF16.
+
+    @property
+    def baseline(self) -> str:
+        """The BF16 run with the same initial weights, or the first for a BF16 run."""
+        return "bf16, seed 1" if self.recipe and self.seed else "bf16"
+
+
+RUNS = {
+    "bf16": Run(None),
+    "bf16, seed 1": Run(None, seed=1),
+    "blockfp8": Run("blockfp8"),
+    "mxfp8": Run("mxfp8"),
+    "nvfp4": Run("nvfp4"),
+    "nvfp4, seed 1": Run("nvfp4", seed=1),
+    "nvfp4, last MLP in bf16": Run("nvfp4", spares_last=True),
+}
 
 
 class Config(NamedTuple):
@@ -66,10 +80,10 @@ def read_text() -> Tensor:
 
 
 class Dense(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, recipe: str | None) -> None:
         super().__init__()
-        self.up = nn.Linear(config.width, 2 * config.inner, bias=False)
-        self.down = nn.Linear(config.inner, config.width, bias=False)
+        self.up = dualpath.nn.Linear(config.width, 2 * config.inner, bias=False, recipe=recipe)
+        self.down = dualpath.nn.Linear(config.inner, config.width, bias=False, recipe=recipe)
 
     def forward(self, x: Tensor) -> tuple[Tensor, float]:
         return self.down(dualpath.gated_activation(self.up(x), "swiglu")), 0.0
@@ -120,19 +134,20 @@ class Layer(nn.Module):
 class Model(nn.Module):
     """Qwen3's layers, with FP32 weights and residuals. Routers and the head stay in BF16."""
 
-    def __init__(self, config: Config, kind: str, recipe: str | None) -> None:
+    def __init__(self, config: Config, kind: str, run: Run) -> None:
         super().__init__()
         self.embedding = nn.Parameter(0.1 * torch.randn(BYTES, config.width))
         self.frequencies = nn.Buffer(
             1e-4 ** (torch.arange(0, config.head_size, 2) / config.head_size)
         )
+        recipes = [run.recipe] * (config.layers - 1) + [None if run.spares_last else run.recipe]
         self.layers = nn.ModuleList(
-            Layer(config, Dense(config) if kind == "dense" else Experts(config, recipe))
-            for _ in range(config.layers)
+            Layer(config, Dense(config, x) if kind == "dense" else Experts(config, x))
+            for x in recipes
         )
         self.norm = nn.RMSNorm(config.width, 1e-5)
         self.head = nn.Linear(config.width, BYTES, bias=False)
-        dualpath.nn.convert(self.layers, recipe, lambda _, name: not name.endswith("router"))
+        dualpath.nn.convert(self.layers, run.recipe, lambda _, name: "mlp" not in name)
 
     def forward(self, text: Tensor) -> tuple[Tensor, Tensor]:
         """The loss of predicting each next byte, and that plus the routers' losses."""
@@ -164,9 +179,9 @@ def captured(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 def train(config: Config, kind: str, run: str, text: Tensor, steps: int) -> list[float]:
     """Returns each step's loss. All runs get the same batches, so that their losses compare."""
-    (recipe, seed), device = RUNS[run], text.device
-    torch.manual_seed(seed)
-    model, rate = Model(config, kind, recipe).to(device), torch.zeros((), device=device)
+    device = text.device
+    torch.manual_seed(RUNS[run].seed)
+    model, rate = Model(config, kind, RUNS[run]).to(device), torch.zeros((), device=device)
     optimizer = torch.optim.AdamW(
         model.parameters(), rate, (0.9, 0.95), fused=True, capturable=text.is_cuda
     )
@@ -210,9 +225,9 @@ def plot(results: dict[str, Curves], title: str, path: Path) -> None:
         means = {run: torch.tensor(x).unfold(0, span, span).mean(1) for run, x in curves.items()}
         for run, mean in means.items():
             steps = span * torch.arange(1, len(mean) + 1)
-            style = {"label": run, "linestyle": "-" if RUNS[run][0] else "--", "linewidth": 1.2}
+            style = {"label": run, "linestyle": "-" if RUNS[run].recipe else "--", "linewidth": 1.2}
             above.plot(steps, mean, **style)
-            below.plot(steps, 100 * (mean / means["bf16"] - 1), **style)
+            below.plot(steps, 100 * (mean / means[RUNS[run].baseline] - 1), **style)
         above.set_title(kind)
         below.set_xlabel("Step")
     grid[0, 0].set_ylabel("Loss, in nats per byte")
@@ -245,8 +260,8 @@ def main(arguments: list[str] | None = None) -> dict[str, Curves]:
     for kind, curves in results.items():
         for run in RUNS:
             curves[run] = train(config, kind, run, text, options.steps)
-            loss, base = final_loss(curves[run]), final_loss(curves["bf16"])
-            print(f"{kind:8} {run:13} loss {loss:.4f}  {loss / base - 1:+.2%}", flush=True)
+            loss, base = final_loss(curves[run]), final_loss(curves[RUNS[run].baseline])
+            print(f"{kind:8} {run:23} loss {loss:.4f}  {loss / base - 1:+.2%}", flush=True)
             if options.json:
                 record = {"version": 1, "on": where, "config": config._asdict(), "losses": results}
                 options.json.write_text(json.dumps(record))

@@ -15,10 +15,11 @@ def test_every_run_learns(tmp_path, monkeypatch, capsys, model):
     train_recipes.main(["--model", model, "--steps", "8", "--json", str(tmp_path / "losses.json")])
     curves = json.loads((tmp_path / "losses.json").read_text())["losses"][model]
     assert list(curves) == list(RUNS) and len({tuple(x) for x in curves.values()}) == len(RUNS)
-    for run, (recipe, _) in RUNS.items():
-        assert final_loss(curves[run]) < 0.9 * math.log(train_recipes.BYTES)
-        if recipe:
-            assert final_loss(curves[run]) == pytest.approx(final_loss(curves["bf16"]), rel=0.03)
+    for name, run in RUNS.items():
+        loss = final_loss(curves[name])
+        assert loss < 0.9 * math.log(train_recipes.BYTES)
+        if run.recipe:
+            assert loss == pytest.approx(final_loss(curves[run.baseline]), rel=0.03)
     assert capsys.readouterr().out.count("loss") == len(RUNS)
 
 
