@@ -80,7 +80,7 @@ def shapes_of(
     encoding: Encoding,
     whole_columns: bool,
     early: bool,
-    **fields: bool,
+    **fields: Any,
 ) -> dict[str, Any]:
     """The two shapes of a kernel that computes values and may quantize them to NVFP4."""
     shared: dict[str, Any] = dict(
