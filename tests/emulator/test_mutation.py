@@ -47,7 +47,7 @@ MUTATED = {
         Left(
             _MBARRIER, 1, "The same warp has just acquired a stage of K, whose pipeline is shorter."
         ),
-        Left(_WARP, 1, "By the same token, a stage of raw V is free before it is released."),
+        Left(_WARP, 2, "Likewise, a stage of raw V is free before either transposer releases it."),
         _SKIPPED_KEYS,
         _LAST_DRAIN,
     ],
