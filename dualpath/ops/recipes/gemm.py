@@ -40,7 +40,6 @@ class _Layer(NamedTuple):
     needed: Collection[str]
     columns: int
     dtype: torch.dtype
-    is_dense: bool
 
 
 def one_group(x: Tensor) -> Tensor:
@@ -73,15 +72,17 @@ def _forward(args: Arguments, name: str, needed: Collection[str]) -> Forward:
     out, *parts = _FORWARD(
         _Operands(x, *operand, offsets, sizes, bias, args.out_dtype, weight.is_trained)
     )
-    layer = _Layer(weight, needed, x.shape[1], x.dtype, args.offsets is None)
-    saved = plain if "x" in needed else None, offsets, *parts
+    layer = _Layer(weight, needed, x.shape[1], x.dtype)
+    saved = plain if "x" in needed else None, args.offsets, *parts
     return Forward(out, saved, functools.partial(_backward, layer))
 
 
 def _backward(
-    layer: _Layer, dout: Tensor, plain: Tensor | None, offsets: Tensor, *parts: Tensor | None
+    layer: _Layer, dout: Tensor, plain: Tensor | None, given: Tensor | None, *parts: Tensor | None
 ) -> Gradients:
-    (weight, needed, columns, dtype, is_dense), sizes = layer, parts[-1]
+    (weight, needed, columns, dtype), sizes, is_dense = layer, parts[-1], given is None
+    # Other calls share a dense layer's offsets, so no hook on saved tensors may get them.
+    offsets = one_group(dout) if given is None else given
     # The gradient of a sum is an expanded scalar, which the fast kernels don't read.
     dout, fmt = dout.contiguous(), RECIPES[weight.recipe].gradients.both
     dx = dweight = dbias = None
