@@ -282,8 +282,8 @@ def headline() -> str:
         ],
         ["The same, trained in FP8", layer_tables.against_bf16("moe", "blockfp8"), "-"],
         [
-            "A linear layer trained in FP8, in a CUDA graph",
-            layer_tables.against_bf16("linear", "blockfp8, graph"),
+            "A stack of linear layers trained in FP8",
+            layer_tables.against_bf16("stack", "blockfp8"),
             "-",
         ],
         [
