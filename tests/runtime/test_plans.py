@@ -1,5 +1,6 @@
 """A warm call does what a cold one does, with little Python, at any size."""
 
+import dataclasses
 import gc
 import random
 import sys
@@ -17,7 +18,7 @@ from dualpath.formats import encoding_of
 from dualpath.runtime import plans, records, registry
 from dualpath.specs.buffers import buffers
 from dualpath.verify.draw import Draw
-from tests.support import DEVICE, HAS_GPU, Batch, assert_same, launches
+from tests.support import DEVICE, HAS_GPU, Batch, assert_same, launches, replace_kernels
 from tests.support.quantize import assert_same_bits
 
 CPU = torch.device("cpu")
@@ -188,6 +189,31 @@ def test_each_pass_of_a_recipe_is_one_plan_with_the_same_launches(monkeypatch, p
             unplanned.setattr(plans, "run", lambda function, *args: function(*args))
             assert planned == step(*given)
     assert plan_count() == 4  # A row count that needs padding has plans of its own.
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("name", ["grouped_gemm", "quantized_weight_gradient"])
+def test_debug_mode_checks_the_ops_of_a_pass_that_has_a_plan(monkeypatch, name):
+    op, (x, weight) = registry.find(name), torch.randn(2, 32, 128).bfloat16().requires_grad_()
+
+    def faulty(kernel):
+        def run(arch, call, outputs):
+            kernel.run(arch, call, outputs)
+            outputs.out.mul_(1.1)
+
+        return dataclasses.replace(kernel, run=run) if kernel.path == "triton" else kernel
+
+    def step():
+        with dualpath.force("triton"):
+            torch.autograd.grad(dualpath.linear(x, weight, recipe="blockfp8").sum(), [x, weight])
+
+    with dualpath.cross_check():
+        step()
+    replace_kernels(monkeypatch, op, [faulty(kernel) for kernel in op.kernels])
+    for _ in range(2):
+        step()
+        with dualpath.cross_check(), pytest.raises(dualpath.CrossCheckError):
+            step()
 
 
 def test_other_plans_of_the_same_key_cost_a_call_nothing(monkeypatch):
