@@ -25,6 +25,7 @@ from dualpath.runtime.registry import AnyOp, Args, Call, Evidence, Kernel, OnDev
 from dualpath.verify import crosscheck, first_use
 
 Watcher = Callable[[AnyOp, Any], None]
+FusionWatcher = Callable[[Kernel, Any], None]
 Rejections = dict[str, tuple[str, ...]]
 
 _EVIDENCE = {
@@ -33,7 +34,7 @@ _EVIDENCE = {
     Evidence.COMPILED: "compiled: it compiles for this part, and has never run on it",
 }
 
-_watchers: list[Watcher] = []
+_watchers: list[tuple[Watcher, FusionWatcher]] = []
 
 
 @dataclass(frozen=True)
@@ -113,12 +114,11 @@ def objections(kernel: Kernel, arch: Architecture, call: Call) -> tuple[str, ...
 def run(op: Op[Args, Any, Outputs], args: Args) -> Outputs:
     """Runs valid arguments on the best kernel that takes them. Plans are traced through this."""
     call, buffers = op.lower(args), op.buffers(args)
-    device = call.device
-    if device.type == "cuda" and device.index != tracing.replayed(torch_private.current_device)():
+    if _is_on_another_gpu(call):
         tracing.stop()
-        with torch.cuda.device(device):
+        with torch.cuda.device(call.device):
             return run(op, args)
-    for watcher in _watchers:
+    for watcher, _ in _watchers:
         tracing.stop()
         watcher(op, args)
     if not buffers:
@@ -134,15 +134,58 @@ def run(op: Op[Args, Any, Outputs], args: Args) -> Outputs:
     return outputs
 
 
+def run_fusion(
+    kernel: Kernel[Call, Outputs],
+    call: Call,
+    allocate: Callable[[], Outputs],
+    apart: Callable[[], Outputs],
+) -> Outputs:
+    """Runs a *fusion*: one CuTe kernel that writes the same bytes as the ops that `apart` calls.
+
+    Those ops serve whatever it doesn't, so it needs no other path. They also judge it.
+    """
+    if _is_on_another_gpu(call):
+        tracing.stop()
+        with torch.cuda.device(call.device):
+            return run_fusion(kernel, call, allocate, apart)
+    for _, watcher in _watchers:
+        tracing.stop()
+        watcher(kernel, call)
+    arch, may_take = architectures.of(call.device), settings.forced_path() in ("auto", "cute")
+    if _watchers or not may_take or objections(kernel, arch, call):
+        return apart()
+    try:
+        if settings.cross_checking():
+            tracing.stop()
+            if not skips_check(call):
+                return crosscheck.run_fusion(kernel, arch, call, allocate(), apart())
+        outputs = allocate()
+        kernel.run(arch, call, outputs)
+        return outputs
+    except BuildError:
+        tracing.postpone()
+        return apart()
+
+
+def _is_on_another_gpu(call: OnDevice) -> bool:
+    device = call.device
+    return (
+        device.type == "cuda" and device.index != tracing.replayed(torch_private.current_device)()
+    )
+
+
 @contextlib.contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
-    """Within the block, `watcher` sees the op and the arguments of every call before it runs."""
-    _watchers.append(watcher)
+def watching(watcher: Watcher, of_fusions: FusionWatcher = lambda *_: None) -> Iterator[None]:
+    """Within the block, `watcher` sees the op and the arguments of every call before it runs.
+
+    A fusion is shown to `of_fusions`, and then runs as its ops.
+    """
+    _watchers.append((watcher, of_fusions))
     plans.clear()
     try:
         yield
     finally:
-        _watchers.remove(watcher)
+        _watchers.remove((watcher, of_fusions))
         plans.clear()
 
 

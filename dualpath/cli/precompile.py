@@ -17,7 +17,7 @@ from dualpath.cute_kernels.jit.cache import Build
 from dualpath.errors import BuildError, UnsupportedError
 from dualpath.runtime import architectures, settings
 from dualpath.runtime.architectures import Architecture
-from dualpath.runtime.registry import AnyOp
+from dualpath.runtime.registry import AnyOp, Kernel, OnDevice
 
 _COMMON_CALLS = Path(__file__).with_name("common_calls.py")
 _MOST_JOBS = 8  # This limits the default. Each is a process with torch and the DSL in it.
@@ -50,6 +50,9 @@ def run(options: argparse.Namespace) -> int:
     wanted: dict[Build, tuple[str, str]] = {}
     left_out: dict[str, None] = {}
 
+    def want(kernel: Kernel, arch: Architecture, call: OnDevice) -> None:
+        wanted.update(dict.fromkeys(kernel.every_build(arch, call), (arch.name, kernel.name)))
+
     def note(op: AnyOp, args: object) -> None:
         given = op.lower(args)
         for call, arch in itertools.product((given, *op.other_sizes(given)), gpus):
@@ -59,12 +62,15 @@ def run(options: argparse.Namespace) -> int:
                 reason = listed[-1].objections(arch, call)[0]
                 left_out[f"{op.name} on {arch.name} has no CuTe kernel: {reason}"] = None
             else:
-                wanted.update(
-                    dict.fromkeys(kernel.every_build(arch, call), (arch.name, kernel.name))
-                )
+                want(kernel, arch, call)
+
+    def note_fusion(kernel: Kernel, call: OnDevice) -> None:
+        for arch in gpus:
+            if not kernel.objections(arch, call):
+                want(kernel, arch, call)
 
     # The reference gives the script real results to go on with.
-    with dispatch.watching(note), settings.overridden("reference", False):
+    with dispatch.watching(note, note_fusion), settings.overridden("reference", False):
         run_script(options.script)
     if not wanted:
         why = "\n".join(left_out) or f"{options.script} made no dualpath call"

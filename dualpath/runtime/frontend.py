@@ -82,14 +82,14 @@ def _take_steps(steps: Steps[Any, Any], args: Any) -> Any:
 
 def _inlined(op: AnyOp, args: Any) -> Any:
     """An op that is one of `Steps`, while those are traced."""
-    if any(map(_needs_torch, records.tensors(args).values())):
+    if any(map(needs_torch, records.tensors(args).values())):
         tracing.stop()
     return dispatch.run(op, prepared(op, args))
 
 
 def _eager(op: AnyOp, args: Any) -> Any:
     """This is what a plan is traced from."""
-    if any(map(_needs_torch, records.tensors(args).values())):
+    if any(map(needs_torch, records.tensors(args).values())):
         tracing.stop()
         negated = {name: x for name, x in op.buffers(args).items() if x.is_neg()}
         if negated:
@@ -105,7 +105,7 @@ def _eager(op: AnyOp, args: Any) -> Any:
     return autograd.run_recorded(op, args, inputs, overrides, lambda full: dispatch.run(op, full))
 
 
-def _needs_torch(tensor: Tensor) -> bool:
+def needs_torch(tensor: Tensor) -> bool:
     """Whether its memory doesn't hold its values as they are."""
     return type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg()
 

@@ -14,6 +14,7 @@ from dualpath.runtime.registry import OPS, AnyOp
 from dualpath.runtime.schema import Schema
 
 Declared = TypeVar("Declared", bound=AnyOp)
+Result = TypeVar("Result")
 
 LIBRARY = torch.library.Library("dualpath", "DEF")
 
@@ -46,32 +47,37 @@ def define_composite(name: str, schema: Schema, function: Callable[[Any], Tensor
 def define_opaque(
     name: str,
     schema: Schema,
-    function: Callable[[Any], Tensor],
-    allocate: Callable[[Any], Tensor],
+    function: Callable[[Any], Result],
+    allocate: Callable[[Any], Result],
     count_flops: Callable[[Any], int],
-) -> Callable[[Any], Tensor]:
+    returns: str = "Tensor",
+) -> Callable[[Any], Result]:
     """Defines a torch op, without a gradient, that calls `function` whenever compiled code runs."""
-    _define_function(name, schema, function, "CompositeExplicitAutograd")
+    _define_function(name, schema, function, "CompositeExplicitAutograd", returns)
     defined: Any = getattr(torch.ops.dualpath, name).default
     torch.library.register_fake(defined, lambda *x: allocate(schema.unflatten(x)), lib=LIBRARY)
     flops.declare(defined, lambda values: count_flops(schema.unflatten(values)))
 
-    def call(args: Any) -> Tensor:
-        out: Tensor = defined(*schema.flatten(args), *settings.current_overrides())
+    def call(args: Any) -> Result:
+        out: Result = defined(*schema.flatten(args), *settings.current_overrides())
         return out
 
     return call
 
 
 def _define_function(
-    name: str, schema: Schema, function: Callable[[Any], Tensor], dispatch_key: str
+    name: str,
+    schema: Schema,
+    function: Callable[[Any], Any],
+    dispatch_key: str,
+    returns: str = "Tensor",
 ) -> None:
-    def run(*values: Any) -> Tensor:
+    def run(*values: Any) -> Any:
         with settings.overridden(*_overrides(schema, values)):
             return function(schema.unflatten(values))
 
     listed = ", ".join([*map(str, schema.parameters), *_OVERRIDES])
-    LIBRARY.define(f"{name}({listed}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    LIBRARY.define(f"{name}({listed}) -> {returns}", tags=[torch.Tag.pt2_compliant_tag])
     LIBRARY.impl(name, run, dispatch_key)
 
 

@@ -23,6 +23,7 @@ from torch import Tensor
 from dualpath.specs.activations import Activation
 from dualpath.specs.buffers import ceil_div, group_capacity
 from dualpath.specs.encoding import Encoding
+from dualpath.specs.grouped_gemm import GemmCall
 from dualpath.specs.quantize import FusedCall, FusedOutputs
 
 SAVED_BLOCK = 128
@@ -40,7 +41,7 @@ class RoutedCall(NamedTuple):
     encoding: Encoding | None = None  # It is FP8 or NVFP4, and always comes with groups.
     group_sizes: Tensor | None = None
     rng_state: Tensor | None = None
-    companion: bool = False  # It needs `whole_runs`.
+    companion: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -130,6 +131,44 @@ class RoutedOutputs(NamedTuple):
         }
         shared = {"group_sizes": self.group_sizes, "dots": self.dots}
         return RoutedOutputs(**dict.fromkeys(self._fields) | own | shared)
+
+
+class ScatterCall(NamedTuple):
+    """Gathered rows in rowwise BlockFP8, told by the dense tables that `moe_route` makes."""
+
+    x: Tensor
+    rows: Tensor  # (T, K)
+    offsets: Tensor
+    encoding: Encoding
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
+
+class GateCall(NamedTuple):
+    """A BlockFP8 GEMM, and the call for activated rows that would take its result as `x`."""
+
+    gemm: GemmCall
+    activation: Activation
+    companion: bool
+
+    @property
+    def device(self) -> torch.device:
+        return self.gemm.device
+
+    @property
+    def run(self) -> int:
+        return self.activation.interleave or self.gemm.extents[2] // 2
+
+
+class StripOutputs(NamedTuple):
+    """Rows in rowwise BlockFP8. Hidden ones may come with their preactivation in that format."""
+
+    data: Tensor
+    scales: Tensor
+    saved_data: Tensor | None = None
+    saved_scales: Tensor | None = None
 
 
 Run = Callable[[Any, Any, Any], None]

@@ -1,7 +1,7 @@
 """Runs a call on two paths, and reports a disagreement."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from dualpath.runtime import records, settings
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.registry import AnyOp, Args, Call, Kernel, Op, Outputs
 from dualpath.verify import dumps
-from dualpath.verify.comparison import Result, failures
+from dualpath.verify.comparison import Difference, Result, exact_differences, failures
 
 
 @torch.no_grad()
@@ -40,12 +40,30 @@ def run(
     return chosen.outputs
 
 
-def result_of(op: AnyOp, arch: Architecture, call: Call, kernel: Kernel) -> Result:
+def run_fusion(
+    kernel: Kernel[Call, Outputs], arch: Architecture, call: Call, outputs: Outputs, apart: Outputs
+) -> Outputs:
+    """A fusion's outputs, if they are those of its ops, which have had their own checks."""
+    _poison(outputs)
+    kernel.run(arch, call, outputs)
+    given = ("fused", outputs), ("apart", apart)
+    fused, separate = (Result(name, name, found, lambda _: None) for name, found in given)
+    if found := failures(exact_differences(call, fused, separate)):
+        title = f"{kernel.name} on {arch.name} disagrees with the ops that it fuses."
+        raise CrossCheckError("\n".join([title, *_listing(found, fused, separate)]))
+    return outputs
+
+
+def _poison(outputs: Any, spared: Collection[str] = ()) -> None:
     """Fresh outputs start as NaN or FF, so that an element left unwritten can't pass by luck."""
-    outputs, buffers = op.allocate(call), op.buffers(call)
     for name, output in outputs._asdict().items():
-        if output is not None and name not in buffers:
+        if output is not None and name not in spared:
             output.fill_(math.nan if output.is_floating_point() else 255)
+
+
+def result_of(op: AnyOp, arch: Architecture, call: Call, kernel: Kernel) -> Result:
+    outputs = op.allocate(call)
+    _poison(outputs, op.buffers(call))
     kernel.run(arch, call, outputs)
 
     def rerun(variant: Call) -> Any:
@@ -71,12 +89,7 @@ def mismatch(
         return None
     lines = [f"{op.name} on {arch.name}: {first.kernel} and {second.kernel} disagree."]
     lines += [f"  {name}: {describe(value)}" for name, value in arguments.items()]
-    for name, count, total, worst, _, counts in found:
-        lines.append(f"{name}: {count} of {total} {counts} differ. The worst:")
-        lines += [
-            f"  {name}{list(place)}: {first.path} {a:.6g}, {second.path} {b:.6g}"
-            for place, a, b in worst
-        ]
+    lines += _listing(found, first, second)
     kernels = [result for result in (first, second) if result.path != "reference"]
     if len(kernels) == 1:
         lines.append(
@@ -91,6 +104,13 @@ def mismatch(
         ]
         lines.append(f"The reference agrees with {' and '.join(right) or 'neither'}.")
     return "\n".join(lines)
+
+
+def _listing(found: Sequence[Difference], first: Result, second: Result) -> Iterator[str]:
+    for name, count, total, worst, _, counts in found:
+        yield f"{name}: {count} of {total} {counts} differ. The worst:"
+        for place, a, b in worst:
+            yield f"  {name}{list(place)}: {first.path} {a:.6g}, {second.path} {b:.6g}"
 
 
 def describe(value: Any) -> str:

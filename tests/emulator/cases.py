@@ -22,6 +22,7 @@ from tests.support import (
     HAS_GPU,
     Batch,
     activated_nvfp4,
+    gated_gemm,
     ints,
     latent,
     replace_kernels,
@@ -420,6 +421,15 @@ CASES = {
     **_routed([90], "interleaved strips", 1, interleave=1, dtype=FP16),
     **_routed([90], "gradient and hidden", 11),
     **_routed([90], "activated and saved", 12),
+    **_routed((90, 120), "gradient and hidden apart", 13),
+    **_routed([90], "interleaved gradient and hidden", 13, interleave=1),
+    **_routed((80, 90), "activated and saved apart", 14),
+    **_routed([90], "halves activated and saved apart", 14, interleave=None),
+    **_on([90], "gated gemm", gated_gemm.check_case, "halves"),
+    **{
+        f"sm_90 gated gemm {x}": Case("sm_90", functools.partial(gated_gemm.check_case, x))
+        for x in list(gated_gemm.CASES)[1:]
+    },
     **_routed([90], "hidden", 2),
     **_routed((90, 100), "interleaved mxfp8", 3),
     **_routed([90], "plain", 4),

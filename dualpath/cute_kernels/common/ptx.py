@@ -467,6 +467,15 @@ def st_async_cluster(rank: Int32, address: Int32, barrier: Int32, words: Sequenc
         asm_with_effect(store, address + 4 * i, word, barrier)
 
 
+def st_async_vector_if(
+    condition: Any, rank: Int32, address: Int32, barrier: Int32, words: Sequence[Int32]
+) -> None:
+    """Writes four words to the block of `rank`. Its barrier counts their bytes, and no arrival."""
+    store = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+    text = _predicated(0, f"{store} [$1], {operand_list(3, 4)}, [$2];")
+    asm_with_effect(text, Int32(condition), _mapa(rank, address), _mapa(rank, barrier), *words)
+
+
 def fence_proxy_async_global() -> None:
     """Orders TMA's accesses to global memory with ordinary ones."""
     asm_with_effect("fence.proxy.async.global;")

@@ -192,10 +192,16 @@ class RoutedConfig:
     paired: bool = False  # A thread computes both gradients of its pairs, as two tiles.
     companion: bool = False
     tiles: int = 1  # A block takes this many side by side, so that it finds its rows only once.
+    rereads: bool = False  # The companion loads the inputs again, from the caches.
 
     @property
     def has_dots(self) -> bool:
         return self.mode == "hidden" or (self.companion and self.paired)
+
+    @property
+    def copies(self) -> bool:
+        """Whether it reads rows of the result. Those of a "copied" companion need no tokens."""
+        return self.mode in ("gathered", "copied")
 
 
 _GATHERED_TILES = 2
@@ -222,7 +228,8 @@ def choose_routed(
     tile = dataclasses.replace(tile, streams=mode == "gathered")
     paired = whole_runs and mode == "gradient"
     tiles = _GATHERED_TILES if mode == "gathered" else 1
-    return RoutedConfig(tile, mode, activation, weighted, True, paired, companion, tiles)
+    rereads = companion and not whole_runs
+    return RoutedConfig(tile, mode, activation, weighted, True, paired, companion, tiles, rereads)
 
 
 @dataclass(frozen=True)
@@ -237,3 +244,12 @@ def choose_routed_nvfp4(rows: RoutedConfig, encoding: Encoding) -> RoutedNVFP4Co
     # With more rows at once, the assembler spills whatever registers it is given.
     rows = dataclasses.replace(rows, tile=dataclasses.replace(rows.tile, thread_rows=2))
     return RoutedNVFP4Config(rows, dataclasses.replace(blocks, blocks_per_sm=6))
+
+
+SCATTER_WIDTH = 16  # A thread takes this many adjacent values.
+
+
+@dataclass(frozen=True)
+class ScatterConfig:
+    dtype: torch.dtype
+    encoding: Encoding

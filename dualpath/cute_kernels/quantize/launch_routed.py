@@ -9,12 +9,14 @@ from dualpath.cute_kernels.quantize.config import NVFP4_TILE, choose_routed, cho
 from dualpath.cute_kernels.quantize.launch import layout_objections
 from dualpath.runtime.architectures import Architecture
 from dualpath.runtime.tracing import inlined
+from dualpath.specs.buffers import ceil_div
 from dualpath.specs.groups import allocate_table
-from dualpath.specs.routed import RoutedCall, RoutedOutputs
+from dualpath.specs.routed import TILE_COLUMNS, RoutedCall, RoutedOutputs
 
 MODULE = "dualpath.cute_kernels.quantize.routed"
 NVFP4 = "dualpath.cute_kernels.quantize.routed_nvfp4"
 _WIDTH = 8
+AHEAD = [4]
 
 
 def build(arch: Architecture, call: RoutedCall) -> Build:
@@ -62,8 +64,8 @@ def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
     down, across = call.tiles(NVFP4_TILE[0] if call.tensor_scale else chosen.config.tile.tile_rows)
     if down * across == 0:
         return
-    if not call.tensor_scale and chosen.config.paired:
-        across //= 2
+    if call.gradient and (call.companion or (not call.tensor_scale and chosen.config.paired)):
+        across = ceil_div(call.columns // 2, TILE_COLUMNS)
     table = allocate_table(call.encoding, call.rows, call.group_sizes)
     tile = Arguments(
         x=Matrix.of(call.x),
@@ -87,6 +89,7 @@ def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
         dots=address(outputs.dots),
         companion_data=address(outputs.companion_data),
         companion_scales=address(outputs.companion_scales),
+        rows_ahead=ceil_div(arch.multiprocessors * AHEAD[0] // 4, across) * TILE_COLUMNS,
     )
     if not call.tensor_scale:
         launcher.launch(chosen, call.device, arguments)

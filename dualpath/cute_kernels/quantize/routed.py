@@ -16,8 +16,8 @@ from dualpath.cute_kernels.common.integers import divide, divide_up
 from dualpath.cute_kernels.jit.entry import entry_point_of
 from dualpath.cute_kernels.jit.target import traced
 from dualpath.cute_kernels.quantize import groups
-from dualpath.cute_kernels.quantize.arguments import Outputs, RoutedArguments
-from dualpath.cute_kernels.quantize.config import RoutedConfig
+from dualpath.cute_kernels.quantize.arguments import Arguments, Outputs, RoutedArguments
+from dualpath.cute_kernels.quantize.config import FusedConfig, RoutedConfig
 from dualpath.cute_kernels.quantize.fused import SHARED_PERCENT
 from dualpath.cute_kernels.quantize.routed_source import Source
 from dualpath.cute_kernels.quantize.source import Fragment
@@ -90,13 +90,15 @@ class RoutedKernel:
             group = groups.find(args.tile.grouping, row_tile * tile.tile_rows)
             row_tile -= group.padded_first >> (tile.tile_rows.bit_length() - 1)
 
-        def write(part: Int32) -> None:
+        loops = config.tiles > 1 or config.rereads
+
+        def write(config: RoutedConfig, args: RoutedArguments, part: Int32) -> None:
             # In a loop, the compiler would keep all that follows from the thread's index.
-            thread = ptx.thread_idx_volatile() if config.tiles > 1 else cute.arch.thread_idx()[0]
+            thread = ptx.thread_idx_volatile() if loops else cute.arch.thread_idx()[0]
             x, y = thread & (tile.across - 1), thread >> (tile.across.bit_length() - 1)
             first_row = row_tile * tile.tile_rows + y * tile.thread_rows
             kind = StripWriter if config.strips else TileWriter
-            writer = kind(tile, args.tile, shared, group, row_tile, thread, x, y)
+            writer = kind(config.tile, args.tile, shared, group, row_tile, thread, x, y)
             own = _Tile(
                 Source(config, args, group, first_row, part, x), writer, parked + 16 * thread
             )
@@ -105,11 +107,48 @@ class RoutedKernel:
             else:
                 own.write()
 
-        if config.tiles == 1:
-            write(place)
+        if config.rereads:
+            _write_apart(write, config, args, place)
+        elif config.tiles == 1:
+            write(config, args, place)
         else:
             first = place * config.tiles
-            repeat(first, cutlass.min(first + config.tiles, args.tile.tiles_across), 1, write)
+            end = cutlass.min(first + config.tiles, args.tile.tiles_across)
+            repeat(first, end, 1, functools.partial(write, config, args))
+
+
+def _write_apart(write: Any, config: RoutedConfig, args: RoutedArguments, place: Int32) -> None:
+    """Writes a tile of hidden rows, and then the two wider tiles that have most of its inputs."""
+    own = dataclasses.replace(config, companion=False), args
+    tile, companion_args = _companion(config, args)
+    mode = "hidden" if config.mode == "gradient" else "copied"
+    companion = (
+        dataclasses.replace(own[0], tile=tile, mode=mode),
+        args._replace(tile=companion_args),
+    )
+    narrow, wide = (companion, own) if config.mode == "gradient" else (own, companion)
+    write(*narrow, place)
+    is_split = args.tile.run == narrow[1].tile.columns
+    first = ptx.select(is_split, place, 2 * place)
+    step = ptx.select(is_split, args.tile.tiles_across, 1)
+    for part in (first, first + step):
+        write(*wide, part)
+
+
+def _companion(config: RoutedConfig, args: RoutedArguments) -> tuple[FusedConfig, Arguments]:
+    """Returns what the companion's writer needs."""
+    is_hidden, encoding, columns = (
+        config.mode == "gradient",
+        config.tile.encoding,
+        args.tile.columns,
+    )
+    assert encoding is not None
+    encoding = encoding._replace(rowwise=not is_hidden, columnwise=is_hidden)
+    own = args.companion_data, args.companion_scales
+    return dataclasses.replace(config.tile, encoding=encoding), args.tile._replace(
+        outputs=Outputs(Int64(0), *own, *own, Int64(0), Int64(0)),
+        columns=columns >> 1 if is_hidden else 2 * columns,
+    )
 
 
 @dataclass(frozen=True)
@@ -154,15 +193,8 @@ class _Tile:
         return [functools.partial(operator.add, first) for first in firsts]
 
     def _companion_writer(self) -> Any:
-        writer, args, is_hidden = self.writer, self.source.args, self.source.config.paired
-        encoding = writer.config.encoding._replace(rowwise=not is_hidden, columnwise=is_hidden)
-        own, columns = (args.companion_data, args.companion_scales), args.tile.columns
-        tile = args.tile._replace(
-            outputs=Outputs(Int64(0), *own, *own, Int64(0), Int64(0)),
-            columns=columns >> 1 if is_hidden else 2 * columns,
-        )
-        config = dataclasses.replace(writer.config, encoding=encoding)
-        return dataclasses.replace(writer, config=config, args=tile)
+        config, args = _companion(self.source.config, self.source.args)
+        return dataclasses.replace(self.writer, config=config, args=args)
 
 
 def _write(writer: Any, rows: list[list[Int32]], tiles: list[ColumnMap]) -> None:

@@ -74,11 +74,13 @@ class Source:
         """
         indices = range(self.config.tile.thread_rows)
         # Every load is issued before the first result is computed.
-        if self.config.mode == "gathered":
+        if self.config.copies:
             tokens = [self._load_token(i) for i in indices]
             inputs = [self._gather(i, token) for i, token in enumerate(tokens)]
         else:
             inputs = [self._load_operands(i) for i in indices]
+        if self.config.paired:
+            self._prefetch()
         if self.config.strips:
             cute.arch.sync_warp()  # ptxas would move each load down to its use, but not past this.
         results = []
@@ -93,6 +95,19 @@ class Source:
                 own = ptx.select(self.x == i, lanes.reduce(dot, ptx.add, distances), own)
             self.store_dots(own)
         return [result.words for result in results]
+
+    def _prefetch(self) -> None:
+        """Brings to L2 the saved operands of the tile that lies `rows_ahead` below this one.
+
+        The runs must be whole. Two threads then share the four lines of a row.
+        """
+        args, (pair, _, columns) = self.args, self._places
+        row = self._row(self.x >> 1) + args.rows_ahead
+        exists = (row < args.tile.rows) & (self.column < args.tile.columns)
+        back, half = 8 * self.x, 64 * (self.x & 1)
+        column = ptx.select((self.x & 1) == 0, *columns) - back
+        ptx.prefetch_l2_if(exists, _address(args.tile.x, row, column, 1))
+        ptx.prefetch_l2_if(exists, _address(args.tile.dy, row, pair - back + half, 2))
 
     def store_dots(self, dot: Float32) -> None:
         """The first few threads along the tile store one row's each."""
@@ -117,6 +132,8 @@ class Source:
         return ptx.reinterpret(self._load(valid, address, 4)[0], Float32)
 
     def _load_token(self, i: int) -> Int32:
+        if self.config.mode == "copied":
+            return self._row(i)
         return self._load(self._is_live(i), self.args.tokens + Int64(self._row(i)) * 4, 4)[0]
 
     def _load_weight(self, i: int) -> Float32 | None:
@@ -164,7 +181,7 @@ class Source:
     def _result_or_zeros(self, i: int, inputs: Inputs) -> Result:
         """An activation may make -0 of zeros, and padding must be +0."""
         config = self.config
-        if config.mode == "gathered" and inputs.weight is None:
+        if config.copies and inputs.weight is None:
             return Result(inputs.words, [], Float32(0))
         if not config.strips:
             words, hidden, dot = self._result(inputs)

@@ -12,7 +12,7 @@ from dualpath.ops.quantize import validate as quantizers
 from dualpath.ops.quantize.arguments import GatedArguments, GatedParameters
 from dualpath.ops.quantize.lower import gated
 from dualpath.specs.buffers import ceil_div
-from dualpath.specs.routed import SAVED_BLOCK, TILE_COLUMNS, RoutedCall
+from dualpath.specs.routed import SAVED_BLOCK, RoutedCall
 
 _STRIPS = BlockFP8(), BlockFP8(columnwise=True), BlockFP8(rowwise=False, columnwise=True)
 
@@ -78,18 +78,14 @@ def validate(args: RoutedArguments) -> RoutedArguments:
         _check_factors("row_weights", args.row_weights, (rows,), x)
     _check_format(args, rows, (x if dhidden is None else dhidden).dtype)
     if args.companion and not has_companion(args):
-        raise ValueError(
-            "companion needs activated rows or a gradient, in BlockFP8, whose gated operands lie a "
-            f"multiple of {TILE_COLUMNS} apart"
-        )
+        raise ValueError("companion needs activated rows or a gradient, in BlockFP8")
     return args._replace(gradient=bool(args.gradient), companion=bool(args.companion))
 
 
 def has_companion(args: RoutedArguments) -> bool:
     """Whether the call may ask for one."""
     is_gated = args.tokens is None and (args.gradient or args.dhidden is None)
-    run = args.interleave or args.x.shape[1] // 2
-    return bool(is_gated and args.fmt in _STRIPS and run % TILE_COLUMNS == 0)
+    return bool(is_gated and args.fmt in _STRIPS)
 
 
 def _check_format(args: RoutedArguments, rows: int, dtype: torch.dtype) -> None:

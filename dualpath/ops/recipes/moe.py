@@ -24,7 +24,7 @@ from dualpath.ops.quantize.api import as_quantized, gated_activation, quantize
 from dualpath.ops.quantize.arguments import GatedParameters
 from dualpath.ops.quantize_routed.api import quantize_routed
 from dualpath.ops.quantize_routed.arguments import RoutedArguments, has_companion
-from dualpath.ops.recipes import operands, table
+from dualpath.ops.recipes import gated_gemm, operands, table
 from dualpath.ops.recipes.composite import Composite, Forward, Gradients
 from dualpath.ops.recipes.table import RECIPES, Recipe
 from dualpath.ops.recipes.weights import Weight, plain_part
@@ -65,25 +65,14 @@ def moe(args: MoeArguments, recipe: str) -> Tensor:
 
 
 def _forward(args: MoeArguments, name: str, needed: Collection[str]) -> Forward:
-    x, recipe = args.x, RECIPES[name]
+    x = args.x
     up, down = (Weight.of(getattr(args, each), name, each in needed) for each in ("up", "down"))
     gate = {each: getattr(args, each) for each in GatedParameters.__annotations__}
     gate = {"kind": args.activation} | {key: x for key, x in gate.items() if x is not None}
     shape = args.up.shape if isinstance(args.up, Tensor) else stacked_shape(args.up)
-    routing, fmt = _route(args, shape[0]), recipe.activations.rowwise
+    routing, layer = _route(args, shape[0]), _Layer(up, down, needed, gate)
 
-    rows = _make_rows(recipe, fmt, routing, x, tokens=routing.tokens).quantized
-    preactivation = up.forward(rows, plain_part(args.up), routing.offsets, args.up_bias, x.dtype)
-    kept: tuple[Tensor | None, ...] = ()
-    companion = bool(needed) and has_companion(RoutedArguments(preactivation, fmt, **gate))
-    if companion or isinstance(fmt, NVFP4):  # NVFP4 needs the groups, for their amaxes.
-        rows, _, kept = _make_rows(recipe, fmt, routing, preactivation, companion=companion, **gate)
-    else:
-        rows = gated_activation(preactivation, fmt=fmt, **gate)
-    if needed and not companion:
-        saved_copy = quantize(preactivation, _SAVED)
-        kept = saved_copy.rowwise_data, saved_copy.rowwise_scales
-    del preactivation
+    rows, kept = _hidden_rows(layer, args, routing)
     terms = down.forward(rows, plain_part(args.down), routing.offsets, args.down_bias, x.dtype)
     out = moe_combine(terms, routing.rows, routing.offsets, routing.weights)
     if not needed:
@@ -97,7 +86,39 @@ def _forward(args: MoeArguments, name: str, needed: Collection[str]) -> Forward:
         plain_part(args.down),
         *(bias, ids, *kept, *routing),
     )
-    return Forward(out, saved, functools.partial(_backward, _Layer(up, down, needed, gate)))
+    return Forward(out, saved, functools.partial(_backward, layer))
+
+
+def _hidden_rows(
+    layer: _Layer, args: MoeArguments, routing: _Routing
+) -> tuple[QuantizedTensor, tuple[Tensor | None, ...]]:
+    """Also returns the preactivation's FP8 elements and scales, if a gradient is needed."""
+    (up, _, needed, gate), x = layer, args.x
+    recipe = RECIPES[up.recipe]
+    fmt = recipe.activations.rowwise
+    if up.recipe == gated_gemm.RECIPE:
+        given = (
+            x,
+            args.up,
+            args.up_bias,
+            routing.offsets,
+            routing.sizes,
+            routing.rows,
+            routing.tokens,
+        )
+        data, scales, *kept = gated_gemm.hidden_rows(
+            gated_gemm.Arguments(*given, bool(needed), up.is_trained, **gate)
+        )
+        return QuantizedTensor(fmt, data.shape, data, scales), tuple(kept)
+    rows = _make_rows(recipe, fmt, routing, x, tokens=routing.tokens).quantized
+    preactivation = up.forward(rows, plain_part(args.up), routing.offsets, args.up_bias, x.dtype)
+    del rows
+    if isinstance(fmt, NVFP4):  # It needs the groups, for their amaxes.
+        hidden = _make_rows(recipe, fmt, routing, preactivation, **gate).quantized
+    else:
+        hidden = gated_activation(preactivation, fmt=fmt, **gate)
+    saved = quantize(preactivation, _SAVED) if needed else None
+    return hidden, (saved.rowwise_data, saved.rowwise_scales) if saved else ()
 
 
 def _backward(

@@ -60,7 +60,7 @@ class Weight(NamedTuple):
         if weight.is_trained and plain is not None:
             gemm = opaque.WeightGemm(x, plain, offsets, bias, dtype, self.recipe, False)
             return _as_one_op(gemm)
-        b = weight._operand(plain, self.by_column)
+        b = weight.operand(plain, self.by_column)
         return grouped_gemm(x, b, offsets, bias=bias, out_dtype=dtype, columnwise=self.by_column)
 
     def input_gradient(
@@ -71,7 +71,7 @@ class Weight(NamedTuple):
         if weight.is_trained and plain is not None:
             gemm = opaque.WeightGemm(dy, plain, offsets, None, dtype, self.recipe, True)
             return _as_one_op(gemm)
-        b = weight._operand(plain, columnwise)
+        b = weight.operand(plain, columnwise)
         return grouped_gemm(dy, b, offsets, out_dtype=dtype, columnwise=columnwise)
 
     def gradient(self, dy: QuantizedTensor, x: QuantizedTensor, dtype: torch.dtype) -> Tensor:
@@ -80,7 +80,7 @@ class Weight(NamedTuple):
             return quantized_weight_gradient(x, dy, out_dtype=dtype).mT
         return quantized_weight_gradient(dy, x, out_dtype=dtype)
 
-    def _operand(self, plain: Tensor | None, columnwise: bool) -> QuantizedTensor:
+    def operand(self, plain: Tensor | None, columnwise: bool) -> QuantizedTensor:
         if plain is None:
             assert self.given is not None
             return self.given

@@ -70,6 +70,19 @@ class Arguments(NamedTuple):
     scale_grid: Grid = Grid(0, 0, 0)
 
 
+class Strips(NamedTuple):
+    """A result in rowwise BlockFP8. Its scales are column-major."""
+
+    data: Int64
+    scales: Int64
+
+
+class GateArguments(NamedTuple):
+    hidden: Strips
+    saved: Strips
+    run: Int32
+
+
 def array_of(tensor: Tensor | None, axis: int) -> Array:
     if tensor is None:
         return Array(address=0, stride=0)

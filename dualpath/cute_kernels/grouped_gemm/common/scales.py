@@ -127,12 +127,18 @@ def copy_feature_scales(
     args: Arguments, storage: Storage, tile: WorkTile, step: Int32, features: int, target: Int32
 ) -> None:
     """Copies one BlockFP8 scale for each of `features`."""
-    lane = cute.arch.lane_idx()
     for first in range(0, features, 32):
-        feature = tile.feature + first + lane
-        address = _float_scale(args, storage, tile, feature, step)
-        wanted = ptx.select(feature < args.problem.features, Int32(4), 0)
-        ptx.cp_async_word(target + 4 * (lane + first), address, wanted)
+        feature = tile.feature + first + cute.arch.lane_idx()
+        copy_lane_scales(args, storage, tile, step, feature, target + 4 * first)
+
+
+def copy_lane_scales(
+    args: Arguments, storage: Storage, tile: WorkTile, step: Int32, feature: Int32, target: Int32
+) -> None:
+    """Each lane copies the BlockFP8 scale of its own `feature`, counted from the group's first."""
+    address = _float_scale(args, storage, tile, feature, step)
+    wanted = ptx.select(feature < args.problem.features, Int32(4), 0)
+    ptx.cp_async_word(target + 4 * cute.arch.lane_idx(), address, wanted)
 
 
 def copy_column_scales(

@@ -11,6 +11,7 @@ from cutlass import Int32, Int64, Uint8, cute
 from cutlass.cute.nvgpu import cpasync
 
 from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.common.integers import divide
 from dualpath.cute_kernels.common.panels import Descriptor, swizzle, swizzled
 from dualpath.cute_kernels.grouped_gemm.common.arguments import Operand
 from dualpath.cute_kernels.grouped_gemm.common.config import PANEL_BYTES
@@ -69,7 +70,9 @@ class Box:
         cute.copy(descriptor.atom, *self._operands(descriptor, place, source))
 
     def _operands(self, descriptor: Descriptor, place: Place, address: Int32) -> tuple[Any, Any]:
-        window = cute.domain_offset(place[:2], descriptor.coordinates[(None, None, *place[2:])])
+        rank = len(self._shape)
+        matrix = descriptor.coordinates[(*[None] * rank, *place[rank:])]
+        window = cute.domain_offset(place[:rank], matrix)
         pointer = shared_pointer(Uint8, address)
         in_shared = cute.make_tensor(
             swizzled(pointer) if self.row_bytes == PANEL_BYTES else pointer,
@@ -79,14 +82,38 @@ class Box:
             descriptor.atom,
             0,
             cute.make_layout(1),
-            cute.group_modes(in_shared, 0, 2),
-            cute.group_modes(cute.local_tile(window, self._shape, (0, 0)), 0, 2),
+            cute.group_modes(in_shared, 0, rank),
+            cute.group_modes(cute.local_tile(window, self._shape, (0,) * rank), 0, rank),
         )
         return operands
 
     @property
-    def _shape(self) -> tuple[int, int]:
+    def _shape(self) -> tuple[int, ...]:
         return self.row_bytes, self.rows
+
+
+class DealtBox(Box):
+    """Deals its rows out so that, as an MMA's columns, each lane of a quad gets adjacent ones.
+
+    A lane's share is a quarter of the box. The matrices must have a whole number of shares.
+    """
+
+    @property
+    def share(self) -> int:
+        return self.rows // 4
+
+    def describe_stack(self, operation: Any, operand: Operand, extents: Place) -> Descriptor:
+        (address, row, matrix), (length, rows, matrices) = operand, extents
+        dealt = address, row, self.share * row, 2 * row, matrix
+        shares = divide(rows, self.share)
+        return self.describe(operation, dealt, (length, 2, shares, self.share // 2, matrices))
+
+    def place(self, byte: Int32, row: Int32, matrix: Int32) -> Place:
+        return byte, Int32(0), divide(row, self.share), Int32(0), matrix
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return self.row_bytes, 2, 4, self.share // 2
 
 
 def shared_pointer(dtype: Any, address: Int32) -> cute.Pointer:

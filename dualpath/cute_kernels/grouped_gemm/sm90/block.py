@@ -43,27 +43,35 @@ def weight_box(config: GemmConfig) -> Box:
 
 def describe(config: GemmConfig, args: Arguments) -> Descriptors:
     _, rows, features, columns = args.problem
-    load = cpasync.CopyBulkTensorTileG2SOp()
-    shared_load = cpasync.CopyBulkTensorTileG2SMulticastOp() if config.cluster > 1 else load
-    box = weight_box(config)
+    load, box = cpasync.CopyBulkTensorTileG2SOp(), weight_box(config)
     if config.order == "gradient":
         return Descriptors(
-            box.describe_clipped(shared_load, args.tokens, 2 * columns, rows),
+            box.describe_clipped(_shared_load(config), args.tokens, 2 * columns, rows),
             box.describe_clipped(load, args.weights, 2 * features, rows),
             describe_out(config, args),
         )
+    return Descriptors(
+        describe_tokens(config, args),
+        describe_weights(config, args, load),
+        describe_out(config, args),
+    )
+
+
+def _shared_load(config: GemmConfig) -> Any:
+    if config.cluster > 1:
+        return cpasync.CopyBulkTensorTileG2SMulticastOp()
+    return cpasync.CopyBulkTensorTileG2SOp()
+
+
+def describe_tokens(config: GemmConfig, args: Arguments) -> Descriptor:
+    _, rows, _, columns = args.problem
     tokens, token_bytes = args.tokens, columns * (config.token_row_bytes // config.tile_k)
     if config.storage.decoded:
         tokens = SetupKernel(config.storage, config.tile_k).reordered(args)
         token_bytes = Int32(tokens.row_stride)
-    return Descriptors(
-        # A token reaches only its own row of the result, so it is enough to clip the stores.
-        token_box(config).describe(
-            shared_load, (tokens.address, tokens.row_stride), (token_bytes, rows)
-        ),
-        describe_weights(config, args, load),
-        describe_out(config, args),
-    )
+    # A token reaches only its own row of the result, so it is enough to clip the stores.
+    operand = tokens.address, tokens.row_stride
+    return token_box(config).describe(_shared_load(config), operand, (token_bytes, rows))
 
 
 def describe_out(config: GemmConfig, args: Arguments) -> Descriptor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES, TmaTiling
+from dualpath.specs.activations import Activation
 from dualpath.specs.grouped_gemm import Storage
 
 WARPGROUPS = 2  # This counts only the consumers.
@@ -24,6 +25,18 @@ class GemmConfig(TmaTiling):
     @property
     def box_rows(self) -> int:
         return min(2 * self.row_multiple, self.tokens // 2, 64)
+
+
+@dataclass(frozen=True)
+class GateConfig:
+    gemm: GemmConfig
+    activation: Activation
+    companion: bool
+
+    @property
+    def parts(self) -> int:
+        """The runs of features in a block's tile: gates and linear operands, or one of pairs."""
+        return 1 if self.activation.interleave == 1 else 2
 
 
 @functools.cache

@@ -147,7 +147,7 @@ class BlockFP8Consumer:
                 pair = scales.pair(count, first // 4)
                 for i in range(first, first + 4):
                     term = partial[i] * pair[i % 2] if pair else partial[i]
-                    acc[i, m_tile] = ptx.fma(term, rows[i // 2 % 2], acc[i, m_tile])
+                    acc[i, m_tile] = ptx.fma(term, scales.of_sum(rows, i), acc[i, m_tile])
                 if goes_on:
                     scales.load_ahead(count + 1, first // 4)
             if goes_on:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from cutlass import Float32, Int32, cute
 
 from dualpath.cute_kernels.common import ptx
+from dualpath.cute_kernels.grouped_gemm.common.config import FEATURES
 from dualpath.cute_kernels.grouped_gemm.sm90.block import Block
 
 
@@ -26,6 +27,10 @@ class Scales:
             own = self._stage(count) + 4 * (first + (self.lane >> 2))
             yield [ptx.load_shared_floats(own + 4 * i, 1)[0] for i in (0, 8)]
 
+    def of_sum(self, rows: list[Float32], i: int) -> Float32:
+        """Returns the one of `row_scales` that applies to this thread's ith sum."""
+        return rows[i // 2 % 2]
+
     def pair(self, count: Int32, n: int) -> list[Float32]:
         """Returns the scales of this thread's two columns among the nth eight, if they have any."""
         return []
@@ -40,15 +45,24 @@ class Scales:
         return self._stage(count) + 4 * self.block.config.tokens
 
 
+@dataclass(frozen=True)
 class SquareScales(Scales):
-    """All features share one scale, which joins those of the rows."""
+    """The features of each of a tile's `parts` share one scale, which joins those of the rows."""
+
+    parts: int = 1
 
     def row_scales(self, count: Int32, first_tokens: Sequence[Int32]) -> Iterable[list[Float32]]:
-        (square,) = ptx.load_shared_floats(self._features(count), 1)
+        squares = ptx.load_shared_floats(self._features(count), self.parts)
         loaded = list(super().row_scales(count, first_tokens))
         # Left to sink, a multiplication would wait for its load between two MMAs.
         multiply = "mul.f32 $0, $1, $2;"
-        return [[ptx.asm(Float32, multiply, x, square, volatile=True) for x in y] for y in loaded]
+        return [
+            [ptx.asm(Float32, multiply, x, square, volatile=True) for square in squares for x in y]
+            for y in loaded
+        ]
+
+    def of_sum(self, rows: list[Float32], i: int) -> Float32:
+        return super().of_sum(rows[2 * (2 * i * self.parts // FEATURES) :], i)
 
 
 class FeatureScales(Scales):
