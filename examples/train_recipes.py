@@ -32,7 +32,6 @@ Curves = dict[str, list[float]]
 class Run(NamedTuple):
     recipe: str | None
     seed: int = 0
-    spares_last: bool = False  # The last layer's MLP or experts stay in BF16.
 
     @property
     def baseline(self) -> str:
@@ -47,25 +46,26 @@ RUNS = {
     "mxfp8": Run("mxfp8"),
     "nvfp4": Run("nvfp4"),
     "nvfp4, seed 1": Run("nvfp4", seed=1),
-    "nvfp4, last MLP in bf16": Run("nvfp4", spares_last=True),
 }
 
 
 class Config(NamedTuple):
     layers: int = 4
-    width: int = 512
+    width: int = 1024
     head_size: int = 64
-    inner: int = 1024  # The chosen experts have this width together.
     experts: int = 8
     top_k: int = 2
     context: int = 256
     batch: int = 32
     learning_rate: float = 1e-3
 
+    @property
+    def inner(self) -> int:
+        """The chosen experts have this width together."""
+        return 2 * self.width
 
-TINY = Config(
-    layers=1, width=64, head_size=32, inner=128, experts=4, context=32, batch=4, learning_rate=4e-3
-)
+
+TINY = Config(layers=1, width=64, head_size=32, experts=4, context=32, batch=4, learning_rate=4e-3)
 
 
 def read_text() -> Tensor:
@@ -140,10 +140,9 @@ class Model(nn.Module):
         self.frequencies = nn.Buffer(
             1e-4 ** (torch.arange(0, config.head_size, 2) / config.head_size)
         )
-        recipes = [run.recipe] * (config.layers - 1) + [None if run.spares_last else run.recipe]
+        mlp = Dense if kind == "dense" else Experts
         self.layers = nn.ModuleList(
-            Layer(config, Dense(config, x) if kind == "dense" else Experts(config, x))
-            for x in recipes
+            Layer(config, mlp(config, run.recipe)) for _ in range(config.layers)
         )
         self.norm = nn.RMSNorm(config.width, 1e-5)
         self.head = nn.Linear(config.width, BYTES, bias=False)
@@ -242,11 +241,14 @@ def main(arguments: list[str] | None = None) -> dict[str, Curves]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", action="append", choices=MODELS, help="default: both")
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--width", type=int, help="a multiple of 64 (default: 1024 on a GPU)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the losses here")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every step's loss here")
     options = parser.parse_args(arguments)
     if options.steps < 1:
         parser.error("--steps must be at least 1")
+    if options.width is not None and (options.width < 1 or options.width % 64):
+        parser.error("--width must be a positive multiple of 64")
     if options.plot and not importlib.util.find_spec("matplotlib"):
         parser.error("--plot needs matplotlib; pip install it")
     for path in filter(None, (options.plot, options.json)):
@@ -254,6 +256,7 @@ def main(arguments: list[str] | None = None) -> dict[str, Curves]:
             parser.error(f"{path} can't be written, because {path.parent} is not a folder")
     on_gpu = torch.cuda.is_available()
     config, text = Config() if on_gpu else TINY, read_text().to("cuda" if on_gpu else "cpu")
+    config = config._replace(width=options.width or config.width)
     where = torch.cuda.get_device_name() if on_gpu else "a CPU, on the reference path"
     print(f"{options.steps} steps on {where}, over {len(text) / 1e6:.1f} MB of text\n{config}")
     results: dict[str, Curves] = {kind: {} for kind in options.model or MODELS}

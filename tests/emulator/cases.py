@@ -425,10 +425,11 @@ CASES = {
     **_routed([90], "interleaved gradient and hidden", 13, interleave=1),
     **_routed((80, 90), "activated and saved apart", 14),
     **_routed([90], "halves activated and saved apart", 14, interleave=None),
-    **_on([90], "gated gemm", gated_gemm.check_case, "halves"),
+    **_on([90], "gated gemm", gated_gemm.check_against_reference, "deep"),
+    **_on([90], "gated gemm turns", gated_gemm.check_against_reference, "shallow"),
     **{
         f"sm_90 gated gemm {x}": Case("sm_90", functools.partial(gated_gemm.check_case, x))
-        for x in list(gated_gemm.CASES)[1:]
+        for x in gated_gemm.CASES
     },
     **_routed([90], "hidden", 2),
     **_routed((90, 100), "interleaved mxfp8", 3),

@@ -84,7 +84,7 @@ MUTATED = {
             _MBARRIER, 1, "With no results to write, it commits behind the warpgroup that waited."
         ),
     ],
-    "sm_90 gated gemm": [],
+    "sm_90 gated gemm": [_CONVERGES, _SENT_TILE],
     "sm_90 gemm mxfp8 few": [
         _SENT_TILE,
         Left(_WARP, 1, "The weights' warp synchronises again before it lets the pipeline wrap."),

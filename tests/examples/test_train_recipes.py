@@ -30,6 +30,12 @@ def test_it_plots(tmp_path):
     assert all(run in (tmp_path / "losses.svg").read_text() for run in RUNS)
 
 
+def test_a_bad_width_is_named(capsys):
+    with pytest.raises(SystemExit):
+        train_recipes.main(["--width", "100"])
+    assert "multiple of 64" in capsys.readouterr().err
+
+
 def test_a_destination_is_checked_before_training(tmp_path, capsys):
     with pytest.raises(SystemExit):
         train_recipes.main(["--json", str(tmp_path / "absent" / "losses.json")])

@@ -8,11 +8,13 @@ from dualpath.ops.moe.route import moe_route
 from dualpath.ops.recipes import gated_gemm
 from dualpath.runtime import plans
 from tests.support import DEVICE, assert_same
+from tests.support.recipes import relative_error
 
 _CLAMPED = {"kind": "clamped_swiglu", "interleave": 1, "limit": 3.0, "offset": 1.0}
 CASES = {
     "halves": {"sizes": [200, 0, 1, 330], "inner": 256},
-    "turns": {"sizes": [9, 70, 3, 140, 1, 1, 30], "hidden": 16, "top_k": 1},
+    "deep": {"sizes": [150, 200, 9, 70], "hidden": 640},
+    "shallow": {"sizes": [9, 70, 3, 140, 1, 1], "hidden": 16, "top_k": 1},
     "runs": {"sizes": [150, 20], "inner": 256, "interleave": 128, "bias": torch.float32},
     "pairs": {"sizes": [260, 9], "inner": 176, "bias": torch.bfloat16, "top_k": 9, **_CLAMPED},
     "columns": {"sizes": [70, 140], "by_column": True, "dtype": torch.float16, "kind": "geglu"},
@@ -67,3 +69,13 @@ def check(args):
 
 def check_case(name):
     check(arguments(**CASES[name]))
+
+
+def check_against_reference(name):
+    """Only the fusions are launched. A sum that rounds the other way may change a few codes."""
+    args = arguments(**CASES[name])
+    with dualpath.force("reference"):
+        args = args._replace(weight=dualpath.quantize(args.weight, dualpath.BlockFP8((128, 128))))
+        expected = gated_gemm.hidden_rows(args)
+    for ours, right in zip(gated_gemm.hidden_rows(args), expected, strict=True):
+        assert relative_error(ours.float(), right.float()) < 0.01

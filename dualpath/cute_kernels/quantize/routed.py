@@ -131,6 +131,7 @@ def _write_apart(write: Any, config: RoutedConfig, args: RoutedArguments, place:
     is_split = args.tile.run == narrow[1].tile.columns
     first = ptx.select(is_split, place, 2 * place)
     step = ptx.select(is_split, args.tile.tiles_across, 1)
+    # In a loop, a gradient would spill.
     for part in (first, first + step):
         write(*wide, part)
 
