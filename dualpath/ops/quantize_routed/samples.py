@@ -37,8 +37,6 @@ VARIANTS: list[dict[str, Any]] = [
     _USUAL | {"mode": "gathered", "fmt": _NVFP4, "weighted": False},
     _USUAL | {"mode": "gradient", "fmt": _STRIPS, "whole_runs": True, "companion": True},
     _USUAL | {"mode": "activated", "fmt": BlockFP8(), "whole_runs": True, "companion": True},
-    _USUAL | {"mode": "gradient", "fmt": _STRIPS, "companion": True},
-    _USUAL | {"mode": "activated", "fmt": BlockFP8(), "interleave": 1, "companion": True},
 ]
 
 

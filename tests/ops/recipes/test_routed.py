@@ -39,6 +39,13 @@ def test_other_layouts_of_a_gradient_in_strips(kernel_path, fixed):
     check_routed(sample(1, **fixed))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("interleave", [None, 1, 8])
+@pytest.mark.parametrize("index", [11, 12], ids=["gradient", "activated"])
+def test_a_companion_whose_tiles_mix_the_operands(kernel_path, allocations, index, interleave):
+    check_routed(sample(index, whole_runs=False, interleave=interleave))
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["glu", "situ_glu", "clamped_swiglu"])
 @pytest.mark.parametrize("index", [1, 2])
