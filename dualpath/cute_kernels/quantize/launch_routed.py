@@ -16,7 +16,6 @@ from dualpath.specs.routed import TILE_COLUMNS, RoutedCall, RoutedOutputs
 MODULE = "dualpath.cute_kernels.quantize.routed"
 NVFP4 = "dualpath.cute_kernels.quantize.routed_nvfp4"
 _WIDTH = 8
-AHEAD = [4]
 
 
 def build(arch: Architecture, call: RoutedCall) -> Build:
@@ -47,6 +46,11 @@ def _shape_objections(call: RoutedCall) -> list[str]:
     if call.activation.interleave > 1 and call.run % _WIDTH:
         return [f"the gated operands lie {call.run} apart; it needs 1 or a multiple of {_WIDTH}"]
     return []
+
+
+def _rows_ahead(arch: Architecture, across: int) -> int:
+    """A tile this far down starts once each multiprocessor has taken one more block."""
+    return ceil_div(arch.multiprocessors, across) * TILE_COLUMNS
 
 
 @inlined
@@ -89,7 +93,7 @@ def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
         dots=address(outputs.dots),
         companion_data=address(outputs.companion_data),
         companion_scales=address(outputs.companion_scales),
-        rows_ahead=ceil_div(arch.multiprocessors * AHEAD[0] // 4, across) * TILE_COLUMNS,
+        rows_ahead=_rows_ahead(arch, across),
     )
     if not call.tensor_scale:
         launcher.launch(chosen, call.device, arguments)
