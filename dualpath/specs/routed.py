@@ -133,19 +133,6 @@ class RoutedOutputs(NamedTuple):
         return RoutedOutputs(**dict.fromkeys(self._fields) | own | shared)
 
 
-class ScatterCall(NamedTuple):
-    """Gathered rows in rowwise BlockFP8, told by the dense tables that `moe_route` makes."""
-
-    x: Tensor
-    rows: Tensor  # (T, K)
-    offsets: Tensor
-    encoding: Encoding
-
-    @property
-    def device(self) -> torch.device:
-        return self.x.device
-
-
 class GateCall(NamedTuple):
     """A BlockFP8 GEMM, and the call for activated rows that would take its result as `x`."""
 

@@ -1,4 +1,4 @@
-"""Checks the fusions that make an expert layer's hidden rows in BlockFP8."""
+"""Checks the fusion that makes an expert layer's hidden rows in BlockFP8."""
 
 import pytest
 import torch
@@ -41,7 +41,6 @@ def arguments(
         bias=bias and torch.randn(shape[:2], device=DEVICE).to(bias),
         offsets=routing.offsets,
         sizes=counts[:-1].to(DEVICE, torch.int32),
-        rows=routing.rows,
         tokens=routing.tokens,
         is_trained=False,
         **{"saves": True} | gate,
@@ -58,9 +57,9 @@ def apart(args):
 
 
 def check(args):
-    """Both fusions run, and write the bytes of their ops."""
+    """The fusion runs, and writes the bytes of their ops."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gated_gemm, "quantize_routed", lambda *_, **__: pytest.fail("not fused"))
+        patch.setattr(gated_gemm, "grouped_gemm", lambda *_, **__: pytest.fail("not fused"))
         plans.clear()
         fused = gated_gemm.hidden_rows(args)
     assert_same(as_bytes(fused), as_bytes(apart(args)))

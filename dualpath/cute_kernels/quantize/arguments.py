@@ -105,16 +105,3 @@ class RoutedArguments(NamedTuple):
     dots: Int64
     companion_data: Int64
     companion_scales: Int64
-    rows_ahead: Int32  # A paired gradient prefetches the tile that lies this far below its own.
-
-
-class ScatterArguments(NamedTuple):
-    x: Matrix
-    tokens: Int32
-    top_k: Int32
-    columns: Int32
-    strips: Int32
-    rows: Int64
-    end: Int64  # It is the address of the last offset.
-    data: Int64
-    scales: Int64

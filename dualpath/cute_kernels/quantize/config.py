@@ -244,12 +244,3 @@ def choose_routed_nvfp4(rows: RoutedConfig, encoding: Encoding) -> RoutedNVFP4Co
     # With more rows at once, the assembler spills whatever registers it is given.
     rows = dataclasses.replace(rows, tile=dataclasses.replace(rows.tile, thread_rows=2))
     return RoutedNVFP4Config(rows, dataclasses.replace(blocks, blocks_per_sm=6))
-
-
-SCATTER_WIDTH = 16  # A thread takes this many adjacent values.
-
-
-@dataclass(frozen=True)
-class ScatterConfig:
-    dtype: torch.dtype
-    encoding: Encoding

@@ -48,11 +48,6 @@ def _shape_objections(call: RoutedCall) -> list[str]:
     return []
 
 
-def _rows_ahead(arch: Architecture, across: int) -> int:
-    """A tile this far down starts once each multiprocessor has taken one more block."""
-    return ceil_div(arch.multiprocessors, across) * TILE_COLUMNS
-
-
 @inlined
 def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
     from dualpath.cute_kernels.quantize.arguments import (
@@ -93,7 +88,6 @@ def run(arch: Architecture, call: RoutedCall, outputs: RoutedOutputs) -> None:
         dots=address(outputs.dots),
         companion_data=address(outputs.companion_data),
         companion_scales=address(outputs.companion_scales),
-        rows_ahead=_rows_ahead(arch, across),
     )
     if not call.tensor_scale:
         launcher.launch(chosen, call.device, arguments)

@@ -79,8 +79,6 @@ class Source:
             inputs = [self._gather(i, token) for i, token in enumerate(tokens)]
         else:
             inputs = [self._load_operands(i) for i in indices]
-        if self.config.paired:
-            self._prefetch()
         if self.config.strips:
             cute.arch.sync_warp()  # ptxas would move each load down to its use, but not past this.
         results = []
@@ -95,19 +93,6 @@ class Source:
                 own = ptx.select(self.x == i, lanes.reduce(dot, ptx.add, distances), own)
             self.store_dots(own)
         return [result.words for result in results]
-
-    def _prefetch(self) -> None:
-        """Brings to L2 the saved operands of the tile that lies `rows_ahead` below this one.
-
-        The runs must be whole. Two threads then share the four lines of a row.
-        """
-        args, (pair, _, columns) = self.args, self._places
-        row = self._row(self.x >> 1) + args.rows_ahead
-        exists = (row < args.tile.rows) & (self.column < args.tile.columns)
-        back, half = 8 * self.x, 64 * (self.x & 1)
-        column = ptx.select((self.x & 1) == 0, *columns) - back
-        ptx.prefetch_l2_if(exists, _address(args.tile.x, row, column, 1))
-        ptx.prefetch_l2_if(exists, _address(args.tile.dy, row, pair - back + half, 2))
 
     def store_dots(self, dot: Float32) -> None:
         """The first few threads along the tile store one row's each."""

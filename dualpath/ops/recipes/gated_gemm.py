@@ -1,4 +1,4 @@
-"""An expert layer in BlockFP8, from its tokens to its hidden rows, with Hopper's two fusions."""
+"""An expert layer in BlockFP8, from its tokens to its hidden rows, with Hopper's fusion."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,6 @@ from torch import Tensor
 
 from dualpath import dispatch
 from dualpath.cute_kernels.grouped_gemm.sm90 import launch_gate
-from dualpath.cute_kernels.quantize import launch_scatter
 from dualpath.formats import BlockFP8, QuantizedTensor, encoding_of
 from dualpath.ops import kernels
 from dualpath.ops.grouped_gemm.api import FORWARD, grouped_gemm
@@ -17,10 +16,9 @@ from dualpath.ops.quantize_routed.api import quantize_routed
 from dualpath.ops.recipes.weights import Weight, plain_part
 from dualpath.runtime import frontend, library, records, torch_private
 from dualpath.runtime.schema import Schema
-from dualpath.specs.routed import GateCall, ScatterCall, StripOutputs
+from dualpath.specs.routed import GateCall, StripOutputs
 
 RECIPE, _STRIPS = "blockfp8", BlockFP8()
-_SCATTER = kernels.cute("quantize_and_scatter", launch_scatter, kernels.ON_HOPPER)
 _GATE = kernels.cute("gated_gemm_sm90", launch_gate, kernels.ON_HOPPER)
 
 
@@ -30,9 +28,8 @@ class Arguments(NamedTuple):
     x: Tensor
     weight: Tensor | QuantizedTensor  # (E, 2I, H)
     bias: Tensor | None
-    offsets: Tensor  # This and the next three are the routing's.
+    offsets: Tensor  # This and the next two are the routing's.
     sizes: Tensor
-    rows: Tensor
     tokens: Tensor
     saves: bool
     is_trained: bool
@@ -70,32 +67,20 @@ def _with_quantized_weight(args: Arguments) -> StripOutputs:
 
 
 def _recipe_gate(args: Arguments) -> tuple[Any, ...]:
-    tensors = records.tensors(args).values()
-    may_fuse = not torch_private.is_watching() and not any(map(frontend.needs_torch, tensors))
-    data, scales, *_ = _gathered(args, may_fuse)
+    data, scales, *_ = _routed(args, args.x, tokens=args.tokens)
     rows = QuantizedTensor(_STRIPS, data.shape, data, scales)
-    return tuple(_activated(args, rows, may_fuse))
+    return tuple(_activated(args, rows))
 
 
-def _gathered(args: Arguments, may_fuse: bool) -> StripOutputs:
-    def apart() -> StripOutputs:
-        return _routed(args, args.x, tokens=args.tokens)
-
-    if not may_fuse:
-        return apart()
-    call = ScatterCall(args.x, args.rows, args.offsets, encoding_of(_STRIPS))
-    return dispatch.run_fusion(
-        _SCATTER, call, lambda: StripOutputs(*_empty(args, args.x.shape[1])), apart
-    )
-
-
-def _activated(args: Arguments, rows: QuantizedTensor, may_fuse: bool) -> StripOutputs:
+def _activated(args: Arguments, rows: QuantizedTensor) -> StripOutputs:
     gemm = GemmArguments(rows, args.weight, args.offsets, args.x.dtype, args.bias, args.columnwise)
 
     def apart() -> StripOutputs:
         return _routed(args, grouped_gemm(**gemm._asdict()), companion=args.saves, **args.gate)
 
-    if not may_fuse:
+    if torch_private.is_watching() or any(
+        map(frontend.needs_torch, records.tensors(args).values())
+    ):
         return apart()
     gate = GatedArguments(args.x, **args.gate)
     gate = gate._replace(**validate.gated_parameters(gate, args.features, "the inner size"))

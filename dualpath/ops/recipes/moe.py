@@ -97,15 +97,7 @@ def _hidden_rows(
     recipe = RECIPES[up.recipe]
     fmt = recipe.activations.rowwise
     if up.recipe == gated_gemm.RECIPE:
-        given = (
-            x,
-            args.up,
-            args.up_bias,
-            routing.offsets,
-            routing.sizes,
-            routing.rows,
-            routing.tokens,
-        )
+        given = x, args.up, args.up_bias, routing.offsets, routing.sizes, routing.tokens
         data, scales, *kept = gated_gemm.hidden_rows(
             gated_gemm.Arguments(*given, bool(needed), up.is_trained, **gate)
         )

@@ -1,4 +1,4 @@
-"""Hopper's fusions for an expert layer's hidden rows in BlockFP8."""
+"""Hopper's fusion for an expert layer's hidden rows in BlockFP8."""
 
 import dataclasses
 import math
@@ -19,8 +19,6 @@ from tests.support import DEVICE, HAS_GPU, assert_same, offline
 from tests.support.gated_gemm import CASES, apart, arguments, as_bytes, check, check_case
 from tests.support.moe import Layer
 
-_FUSIONS = ["_SCATTER", "_GATE"]
-
 
 @pytest.fixture
 def hopper():
@@ -31,12 +29,12 @@ def hopper():
     elif architectures.of(DEVICE).family is architectures.HOPPER:
         yield
     else:
-        pytest.skip("the fusions are for Hopper")
+        pytest.skip("the fusion is for Hopper")
 
 
-def replace_run(monkeypatch, fusion, wrap):
-    kernel = getattr(gated_gemm, fusion)
-    monkeypatch.setattr(gated_gemm, fusion, dataclasses.replace(kernel, run=wrap(kernel.run)))
+def replace_run(monkeypatch, wrap):
+    kernel = gated_gemm._GATE
+    monkeypatch.setattr(gated_gemm, "_GATE", dataclasses.replace(kernel, run=wrap(kernel.run)))
     plans.clear()
 
 
@@ -71,20 +69,18 @@ def test_values_that_are_not_finite(hopper, name):
 
 
 @pytest.mark.offline
-def test_a_planned_layer_takes_both_fusions_and_keeps_its_bits(hopper, monkeypatch):
+def test_a_planned_layer_takes_the_fusion_and_keeps_its_bits(hopper, monkeypatch):
     layer, ran = Layer.of(tokens=9, experts=3, hidden=32, inner=128, recipe="blockfp8"), []
     with dualpath.dispatch.watching(lambda *_: None):
         expected = layer.run()
-    for name in _FUSIONS:
-        replace_run(monkeypatch, name, lambda run: lambda *given: ran.append(run(*given)))
+    replace_run(monkeypatch, lambda run: lambda *given: ran.append(run(*given)))
     for _ in range(2):
         assert_same(layer.run(), expected)
-    assert len(ran) >= len(_FUSIONS)
+    assert ran
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize("fusion", _FUSIONS)
-def test_debug_mode_catches_one_wrong_bit(hopper, monkeypatch, fusion):
+def test_debug_mode_catches_one_wrong_bit(hopper, monkeypatch):
     def faulty(run):
         def flip(arch, call, outputs):
             run(arch, call, outputs)
@@ -92,8 +88,8 @@ def test_debug_mode_catches_one_wrong_bit(hopper, monkeypatch, fusion):
 
         return flip
 
-    replace_run(monkeypatch, fusion, faulty)
-    message = rf"{getattr(gated_gemm, fusion).name} on sm_90 disagrees(.|\n)*data\[3, 7\]"
+    replace_run(monkeypatch, faulty)
+    message = r"cute_gated_gemm_sm90 on sm_90 disagrees(.|\n)*data\[3, 7\]"
     with pytest.raises(AssertionError, match=message), against_reference():
         gated_gemm.hidden_rows(arguments([5, 9], hidden=32))
 
@@ -103,18 +99,17 @@ def test_the_ops_serve_if_a_fusion_does_not_build(hopper, monkeypatch):
     def fail(*_):
         raise BuildError("planted")
 
-    replace_run(monkeypatch, "_GATE", lambda _: fail)
+    replace_run(monkeypatch, lambda _: fail)
     args = arguments([5, 9], hidden=32)
     assert_same(as_bytes(gated_gemm.hidden_rows(args)), as_bytes(apart(args)))
 
 
 @pytest.mark.parametrize("forced", ["triton", "reference"])
 def test_a_forced_path_takes_no_fusion(monkeypatch, forced):
-    for name in _FUSIONS:
-        kernel = dataclasses.replace(
-            getattr(gated_gemm, name), objections=lambda *_: pytest.fail("it was considered")
-        )
-        monkeypatch.setattr(gated_gemm, name, kernel)
+    kernel = dataclasses.replace(
+        gated_gemm._GATE, objections=lambda *_: pytest.fail("it was considered")
+    )
+    monkeypatch.setattr(gated_gemm, "_GATE", kernel)
     plans.clear()
     with dualpath.force(forced):
         assert gated_gemm.hidden_rows(arguments([2, 1], hidden=16, inner=16)).data.float().any()
