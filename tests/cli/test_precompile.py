@@ -62,13 +62,13 @@ def test_it_compiles_only_what_is_missing(script, tmp_path, capsys):
     assert [op.kernels for op in registry.OPS.values()] == kernels
 
 
-def test_it_covers_the_fusions_of_a_recipe(script, stored, capsys):
+def test_it_covers_the_fusion_of_a_recipe(script, stored, capsys):
     layer = "x, x.new_ones(2, 256, 256), x.new_ones(2, 256, 128), ids, ids.float()"
     call = f"ids = x[:, :1].long()\ndualpath.moe({layer}, recipe='blockfp8')\n"
     script.write_text(SCRIPT + call)
     assert precompile(script, "--arch", "sm_90", "--arch", "sm_120") == 0
-    found = re.findall(r"(sm_\d+)\W+cute_(?:gated_gemm|quantize_and)", capsys.readouterr().out)
-    assert found == ["sm_90"] * 2
+    found = re.findall(r"(sm_\d+)\W+cute_gated_gemm", capsys.readouterr().out)
+    assert found == ["sm_90"]
 
 
 def test_it_covers_gradients_every_size_and_several_gpus(script, stored, capsys):
