@@ -71,10 +71,11 @@ def check_case(name):
 
 
 def check_against_reference(name):
-    """Only the fusions are launched. A sum that rounds the other way may change a few codes."""
+    """Only the fusion is launched. A sum that rounds the other way may change a few codes."""
     args = arguments(**CASES[name])
     with dualpath.force("reference"):
         args = args._replace(weight=dualpath.quantize(args.weight, dualpath.BlockFP8((128, 128))))
         expected = gated_gemm.hidden_rows(args)
-    for ours, right in zip(gated_gemm.hidden_rows(args), expected, strict=True):
+        rows = dualpath.quantize(args.x[args.tokens.long()], dualpath.BlockFP8())
+    for ours, right in zip(gated_gemm._activated(args, rows), expected, strict=True):
         assert relative_error(ours.float(), right.float()) < 0.01
