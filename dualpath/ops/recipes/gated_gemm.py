@@ -78,9 +78,8 @@ def _activated(args: Arguments, rows: QuantizedTensor) -> StripOutputs:
     def apart() -> StripOutputs:
         return _routed(args, grouped_gemm(**gemm._asdict()), companion=args.saves, **args.gate)
 
-    if torch_private.is_watching() or any(
-        map(frontend.needs_torch, records.tensors(args).values())
-    ):
+    tensors = records.tensors(args).values()
+    if torch_private.is_watching() or any(map(frontend.needs_torch, tensors)):
         return apart()
     gate = GatedArguments(args.x, **args.gate)
     gate = gate._replace(**validate.gated_parameters(gate, args.features, "the inner size"))
