@@ -1,5 +1,6 @@
 """Gathers chosen rows of an attention call, with all that they attend to, into dense blocks."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ class _Part(NamedTuple):
     sequence: reference.Sequence
     queries: np.ndarray
     keys: np.ndarray
+    bounds: np.ndarray  # Each of these queries sees `keys[start:end]`, for a column (start, end).
 
 
 def take(call: AttentionCall, tensor: Tensor, rows: Tensor) -> Tensor:
@@ -71,6 +73,9 @@ def _values_per_row(call: AttentionCall, terms: int) -> int:
 
 
 def _parts(call: AttentionCall, rows: np.ndarray, by_keys: bool) -> Iterator[_Part]:
+    """Works on the host, since a batch may have thousands of sequences."""
+    if len(rows) and call.key_ranges is not None:
+        call = call._replace(key_ranges=call.key_ranges.cpu())
     for sequence in reference.sequences(call) if len(rows) else ():
         own, other = sequence.queries, sequence.keys
         if by_keys:
@@ -79,17 +84,19 @@ def _parts(call: AttentionCall, rows: np.ndarray, by_keys: bool) -> Iterator[_Pa
         tokens = rows[slice(*rows.searchsorted([first, first + own]))] - first
         if not len(tokens):
             continue
-        queries = torch.arange(sequence.queries, device=call.device)
-        starts, ends = (x.cpu() for x in reference.key_bounds(call, sequence, queries))
+        bounds = reference.key_bounds(call, sequence, torch.arange(sequence.queries, device="cpu"))
+        starts, ends = (x.numpy() for x in bounds)
         step = max(1, _SCORES_AT_ONCE // max(1, _values_per_row(call, other) * call.q.shape[-2]))
         for at in range(0, len(tokens), step):
             some = tokens[at : at + step]
             if by_keys:
-                seen = np.flatnonzero(starts.clamp(min=some[0]) < ends.clamp(max=some[-1] + 1))
+                reach = np.maximum(starts, some[0]) < np.minimum(ends, some[-1] + 1)
+                queries, keys = np.flatnonzero(reach), some
             else:
-                seen = np.arange(*reference.hull(starts[some], ends[some]))
-            if len(seen):
-                yield _Part(sequence, seen, some) if by_keys else _Part(sequence, some, seen)
+                queries, keys = some, np.arange(*reference.hull(*(x[some] for x in bounds)))
+            if len(queries) and len(keys):
+                seen = keys.searchsorted([starts[queries], ends[queries]])
+                yield _Part(sequence, queries, keys, seen)
 
 
 def _gathered(call: AttentionCall, parts: list[_Part], by_keys: bool) -> Block:
@@ -107,18 +114,15 @@ def _gathered(call: AttentionCall, parts: list[_Part], by_keys: bool) -> Block:
 
     (q_rows, queries), (k_rows, keys) = side(False), side(True)
 
-    def by_part(whole: Tensor, part_of: Callable[..., Tensor]) -> Tensor:
+    def per_head(part_of: Callable[..., Tensor]) -> Tensor:
         """Fills in each part's own queries and keys."""
+        whole = q_rows.new_zeros((len(q_rows), call.q.shape[-2], len(k_rows)), dtype=dtype)
         row = column = 0
         for part, own_queries, own_keys in zip(parts, queries, keys, strict=True):
             target = whole.narrow(0, row, len(own_queries)).narrow(-1, column, len(own_keys))
             target.copy_(part_of(call, part.sequence, own_queries, own_keys, dtype))
             row, column = row + len(own_queries), column + len(own_keys)
         return whole
-
-    def per_head(wanted: bool, part_of: Callable[..., Tensor]) -> Tensor | None:
-        shape = len(q_rows), call.q.shape[-2], len(k_rows)
-        return by_part(q_rows.new_zeros(shape, dtype=dtype), part_of) if wanted else None
 
     def operand(name: str) -> Tensor:
         if call.page_table is None and call.k.itemsize == 2:
@@ -134,18 +138,19 @@ def _gathered(call: AttentionCall, parts: list[_Part], by_keys: bool) -> Block:
         operand("q"),
         operand("k"),
         operand("v"),
-        by_part(q_rows.new_zeros((len(q_rows), len(k_rows)), dtype=torch.bool), _visible),
-        per_head(call.features.alibi, reference.alibi_bias),
-        per_head(call.features.dropout, reference.dropout_factors),
+        _visible(parts, call.device),
+        per_head(reference.alibi_bias) if call.features.alibi else None,
+        per_head(reference.dropout_factors) if call.features.dropout else None,
         by_keys,
     )
 
 
-def _visible(
-    call: AttentionCall, sequence: reference.Sequence, queries: Tensor, keys: Tensor, _: torch.dtype
-) -> Tensor:
-    starts, ends = reference.key_bounds(call, sequence, queries)
-    return (keys >= starts[:, None]) & (keys < ends[:, None])
+def _visible(parts: list[_Part], device: torch.device) -> Tensor:
+    *firsts, keys = itertools.accumulate((len(part.keys) for part in parts), initial=0)
+    bounds = np.hstack([part.bounds + first for part, first in zip(parts, firsts, strict=True)])
+    starts, ends = torch.from_numpy(bounds).to(device)[..., None]
+    columns = torch.arange(keys, device=device)
+    return (columns >= starts) & (columns < ends)
 
 
 def _read(call: AttentionCall, name: str, part: _Part) -> Tensor:
