@@ -6,6 +6,7 @@ Under DUALPATH_ARCH=sm_120 it times the warp-MMA kernel, and torch's FlashAttent
 import argparse
 import contextlib
 import functools
+import gc
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,6 +69,7 @@ def check(
 
 def peak_bytes(function: timing.Function) -> int:
     """Device memory that a call takes at its peak, gradients included."""
+    gc.collect()  # Garbage that is freed during the call would hide as much of its memory.
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     function()
