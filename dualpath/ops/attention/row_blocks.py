@@ -93,7 +93,9 @@ def _parts(call: AttentionCall, rows: np.ndarray, by_keys: bool) -> Iterator[_Pa
                 reach = np.maximum(starts, some[0]) < np.minimum(ends, some[-1] + 1)
                 queries, keys = np.flatnonzero(reach), some
             else:
-                queries, keys = some, np.arange(*reference.hull(*(x[some] for x in bounds)))
+                seeing = some[starts[some] < ends[some]]
+                hull = starts[seeing].min(initial=other), ends[seeing].max(initial=0)
+                queries, keys = some, np.arange(*hull)
             if len(queries) and len(keys):
                 seen = keys.searchsorted([starts[queries], ends[queries]])
                 yield _Part(sequence, queries, keys, seen)
