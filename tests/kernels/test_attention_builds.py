@@ -1,6 +1,7 @@
 """What the compiled attention kernels use, read on a machine with no GPU."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from dualpath.runtime import architectures, registry
 from dualpath.specs import attention_backward
 from dualpath.specs.attention import Features
 from dualpath.triton_kernels.attention import descriptors, tiles
+from dualpath.triton_kernels.attention.launch import tiles_of
 from tests.support import TUNED_HEAD_DIMS, offline
 from tests.support.kernel_families import CALLS
 from tests.support.quantize import E5M2
@@ -251,7 +253,8 @@ def test_a_multiprocessor_holds_as_many_triton_programs_as_planned(name, dims):
     )
     kernels = offline.triton_kernels(name, op, **given)[1:]
     kernels += offline.triton_kernels(name, backward_op, **results)[1::2]
-    planned = tiles.choose(family, *dims), *tiles.choose_backward(family, *dims)
+    forward = tiles_of(architectures.named(name), dispatch.prepare(registry.find(op), **given))
+    planned = forward, *tiles.choose_backward(family, *dims)
     for kernel, chosen in zip(kernels, planned, strict=True):
         assert 0 < kernel.metadata.shared * chosen.resident <= family.shared_bytes
 
@@ -262,3 +265,16 @@ def test_interpreter_leaves_triton_able_to_compile(monkeypatch, tmp_path):
     with dualpath.force("triton"):
         assert torch.equal(dualpath.varlen_attention(**given), given["v"])
     assert "mma.sync" in offline.triton_kernels("sm_86", **given)[1].asm["ptx"]
+
+
+def test_no_loop_overwrites_the_queries_that_triton_keeps_in_registers():
+    """With some tile shapes, ptxas 12.8 puts P in the registers that still hold Q."""
+    _, kernel, *_ = offline.triton_kernels("sm_90", **operands((512, 512)))
+    assert kernel.metadata.shared <= architectures.HOPPER.shared_bytes
+    loop = offline.last_wgmma_loop(offline.sass_of(kernel))
+    firsts = re.findall(r"HGMMA\.64x32x16\S* R\d+, R(\d+), gdesc", loop)
+    queries = {int(first) + i for first in firsts for i in range(4)}
+    assert len(queries) == 64
+    # It may borrow one, if it fills that again before the MMAs.
+    restored = offline.written_registers(loop[: loop.index("HGMMA")])
+    assert queries & offline.written_registers(loop) <= restored

@@ -60,6 +60,36 @@ def mma_loops(sass):
     return list(loops.values())
 
 
+def sass_of(triton_kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(triton_kernel.asm["cubin"])
+        cubin.flush()
+        return tool_output("nvdisasm", "-c", cubin.name)
+
+
+def last_wgmma_loop(sass):
+    """The innermost loop around a kernel's last wgmma."""
+    labels = {x[1]: x.start() for x in re.finditer(r"^(\.L_x_\d+):", sass, re.M)}
+    last = sass.rindex("GMMA")
+    loops = (slice(labels[x[1]], x.end()) for x in re.finditer(r"BRA.*\((\.L_x_\d+)\)", sass))
+    return sass[next(loop for loop in loops if loop.start < last < loop.stop)]
+
+
+def written_registers(sass):
+    """The vector registers that these instructions write."""
+    written = set()
+    for opcode, first in re.findall(r"\*/ +(?:@\S+ )?(\S+) (?:P\w, )?R(\d+)\b", sass):
+        if opcode.startswith(("BAR", "WARPSYNC")):
+            continue
+        if columns := re.match(r".GMMA\.64x(\d+)", opcode):
+            count = int(columns[1]) // 2
+        else:
+            count = 4 if re.search(r"\.128|M88\.4", opcode) else 1
+            count = 2 if re.search(r"\.64|WIDE|CS2R", opcode) else count
+        written.update(range(int(first), int(first) + count))
+    return written
+
+
 def _shared_bytes(host_function):
     """The third field of each `CUlaunchConfig`. No cubin says how much a launch asks for."""
     constants = dict(re.findall(r"(%\d+) = llvm.mlir.constant\((\d+) : i64\)", host_function))

@@ -25,9 +25,6 @@ from dualpath.triton_kernels.attention.operands import (
 from dualpath.triton_kernels.attention.padding import clear_padding
 from dualpath.triton_kernels.attention.work_tile import Rows
 
-# At head size 256, the rows' addresses don't fit in registers beside the loop over keys.
-_SPILLING_WIDTHS = tl.constexpr(512)
-
 
 class Outputs(NamedTuple):
     out: Operand
@@ -149,6 +146,8 @@ def attention_forward(
             )
             entry, row, head, live = rows
             q_tile = operands.load_chunks(q, row_pointers(q, entry, row, head), live, SHAPE)
+            if SHAPE.q_in_registers:
+                q_tile = operands.HeadChunks(operands.in_registers(q_tile.front), q_tile.tail)
             span = metadata.span_of(workspace, work.sequence)
             pages: tl.tuple = ()
             k_scales: tl.tuple = ()
@@ -181,8 +180,7 @@ def attention_forward(
             inputs = mainloop.Inputs(q_tile, k, v, descriptors, pages, k_scales, v_scales, qk_scale)
             state = mainloop.run(inputs, work, tile_mask, key_range, SHAPE)
             claimed = scheduler.claim(counter)
-            if SHAPE.width + SHAPE.width_v == _SPILLING_WIDTHS:
-                rows = scheduler.rows_again(work, group, claimed, SHAPE.rows)
+            rows = scheduler.rows_again(work, group, claimed, SHAPE)
 
             if split.splits == 1:
                 _epilogue(

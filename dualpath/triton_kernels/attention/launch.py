@@ -12,6 +12,7 @@ from dualpath.runtime.architectures import AMD, CPU, HOPPER, Architecture
 from dualpath.runtime.tracing import inlined, maximum, minimum
 from dualpath.specs import attention_metadata, dropout
 from dualpath.specs.attention import (
+    PLAIN,
     UNBOUNDED,
     AttentionCall,
     AttentionOutputs,
@@ -54,6 +55,7 @@ class Shape(NamedTuple):
     scale_first: bool  # The maximum of unscaled scores serves only if the scale is positive.
     by_tma: bool  # TMA loads the keys and values.
     one_loop: bool  # The forward kernel branches around the mask. See `mainloop.run`.
+    q_in_registers: bool  # That holds for Q's front chunk.
     row_sum_terms: int
     page_rows: int  # This many adjacent keys share one look-up of their page, or 0 without pages.
     whole_pages: bool  # That is the page size too, so a look-up needs no division.
@@ -80,10 +82,8 @@ def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> N
         outputs.amax.zero_()
     if outputs.out.numel() == 0:
         return
-    call, (head_dim, size) = call.with_query_lengths(), call.head_dims
-    tiles = tile_choice.choose(arch.family, head_dim, size)
-    if has_fp8_scores(arch, call):
-        tiles = tile_choice.choose_for_fp8_scores(head_dim, size, _suits_tma(arch, call))
+    call = call.with_query_lengths()
+    tiles, size = tiles_of(arch, call), call.head_dims[1]
     if size <= tiles.values:
         _run(arch, call, outputs, tiles)
         return
@@ -93,6 +93,15 @@ def run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs) -> N
         if call.microscaled and call.v_descale is not None:
             part = part._replace(v_descale=call.v_descale[..., first // TILE * ATOM_BYTES :])
         _run(arch, part, outputs._replace(out=outputs.out[..., features]), tiles)
+
+
+def tiles_of(arch: Architecture, call: AttentionCall) -> Tiles:
+    by_tma = _suits_tma(arch, call)
+    if has_fp8_scores(arch, call):
+        return tile_choice.choose_for_fp8_scores(*call.head_dims, by_tma)
+    if by_tma and call.k.itemsize == 2 and call.features == PLAIN and not call.cap:
+        return tile_choice.choose_for_plain_tma(*call.head_dims)
+    return tile_choice.choose(arch.family, *call.head_dims)
 
 
 def has_fp8_scores(arch: Architecture, call: AttentionCall) -> bool:
@@ -299,7 +308,7 @@ def launch(
             tiles.columns,
             head_dim,
             head_dim_v,
-            *tile_choice.feature_widths(head_dim, head_dim_v),
+            *tile_choice.feature_widths(head_dim, head_dim_v, tiles.q_in_registers),
             stride_unit=unit,
             huge_strides=any(strides[1] * tiles.columns >= 1 << 31 for _, strides in operands),
             softcap=call.cap > 0,
@@ -308,6 +317,7 @@ def launch(
             scale_first=call.fp8_cache if descaled else call.softmax_scale < 1e-30,
             by_tma=by_tma,
             one_loop=like_hopper and not page_rows,
+            q_in_registers=tiles.q_in_registers > 0,
             row_sum_terms=_WGMMA_LANE_PERIOD if like_hopper else 1,
             page_rows=page_rows,
             whole_pages=1 < page_rows == call.page_size < tiles.columns,

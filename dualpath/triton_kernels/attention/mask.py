@@ -21,6 +21,7 @@ from dualpath.triton_kernels.attention import dropout, key_ranges, softmax
 from dualpath.triton_kernels.attention.work_tile import WorkTile
 
 _FEWEST_UNMASKED_TILES = tl.constexpr(4)
+_LANE_BITS = tl.constexpr(6)  # In NVIDIA's MMAs, these bits of a column say which lane holds it.
 # Of the kernels' arguments for `make_options`, these must not pick a compiled variant.
 OPTION_NUMBERS = (
     *("bottom_right", "left", "right", "ranges_entry", "ranges_token", "ranges_end"),
@@ -190,7 +191,11 @@ def visible(
 ) -> tl.tensor:
     """Says which scores of a tile count. Kernels skip this within the unmasked range."""
     column = tl.arange(0, SHAPE.columns)[None, :]
-    offset = column + (position.first_column - tile_mask.first_visible)[:, None]
+    offset = (position.first_column - tile_mask.first_visible)[:, None]
+    if SHAPE.columns <= 32:  # With wider tiles, this makes ptxas spill predicates.
+        # Apart from its lane's bits, a thread's column is a constant, which needs no register.
+        offset, column = offset + (column & _LANE_BITS), column & ~_LANE_BITS
+    offset += column
     # One unsigned comparison tests both bounds.
     seen = offset.to(tl.uint32) < tile_mask.visible_count.to(tl.uint32)[:, None]
     if SHAPE.key_ranges and TRANSPOSED:

@@ -144,6 +144,13 @@ def load_chunks(
 
 
 @triton.jit
+def in_registers(tile: tl.tensor) -> tl.tensor:
+    """Returns the same values. Triton keeps an operand in registers if it comes from an MMA."""
+    zeros = tl.dot(tl.zeros([tile.shape[0], 16], tile.dtype), tl.zeros([16, 16], tile.dtype))
+    return tile + tl.max(zeros, 1).to(tile.dtype)[:, None]
+
+
+@triton.jit
 def scores_of(a: HeadChunks, b: HeadChunks, SHAPE: tl.constexpr) -> tl.tensor:
     """Multiplies `a` by the transpose of `b`, with one MMA for each chunk."""
     scores = tl.dot(a.front, tl.trans(b.front))

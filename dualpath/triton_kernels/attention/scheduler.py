@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from dualpath.triton_kernels.attention import mask
+from dualpath.triton_kernels.attention.division import carried, quotient
 from dualpath.triton_kernels.attention.metadata import (
     FIRST_SPLIT,
     K_LENGTH,
@@ -81,7 +82,7 @@ def find_split(
     cursor, sequence, splits_after = locate(workspace, problem.batch, claimed, cursor)
     span = span_of(workspace, sequence)
     splits, first_split = tl.load(span + SPLITS), tl.load(span + FIRST_SPLIT)
-    tiles_after = splits_after // splits
+    tiles_after = quotient(splits_after, splits)
     work, rows, key_range, tile_mask = _work_tile(
         workspace, problem, sequence, tiles_after, False, SHAPE
     )
@@ -91,10 +92,20 @@ def find_split(
 
 
 @triton.jit
-def rows_again(work: WorkTile, group: tl.tensor, later: tl.tensor, ROWS: tl.constexpr) -> Rows:
+def _tokens_and_heads(
+    first_token: tl.tensor, kv_head: tl.tensor, skipped_heads: tl.tensor, group: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    row = tl.arange(0, SHAPE.rows)
+    tokens = carried(skipped_heads, row, group)
+    return first_token + tokens, (kv_head - tokens) * group + skipped_heads + row
+
+
+@triton.jit
+def rows_again(work: WorkTile, group: tl.tensor, later: tl.tensor, SHAPE: tl.constexpr) -> Rows:
     """Works out a tile's rows after the non-negative `later`, so no register holds them before."""
-    pair = work.skipped_heads + (later >> 31) + tl.arange(0, ROWS)
-    token, head = work.first_token + pair // group, work.kv_head * group + pair % group
+    skipped_heads = work.skipped_heads + (later >> 31)
+    token, head = _tokens_and_heads(work.first_token, work.kv_head, skipped_heads, group, SHAPE)
     return Rows(work.entry, work.q_row + token, head, token < work.q_length)
 
 
@@ -119,10 +130,11 @@ def _tile_and_head(
 ) -> tl.tuple:
     """Heads run in sections whose K and V fit L2, and a section's last rows run first."""
     section = tl.minimum(tl.maximum(section, 1), kv_heads)
-    first_head = tiles_after // (section * tiles_per_head) * section
+    first_head = quotient(tiles_after, section * tiles_per_head) * section
     heads = tl.minimum(section, kv_heads - first_head)
     in_section = tiles_after - first_head * tiles_per_head
-    return in_section // heads, first_head + in_section % heads
+    tile = quotient(in_section, heads)
+    return tile, first_head + in_section - tile * heads
 
 
 @triton.jit
@@ -141,17 +153,17 @@ def _work_tile(
     q_row, q_length = tl.load(span + Q_START) - entry * problem.rows_q, tl.load(span + Q_LENGTH)
     k_row, k_length = tl.load(span + K_START) - entry * problem.rows_k, tl.load(span + K_LENGTH)
     tiles_per_head = tl.cdiv(q_length.to(tl.int64) * group, ROWS).to(tl.int32)
-    section = problem.rows_in_cache // (k_length + 1)
+    section = quotient(problem.rows_in_cache, k_length + 1)
     tile, kv_head = _tile_and_head(tiles_after, tiles_per_head, section, problem.kv_heads)
     if TRANSPOSED:  # Under a causal mask, the first keys have the most work, so they run first.
         tile = tiles_per_head - 1 - tile
 
     first_pair = tile.to(tl.int64) * ROWS
-    first_token = (first_pair // group).to(tl.int32)
-    skipped_heads = (first_pair % group).to(tl.int32)
-    last_token = tl.minimum(first_token + (skipped_heads + ROWS - 1) // group, q_length - 1)
-    pair = skipped_heads + tl.arange(0, ROWS)
-    token, head = first_token + pair // group, kv_head * group + pair % group
+    first_token = quotient(first_pair, group)
+    skipped_heads = (first_pair - first_token.to(tl.int64) * group).to(tl.int32)
+    last_token = first_token + carried(skipped_heads, ROWS - 1, group)
+    last_token = tl.minimum(last_token, q_length - 1)
+    token, head = _tokens_and_heads(first_token, kv_head, skipped_heads, group, SHAPE)
     work = WorkTile(
         sequence=sequence,
         entry=entry,

@@ -16,6 +16,7 @@ class Tiles(NamedTuple):
     stages: int
     resident: int  # How many programs one multiprocessor holds at once.
     values: int = 512  # The most features of V in one launch. More take a second launch.
+    q_in_registers: int = 0  # This many leading features of Q stay out of shared memory.
 
     @property
     def registers(self) -> int:
@@ -32,6 +33,11 @@ _HOPPER = {
     256: Tiles(128, 64, 8, 2, 1),
     # Computing the logits twice costs far less than a tile too short for wgmma.
     512: Tiles(128, 32, 8, 2, 1, values=256),
+}
+# A plain call by TMA has registers to spare. They hold a fifth program, or free a third stage.
+_HOPPER_PLAIN = {
+    (64, 64): Tiles(64, 32, 4, 3, 5),
+    (512, 512): Tiles(128, 32, 8, 3, 1, values=256, q_in_registers=256),
 }
 # Q and K stay in 8 bits, which makes room for more programs.
 _HOPPER_FP8_SCORES = {
@@ -94,20 +100,29 @@ _BACKWARD_TABLES = {
 }
 
 
-def feature_widths(head_dim: int, head_dim_v: int) -> tuple[int, int, int]:
-    """Returns powers of two that cover Q and K in one or two chunks (192 is 128 + 64), and V."""
+def feature_widths(head_dim: int, head_dim_v: int, front: int = 0) -> tuple[int, int, int]:
+    """Returns powers of two that cover Q and K in one or two chunks (192 is 128 + 64), and V.
+
+    `front` is the width of the first of two chunks, if that is already chosen.
+    """
 
     def cover(size: int) -> int:
         return max(16, 1 << (size - 1).bit_length())
 
-    half = cover(head_dim) // 2
-    if head_dim > 64 and cover(head_dim - half) < half:
+    half = front or cover(head_dim) // 2
+    if front or (head_dim > 64 and cover(head_dim - half) < half):
         return half, cover(head_dim - half), cover(head_dim_v)
     return cover(head_dim), 0, cover(head_dim_v)
 
 
 def choose(family: Family, head_dim: int, head_dim_v: int) -> Tiles:
     return _look_up(_TABLES.get(family, _SMALL_SHARED_MEMORY), head_dim, head_dim_v)
+
+
+def choose_for_plain_tma(head_dim: int, head_dim_v: int) -> Tiles:
+    """The call has 16 bits, and no softcap, key ranges, ALiBi or dropout."""
+    width, tail_width, width_v = feature_widths(head_dim, head_dim_v)
+    return _HOPPER_PLAIN.get((width + tail_width, width_v)) or choose(HOPPER, head_dim, head_dim_v)
 
 
 def choose_for_fp8_scores(head_dim: int, head_dim_v: int, by_tma: bool) -> Tiles:

@@ -136,6 +136,16 @@ def test_head_sizes_up_to_512_train(path, dims):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dims", "dtype"), [((512, 512), torch.float16), ((456, 456), torch.bfloat16)], ids=str
+)
+def test_the_widest_heads_over_many_key_tiles(path, dims, dtype):
+    """Both paths keep some of Q in registers there, from one key tile to the next."""
+    batch = Batch.of([700, 1, 130], [700, 3000, 900], heads=(6, 2), dims=dims, dtype=dtype)
+    batch.check(causal=True)
+
+
+@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore::dualpath.FallbackWarning")
 def test_head_size_512_trains_with_no_path_forced():
     Batch.of([300, 9, 0, 70], heads=(2, 1), dims=(512, 512)).check_gradients(causal=True)
