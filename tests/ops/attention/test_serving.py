@@ -14,7 +14,9 @@ from tests.support import DEVICE, Batch, assert_same, ints, plant
 from tests.support.serving import (
     E4M3,
     E5M2,
+    FP8_EDGES,
     cast_to_fp8,
+    check_fp8_counts_the_visible_keys,
     in_fp8,
     paged,
     rounded_weights_bounds,
@@ -229,6 +231,12 @@ def test_it_traces_whole(with_out):
 
     compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_same(*(f(fp8.q, k, v, arguments | descales) for f in (compiled, attend)))
+
+
+@pytest.mark.gpu
+def test_fp8_counts_exactly_the_visible_keys(kernel_path):
+    for options in FP8_EDGES:
+        check_fp8_counts_the_visible_keys(**options)
 
 
 @pytest.mark.gpu

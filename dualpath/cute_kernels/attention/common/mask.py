@@ -118,15 +118,31 @@ def is_needed(args: Arguments, tile: AnyScoreTile) -> Boolean:
         if tile.in_ranges is not None:
             crosses_edge |= cute.arch.vote_any_sync(tile.in_ranges != -1)
         return crosses_edge | (keys < MMA_ROWS)
-    work = tile.work
-    first_diagonal = diagonal + tile.packing.token(tile.first_row, work.heads)
-    last_diagonal = first_diagonal + (tile.rows - 1) // tile.packing.narrow
+    work, (first_diagonal, last_diagonal) = tile.work, _diagonals(tile)
     seen_by_all = cutlass.min(first_diagonal + right + 1, keys)
     needed = (seen_by_all < tile.columns) | (last_diagonal > left)
     if tile.has_ranges:
         first = work.k_position + tile.first_key
         needed |= (first < work.shared_first) | (first + tile.columns > work.shared_end)
     return needed
+
+
+def unmasked_columns(args: Arguments, tile: ScoreTile) -> tuple[Int32, Int32]:
+    """The range that all of the tile's rows see. It may reach beyond the tile's own columns."""
+    work, (first_diagonal, last_diagonal) = tile.work, _diagonals(tile)
+    begin = last_diagonal - args.problem.left
+    end = cutlass.min(first_diagonal + args.problem.right + 1, tile.keys_left)
+    if tile.has_ranges:
+        first = work.k_position + tile.first_key
+        begin = cutlass.max(begin, work.shared_first - first)
+        end = cutlass.min(end, work.shared_end - first)
+    return begin, end
+
+
+def _diagonals(tile: ScoreTile) -> tuple[Int32, Int32]:
+    """The column on the first row's diagonal, and a bound for that of the last row."""
+    first = tile.diagonal + tile.packing.token(tile.first_row, tile.work.heads)
+    return first, first + (tile.rows - 1) // tile.packing.narrow
 
 
 def apply(args: Arguments, scores: cute.Tensor, tile: AnyScoreTile) -> None:

@@ -21,6 +21,13 @@ def _values(word: Int32) -> tuple[Float32, Float32]:
     return ptx.reinterpret(word << 16, Float32), ptx.reinterpret(word, Float32)
 
 
+def next_promotion(keys_done: Int32) -> Int32:
+    """Returns the first count of keys, from this one on, at which `Carry.promote` acts."""
+    return (
+        Int32(cutlass.Uint32(keys_done + _PROMOTION_KEYS - 1) // _PROMOTION_KEYS) * _PROMOTION_KEYS
+    )
+
+
 @dataclass(frozen=True)
 class Carry:
     address: Int32  # The address of this thread's first vector.

@@ -18,8 +18,8 @@ from dualpath.cute_kernels.attention.common.softmax import Softmax
 from dualpath.cute_kernels.attention.common.split_kv import KVSplits
 from dualpath.cute_kernels.attention.common.tma import Tiles
 from dualpath.cute_kernels.attention.sm90.forward.block import WARP_ROWS, Block
-from dualpath.cute_kernels.attention.sm90.forward.carry import Carry
-from dualpath.cute_kernels.attention.sm90.forward.config import TRANSPOSED_KEYS
+from dualpath.cute_kernels.attention.sm90.forward.carry import Carry, next_promotion
+from dualpath.cute_kernels.attention.sm90.forward.config import TRANSPOSED_KEYS, WARPGROUP_ROWS
 from dualpath.cute_kernels.attention.sm90.forward.epilogue import Epilogue
 from dualpath.cute_kernels.common import ptx, wgmma
 from dualpath.cute_kernels.common.control import rarely, when
@@ -154,9 +154,12 @@ class Consumer:
         self._softmax(work, Int32(0), q_count, kv_count, first=True, overlaps_pv=False)
         chained, several_tiles = cutlass.Boolean(True), cutlass.Boolean(False)
         while chained:
-            for key in cutlass.range(tile_keys, work.keys, tile_keys, unroll=1):
-                kv_count += 1
-                self._step(work, key, q_count, kv_count)
+            if cutlass.const_expr(block.config.fp8):
+                kv_count = self._run_fp8_steps(work, q_count, kv_count)
+            else:
+                for key in cutlass.range(tile_keys, work.keys, tile_keys, unroll=1):
+                    kv_count += 1
+                    self._step(work, key, q_count, kv_count)
             kv_count += 1
             q_count += 1
             chained, several_tiles = cutlass.Boolean(False), work.keys > tile_keys
@@ -173,12 +176,39 @@ class Consumer:
         block.v.pipeline.consumer_release(kv_count - 1)
         return work_count, q_count, kv_count
 
-    def _step(self, work: WorkTile, key: Int32, q_count: Int32, kv_count: Int32) -> None:
+    @cute.jit
+    def _run_fp8_steps(self, work: WorkTile, q_count: Int32, kv_count: Int32) -> Int32:
+        """Runs the key tiles after the first.
+
+        With MMAs this short, a step's tests and branches count. So *interior* tiles, which have no
+        edge and no promotion, run in a loop without them.
+        """
+        tile_keys = self.block.config.tile_keys
+        # A warpgroup's warps must run the same wgmma instructions, so they share one range.
+        rows = self._score_tile(work, Int32(0), self.index * WARPGROUP_ROWS, WARPGROUP_ROWS)
+        begin, end = mask.unmasked_columns(self.block.args, rows)
+        end = cutlass.min(end, work.keys - 1) - (tile_keys - 1)
+        end = ptx.select(cutlass.Boolean(self.score_mod.needs_prescale(rows)), Int32(0), end)
+        key = Int32(tile_keys)
+        while key < work.keys:
+            kv_count += 1
+            self._step(work, key, q_count, kv_count)
+            key += tile_keys
+            stop = ptx.select(key < begin, Int32(0), cutlass.min(end, next_promotion(key)))
+            while key < stop:
+                kv_count += 1
+                self._step(work, key, q_count, kv_count, interior=True)
+                key += tile_keys
+        return kv_count
+
+    def _step(
+        self, work: WorkTile, key: Int32, q_count: Int32, kv_count: Int32, interior: bool = False
+    ) -> None:
         self._issue_qk(q_count, kv_count)
-        self._issue_pv(kv_count - 1, key > self.block.config.tile_keys)
+        self._issue_pv(kv_count - 1, interior or key > self.block.config.tile_keys)
         self._ping_pong_arrive()
-        self._softmax(work, key, q_count, kv_count, first=False)
-        if self.carry is not None:
+        self._softmax(work, key, q_count, kv_count, first=False, interior=interior)
+        if self.carry is not None and not interior:
             self.carry.promote(self.acc_o, key)
 
     def _step_into_next(
@@ -242,17 +272,19 @@ class Consumer:
         )
 
     def _issue_pv(self, kv_count: Int32, accumulate: cutlass.Boolean) -> None:
-        block = self.block
-        row_scale = self.softmax.row_scale
-        rescaled = (row_scale[0] != 1.0) | (row_scale[1] != 1.0)
-        rarely(rescaled, self._rescale_output)
+        block, row_scale = self.block, self.softmax.row_scale
+        if not block.config.fp8:
+            rescaled = (row_scale[0] != 1.0) | (row_scale[1] != 1.0)
+            rarely(rescaled, lambda: self.softmax.rescale_output(self.acc_o))
         values = self.values[None, None, None, self._matrix(kv_count)]
         block.v.pipeline.consumer_wait(kv_count)
         wgmma.gemm(self.pv, self.acc_o, self.probs, values, block.config.tile_keys, accumulate)
 
-    def _rescale_output(self) -> None:
-        self.softmax.rescale_output(self.acc_o)
+    def _rescale_fp8_output(self) -> None:
+        """An FP8 PV GEMM ends about when `row_max` moves, so the output needs no later branch."""
         if self.carry is not None:
+            warpgroup.wait_group(0)
+            self.softmax.rescale_output(self.acc_o)
             self.carry.rescale(self.softmax.row_scale)
 
     def _matrix(self, kv_count: Int32) -> Int32:
@@ -267,6 +299,11 @@ class Consumer:
         warpgroup.wait_group(0)
         self.block.v.pipeline.consumer_release(kv_count)
 
+    def _score_tile(self, work: WorkTile, key: Int32, first_row: Int32, rows: int) -> ScoreTile:
+        config, packing = self.block.config, self.block.packing
+        has_ranges = config.features.key_ranges
+        return ScoreTile(work, packing, first_row, key, rows, config.tile_keys, has_ranges)
+
     def _softmax(
         self,
         work: WorkTile,
@@ -275,19 +312,12 @@ class Consumer:
         kv_count: Int32,
         first: bool,
         overlaps_pv: bool = True,
+        interior: bool = False,
     ) -> None:
         """Waits for a QK GEMM and turns its scores into P, overlapping a PV GEMM if one runs."""
         block, config, scores = self.block, self.block.config, self.scores
-        score_mod, softmax, first_row = self.score_mod, self.softmax, self.epilogue.first_row
-        tile = ScoreTile(
-            work,
-            block.packing,
-            first_row,
-            key,
-            WARP_ROWS,
-            config.tile_keys,
-            config.features.key_ranges,
-        )
+        score_mod, softmax = self.score_mod, self.softmax
+        tile = self._score_tile(work, key, self.epilogue.first_row, WARP_ROWS)
         prescaled, scale_log2 = score_mod.needs_prescale(tile), score_mod.logit_scale(tile)
         last, masked = tile.keys_left <= config.tile_keys, mask.is_needed(block.args, tile)
 
@@ -302,14 +332,17 @@ class Consumer:
             self._exchange_scores(kv_count)
         score_mod.apply(scores, tile)
         # A branch costs a warp dozens of cycles, so most tiles skip all three edge cases with one.
-        when(last | masked | prescaled, handle_edges)
+        if not interior:
+            when(last | masked | prescaled, handle_edges)
         softmax.row_scale.fill(1.0)
         if first:
             softmax.begin(scores, scale_log2)
             if self.peaks is not None:
                 self.peaks.fill(0.0)
         else:
-            softmax.update_row_max_by_integers(scores, scale_log2, self.peaks)
+            softmax.update_row_max_by_integers(
+                scores, scale_log2, self.peaks, self._rescale_fp8_output
+            )
         # An FP8 PV GEMM is done by now, so the conversions can interleave with the exponentials.
         if overlaps_pv and config.fp8:
             self._wait_pv(kv_count - 1, end_basic_block=first)
