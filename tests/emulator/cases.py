@@ -106,11 +106,6 @@ def split_attention(flavour, heads):
         flavour.case([30 // heads[0], 20 // heads[0]], [1030, 1030], heads).check("cute")
 
 
-def fp8_edges():
-    for options in serving.FP8_EDGES:
-        serving.check_fp8_counts_the_visible_keys(**options)
-
-
 def decode(flavour, heads, queries):
     """One sequence has several splits and wraps around the stages. Others lack queries or keys."""
     case = flavour.case([queries, 0, 1, queries], [2100, 9, 0, 70], heads, room=(queries, 2100))
@@ -313,7 +308,7 @@ CASES = {
     **_attention((90, 120), serving.PAGED, heads=(3, 1)),
     **_attention((90, 120), serving.FP8),
     **_on([90], "unused rows", serving.check_earlier_queries_change_nothing, 2, multiprocessors=1),
-    **_on([90], "fp8 edges", fp8_edges),
+    **_on([90], "fp8 edges", serving.check_fp8_counts_the_visible_keys, [1, -1, 0, 0, -2, -2]),
     **_attention([90], serving.MXFP8),
     **_attention([90], Flavour(FP16, (192, 128))),
     **_attention([90], serving.WIDE),

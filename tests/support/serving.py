@@ -247,23 +247,20 @@ def check_earlier_queries_change_nothing(prefills):
     assert_same(dualpath.varlen_attention(**case.given, deterministic=True)[first:], before[first:])
 
 
-def check_fp8_counts_the_visible_keys(window=(None, None), key_range=None):
-    """With logits of 0 the LSE counts a row's keys, so one key beyond an edge shows."""
-    batch = Batch.of([200, 3], [1100, 1537], heads=(1, 1), dims=(128, 128))
+def check_fp8_counts_the_visible_keys(shifts):
+    """With logits of 0 the LSE counts a row's keys, so one key beyond an edge shows.
+
+    A sequence's edges lie its shift beyond multiples of 96 keys.
+    """
+    keys = [*(387 + shift for shift in shifts), 1700]
+    batch = Batch.of([4] * len(shifts) + [200], keys, heads=(1, 1), dims=(128, 128))
     batch.q.zero_()
     batch.v.add_(1)
-    fp8, options = cast_to_fp8(batch), {"window": window}
-    if key_range:
-        options["key_ranges"] = ints([key_range]).expand(len(batch.q), 2)
-    result = fp8.run(**UNSCALED, **options, deterministic=True)
-    out, lse = fp8.oracle(**options)
-    assert torch.equal(result[1].double().exp().round(), lse.double().exp().round())
-    torch.testing.assert_close(result[0].double(), out.double(), rtol=2**-5, atol=2**-5)
-
-
-# Edges fall on, before and after the borders of key tiles.
-FP8_EDGES = [
-    {},
-    *({"window": (left, right)} for left, right in ((835, 0), (836, 59), (837, 60), (None, 61))),
-    *({"key_range": (first, 1023 + first % 3)} for first in (255, 256, 257)),
-]
+    fp8, ranges = cast_to_fp8(batch), ints([[0, 1700]] * len(batch.q))
+    ranges[1 : 4 * len(shifts) : 8, 0] = 192 + ints(shifts[::2])
+    ranges[5 : 4 * len(shifts) : 8, 1] = 288 + ints(shifts[1::2])
+    for options in ({"causal": True}, {"window": (900, 5)}, {"key_ranges": ranges}):
+        out, lse = fp8.run(**UNSCALED, **options, deterministic=True)
+        exact, exact_lse = fp8.oracle(**options)
+        assert torch.equal(lse.double().exp().round(), exact_lse.double().exp().round())
+        torch.testing.assert_close(out.double(), exact.double(), rtol=2**-5, atol=2**-5)

@@ -14,7 +14,6 @@ from tests.support import DEVICE, Batch, assert_same, ints, plant
 from tests.support.serving import (
     E4M3,
     E5M2,
-    FP8_EDGES,
     cast_to_fp8,
     check_fp8_counts_the_visible_keys,
     in_fp8,
@@ -235,8 +234,7 @@ def test_it_traces_whole(with_out):
 
 @pytest.mark.gpu
 def test_fp8_counts_exactly_the_visible_keys(kernel_path):
-    for options in FP8_EDGES:
-        check_fp8_counts_the_visible_keys(**options)
+    check_fp8_counts_the_visible_keys([shift for shift in range(-64, 64) for _ in range(2)])
 
 
 @pytest.mark.gpu
