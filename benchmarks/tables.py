@@ -44,7 +44,11 @@ def attention() -> str:
         ]
         for name, case in report["cases"].items()
     ]
-    return markdown(["Case", "Batch", *columns], rows) + _means(report, PEER)
+    share = statistics.geometric_mean(
+        case["us"]["cute"] / case["us"]["triton"] for case in report["cases"].values()
+    )
+    means = f"{_means(report, PEER)} Triton has {share:.2f} of CuTe's speed."
+    return markdown(["Case", "Batch", *columns], rows) + means
 
 
 def _host_cell(call: str, column: str) -> str:
@@ -72,9 +76,7 @@ def debug_mode() -> str:
 
 def _by_case(name: str, columns: Sequence[str], peer: str) -> str:
     report = load(name)
-    rows = [
-        [name, *_times(case["us"], columns, _CONTENDERS)] for name, case in report["cases"].items()
-    ]
+    rows = [[name, *_times(case["us"], columns, columns)] for name, case in report["cases"].items()]
     return markdown(["Case", *columns], rows) + _means(report, peer)
 
 
