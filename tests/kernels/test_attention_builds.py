@@ -72,7 +72,9 @@ def test_hopper_kernel_has_no_spills_or_serialised_products(dims, options):
     assert spilled <= 64 * config.microscaled
     assert all(x in code for x in ("QGMMA" if config.fp8 else "HGMMA", "UTMALDG", "USETMAXREG"))
     # When ptxas gives up on a pipeline, it fences every wgmma instead of every GEMM.
-    assert code.count("WARPGROUP.ARRIVE") <= 6
+    # Each kind of step has two GEMMs, and one more comes before and after them all.
+    kinds_of_step = 1 + (config.q_stages > 1) + config.fp8
+    assert code.count("WARPGROUP.ARRIVE") <= 2 * kinds_of_step + 2
     # In the main loop, which comes first, the softmax lies between the waits for QK and for PV.
     beneath_pv = code.split("gsb0, 0x1")[1].split("gsb0, 0x0")[0]
     instruction, scores_each = ("VIMNMX3", 2) if config.fp8 else ("MUFU.EX2", 1)
