@@ -101,10 +101,7 @@ def test_debug_mode_skips_under_capture_and_warns_once(kernel_path):
     lengths = batch.prefixes
     with dualpath.cross_check(), pytest.warns(UserWarning, match="graph is captured") as caught:
         graph, results = capture(lambda: [batch.run(lengths) for _ in range(2)])
-    # A first call imports and compiles, and the libraries may then warn too.
-    said = [
-        str(x.message) for x in caught if x.category not in (DeprecationWarning, ResourceWarning)
-    ]
+    said = [str(x.message) for x in caught]
     assert said == ["dualpath skips its debug checks while a CUDA graph is captured"]
     graph.replay()
     batch.verify(results[1])
