@@ -20,7 +20,7 @@ from dualpath.specs import attention_backward
 from dualpath.specs.attention import Features
 from dualpath.triton_kernels.attention import descriptors, tiles
 from dualpath.triton_kernels.attention.launch import tiles_of
-from tests.support import TUNED_HEAD_DIMS, offline
+from tests.support import TUNED_HEAD_DIMS, offline, prefix
 from tests.support.kernel_families import CALLS
 from tests.support.quantize import E5M2
 
@@ -292,3 +292,15 @@ def test_tritons_tiles_follow_the_batch_only_if_it_is_not_deterministic(determin
         return tiles_of(architectures.named("sm_90"), call)
 
     assert (chosen(1) == chosen(100)) == deterministic
+
+
+def test_sizes_choose_between_two_triton_kernels():
+    def kernels(lengths):
+        q = torch.empty(sum(lengths), 4, 64, dtype=BF16)
+        built = offline.triton_kernels("sm_90", q=q, k=q, v=q, cu_seqlens_q=prefix(lengths).cpu())
+        return tuple(kernel.hash for kernel in built)
+
+    ((setup, for_prefills),) = {*map(kernels, ([100, 50], [9], [16] * 16, [3000, 1], [13] * 700))}
+    ((same_setup, for_decodes),) = {*map(kernels, ([1], [8] * 16, [5] * 700))}
+    assert setup == same_setup
+    assert for_prefills != for_decodes

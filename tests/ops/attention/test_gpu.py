@@ -107,18 +107,21 @@ def test_debug_mode_skips_under_capture_and_warns_once(kernel_path):
     batch.verify(results[1])
 
 
-def test_sizes_are_in_no_compile_key(kernel_path):
+def test_sizes_choose_no_kernel_but_tritons_for_decodes(kernel_path):
     from dualpath.triton_kernels.attention import forward, metadata
 
     def compiled():
         kernels = (forward.attention_forward, metadata.attention_setup)
         return len(cache._loaded) + sum(len(k.device_caches[0][0]) for k in kernels)
 
-    counts = set()
-    for lengths in ([100, 50], [1], [16] * 16, [3000, 1, 7], [5] * 700):
+    def count_after(lengths):
         Batch.of(lengths).run(max_seqlen_q=max(lengths), max_seqlen_k=max(lengths))
-        counts.add(compiled())
-    assert len(counts) == 1
+        return compiled()
+
+    prefills = {*map(count_after, ([100, 50], [9], [16] * 16, [3000, 1, 7], [13] * 700))}
+    decodes = {*map(count_after, ([1], [8] * 16, [5] * 700))}
+    assert len(prefills) == len(decodes) == 1
+    assert decodes.pop() - prefills.pop() <= (kernel_path == "triton")
 
 
 @pytest.mark.parametrize(("sequences", "length"), [(10, 100), (10, 10_000), (10_000, 10)])
