@@ -162,6 +162,7 @@ def _run(arch: Architecture, call: AttentionCall, outputs: AttentionOutputs, til
         slots=slots,
         amax=amax,
         by_tma=_suits_tma(arch, call),
+        headroom=_headroom(call),
         **_serving_arguments(call),
     )
 
@@ -285,6 +286,7 @@ def launch(
     /,
     *args: Any,
     by_tma: bool = False,
+    headroom: int = 0,
     **kwargs: Any,
 ) -> None:
     """Passes what the attention kernels have in common: `tensors` with strides, and the problem."""
@@ -341,7 +343,7 @@ def launch(
             one_loop=like_hopper and not page_rows,
             q_in_registers=tiles.q_in_registers > 0,
             row_sum_terms=_WGMMA_LANE_PERIOD if like_hopper else 1,
-            headroom=_headroom(call),
+            headroom=headroom,
             page_rows=page_rows,
             whole_pages=1 < page_rows == call.page_size < tiles.columns,
             exponent_bits=exponent_bits,
