@@ -304,3 +304,13 @@ def test_sizes_choose_between_two_triton_kernels():
     ((same_setup, for_decodes),) = {*map(kernels, ([1], [8] * 16, [5] * 700))}
     assert setup == same_setup
     assert for_prefills != for_decodes
+
+
+def test_decodes_have_no_triton_backward_kernels_of_their_own():
+    def kernels(length):
+        given = dict.fromkeys(("dout", "q", "k", "v", "out"), torch.empty(length, 4, 64).to(BF16))
+        given |= {"lse": torch.empty(4, length), "cu_seqlens_q": torch.tensor([0, length])}
+        built = offline.triton_kernels("sm_90", "varlen_attention_backward", **given)
+        return [kernel.hash for kernel in built]
+
+    assert kernels(3) == kernels(99)
